@@ -1,0 +1,79 @@
+"""The built-in corpus: Python's language reference and its standard library's docstrings."""
+
+import ast
+import logging
+import os
+import platform
+import shutil
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import FORMAT_VERSION, MANIFEST
+from data_pipeline.preparation import prepare
+from data_pipeline.vocabulary.training import train_tokenizer
+
+logger = logging.getLogger(__name__)
+
+VOCAB_SIZE = 2048
+_NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "pydoc_data"}
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def cache_folder() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("DLM_PRETRAIN_CACHE") or base / "dlm-pretrain")
+
+
+def builtin_corpus() -> Path:
+    """The prepared folder, made on first use. Its text depends on the Python version."""
+    home = cache_folder() / f"builtin-{FORMAT_VERSION}-python-{platform.python_version()}"
+    data, scratch = home / "data", home / "scratch"
+    if (data / MANIFEST).exists():
+        return data
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"cannot keep the built-in corpus in {home} ({error.strerror}); "
+            "set DLM_PRETRAIN_CACHE to a folder that you can write"
+        ) from None
+    with FileLock(home / "lock"):
+        if not (data / MANIFEST).exists():
+            logger.info("preparing the built-in corpus in %s", data)
+            for unfinished in (data, scratch):
+                shutil.rmtree(unfinished, ignore_errors=True)
+            scratch.mkdir()
+            text = scratch / "python.txt"
+            text.write_text("\n\n".join(dict.fromkeys(_texts())), "utf-8", errors="replace")
+            train_tokenizer([text], scratch / "tokenizer", vocab_size=VOCAB_SIZE)
+            prepare([text], data, scratch / "tokenizer", fast=False)
+            shutil.rmtree(scratch)
+    return data
+
+
+def _texts() -> Iterator[str]:
+    from pydoc_data.topics import topics
+
+    yield from topics.values()
+    root = Path(sysconfig.get_path("stdlib"))
+    for folder, subfolders, files in os.walk(root):
+        subfolders[:] = sorted(set(subfolders) - _NOT_PROSE)
+        for name in sorted(files):
+            if name.endswith(".py"):
+                yield from _docstrings(Path(folder, name))
+
+
+def _docstrings(path: Path) -> Iterator[str]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError, OSError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, _DOCUMENTED) and (docstring := ast.get_docstring(node)):
+            yield docstring.replace("\0", "")

@@ -1,0 +1,179 @@
+"""The `data-pipeline` command: parsing and printing only."""
+
+import argparse
+import json
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import data_pipeline
+from data_pipeline.console import Parser, positive, run_command
+from data_pipeline.errors import UserError
+from data_pipeline.sources.detokenizers import DETOKENIZERS
+from data_pipeline.sources.records import DOCUMENT_RULES, FORMATS, ReadOptions
+
+logger = logging.getLogger(__name__)
+
+_INPUTS = "files, folders, quoted globs, or hf:NAME[@REVISION][:CONFIG[:SPLIT]]"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command(build_parser(), arguments)
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="data-pipeline", description="Turn raw text into Arrow shards of tokens.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, handler: Any, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(handler=handler)
+        return added
+
+    _prepare_flags(command("prepare", _prepare, "tokenize inputs into a folder of shards"))
+
+    train = command("train-tokenizer", _train_tokenizer, "train a tokenizer on inputs")
+    train.add_argument("inputs", nargs="+", metavar="INPUT", help=_INPUTS)
+    train.add_argument("--out", required=True, type=Path, metavar="DIR")
+    train.add_argument("--kind", choices=["bpe", "sentencepiece"], default="bpe")
+    train.add_argument(
+        "--vocab-size", required=True, type=positive, metavar="N", help="with EOS and the mask"
+    )
+    train.add_argument(
+        "--sample-bytes", type=positive, metavar="N", help="text to train on (default 256 MiB)"
+    )
+    _reading_flags(train)
+
+    inspect = command("inspect", _inspect, "show a prepared folder's counts and samples")
+    inspect.add_argument("folder", type=Path, metavar="DIR")
+    inspect.add_argument("--json", action="store_true")
+
+    verify = command("verify", _verify, "check every shard against the manifest")
+    verify.add_argument("folder", type=Path, metavar="DIR")
+    return parser
+
+
+def _prepare_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help=_INPUTS)
+    add("--out", required=True, type=Path, metavar="DIR")
+    add("--tokenizer", required=True, metavar="NAME_OR_PATH", help="a hub name, file or folder")
+    add("--layout", choices=["packed", "padded", "prompted"], help="how rows are made for training")
+    add(
+        "--no-eos", dest="append_eos", action="store_const", const=False, help="join documents bare"
+    )
+    add("--parse-special", action="store_true", help="read '<|endoftext|>' in text as that token")
+    _reading_flags(parser)
+    add = parser.add_argument_group("validation split (one of)").add_argument
+    add("--val-fraction", type=float, metavar="X", help="by content (0.05; 0.005 from 100 MB)")
+    add("--val-last", type=positive, metavar="N", help="the last N documents")
+    add("--validation", action="extend", nargs="+", metavar="INPUT", help="inputs of its own")
+    add = parser.add_argument_group("scale").add_argument
+    add("--workers", type=positive, default=_cores(), metavar="N", help="default: the cores, to 16")
+    add("--task", type=_share, metavar="I/N", help="do share I (from 0) of N, as in a Slurm array")
+    add("--task-bytes", type=positive, metavar="N", help="input for one task (default 64 MiB)")
+    add("--no-fast", dest="fast", action="store_false", help="use only the reference tokenizer")
+
+
+def _reading_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading").add_argument
+    add("--text-field", metavar="F", help="the field with the text; a.b for a nested one")
+    add("--prompt-field", metavar="F", help="the field with a prompt, which stays clean")
+    add("--format", choices=FORMATS, help="default: by each file's name")
+    add("--encoding", metavar="NAME", help="for the files that are not UTF-8, such as latin-1")
+    add("--documents", choices=DOCUMENT_RULES, help="what a document of plain text is")
+    add("--separator", type=_unescape, metavar="TEXT", help=r"cut plain text here; \n and \t work")
+    add("--detokenizer", choices=list(DETOKENIZERS), help="undo a benchmark's word splitting")
+    add("--skip-malformed", action="store_true", help="count bad records instead of stopping")
+
+
+def _cores() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, 16)
+
+
+def _share(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form I/N, such as 0/8")
+    return int(match[1]), int(match[2])
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), text)
+
+
+def _keywords(options: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, with those about reading gathered into `reading`."""
+    given = {key: value for key, value in vars(options).items() if value is not None}
+    del given["handler"]
+    reading = {
+        field.name: given.pop(field.name) for field in fields(ReadOptions) if field.name in given
+    }
+    return given | {"reading": ReadOptions(**reading)}
+
+
+def _prepare(options: argparse.Namespace) -> None:
+    manifest = data_pipeline.prepare(**_keywords(options))
+    if manifest is None:
+        return
+    _print_counts(options.out, manifest.model_dump())
+    if not manifest.splits["validation"].documents and options.val_fraction != 0:
+        logger.warning("no document was held out, and training needs some; see --val-last")
+
+
+def _train_tokenizer(options: argparse.Namespace) -> None:
+    size = data_pipeline.train_tokenizer(**_keywords(options)).info.vocab_size
+    if size < options.vocab_size:
+        logger.warning("the text supports only %d of the %d tokens", size, options.vocab_size)
+    print(f"{options.out}: a {options.kind} tokenizer of {size:,} tokens")
+
+
+def _print_counts(folder: Path, facts: dict[str, Any]) -> None:
+    tokenizer = facts["tokenizer"]
+    special = ", ".join(
+        f"{key.removesuffix('_id')} {value}"
+        for key, value in tokenizer.items()
+        if key.endswith("_id") and value is not None
+    )
+    print(f"{folder}: {facts['layout']}, vocabulary {tokenizer['vocab_size']:,} ({special})")
+    for name, split in facts["splits"].items():
+        print(
+            f"  {name:<11}{split['documents']:>13,} documents {split['tokens']:>16,} tokens "
+            f"{split['text_bytes'] / 1e6:>12,.1f} MB of text"
+        )
+    tokens = sum(split["tokens"] for split in facts["splits"].values())
+    unknown = facts["unknown_tokens"]
+    print(f"  unknown tokens: {unknown:,} ({unknown / max(tokens, 1):.3%})")
+    if facts["text_fields"]:
+        print(f"  text field: {', '.join(map(repr, facts['text_fields']))}")
+    skipped = ", ".join(f"{count:,} {what}" for what, count in facts["skipped"].items())
+    print(f"  skipped: {skipped or 'nothing'}")
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    facts = data_pipeline.inspect(options.folder)
+    if options.json:
+        print(json.dumps(facts, indent=2))
+        return
+    _print_counts(options.folder, facts)
+    for name, split in facts["splits"].items():
+        if lengths := split["lengths"]:
+            print(
+                "\n{name}, {shards:,} shards. Tokens a document, over {of_documents:,}: "
+                "min {min:,}, median {median:,}, 95% {p95:,}, max {max:,}".format(
+                    name=name, shards=split["shards"], **lengths
+                )
+            )
+        for sample in split["samples"]:
+            print(f"  {sample!r}")
+
+
+def _verify(options: argparse.Namespace) -> None:
+    if problems := data_pipeline.verify(options.folder):
+        listing = "".join(f"\n  {problem}" for problem in problems)
+        raise UserError(f"{options.folder} is damaged; restore it or prepare it again:{listing}")
+    print(f"{options.folder}: every shard matches the manifest")

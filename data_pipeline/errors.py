@@ -1,0 +1,16 @@
+"""The error for anything that the user can put right."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Names a cause and a remedy. Commands print it without a traceback and exit with 2."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    """The error for a name that does not exist, with the nearest one that does."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from: {', '.join(names)}"
+    return UserError(f"unknown {kind} {name!r}; {advice}")

@@ -1,0 +1,163 @@
+"""One task of a preparation: read, tokenize, split and write shards, then leave a receipt."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from pydantic import BaseModel
+
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo, fingerprint
+from data_pipeline.shards import Documents, offsets_of, write_shard
+from data_pipeline.sources.records import ReadOptions, Record, Tally
+from data_pipeline.sources.tasks import Task, read_task
+from data_pipeline.stored import write_bytes
+from data_pipeline.vocabulary.backends import Encoded
+from data_pipeline.vocabulary.fast import FastEncoder, NotFastError
+from data_pipeline.vocabulary.loading import Vocabulary
+
+WORK = ".work"
+BATCH_BYTES = 2**21
+BATCH_RECORDS = 16384
+SHARD_TOKENS = 2**25
+
+Encode = Callable[[Sequence[bytes]], Encoded]
+
+
+class Receipt(BaseModel):
+    """What a finished task made. A task without one is done again from its start."""
+
+    shards: dict[str, list[ShardInfo]]
+    skipped: dict[str, int]
+    text_fields: list[str]
+    unknown_tokens: int
+    fallback: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """Task `number`, which sends about `val_fraction` of its documents to validation."""
+
+    out: Path
+    number: int
+    task: Task
+    reading: ReadOptions
+    val_fraction: float
+    append_eos: bool
+    tokenizer_key: str
+    fast: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.number:06d}"
+
+    @cached_property
+    def receipt(self) -> Path:
+        """Named after all that decides the shards, so that a stale receipt is never trusted."""
+        # A task that met no malformed record gives the same shards with or without skipping.
+        reading = astuple(replace(self.reading, skip_malformed=False))
+        pieces = [astuple(piece) for piece in self.task]
+        key = fingerprint([pieces, reading, self.val_fraction, self.append_eos, self.tokenizer_key])
+        return self.out / WORK / f"{self.name}-{key}.receipt"
+
+    def run(self, vocabulary: Vocabulary) -> None:
+        with FileLock(self.out / WORK / f"{self.name}.lock"):
+            if not (self.receipt.exists() or (self.out / MANIFEST).exists()):
+                write_bytes(self.receipt, self._tokenize(vocabulary).model_dump_json().encode())
+
+    def _tokenize(self, vocabulary: Vocabulary) -> Receipt:
+        fallback = None
+        if self.fast:
+            try:
+                # A new encoder for each task keeps its cache of words from growing with the corpus.
+                return self._write(vocabulary.info, FastEncoder(vocabulary.backend).encode)
+            except NotFastError as reason:
+                fallback = str(reason)
+        receipt = self._write(vocabulary.info, vocabulary.backend.encode)
+        return receipt.model_copy(update={"fallback": fallback})
+
+    def _write(self, tokenizer: TokenizerInfo, encode: Encode) -> Receipt:
+        writers = {split: _ShardWriter(self.out, f"{split}/{self.name}") for split in SPLITS}
+        tally, unknown_tokens = Tally(), 0
+        for records in _batches(read_task(self.task, self.reading, tally)):
+            documents = _encode(records, encode, tokenizer, self.append_eos)
+            if (documents.ids == tokenizer.mask_id).any():
+                raise UserError(
+                    f"text in {self.task[0].source.name} or a file after it spells the mask "
+                    "token, which must never be data; drop --parse-special, or remove it"
+                )
+            if tokenizer.unk_id not in (None, tokenizer.eos_id):
+                unknown_tokens += int(np.count_nonzero(documents.ids == tokenizer.unk_id))
+            kept = documents.lengths > self.append_eos
+            tally.skipped["records without tokens"] += int(np.count_nonzero(~kept))
+            held_out = _content_draws(records) < self.val_fraction
+            writers["train"].add(documents.select(kept & ~held_out))
+            writers["validation"].add(documents.select(kept & held_out))
+        return Receipt(
+            shards={split: writer.finish() for split, writer in writers.items()},
+            skipped=+tally.skipped,
+            text_fields=sorted(tally.text_fields),
+            unknown_tokens=unknown_tokens,
+        )
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    size = 0
+    for record in records:
+        batch.append(record)
+        size += len(record.text) + len(record.prompt or b"")
+        if size >= BATCH_BYTES or len(batch) >= BATCH_RECORDS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _content_draws(records: Sequence[Record]) -> np.ndarray:
+    """A number in [0, 1) from each record's content, so that duplicates share a split.
+
+    Records with prompts go by the prompt: two answers to one question stay together.
+    """
+    digests = b"".join(hashlib.sha256(prompt or text).digest()[:4] for text, prompt in records)
+    return np.frombuffer(digests, "<u4") / 2**32
+
+
+def _encode(
+    records: Sequence[Record], encode: Encode, tokenizer: TokenizerInfo, append_eos: bool
+) -> Documents:
+    ids, lengths = encode([part for record in records for part in record[::-1] if part])
+    ids, prompt_lengths = ids.astype(tokenizer.dtype), None
+    if records[0].prompt is not None:
+        prompt_lengths, lengths = lengths[::2], lengths[::2] + lengths[1::2]
+    if append_eos:
+        ids, lengths = np.insert(ids, np.cumsum(lengths), tokenizer.eos_id or 0), lengths + 1
+    text_bytes = np.fromiter((len(record.text) for record in records), np.int64)
+    return Documents(ids, offsets_of(lengths), text_bytes, prompt_lengths)
+
+
+class _ShardWriter:
+    def __init__(self, out: Path, prefix: str) -> None:
+        self._out, self._prefix = out, prefix
+        self._parts: list[Documents] = []
+        self._tokens = 0
+        self._written: list[ShardInfo] = []
+        for left_by_an_earlier_attempt in out.glob(f"{prefix}-*.arrow"):
+            left_by_an_earlier_attempt.unlink()
+
+    def add(self, documents: Documents) -> None:
+        self._parts.append(documents)
+        self._tokens += len(documents.ids)
+        if self._tokens >= SHARD_TOKENS:
+            self.finish()
+
+    def finish(self) -> list[ShardInfo]:
+        if self._tokens:
+            name = f"{self._prefix}-{len(self._written):05d}.arrow"
+            self._written.append(write_shard(self._out, name, Documents.join(self._parts)))
+        self._parts, self._tokens = [], 0
+        return self._written

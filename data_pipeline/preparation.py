@@ -1,0 +1,168 @@
+"""`prepare`: raw text to a folder of shards, in tasks that survive a kill."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, astuple
+from pathlib import Path
+
+from filelock import FileLock
+
+from data_pipeline.claim import LOCK, claimed
+from data_pipeline.console import progress
+from data_pipeline.errors import UserError, unknown
+from data_pipeline.finishing import journal_path, replay_journal, write_journal
+from data_pipeline.job import Job, Receipt
+from data_pipeline.manifest import (
+    MANIFEST,
+    Layout,
+    Manifest,
+    fingerprint,
+    read_manifest,
+)
+from data_pipeline.sources.discovery import find_sources
+from data_pipeline.sources.records import ReadOptions, Source
+from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
+from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
+from data_pipeline.workers import run_jobs
+
+logger = logging.getLogger(__name__)
+
+TEXT_LAYOUTS = ("packed", "padded", "prompted")
+SMALL_CORPUS_BYTES = 100 * 10**6
+
+
+def prepare(
+    inputs: Sequence[str | Path],
+    out: str | Path,
+    tokenizer: str | Path,
+    *,
+    reading: ReadOptions | None = None,
+    layout: Layout | None = None,
+    val_fraction: float | None = None,
+    val_last: int | None = None,
+    validation: Sequence[str | Path] = (),
+    append_eos: bool = True,
+    parse_special: bool = False,
+    fast: bool = True,
+    workers: int = 1,
+    task: tuple[int, int] = (0, 1),
+    task_bytes: int = TASK_BYTES,
+) -> Manifest | None:
+    """Tokenize the inputs into `out`, or carry on where an earlier call stopped.
+
+    The arguments are the flags of `data-pipeline prepare`. With `task=(i, n)` this call does
+    every n-th task from task i, and returns None while others are unfinished. More than one
+    worker needs the usual `if __name__ == "__main__"` guard in the calling script.
+    """
+    out, reading = Path(out), reading or ReadOptions()
+    layout = layout or ("prompted" if reading.prompt_field else "packed")
+    _check_arguments(reading, layout, val_fraction, val_last, validation, append_eos, task)
+    sources, held_out = find_sources(inputs, reading), find_sources(validation, reading)
+    # A folder of inputs may contain the validation file, which must not be trained on.
+    sources = [source for source in sources if source not in held_out]
+    if not sources and not held_out:
+        raise UserError("there is nothing to prepare; name at least one input")
+    by_default = val_fraction is None and val_last is None and not held_out
+    val_fraction = _default_fraction(sources) if by_default else val_fraction or 0.0
+    vocabulary = load_vocabulary(tokenizer, parse_special=parse_special)
+    tasks = [
+        (piece, fraction)
+        for group, fraction in ((sources, val_fraction), (held_out, 1.0))
+        for piece in cut_into_tasks(group, reading, task_bytes)
+    ]
+    digest = hashlib.sha256(vocabulary.backend.content).hexdigest()
+    tokenizer_key = fingerprint([digest, vocabulary.info.model_dump()])
+    jobs = [
+        Job(
+            out, number, pieces, reading, share, append_eos, f"{tokenizer_key}{parse_special}", fast
+        )
+        for number, (pieces, share) in enumerate(tasks)
+    ]
+    settings = {
+        **asdict(reading),
+        "val_fraction": val_fraction,
+        "val_last": val_last,
+        "append_eos": append_eos,
+        "parse_special": parse_special,
+        "task_bytes": task_bytes,
+    }
+    files = [[astuple(source) for source in group] for group in (sources, held_out)]
+    identity = {
+        "layout": layout,
+        "tokenizer": tokenizer_key,
+        "inputs": fingerprint([files, len(jobs)]),
+    }
+    with claimed(out, settings | identity, vocabulary, jobs):
+        _work(out, jobs[task[0] :: task[1]], vocabulary, workers, parse_special)
+        with FileLock(out / LOCK):
+            if (out / MANIFEST).exists():
+                return read_manifest(out)
+            if waiting := sum(not job.receipt.exists() for job in jobs):
+                logger.info("%d of %d tasks are left to the others", waiting, len(jobs))
+                return None
+            if not journal_path(out).exists():
+                receipts = [Receipt.model_validate_json(job.receipt.read_bytes()) for job in jobs]
+                _report_fallbacks(receipts)
+                write_journal(
+                    out, receipts, layout, vocabulary.info, settings, fill_splits=by_default
+                )
+            replay_journal(out)
+    return read_manifest(out)
+
+
+def _check_arguments(
+    reading: ReadOptions,
+    layout: str,
+    val_fraction: float | None,
+    val_last: int | None,
+    validation: Sequence[str | Path],
+    append_eos: bool,
+    task: tuple[int, int],
+) -> None:
+    if layout not in TEXT_LAYOUTS:
+        raise unknown("layout", layout, TEXT_LAYOUTS)
+    if (layout == "prompted") != bool(reading.prompt_field):
+        raise UserError("--layout prompted and --prompt-field go together")
+    if not append_eos and layout != "packed":
+        raise UserError("--no-eos is for the packed layout only")
+    if (val_fraction is not None) + (val_last is not None) + bool(validation) > 1:
+        raise UserError("give only one of --val-fraction, --val-last and --validation")
+    if val_fraction is not None and not 0 <= val_fraction <= 1:
+        raise UserError(f"--val-fraction must lie between 0 and 1, not {val_fraction}")
+    if val_last is not None and val_last < 1:
+        raise UserError(f"--val-last must be at least 1, not {val_last}")
+    if not 0 <= task[0] < task[1]:
+        raise UserError(f"--task I/N counts from 0 to N - 1, so {task[0]}/{task[1]} does not exist")
+
+
+def _default_fraction(sources: Sequence[Source]) -> float:
+    small = sum(source.size for source in sources) < SMALL_CORPUS_BYTES
+    return 0.05 if small and all(source.format != "hub" for source in sources) else 0.005
+
+
+def _work(
+    out: Path, jobs: Sequence[Job], vocabulary: Vocabulary, workers: int, parse_special: bool
+) -> None:
+    if (out / MANIFEST).exists():
+        logger.info("%s is already prepared", out)
+        return
+    pending = [job for job in jobs if not job.receipt.exists()]
+    done = len(jobs) - len(pending)
+    if done:
+        logger.info("%d of %d tasks were finished earlier", done, len(jobs))
+    with progress("tasks", len(jobs), done) as update:
+        finished = run_jobs(pending, vocabulary, workers, parse_special=parse_special)
+        for count, _ in enumerate(finished, done + 1):
+            update(count, "")
+
+
+def _report_fallbacks(receipts: Sequence[Receipt]) -> None:
+    reasons = [receipt.fallback for receipt in receipts if receipt.fallback]
+    for reason in sorted(set(reasons)):
+        count = reasons.count(reason)
+        advice = "" if count == len(receipts) else "; --no-fast uses it for all"
+        logger.info(
+            "%s, so the slower reference tokenizer did %d of %d tasks%s",
+            *(reason, count, len(receipts), advice),
+        )

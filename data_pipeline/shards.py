@@ -1,0 +1,168 @@
+"""Arrow shards: one row a document, and one record batch a file, so tokens are contiguous."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import ShardInfo, SplitInfo
+from data_pipeline.stored import replacing
+
+Array = NDArray[np.integer[Any]]
+
+# A mapping holds no open file, but Linux allows a process about 65,000 of them.
+MAPPED_SHARDS = 8192
+
+
+def offsets_of(lengths: Array | Sequence[int]) -> NDArray[np.int64]:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Tokenized documents. Document i is ids[offsets[i] : offsets[i + 1]]."""
+
+    ids: Array
+    offsets: Array
+    text_bytes: Array
+    prompt_lengths: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.text_bytes)
+
+    def __getitem__(self, index: int) -> Array:
+        return self.ids[self.offsets[index] : self.offsets[index + 1]]
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.offsets)
+
+    def select(self, chosen: NDArray[np.bool_]) -> "Documents":
+        return Documents(
+            self.ids[np.repeat(chosen, self.lengths)],
+            offsets_of(self.lengths[chosen]),
+            self.text_bytes[chosen],
+            None if self.prompt_lengths is None else self.prompt_lengths[chosen],
+        )
+
+    @staticmethod
+    def join(parts: Sequence["Documents"]) -> "Documents":
+        prompts = [part.prompt_lengths for part in parts if part.prompt_lengths is not None]
+        return Documents(
+            np.concatenate([part.ids for part in parts]),
+            offsets_of(np.concatenate([part.lengths for part in parts])),
+            np.concatenate([part.text_bytes for part in parts]),
+            np.concatenate(prompts) if prompts else None,
+        )
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _column(values: Array) -> pa.Array:
+    # pa.array() would do, but it imports pandas, which takes longer than writing a shard.
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+
+
+def _values(column: pa.Array) -> Array:
+    return cast(Array, np.from_dlpack(column))
+
+
+def write_shard(folder: Path, name: str, documents: Documents) -> ShardInfo:
+    columns = {
+        "input_ids": pa.ListArray.from_arrays(
+            _column(documents.offsets.astype(np.int32)), _column(documents.ids)
+        ),
+        "text_bytes": _column(documents.text_bytes.astype(np.int32)),
+    }
+    if documents.prompt_lengths is not None:
+        columns["prompt_length"] = _column(documents.prompt_lengths.astype(np.int32))
+    batch = pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        replacing(path) as temporary,
+        temporary.open("wb") as file,
+        pa.ipc.new_file(file, batch.schema) as writer,
+    ):
+        writer.write_batch(batch)
+    return ShardInfo(
+        file=name,
+        documents=len(documents),
+        tokens=len(documents.ids),
+        text_bytes=int(documents.text_bytes.sum()),
+        file_bytes=path.stat().st_size,
+        sha256=checksum(path),
+    )
+
+
+def read_shard(path: Path) -> Documents:
+    """The shard's arrays as views of the file, which is mapped and not read."""
+    try:
+        with pa.memory_map(str(path)) as file:
+            batch = pa.ipc.open_file(file).get_batch(0)
+    except (OSError, pa.ArrowInvalid) as error:
+        raise UserError(f"cannot read the shard {path} ({error}); prepare it again") from None
+    ids = batch["input_ids"]
+    prompted = "prompt_length" in batch.schema.names
+    return Documents(
+        _values(ids.values),
+        _values(ids.offsets),
+        _values(batch["text_bytes"]),
+        _values(batch["prompt_length"]) if prompted else None,
+    )
+
+
+def shard_problem(folder: Path, shard: ShardInfo, *, read: bool) -> str | None:
+    """What is wrong with a shard: by its size, and by its checksum too if `read`."""
+    path = folder / shard.file
+    try:
+        size = path.stat().st_size
+    except FileNotFoundError:
+        return f"{path} is missing"
+    if size != shard.file_bytes:
+        change = "truncated" if size < shard.file_bytes else "altered"
+        return f"{path} is {change}: it has {size:,} bytes, not {shard.file_bytes:,}"
+    if read and checksum(path) != shard.sha256:
+        return f"{path} is altered: its checksum differs"
+    return None
+
+
+class Split:
+    """Random access to a split, as documents or as one stream. Shards open on first use."""
+
+    def __init__(self, folder: Path, info: SplitInfo) -> None:
+        for shard in info.shards:
+            if problem := shard_problem(folder, shard, read=False):
+                raise UserError(f"{problem}; restore it, or prepare the data again")
+        self.info = info
+        self._first_token = offsets_of([shard.tokens for shard in info.shards])
+        self._first_document = offsets_of([shard.documents for shard in info.shards])
+        self.shard = lru_cache(MAPPED_SHARDS)(
+            lambda index: read_shard(folder / info.shards[index].file)
+        )
+
+    def document(self, index: int) -> tuple[Array, int]:
+        """A document's ids, and how many of them are its prompt."""
+        number = int(self._first_document.searchsorted(index, "right")) - 1
+        shard, row = self.shard(number), index - int(self._first_document[number])
+        return shard[row], 0 if shard.prompt_lengths is None else int(shard.prompt_lengths[row])
+
+    def read_into(self, out: Array, start: int) -> None:
+        """Fill `out` with the stream's tokens from position `start`, across shards."""
+        number = int(self._first_token.searchsorted(start, "right")) - 1
+        start -= int(self._first_token[number])
+        while len(out):
+            piece = self.shard(number).ids[start : start + len(out)]
+            out[: len(piece)] = piece
+            out, number, start = out[len(piece) :], number + 1, 0

@@ -1,0 +1,114 @@
+"""Parquet, and Arrow in both its file and its stream form."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import pyarrow as pa
+
+from data_pipeline.errors import UserError
+from data_pipeline.sources.records import (
+    Malformed,
+    Piece,
+    ReadOptions,
+    Record,
+    Source,
+    Tally,
+    choose_fields,
+    to_record,
+)
+from data_pipeline.sources.streams import decompressor, open_binary
+
+BATCH_ROWS = 128
+_TEXT_TYPES = {"string", "large_string", "string_view", "binary", "large_binary", "binary_view"}
+
+
+@contextmanager
+def _open(source: Source) -> Iterator[IO[bytes]]:
+    """The file with random access, which a compressed one has only once it is unpacked."""
+    try:
+        with open_binary(source.name) as file:
+            if decompressor(source.name) is None:
+                yield file
+                return
+            with tempfile.TemporaryFile() as unpacked:
+                shutil.copyfileobj(file, unpacked)
+                unpacked.seek(0)
+                yield unpacked
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(
+            f"cannot read {source.name} as {source.format} ({error}); "
+            "get a whole copy, or check --format"
+        ) from None
+
+
+def _is_arrow_file(file: IO[bytes]) -> bool:
+    magic = file.read(6)
+    file.seek(0)
+    return magic == b"ARROW1"
+
+
+def group_sizes(source: Source) -> list[int]:
+    """Bytes in each part that can be read on its own: row groups, or record batches."""
+    import pyarrow.parquet as pq
+
+    if decompressor(source.name) is not None:
+        return [source.size]
+    with _open(source) as file:
+        if source.format == "parquet":
+            metadata = pq.read_metadata(file)
+            return [metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)]
+        count = pa.ipc.open_file(file).num_record_batches if _is_arrow_file(file) else 1
+        return [source.size // count] * count if count else []
+
+
+def _text_columns(fields: pa.Schema | pa.StructType, prefix: str = "") -> dict[str, bool]:
+    found = {}
+    for field in fields:
+        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        if pa.types.is_struct(kind):
+            found.update(_text_columns(kind, f"{prefix}{field.name}."))
+        else:
+            found[prefix + field.name] = str(kind) in _TEXT_TYPES or pa.types.is_null(kind)
+    return found
+
+
+def _cells(batch: pa.RecordBatch, field: str) -> list[bytes | None]:
+    table = pa.Table.from_batches([batch])
+    while field not in table.column_names:
+        table = table.flatten()
+    # As bytes, because a column that claims to be UTF-8 need not be.
+    return list(table[field].cast(pa.large_binary()).to_pylist())
+
+
+def read_columnar(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
+    import pyarrow.parquet as pq
+
+    name = piece.source.name
+    with _open(piece.source) as file:
+        if piece.source.format == "parquet":
+            parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            fields = choose_fields(name, _text_columns(parquet.schema_arrow), options, tally)
+            groups = range(parquet.num_row_groups)[piece.start : piece.end]
+            row = sum(parquet.metadata.row_group(i).num_rows for i in range(piece.start))
+            batches = parquet.iter_batches(BATCH_ROWS, groups, fields, use_threads=False)
+        elif _is_arrow_file(file):
+            reader = pa.ipc.open_file(file)
+            fields = choose_fields(name, _text_columns(reader.schema), options, tally)
+            groups, row = range(reader.num_record_batches)[piece.start : piece.end], 0
+            batches = map(reader.get_batch, groups)
+            name += f", from batch {piece.start + 1}" if piece.start else ""
+        else:
+            batches, row = pa.ipc.open_stream(file), 0
+            fields = choose_fields(name, _text_columns(batches.schema), options, tally)
+        for batch in batches:
+            for start in range(0, len(batch), BATCH_ROWS):
+                part = batch.slice(start, BATCH_ROWS)
+                for values in zip(*(_cells(part, field) for field in fields), strict=True):
+                    row += 1
+                    try:
+                        yield to_record(list(values), options.encoding)
+                    except ValueError as error:
+                        yield Malformed(f"{name}, row {row}", str(error))

@@ -1,0 +1,103 @@
+"""Sources cut into tasks, which depend on the inputs alone and never on the number of workers."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
+
+from data_pipeline.errors import UserError
+from data_pipeline.sources import hub
+from data_pipeline.sources.columnar import group_sizes, read_columnar
+from data_pipeline.sources.delimited import read_delimited
+from data_pipeline.sources.detokenizers import DETOKENIZERS
+from data_pipeline.sources.json_records import read_json_array, read_jsonl
+from data_pipeline.sources.records import (
+    MAX_RECORD_BYTES,
+    Malformed,
+    Piece,
+    ReadOptions,
+    Record,
+    Source,
+    Tally,
+    oversized,
+)
+from data_pipeline.sources.streams import can_seek
+from data_pipeline.sources.text import read_text
+
+TASK_BYTES = 64 * 2**20
+
+Task = tuple[Piece, ...]
+
+_READERS: dict[str, Callable[[Piece, ReadOptions, Tally], Iterator[Record | Malformed]]] = {
+    "text": read_text,
+    "jsonl": read_jsonl,
+    "json": read_json_array,
+    "csv": read_delimited,
+    "tsv": read_delimited,
+    "tsv-unquoted": read_delimited,
+    "parquet": read_columnar,
+    "arrow": read_columnar,
+    "hub": hub.read_hub,
+}
+
+
+def cut_into_tasks(
+    sources: Sequence[Source], options: ReadOptions, task_bytes: int = TASK_BYTES
+) -> list[Task]:
+    """Runs of consecutive pieces with about `task_bytes` of input each."""
+    pieces = [piece for source in sources for piece in _pieces(source, options, task_bytes)]
+    runs = _runs([piece.size for piece in pieces], task_bytes)
+    return [tuple(pieces[start:end]) for start, end in runs]
+
+
+def _runs(sizes: Sequence[int], limit: int) -> Iterator[tuple[int, int]]:
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if index > start and total + size > limit:
+            yield start, index
+            start, total = index, 0
+        total += size
+    if sizes:
+        yield start, len(sizes)
+
+
+def _pieces(source: Source, options: ReadOptions, task_bytes: int) -> Iterable[Piece]:
+    if source.format == "hub":
+        return [Piece(source, task_bytes, i, i + 1) for i in range(hub.count_shards(source.name))]
+    whole = [Piece(source, source.size)]
+    if source.size <= task_bytes:
+        return whole
+    if source.format in ("parquet", "arrow"):
+        sizes = group_sizes(source)
+        runs = list(_runs(sizes, task_bytes))
+        return whole if len(runs) < 2 else [Piece(source, sum(sizes[a:b]), a, b) for a, b in runs]
+    by_line = source.format == "jsonl" or (source.format == "text" and options.documents != "file")
+    if not (by_line and can_seek(source.name, options)):
+        return whole
+    count = -(-source.size // task_bytes)
+    ends = [source.size * number // count for number in range(count + 1)]
+    return [
+        Piece(source, end - start, start, end if end < source.size else None)
+        for start, end in pairwise(ends)
+    ]
+
+
+def read_task(task: Task, options: ReadOptions, tally: Tally) -> Iterator[Record]:
+    """The task's usable records. What is left out is counted in `tally`."""
+    detokenize = DETOKENIZERS[options.detokenizer] if options.detokenizer else None
+    for piece in task:
+        for record in _READERS[piece.source.format](piece, options, tally):
+            if isinstance(record, Malformed):
+                if not options.skip_malformed:
+                    raise UserError(
+                        f"{record.place}: {record.reason}; mend it, or pass --skip-malformed"
+                    )
+                tally.skipped["malformed records"] += 1
+                continue
+            text, prompt = record
+            if len(text) + len(prompt or b"") > MAX_RECORD_BYTES:
+                raise oversized(piece.source.name)
+            if not text or text.isspace():
+                tally.skipped["empty records"] += 1
+                continue
+            if detokenize:
+                text = detokenize(text.decode()).encode()
+            yield Record(text, None if prompt is None else prompt + b"\n")

@@ -1,0 +1,110 @@
+"""Train a tokenizer on a corpus. Both kinds give text back exactly, with its whitespace."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from data_pipeline.errors import UserError, unknown
+from data_pipeline.sources.discovery import find_sources
+from data_pipeline.sources.records import ReadOptions, Tally
+from data_pipeline.sources.tasks import cut_into_tasks, read_task
+from data_pipeline.vocabulary.backends import Backend, SentencePieceBackend, TokenizersBackend
+from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, describe
+
+SAMPLE_BYTES = 256 * 2**20
+SMALLEST_VOCABULARY = 260
+
+
+def train_tokenizer(
+    inputs: Sequence[str | Path],
+    out: str | Path,
+    *,
+    vocab_size: int,
+    kind: Literal["bpe", "sentencepiece"] = "bpe",
+    reading: ReadOptions | None = None,
+    sample_bytes: int = SAMPLE_BYTES,
+) -> Vocabulary:
+    """Train on up to about `sample_bytes` of the inputs. The size includes EOS and the mask."""
+    trainers = {"bpe": _byte_level_bpe, "sentencepiece": _sentencepiece}
+    if kind not in trainers:
+        raise unknown("tokenizer kind", kind, trainers)
+    if not SMALLEST_VOCABULARY <= vocab_size <= 2**22:
+        raise UserError(
+            f"--vocab-size must lie between {SMALLEST_VOCABULARY} (the bytes and the special "
+            f"tokens) and {2**22:,}, not {vocab_size}"
+        )
+    out = Path(out)
+    if out.exists() and any(out.iterdir()):
+        raise UserError(f"{out} is not empty; choose another --out")
+    texts = list(_sample(inputs, reading or ReadOptions(), sample_bytes))
+    if not texts:
+        raise UserError("the inputs hold no text to train a tokenizer on")
+    vocabulary = describe(trainers[kind](texts, vocab_size), {})
+    out.mkdir(parents=True, exist_ok=True)
+    vocabulary.save(out)
+    return vocabulary
+
+
+def _sample(inputs: Sequence[str | Path], reading: ReadOptions, limit: int) -> Iterator[str]:
+    """The start of every task, so that the sample spans the corpus."""
+    tasks = cut_into_tasks(find_sources(inputs, reading), reading)
+    taken = 0
+    for number, task in enumerate(tasks, 1):
+        for record in read_task(task, reading, Tally()):
+            if taken >= limit * number / len(tasks):
+                break
+            text = (record.prompt or b"") + record.text
+            taken += len(text)
+            yield text.decode()
+
+
+def _byte_level_bpe(texts: Iterable[str], vocab_size: int) -> Backend:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=list(ADDED_SPELLINGS.values()),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return TokenizersBackend(tokenizer.to_str().encode())
+
+
+def _sentencepiece(texts: Iterable[str], vocab_size: int) -> Backend:
+    from sentencepiece import SentencePieceTrainer
+
+    lines = (
+        line[start : start + 4096]
+        for text in texts
+        for line in text.split("\n")
+        for start in range(0, len(line), 4096)
+    )
+    model = io.BytesIO()
+    try:
+        SentencePieceTrainer.train(
+            sentence_iterator=lines,
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            max_sentence_length=4 * 4096,
+            bos_id=-1,
+            eos_id=1,
+            control_symbols=[ADDED_SPELLINGS["mask"]],
+            # The defaults would fold newlines, tabs and runs of spaces into one space.
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=False,
+            allow_whitespace_only_pieces=True,
+            byte_fallback=True,
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        reason = str(error).rpartition("] ")[2]
+        raise UserError(f"SentencePiece cannot train {vocab_size} pieces: {reason}") from None
+    return SentencePieceBackend(model.getvalue())

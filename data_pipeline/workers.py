@@ -1,0 +1,67 @@
+"""Run jobs in worker processes. A dead worker is an error, and a dead parent ends its workers."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from data_pipeline.errors import UserError
+from data_pipeline.job import Job
+from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
+
+_vocabulary: Vocabulary
+
+
+def run_jobs(
+    jobs: Sequence[Job], vocabulary: Vocabulary, workers: int, *, parse_special: bool
+) -> Iterator[Job]:
+    """Yields each job as it finishes."""
+    workers = min(workers, len(jobs))
+    if workers <= 1:
+        for job in jobs:
+            job.run(vocabulary)
+            yield job
+        return
+    # Forking is unsafe once Arrow or a tokenizer has started threads.
+    context = multiprocessing.get_context("spawn")
+    lifeline, held_by_parent = context.Pipe(duplex=False)
+    with (
+        ProcessPoolExecutor(
+            workers, context, _start, (jobs[0].out, parse_special, lifeline)
+        ) as pool,
+        lifeline,
+        held_by_parent,
+    ):
+        try:
+            futures = {pool.submit(_run, job): job for job in jobs}
+            for future in as_completed(futures):
+                future.result()
+                yield futures[future]
+            pool.shutdown()
+        except BrokenProcessPool:
+            raise UserError(
+                "a worker died, perhaps for lack of memory; finished tasks are kept, so run the "
+                "command again, with fewer --workers if it recurs"
+            ) from None
+
+
+def _start(folder: Path, parse_special: bool, lifeline: Connection) -> None:
+    global _vocabulary
+
+    def exit_with_parent() -> None:
+        lifeline.poll(None)
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    _vocabulary = load_vocabulary(folder, parse_special=parse_special)
+
+
+def _run(job: Job) -> None:
+    job.run(_vocabulary)

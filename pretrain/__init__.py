@@ -1,0 +1,18 @@
+"""Pretraining for diffusion language models. The names here are the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from data_pipeline.errors import UserError
+
+if TYPE_CHECKING:
+    from pretrain.model import Model, Sample, load
+
+__all__ = ["Model", "Sample", "UserError", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch on first use keeps `--help` quick.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("pretrain.model"), name)

@@ -1,0 +1,168 @@
+"""Rows by position: row n of a run is a function of the seed and n, so there is no loader state."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import Layout, TokenizerInfo, fingerprint, read_manifest
+from data_pipeline.shards import Split
+from pretrain.draws import Bools, Ints, permute
+
+# A mixture holds its weights exactly, to one row, within each run of this many rows.
+MIXTURE_PERIOD = 2**16
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Clean rows x0 [B, L]. Only `corruptible` positions are noised, scored and counted.
+
+    `attended` is None where every position is. `frame` marks the BOS and EOS put around a row.
+    """
+
+    x0: Ints
+    corruptible: Bools
+    frame: Bools
+    attended: Bools | None
+    tokenizer: TokenizerInfo
+
+    @property
+    def length(self) -> int:
+        return self.x0.shape[1]
+
+
+def opening_id(tokenizer: TokenizerInfo) -> int:
+    """The token that starts a row: BOS, or EOS for a tokenizer that has none."""
+    return (tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id) or 0
+
+
+class Corpus:
+    """One prepared folder, or a weighted mixture of several, cut into rows of `length`."""
+
+    def __init__(
+        self, folders: Sequence[Path], weights: Sequence[float], length: int, score_frame: bool
+    ) -> None:
+        self.folders, self.length, self.score_frame = list(folders), length, score_frame
+        self.manifests = [read_manifest(folder) for folder in folders]
+        self.tokenizer, self.layout = self.manifests[0].tokenizer, self.manifests[0].layout
+        for folder, manifest in zip(folders, self.manifests, strict=True):
+            if manifest.tokenizer.fingerprint != self.tokenizer.fingerprint:
+                problem = "were prepared with different tokenizers"
+            elif manifest.layout != self.layout:
+                problem = f"have different layouts ({self.layout} and {manifest.layout})"
+            else:
+                continue
+            raise UserError(f"{folders[0]} and {folder} {problem}; prepare them alike to mix them")
+        shares = np.array(weights or [1.0] * len(folders))
+        self.slots = np.rint(np.cumsum([0, *shares / shares.sum()]) * MIXTURE_PERIOD).astype(int)
+        if (np.diff(self.slots) == 0).any():
+            raise UserError(f"each weight of a mixture must be at least 1/{MIXTURE_PERIOD} of all")
+
+    @property
+    def fingerprint(self) -> str:
+        each = [manifest.fingerprint for manifest in self.manifests]
+        return each[0] if len(each) == 1 else fingerprint([each, self.slots.tolist()])
+
+    def row_counts(self, split: str) -> list[int]:
+        infos = [manifest.splits[split] for manifest in self.manifests]
+        if self.layout == "packed":
+            return [info.tokens // (self.length - 2) for info in infos]
+        return [info.documents for info in infos]
+
+    def epochs(self, rows: int) -> list[float]:
+        """How often a run of `rows` rows goes over each folder."""
+        drawn = rows * np.diff(self.slots) / MIXTURE_PERIOD
+        return [float(n / max(m, 1)) for n, m in zip(drawn, self.row_counts("train"), strict=True)]
+
+    def require(self, split: str, rows: int, remedy: str) -> None:
+        for folder, count in zip(self.folders, self.row_counts(split), strict=True):
+            if count < rows:
+                raise UserError(
+                    f"too little data: the {split} split of {folder} gives {count:,} rows of "
+                    f"{self.length} tokens, and needs at least {rows:,}; {remedy}"
+                )
+
+
+class Rows:
+    """A split of a corpus as an endless sequence of rows, shuffled anew in each epoch."""
+
+    def __init__(self, corpus: Corpus, split: str, seed: int) -> None:
+        self.corpus, self._seed = corpus, seed
+        self._counts = corpus.row_counts(split)
+        self._splits = [
+            Split(folder, manifest.splits[split])
+            for folder, manifest in zip(corpus.folders, corpus.manifests, strict=True)
+        ]
+
+    def __len__(self) -> int:
+        return sum(self._counts)
+
+    def _locate(self, numbers: Ints) -> Iterator[tuple[Split, int]]:
+        sources = np.zeros(len(numbers), np.int64)
+        if len(self._splits) > 1:
+            # Shuffled, or a row's place in the batch, and so its time, would tell its source.
+            period, place = np.divmod(numbers, MIXTURE_PERIOD)
+            slot = permute(place, MIXTURE_PERIOD, self._seed, "mixture", period)
+            slots = self.corpus.slots
+            sources = slots.searchsorted(slot, "right") - 1
+            numbers = period * np.diff(slots)[sources] + slot - slots[sources]
+        rows = np.empty_like(numbers)
+        for source, count in enumerate(self._counts):
+            epoch, place = np.divmod(numbers[sources == source], count)
+            rows[sources == source] = permute(place, count, self._seed, "order", source, epoch)
+        return zip([self._splits[source] for source in sources], rows.tolist(), strict=True)
+
+    def read(self, numbers: Ints) -> Batch:
+        corpus = self.corpus
+        x0 = np.empty((len(numbers), corpus.length), np.int64)
+        spans = np.empty((len(numbers), 2), np.int64)
+        fill = _FILLERS[corpus.layout]
+        for row, span, (split, index) in zip(x0, spans, self._locate(numbers), strict=True):
+            span[:] = fill(row, split, index, corpus.tokenizer)
+        positions = np.arange(corpus.length)
+        content = (spans[:, :1] <= positions) & (positions < spans[:, 1:])
+        frame = np.zeros_like(content)
+        frame[:, 0] = corpus.layout in ("packed", "padded")
+        frame[:, -1] = corpus.layout == "packed"
+        return Batch(
+            x0,
+            corruptible=content | frame if corpus.score_frame else content,
+            frame=frame,
+            attended=content | frame if corpus.layout == "padded" else None,
+            tokenizer=corpus.tokenizer,
+        )
+
+    def corruptible_count(self, numbers: Ints) -> int:
+        """The loss's denominator for these rows. Packed rows need no reading for it."""
+        if self.corpus.layout == "packed":
+            return len(numbers) * (self.corpus.length - (0 if self.corpus.score_frame else 2))
+        return int(self.read(numbers).corruptible.sum())
+
+
+# A filler writes one row, and returns the span of the positions that hold data to predict.
+_Filler = Callable[[Ints, Split, int, TokenizerInfo], tuple[int, int]]
+
+
+def _packed(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> tuple[int, int]:
+    row[0], row[-1] = opening_id(tokenizer), tokenizer.eos_id or 0
+    split.read_into(row[1:-1], index * (len(row) - 2))
+    return 1, len(row) - 1
+
+
+def _padded(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> tuple[int, int]:
+    ids = split.document(index)[0][: len(row) - 1]
+    row[0], row[1 : 1 + len(ids)] = opening_id(tokenizer), ids
+    row[1 + len(ids) :] = (tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id) or 0
+    return 1, 1 + len(ids)
+
+
+def _prompted(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> tuple[int, int]:
+    ids, prompt_length = split.document(index)
+    ids = ids[: len(row)]
+    row[: len(ids)], row[len(ids) :] = ids, tokenizer.eos_id or 0
+    return max(prompt_length, 1), len(row)
+
+
+_FILLERS: dict[Layout, _Filler] = {"packed": _packed, "padded": _padded, "prompted": _prompted}

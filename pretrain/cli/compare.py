@@ -1,0 +1,32 @@
+"""Train several recipes on one budget, data order and seed, and report the result."""
+
+import argparse
+from pathlib import Path
+
+from pretrain.cli.job import STOPPED, training_job
+from pretrain.cli.run_flags import add_run_flags, run_flags
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--recipes", required=True, nargs="+", metavar="NAME_OR_FILE")
+    add_run_flags(parser, recipe=False)
+
+
+def run(options: argparse.Namespace) -> int:
+    with training_job() as (place, stop):
+        from pretrain.experiments.comparison import plan_comparison
+        from pretrain.training.ranks import process_group
+        from pretrain.training.start import train
+
+        flags = [run_flags(options, recipe) for recipe in options.recipes]
+        out = options.out or Path("runs", f"compare-{options.size or 'tiny'}")
+        entries = plan_comparison(flags, out, place.world)
+        with process_group(place, entries[0].plan.recipe.engine.timeout_minutes) as ranks:
+            for entry in entries:
+                if not train(entry.plan, entry.deepspeed, entry.folder, ranks, stop):
+                    return STOPPED
+    if ranks.main:
+        from pretrain.report.comparison import write_report
+
+        print(write_report([entry.folder for entry in entries], out))
+    return 0

@@ -1,0 +1,25 @@
+"""The `pretrain` command."""
+
+from collections.abc import Sequence
+
+from data_pipeline.console import Parser, run_command
+from pretrain.cli import compare, plan, sample, train
+
+COMMANDS = (train, plan, compare, sample)
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="pretrain", description="Train diffusion language models at equal compute."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in COMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_flags(command)
+        command.set_defaults(handler=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command(build_parser(), arguments)

@@ -1,0 +1,86 @@
+"""Show what a run would cost. Needs no data, GPU or network."""
+
+import argparse
+import json
+import logging
+from typing import Any
+
+from data_pipeline.console import positive
+from data_pipeline.errors import UserError
+from pretrain.cli.run_flags import add_run_flags, run_flags
+from pretrain.hardware import H100_PEAK
+
+logger = logging.getLogger(__name__)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_run_flags(parser)
+    add = parser.add_argument
+    add("--gpus", type=positive, metavar="N", help="default: the size's engine.gpus")
+    add_pricing_flags(parser)
+    add("--json", action="store_true")
+
+
+def add_pricing_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--utilisation", "--utilization", type=float, default=0.4, metavar="X", help="default: 0.4")
+    add("--peak-flops", type=float, default=H100_PEAK, metavar="N", help="of a GPU; default: H100")
+
+
+def flops_per_gpu_hour(options: argparse.Namespace) -> float:
+    if not (0 < options.utilisation <= 1 and 0 < options.peak_flops < float("inf")):
+        raise UserError("--utilisation must lie in (0, 1], and --peak-flops above 0")
+    return float(3600 * options.utilisation * options.peak_flops)
+
+
+def run(options: argparse.Namespace) -> None:
+    from pretrain.recipe.deepspeed_config import split_batch
+    from pretrain.recipe.plan import make_plan
+    from pretrain.recipe.resolve import resolve
+
+    recipe, deepspeed = resolve(run_flags(options), options.gpus)
+    plan = make_plan(recipe, needs_data=False)
+    split = split_batch(recipe, options.gpus or recipe.engine.gpus)
+    if plan.corpus is None:
+        logger.info(
+            "no --data, so the vocabulary is assumed to be %s (model.vocab)",
+            f"{plan.network.vocab:,}",
+        )
+    last = plan.last
+    facts = {
+        "recipe": recipe.name,
+        "size": recipe.size,
+        "vocab": plan.network.vocab,
+        "vocab_assumed": plan.corpus is None,
+        "parameters": plan.parameters,
+        "steps": last.number,
+        "tokens": plan.tokens(last.number),
+        "epochs": max(plan.epochs, default=None),
+        "flops": last.flops,
+        "budget_flops": plan.budget_flops,
+        "convention": recipe.budget.convention,
+        "flops_per_token": last.flops // plan.tokens(last.number),
+        "gpu_hours": last.flops / flops_per_gpu_hour(options),
+        "utilisation": options.utilisation,
+        "peak_flops": options.peak_flops,
+        "gpus": split.ranks,
+        "micro_batch": split.micro,
+        "accumulation": split.accumulation,
+        "zero_stage": deepspeed.stage,
+    }
+    print(json.dumps(facts, indent=2) if options.json else _describe(facts))
+
+
+def _describe(facts: dict[str, Any]) -> str:
+    epochs = "unknown without --data" if facts["epochs"] is None else f"{facts['epochs']:,.2f}"
+    return """\
+{recipe} at {size}
+  parameters  {parameters:,} (vocabulary {vocab:,})
+  steps       {steps:,}
+  tokens      {tokens:,}
+  epochs      {epochs_text}
+  FLOPs       {flops:.6g} of a budget of {budget_flops:.6g} ({convention})
+  a token     {flops_per_token:,} FLOPs
+  GPU-hours   {gpu_hours:,.4g} at an assumed {utilisation:.0%} of {peak_flops:.3g} FLOP/s
+  layout      {gpus} GPUs x {accumulation} micro-batches x {micro_batch} rows, ZeRO-{zero_stage}\
+""".format(epochs_text=epochs, **facts)

@@ -1,0 +1,64 @@
+"""The flags that describe a run, shared by every command that takes one."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pretrain.recipe.resolve import RunFlags
+    from pretrain.recipe.schema import Recipe
+    from pretrain.run_folder import RunFolder
+
+
+def add_run_flags(parser: argparse.ArgumentParser, *, recipe: bool = True) -> None:
+    add = parser.add_argument_group("run flags").add_argument
+    if recipe:
+        add("--recipe", default="loopmdm", metavar="NAME_OR_FILE", help="default: loopmdm")
+    add("--size", help="tiny (the default), 170m, 1b...")
+    add(
+        "--data",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="prepared data (tiny has a built-in corpus); repeat as DIR=WEIGHT for a mixture",
+    )
+    add("--flops", metavar="N", help="the training budget, such as 2e18; default: the size's")
+    add("--out", type=Path, metavar="DIR", help="default: a folder under runs/")
+    add(
+        "--ds_config",
+        "--ds-config",
+        "--deepspeed_config",
+        default="zero2",
+        metavar="FILE",
+        help="a DeepSpeed JSON, or zero1, zero2 (the default) or zero3",
+    )
+    add(
+        "--set",
+        action="append",
+        default=[],
+        dest="assignments",
+        metavar="KEY=VALUE",
+        help="any recipe key, such as optimizer.lr=1e-3; repeatable",
+    )
+    # Launchers add these. The rank comes from the environment.
+    add("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    add("--deepspeed", action="store_true", help=argparse.SUPPRESS)
+
+
+def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFlags":
+    from pretrain.recipe.resolve import RunFlags
+
+    return RunFlags(
+        recipe or options.recipe,
+        options.size,
+        options.data,
+        options.flops,
+        options.ds_config,
+        options.assignments,
+    )
+
+
+def run_folder(options: argparse.Namespace, recipe: "Recipe") -> "RunFolder":
+    from pretrain.run_folder import RunFolder
+
+    return RunFolder(options.out or Path("runs", f"{recipe.name}-{recipe.size}"))

@@ -1,0 +1,1 @@
+"""Plans for sets of runs. Nothing here trains."""

@@ -1,0 +1,54 @@
+"""The FLOP rules, in Python integers: a real budget overflows 64 bits."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from pretrain.network.config import NetworkConfig
+
+Convention = Literal["dense", "blocks"]
+
+
+class Passes(NamedTuple):
+    """How many rows, or positions, go through a network with and without a gradient."""
+
+    with_gradient: int
+    forward_only: int = 0
+
+    @property
+    def forwards(self) -> int:
+        return 3 * self.with_gradient + self.forward_only
+
+
+@dataclass(frozen=True)
+class Accountant:
+    """Prices passes over rows of `length` tokens. Lookups, norms and conditioning are free."""
+
+    network: NetworkConfig
+    length: int
+    convention: Convention = "dense"
+
+    @property
+    def layer(self) -> int:
+        """One layer's forward pass for one token: 24 d^2 + 4 L d with the usual MLP."""
+        d, matrices = self.network.width, 3 if self.network.block == "swiglu" else 2
+        return 8 * d * d + 2 * matrices * d * self.network.mlp_width + 4 * self.length * d
+
+    @property
+    def projection(self) -> int:
+        return 2 * self.network.width * self.network.vocab
+
+    def blocks(self, loops: int) -> int:
+        return self.network.executions(loops) * self.layer
+
+    def forward(self, loops: int) -> int:
+        """One token's forward pass, with dense logits."""
+        return self.blocks(loops) + self.projection
+
+    def charged(self, rows: Passes, loops: int) -> int:
+        """What the budget pays. It does not depend on how the code is optimised."""
+        per_token = self.forward(loops) if self.convention == "dense" else self.blocks(loops)
+        return rows.forwards * self.length * per_token
+
+    def executed(self, rows: Passes, loops: int, projections: int) -> int:
+        """What the device does, given the forward-pass count of the projected positions."""
+        return rows.forwards * self.length * self.blocks(loops) + projections * self.projection

@@ -1,0 +1,65 @@
+"""Held-out likelihood on fixed rows and fixed noise, the same for every run and every seed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from pretrain.batches import Corpus, Rows
+from pretrain.draws import Draws, Floats, Ints
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.objectives.interface import Denoiser, Objective, to_device
+
+UNIGRAM_TOKENS = 2**22
+_SEED = 0
+
+
+class HeldOut:
+    """At most `most_rows` validation rows. A small split is repeated whole, with fresh noise."""
+
+    def __init__(self, corpus: Corpus, most_rows: int) -> None:
+        self._rows = Rows(corpus, "validation", _SEED)
+        available = len(self._rows) if len(corpus.folders) == 1 else most_rows
+        self.count = most_rows // available * available or most_rows
+        self.tokens = sum(self._rows.corruptible_count(part) for part in _parts(self.count, 256))
+        self._corpus = corpus
+
+    @torch.no_grad()
+    def nll_sums(
+        self,
+        objective: Objective,
+        network: LoopedTransformer,
+        loops: Sequence[int],
+        micro: int,
+        share: slice = slice(None),
+    ) -> Floats:
+        """For each loop count, the NLL summed over a share of the rows."""
+        device = network.embedding.weight.device
+        sums = torch.zeros(len(loops), dtype=torch.float64, device=device)
+        for numbers in _parts(self.count, micro)[share]:
+            draws = Draws(_SEED, -1, numbers, self.count)
+            example = to_device(
+                objective.likelihood_example(self._rows.read(numbers), draws), device
+            )
+            for index, count in enumerate(loops):
+                sums[index] += example.loss(Denoiser(network, count), None).by_row.double().sum()
+        return sums.cpu().numpy()
+
+    def unigram_nll(self) -> float:
+        """The NLL of training-token frequencies (plus one) on these rows. The frame is free."""
+        corpus, size = self._corpus, self._corpus.tokenizer.vocab_size
+        train = Rows(corpus, "train", _SEED)
+        counts = 1 + _token_counts(train, min(len(train), UNIGRAM_TOKENS // corpus.length), size)
+        held_out = _token_counts(self._rows, self.count, size)
+        return float(held_out @ -np.log(counts / counts.sum()) / self.tokens)
+
+
+def _parts(count: int, size: int) -> list[Ints]:
+    return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _token_counts(rows: Rows, count: int, vocab: int) -> Ints:
+    counts = np.zeros(vocab, np.int64)
+    for batch in map(rows.read, _parts(count, 256)):
+        counts += np.bincount(batch.x0[batch.corruptible & ~batch.frame], minlength=vocab)
+    return counts

@@ -1,0 +1,1 @@
+"""The looped transformer. This package imports only torch and its own files."""

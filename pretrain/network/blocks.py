@@ -1,0 +1,98 @@
+"""The transformer block, in its two kinds, and a stack of blocks that can repeat."""
+
+from collections.abc import Callable, Iterable
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .cache import KeyValueCache
+from .config import CONDITIONING_WIDTH, NetworkConfig
+from .layers import Attention, Linear, Norm, Rotation, widen, zeroed
+
+LoopObserver = Callable[[int, Tensor], None]
+
+
+class FeedForward(nn.Module):
+    """tanh-GELU with biases in the DiT block, SwiGLU without them in the other."""
+
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__()
+        self.gated = config.block == "swiglu"
+        inner = config.mlp_width
+        self.up = Linear(config.width, 2 * inner if self.gated else inner, bias=not self.gated)
+        self.down = Linear(inner, config.width, bias=not self.gated)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gated:
+            gate, value = self.up(x).chunk(2, dim=-1)
+            return self.down(F.silu(gate) * value)
+        return self.down(F.gelu(self.up(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    """A pre-norm block. When modulated, each of its two branches is
+
+    h <- h + gate * Dropout(branch(Norm(h) * (1 + scale) + shift)).
+    """
+
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__()
+        self.attention_norm = Norm(config)
+        self.attention = Attention(config)
+        self.mlp_norm = Norm(config)
+        self.mlp = FeedForward(config)
+        self.dropout = nn.Dropout(config.dropout)
+        self.modulation = (
+            zeroed(Linear(CONDITIONING_WIDTH, 6 * config.width)) if config.modulated else None
+        )
+
+    def forward(
+        self,
+        h: Tensor,
+        g: Tensor | None,
+        rotary: Rotation,
+        attended: Tensor | None,
+        cache: KeyValueCache | None,
+    ) -> Tensor:
+        if self.modulation is None:
+            h = h + self.dropout(self.attention(self.attention_norm(h), rotary, attended, cache))
+            return h + self.dropout(self.mlp(self.mlp_norm(h)))
+        shift1, scale1, gate1, shift2, scale2, gate2 = widen(self.modulation(g)).chunk(6, dim=-1)
+        x = shift1.addcmul(self.attention_norm(h), 1 + scale1)
+        h = h.addcmul(gate1, self.dropout(self.attention(x, rotary, attended, cache)))
+        x = shift2.addcmul(self.mlp_norm(h), 1 + scale2)
+        return h.addcmul(gate2, self.dropout(self.mlp(x)))
+
+
+class Stack(nn.ModuleDict):
+    """Consecutive blocks, keyed by their depth in the network.
+
+    The repetition happens inside one forward call, so that ZeRO-3 can gather the shared
+    weights once, however often they are used.
+    """
+
+    def __init__(self, config: NetworkConfig, depths: Iterable[int]) -> None:
+        super().__init__({str(depth): Block(config) for depth in depths})
+        self.recompute = False
+
+    def forward(
+        self,
+        h: Tensor,
+        g: Tensor | None,
+        rotary: Rotation,
+        attended: Tensor | None,
+        cache: KeyValueCache | None,
+        repeats: int = 1,
+        observer: LoopObserver | None = None,
+    ) -> Tensor:
+        for repeat in range(1, repeats + 1):
+            for block in self.values():
+                if self.recompute and h.requires_grad:
+                    # The reentrant form reduces a shared block's gradient twice under ZeRO.
+                    h = checkpoint(block, h, g, rotary, attended, cache, use_reentrant=False)
+                else:
+                    h = block(h, g, rotary, attended, cache)
+            if observer is not None:
+                observer(repeat, h)
+        return h

@@ -1,0 +1,35 @@
+"""Keys and values kept between the calls of left-to-right decoding."""
+
+from torch import Tensor
+
+
+class KeyValueCache:
+    """One entry per layer *execution*: each loop of a shared block has keys of its own.
+
+    The first call may hold any number of positions, and each later call holds one.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: list[tuple[Tensor, Tensor]] = []
+        self._execution = 0
+        self._start = self._end = 0
+
+    def advance(self, positions: int) -> int:
+        """Begin a network call on `positions` new positions; returns the first one's index."""
+        if self._end and positions != 1:
+            raise ValueError("after the first call, a cache takes one position at a time")
+        self._execution = 0
+        self._start, self._end = self._end, self._end + positions
+        return self._start
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the next execution's k and v [B, H, new, D]; returns all of them so far."""
+        if self._execution == len(self._entries):
+            shape = (*k.shape[:2], self._capacity, k.shape[3])
+            self._entries.append((k.new_empty(shape), v.new_empty(shape)))
+        keys, values = self._entries[self._execution]
+        self._execution += 1
+        keys[:, :, self._start : self._end] = k
+        values[:, :, self._start : self._end] = v
+        return keys[:, :, : self._end], values[:, :, : self._end]

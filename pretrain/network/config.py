@@ -1,0 +1,36 @@
+"""The shape of a network."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+CONDITIONING_WIDTH = 128
+
+
+@dataclass(frozen=True)
+class NetworkConfig:
+    """Everything that decides the parameters and the function that they compute."""
+
+    vocab: int
+    layers: int
+    width: int
+    heads: int
+    mlp_width: int
+    block: Literal["dit", "swiglu"] = "dit"
+    dropout: float = 0.0
+    loop_start: int = 0
+    loop_layers: int = 1
+    causal: bool = False
+    time_conditioning: bool = False
+    tie_embeddings: bool = False
+    attention_bias: bool = False
+    local_init: bool = False
+    mask_id: int | None = None
+
+    @property
+    def modulated(self) -> bool:
+        """Whether blocks are shifted, scaled and gated by the noise level (adaLN)."""
+        return self.block == "dit" and not self.causal
+
+    def executions(self, loops: int) -> int:
+        """Layers that a token passes through: n_head + S * n_mid + n_tail."""
+        return self.layers + (loops - 1) * self.loop_layers

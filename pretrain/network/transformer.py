@@ -1,0 +1,126 @@
+"""The looped transformer: H0 = head(x), Hk = mid(Hk-1) for k = 1..S, output = tail(HS)."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from .blocks import LoopObserver, Stack
+from .cache import KeyValueCache
+from .config import CONDITIONING_WIDTH, NetworkConfig
+from .layers import Linear, NoiseEmbedding, Norm, rotation, widen, zeroed
+from .vocabulary_head import VocabularyHead
+
+
+class LoopedTransformer(nn.Module):
+    """Maps tokens to hidden states. `output` turns chosen states into logits or a loss.
+
+    With `loops=1` this is the plain network, wherever the loop block lies.
+    """
+
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, loop_end = config.width, config.loop_start + config.loop_layers
+        self.embedding = nn.Embedding(config.vocab, width)
+        nn.init.uniform_(self.embedding.weight, -(width**-0.5), width**-0.5)
+        conditioned = config.modulated or config.time_conditioning
+        self.noise_embedding = NoiseEmbedding() if conditioned else None
+        # Blocks without modulation learn the noise level from a shift of their input.
+        self.noise_shift = (
+            zeroed(Linear(CONDITIONING_WIDTH, width))
+            if conditioned and not config.modulated
+            else None
+        )
+        self.head_blocks = Stack(config, range(config.loop_start))
+        self.mid_blocks = Stack(config, range(config.loop_start, loop_end))
+        self.tail_blocks = Stack(config, range(loop_end, config.layers))
+        self.final_norm = Norm(config)
+        self.final_modulation = (
+            zeroed(Linear(CONDITIONING_WIDTH, 2 * width)) if config.modulated else None
+        )
+        self.output = VocabularyHead(config, self.embedding.weight)
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        loops: int = 1,
+        attended: Tensor | None = None,
+        sigma: Tensor | None = None,
+        observer: LoopObserver | None = None,
+        cache: KeyValueCache | None = None,
+    ) -> Tensor:
+        """Hidden states [B, L, d] of ids [B, L] or embeddings [B, L, d].
+
+        `attended` [B, L] is false at padding. `sigma` [B] is the noise level, which counts only
+        with time conditioning on. `observer(k, Hk)` is called after each loop.
+        """
+        h = widen(x if x.is_floating_point() else self.embedding(x))
+        g = self._conditioning(h, sigma)
+        if self.noise_shift is not None:
+            h = h + self.noise_shift(g)
+        start = 0 if cache is None else cache.advance(h.shape[1])
+        context = (g, rotation(h, self.config.width // self.config.heads, start), attended, cache)
+        h = self.head_blocks(h, *context)
+        h = self.mid_blocks(h, *context, loops, observer)
+        h = self.final_norm(self.tail_blocks(h, *context))
+        if self.final_modulation is not None:
+            shift, scale = widen(self.final_modulation(g)).chunk(2, dim=-1)
+            h = shift.addcmul(h, 1 + scale)
+        return h
+
+    def _conditioning(self, h: Tensor, sigma: Tensor | None) -> Tensor | None:
+        if self.noise_embedding is None:
+            return None
+        if not self.config.time_conditioning:
+            return self.noise_embedding(h.new_zeros(1))
+        if sigma is None:
+            raise ValueError("this network is conditioned on time, so it needs sigma")
+        return self.noise_embedding(sigma.to(h.dtype))
+
+    def recompute_activations(self) -> None:
+        """Keep only each block's input for the backward pass."""
+        for stack in (self.head_blocks, self.mid_blocks, self.tail_blocks):
+            stack.recompute = True
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """Parameters by their stored names, which do not depend on where the loop lies."""
+        return {
+            re.sub(r"^(head|mid|tail)_blocks", "blocks", name): parameter
+            for name, parameter in self.named_parameters()
+        }
+
+    @torch.no_grad()
+    def load_weights(self, stored: Mapping[str, Tensor]) -> None:
+        """Copy in exactly the tensors of `weights()`; anything else is a ValueError."""
+        own = self.weights()
+        for name in sorted(own.keys() | stored.keys()):
+            if name not in stored:
+                raise ValueError(f"the tensor {name} is missing")
+            if name not in own:
+                raise ValueError(f"the network has no tensor {name}")
+            if own[name].shape != stored[name].shape:
+                shapes = f"{tuple(stored[name].shape)}, not {tuple(own[name].shape)}"
+                raise ValueError(f"the tensor {name} has the shape {shapes}")
+            own[name].copy_(stored[name])
+
+
+def count_parameters(config: NetworkConfig) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in LoopedTransformer(config).parameters())
+
+
+def frozen_network(
+    config: NetworkConfig, device: torch.device, dtype: torch.dtype
+) -> LoopedTransformer:
+    """A network for inference, all zeros until weights are copied in. Draws no random number."""
+    with torch.device("meta"):
+        network = LoopedTransformer(config).to(dtype)
+    network.to_empty(device=device)
+    if config.tie_embeddings:
+        network.output.weight = network.embedding.weight
+    for parameter in network.requires_grad_(False).parameters():
+        parameter.zero_()
+    return network.eval()

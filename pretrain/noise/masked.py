@@ -1,0 +1,41 @@
+"""Masking noise: a token survives to time t with probability alpha_t = 1 - (1 - eps) t.
+
+Times are [B]; positions and the uniform draws u are [B, L].
+"""
+
+import numpy as np
+
+from pretrain.draws import Bools, Floats, Ints
+
+EPSILON = 1e-3
+MIN_TRAINING_TIME = 1e-3
+
+
+def training_time(u: Floats) -> Floats:
+    return MIN_TRAINING_TIME + (1 - MIN_TRAINING_TIME) * u
+
+
+def sigma(t: Floats) -> Floats:
+    """The network's time input, -log alpha_t."""
+    return -np.log1p(-(1 - EPSILON) * t)
+
+
+def corrupt(corruptible: Bools, t: Floats, u: Floats) -> Bools:
+    """The positions masked in x_t ~ q(. | x_0)."""
+    return corruptible & (u < (1 - EPSILON) * t[:, None])
+
+
+def bridge(masked_at_t: Bools, t: Floats, s: Floats, u: Floats) -> Bools:
+    """The positions still masked in x_s ~ q(. | x_t, x_0): each stays with probability s / t."""
+    return masked_at_t & (u < (s / t)[:, None])
+
+
+def corrupt_exactly(corruptible: Bools, k: Ints, u: Floats) -> tuple[Bools, Floats]:
+    """Mask k of each row's n corruptible positions, and return a time that fits.
+
+    The k-th smallest u is Beta(k, n - k + 1), which is the law of the masking rate given k once
+    the bound's 1 / t is absorbed.
+    """
+    u = np.where(corruptible, u, np.inf)
+    rate = np.minimum(np.take_along_axis(np.sort(u, axis=1), k[:, None] - 1, axis=1), 1.0)
+    return u <= rate, np.minimum(rate[:, 0] / (1 - EPSILON), 1.0)

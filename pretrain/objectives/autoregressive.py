@@ -1,0 +1,32 @@
+"""The autoregressive baseline: loss = sum over i of -log f(x0_<i)[x0_i]."""
+
+import numpy as np
+
+from pretrain.batches import Batch
+from pretrain.draws import Draws
+from pretrain.objectives.interface import (
+    Example,
+    Inputs,
+    Moment,
+    Objective,
+    Scored,
+    TokenPrediction,
+)
+
+
+class Autoregressive(Objective):
+    noise = "none"
+
+    def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
+        return self.likelihood_example(batch, draws)
+
+    def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
+        """Scores the tokens that a diffusion model would. A row's first token is certain."""
+        predicts = np.roll(batch.corruptible, -1, axis=1)
+        predicts[:, -1] = False
+        next_tokens = np.roll(batch.x0, -1, axis=1)
+        scored = Scored.of(predicts, np.ones(len(batch.x0)), next_tokens)
+        return TokenPrediction(Inputs.of(batch.x0, batch.attended), scored)
+
+
+OBJECTIVE = Autoregressive

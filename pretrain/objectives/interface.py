@@ -1,0 +1,142 @@
+"""What a method provides, and what it is given. It never sees ranks or the loop count."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pretrain.batches import Batch
+from pretrain.draws import Bools, Draws, Floats, Ints
+from pretrain.flops import Passes
+from pretrain.network.losses import CrossEntropy
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.network.vocabulary_head import Loss, Term, VocabularyHead
+from pretrain.settings import Settings
+
+Noise = Literal["masked", "none"]
+
+
+class Moment(NamedTuple):
+    """Where a step stands: the fraction of the budget spent before it, and its own uniform draw."""
+
+    progress: float
+    coin: float
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a network is shown: ids [B, L], the attended positions, and sigma [B]."""
+
+    ids: Tensor
+    attended: Tensor | None
+    sigma: Tensor | None
+
+    @classmethod
+    def of(cls, ids: Ints, attended: Bools | None, sigma: Floats | None = None) -> "Inputs":
+        return cls(
+            torch.from_numpy(ids),
+            None if attended is None else torch.from_numpy(attended),
+            None if sigma is None else torch.from_numpy(sigma).float(),
+        )
+
+    def select(self, rows: Tensor) -> "Inputs":
+        attended, sigma = (None if x is None else x[rows] for x in (self.attended, self.sigma))
+        return Inputs(self.ids[rows], attended, sigma)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Positions [N] of the flattened batch, with the weight and the true token of each."""
+
+    positions: Tensor
+    weights: Tensor
+    tokens: Tensor
+
+    @classmethod
+    def of(cls, where: Bools, row_weights: Floats, tokens: Ints) -> "Scored":
+        positions = np.flatnonzero(where)
+        columns = (positions, row_weights[positions // where.shape[1]], tokens.ravel()[positions])
+        return cls(*map(torch.from_numpy, columns))
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    """A network at a fixed loop count."""
+
+    network: LoopedTransformer
+    loops: int
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return self.network(
+            inputs.ids, loops=self.loops, attended=inputs.attended, sigma=inputs.sigma
+        )
+
+    @property
+    def head(self) -> VocabularyHead:
+        return self.network.output
+
+
+class Example(Protocol):
+    """A corrupted micro-batch: a dataclass of tensors, made on the host ahead of its step."""
+
+    @property
+    def projected(self) -> Passes:
+        """The positions that go through a vocabulary projection."""
+
+    def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
+        """A sum, not a mean. Must call `online.head` exactly once."""
+
+
+@dataclass(frozen=True)
+class TokenPrediction:
+    """The example of every method whose loss is a weighted cross-entropy."""
+
+    inputs: Inputs
+    scored: Scored
+
+    @property
+    def projected(self) -> Passes:
+        return Passes(len(self.scored))
+
+    def loss(self, online: Denoiser, target: Denoiser | None = None) -> Loss:
+        term = Term(self.scored.positions, self.scored.weights, CrossEntropy(self.scored.tokens))
+        return online.head(online(self.inputs), [term])
+
+
+class Objective(Settings):
+    """A method's settings (the recipe's [objective] table) and its maths."""
+
+    kind: str
+
+    noise: ClassVar[Noise]
+    uses_target: ClassVar[bool] = False
+
+    def passes(self, rows: int, moment: Moment) -> Passes:
+        """The rows of a global batch that go through a network. The budget is charged for them."""
+        return Passes(rows)
+
+    @abstractmethod
+    def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
+        """Corrupt rows for training."""
+
+    @abstractmethod
+    def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
+        """An example whose loss estimates each row's negative log-likelihood, or its bound."""
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """An example with its tensors on the device, without waiting for the copies."""
+    if isinstance(value, Tensor):
+        return (value.pin_memory() if device.type == "cuda" else value).to(
+            device, non_blocking=True
+        )
+    if is_dataclass(value) and not isinstance(value, type):
+        moved = {part.name: to_device(getattr(value, part.name), device) for part in fields(value)}
+        return replace(value, **moved)
+    return value

@@ -1,0 +1,167 @@
+"""The plan of a run: every step's loop count, cost and learning rate, known before it starts."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import count, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from data_pipeline.errors import UserError
+from pretrain.batches import Corpus
+from pretrain.draws import uniform
+from pretrain.flops import Accountant, Passes
+from pretrain.network.config import NetworkConfig
+from pretrain.network.transformer import count_parameters
+from pretrain.objectives.interface import Moment
+from pretrain.recipe.schema import Recipe
+
+ASSUMED_VOCAB = 50_258
+MAX_STEPS = 20_000_000
+_DRAWN_AT_ONCE = 4096
+
+
+class Step(NamedTuple):
+    """Step `number`, counted from 1. `flops` is the total that is spent once it is done."""
+
+    number: int
+    loops: int
+    moment: Moment
+    passes: Passes
+    flops: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    network: NetworkConfig
+    corpus: Corpus | None
+
+    @cached_property
+    def accountant(self) -> Accountant:
+        return Accountant(self.network, self.recipe.model.length, self.recipe.budget.convention)
+
+    @cached_property
+    def parameters(self) -> int:
+        return count_parameters(self.network)
+
+    def steps(self) -> Iterator[Step]:
+        """Every step that fits in the budget, up to the first that does not."""
+        recipe, spent, charged = self.recipe, 0, cache(self.accountant.charged)
+        most_flops, most_steps = recipe.budget.flops, recipe.budget.steps
+        for done, (loops, coin) in enumerate(islice(self._draws(), most_steps)):
+            progress = spent / most_flops if most_flops else done / (most_steps or 1)
+            moment = Moment(progress, coin)
+            passes = recipe.objective.passes(recipe.batch.size, moment)
+            spent += charged(passes, loops)
+            if most_flops and spent > most_flops:
+                return
+            yield Step(done + 1, loops, moment, passes, spent)
+
+    def _draws(self) -> Iterator[tuple[int, float]]:
+        """Each step's S ~ U{1..S_max}, and the objective's coin."""
+        seed = self.recipe.seed
+        for first in count(1, _DRAWN_AT_ONCE):
+            numbers = np.arange(first, first + _DRAWN_AT_ONCE)
+            loops = 1 + (uniform(seed, "loops", numbers) * self.recipe.loop.max).astype(int)
+            yield from zip(loops.tolist(), uniform(seed, "coin", numbers).tolist(), strict=True)
+
+    @cached_property
+    def last(self) -> Step:
+        recipe, last = self.recipe, None
+        passes = recipe.objective.passes(recipe.batch.size, Moment(0.0, 0.5))
+        typical = sum(self.accountant.charged(passes, s) for s in (1, recipe.loop.max)) // 2
+        about = recipe.budget.steps or self.budget_flops // typical
+        if about > MAX_STEPS:
+            raise UserError(
+                f"the budget is about {about:,} steps, over the limit of {MAX_STEPS:,}; "
+                "lower it, or choose a larger --size or batch.size"
+            )
+        for last in self.steps():  # noqa: B007
+            pass
+        if last is None:
+            loops, coin = next(self._draws())
+            passes = recipe.objective.passes(recipe.batch.size, Moment(0.0, coin))
+            raise UserError(
+                f"the budget of {self.budget_flops:,} FLOPs is under one step: the first costs "
+                f"{self.accountant.charged(passes, loops):,}; raise --flops, or lower batch.size"
+            )
+        return last
+
+    @property
+    def budget_flops(self) -> int:
+        return self.recipe.budget.flops or self.last.flops
+
+    def tokens(self, steps: int) -> int:
+        return steps * self.recipe.batch.size * self.recipe.model.length
+
+    @property
+    def epochs(self) -> list[float]:
+        return self.corpus.epochs(self.last.number * self.recipe.batch.size) if self.corpus else []
+
+    @cached_property
+    def _warmup(self) -> float:
+        steps = self.recipe.optimizer.warmup_steps
+        if steps is None:
+            return self.recipe.optimizer.warmup
+        return next((step.moment.progress for step in islice(self.steps(), steps, None)), 1.0)
+
+    def learning_rate(self, progress: float) -> float:
+        """A linear warm-up, then constant, cosine, or constant with a linear decay at the end."""
+        settings, warmup = self.recipe.optimizer, self._warmup
+        if progress < warmup:
+            return settings.lr * progress / warmup
+        decay_from = max(warmup, 1 - settings.decay)
+        if settings.schedule == "cosine":
+            height = (1 + math.cos(math.pi * (progress - warmup) / (1 - warmup))) / 2
+        elif settings.schedule == "wsd" and progress > decay_from:
+            height = (1 - progress) / (1 - decay_from)
+        else:
+            return settings.lr
+        return settings.lr * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * height)
+
+    @property
+    def validation_loops(self) -> list[int]:
+        most = self.recipe.loop.max
+        return sorted({1, max(most // 4, 1), (most + 1) // 2, most})
+
+
+def make_plan(recipe: Recipe, *, needs_data: bool = True) -> Plan:
+    """Open the recipe's data and check that the run is possible. `tiny` has built-in data."""
+    folders = [Path(folder) for folder in recipe.data.folders]
+    if not folders and recipe.size == "tiny" and (needs_data or recipe.model.vocab is None):
+        from data_pipeline.builtin import builtin_corpus
+
+        folders = [builtin_corpus()]
+    if folders:
+        corpus = Corpus(folders, recipe.data.weights, recipe.model.length, recipe.data.score_frame)
+        _check_data(recipe, corpus)
+        tokenizer = corpus.tokenizer
+        plan = Plan(recipe, recipe.network(tokenizer.vocab_size, tokenizer.mask_id), corpus)
+    elif needs_data:
+        raise UserError(
+            f"the size {recipe.size} needs --data DIR, a folder made by `data-pipeline prepare`; "
+            "the built-in corpus is for `tiny` only"
+        )
+    else:
+        vocab = recipe.model.vocab or ASSUMED_VOCAB
+        plan = Plan(recipe, recipe.network(vocab, vocab - 1), None)
+    _ = plan.last
+    return plan
+
+
+def _check_data(recipe: Recipe, corpus: Corpus) -> None:
+    folder, tokenizer = corpus.folders[0], corpus.tokenizer
+    if recipe.model.vocab not in (None, tokenizer.vocab_size):
+        raise UserError(
+            f"model.vocab = {recipe.model.vocab} does not match the vocabulary of {folder}, "
+            f"which has {tokenizer.vocab_size} ids with the mask; leave model.vocab unset"
+        )
+    if recipe.objective.noise == "masked" and tokenizer.mask_id is None:
+        raise UserError(f"{folder} has no mask token, which {recipe.name} needs; prepare it again")
+    rows = recipe.batch.size if len(corpus.folders) == 1 else 1
+    corpus.require("train", rows, "add data, or lower batch.size or model.length")
+    corpus.require("validation", 1, "prepare it with a larger --val-fraction or --val-last")

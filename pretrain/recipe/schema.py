@@ -1,0 +1,179 @@
+"""Every setting of a run. docs/training.md describes the keys."""
+
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainSerializer, SerializeAsAny, model_validator
+
+from pretrain.flops import Convention
+from pretrain.network.config import NetworkConfig
+from pretrain.objectives.interface import Objective
+from pretrain.settings import Count, Fraction, Rate, Settings
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Interval = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+def exact_flops(value: Any) -> int:
+    """Reads 1e21 as exactly 10**21, which a float does not hold."""
+    try:
+        number = Decimal(str(value))
+    except InvalidOperation:
+        number = Decimal("nan")
+    if not (number.is_finite() and 1 <= number <= 10**30):
+        raise ValueError("give a number of FLOPs between 1 and 1e30, such as 2e18")
+    return int(number)
+
+
+# Stored as text, because TOML's integers end at 2**63.
+Flops = Annotated[int, BeforeValidator(exact_flops), PlainSerializer(str)]
+
+
+class ModelSettings(Settings):
+    layers: Annotated[int, Field(ge=1, le=1024)]
+    width: Annotated[int, Field(ge=2, le=2**16)]
+    heads: Count
+    length: Annotated[int, Field(ge=3, le=2**20)]
+    dropout: Rate = 0.0
+    block: Literal["dit", "swiglu"] = "dit"
+    mlp_width: Count | None = None
+    vocab: Count | None = None
+    time_conditioning: bool = False
+    tie_embeddings: bool = False
+    attention_bias: bool = False
+    local_init: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(
+                f"model.width = {self.width} must be a multiple of twice model.heads = "
+                f"{self.heads}, because rotary positions pair up each head's channels"
+            )
+        if self.local_init and not self.attention_bias:
+            raise ValueError(
+                "model.local_init sets attention biases, so it needs model.attention_bias"
+            )
+        return self
+
+
+class LoopSettings(Settings):
+    start: Annotated[int, Field(ge=0)]
+    layers: Count
+    max: Annotated[int, Field(ge=1, le=1024)]
+
+
+class BatchSettings(Settings):
+    size: Annotated[int, Field(ge=1, le=2**20)]
+    micro: Count | None = None
+    accumulation: Count | None = None
+    micro_tokens: Count = 16384
+
+
+class OptimizerSettings(Settings):
+    lr: Positive
+    schedule: Literal["constant", "cosine", "wsd"] = "constant"
+    warmup: Fraction = 0.0025
+    warmup_steps: Interval | None = None
+    decay: Fraction = 0.2
+    final_lr_ratio: Fraction = 0.0
+    betas: tuple[Rate, Rate] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+    clip: NonNegative = 1.0
+
+
+class EmaSettings(Settings):
+    eval: Rate = 0.9999
+    target: Rate = 0.999
+
+
+class BudgetSettings(Settings):
+    flops: Flops | None = None
+    steps: Count | None = None
+    convention: Convention = "dense"
+
+
+class DataSettings(Settings):
+    folders: list[str] = []
+    weights: list[Positive] = []
+    score_frame: bool = True
+
+    @model_validator(mode="after")
+    def _one_weight_each(self) -> Self:
+        if self.weights and len(self.weights) != len(self.folders):
+            raise ValueError("data.weights needs one weight for each of data.folders")
+        return self
+
+
+class ValidationSettings(Settings):
+    rows: Annotated[int, Field(ge=1, le=2**24)] = 2048
+    count: Count = 20
+
+
+class CheckpointSettings(Settings):
+    every_steps: Interval = 0
+    every_minutes: NonNegative = 30.0
+    keep: Count = 2
+
+
+class LogSettings(Settings):
+    every_steps: Count = 10
+    wandb: Literal["off", "offline", "online"] = "off"
+    project: str = "dlm-pretrain"
+
+
+class EngineSettings(Settings):
+    activation_checkpointing: bool = False
+    max_skipped_steps: Count = 5
+    timeout_minutes: Positive = 20.0
+    gpus: Count = 1
+
+
+class Recipe(Settings):
+    name: str
+    size: str
+    seed: Interval = 0
+    deterministic: bool = False
+    objective: SerializeAsAny[Objective]
+    model: ModelSettings
+    loop: LoopSettings
+    batch: BatchSettings
+    optimizer: OptimizerSettings
+    ema: EmaSettings = EmaSettings()
+    budget: BudgetSettings
+    data: DataSettings = DataSettings()
+    validation: ValidationSettings = ValidationSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    log: LogSettings = LogSettings()
+    engine: EngineSettings = EngineSettings()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        loop, layers = self.loop, self.model.layers
+        if loop.start + loop.layers > layers:
+            raise ValueError(
+                f"the loop block (loop.start = {loop.start}, loop.layers = {loop.layers}) lies "
+                f"outside the network, whose layers are 0 to {layers - 1} (model.layers = "
+                f"{layers}); move or shorten it"
+            )
+        if self.model.time_conditioning and self.objective.noise == "none":
+            raise ValueError(
+                "model.time_conditioning needs a diffusion objective, which has a time"
+            )
+        return self
+
+    def network(self, vocab: int, mask_id: int | None) -> NetworkConfig:
+        model = self.model
+        # Three SwiGLU matrices of 8d/3 cost what the DiT's two of 4d do.
+        usual = 4 * model.width if model.block == "dit" else 8 * -(-model.width // 3)
+        return NetworkConfig(
+            **model.model_dump(exclude={"length", "vocab", "mlp_width"}),
+            vocab=vocab,
+            mask_id=mask_id,
+            mlp_width=model.mlp_width or usual,
+            loop_start=self.loop.start,
+            loop_layers=self.loop.layers,
+            causal=self.objective.noise == "none",
+        )

@@ -1,0 +1,73 @@
+"""The files of a run."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from data_pipeline.errors import UserError
+from data_pipeline.stored import read_versioned
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def recipe_file(self) -> Path:
+        return self.path / "recipe.toml"
+
+    @property
+    def summary_file(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.path / "STOP"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def finished(self) -> bool:
+        started = self.summary_file.is_file()
+        return started and self.summary()["status"] == "finished" and self.model.is_dir()
+
+    def summary(self) -> dict[str, Any]:
+        if not self.summary_file.is_file():
+            problem = "has no summary.json" if self.path.exists() else "does not exist"
+            raise UserError(f"{self.path} {problem}; give the folder of a run (its --out)")
+        return read_versioned(self.summary_file, "run summary", FORMAT_VERSION)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The logged steps, without any line that a kill or a crash left unfinished."""
+        lines = self.metrics_file.read_bytes().split(b"\n") if self.metrics_file.exists() else []
+        records = []
+        for line in lines:
+            try:
+                records.append(json.loads(line))
+            except ValueError:
+                continue
+        return records
+
+    def finished_model(self) -> Path:
+        status = self.summary()["status"]
+        if not self.finished:
+            state = "has lost its model" if status == "finished" else f"is {status}, not finished"
+            raise UserError(f"the run in {self.path} {state}; repeat its training command")
+        return self.model

@@ -1,0 +1,169 @@
+"""Checkpoints: whole float32 tensors by name, so that any rank count and ZeRO stage reads them.
+
+The ranks write the parts side by side into a hidden folder. Renaming that folder commits it.
+"""
+
+import logging
+import re
+import shutil
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from safetensors import safe_open
+from torch import Tensor
+
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import fingerprint
+from data_pipeline.shards import checksum
+from data_pipeline.stored import NewerFormatError, flush_to_disk, read_versioned, write_json
+from pretrain.model import save_tensors
+from pretrain.training.partition import Partition, Sharded
+from pretrain.training.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+INDEX = "checkpoint.json"
+PART_ELEMENTS = 2**28
+
+
+class Ledger(BaseModel):
+    """What a run has spent. `updates` is the steps less the skipped ones."""
+
+    step: int = 0
+    updates: int = 0
+    flops: int = 0
+    executed_flops: int = 0
+    skipped_in_a_row: int = 0
+    seconds: float = 0.0
+    val_nll_by_loops: dict[str, float] = {}
+
+
+class Part(BaseModel):
+    file: str
+    sha256: str
+    tensors: list[str]
+
+
+class Index(BaseModel):
+    format_version: int = FORMAT_VERSION
+    ledger: Ledger
+    parts: list[Part]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, index: Index) -> None:
+        self.folder, self.ledger = folder, index.ledger
+        self._files = {key: part.file for part in index.parts for key in part.tensors}
+        self._open = cache(lambda file: safe_open(folder / file, "pt"))
+
+    def tensor(self, part: str, name: str) -> Tensor:
+        """Mapped from the file, so a rank reads only the pages of its own share."""
+        key = f"{part}/{name}"
+        return self._open(self._files[key]).get_tensor(key)
+
+
+def committed(root: Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8}", path.name)]
+    return sorted(found, reverse=True)
+
+
+def save_checkpoint(
+    root: Path, ledger: Ledger, state: Mapping[str, Sharded], partition: Partition, keep: int
+) -> None:
+    ranks, final, partial = partition.ranks, root / f"step-{ledger.step:08d}", root / ".partial"
+
+    def begin() -> None:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+
+    def write(number: int, tensors: dict[str, Tensor]) -> Part:
+        path = partial / f"part-{number:05d}.safetensors"
+        save_tensors(path, tensors)
+        return Part(file=path.name, sha256=checksum(path), tensors=list(tensors))
+
+    def commit() -> None:
+        content = Index(ledger=ledger, parts=parts).model_dump()
+        write_json(partial / INDEX, content | {"checksum": fingerprint(content)})
+        partial.rename(final)
+        flush_to_disk(root)
+        for old in committed(root)[keep:]:
+            # Renamed first, so that a kill in the middle leaves no half checkpoint in sight.
+            shutil.rmtree(old.rename(partial))
+
+    ranks.on_main(begin)
+    groups, parts = _group_into_parts(state, partition), list[Part]()
+    for first in range(0, len(groups), ranks.world):
+        mine = {}
+        for writer, keys in enumerate(groups[first : first + ranks.world]):
+            for part, name in keys:
+                if (tensor := partition.gather(state[part], name, writer)) is not None:
+                    mine[f"{part}/{name}"] = tensor
+        written = ranks.each(lambda: write(first + ranks.rank, mine) if mine else None)  # noqa: B023
+        parts += [part for part in written if part is not None]
+    ranks.on_main(commit)
+
+
+def _group_into_parts(
+    state: Mapping[str, Sharded], partition: Partition
+) -> list[list[tuple[str, str]]]:
+    """About one part a rank, and small enough that writing needs little memory."""
+    total = len(state) * sum(shape.numel() for shape in partition.shapes.values())
+    limit = min(PART_ELEMENTS, total / partition.ranks.world)
+    groups: list[list[tuple[str, str]]] = []
+    size = limit
+    for part in state:
+        for name, shape in partition.shapes.items():
+            if size >= limit:
+                groups, size = [*groups, []], 0
+            groups[-1].append((part, name))
+            size += shape.numel()
+    return groups
+
+
+def newest_sound_checkpoint(root: Path, ranks: Ranks) -> Checkpoint | None:
+    """Checks every byte. Damaged checkpoints are set aside if an older one is sound."""
+    damaged: dict[Path, str] = {}
+    for folder in ranks.on_main(lambda: committed(root)):
+        try:
+            index = ranks.each(lambda: verified_index(folder, ranks.rank, ranks.world))[0]  # noqa: B023
+        except NewerFormatError:
+            raise
+        except (UserError, FileNotFoundError) as problem:
+            damaged[folder] = str(problem)
+            continue
+        ranks.on_main(lambda: _set_aside(damaged, folder))  # noqa: B023
+        return Checkpoint(folder, index)
+    if damaged:
+        raise UserError(
+            f"every checkpoint is damaged ({'; '.join(damaged.values())}); restore one, "
+            f"or delete {root} to start the run again"
+        )
+    return None
+
+
+def verified_index(folder: Path, rank: int = 0, world: int = 1) -> Index:
+    """The index, after checking this rank's share of the parts."""
+    content: dict[str, Any] = read_versioned(folder / INDEX, "checkpoint", FORMAT_VERSION)
+    if content.pop("checksum", None) != fingerprint(content):
+        raise UserError(f"{folder / INDEX} has been altered")
+    index = Index.model_validate(content)
+    for part in index.parts[rank::world]:
+        if checksum(folder / part.file) != part.sha256:
+            raise UserError(f"{folder / part.file} does not match its checksum")
+    return index
+
+
+def _set_aside(damaged: Mapping[Path, str], sound: Path) -> None:
+    for folder, problem in damaged.items():
+        aside = folder.with_name(f"damaged-{folder.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        folder.rename(aside)
+        logger.warning(
+            "DAMAGED CHECKPOINT: %s. It is now %s, and the run falls back to %s",
+            *(problem, aside.name, sound.name),
+        )

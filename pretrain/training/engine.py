@@ -1,0 +1,178 @@
+"""The DeepSpeed engine. This is the only file that imports DeepSpeed or knows its insides."""
+
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from data_pipeline.errors import UserError
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.objectives.interface import Denoiser, Example
+from pretrain.recipe.schema import OptimizerSettings
+from pretrain.training.partition import Fragment, Partition, Sharded
+from pretrain.training.ranks import Ranks
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    # Its log handler keeps the stream that is stdout at this moment.
+    with contextlib.redirect_stdout(sys.__stderr__):
+        import deepspeed
+    logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
+    # Otherwise every start on a CPU compiles a shared-memory extension, for minutes.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    warnings.filterwarnings(
+        "ignore", category=FutureWarning, module=r"torch\.distributed|deepspeed"
+    )
+    return deepspeed
+
+
+class _LossModule(nn.Module):
+    """Under ZeRO-3 the weights exist only inside the wrapped module's forward, so the loss is."""
+
+    def __init__(self, network: LoopedTransformer) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, example: Example, loops: int, target: LoopedTransformer | None) -> Tensor:
+        frozen = None if target is None else Denoiser(target, loops)
+        return example.loss(Denoiser(self.network, loops), frozen).total
+
+
+@dataclass(frozen=True)
+class Update:
+    """`loss_sum` is this rank's. An update with a non-finite gradient is not `applied`."""
+
+    loss_sum: float
+    grad_norm: float
+    applied: bool
+
+
+class Engine:
+    def __init__(
+        self,
+        network: LoopedTransformer,
+        settings: OptimizerSettings,
+        config: dict[str, Any],
+        ranks: Ranks,
+    ) -> None:
+        deepspeed = _import_deepspeed(ranks.device)
+        self._ranks = ranks
+        weights = network.weights()
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for weight in weights.values() if weight.ndim > 1]},
+            {
+                "params": [weight for weight in weights.values() if weight.ndim == 1],
+                "weight_decay": 0.0,
+            },
+        ]
+        self._adamw = torch.optim.AdamW(
+            groups,
+            lr=settings.lr,
+            betas=settings.betas,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+        # A changing S would otherwise keep invalidating ZeRO-3's prefetch trace.
+        deepspeed.utils.set_z3_leaf_module(network.mid_blocks, True)
+        deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+        try:
+            self._engine = deepspeed.initialize(
+                model=_LossModule(network), optimizer=self._adamw, config=config
+            )[0]
+        except (ValueError, AssertionError, NotImplementedError) as error:
+            raise UserError(f"DeepSpeed refuses the --ds_config: {_first_problem(error)}") from None
+        self.dtype: torch.dtype = self._engine.get_data_types()[0]
+        self._masters, fragments = self._locate_masters(weights)
+        self.partition = Partition(shapes, fragments, ranks)
+        held = ranks.sum([sum(fragment.size for fragment in fragments.values())])[0]
+        if held != sum(shape.numel() for shape in shapes.values()):
+            raise UserError("the --ds_config does not give each weight to exactly one rank")
+        for master in self._masters:
+            # Made now, not at the first update, so that a checkpoint has somewhere to go.
+            moments = {name: torch.zeros_like(master.detach()) for name in MOMENTS}
+            self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
+
+    def _locate_masters(
+        self, weights: dict[str, nn.Parameter]
+    ) -> tuple[Sharded, dict[str, Fragment]]:
+        zero, fragments = self._engine.optimizer, {}
+        sharded: dict[str, Any] = weights
+        if self._engine.zero_optimization_stage() == 3:
+            for name, weight in sharded.items():
+                group, offset, size = zero.grad_position[zero.get_param_id(weight)]
+                start = self._ranks.rank * size
+                if start < weight.ds_numel:
+                    fragments[name] = Fragment(
+                        group, offset, start, min(size, weight.ds_numel - start)
+                    )
+            return list(zero.fp32_partitioned_groups_flat), fragments
+        for name, weight in sharded.items():
+            if (mapping := weight._hp_mapping) is not None:
+                flat, own = mapping.hp_fragment_address, mapping.lp_fragment_address
+                fragments[name] = Fragment(
+                    mapping.param_group_index, flat.start, own.start, own.numel
+                )
+        return [group["params"][0] for group in self._adamw.param_groups], fragments
+
+    def state(self) -> dict[str, Sharded]:
+        """The float32 weights and Adam's moments, as views that can be read or overwritten."""
+        moments = {
+            name: [self._adamw.state[master][name] for master in self._masters] for name in MOMENTS
+        }
+        return {"weights": [master.detach() for master in self._masters], **moments}
+
+    def set_update_count(self, updates: int) -> None:
+        for master in self._masters:
+            self._adamw.state[master]["step"].fill_(updates)
+
+    def update(
+        self,
+        examples: Sequence[Example],
+        *,
+        loops: int,
+        target: LoopedTransformer | None,
+        tokens: int,
+        lr: float,
+        reseed: Callable[[int], object],
+    ) -> Update:
+        """One optimizer step on this rank's micro-batches, out of `tokens` on all ranks."""
+        engine = self._engine
+        for group in self._adamw.param_groups:
+            group["lr"] = lr
+        total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
+        for index, example in enumerate(examples):
+            reseed(index)
+            engine.set_gradient_accumulation_boundary(index == len(examples) - 1)
+            loss = engine(example, loops, target)
+            total += loss.detach()
+            # DeepSpeed averages over the ranks, and a mean of means is wrong for unequal rows.
+            # 0 * loss is NaN for a loss that is not finite, which makes ZeRO skip the update.
+            scale = self._ranks.world / tokens + 0 * loss.detach()
+            engine.backward(loss * scale, scale_wrt_gas=False)
+            engine.step()
+        applied = bool(engine.was_step_applied())
+        norm = float(engine.get_global_grad_norm()) if applied else float("nan")
+        return Update(total.item(), norm, applied)
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+
+def _first_problem(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc']))} = {problem['input']!r}: {problem['msg']}"

@@ -1,0 +1,124 @@
+"""All that changes as a run learns: the engine's weights and moments, and their two averages."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pretrain.draws import torch_seed
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.objectives.interface import Example, to_device
+from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
+from pretrain.recipe.plan import Plan
+from pretrain.training.engine import MOMENTS, Engine, Update
+from pretrain.training.partition import Replica
+from pretrain.training.ranks import Ranks
+
+# The whole float32 tensor for a part of the state ("weights", "ema"...) and a parameter's name.
+Stored = Callable[[str, str], Tensor]
+
+
+def initial_network(plan: Plan, device: torch.device) -> LoopedTransformer:
+    torch.manual_seed(torch_seed(plan.recipe.seed, "initial weights"))
+    with device:
+        return LoopedTransformer(plan.network)
+
+
+class Learner:
+    """The averages are float32, since bf16 would round their small updates away."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        deepspeed: DeepSpeedFile,
+        split: BatchSplit,
+        ranks: Ranks,
+        stored: Stored | None = None,
+    ) -> None:
+        self._plan, self._ranks, self._stored, recipe = plan, ranks, stored, plan.recipe
+        bf16_device = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        self.precision = deepspeed.precision(bf16_device=bf16_device)
+        network = initial_network(plan, ranks.device)
+        if stored is not None:
+            network.load_weights({name: stored("weights", name) for name in network.weights()})
+        if recipe.engine.activation_checkpointing:
+            network.recompute_activations()
+        config = deepspeed.filled(recipe, split, self.precision, plan.parameters)
+        self._engine = Engine(network, recipe.optimizer, config, ranks)
+        self.partition, self.state = self._engine.partition, self._engine.state()
+        self._target = None
+        self.state["ema"] = [weights.clone() for weights in self.state["weights"]]
+        if recipe.objective.uses_target:
+            self.state["target"] = [weights.clone() for weights in self.state["weights"]]
+            self._target = Replica(plan.network, self.partition, self._engine.dtype)
+            self._target.fill(self.state["target"])
+        self.updates = 0
+
+    def rehearse(self, examples: Sequence[Example], loops: int) -> None:
+        """Take a step that changes no weight, to meet the run's peak memory at its start."""
+        self._update(examples, 0, loops, self._plan.recipe.model.length, 0.0)
+        for name in MOMENTS:
+            for moment in self.state[name]:
+                moment.zero_()
+        self._engine.set_update_count(0)
+
+    def restore(self, updates: int) -> None:
+        """Take up the stored state. The network already has the weights, in its own precision."""
+        stored, self._stored = self._stored, None
+        assert stored is not None
+        for part, sharded in self.state.items():
+            self.partition.scatter(sharded, partial(stored, part))
+        self.updates = updates
+        self._engine.set_update_count(updates)
+        if self._target is not None:
+            self._target.fill(self.state["target"])
+
+    def learn(
+        self, examples: Sequence[Example], step: int, loops: int, tokens: int, lr: float
+    ) -> Update:
+        update = self._update(examples, step, loops, tokens, lr)
+        if update.applied:
+            self.updates += 1
+            rates = self._plan.recipe.ema
+            self._average("ema", min(rates.eval, (1 + self.updates) / (10 + self.updates)))
+            if self._target is not None:
+                self._average("target", rates.target)
+                self._target.fill(self.state["target"])
+        return update
+
+    def _update(
+        self, examples: Sequence[Example], step: int, loops: int, tokens: int, lr: float
+    ) -> Update:
+        seed, ranks = self._plan.recipe.seed, self._ranks
+        return self._engine.update(
+            [to_device(example, ranks.device) for example in examples],
+            loops=loops,
+            target=None if self._target is None else self._target.network,
+            tokens=tokens,
+            lr=lr,
+            reseed=lambda micro: torch.manual_seed(
+                torch_seed(seed, "dropout", step, ranks.rank, micro)
+            ),
+        )
+
+    def _average(self, part: str, decay: float) -> None:
+        for average, weights in zip(self.state[part], self.state["weights"], strict=True):
+            average.lerp_(weights, 1 - decay)
+
+    def averaged_network(self) -> LoopedTransformer:
+        """A plain copy with the evaluation average, in the training precision."""
+        return Replica(self._plan.network, self.partition, self._engine.dtype).fill(
+            self.state["ema"]
+        )
+
+    def averaged_weights(self) -> dict[str, Tensor]:
+        """The evaluation average in float32 on rank 0, and nothing on the others."""
+        gathered = {
+            name: self.partition.gather(self.state["ema"], name, 0)
+            for name in self.partition.shapes
+        }
+        return {name: tensor for name, tensor in gathered.items() if tensor is not None}
+
+    def close(self) -> None:
+        self._engine.close()

@@ -1,0 +1,249 @@
+"""The one training loop, for every method."""
+
+import logging
+import math
+import time
+from itertools import islice
+from typing import Any
+
+import torch
+
+from data_pipeline.console import progress
+from data_pipeline.errors import UserError
+from data_pipeline.stored import write_bytes
+from pretrain.hardware import peak_flops
+from pretrain.likelihood import HeldOut
+from pretrain.model import ModelConfig, save_model
+from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
+from pretrain.recipe.plan import Plan, Step
+from pretrain.recipe.resolve import to_toml
+from pretrain.run_folder import RunFolder
+from pretrain.training.checkpoints import Ledger, newest_sound_checkpoint, save_checkpoint
+from pretrain.training.feed import Feed, Work
+from pretrain.training.learner import Learner
+from pretrain.training.metrics import Metrics
+from pretrain.training.ranks import Ranks
+from pretrain.training.stopping import StopRequest
+from pretrain.training.summary import write_summary
+
+logger = logging.getLogger(__name__)
+
+# fp16 starts by skipping steps until its loss scale has come down.
+FP16_SEARCH_STEPS = 32
+
+
+class Trainer:
+    """A run from its start, or from its newest sound checkpoint."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        deepspeed: DeepSpeedFile,
+        folder: RunFolder,
+        ranks: Ranks,
+        stop: StopRequest,
+    ) -> None:
+        assert plan.corpus is not None
+        self.plan, self.recipe, self.corpus = plan, plan.recipe, plan.corpus
+        self.folder, self.ranks, self.stop = folder, ranks, stop
+        self.split = split_batch(self.recipe, ranks.world)
+        self.feed = Feed(self.recipe, self.corpus, self.split, ranks.rank)
+        self.held_out = HeldOut(self.corpus, self.recipe.validation.rows)
+        if not self.held_out.tokens:
+            raise UserError("every validation prompt fills its row; raise model.length")
+
+        checkpoint = newest_sound_checkpoint(folder.checkpoints, ranks)
+        self.ledger = checkpoint.ledger if checkpoint else Ledger()
+        self.learner = Learner(
+            plan, deepspeed, self.split, ranks, checkpoint.tensor if checkpoint else None
+        )
+        if self.recipe.loop.max > 1:
+            self.learner.rehearse(self.feed.rehearsal(), self.recipe.loop.max)
+        if checkpoint:
+            self.learner.restore(self.ledger.updates)
+            logger.info("resuming from %s", checkpoint.folder)
+        self.facts = {
+            "unigram_nll": ranks.on_main(self.held_out.unigram_nll),
+            "validation_tokens": self.held_out.tokens,
+            "ranks": ranks.world,
+            "zero_stage": deepspeed.stage,
+            "precision": self.learner.precision,
+        }
+        # The run's own files come last, so that a refused start leaves the folder free.
+        ranks.on_main(lambda: write_bytes(folder.recipe_file, to_toml(self.recipe).encode()))
+        self._summarize("running")
+        self.metrics = Metrics(folder, self.recipe, self.ledger.step) if ranks.main else None
+        self._saved_step, self._saved_time = self.ledger.step, time.monotonic()
+        self._logged = self.ledger.model_copy()
+
+    def run(self) -> bool:
+        """Train until the budget is spent (True) or a stop is requested (False)."""
+        plan, ledger = self.plan, self.ledger
+        self._announce()
+        stopping, _ = self._agree()
+        steps = () if stopping else islice(plan.steps(), ledger.step, None)
+        with progress("step", plan.last.number, ledger.step) as show:
+            clock = time.perf_counter()
+            for work in self.feed.ahead(steps):
+                step = work.step
+                record = self._learn(work)
+                ledger.seconds += time.perf_counter() - clock
+                if self._validation_is_due(step):
+                    record |= self._validate()
+                if self._log_is_due(step, record):
+                    self._log(record)
+                show(step.number, f"loss {record['loss']:.3f}  lr {record['lr']:.1e}")
+                self._guard()
+                stopping, overdue = self._agree()
+                every = self.recipe.checkpoint.every_steps
+                if overdue or (every and step.number % every == 0):
+                    self._save()
+                if stopping:
+                    break
+                clock = time.perf_counter()
+        self._save()
+        if ledger.step < plan.last.number:
+            self._summarize("stopped")
+            logger.info("stopped after step %d; the same command resumes the run", ledger.step)
+            self.ranks.on_main(lambda: self.folder.stop_file.unlink(missing_ok=True))
+            return False
+        self._save_model()
+        self._summarize("finished")
+        return True
+
+    def close(self) -> None:
+        if self.metrics is not None:
+            self.metrics.close()
+        self.learner.close()
+
+    def _learn(self, work: Work) -> dict[str, Any]:
+        """Take the step and charge for it, whether or not its update is applied."""
+        step, ledger = work.step, self.ledger
+        lr = self.plan.learning_rate(step.moment.progress)
+        update = self.learner.learn(work.examples, step.number, step.loops, work.tokens, lr)
+        projections = sum(example.projected.forwards for example in work.examples)
+        loss_sum, all_projections = self.ranks.sum([update.loss_sum, projections])
+        ledger.step, ledger.flops, ledger.updates = step.number, step.flops, self.learner.updates
+        ledger.executed_flops += self.plan.accountant.executed(
+            step.passes, step.loops, int(all_projections)
+        )
+        ledger.skipped_in_a_row = 0 if update.applied else ledger.skipped_in_a_row + 1
+        if not update.applied:
+            logger.warning("step %d is skipped: its loss or gradient is not finite", step.number)
+        return {
+            "step": step.number,
+            "loss": loss_sum / work.tokens,
+            "lr": lr,
+            "loops": step.loops,
+            "tokens": self.plan.tokens(step.number),
+            "flops": step.flops,
+            "executed_flops": ledger.executed_flops,
+            "grad_norm": update.grad_norm,
+            **({} if update.applied else {"skipped": True}),
+        }
+
+    def _guard(self) -> None:
+        allowance = FP16_SEARCH_STEPS if self.learner.precision == "float16" else 0
+        if self.ledger.skipped_in_a_row >= self.recipe.engine.max_skipped_steps + allowance:
+            raise UserError(
+                f"the run has diverged: {self.ledger.skipped_in_a_row} steps in a row, up to step "
+                f"{self.ledger.step}, had a loss or gradient that is not finite; start again "
+                "with a lower optimizer.lr or a longer optimizer.warmup"
+            )
+
+    def _agree(self) -> tuple[bool, bool]:
+        """Whether to stop, and whether the clock asks for a checkpoint: the same on all ranks."""
+        minutes = self.recipe.checkpoint.every_minutes
+        overdue = self.ranks.main and 0 < 60 * minutes <= time.monotonic() - self._saved_time
+        stopping = self.stop.pending(self.folder.stop_file if self.ranks.main else None)
+        votes = self.ranks.sum([stopping, overdue])
+        return votes[0] > 0, votes[1] > 0
+
+    def _validation_is_due(self, step: Step) -> bool:
+        """At even fractions of the FLOPs, so that the curves of matched runs line up."""
+        count, total = self.recipe.validation.count, self.plan.last.flops
+        before = step.flops - self.plan.accountant.charged(step.passes, step.loops)
+        return step.flops * count // total > before * count // total
+
+    def _log_is_due(self, step: Step, record: dict[str, Any]) -> bool:
+        regular = step.number == 1 or step.number % self.recipe.log.every_steps == 0
+        return regular or "val_nll" in record or "skipped" in record
+
+    def _validate(self) -> dict[str, Any]:
+        loops, ranks = self.plan.validation_loops, self.ranks
+        sums = self.held_out.nll_sums(
+            self.recipe.objective,
+            self.learner.averaged_network(),
+            loops,
+            # Without activations to keep, more rows fit than in training.
+            max(self.split.micro, 4096 // self.recipe.model.length),
+            slice(ranks.rank, None, ranks.world),
+        )
+        nlls = [total / self.held_out.tokens for total in ranks.sum(sums.tolist())]
+        self.ledger.val_nll_by_loops = dict(zip(map(str, loops), nlls, strict=True))
+        unigram = self.facts["unigram_nll"]
+        logger.info(
+            "step %d: validation NLL %.3f (unigram %.3f)", self.ledger.step, nlls[-1], unigram
+        )
+        return {"val_nll": nlls[-1], "val_nll_by_loops": self.ledger.val_nll_by_loops}
+
+    def _log(self, record: dict[str, Any]) -> None:
+        now, then = self.ledger, self._logged
+        seconds = now.seconds - then.seconds
+        record["tokens_per_second"] = self.plan.tokens(now.step - then.step) / seconds
+        on_gpu = self.ranks.device.type == "cuda" and self.learner.precision != "float32"
+        if peak := on_gpu and peak_flops(torch.cuda.get_device_name()):
+            rate = (now.executed_flops - then.executed_flops) / seconds
+            record["mfu"] = rate / (peak * self.ranks.world)
+        if self.metrics is not None:
+            self.metrics.write(record)
+        self._logged = now.model_copy()
+
+    def _save(self) -> None:
+        if self.ledger.step == self._saved_step:
+            return
+        if self.metrics is not None:
+            self.metrics.flush()
+        learner, keep = self.learner, self.recipe.checkpoint.keep
+        save_checkpoint(
+            self.folder.checkpoints, self.ledger, learner.state, learner.partition, keep
+        )
+        self._saved_step, self._saved_time = self.ledger.step, time.monotonic()
+        self._summarize("running")
+
+    def _save_model(self) -> None:
+        if not all(map(math.isfinite, self.ledger.val_nll_by_loops.values())):
+            raise UserError(
+                "the run has diverged: its validation NLL is not finite; lower optimizer.lr"
+            )
+        config = ModelConfig(
+            network=self.plan.network,
+            noise=self.recipe.objective.noise,
+            length=self.recipe.model.length,
+            loops=self.recipe.loop.max,
+            layout=self.corpus.layout,
+            tokenizer=self.corpus.tokenizer,
+        )
+        weights = self.learner.averaged_weights()
+        self.ranks.on_main(
+            lambda: save_model(self.folder.model, config, weights, self.corpus.folders[0])
+        )
+
+    def _summarize(self, status: str) -> None:
+        self.ranks.on_main(
+            lambda: write_summary(self.folder, self.plan, self.ledger, status, **self.facts)
+        )
+
+    def _announce(self) -> None:
+        plan, split = self.plan, self.split
+        logger.info(
+            "%s at %s: %s parameters, %s steps, %.3g FLOPs, into %s",
+            *(self.recipe.name, self.recipe.size, f"{plan.parameters:,}", f"{plan.last.number:,}"),
+            *(plan.last.flops, self.folder.path),
+        )
+        logger.info(
+            "ZeRO-%d in %s on %s: %d ranks x %d micro-batches x %d rows; %s epochs",
+            *(self.facts["zero_stage"], self.learner.precision, self.ranks.device.type),
+            *(split.ranks, split.accumulation, split.micro),
+            ", ".join(f"{epochs:.2f}" for epochs in plan.epochs),
+        )

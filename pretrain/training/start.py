@@ -1,0 +1,78 @@
+"""From a plan to a finished folder: the checks, the lock and the failures around the loop."""
+
+import gc
+import logging
+import os
+from contextlib import ExitStack, closing, suppress
+
+import torch
+
+from data_pipeline.errors import UserError
+from data_pipeline.stored import write_json
+from pretrain.recipe.deepspeed_config import DeepSpeedFile
+from pretrain.recipe.identity import check_folder
+from pretrain.recipe.plan import Plan
+from pretrain.run_folder import RunFolder
+from pretrain.training.lock import locked
+from pretrain.training.loop import Trainer
+from pretrain.training.ranks import Ranks
+from pretrain.training.stopping import StopRequest
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    plan: Plan, deepspeed: DeepSpeedFile, folder: RunFolder, ranks: Ranks, stop: StopRequest
+) -> bool:
+    """Start, resume or skip the run. Returns whether it is finished. All ranks call this."""
+    with ExitStack() as held:
+
+        def claim() -> bool:
+            check_folder(folder, plan)
+            if not folder.finished:
+                held.enter_context(locked(folder))
+                check_folder(folder, plan)
+            return folder.finished
+
+        if ranks.on_main(claim):
+            logger.info("%s is already finished", folder.path)
+            return True
+        _set_determinism(plan.recipe.deterministic)
+        try:
+            with closing(Trainer(plan, deepspeed, folder, ranks, stop)) as trainer:
+                return trainer.run()
+        except Exception as error:
+            problem = _advice(plan) if _is_out_of_memory(error) else None
+            if ranks.main:
+                _mark_failed(folder, problem or str(error))
+            if problem:
+                raise UserError(problem) from None
+            raise
+        finally:
+            # The engine holds reference cycles, and the next run needs its memory.
+            gc.collect()
+
+
+def _set_determinism(deterministic: bool) -> None:
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(deterministic)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    )
+
+
+def _advice(plan: Plan) -> str:
+    return (
+        f"out of memory, with up to {plan.recipe.loop.max} loops. Try, in this order: a smaller "
+        "--set batch.micro=N, --set engine.activation_checkpointing=true, --ds_config zero3, more "
+        "GPUs. None of these changes what is learned, so the run can resume with them"
+    )
+
+
+def _mark_failed(folder: RunFolder, error: str) -> None:
+    with suppress(OSError, UserError):
+        write_json(folder.summary_file, folder.summary() | {"status": "failed", "error": error})

@@ -1,0 +1,37 @@
+"""Requests to stop. A signal only raises a flag, and the loop acts on it between steps."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+
+SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.reason: str | None = None
+
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        self.reason = self.reason or signal.Signals(number).name
+
+    def pending(self, stop_file: Path | None = None) -> bool:
+        if self.reason is None and stop_file is not None and stop_file.exists():
+            self.reason = "the stop file"
+        return self.reason is not None
+
+
+@contextmanager
+def catching_signals() -> Iterator[StopRequest]:
+    """Enter this before importing torch: until then, USR1 would end the process.
+
+    A repeated signal changes nothing, because launchers pass on what the terminal also sends.
+    """
+    request = StopRequest()
+    earlier = {number: signal.signal(number, request.on_signal) for number in SIGNALS}
+    try:
+        yield request
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

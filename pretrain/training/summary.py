@@ -1,0 +1,41 @@
+"""summary.json: the state of a run, and its result once it has one."""
+
+from typing import Any
+
+from data_pipeline.stored import write_json
+from pretrain.recipe.plan import Plan
+from pretrain.run_folder import FORMAT_VERSION, RunFolder
+from pretrain.training.checkpoints import Ledger
+from pretrain.training.metrics import finite_or_null
+
+
+def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **facts: Any) -> None:
+    recipe, corpus = plan.recipe, plan.corpus
+    assert corpus is not None
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "status": status,
+        "name": recipe.name,
+        "size": recipe.size,
+        "seed": recipe.seed,
+        "parameters": plan.parameters,
+        "steps": ledger.step,
+        "planned_steps": plan.last.number,
+        "skipped_steps": ledger.step - ledger.updates,
+        "tokens": plan.tokens(ledger.step),
+        "flops": ledger.flops,
+        "budget_flops": plan.budget_flops,
+        "convention": recipe.budget.convention,
+        "executed_flops": ledger.executed_flops,
+        "seconds": ledger.seconds,
+        "val_nll": ledger.val_nll_by_loops.get(str(recipe.loop.max)),
+        "val_nll_is_bound": recipe.objective.noise != "none",
+        "val_nll_by_loops": ledger.val_nll_by_loops,
+        "inference_flops_by_loops": {
+            str(loops): plan.accountant.forward(loops) for loops in plan.validation_loops
+        },
+        "data": [str(path) for path in corpus.folders],
+        "data_fingerprint": corpus.fingerprint,
+        **facts,
+    }
+    write_json(folder.summary_file, finite_or_null(summary))

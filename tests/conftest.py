@@ -1,0 +1,79 @@
+import logging
+import os
+from pydoc_data.topics import topics
+
+import pytest
+from hypothesis import settings
+
+import data_pipeline
+from data_pipeline import ReadOptions
+from tests.support import write_jsonl
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+# One thread is fastest for networks this small, and makes subprocesses round as this one does.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["DLM_PRETRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process_state():
+    """Commands run in this process here, and set what they would set for their own."""
+    environment = dict(os.environ)
+    yield
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    for package in ("data_pipeline", "pretrain"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def prose():
+    return "\n\n".join(topics.values())[:200_000]
+
+
+@pytest.fixture(scope="session")
+def book(tmp_path_factory, prose):
+    path = tmp_path_factory.mktemp("book") / "book.txt"
+    path.write_text(prose, "utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory, book):
+    out = tmp_path_factory.mktemp("tokenizer")
+    data_pipeline.train_tokenizer([book], out, vocab_size=301)
+    return out
+
+
+@pytest.fixture(scope="session")
+def packed(tmp_path_factory, book, tokenizer):
+    out = tmp_path_factory.mktemp("packed")
+    data_pipeline.prepare([book], out, tokenizer, task_bytes=50_000)
+    return out
+
+
+@pytest.fixture(scope="session")
+def padded(tmp_path_factory, prose, tokenizer):
+    """Rows of very unequal length: from two tokens to more than a row holds."""
+    folder = tmp_path_factory.mktemp("padded")
+    lines = [line.strip() for line in prose.splitlines() if line.strip()]
+    source = write_jsonl(folder / "in.jsonl", [line[: 1 + i % 37] for i, line in enumerate(lines)])
+    data_pipeline.prepare([source], folder / "data", tokenizer, layout="padded")
+    return folder / "data"
+
+
+@pytest.fixture(scope="session")
+def prompted(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("prompted")
+    sums = [{"q": f"{a}+{b}", "text": str(a + b)} for a in range(30) for b in range(30)]
+    source, reading = write_jsonl(folder / "in.jsonl", sums), ReadOptions(prompt_field="q")
+    data_pipeline.prepare([source], folder / "data", tokenizer, reading=reading)
+    return folder / "data"

@@ -1,0 +1,148 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pretrain.network.cache import KeyValueCache
+from pretrain.network.config import NetworkConfig
+from pretrain.network.transformer import LoopedTransformer, count_parameters, frozen_network
+from tests.oracle import random_network
+
+IDS = torch.randint(11, (2, 6), generator=torch.Generator().manual_seed(0))
+PAPER = NetworkConfig(vocab=50258, layers=12, width=768, heads=12, mlp_width=3072)
+TINYGSM = NetworkConfig(
+    151645, 14, 512, 8, 1536, "swiglu", tie_embeddings=True, attention_bias=True
+)
+
+
+@pytest.mark.parametrize(
+    ("config", "published"),
+    [
+        (PAPER, 169_627_218),
+        (replace(PAPER, loop_start=1, loop_layers=2), 169_627_218),
+        (replace(PAPER, vocab=30522), 139_292_986),
+        (replace(PAPER, causal=True), 162_246_482),
+        (TINYGSM, 125_395_968),
+    ],
+)
+def test_parameter_counts_are_the_published_ones(config, published):
+    assert count_parameters(config) == published
+
+
+def plain_dit(w, ids, sigma, depths, heads=2):
+    """The DiT of MDLM written out from its equations, through the blocks at `depths`."""
+
+    def linear(name, x):
+        return F.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
+
+    def norm(name, x):
+        centred = x - x.mean(-1, keepdim=True)
+        return (
+            w[f"{name}.weight"] * centred / (centred.square().mean(-1, keepdim=True) + 1e-5).sqrt()
+        )
+
+    def rotary(x):
+        half = x.shape[-1] // 2
+        angles = torch.arange(x.shape[-2])[:, None] * 1e4 ** (-torch.arange(half).double() / half)
+        turned = torch.complex(x[..., :half], x[..., half:]) * torch.exp(1j * angles)
+        return torch.cat([turned.real, turned.imag], -1)
+
+    angles = sigma[:, None] * 1e4 ** (-torch.arange(128).double() / 128)
+    g = linear("noise_embedding.first", torch.cat([angles.cos(), angles.sin()], -1))
+    g = F.silu(linear("noise_embedding.second", F.silu(g)))[:, None]
+    h = w["embedding.weight"][ids]
+    for block in (f"blocks.{depth}" for depth in depths):
+        b1, s1, g1, b2, s2, g2 = linear(f"{block}.modulation", g).chunk(6, -1)
+        qkv = linear(f"{block}.attention.qkv", norm(f"{block}.attention_norm", h) * (1 + s1) + b1)
+        q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in qkv.chunk(3, -1))
+        weights = (rotary(q) @ rotary(k).mT / math.sqrt(q.shape[-1])).softmax(-1)
+        h = h + g1 * linear(f"{block}.attention.out", (weights @ v).transpose(1, 2).flatten(2))
+        inner = linear(f"{block}.mlp.up", norm(f"{block}.mlp_norm", h) * (1 + s2) + b2)
+        h = h + g2 * linear(f"{block}.mlp.down", F.gelu(inner, approximate="tanh"))
+    shift, scale = linear("final_modulation", g).chunk(2, -1)
+    return norm("final_norm", h) * (1 + scale) + shift
+
+
+@pytest.mark.parametrize(
+    ("start", "size", "loops", "depths"),
+    [
+        (0, 1, 1, [0, 1, 2]),
+        (1, 2, 1, [0, 1, 2]),
+        (1, 1, 3, [0, 1, 1, 1, 2]),
+        (1, 2, 2, [0, 1, 2, 1, 2]),
+        (0, 3, 2, [0, 1, 2, 0, 1, 2]),
+    ],
+)
+@pytest.mark.parametrize("timed", [False, True])
+def test_one_loop_is_the_plain_network_and_more_repeat_the_middle(
+    start, size, loops, depths, timed
+):
+    network = random_network(loop_start=start, loop_layers=size, time_conditioning=timed)
+    sigma = torch.tensor([0.3, 2.0]).double()
+    expected = plain_dit(network.weights(), IDS, sigma * timed, depths)
+    torch.testing.assert_close(network(IDS, loops=loops, sigma=sigma), expected)
+
+
+def test_initial_weights_do_not_depend_on_the_loop_block():
+    first, second = random_network(loop_start=0), random_network(loop_start=1, loop_layers=2)
+    torch.testing.assert_close(first.weights(), second.weights(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("block", ["dit", "swiglu"])
+def test_padding_is_not_attended(block):
+    network, attended = random_network(block=block), torch.arange(6).expand(2, 6) < 4
+    padded = network(IDS, loops=2, attended=attended)
+    torch.testing.assert_close(padded[:, :4], network(IDS[:, :4], loops=2))
+
+
+@pytest.mark.parametrize("block", ["dit", "swiglu"])
+def test_cached_decoding_equals_one_causal_pass(block):
+    network, cache = random_network(block=block, causal=True), KeyValueCache(6)
+    parts = [network(ids, loops=3, cache=cache) for ids in IDS.split([3, 1, 1, 1], dim=1)]
+    torch.testing.assert_close(torch.cat(parts, 1), network(IDS, loops=3))
+
+
+def test_embeddings_can_stand_in_for_ids_and_the_observer_sees_each_loop():
+    network, seen = random_network(), []
+    hidden = network(network.embedding(IDS), loops=3, observer=lambda k, h: seen.append(k))
+    torch.testing.assert_close(hidden, network(IDS, loops=3))
+    assert seen == [1, 2, 3]
+
+
+def test_an_unmodulated_block_still_learns_of_the_time():
+    network = random_network(block="swiglu", time_conditioning=True)
+    assert not torch.allclose(network(IDS, sigma=torch.zeros(2)), network(IDS, sigma=torch.ones(2)))
+
+
+def test_recomputed_activations_give_the_same_gradients_under_dropout():
+    gradients = []
+    for recompute in (False, True):
+        network = random_network(dropout=0.3)
+        if recompute:
+            network.recompute_activations()
+        network(IDS, loops=3).square().sum().backward()
+        gradients.append([parameter.grad for parameter in network.mid_blocks.parameters()])
+    torch.testing.assert_close(*gradients)
+
+
+def test_half_precision_weights_keep_a_float32_residual_stream():
+    network, streams = random_network().bfloat16(), []
+    hidden = network(IDS, observer=lambda k, h: streams.append(h.dtype))
+    assert streams == [torch.float32]
+    assert hidden.dtype == network.output.logits(hidden).dtype == torch.float32
+
+
+def test_weights_load_strictly_and_stay_tied():
+    source = random_network(block="swiglu", tie_embeddings=True)
+    copy = frozen_network(source.config, torch.device("cpu"), torch.float64)
+    copy.load_weights(source.weights())
+    torch.testing.assert_close(copy.output.logits(copy(IDS)), source.output.logits(source(IDS)))
+    for change, message in [
+        ({"layers": 2}, "has no tensor blocks.2"),
+        ({"layers": 4}, "blocks.3.* is missing"),
+        ({"vocab": 12}, "shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            LoopedTransformer(replace(source.config, **change)).load_weights(source.weights())

@@ -1,0 +1,49 @@
+"""Runs a list of trainings in one launch: `python scenarios.py FILE` on every rank."""
+
+import json
+import sys
+from pathlib import Path
+
+from data_pipeline import UserError
+from pretrain.run_folder import RunFolder
+from pretrain.training.launch import find_place
+from pretrain.training.ranks import process_group
+from pretrain.training.start import train
+from pretrain.training.stopping import StopRequest
+from tests.support import exit_codes, small_plan, start_ranks
+
+
+class StopAfter(StopRequest):
+    """Asks to stop once the run has logged a step."""
+
+    def __init__(self, folder, step):
+        super().__init__()
+        self.folder, self.step = folder, step
+
+    def pending(self, stop_file=None):
+        return any(line["step"] == self.step for line in self.folder.metrics())
+
+
+def scenario(out, recipe, data, settings, ds_config="zero2", stop_after=None):
+    return [str(out), recipe, str(data), settings, str(ds_config), stop_after]
+
+
+def run_on_ranks(world, scenarios, folder):
+    path = folder / "scenarios.json"
+    path.write_text(json.dumps(scenarios))
+    assert exit_codes(start_ranks(world, __file__, path)) == [0] * world
+
+
+def run_scenarios(scenarios):
+    with process_group(find_place(), timeout_minutes=2) as ranks:
+        for out, recipe, data, settings, ds_config, stop_after in scenarios:
+            plan, deepspeed = small_plan(recipe, data, settings, ds_config, ranks.world)
+            folder = RunFolder(Path(out))
+            try:
+                train(plan, deepspeed, folder, ranks, StopAfter(folder, stop_after))
+            except UserError as error:
+                print(f"{out}: {error}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    run_scenarios(json.loads(Path(sys.argv[1]).read_text()))

@@ -1,0 +1,175 @@
+"""Real DeepSpeed on two ranks. One launch trains every case, and the tests read the folders."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import pretrain
+from pretrain.batches import Rows
+from pretrain.draws import Draws
+from pretrain.recipe.layers import preset_names
+from pretrain.run_folder import RunFolder
+from pretrain.training.checkpoints import Checkpoint, committed, verified_index
+from pretrain.training.learner import initial_network
+from tests import oracle
+from tests.pretrain.training.scenarios import run_on_ranks, scenario
+from tests.support import file_contents, small_plan
+
+# A large epsilon makes Adam's update follow the gradient's scale, so a wrong scale shows.
+EXACT = {
+    "budget.steps": 6,
+    "batch.size": 12,
+    "batch.micro": 2,
+    "loop.max": 3,
+    "optimizer.lr": 0.05,
+    "optimizer.eps": 0.01,
+    "optimizer.weight_decay": 0.1,
+    "optimizer.warmup": 0.0,
+    "ema.target": 0.5,
+    "ema.eval": 0.3,
+    "engine.activation_checkpointing": True,
+}
+CLIP = {"loopmdm": {"optimizer.clip": 0.8}, "mcdlm": {"optimizer.clip": 0.015}}
+TIED = {"model.block": "swiglu", "model.tie_embeddings": True, "batch.size": 4, "batch.micro": 1}
+PLAIN_CASES = {
+    f"{recipe}-zero{stage}": (recipe, f"zero{stage}", EXACT | CLIP[recipe])
+    for recipe in CLIP
+    for stage in (1, 2, 3)
+} | {
+    "tied-zero3": ("mcdlm", "zero3", EXACT | TIED),
+    "offload": ("loopmdm", "offload", EXACT),
+    "sharded": ("loopmdm", "sharded", EXACT),
+}
+
+NOISY = {"budget.steps": 6, "batch.micro": 2, "model.dropout": 0.2}
+RESUME_CASES = {recipe: (recipe, "zero2", NOISY) for recipe in preset_names("recipe")} | {
+    config: ("mcdlm-warm", config, NOISY | {"loop.max": 3})
+    for config in ("zero1", "zero3", "bf16-1", "bf16-2", "bf16-3")
+}
+CONFIGS = {
+    "offload": {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
+    # By default ZeRO-3 keeps tensors this small whole, and in one group.
+    "sharded": {
+        "zero_optimization": {
+            "stage": 3,
+            "stage3_param_persistence_threshold": 0,
+            "stage3_max_reuse_distance": 0,
+            "sub_group_size": 20000,
+        }
+    },
+} | {f"bf16-{n}": {"bf16": {"enabled": True}, "zero_optimization": {"stage": n}} for n in (1, 2, 3)}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, padded):
+    root = tmp_path_factory.mktemp("two-ranks")
+    for name, content in CONFIGS.items():
+        (root / f"{name}.json").write_text(json.dumps(content))
+
+    def case(folder, recipe, config, settings, stop_after=None):
+        path = root / f"{config}.json" if config in CONFIGS else config
+        return scenario(root / folder, recipe, padded, settings, path, stop_after)
+
+    scenarios = [case(name, *rest) for name, rest in PLAIN_CASES.items()]
+    for name, rest in RESUME_CASES.items():
+        scenarios += [case(f"whole/{name}", *rest), case(f"resumed/{name}", *rest, stop_after=3)]
+        scenarios += [case(f"resumed/{name}", *rest)]
+    run_on_ranks(2, scenarios, root)
+    return root
+
+
+def train_in_plain_pytorch(plan):
+    recipe, size = plan.recipe, plan.recipe.batch.size
+    network, rows = initial_network(plan, torch.device("cpu")), Rows(plan.corpus, "train", 0)
+    ema, target = copy.deepcopy(network), copy.deepcopy(network).eval()
+    settings, parameters = recipe.optimizer, list(network.parameters())
+    groups = [
+        {"params": [p], "weight_decay": settings.weight_decay * (p.ndim > 1)} for p in parameters
+    ]
+    adamw, lines = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps), []
+    for step in plan.steps():
+        batch = rows.read((step.number - 1) * size + np.arange(size))
+        draws = Draws(0, step.number, np.arange(size), size)
+        example = recipe.objective.example(batch, draws, step.moment)
+        arguments = (batch, example, step.moment, network, target, step.loops)
+        loss = oracle.dense_loss(recipe.objective, *arguments) / batch.corruptible.sum()
+        adamw.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip)
+        for group in adamw.param_groups:
+            group["lr"] = plan.learning_rate(step.moment.progress)
+        adamw.step()
+        eval_rate = min(recipe.ema.eval, (1 + step.number) / (10 + step.number))
+        for average, rate in ((ema, eval_rate), (target, recipe.ema.target)):
+            for old, new in zip(average.parameters(), parameters, strict=True):
+                old.data = rate * old.data + (1 - rate) * new.data
+        lines.append((loss.item(), norm.item()))
+    return {"weights": network, "ema": ema, "target": target}, lines
+
+
+@pytest.mark.parametrize("name", PLAIN_CASES)
+def test_updates_match_plain_pytorch(runs, padded, name):
+    recipe, _, settings = PLAIN_CASES[name]
+    plan, folder = small_plan(recipe, padded, settings)[0], RunFolder(runs / name)
+    networks, lines = train_in_plain_pytorch(plan)
+    logged = [(line["loss"], line["grad_norm"]) for line in folder.metrics()]
+    np.testing.assert_allclose(logged, lines, rtol=2e-4)
+    assert len({line["loops"] for line in folder.metrics()}) > 1
+    if "optimizer.clip" in settings:
+        assert (
+            min(lines, key=lambda x: x[1])[1]
+            < settings["optimizer.clip"]
+            < max(n for _, n in lines)
+        )
+
+    last = committed(folder.checkpoints)[0]
+    checkpoint = Checkpoint(last, verified_index(last))
+    start = initial_network(plan, torch.device("cpu")).weights()
+    for part in ["weights", "ema", *["target"] * plan.recipe.objective.uses_target]:
+        expected = networks[part].weights()
+        stored = {key: checkpoint.tensor(part, key) for key in expected}
+        torch.testing.assert_close(stored, expected, rtol=0, atol=1e-5)
+        assert max((stored[key] - start[key]).abs().max() for key in start) > 1e-2
+    saved = pretrain.load(folder.path).network.weights()
+    torch.testing.assert_close(saved, networks["ema"].weights(), rtol=0, atol=1e-5)
+
+
+def timeless(record):
+    return {key: value for key, value in record.items() if "second" not in key}
+
+
+@pytest.mark.parametrize("name", RESUME_CASES)
+def test_a_resumed_run_is_bit_identical_with_dropout_on(runs, name):
+    whole, resumed = RunFolder(runs / "whole" / name), RunFolder(runs / "resumed" / name)
+    assert [path.name for path in committed(resumed.checkpoints)] == [
+        "step-00000006",
+        "step-00000003",
+    ]
+    tensors = file_contents(whole.path, "**/*.safetensors")
+    assert len(tensors) == 3
+    assert tensors.items() <= file_contents(resumed.path, "**/*.safetensors").items()
+    assert list(map(timeless, whole.metrics())) == list(map(timeless, resumed.metrics()))
+    assert timeless(whole.summary()) == timeless(resumed.summary())
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_bf16_stays_close_to_float32(runs, stage):
+    half, full = (RunFolder(runs / "whole" / name) for name in (f"bf16-{stage}", "zero1"))
+    assert half.summary()["precision"] == "bfloat16"
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_allclose(
+            *([line[key] for line in r.metrics()] for r in (half, full)), 0.03
+        )
+
+
+@pytest.mark.parametrize("recipe", preset_names("recipe"))
+def test_every_recipe_logs_its_plan_and_gives_a_model_that_samples(runs, padded, recipe):
+    plan, folder = small_plan(recipe, padded, NOISY)[0], RunFolder(runs / "whole" / recipe)
+    logged = [(line["step"], line["loops"], line["flops"]) for line in folder.metrics()]
+    assert logged == [(step.number, step.loops, step.flops) for step in plan.steps()]
+    (sample,) = pretrain.load(folder.path).generate(steps=4)
+    assert len(sample.ids) == 16
+    assert plan.network.mask_id not in sample.ids

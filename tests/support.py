@@ -1,0 +1,110 @@
+"""Helpers that several test files share."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from data_pipeline.manifest import SPLITS, read_manifest
+from data_pipeline.shards import Split
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = Path(sys.executable).parent
+GOLDEN = json.loads((ROOT / "tests/golden.json").read_text())
+
+# A network that takes a few milliseconds a step.
+SMALL = {
+    "model.width": 16,
+    "model.heads": 2,
+    "model.length": 16,
+    "batch.size": 8,
+    "validation.rows": 32,
+    "validation.count": 2,
+    "log.every_steps": 1,
+}
+
+
+def assignments(settings):
+    return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+
+
+def small_flags(data, settings=None):
+    pairs = assignments(SMALL | (settings or {}))
+    return ["--data", str(data), *(part for pair in pairs for part in ("--set", pair))]
+
+
+def small_plan(recipe, data, settings=None, ds_config="zero2", ranks=1):
+    from pretrain.recipe.plan import make_plan
+    from pretrain.recipe.resolve import RunFlags, resolve
+
+    pairs = assignments(SMALL | {"budget.steps": 4} | (settings or {}))
+    flags = RunFlags(recipe, data=[str(data)], ds_config=str(ds_config), assignments=pairs)
+    resolved, deepspeed = resolve(flags, ranks)
+    return make_plan(resolved), deepspeed
+
+
+def write_jsonl(path, records):
+    lines = (json.dumps({"text": r} if isinstance(r, str) else r) + "\n" for r in records)
+    path.write_text("".join(lines))
+    return path
+
+
+def stored_ids(folder, splits=SPLITS):
+    manifest = read_manifest(folder)
+    opened = [Split(folder, manifest.splits[name]) for name in splits]
+    return [split.document(i)[0].tolist() for split in opened for i in range(split.info.documents)]
+
+
+def file_contents(folder, pattern="**/*"):
+    files = (path for path in sorted(folder.glob(pattern)) if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start_ranks(world, *arguments, **options):
+    """Start `python ARGUMENTS` once for each rank, as a launcher would."""
+    shared = os.environ | {
+        "WORLD_SIZE": str(world),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "PYTHONPATH": str(ROOT),
+    }
+    return [
+        subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            **options,
+        )
+        for rank in range(world)
+    ]
+
+
+def exit_codes(processes, seconds=600):
+    try:
+        return [process.wait(seconds) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def unavailable(reason):
+    """CI installs everything, so there a missing tool is a failure and not a skip."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
