@@ -67,8 +67,13 @@ def process_group(place: Place, timeout_minutes: float) -> Iterator[Ranks]:
         timeout=timedelta(minutes=timeout_minutes),
         **options,
     )
-    yield Ranks(place.rank, place.world, device)
-    # After an error the process just ends: a tidy shutdown would wait for ranks that are gone.
+    try:
+        yield Ranks(place.rank, place.world, device)
+    except BaseException:
+        # With other ranks, the process just ends: a tidy shutdown could wait for one that is gone.
+        if place.world == 1:
+            dist.destroy_process_group()
+        raise
     dist.destroy_process_group()
 
 

@@ -101,6 +101,6 @@ def test_the_validation_estimate_is_the_bound_found_by_enumeration(timed):
             )
             chance = rate ** mask.sum() * (1 - rate) ** (~mask).sum()
             bound += (chance * losses / rate).mean().item()
-        batch = batch_of(x0.expand(6000, 3))
+        batch = batch_of(np.tile(x0.numpy(), (30_000, 1)))
         rows = MDLM.likelihood_example(batch, draws_for(batch)).loss(Denoiser(network, 1)).by_row
-    assert abs(rows.mean() - bound) < 3 * rows.std() / math.sqrt(6000) < 0.01 * bound
+    assert abs(rows.mean() - bound) < 3 * rows.std() / math.sqrt(30_000) < 0.01 * bound

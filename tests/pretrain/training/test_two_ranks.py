@@ -32,7 +32,7 @@ EXACT = {
     "ema.eval": 0.3,
     "engine.activation_checkpointing": True,
 }
-CLIP = {"loopmdm": {"optimizer.clip": 0.8}, "mcdlm": {"optimizer.clip": 0.015}}
+CLIP = {"loopmdm": {"optimizer.clip": 0.8}, "mcdlm": {"optimizer.clip": 0.007}}
 TIED = {"model.block": "swiglu", "model.tie_embeddings": True, "batch.size": 4, "batch.micro": 1}
 PLAIN_CASES = {
     f"{recipe}-zero{stage}": (recipe, f"zero{stage}", EXACT | CLIP[recipe])
