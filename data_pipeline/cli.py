@@ -13,6 +13,7 @@ from typing import Any
 import data_pipeline
 from data_pipeline.console import Parser, positive, run_command
 from data_pipeline.errors import UserError
+from data_pipeline.presets import PRESETS, with_preset
 from data_pipeline.sources.detokenizers import DETOKENIZERS
 from data_pipeline.sources.records import DOCUMENT_RULES, FORMATS, ReadOptions
 
@@ -59,9 +60,12 @@ def build_parser() -> Parser:
 
 def _prepare_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help=_INPUTS)
+    add("inputs", nargs="*", metavar="INPUT", help=_INPUTS)
     add("--out", required=True, type=Path, metavar="DIR")
-    add("--tokenizer", required=True, metavar="NAME_OR_PATH", help="a hub name, file or folder")
+    add("--tokenizer", metavar="NAME_OR_PATH", help="a hub name, file or folder")
+    add("--preset", metavar="NAME", help=f"defaults for a known corpus: {', '.join(PRESETS)}")
+    add("--eos-token", metavar="TOKEN", help="the special token that ends a document")
+    add("--mask-token", metavar="TOKEN", help="the special token to use as the mask")
     add("--layout", choices=["packed", "padded", "prompted"], help="how rows are made for training")
     add(
         "--no-eos", dest="append_eos", action="store_const", const=False, help="join documents bare"
@@ -108,8 +112,10 @@ def _unescape(text: str) -> str:
 
 def _keywords(options: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, with those about reading gathered into `reading`."""
-    given = {key: value for key, value in vars(options).items() if value is not None}
+    given = {key: value for key, value in vars(options).items() if value not in (None, [])}
     del given["handler"]
+    if "preset" in given:
+        given = with_preset(given.pop("preset"), given)
     reading = {
         field.name: given.pop(field.name) for field in fields(ReadOptions) if field.name in given
     }
@@ -117,7 +123,10 @@ def _keywords(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _prepare(options: argparse.Namespace) -> None:
-    manifest = data_pipeline.prepare(**_keywords(options))
+    keywords = _keywords(options)
+    if not {"inputs", "tokenizer"} <= keywords.keys():
+        raise UserError("give at least one INPUT and --tokenizer, or a --preset")
+    manifest = data_pipeline.prepare(**keywords)
     if manifest is None:
         return
     _print_counts(options.out, manifest.model_dump())

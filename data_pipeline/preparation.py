@@ -44,6 +44,8 @@ def prepare(
     validation: Sequence[str | Path] = (),
     append_eos: bool = True,
     parse_special: bool = False,
+    eos_token: str | None = None,
+    mask_token: str | None = None,
     fast: bool = True,
     workers: int = 1,
     task: tuple[int, int] = (0, 1),
@@ -65,7 +67,9 @@ def prepare(
         raise UserError("there is nothing to prepare; name at least one input")
     by_default = val_fraction is None and val_last is None and not held_out
     val_fraction = _default_fraction(sources) if by_default else val_fraction or 0.0
-    vocabulary = load_vocabulary(tokenizer, parse_special=parse_special)
+    vocabulary = load_vocabulary(
+        tokenizer, parse_special=parse_special, eos=eos_token, mask=mask_token
+    )
     tasks = [
         (piece, fraction)
         for group, fraction in ((sources, val_fraction), (held_out, 1.0))

@@ -47,6 +47,7 @@ _WIKITEXT = (
     _literal(" 's", "'s"),
 )
 _PTB = (
+    (r"\A +| +\Z", ""),  # The original files pad each line, and the hub's copy does not.
     _literal(" 's", "'s"),
     _literal("s ' ", "s' "),
     _literal(" n't", "n't"),

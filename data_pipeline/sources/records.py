@@ -11,7 +11,7 @@ from data_pipeline.sources.detokenizers import DETOKENIZERS
 
 MAX_RECORD_BYTES = 32 * 2**20
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet", "arrow")
-DOCUMENT_RULES = ("passages", "file", "line")
+DOCUMENT_RULES = ("passages", "file", "line", "line-with-end")
 _USUAL_TEXT_FIELDS = ("text", "content", "body", "document", "article", "sentence")
 
 

@@ -41,6 +41,8 @@ def _documents(piece: Piece, options: ReadOptions) -> Iterator[bytes]:
             yield text.strip(b"\n")
     elif options.documents == "line":
         yield from TextStream(piece, options).split()
+    elif options.documents == "line-with-end":
+        yield from (line + b"\n" for line in TextStream(piece, options).split())
     elif options.documents == "file":
         whole = bytearray()
         for block in TextStream(piece, options).blocks():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from data_pipeline.errors import UserError
+from data_pipeline.errors import UserError, unknown
 from data_pipeline.manifest import TokenizerInfo, fingerprint
 from data_pipeline.shards import Array
 from data_pipeline.stored import read_json, write_bytes, write_json
@@ -52,10 +52,17 @@ class Vocabulary:
         write_json(folder / CONFIG, config)
 
 
-def load_vocabulary(name: str | Path, *, parse_special: bool = False) -> Vocabulary:
+def load_vocabulary(
+    name: str | Path,
+    *,
+    parse_special: bool = False,
+    eos: str | None = None,
+    mask: str | None = None,
+) -> Vocabulary:
     """Load a tokenizer.json, a SentencePiece model, a folder with either, or a hub name.
 
-    With `parse_special`, a special token's spelling in the text yields that token.
+    With `parse_special`, a special token's spelling in the text yields that token. `eos` and
+    `mask` name special tokens for those roles.
     """
     file, config = _locate(str(name))
     content = file.read_bytes()
@@ -72,7 +79,11 @@ def load_vocabulary(name: str | Path, *, parse_special: bool = False) -> Vocabul
         ) from None
     if not backend.pieces:
         raise UserError(f"the tokenizer {file} has no tokens")
-    return describe(backend, {} if config is None else read_json(config))
+    chosen = {key: name for key, name in (("eos_token", eos), ("mask_token", mask)) if name}
+    for spelling in chosen.values():
+        if spelling not in backend.special:
+            raise unknown("special token", spelling, backend.special)
+    return describe(backend, ({} if config is None else read_json(config)) | chosen)
 
 
 def describe(backend: Backend, config: dict[str, object]) -> Vocabulary:

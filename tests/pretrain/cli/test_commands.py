@@ -1,5 +1,6 @@
 """The commands as users type them, on one rank."""
 
+import contextlib
 import json
 import os
 import pty
@@ -221,9 +222,9 @@ def test_a_bare_node_trains_and_a_terminal_gets_a_bar(tmp_path, packed):
     )
     os.close(terminal)
     shown = b""
-    with open(screen, "rb", buffering=0) as output, pytest.raises(OSError, match="Input/output"):
-        while True:
-            shown += output.read(4096)
+    with open(screen, "rb", buffering=0) as output, contextlib.suppress(OSError):
+        while block := output.read(4096):
+            shown += block
     assert process.wait() == 0, shown
     assert "━" in shown.decode()
     assert "wandb did not start" in shown.decode()

@@ -1,0 +1,73 @@
+"""The papers' corpora, as defaults for `prepare`. Every source is plain data files on the hub."""
+
+from typing import Any
+
+from data_pipeline.errors import unknown
+
+_SPLIT_FLAGS = {"val_fraction", "val_last", "validation"}
+_WEB = {"tokenizer": "gpt2", "text_field": "text", "val_last": 100_000}
+
+
+def _zero_shot(source: str, field: str, **more: Any) -> dict[str, Any]:
+    """All of it is validation data, joined without EOS."""
+    fixed = {"tokenizer": "gpt2", "val_fraction": 1.0, "append_eos": False}
+    return {"inputs": [source], "text_field": field, **fixed, **more}
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "openwebtext": {"inputs": ["hf:Skylion007/openwebtext"], "documents": "file", **_WEB},
+    "fineweb-edu": {"inputs": ["hf:HuggingFaceFW/fineweb-edu:sample-10BT"], **_WEB},
+    "lm1b": {
+        "inputs": ["hf:dvruette/lm1b::train"],
+        "validation": ["hf:dvruette/lm1b::test"],
+        "tokenizer": "bert-base-uncased",
+        "text_field": "text",
+        "documents": "line",
+        "detokenizer": "lm1b",
+        "layout": "padded",
+    },
+    "tinygsm": {
+        "inputs": ["hf:TinyGSM/TinyGSM"],
+        "tokenizer": "Qwen/Qwen2-0.5B",
+        "mask_token": "<|im_start|>",
+        "prompt_field": "question",
+        "text_field": "code",
+        "val_fraction": 0.02,
+    },
+    "ptb": _zero_shot(
+        "hf:ptb-text-only/ptb_text_only@refs/convert/parquet::validation",
+        "sentence",
+        documents="line",
+        detokenizer="ptb",
+    ),
+    "wikitext": _zero_shot(
+        "hf:Salesforce/wikitext:wikitext-103-raw-v1:validation",
+        "text",
+        documents="line-with-end",
+        detokenizer="wikitext",
+    ),
+    "lm1b-test": _zero_shot("hf:dvruette/lm1b::test", "text", documents="line", detokenizer="lm1b"),
+    "lambada": _zero_shot("hf:EleutherAI/lambada_openai:en:test", "text", detokenizer="lambada"),
+    "ag-news": _zero_shot("hf:fancyzhx/ag_news::test", "text"),
+    "pubmed": _zero_shot(
+        "hf:ccdv/pubmed-summarization:document:validation", "article", detokenizer="scientific"
+    ),
+    "arxiv": _zero_shot(
+        "hf:ccdv/arxiv-summarization:document:validation", "article", detokenizer="scientific"
+    ),
+}
+
+
+def with_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The given flags over the preset's. A flag also drops the defaults that clash with it."""
+    if name not in PRESETS:
+        raise unknown("preset", name, PRESETS)
+    dropped = set(_SPLIT_FLAGS) if _SPLIT_FLAGS & given.keys() else set()
+    for flag, default in (
+        ("inputs", "validation"),
+        ("tokenizer", "mask_token"),
+        ("separator", "documents"),
+    ):
+        if flag in given:
+            dropped.add(default)
+    return {key: value for key, value in PRESETS[name].items() if key not in dropped} | given
