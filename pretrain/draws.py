@@ -88,4 +88,5 @@ class Draws:
     def stratified(self, purpose: str, group: range | None = None) -> Floats:
         """Uniform on (0, 1), with row i of a group of n rows inside (i / n, (i + 1) / n)."""
         group = range(self.batch_size) if group is None else group
-        return (self.rows - group.start + self.per_row(purpose)) / max(len(group), 1)
+        size = max(len(group), 1)
+        return ((self.rows - group.start) % size + self.per_row(purpose)) / size

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +24,8 @@ from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import LoopedTransformer, frozen_network
-from pretrain.objectives.interface import Noise
+from pretrain.objectives import objective_class
+from pretrain.objectives.interface import Noise, Objective
 from pretrain.run_folder import RunFolder
 from pretrain.sampling.ancestral import sample_ancestral
 from pretrain.sampling.canvas import Canvas, Filled
@@ -38,7 +40,9 @@ SAMPLED_TOKENS_AT_ONCE = 2**14
 class ModelConfig(BaseModel):
     format_version: int = FORMAT_VERSION
     network: NetworkConfig
+    objective: dict[str, Any]
     noise: Noise
+    score_frame: bool
     length: int
     loops: int
     layout: Layout
@@ -73,6 +77,15 @@ class Model:
         if vocabulary.info.fingerprint != self.config.tokenizer.fingerprint:
             raise UserError(f"the tokenizer in {self.folder} is not the model's; restore it")
         return vocabulary
+
+    @cached_property
+    def objective(self) -> Objective:
+        settings = self.config.objective
+        return objective_class(settings["kind"]).model_validate(settings)
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.embedding.weight.device
 
     def generate(
         self,

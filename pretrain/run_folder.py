@@ -1,5 +1,6 @@
 """The files of a run."""
 
+import fcntl
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,10 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def evaluations(self) -> Path:
+        return self.path / "eval"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 
@@ -47,6 +52,16 @@ class RunFolder:
     def finished(self) -> bool:
         started = self.summary_file.is_file()
         return started and self.summary()["status"] == "finished" and self.model.is_dir()
+
+    @property
+    def in_use(self) -> bool:
+        """Whether a live job holds the folder's lock."""
+        try:
+            with self.lock_file.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def summary(self) -> dict[str, Any]:
         if not self.summary_file.is_file():

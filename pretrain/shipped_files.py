@@ -1,4 +1,4 @@
-"""Where the DeepSpeed configs and Slurm templates lie: in the wheel, or in a checkout's root."""
+"""Where DeepSpeed configs, Slurm templates and sweeps lie: in the wheel, or in a checkout."""
 
 from pathlib import Path
 

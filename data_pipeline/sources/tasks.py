@@ -20,7 +20,7 @@ from data_pipeline.sources.records import (
     oversized,
 )
 from data_pipeline.sources.streams import can_seek
-from data_pipeline.sources.text import read_text
+from data_pipeline.sources.text import LONGEST_PASSAGE, read_text
 
 TASK_BYTES = 64 * 2**20
 
@@ -72,6 +72,9 @@ def _pieces(source: Source, options: ReadOptions, task_bytes: int) -> Iterable[P
     by_line = source.format == "jsonl" or (source.format == "text" and options.documents != "file")
     if not (by_line and can_seek(source.name, options)):
         return whole
+    if source.format == "text" and options.documents == "passages" and not options.separator:
+        # The search for a passage's end must not reach past the next piece's start.
+        task_bytes = max(task_bytes, 2 * LONGEST_PASSAGE)
     count = -(-source.size // task_bytes)
     ends = [source.size * number // count for number in range(count + 1)]
     return [

@@ -1,10 +1,9 @@
 """Train several recipes on one budget, data order and seed, and report the result."""
 
 import argparse
-from pathlib import Path
 
 from pretrain.cli.job import STOPPED, training_job
-from pretrain.cli.run_flags import add_run_flags, run_flags
+from pretrain.cli.run_flags import add_run_flags, default_out, run_flags
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +18,7 @@ def run(options: argparse.Namespace) -> int:
         from pretrain.training.start import train
 
         flags = [run_flags(options, recipe) for recipe in options.recipes]
-        out = options.out or Path("runs", f"compare-{options.size or 'tiny'}")
+        out = options.out or default_out(f"compare-{options.size or 'tiny'}")
         entries = plan_comparison(flags, out, place.world)
         with process_group(place, entries[0].plan.recipe.engine.timeout_minutes) as ranks:
             for entry in entries:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from data_pipeline.console import USER_ERROR
 from data_pipeline.errors import UserError
 from pretrain.training.launch import Place, find_place
 from pretrain.training.stopping import StopRequest, catching_signals
@@ -20,12 +21,15 @@ def training_job() -> Iterator[tuple[Place, StopRequest]]:
     if place.rank:
         logging.getLogger("pretrain").setLevel(logging.ERROR)
         logging.getLogger("data_pipeline").setLevel(logging.ERROR)
-    try:
-        with catching_signals() as stop:
+    with catching_signals() as stop:
+        try:
             yield place, stop
-    except UserError:
-        # Most mistakes are the same on all ranks. Rank 0 says it and exits, and the launcher
-        # then ends the others; a rank that is still here afterwards has something of its own.
-        if place.rank:
-            time.sleep(_HEAD_START_SECONDS)
-        raise
+        except UserError:
+            # Most mistakes are the same on all ranks. Rank 0 says it and exits, and the launcher
+            # then signals the others. A rank that is left waiting has something of its own to say.
+            deadline = time.monotonic() + _HEAD_START_SECONDS
+            while place.rank and time.monotonic() < deadline:
+                if stop.pending():
+                    raise SystemExit(USER_ERROR) from None
+                time.sleep(0.05)
+            raise

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from data_pipeline.console import Parser, run_command
-from pretrain.cli import compare, plan, sample, train
+from pretrain.cli import compare, doctor, eval, plan, sample, should_requeue, sweep, train
 
-COMMANDS = (train, plan, compare, sample)
+COMMANDS = (train, plan, compare, sample, eval, sweep, doctor, should_requeue)
 
 
 def build_parser() -> Parser:
@@ -14,7 +14,7 @@ def build_parser() -> Parser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in COMMANDS:
-        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+        name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_flags(command)
         command.set_defaults(handler=module.run)

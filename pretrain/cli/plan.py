@@ -15,10 +15,13 @@ logger = logging.getLogger(__name__)
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser)
-    add = parser.add_argument
-    add("--gpus", type=positive, metavar="N", help="default: the size's engine.gpus")
+    add_gpus_flag(parser)
     add_pricing_flags(parser)
-    add("--json", action="store_true")
+    parser.add_argument("--json", action="store_true")
+
+
+def add_gpus_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gpus", type=positive, metavar="N", help="default: engine.gpus")
 
 
 def add_pricing_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +38,7 @@ def flops_per_gpu_hour(options: argparse.Namespace) -> float:
 
 def run(options: argparse.Namespace) -> None:
     from pretrain.recipe.deepspeed_config import split_batch
+    from pretrain.recipe.memory import estimate_memory
     from pretrain.recipe.plan import make_plan
     from pretrain.recipe.resolve import resolve
 
@@ -46,7 +50,7 @@ def run(options: argparse.Namespace) -> None:
             "no --data, so the vocabulary is assumed to be %s (model.vocab)",
             f"{plan.network.vocab:,}",
         )
-    last = plan.last
+    last, memory = plan.last, estimate_memory(plan, deepspeed, split)
     facts = {
         "recipe": recipe.name,
         "size": recipe.size,
@@ -67,12 +71,15 @@ def run(options: argparse.Namespace) -> None:
         "micro_batch": split.micro,
         "accumulation": split.accumulation,
         "zero_stage": deepspeed.stage,
+        "memory_bytes": sum(memory.values()),
+        "memory_bytes_by_purpose": memory,
     }
     print(json.dumps(facts, indent=2) if options.json else _describe(facts))
 
 
 def _describe(facts: dict[str, Any]) -> str:
     epochs = "unknown without --data" if facts["epochs"] is None else f"{facts['epochs']:,.2f}"
+    parts = ", ".join(f"{k} {v / 1e9:.1f}" for k, v in facts["memory_bytes_by_purpose"].items())
     return """\
 {recipe} at {size}
   parameters  {parameters:,} (vocabulary {vocab:,})
@@ -82,5 +89,6 @@ def _describe(facts: dict[str, Any]) -> str:
   FLOPs       {flops:.6g} of a budget of {budget_flops:.6g} ({convention})
   a token     {flops_per_token:,} FLOPs
   GPU-hours   {gpu_hours:,.4g} at an assumed {utilisation:.0%} of {peak_flops:.3g} FLOP/s
-  layout      {gpus} GPUs x {accumulation} micro-batches x {micro_batch} rows, ZeRO-{zero_stage}\
-""".format(epochs_text=epochs, **facts)
+  layout      {gpus} GPUs x {accumulation} micro-batches x {micro_batch} rows, ZeRO-{zero_stage}
+  memory      about {gigabytes:.1f} GB a GPU: {parts}\
+""".format(epochs_text=epochs, gigabytes=facts["memory_bytes"] / 1e9, parts=parts, **facts)

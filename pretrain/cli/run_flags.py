@@ -1,6 +1,7 @@
 """The flags that describe a run, shared by every command that takes one."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +24,7 @@ def add_run_flags(parser: argparse.ArgumentParser, *, recipe: bool = True) -> No
         help="prepared data (tiny has a built-in corpus); repeat as DIR=WEIGHT for a mixture",
     )
     add("--flops", metavar="N", help="the training budget, such as 2e18; default: the size's")
-    add("--out", type=Path, metavar="DIR", help="default: a folder under runs/")
+    add("--out", type=Path, metavar="DIR", help="default: a folder under $DLM_RUNS or runs/")
     add(
         "--ds_config",
         "--ds-config",
@@ -58,7 +59,11 @@ def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFla
     )
 
 
+def default_out(name: str) -> Path:
+    return Path(os.environ.get("DLM_RUNS") or "runs", name)
+
+
 def run_folder(options: argparse.Namespace, recipe: "Recipe") -> "RunFolder":
     from pretrain.run_folder import RunFolder
 
-    return RunFolder(options.out or Path("runs", f"{recipe.name}-{recipe.size}"))
+    return RunFolder(options.out or default_out(f"{recipe.name}-{recipe.size}"))

@@ -1,13 +1,14 @@
 """Several recipes on one budget. All are checked before the first one trains."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from data_pipeline.errors import UserError
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.identity import check_folder
+from pretrain.recipe.layers import assignment_layer
 from pretrain.recipe.plan import Plan, make_plan
 from pretrain.recipe.resolve import RunFlags, known_keys, resolve
 from pretrain.recipe.schema import BudgetSettings, Recipe
@@ -25,7 +26,7 @@ class Entry:
 
 def plan_comparison(runs: Sequence[RunFlags], out: Path, ranks: int) -> list[Entry]:
     entries: list[Entry] = []
-    for flags in where_they_apply(runs):
+    for flags in _narrowed(runs):
         recipe, deepspeed = resolve(flags, ranks)
         if entries and entries[0].plan.recipe.budget.steps:
             # A number of steps is the first recipe's, and the others get its FLOPs.
@@ -41,32 +42,35 @@ def plan_comparison(runs: Sequence[RunFlags], out: Path, ranks: int) -> list[Ent
     return entries
 
 
-def where_they_apply(runs: Sequence[RunFlags]) -> list[RunFlags]:
-    """Keep a method's own `--set` keys away from the recipes that lack that method.
+def _narrowed(runs: Sequence[RunFlags]) -> Iterator[RunFlags]:
+    layers = [assignment_layer(flags.assignments) for flags in runs]
+    for flags, layer, keys in zip(runs, layers, applicable_keys(runs, layers), strict=True):
+        for key in sorted(layer.keys() - keys):
+            logger.info("%s does not apply to %s", key, flags.recipe)
+        yield replace(
+            flags, assignments=(), settings={key: layer[key] for key in layer if key in keys}
+        )
+
+
+def applicable_keys(runs: Sequence[RunFlags], keys: Sequence[Iterable[str]]) -> list[set[str]]:
+    """Of each run's keys, all but those that belong to another run's method.
 
     Otherwise `--set loop.max=6` would quietly turn the baseline into a second looped model.
     """
-    recipes = [_bare(flags) for flags in runs]
-    narrowed = []
-    for flags, recipe in zip(runs, recipes, strict=True):
-        kept = []
-        for assignment in flags.assignments:
-            key = _key(assignment)
-            if _takes(recipe, key) or not any(_takes(other, key) for other in recipes):
-                kept.append(assignment)
-            else:
-                logger.info("%s does not apply to %s", key, recipe.name)
-        narrowed.append(replace(flags, assignments=kept))
-    return narrowed
-
-
-def _key(assignment: str) -> str:
-    return assignment.partition("=")[0].strip()
-
-
-def _bare(flags: RunFlags) -> Recipe:
-    """The recipe without the keys in question, on a network that any loop block fits in."""
-    return resolve(RunFlags(flags.recipe, flags.size, assignments=["model.layers=1024"]))[0]
+    # Any loop block fits in this many layers, so only the recipe itself is judged here.
+    distinct = {
+        (recipe, size): resolve(RunFlags(recipe, size, assignments=["model.layers=1024"]))[0]
+        for recipe, size in {(flags.recipe, flags.size) for flags in runs}
+    }
+    return [
+        {
+            key
+            for key in own
+            if _takes(distinct[flags.recipe, flags.size], key)
+            or not any(_takes(other, key) for other in distinct.values())
+        }
+        for flags, own in zip(runs, keys, strict=True)
+    ]
 
 
 def _takes(recipe: Recipe, key: str) -> bool:

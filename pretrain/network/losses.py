@@ -12,6 +12,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+SMOOTHING = 1e-4
+
 
 class Gradient(NamedTuple):
     """d loss / d logits = scale [n] * direction [n, V]. Apart, they save a pass over V."""
@@ -58,6 +60,43 @@ class OneHotJSD:
         scale = c * (c.log1p() - log_c) / 2
         values = math.log(2) - scale - c.log1p() / 2
         return values, lambda: Gradient(_towards_token(log_q, tokens), scale)
+
+
+@dataclass(frozen=True)
+class ForwardKL:
+    """KL(p || q), where `target(chunk)` is log p. The gradient is q - p."""
+
+    target: Callable[[slice], Tensor]
+
+    def __call__(self, log_q: Tensor, chunk: slice) -> tuple[Tensor, Callable[[], Gradient]]:
+        log_p = self.target(chunk)
+        p = log_p.exp()
+        return (log_p - log_q).mul_(p).sum(1), lambda: Gradient(log_q.exp_().sub_(p))
+
+
+@dataclass(frozen=True)
+class ReverseKL:
+    """KL(q || p), where `target(chunk)` is log p. The gradient is q (log(q / p) - KL(q || p))."""
+
+    target: Callable[[slice], Tensor]
+
+    def __call__(self, log_q: Tensor, chunk: slice) -> tuple[Tensor, Callable[[], Gradient]]:
+        r = log_q - self.target(chunk)
+        q = log_q.exp_()
+        values = (q * r).sum(1)
+        return values, lambda: Gradient(r.sub_(values[:, None]).mul_(q))
+
+
+@dataclass(frozen=True)
+class SmoothedReverseKL:
+    """KL(q || p) for a p that puts all but `SMOOTHING` on the token. A one-hot p gives infinity."""
+
+    tokens: Tensor
+
+    def __call__(self, log_q: Tensor, chunk: slice) -> tuple[Tensor, Callable[[], Gradient]]:
+        log_p = torch.full_like(log_q, math.log(SMOOTHING / (log_q.shape[1] - 1)))
+        log_p.scatter_(1, self.tokens[chunk, None], math.log1p(-SMOOTHING))
+        return ReverseKL(lambda _: log_p)(log_q, chunk)
 
 
 @dataclass(frozen=True)

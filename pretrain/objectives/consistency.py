@@ -8,6 +8,7 @@ With M the positions masked in x_t, delta = t - s, and x_s drawn from the exact 
 A fraction kappa of the rows are anchors, which has the expectation of weighting the two losses.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
@@ -17,16 +18,40 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from pretrain.batches import Batch
-from pretrain.draws import Draws
+from pretrain.draws import Draws, Floats
 from pretrain.flops import Passes
-from pretrain.network.losses import JSD, CrossEntropy, OneHotJSD
+from pretrain.network.losses import (
+    JSD,
+    CrossEntropy,
+    ForwardKL,
+    OneHotJSD,
+    PositionLoss,
+    ReverseKL,
+    SmoothedReverseKL,
+)
 from pretrain.network.vocabulary_head import Loss, Term
 from pretrain.noise import masked
 from pretrain.objectives.interface import Denoiser, Example, Inputs, Moment, Scored
 from pretrain.objectives.masked_diffusion import MaskedDiffusion, masked_inputs
 from pretrain.settings import Fraction
 
-StepSize = Annotated[float, Field(gt=0, le=1)]
+STAGES = 5
+
+Divergence = Literal["jsd", "forward_kl", "cross_entropy", "reverse_kl"]
+
+# Each divergence against a distribution, and against a token. Forward KL is KL(target || online).
+_AGAINST_TARGET: dict[str, Callable[..., PositionLoss]] = {
+    "jsd": JSD,
+    "forward_kl": ForwardKL,
+    "cross_entropy": ForwardKL,
+    "reverse_kl": ReverseKL,
+}
+_AGAINST_TOKEN: dict[str, Callable[..., PositionLoss]] = {
+    "jsd": OneHotJSD,
+    "forward_kl": CrossEntropy,
+    "cross_entropy": CrossEntropy,
+    "reverse_kl": SmoothedReverseKL,
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +68,8 @@ class ConsistencyExample:
     revealed: Scored
     still_masked: Scored
     in_xs: Tensor
-    cross_entropy_anchor: bool
+    divergence: Divergence
+    anchor: Divergence
 
     @property
     def projected(self) -> Passes:
@@ -52,16 +78,20 @@ class ConsistencyExample:
 
     def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
         assert target is not None
-        anchor = CrossEntropy if self.cross_entropy_anchor else OneHotJSD
+        anchor, against_token = _AGAINST_TOKEN[self.anchor], _AGAINST_TOKEN[self.divergence]
         terms = [
             Term(self.anchored.positions, self.anchored.weights, anchor(self.anchored.tokens)),
-            Term(self.revealed.positions, self.revealed.weights, OneHotJSD(self.revealed.tokens)),
+            Term(
+                self.revealed.positions, self.revealed.weights, against_token(self.revealed.tokens)
+            ),
         ]
         if len(self.xs.ids):
             with torch.no_grad():
                 states = target(self.xs).flatten(0, 1)[self.in_xs]
-            jsd = JSD(lambda chunk: target.head.logits(states[chunk]).log_softmax(1))
-            terms.append(Term(self.still_masked.positions, self.still_masked.weights, jsd))
+            loss = _AGAINST_TARGET[self.divergence](
+                lambda chunk: target.head.logits(states[chunk]).log_softmax(1)
+            )
+            terms.append(Term(self.still_masked.positions, self.still_masked.weights, loss))
         return online.head(online(self.xt), terms)
 
 
@@ -69,9 +99,11 @@ class Consistency(MaskedDiffusion):
     uses_target = True
 
     kappa: Fraction = 0.4
-    delta_min: StepSize = 1 / 8
-    delta_max: StepSize = 5 / 8
-    anchor: Literal["jsd", "cross_entropy"] = "jsd"
+    delta_min: Annotated[float, Field(gt=0)] = 1 / 8
+    delta_max: Annotated[float, Field(gt=0)] = 5 / 8
+    delta_schedule: Literal["random", "staged", "increasing", "decreasing"] = "random"
+    divergence: Divergence = "jsd"
+    anchor: Divergence = "jsd"
     # The anchor is cross-entropy for this fraction of the run, whatever `anchor` says.
     warm: Fraction = 0.0
 
@@ -79,7 +111,19 @@ class Consistency(MaskedDiffusion):
     def _ordered(self) -> Self:
         if self.delta_min > self.delta_max:
             raise ValueError("objective.delta_min is above objective.delta_max")
+        if self.delta_max > 1:
+            raise ValueError("objective.delta_max is above 1, which would give s = t - delta < 0")
         return self
+
+    def step_sizes(self, u: Floats, progress: float) -> Floats:
+        heights: dict[str, Floats | float] = {
+            "random": u,
+            "staged": min(int(progress * STAGES), STAGES - 1) / (STAGES - 1),
+            "increasing": progress,
+            "decreasing": 1 - progress,
+        }
+        height = heights[self.delta_schedule]
+        return self.delta_min + (self.delta_max - self.delta_min) * np.broadcast_to(height, u.shape)
 
     def anchors(self, rows: int, moment: Moment) -> int:
         """kappa * rows, rounded at random so that the mean is exact."""
@@ -91,7 +135,7 @@ class Consistency(MaskedDiffusion):
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
         anchors = self.anchors(draws.batch_size, moment)
         paired = draws.rows >= anchors
-        delta = self.delta_min + (self.delta_max - self.delta_min) * draws.per_row("delta")
+        delta = self.step_sizes(draws.per_row("delta"), moment.progress)
         t = np.where(
             paired,
             delta + (1 - delta) * draws.stratified("time", range(anchors, draws.batch_size)),
@@ -109,7 +153,8 @@ class Consistency(MaskedDiffusion):
             revealed=Scored.of(mask_t & ~mask_s & paired[:, None], weights, batch.x0),
             still_masked=Scored.of(mask_s, weights, batch.x0),
             in_xs=torch.from_numpy(np.flatnonzero(mask_s[paired])),
-            cross_entropy_anchor=self.anchor == "cross_entropy" or moment.progress < self.warm,
+            divergence=self.divergence,
+            anchor="cross_entropy" if moment.progress < self.warm else self.anchor,
         )
 
 

@@ -1,7 +1,7 @@
 """Merge the layers of settings into one checked recipe, and write or compare recipes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ _OPERATIONAL = (
 
 @dataclass(frozen=True)
 class RunFlags:
-    """The run flags as they were typed."""
+    """The run flags as they were typed, and any `settings` that a program adds to them."""
 
     recipe: str = "loopmdm"
     size: str | None = None
@@ -44,9 +44,10 @@ class RunFlags:
     flops: str | None = None
     ds_config: str = "zero2"
     assignments: Sequence[str] = ()
+    settings: Layer = field(default_factory=dict)
 
     def layer(self) -> Layer:
-        layer = assignment_layer(self.assignments)
+        layer = self.settings | assignment_layer(self.assignments)
         named = data_layer(self.data)
         if self.size is not None:
             named["size"] = Setting(self.size, f"--size {self.size}")
@@ -120,8 +121,8 @@ def _merge(layers: Iterable[Layer]) -> Layer:
 
 def known_keys(objective: type[Objective]) -> list[str]:
     keys = []
-    for name, field in Recipe.model_fields.items():
-        table = objective if name == "objective" else field.annotation
+    for name, entry in Recipe.model_fields.items():
+        table = objective if name == "objective" else entry.annotation
         is_table = isinstance(table, type) and issubclass(table, BaseModel)
         keys += [f"{name}.{key}" for key in table.model_fields] if is_table else [name]  # type: ignore[union-attr]
     return keys

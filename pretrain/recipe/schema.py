@@ -132,7 +132,7 @@ class EngineSettings(Settings):
 
 
 class Recipe(Settings):
-    name: str
+    name: Annotated[str, Field(pattern=r"^[^/.\x00][^/\x00]*$")]
     size: str
     seed: Interval = 0
     deterministic: bool = False

@@ -20,6 +20,7 @@ from pretrain.recipe.schema import OptimizerSettings
 from pretrain.training.partition import Fragment, Partition, Sharded
 from pretrain.training.ranks import Ranks
 
+TESTED_DEEPSPEED = "0.20.3"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 

@@ -62,7 +62,7 @@ class Trainer:
         if checkpoint:
             self.learner.restore(self.ledger.updates)
             logger.info("resuming from %s", checkpoint.folder)
-        self.facts = {
+        self.facts: dict[str, Any] = {
             "unigram_nll": ranks.on_main(self.held_out.unigram_nll),
             "validation_tokens": self.held_out.tokens,
             "ranks": ranks.world,
@@ -103,8 +103,11 @@ class Trainer:
                 clock = time.perf_counter()
         self._save()
         if ledger.step < plan.last.number:
+            reason = self.facts["stopped_by"] = self.stop.reason or "a signal"
             self._summarize("stopped")
-            logger.info("stopped after step %d; the same command resumes the run", ledger.step)
+            logger.info(
+                "stopped by %s after step %d; the same command resumes", reason, ledger.step
+            )
             self.ranks.on_main(lambda: self.folder.stop_file.unlink(missing_ok=True))
             return False
         self._save_model()
@@ -218,7 +221,9 @@ class Trainer:
             )
         config = ModelConfig(
             network=self.plan.network,
+            objective=self.recipe.objective.model_dump(),
             noise=self.recipe.objective.noise,
+            score_frame=self.recipe.data.score_frame,
             length=self.recipe.model.length,
             loops=self.recipe.loop.max,
             layout=self.corpus.layout,

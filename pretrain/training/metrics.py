@@ -63,7 +63,7 @@ class _Wandb:
         self._sent = 0 if known["sent"] is None else max(known["sent"], furthest)
         write_json(note, known | {"sent": self._sent})
         modes: list[Any] = ["online", "offline"] if recipe.log.wandb == "online" else ["offline"]
-        if modes[0] == "online" and not _logged_in():
+        if modes[0] == "online" and not wandb_has_login():
             logger.warning("wandb has no login, so it logs offline; later, run `wandb sync`")
             del modes[0]
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -104,7 +104,7 @@ class _Wandb:
             logger.warning("wandb did not finish (%s); metrics.jsonl has it all", error)
 
 
-def _logged_in() -> bool:
+def wandb_has_login() -> bool:
     """Asking wandb would make it prompt, and wait."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True

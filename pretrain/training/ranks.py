@@ -1,5 +1,6 @@
 """The process group, and the few things that ranks do together outside DeepSpeed."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -59,22 +60,22 @@ def process_group(place: Place, timeout_minutes: float) -> Iterator[Ranks]:
     """A rank that stops answering fails the others after the timeout, instead of hanging them."""
     device = _device(place)
     export_place(place if device.type == "cpu" else replace(place, local_rank=device.index))
-    options: dict[str, Any] = {"store": dist.HashStore()} if place.world == 1 else {}  # type: ignore[attr-defined]
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        rank=place.rank,
-        world_size=place.world,
-        timeout=timedelta(minutes=timeout_minutes),
-        **options,
-    )
-    try:
-        yield Ranks(place.rank, place.world, device)
-    except BaseException:
-        # With other ranks, the process just ends: a tidy shutdown could wait for one that is gone.
+    if not dist.is_initialized():
+        alone = {"store": dist.HashStore()} if place.world == 1 else {}  # type: ignore[attr-defined]
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            rank=place.rank,
+            world_size=place.world,
+            timeout=timedelta(minutes=timeout_minutes),
+            **alone,  # type: ignore[arg-type]
+        )
         if place.world == 1:
-            dist.destroy_process_group()
-        raise
-    dist.destroy_process_group()
+            # DeepSpeed remembers the group, so a process that trains again must keep it.
+            atexit.register(dist.destroy_process_group)
+    yield Ranks(place.rank, place.world, device)
+    # After an error the process just ends: a tidy shutdown could wait for a rank that is gone.
+    if place.world > 1:
+        dist.destroy_process_group()
 
 
 def _device(place: Place) -> torch.device:

@@ -44,7 +44,9 @@ def train(
         except Exception as error:
             problem = _advice(plan) if _is_out_of_memory(error) else None
             if ranks.main:
-                _mark_failed(folder, problem or str(error))
+                _mark_failed(
+                    folder, problem or str(error), bool(problem) or isinstance(error, UserError)
+                )
             if problem:
                 raise UserError(problem) from None
             raise
@@ -73,6 +75,7 @@ def _advice(plan: Plan) -> str:
     )
 
 
-def _mark_failed(folder: RunFolder, error: str) -> None:
+def _mark_failed(folder: RunFolder, error: str, will_recur: bool) -> None:
+    failure = {"status": "failed", "error": error, "needs_user": will_recur}
     with suppress(OSError, UserError):
-        write_json(folder.summary_file, folder.summary() | {"status": "failed", "error": error})
+        write_json(folder.summary_file, folder.summary() | failure)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
+STOP_FILE = "the stop file"
 SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 
 
@@ -18,7 +19,7 @@ class StopRequest:
 
     def pending(self, stop_file: Path | None = None) -> bool:
         if self.reason is None and stop_file is not None and stop_file.exists():
-            self.reason = "the stop file"
+            self.reason = STOP_FILE
         return self.reason is not None
 
 

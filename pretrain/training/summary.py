@@ -18,6 +18,8 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "name": recipe.name,
         "size": recipe.size,
         "seed": recipe.seed,
+        "length": recipe.model.length,
+        "score_frame": recipe.data.score_frame,
         "parameters": plan.parameters,
         "steps": ledger.step,
         "planned_steps": plan.last.number,

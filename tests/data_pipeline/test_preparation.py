@@ -34,7 +34,12 @@ def products(folder):
 def test_one_book_gives_both_splits_and_loses_nothing(packed, prose):
     train, validation = texts_in(packed, "train"), texts_in(packed, "validation")
     assert 0 < len(validation) < len(train) / 5
-    assert "".join(sorted(train + validation, key=prose.index)) == prose
+    rest = prose
+    while rest:
+        rest = rest.removeprefix(
+            (train if train and rest.startswith(train[0]) else validation).pop(0)
+        )
+    assert train == validation == []
     assert sum(split.text_bytes for split in read_manifest(packed).splits.values()) == len(
         prose.encode()
     )

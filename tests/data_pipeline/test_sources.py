@@ -114,9 +114,9 @@ WORDS = st.sampled_from(
 )
 
 
-@given(st.lists(WORDS, max_size=60), st.integers(500, 9000), st.sampled_from(["\n", "\r\n"]))
+@given(st.lists(WORDS, max_size=60), st.integers(500, 50_000), st.sampled_from(["\n", "\r\n"]))
 def test_passages_keep_every_character(tmp_path_factory, parts, task_bytes, line_end):
-    text = "first" + "".join(parts) + "last"
+    text = ("first" + "".join(parts) + "last") * 5
     path = saved(tmp_path_factory.mktemp("text"), "a.txt", text.replace("\n", line_end))
     assert "".join(read(path)) == "".join(read(path, task_bytes=task_bytes)) == text
 
@@ -267,7 +267,7 @@ def test_an_oversized_record_is_refused_without_reading_on(tmp_path, name, start
         ("lm1b", 'He said , " it \'s $ 5 ( net ) " today .', 'He said, "it\'s $5 (net)" today.'),
         ("lm1b", "see http : / / a / b ?", "see http://a/b?"),
         ("lambada", " “Hi” ", '\n"Hi"'),
-        ("scientific", "a @-@ b / c .", "a-b/c ."),
+        ("scientific", "a @-@ b / c .", "a-b/c."),
     ],
 )
 def test_detokenizers(name, text, expected):

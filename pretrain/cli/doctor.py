@@ -1,0 +1,24 @@
+"""Check the environment, data and output folder of a run before it waits in a queue."""
+
+import argparse
+
+from data_pipeline.console import USER_ERROR
+from pretrain.cli.plan import add_gpus_flag
+from pretrain.cli.run_flags import add_run_flags, run_flags, run_folder
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_run_flags(parser)
+    add_gpus_flag(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from pretrain.recipe.resolve import resolve
+    from pretrain.training.preflight import preflight
+
+    recipe, deepspeed = resolve(run_flags(options), options.gpus)
+    folder, status = run_folder(options, recipe), 0
+    for finding in preflight(recipe, deepspeed, folder, options.gpus or recipe.engine.gpus):
+        print(f"{finding.level:<5}{finding.subject:<11}{finding.text}", flush=True)
+        status = USER_ERROR if finding.level == "FAIL" else status
+    return status

@@ -1,0 +1,20 @@
+"""For the Slurm templates: exit with 0 if the job should go back into the queue."""
+
+import argparse
+import os
+
+from pretrain.cli.run_flags import add_run_flags, run_flags, run_folder
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--status", type=int, required=True, help="the training's exit status")
+    add_run_flags(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from pretrain.recipe.resolve import resolve
+    from pretrain.training.requeue import should_requeue
+
+    recipe, _ = resolve(run_flags(options), int(os.environ.get("SLURM_NTASKS", 1)))
+    job = os.environ.get("SLURM_JOB_ID", "")
+    return 0 if should_requeue(run_folder(options, recipe), job, options.status) else 1

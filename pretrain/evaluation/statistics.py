@@ -1,0 +1,23 @@
+"""Means with standard errors, over independent rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+class Mean(NamedTuple):
+    """One row gives no error."""
+
+    value: float
+    stderr: float | None
+
+
+def mean(sums: ArrayLike, counts: ArrayLike = 1) -> Mean:
+    """sum(sums) / sum(counts), with the error of a ratio for rows of unequal length."""
+    totals, weights = np.broadcast_arrays(np.asarray(sums, float), np.asarray(counts, float))
+    value, rows = totals.sum() / weights.sum(), len(totals)
+    if rows < 2:
+        return Mean(float(value), None)
+    spread = np.sqrt(((totals - value * weights) ** 2).sum() * rows / (rows - 1))
+    return Mean(float(value), float(spread / weights.sum()))

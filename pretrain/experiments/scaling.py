@@ -1,0 +1,163 @@
+"""Scaling laws from IsoFLOP runs.
+
+At each budget C, a parabola in log N through the runs gives the best size N* and its loss L*.
+Across budgets, N* = k C^a and L* = E + A C^-alpha.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from pretrain.draws import Floats
+
+# The budget of the size `1b`.
+PREDICTED_FLOPS = 1e21
+RESAMPLES = 500
+BUDGETS_FOR_A_FLOOR = 4
+
+
+class Run(NamedTuple):
+    parameters: float
+    flops: float
+    loss: float
+
+
+@dataclass(frozen=True)
+class IsoFlop:
+    """The runs of one budget. `problem` says why they give no optimum."""
+
+    flops: float
+    parameters: list[float]
+    losses: list[float]
+    parabola: list[float] | None = None
+    best_parameters: float | None = None
+    best_loss: float | None = None
+    problem: str | None = None
+
+
+class Estimate(NamedTuple):
+    """A value with its 95% bootstrap interval, if the points leave any freedom to judge by."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True)
+class ScalingFit:
+    curves: list[IsoFlop]
+    estimates: dict[str, Estimate] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def fit_scaling(runs: Sequence[Run]) -> ScalingFit:
+    budgets = sorted({run.flops for run in runs})
+    curves = [_isoflop(flops, [run for run in runs if run.flops == flops]) for flops in budgets]
+    notes = [f"{curve.flops:.3g} FLOPs: {curve.problem}" for curve in curves if curve.problem]
+    usable = [curve for curve in curves if curve.problem is None]
+    if len(usable) < 2:
+        notes.append(
+            f"too few points for a power law: it needs 2 budgets with a minimum, not {len(usable)}"
+        )
+        return ScalingFit(curves, notes=notes)
+    flops = np.array([curve.flops for curve in usable])
+    sizes = np.array([curve.best_parameters for curve in usable])
+    losses = np.array([curve.best_loss for curve in usable])
+    laws = _laws(flops, sizes, losses)
+    if len(usable) < BUDGETS_FOR_A_FLOOR:
+        notes.append(f"under {BUDGETS_FOR_A_FLOOR} budgets, so the loss law has no floor (E = 0)")
+    if len(usable) < 3:
+        notes.append("too few points for intervals: a line fits 2 budgets exactly")
+        return ScalingFit(
+            curves, {name: Estimate(v, None, None) for name, v in laws.items()}, notes
+        )
+    resampled = _bootstrap(usable, flops, sizes, losses, laws)
+    estimates = {
+        name: Estimate(
+            value, *np.quantile([each[name] for each in resampled], [0.025, 0.975]).tolist()
+        )
+        for name, value in laws.items()
+    }
+    return ScalingFit(curves, estimates, notes)
+
+
+def _vertex(log_sizes: Floats, losses: Floats) -> tuple[Floats, float, float]:
+    """The parabola, and its lowest point within the range of the sizes."""
+    parabola = np.polyfit(log_sizes, losses, 2)
+    ends = [log_sizes.min(), log_sizes.max()]
+    candidates = [*ends, np.clip(-parabola[1] / (2 * parabola[0] or 1), *ends)]
+    best = min(candidates, key=lambda x: float(np.polyval(parabola, x)))
+    return parabola, float(np.exp(best)), float(np.polyval(parabola, best))
+
+
+def _isoflop(flops: float, runs: Sequence[Run]) -> IsoFlop:
+    sizes, _, losses = np.array(sorted(runs)).T
+    points, distinct = (flops, sizes.tolist(), losses.tolist()), np.unique(sizes)
+    if len(distinct) < 3:
+        return IsoFlop(*points, problem=f"too few sizes ({len(distinct)}); a parabola needs 3")
+    parabola, size, loss = _vertex(np.log(sizes), losses)
+    measured = distinct[np.argmin([losses[sizes == each].mean() for each in distinct])]
+    for edge, direction in ((distinct[0], "smaller"), (distinct[-1], "larger")):
+        if np.isclose([measured, size], edge).any():
+            problem = f"the minimum lies at the edge of the grid; add {direction} sizes"
+            return IsoFlop(*points, parabola.tolist(), problem=problem)
+    return IsoFlop(*points, parabola.tolist(), size, loss)
+
+
+def _laws(flops: Floats, sizes: Floats, losses: Floats) -> dict[str, float]:
+    x = np.log(flops / PREDICTED_FLOPS)
+    a, log_size = np.polyfit(x, np.log(sizes), 1)
+    # For each candidate floor the rest is a straight line; the best is judged on the losses.
+    steps = 2000 if len(flops) >= BUDGETS_FOR_A_FLOOR else 1
+    floors = np.linspace(0, losses.min(), steps, endpoint=False)
+    slopes, intercepts = np.polyfit(x, np.log(losses[:, None] - floors), 1)
+    fitted = floors + np.exp(intercepts + x[:, None] * slopes)
+    best = ((fitted - losses[:, None]) ** 2).sum(0).argmin()
+    return {
+        "size_exponent": float(a),
+        "loss_exponent": float(-slopes[best]),
+        "loss_floor": float(floors[best]),
+        "predicted_parameters": float(np.exp(log_size)),
+        "predicted_loss": float(floors[best] + np.exp(intercepts[best])),
+    }
+
+
+def predict(laws: dict[str, float], flops: Floats) -> tuple[Floats, Floats]:
+    """The best size and its loss at each budget."""
+    scale, floor = flops / PREDICTED_FLOPS, laws["loss_floor"]
+    return (
+        laws["predicted_parameters"] * scale ** laws["size_exponent"],
+        floor + (laws["predicted_loss"] - floor) * scale ** -laws["loss_exponent"],
+    )
+
+
+def _bootstrap(
+    curves: Sequence[IsoFlop], flops: Floats, sizes: Floats, losses: Floats, laws: dict[str, float]
+) -> list[dict[str, float]]:
+    """Resample the runs' residuals from their parabolas, and the optima's from the laws."""
+    generator = np.random.default_rng(0)
+
+    def resample(residuals: Floats, fitted: int, count: int) -> Floats:
+        # Residuals are smaller than the errors, by the share of freedom that the fit used up.
+        inflation = np.sqrt(len(residuals) / max(len(residuals) - fitted, 1))
+        return inflation * generator.choice(residuals, count) * generator.choice([-1, 1], count)
+
+    logs = [np.log(curve.parameters) for curve in curves]
+    smooth = [np.polyval(curve.parabola or [], x) for curve, x in zip(curves, logs, strict=True)]
+    within = np.concatenate([curve.losses for curve in curves]) - np.concatenate(smooth)
+    (law_sizes, law_losses), count = predict(laws, flops), len(curves)
+    loss_terms, results = 2 + (count >= BUDGETS_FOR_A_FLOOR), []
+    for _ in range(RESAMPLES):
+        optima = [
+            _vertex(x, y + resample(within, 3 * count, len(x)))[1:]
+            for x, y in zip(logs, smooth, strict=True)
+        ]
+        new_sizes, new_losses = np.array(optima).T
+        new_sizes *= law_sizes / sizes * np.exp(resample(np.log(sizes / law_sizes), 2, count))
+        new_losses *= (
+            law_losses / losses * np.exp(resample(np.log(losses / law_losses), loss_terms, count))
+        )
+        results.append(_laws(flops, new_sizes, new_losses.clip(min=1e-9)))
+    return results

@@ -1,0 +1,153 @@
+"""A sweep's points on their way through Slurm: snapshots, job arrays and status."""
+
+import getpass
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from filelock import FileLock
+
+from data_pipeline.errors import UserError
+from data_pipeline.stored import read_json, write_bytes, write_json
+from pretrain.experiments.comparison import Entry
+from pretrain.experiments.sweep import Point, Sweep
+from pretrain.recipe.deepspeed_config import split_batch
+from pretrain.recipe.identity import check_folder
+from pretrain.recipe.plan import make_plan
+from pretrain.recipe.resolve import differences, read_resolved, resolve, to_toml
+from pretrain.shipped_files import shipped_folder
+
+# Slurm's default MaxArraySize allows indices up to 1000.
+ARRAY_SIZE = 1000
+ACTIVE = ("queued", "running")
+
+
+def plan_point(point: Point, ranks: int | None = None, *, needs_data: bool = True) -> Entry:
+    try:
+        recipe, deepspeed = resolve(point.flags, ranks)
+        split_batch(recipe, ranks or recipe.engine.gpus)
+        return Entry(make_plan(recipe, needs_data=needs_data), deepspeed, point.folder)
+    except UserError as error:
+        raise UserError(f"the point {point.name}: {error}") from None
+
+
+def statuses(sweep: Sweep) -> dict[str, str]:
+    """finished, running, queued, stopped, failed or missing, for each point."""
+    jobs = _recorded_jobs(sweep)
+    waiting = any(point.name in jobs and not point.folder.finished for point in sweep.points)
+    queue, found = _queue() if waiting else {}, {}
+    for point in sweep.points:
+        folder, in_queue = point.folder, queue.get(jobs.get(point.name, ""))
+        if folder.finished:
+            status = "finished"
+        elif folder.in_use or in_queue == "RUNNING":
+            status = "running"
+        elif in_queue:
+            status = "queued"
+        elif folder.summary_file.exists():
+            status = "stopped" if folder.summary()["status"] == "stopped" else "failed"
+        else:
+            status = "failed" if point.name in jobs else "missing"
+        found[point.name] = status
+    return found
+
+
+def submitting(sweep: Sweep) -> FileLock:
+    """Hold this while submitting, so that two calls at once do not both submit a point."""
+    sweep.out.mkdir(parents=True, exist_ok=True)
+    return FileLock(sweep.out / ".lock")
+
+
+def snapshot_due_points(sweep: Sweep, ranks: int | None = None) -> dict[str, Entry]:
+    """Check every point, then freeze the settings of those that are neither done nor under way."""
+    status, snapshots = statuses(sweep), sweep.out / "snapshots"
+    entries = {point.name: plan_point(point, ranks) for point in sweep.points}
+    for name, entry in entries.items():
+        check_folder(entry.folder, entry.plan)
+        if status[name] == "queued":
+            queued = read_resolved(snapshots / f"{name}.toml")
+            if changes := differences(queued, entry.plan.recipe):
+                raise UserError(
+                    f"{name} is queued with other settings ({changes[0]}); scancel it first"
+                )
+    due = {
+        name: entry for name, entry in entries.items() if status[name] not in (*ACTIVE, "finished")
+    }
+    snapshots.mkdir(parents=True, exist_ok=True)
+    for name, entry in due.items():
+        write_bytes(snapshots / f"{name}.toml", to_toml(entry.plan.recipe).encode())
+        write_json(snapshots / f"{name}.json", entry.deepspeed.content)
+    return due
+
+
+def submit(
+    sweep: Sweep, due: dict[str, Entry], options: Sequence[str]
+) -> Iterator[tuple[str, list[str]]]:
+    """One job array for each size and GPU count. Yields its id and its points."""
+
+    def resources(name: str) -> tuple[int, str]:
+        return due[name].plan.recipe.engine.gpus, due[name].plan.recipe.size
+
+    arrays = []
+    for (gpus, size), group in groupby(sorted(due, key=resources), resources):
+        per_node, names = min(gpus, sweep.slurm.gpus_per_node), list(group)
+        if gpus % per_node:
+            raise UserError(
+                f"engine.gpus = {gpus} does not fill nodes of slurm.gpus_per_node = {per_node}"
+            )
+        flags = [
+            f"--job-name={sweep.name}-{size}",
+            f"--nodes={gpus // per_node}",
+            f"--ntasks-per-node={per_node}",
+            f"--gpus-per-node={per_node}",
+            *(*sweep.slurm.options, *sweep.slurm.by_size.get(size, []), *options),
+        ]
+        arrays += [(flags, names[i : i + ARRAY_SIZE]) for i in range(0, len(names), ARRAY_SIZE)]
+    out, jobs = sweep.out.absolute(), _recorded_jobs(sweep)
+    (out / "logs").mkdir(exist_ok=True)
+    for flags, names in arrays:
+        place = [f"--array=0-{len(names) - 1}", f"--chdir={out}", "--output=logs/%A_%a.out"]
+        job = _sbatch([*place, *flags, str(_templates() / "sweep.sh"), str(out), *names])
+        jobs |= {name: f"{job}_{index}" for index, name in enumerate(names)}
+        write_json(out / "jobs.json", jobs)
+        yield job, names
+
+
+def _recorded_jobs(sweep: Sweep) -> dict[str, str]:
+    path = sweep.out / "jobs.json"
+    return read_json(path) if path.exists() else {}
+
+
+def _templates() -> Path:
+    """The user's copy of slurm/, which has their site.sh, or else the shipped one."""
+    for folder in (os.environ.get("DLM_SLURM_DIR"), "slurm"):
+        if folder and Path(folder, "sweep.sh").is_file():
+            return Path(folder).absolute()
+    return shipped_folder("slurm")
+
+
+def _slurm(command: Sequence[str], name: str) -> str:
+    if shutil.which(name) is None:
+        raise UserError(
+            f"{name} is not on PATH; without Slurm, use `pretrain sweep submit --local`"
+        )
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise UserError(f"{name} failed: {result.stderr.strip()}")
+    return result.stdout
+
+
+def _sbatch(arguments: Sequence[str]) -> str:
+    script = 'source "$1" >&2; shift; exec sbatch --parsable "$@"'
+    printed = _slurm(
+        ["bash", "-c", script, "bash", str(_templates() / "site.sh"), *arguments], "sbatch"
+    )
+    return printed.split()[-1].partition(";")[0]
+
+
+def _queue() -> dict[str, str]:
+    command = ["squeue", "--noheader", "--array", f"--user={getpass.getuser()}", "--format=%i %T"]
+    return dict(line.split() for line in _slurm(command, "squeue").splitlines())

@@ -1,0 +1,174 @@
+"""A sweep file: grids over recipes, sizes, budgets, seeds and any other key."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError, field_validator
+
+from data_pipeline.errors import UserError, unknown
+from data_pipeline.manifest import fingerprint
+from pretrain.experiments.comparison import applicable_keys
+from pretrain.recipe.layers import Setting, flatten, read_toml
+from pretrain.recipe.resolve import RunFlags
+from pretrain.run_folder import RunFolder
+from pretrain.settings import Count, Settings
+from pretrain.shipped_files import shipped_folder
+
+MAX_POINTS = 10_000
+_SCALE_AXES = (
+    "size",
+    "flops",
+    "budget.flops",
+    "budget.steps",
+    "seed",
+    "model.layers",
+    "model.width",
+)
+
+
+class SlurmSettings(Settings):
+    """sbatch options for every point, and more for the points of one size."""
+
+    gpus_per_node: Count = 8
+    options: list[str] = []
+    by_size: dict[str, list[str]] = {}
+
+
+class SweepFile(Settings):
+    out: str | None = None
+    data: str | None = None
+    ds_config: str = "zero2"
+    set: dict[str, Any] = {}
+    grid: list[dict[str, Any]]
+    slurm: SlurmSettings = SlurmSettings()
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, dict) else value
+
+
+@dataclass(frozen=True)
+class Point:
+    """One run. Points of one `method` differ only in scale and seed."""
+
+    name: str
+    method: str
+    flags: RunFlags
+    folder: RunFolder
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    out: Path
+    points: list[Point]
+    slurm: SlurmSettings
+
+
+def read_sweep(
+    name: str,
+    runs: Path,
+    out: Path | None = None,
+    data: Sequence[str] = (),
+    site_data: str | None = None,
+) -> Sweep:
+    """A file, whose paths are relative to it, or a shipped sweep.
+
+    `out` and `data` replace the file's. `runs` and `site_data` serve where it has none.
+    """
+    path = _find(name)
+    try:
+        file = SweepFile.model_validate(read_toml(path))
+    except ValidationError as error:
+        problem = error.errors()[-1]
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            known = [*SweepFile.model_fields, *(f"slurm.{k}" for k in SlurmSettings.model_fields)]
+            raise UserError(f"{path}: {unknown('key', key, known)}") from None
+        raise UserError(f"{path}: {key}: {problem['msg']}") from None
+
+    def beside(value: str) -> str:
+        is_file = value.endswith((".toml", ".json")) and (path.parent / value).exists()
+        return str(path.parent / value) if is_file else value
+
+    out = out or (path.parent / Path(file.out).expanduser() if file.out else runs / path.stem)
+    data = data or ([str(path.parent / Path(file.data).expanduser())] if file.data else [])
+    data = data or ([site_data] if site_data else [])
+    points: dict[str, Point] = {}
+    for grid in file.grid:
+        cells = list(_cells(path, flatten(grid)))
+        values = [_values(flatten(file.set)) | _values(cell) for cell in cells]
+        bare = [
+            RunFlags(beside(str(each.pop("recipe", "loopmdm"))), each.get("size"))
+            for each in values
+        ]
+        for cell, own, flags, keys in zip(
+            cells, values, bare, applicable_keys(bare, values), strict=True
+        ):
+            axes = {
+                axis: value for axis, value in cell.items() if keys & _values({axis: value}).keys()
+            }
+            method = {axis: value for axis, value in axes.items() if axis not in _SCALE_AXES}
+            point = _label(flags.recipe, axes)
+            settings = {key: Setting(own[key], str(path)) for key in own if key in keys}
+            flags = RunFlags(
+                flags.recipe, data=data, ds_config=beside(file.ds_config), settings=settings
+            )
+            new = Point(point, _label(flags.recipe, method), flags, RunFolder(out / point))
+            if points.setdefault(point, new) != new:
+                raise UserError(f"{path}: two different points would share the folder {point}")
+    return Sweep(path.stem, out, list(points.values()), file.slurm)
+
+
+def _find(name: str) -> Path:
+    path, shipped = (
+        Path(name).expanduser(),
+        {p.stem: p for p in shipped_folder("sweeps").glob("*.toml")},
+    )
+    if path.is_file():
+        return path
+    if path.parent not in (Path(), Path("sweeps")):
+        raise UserError(f"the sweep file {name} does not exist")
+    if path.stem not in shipped:
+        raise unknown("sweep", name, shipped)
+    return shipped[path.stem]
+
+
+def _cells(path: Path, axes: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    lists = {
+        axis: values if isinstance(values, list) else [values] for axis, values in axes.items()
+    }
+    count = math.prod(map(len, lists.values()))
+    if not 0 < count <= MAX_POINTS:
+        raise UserError(f"{path}: a grid has {count:,} points; it needs 1 to {MAX_POINTS:,}")
+    return (dict(zip(lists, cell, strict=True)) for cell in itertools.product(*lists.values()))
+
+
+def _values(cell: dict[str, Any]) -> dict[str, Any]:
+    """A table on an axis sets several keys together."""
+    values: dict[str, Any] = {}
+    for axis, value in cell.items():
+        values |= flatten(value) if isinstance(value, dict) else {axis: value}
+    return {"budget.flops" if key == "flops" else key: value for key, value in values.items()}
+
+
+def _label(recipe: str, axes: dict[str, Any]) -> str:
+    """A folder name that stays the same when an axis gains values."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, float) and float(f"{value:g}") == value:
+            return f"{value:g}".replace("e+", "e")
+        return "-".join(map(text, value)) if isinstance(value, list) else str(value)
+
+    pairs = sorted(_values(axes).items())
+    label = ",".join(
+        [Path(recipe).stem, *(f"{key.removeprefix('budget.')}={text(v)}" for key, v in pairs)]
+    )
+    safe = re.sub(r"[^\w.,=-]", "_", label, flags=re.ASCII)
+    return safe if safe == label and len(label) <= 200 else f"{safe[:180]}-{fingerprint(label)}"

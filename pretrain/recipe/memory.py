@@ -1,0 +1,64 @@
+"""An estimate of one rank's peak memory, from the sizes of the tensors that a step holds."""
+
+from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile, bucket_elements
+from pretrain.recipe.plan import Plan
+
+# What the process holds before any tensor: Python and torch, or a CUDA context and NCCL.
+_RUNTIME_BYTES = {"cpu": 0.5e9, "cuda": 2e9}
+_ZERO3_LIVE_PARAMETERS = 1e9
+
+
+def activation_bytes(plan: Plan, precision: str, device: str) -> int:
+    """What one layer execution keeps for the backward pass, for one token."""
+    network, size = plan.network, 4 if precision == "float32" else 2
+    d, inner = network.width, network.mlp_width
+    # Each of the two branches keeps its float32 input, and the matmul's copy of its norm.
+    kept = 2 * (4 + size) * d
+    # The fused projection, the rotated queries and keys, and attention's output in two layouts.
+    kept += 7 * size * d
+    kept += (4 if network.block == "swiglu" else 2) * size * inner
+    if network.modulated:
+        kept += 2 * (4 + size) * d
+    elif network.block == "swiglu" and device == "cpu":
+        kept += 2 * 4 * d
+    if network.dropout:
+        kept += 2 * (size if device == "cpu" else 1) * d
+    return kept
+
+
+def estimate_memory(
+    plan: Plan, deepspeed: DeepSpeedFile, split: BatchSplit, device: str = "cuda"
+) -> dict[str, int]:
+    """Bytes by purpose at the deepest loop count. Offloading to the CPU is not counted off."""
+    recipe, network, count = plan.recipe, plan.network, plan.parameters
+    precision = deepspeed.precision(bf16_device=device == "cuda")
+    size, share, stage = 4 if precision == "float32" else 2, count / split.ranks, deepspeed.stage
+    copies = recipe.objective.uses_target
+
+    tokens, per_layer = split.micro * recipe.model.length, activation_bytes(plan, precision, device)
+    executions = network.executions(recipe.loop.max)
+    if recipe.engine.activation_checkpointing:
+        activations = tokens * (4 * network.width * executions + 2 * per_layer)
+    else:
+        activations = tokens * per_layer * (executions + 1)
+    chunk = min(tokens, 512 if device == "cpu" else 4096)
+    loss = 4 * network.vocab * (chunk * (6 if copies else 3) + network.width)
+
+    gathered = min(count, _ZERO3_LIVE_PARAMETERS) + share if stage == 3 else count
+    # The step flattens its share of the gradients into a second tensor.
+    gradients = 4 * share + (size + 4 * (size == 2)) * count if stage == 1 else 8 * share
+    parts = {
+        "weights": size * gathered,
+        "gradients": gradients + size * bucket_elements(count),
+        "optimizer": 12 * share,
+        "averages": 4 * share + copies * (4 * share + size * count),
+        # Validation's copy of the network exists only while no activations do.
+        "activations": max(activations + loss, size * count),
+        "runtime": _RUNTIME_BYTES[device],
+    }
+    return {name: int(value) for name, value in parts.items()}
+
+
+def checkpoint_bytes(plan: Plan) -> int:
+    """The weights, Adam's two moments, the evaluation average and any target, in float32."""
+    return 4 * plan.parameters * (4 + plan.recipe.objective.uses_target)

@@ -1,0 +1,49 @@
+# shellcheck shell=bash
+# What the templates share. They source this file, then call dlm_srun or dlm_train.
+
+# shellcheck source=slurm/site.sh
+source "$(dirname "${BASH_SOURCE[0]}")/site.sh"
+
+# Some Slurm versions do not pass this option of the job on to srun.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+
+# One task for each GPU, with no launcher in between: deepspeed and torchrun die of USR1.
+dlm_srun() {
+    local status
+    # A signal may reach only this shell. The ranks need it, and time to save.
+    trap 'scancel --signal=USR1 "$(dlm_job)"' USR1 TERM
+    srun --kill-on-bad-exit=1 --export=ALL "$@" &
+    # A signal also ends `wait`, so wait until srun is really gone.
+    while kill -0 $! 2>/dev/null; do wait $!; done
+    wait $!
+    status=$?
+    trap '' USR1
+    return "$status"
+}
+
+# Train with these run flags, and requeue the job until the run is finished.
+dlm_train() {
+    local flags=("$@") flag status data=${DLM_DATA:-}
+    for flag in "$@"; do
+        [[ $flag == --data || $flag == --data=* ]] && data=
+    done
+    [[ -n $data ]] && flags+=(--data "$data")
+
+    dlm_srun pretrain train "${flags[@]}"
+    status=$?
+    ((status == 0)) && return 0
+    # A cancelled job is no longer RUNNING. Nor is one that Slurm is already requeueing.
+    scontrol --oneliner show job "$(dlm_job)" | grep -q ' JobState=RUNNING ' || return "$status"
+    pretrain should-requeue --status "$status" "${flags[@]}" || return "$status"
+    scontrol requeue "$(dlm_job)"
+}
+
+# This job alone. The last task of an array shares its plain id with the whole array.
+dlm_job() {
+    if [[ -n ${SLURM_ARRAY_JOB_ID:-} ]]; then
+        echo "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
+    else
+        echo "$SLURM_JOB_ID"
+    fi
+}

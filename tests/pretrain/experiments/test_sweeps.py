@@ -1,0 +1,116 @@
+import json
+
+import numpy as np
+import pytest
+
+from data_pipeline import UserError
+from pretrain.cli.main import main
+from pretrain.experiments.scaling import Run, fit_scaling
+from pretrain.experiments.sweep import read_sweep
+from pretrain.recipe.resolve import resolve
+from tests.support import ROOT, SMALL, assignments
+
+
+def chinchilla(sizes_around_best, budgets=(1e17, 1e18, 1e19, 1e20, 3e20), noise=0.0, seed=0):
+    """L = 1.7 + 400 / N^0.34 + 410 / D^0.28 with C = 6 N D."""
+    generator, runs = np.random.default_rng(seed), []
+    for flops in budgets:
+        best = (0.34 * 400 / (0.28 * 410)) ** (1 / 0.62) * (flops / 6) ** (0.28 / 0.62)
+        for size in best * np.array(sizes_around_best) * generator.uniform(0.9, 1.1):
+            loss = 1.7 + 400 / size**0.34 + 410 / (flops / 6 / size) ** 0.28
+            runs.append(Run(size, flops, loss + noise * generator.normal()))
+    return runs
+
+
+TRUE = {"size_exponent": 0.28 / 0.62, "loss_exponent": 0.34 * 0.28 / 0.62, "loss_floor": 1.7}
+
+
+def test_the_fit_recovers_known_exponents():
+    fit = fit_scaling(chinchilla([0.3, 0.6, 1, 1.7, 3]))
+    assert fit.notes == []
+    for name, value in TRUE.items():
+        assert fit.estimates[name].value == pytest.approx(value, rel=0.01)
+    (best,) = chinchilla([1], budgets=[1e21])
+    assert fit.estimates["predicted_loss"].value == pytest.approx(best.loss, abs=0.005)
+
+
+def test_intervals_cover_the_truth_under_noise():
+    fits = [fit_scaling(chinchilla([0.2, 0.5, 1, 2, 5], noise=0.004, seed=n)) for n in range(8)]
+    for name, value in TRUE.items():
+        intervals = [fit.estimates[name] for fit in fits]
+        assert sum(low < value < high for _, low, high in intervals) >= 7
+        assert max(high - low for _, low, high in intervals) < 0.4 * value
+
+
+@pytest.mark.parametrize(
+    ("runs", "note"),
+    [
+        (chinchilla([0.05, 0.1, 0.2]), "edge of the grid; add larger"),
+        (chinchilla([4, 8, 16]), "edge of the grid; add smaller"),
+        (chinchilla([0.5, 2]), "too few sizes"),
+        (chinchilla([0.3, 1, 3], budgets=[1e18]), "too few points for a power law"),
+    ],
+)
+def test_a_grid_that_cannot_give_a_law_says_so(runs, note):
+    fit = fit_scaling(runs)
+    assert note in fit.notes[0]
+    assert fit.estimates == {}
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "sweeps").glob("*.toml")), ids=lambda p: p.stem)
+def test_shipped_sweeps_resolve_to_distinct_runs(file, tmp_path):
+    recipes = [resolve(point.flags, None)[0] for point in read_sweep(file.stem, tmp_path).points]
+    assert len({recipe.model_dump_json() for recipe in recipes}) == len(recipes) > 3
+
+
+def sweep_of(folder, text):
+    (folder / "sweep.toml").write_text(text)
+    return read_sweep(str(folder / "sweep.toml"), folder)
+
+
+def test_a_methods_own_axis_does_not_multiply_the_baseline(tmp_path):
+    sweep = sweep_of(
+        tmp_path, '[grid]\nrecipe = ["mdlm", "loopmdm"]\nloop.max = [2, 3]\nflops = 1e15'
+    )
+    assert {
+        point.name: (point.method, resolve(point.flags)[0].loop.max) for point in sweep.points
+    } == {
+        "mdlm,flops=1e15": ("mdlm", 1),
+        "loopmdm,flops=1e15,loop.max=2": ("loopmdm,loop.max=2", 2),
+        "loopmdm,flops=1e15,loop.max=3": ("loopmdm,loop.max=3", 3),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[grids]\nseed = [1]", "did you mean 'grid'"),
+        ("[grid]\nseed = []", "0 points"),
+        ("[grid]\n" + "".join(f"k{n} = [1, 2]\n" for n in range(40)), "1 to 10,000"),
+        ('[grid]\nrecipe = "mdlmm"', "did you mean 'mdlm'"),
+    ],
+)
+def test_bad_sweep_files_are_refused(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        sweep_of(tmp_path, text)
+
+
+def test_a_local_sweep_costs_what_was_planned_and_refuses_changed_points(tmp_path, packed, capsys):
+    file = tmp_path / "sweep.toml"
+    settings = "\n".join(assignments(SMALL))
+    file.write_text(
+        f'out = "out"\ndata = "{packed}"\n[set]\n{settings}\n[grid]\nflops = 1e8\nseed = [0, 1]'
+    )
+
+    def sweep(*arguments):
+        return main(["sweep", *arguments, str(file)]), *capsys.readouterr()
+
+    planned = json.loads(sweep("plan", "--json")[1])["points"]
+    assert "no point" in sweep("fit")[2]
+    assert "2 of 2 points trained" in sweep("submit", "--local")[1]
+    assert "0 of 2 points trained" in sweep("submit", "--local")[1]
+    status = json.loads(sweep("status", "--json")[1])
+    assert [(p["name"], p["steps"]) for p in status] == [(p["name"], p["steps"]) for p in planned]
+    assert "too few sizes" in sweep("fit")[1]
+    file.write_text(file.read_text().replace("[set]", "[set]\noptimizer.lr = 0.1"))
+    assert "holds a different run" in sweep("submit", "--local")[2]

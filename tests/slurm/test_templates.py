@@ -1,0 +1,152 @@
+"""The shipped templates, unedited, on real Slurm."""
+
+import json
+import re
+
+import pytest
+
+from data_pipeline.manifest import read_manifest
+from pretrain.run_folder import RunFolder
+from tests.support import ROOT, SMALL, assignments, exit_codes, small_flags, start_ranks, wait_until
+
+TWO_NODES = ["--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1"]
+ONE_GPU = ["--nodes=1", "--ntasks-per-node=1", "--gpus-per-node=1"]
+
+
+def submit(cluster, log, options, template, *arguments, **variables):
+    command = ["sbatch", "--parsable", f"--output={log}", *options, f"slurm/{template}", *arguments]
+    return cluster.run(*command, **variables)
+
+
+def last_step(run):
+    return max((line["step"] for line in run.metrics()), default=0)
+
+
+@pytest.mark.parametrize("template", sorted((ROOT / "slurm").glob("*_*.sh")), ids=lambda p: p.name)
+def test_slurm_accepts_each_training_template_and_it_asks_for_its_sizes_gpus(cluster, template):
+    from pretrain.recipe.resolve import RunFlags, resolve
+
+    cluster.run("sbatch", "--test-only", "--nodes=2", template)
+    text = template.read_text()
+    recipe, _ = resolve(RunFlags(*re.search(r"--recipe (\S+) --size (\S+)", text).groups()))
+    assert 8 * int(re.search(r"--nodes=(\d+)", text)[1]) == recipe.engine.gpus
+
+
+def test_a_preempted_job_requeues_and_ends_bit_identical(cluster, tmp_path, packed):
+    place = tmp_path / """it's a "path" $HOME"""
+    place.mkdir()
+    (place / "data").symlink_to(packed)
+    flags = [
+        "--size",
+        "tiny",
+        *small_flags(place / "data", {"budget.steps": 120, "model.dropout": 0.1}),
+    ]
+    run, log = RunFolder(place / "run"), tmp_path / "log"
+    job = submit(
+        cluster, log, TWO_NODES, "loopmdm_1b.sh", *flags, "--out", run.path, DLM_DATA="/unused"
+    )
+    wait_until(lambda: last_step(run) >= 5)
+    cluster.run("scancel", "--signal=USR1", job)
+    ended = cluster.wait_for_end(job)
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1"), log.read_text()
+    assert "stopped by SIGUSR1" in log.read_text()
+    assert (run.summary()["ranks"], [line["step"] for line in run.metrics()]) == (
+        2,
+        [*range(1, 121)],
+    )
+
+    whole = tmp_path / "whole"
+    assert exit_codes(start_ranks(2, "-m", "pretrain", "train", *flags, "--out", whole)) == [0, 0]
+    weights = "model/model.safetensors"
+    assert (run.path / weights).read_bytes() == (whole / weights).read_bytes()
+
+    job = submit(cluster, tmp_path / "eval", ["--ntasks-per-node=2"], "eval.sh", run.path, "nll")
+    assert cluster.wait_for_end(job)["JobState"] == "COMPLETED", (tmp_path / "eval").read_text()
+    (result,) = (json.loads(path.read_text()) for path in run.evaluations.iterdir())
+    assert result["nll"] == pytest.approx(run.summary()["val_nll"], rel=0.05)
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(cluster, tmp_path, packed):
+    flags = ["--size", "tiny", *small_flags(packed, {"budget.steps": 100_000})[2:]]
+    variables = {"DLM_DATA": str(packed), "DLM_RUNS": str(tmp_path)}
+    job = submit(cluster, tmp_path / "log", TWO_NODES, "cdlm_1b.sh", *flags, **variables)
+    run = RunFolder(tmp_path / "mcdlm-tiny")
+    wait_until(lambda: last_step(run) >= 5)
+    cluster.run("scancel", job)
+    ended = cluster.wait_for_end(job)
+    assert (ended["JobState"], ended["Restarts"]) == ("CANCELLED", "0")
+    summary = run.summary()
+    assert (summary["status"], summary["steps"]) == ("stopped", last_step(run)), (
+        tmp_path / "log"
+    ).read_text()
+    assert summary["data"] == [str(packed)]
+
+
+def test_a_mistake_is_not_requeued_and_a_crash_only_twice(cluster, tmp_path, packed):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif 'train' in sys.argv: os._exit(9)"
+    )
+    flags = ["--size", "tiny", *small_flags(packed)]
+    mistake = submit(
+        cluster,
+        tmp_path / "a",
+        TWO_NODES,
+        "mdlm_1b.sh",
+        *flags,
+        "--flops",
+        "5",
+        "--out",
+        tmp_path / "x",
+    )
+    crash = submit(
+        cluster,
+        tmp_path / "b",
+        ONE_GPU,
+        "mdlm_1b.sh",
+        *flags,
+        "--out",
+        tmp_path / "y",
+        PYTHONPATH=str(tmp_path),
+    )
+    for job, restarts in ((crash, "2"), (mistake, "0")):
+        ended = cluster.wait_for_end(job)
+        assert (ended["JobState"], ended["Restarts"]) == ("FAILED", restarts)
+    assert (tmp_path / "a").read_text().count("under one step") == 1
+    assert "3 attempts in a row" in (tmp_path / "b").read_text()
+
+
+def test_an_array_prepares_the_same_shards(cluster, tmp_path, book, tokenizer, packed):
+    flags = [book, "--out", tmp_path / "out", "--tokenizer", tokenizer, "--task-bytes", 50_000]
+    submit(cluster, tmp_path / "log-%a", ["--array=1-3", "--cpus-per-task=1"], "prepare.sh", *flags)
+    cluster.wait_until_idle()
+    assert read_manifest(tmp_path / "out") == read_manifest(packed)
+
+
+def test_a_sweep_goes_through_sbatch_to_a_fit_and_resubmits_only_what_is_missing(
+    cluster, tmp_path, packed
+):
+    file = tmp_path / "my sweep.toml"
+    settings = "\n".join(assignments({k: v for k, v in SMALL.items() if k != "model.width"}))
+    grid = 'recipe = "mdlm"\nflops = 3e8\nmodel.width = '
+    text = f'out = "it\'s here"\ndata = "{packed}"\n[set]\n{settings}\n[grid]\n{grid}'
+
+    def sweep(*arguments):
+        return cluster.run("pretrain", "sweep", *arguments, file, cwd=tmp_path)
+
+    file.write_text(text + "[8, 16]")
+    assert "2 of 2 points submitted" in sweep("submit", "--sbatch=--hold")
+    file.write_text(text + "[8, 16, 32]")
+    assert [p["status"] for p in json.loads(sweep("status", "--json"))] == [
+        "queued",
+        "queued",
+        "missing",
+    ]
+    held = cluster.run("squeue", "--noheader", "--array", "--format=%i").split()
+    cluster.run("scancel", held[0])
+    cluster.run("scontrol", "release", held[1])
+    assert "2 of 3 points submitted" in sweep("submit")
+    cluster.wait_until_idle()
+    assert "0 of 3 points submitted" in sweep("submit")
+    (curve,) = json.loads(sweep("fit", "--json"))["methods"]["mdlm"]["curves"]
+    assert len(set(curve["parameters"])) == 3
+    assert (tmp_path / "it's here/fit.png").exists()
