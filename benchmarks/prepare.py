@@ -68,7 +68,7 @@ def measure(command: list[object]) -> tuple[float, float]:
         process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log)
         while True:
             try:
-                process.wait(0.05)
+                process.wait(0.25)
                 break
             except psutil.TimeoutExpired:
                 peak = max(peak, *map(high_water_mark, [process, *process.children(True)]))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import data_pipeline
-from data_pipeline.console import Parser, positive, run_command
+from data_pipeline.console import Parser, natural, positive, run_command
 from data_pipeline.errors import UserError
 from data_pipeline.presets import PRESETS, with_preset
 from data_pipeline.sources.detokenizers import DETOKENIZERS
@@ -48,6 +48,15 @@ def build_parser() -> Parser:
         "--sample-bytes", type=positive, metavar="N", help="text to train on (default 256 MiB)"
     )
     _reading_flags(train)
+
+    sudoku = command("sudoku", _sudoku, "prepare Sudoku puzzles, from a table or generated")
+    sudoku.add_argument("table", nargs="?", type=Path, metavar="CSV", help="default: generate them")
+    sudoku.add_argument("--clues", type=positive, metavar="N", help="in a generated puzzle (40)")
+    for toy in (sudoku, command("moons", _moons, "prepare the quantized two-moons toy")):
+        toy.add_argument("--out", required=True, type=Path, metavar="DIR")
+        toy.add_argument("--count", type=positive, metavar="N", help="rows to generate")
+        toy.add_argument("--val-last", type=positive, metavar="N", help="rows to hold out")
+        toy.add_argument("--seed", type=natural, metavar="N")
 
     inspect = command("inspect", _inspect, "show a prepared folder's counts and samples")
     inspect.add_argument("folder", type=Path, metavar="DIR")
@@ -110,10 +119,13 @@ def _unescape(text: str) -> str:
     return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), text)
 
 
+def _given(options: argparse.Namespace) -> dict[str, Any]:
+    return {k: v for k, v in vars(options).items() if v not in (None, []) and k != "handler"}
+
+
 def _keywords(options: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, with those about reading gathered into `reading`."""
-    given = {key: value for key, value in vars(options).items() if value not in (None, [])}
-    del given["handler"]
+    given = _given(options)
     if "preset" in given:
         given = with_preset(given.pop("preset"), given)
     reading = {
@@ -139,6 +151,22 @@ def _train_tokenizer(options: argparse.Namespace) -> None:
     if size < options.vocab_size:
         logger.warning("the text supports only %d of the %d tokens", size, options.vocab_size)
     print(f"{options.out}: a {options.kind} tokenizer of {size:,} tokens")
+
+
+def _sudoku(options: argparse.Namespace) -> None:
+    from data_pipeline.toys.sudoku import prepare_sudoku
+
+    if options.table and (options.count or options.clues or options.seed):
+        raise UserError(
+            "--count, --clues and --seed are for generated puzzles; drop them or the file"
+        )
+    _print_counts(options.out, prepare_sudoku(**_given(options)).model_dump())
+
+
+def _moons(options: argparse.Namespace) -> None:
+    from data_pipeline.toys.moons import prepare_moons
+
+    _print_counts(options.out, prepare_moons(**_given(options)).model_dump())
 
 
 def _print_counts(folder: Path, facts: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from data_pipeline.sources.records import ReadOptions, Record, Tally
 from data_pipeline.sources.tasks import Task, read_task
 from data_pipeline.stored import write_bytes
 from data_pipeline.vocabulary.backends import Encoded
-from data_pipeline.vocabulary.fast import FastEncoder, NotFastError
+from data_pipeline.vocabulary.fast import NotFastError, fast_encoder
 from data_pipeline.vocabulary.loading import Vocabulary
 
 WORK = ".work"
@@ -73,8 +73,7 @@ class Job:
         fallback = None
         if self.fast:
             try:
-                # A new encoder for each task keeps its cache of words from growing with the corpus.
-                return self._write(vocabulary.info, FastEncoder(vocabulary.backend).encode)
+                return self._write(vocabulary.info, fast_encoder(vocabulary.backend).encode)
             except NotFastError as reason:
                 fallback = str(reason)
         receipt = self._write(vocabulary.info, vocabulary.backend.encode)

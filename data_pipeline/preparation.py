@@ -98,7 +98,7 @@ def prepare(
         "inputs": fingerprint([files, len(jobs)]),
     }
     with claimed(out, settings | identity, vocabulary, jobs):
-        _work(out, jobs[task[0] :: task[1]], vocabulary, workers, parse_special)
+        _work(out, jobs[task[0] :: task[1]], vocabulary, workers)
         with FileLock(out / LOCK):
             if (out / MANIFEST).exists():
                 return read_manifest(out)
@@ -145,9 +145,7 @@ def _default_fraction(sources: Sequence[Source]) -> float:
     return 0.05 if small and all(source.format != "hub" for source in sources) else 0.005
 
 
-def _work(
-    out: Path, jobs: Sequence[Job], vocabulary: Vocabulary, workers: int, parse_special: bool
-) -> None:
+def _work(out: Path, jobs: Sequence[Job], vocabulary: Vocabulary, workers: int) -> None:
     if (out / MANIFEST).exists():
         logger.info("%s is already prepared", out)
         return
@@ -156,7 +154,7 @@ def _work(
     if done:
         logger.info("%d of %d tasks were finished earlier", done, len(jobs))
     with progress("tasks", len(jobs), done) as update:
-        finished = run_jobs(pending, vocabulary, workers, parse_special=parse_special)
+        finished = run_jobs(pending, vocabulary, workers)
         for count, _ in enumerate(finished, done + 1):
             update(count, "")
 

@@ -45,8 +45,10 @@ class Documents:
         return np.diff(self.offsets)
 
     def select(self, chosen: NDArray[np.bool_]) -> "Documents":
+        edges = self.offsets[np.flatnonzero(np.diff(chosen, prepend=False, append=False))]
+        runs = [self.ids[start:end] for start, end in edges.reshape(-1, 2).tolist()]
         return Documents(
-            self.ids[np.repeat(chosen, self.lengths)],
+            np.concatenate([self.ids[:0], *runs]),
             offsets_of(self.lengths[chosen]),
             self.text_bytes[chosen],
             None if self.prompt_lengths is None else self.prompt_lengths[chosen],

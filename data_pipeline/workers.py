@@ -1,25 +1,23 @@
 """Run jobs in worker processes. A dead worker is an error, and a dead parent ends its workers."""
 
+import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from functools import cache
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.job import Job
-from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
-
-_vocabulary: Vocabulary
+from data_pipeline.vocabulary.loading import Vocabulary
 
 
-def run_jobs(
-    jobs: Sequence[Job], vocabulary: Vocabulary, workers: int, *, parse_special: bool
-) -> Iterator[Job]:
+def run_jobs(jobs: Sequence[Job], vocabulary: Vocabulary, workers: int) -> Iterator[Job]:
     """Yields each job as it finishes."""
     workers = min(workers, len(jobs))
     if workers <= 1:
@@ -29,16 +27,15 @@ def run_jobs(
         return
     # Forking is unsafe once Arrow or a tokenizer has started threads.
     context = multiprocessing.get_context("spawn")
+    packed = pickle.dumps(vocabulary)
     lifeline, held_by_parent = context.Pipe(duplex=False)
     with (
-        ProcessPoolExecutor(
-            workers, context, _start, (jobs[0].out, parse_special, lifeline)
-        ) as pool,
+        ProcessPoolExecutor(workers, context, _start, (lifeline,)) as pool,
         lifeline,
         held_by_parent,
     ):
         try:
-            futures = {pool.submit(_run, job): job for job in jobs}
+            futures = {pool.submit(_run, job, packed): job for job in jobs}
             for future in as_completed(futures):
                 future.result()
                 yield futures[future]
@@ -50,9 +47,7 @@ def run_jobs(
             ) from None
 
 
-def _start(folder: Path, parse_special: bool, lifeline: Connection) -> None:
-    global _vocabulary
-
+def _start(lifeline: Connection) -> None:
     def exit_with_parent() -> None:
         lifeline.poll(None)
         os._exit(1)
@@ -60,8 +55,14 @@ def _start(folder: Path, parse_special: bool, lifeline: Connection) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    _vocabulary = load_vocabulary(folder, parse_special=parse_special)
+    # The tokenizers build millions of small objects that hold no cycles.
+    gc.set_threshold(10**6)
 
 
-def _run(job: Job) -> None:
-    job.run(_vocabulary)
+@cache
+def _unpacked(vocabulary: bytes) -> Vocabulary:
+    return pickle.loads(vocabulary)
+
+
+def _run(job: Job, vocabulary: bytes) -> None:
+    job.run(_unpacked(vocabulary))

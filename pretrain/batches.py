@@ -55,6 +55,15 @@ class Corpus:
             else:
                 continue
             raise UserError(f"{folders[0]} and {folder} {problem}; prepare them alike to mix them")
+        for folder, manifest in zip(folders, self.manifests, strict=True):
+            if (needed := manifest.settings.get("length", length)) != length:
+                raise UserError(
+                    f"the rows of {folder} have {needed} tokens; set model.length={needed}"
+                )
+        if self.layout == "packed" and length < 3:
+            raise UserError(
+                "a packed row needs model.length of at least 3, for BOS, a token and EOS"
+            )
         shares = np.array(weights or [1.0] * len(folders))
         self.slots = np.rint(np.cumsum([0, *shares / shares.sum()]) * MIXTURE_PERIOD).astype(int)
         if (np.diff(self.slots) == 0).any():
@@ -117,12 +126,10 @@ class Rows:
     def read(self, numbers: Ints) -> Batch:
         corpus = self.corpus
         x0 = np.empty((len(numbers), corpus.length), np.int64)
-        spans = np.empty((len(numbers), 2), np.int64)
+        content = np.zeros(x0.shape, bool)
         fill = _FILLERS[corpus.layout]
-        for row, span, (split, index) in zip(x0, spans, self._locate(numbers), strict=True):
-            span[:] = fill(row, split, index, corpus.tokenizer)
-        positions = np.arange(corpus.length)
-        content = (spans[:, :1] <= positions) & (positions < spans[:, 1:])
+        for row, marks, (split, index) in zip(x0, content, self._locate(numbers), strict=True):
+            marks[fill(row, split, index, corpus.tokenizer)] = True
         frame = np.zeros_like(content)
         frame[:, 0] = corpus.layout in ("packed", "padded")
         frame[:, -1] = corpus.layout == "packed"
@@ -141,28 +148,40 @@ class Rows:
         return int(self.read(numbers).corruptible.sum())
 
 
-# A filler writes one row, and returns the span of the positions that hold data to predict.
-_Filler = Callable[[Ints, Split, int, TokenizerInfo], tuple[int, int]]
+# A filler writes one row, and returns the positions that hold data to predict.
+_Filler = Callable[[Ints, Split, int, TokenizerInfo], slice | Bools]
 
 
-def _packed(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> tuple[int, int]:
+def _packed(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> slice:
     row[0], row[-1] = opening_id(tokenizer), tokenizer.eos_id or 0
     split.read_into(row[1:-1], index * (len(row) - 2))
-    return 1, len(row) - 1
+    return slice(1, -1)
 
 
-def _padded(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> tuple[int, int]:
+def _padded(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> slice:
     ids = split.document(index)[0][: len(row) - 1]
     row[0], row[1 : 1 + len(ids)] = opening_id(tokenizer), ids
     row[1 + len(ids) :] = (tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id) or 0
-    return 1, 1 + len(ids)
+    return slice(1, 1 + len(ids))
 
 
-def _prompted(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> tuple[int, int]:
+def _prompted(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> slice:
     ids, prompt_length = split.document(index)
     ids = ids[: len(row)]
     row[: len(ids)], row[len(ids) :] = ids, tokenizer.eos_id or 0
-    return max(prompt_length, 1), len(row)
+    return slice(max(prompt_length, 1), None)
 
 
-_FILLERS: dict[Layout, _Filler] = {"packed": _packed, "padded": _padded, "prompted": _prompted}
+def _fixed(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> slice | Bools:
+    """The prompt, if there is one, is the same grid with its blanks. The others are clues."""
+    ids, prompt_length = split.document(index)
+    row[:] = ids[prompt_length:]
+    return ids[:prompt_length] != row if prompt_length else slice(None)
+
+
+_FILLERS: dict[Layout, _Filler] = {
+    "packed": _packed,
+    "padded": _padded,
+    "prompted": _prompted,
+    "fixed": _fixed,
+}

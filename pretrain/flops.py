@@ -21,17 +21,16 @@ class Passes(NamedTuple):
 
 @dataclass(frozen=True)
 class Accountant:
-    """Prices passes over rows of `length` tokens. Lookups, norms and conditioning are free."""
+    """Prices passes over whole rows. Lookups, norms and conditioning are free."""
 
     network: NetworkConfig
-    length: int
     convention: Convention = "dense"
 
     @property
     def layer(self) -> int:
         """One layer's forward pass for one token: 24 d^2 + 4 L d with the usual MLP."""
         d, matrices = self.network.width, 3 if self.network.block == "swiglu" else 2
-        return 8 * d * d + 2 * matrices * d * self.network.mlp_width + 4 * self.length * d
+        return 8 * d * d + 2 * matrices * d * self.network.mlp_width + 4 * self.network.length * d
 
     @property
     def projection(self) -> int:
@@ -47,8 +46,10 @@ class Accountant:
     def charged(self, rows: Passes, loops: int) -> int:
         """What the budget pays. It does not depend on how the code is optimised."""
         per_token = self.forward(loops) if self.convention == "dense" else self.blocks(loops)
-        return rows.forwards * self.length * per_token
+        return rows.forwards * self.network.length * per_token
 
     def executed(self, rows: Passes, loops: int, projections: int) -> int:
         """What the device does, given the forward-pass count of the projected positions."""
-        return rows.forwards * self.length * self.blocks(loops) + projections * self.projection
+        return (
+            rows.forwards * self.network.length * self.blocks(loops) + projections * self.projection
+        )

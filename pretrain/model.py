@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,43 +10,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import Layout, TokenizerInfo
-from data_pipeline.stored import flush_to_disk, read_versioned, write_json
+from data_pipeline.shards import checksum
+from data_pipeline.stored import flush_to_disk, write_json
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary, load_vocabulary
-from pretrain.batches import opening_id
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
-from pretrain.network.config import NetworkConfig
+from pretrain.model_config import MODEL_CONFIG, WEIGHTS, ModelConfig, find_model
 from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.objectives import objective_class
-from pretrain.objectives.interface import Noise, Objective
-from pretrain.run_folder import RunFolder
-from pretrain.sampling.ancestral import sample_ancestral
-from pretrain.sampling.canvas import Canvas, Filled
-from pretrain.sampling.left_to_right import sample_left_to_right
+from pretrain.objectives.interface import Objective
+from pretrain.sampling.choice import fill, settings_for
+from pretrain.sampling.process import Canvas, Process, Sampling
+from pretrain.sampling.prompts import FREE, row_for, text_of, token_entropy
 
-FORMAT_VERSION = 1
-WEIGHTS = "model.safetensors"
-MODEL_CONFIG = "config.json"
 SAMPLED_TOKENS_AT_ONCE = 2**14
-
-
-class ModelConfig(BaseModel):
-    format_version: int = FORMAT_VERSION
-    network: NetworkConfig
-    objective: dict[str, Any]
-    noise: Noise
-    score_frame: bool
-    length: int
-    loops: int
-    layout: Layout
-    tokenizer: TokenizerInfo
 
 
 @dataclass(frozen=True)
@@ -59,7 +41,9 @@ class Sample:
     text: str
     ids: list[int]
     entropy: float
+    precision: str
     network_calls: int
+    mean_loops: float
     layer_executions: int
     flops: int
     seconds: float
@@ -87,111 +71,71 @@ class Model:
     def device(self) -> torch.device:
         return self.network.embedding.weight.device
 
+    def sampling(self, **given: Any) -> Sampling:
+        return settings_for(self.config.noise, self.config.length, self.config.loops, **given)
+
     def generate(
         self,
         count: int = 1,
         *,
         prompt: str = "",
-        steps: int | None = None,
-        loops: int | None = None,
-        temperature: float = 1.0,
+        infill: str = "",
         seed: int = 0,
+        watch: Callable[[str], None] | None = None,
+        **settings: Any,
     ) -> list[Sample]:
-        """Samples that start with `prompt`.
+        """Samples that start with `prompt`, followed by `infill` with its <gap:N> marks filled.
 
-        A diffusion model takes `steps` steps (default: its length). `loops` defaults to the most
-        that the model was trained with.
+        The settings are the flags of `pretrain sample`: sampler, steps, loops, adaptive,
+        temperature, top_p, top_k and precision. `watch` is shown a text as it takes shape.
         """
-        loops = self.config.loops if loops is None else loops
-        self._check(count, steps, loops, temperature, seed)
-        row, at_once = self._canvas(prompt), max(1, SAMPLED_TOKENS_AT_ONCE // self.config.length)
-        samples = []
+        config, sampling = self.config, self.sampling(**settings)
+        if not (count >= 1 and 0 <= seed < 2**63):
+            raise UserError(f"count must be at least 1 and seed at least 0, not {count} and {seed}")
+        if infill and config.noise == "none":
+            raise UserError("an autoregressive model cannot see the text after a gap; use --prompt")
+        row = row_for(self.vocabulary, config.layout, config.length, prompt, infill)
+        at_once, samples = max(1, SAMPLED_TOKENS_AT_ONCE // config.length), []
+        show = None if watch is None else lambda x: watch(self._text(x[0]))
         for first in range(0, count, at_once):
-            indices = np.arange(first, min(first + at_once, count))
-            canvas = Canvas(
-                np.tile(row.ids, (len(indices), 1)), np.tile(row.free, (len(indices), 1))
-            )
-            draws, start = Draws(seed, 0, indices, count), time.perf_counter()
-            if self.config.noise == "none":
-                filled = sample_left_to_right(
-                    self.network, canvas, draws, loops=loops, temperature=temperature
-                )
-            else:
-                filled = sample_ancestral(
-                    self.network,
-                    canvas,
-                    draws,
-                    steps=steps or self.config.length,
-                    loops=loops,
-                    temperature=temperature,
-                )
-            samples += self._samples(filled, loops, time.perf_counter() - start)
+            indices = range(first, min(first + at_once, count))
+            samples += self.complete(np.tile(row, (len(indices), 1)), indices, sampling, seed, show)
         return samples
 
-    def _check(
-        self, count: int, steps: int | None, loops: int, temperature: float, seed: int
-    ) -> None:
-        for name, value, most in (
-            ("count", count, 2**24),
-            ("steps", steps, 2**20),
-            ("loops", loops, 1024),
-        ):
-            if value is not None and not 1 <= value <= most:
-                raise UserError(f"{name} must lie between 1 and {most:,}, not {value}")
-        if not 0 <= temperature < float("inf"):
-            raise UserError(f"the temperature must be 0 or more, not {temperature}")
-        if not 0 <= seed < 2**63:
-            raise UserError(f"the seed must lie between 0 and 2**63 - 1, not {seed}")
-        if loops > 1 and self.config.loops == 1:
-            raise UserError("this model was trained without loops; leave --loops out")
-
-    def _canvas(self, prompt: str) -> Canvas:
-        """A row as training laid it out, with the prompt in place."""
-        config = self.config
-        if config.layout == "prompted":
-            if not prompt:
-                raise UserError("this model was trained on prompts; give one with --prompt")
-            before = self.vocabulary.encode(prompt + "\n").tolist()
-        else:
-            before = [opening_id(config.tokenizer), *self.vocabulary.encode(prompt).tolist()]
-        after = [config.tokenizer.eos_id] if config.layout == "packed" else []
-        room = config.length - len(before) - len(after)
-        if room < 1:
-            raise UserError(
-                f"the prompt leaves no room in the model's {config.length} tokens; "
-                f"shorten it by at least {1 - room}"
-            )
-        free = [False] * len(before) + [True] * room + [False] * len(after)
-        return Canvas(np.array([*before, *[0] * room, *after]), np.array(free))
-
-    def _samples(self, filled: Filled, loops: int, seconds: float) -> list[Sample]:
-        network = self.config.network
-        per_position = Accountant(network, self.config.length).forward(loops)
+    def complete(
+        self,
+        rows: Ints,
+        indices: Sequence[int],
+        sampling: Sampling,
+        seed: int,
+        watch: Callable[[Ints], None] | None = None,
+    ) -> list[Sample]:
+        """Fill the FREE positions of rows [B, L]. Row i is sample number `indices[i]`."""
+        draws, start = Draws(seed, 0, np.array(indices), len(rows)), time.perf_counter()
+        done = Process(self.network, Canvas(rows, rows == FREE), draws, sampling, watch)
+        fill(done, self.config.noise, predicts_posterior=self.objective.predicts_posterior)
+        seconds, network = time.perf_counter() - start, self.config.network
+        accountant = Accountant(network)
         return [
             Sample(
-                text=self._text(ids.tolist()),
+                text=self._text(ids),
                 ids=ids.tolist(),
                 entropy=token_entropy(ids),
-                network_calls=int(calls),
-                layer_executions=int(calls) * network.executions(loops),
-                flops=int(positions) * per_position,
-                seconds=seconds / len(filled.ids),
+                precision=sampling.precision,
+                network_calls=int(done.calls[row]),
+                mean_loops=float(done.loops[row] / max(done.calls[row], 1)),
+                layer_executions=int(
+                    done.calls[row] * network.executions(0) + done.loops[row] * network.loop_layers
+                ),
+                flops=int(done.position_layers[row]) * accountant.layer
+                + int(done.positions[row]) * accountant.projection,
+                seconds=seconds / len(rows),
             )
-            for ids, calls, positions in zip(
-                filled.ids, filled.calls, filled.positions, strict=True
-            )
+            for row, ids in enumerate(done.x)
         ]
 
-    def _text(self, ids: list[int]) -> str:
-        if self.config.layout == "packed":
-            return self.vocabulary.decode(ids[1:-1])
-        ids, eos = ids[self.config.layout == "padded" :], self.config.tokenizer.eos_id
-        return self.vocabulary.decode(ids[: ids.index(eos)] if eos in ids else ids)
-
-
-def token_entropy(ids: Ints) -> float:
-    frequencies = np.unique(ids, return_counts=True)[1] / len(ids)
-    return float(frequencies @ np.log(1 / frequencies))
+    def _text(self, ids: Ints) -> str:
+        return text_of(self.vocabulary, self.config.layout, ids.tolist())
 
 
 def save_model(
@@ -204,7 +148,10 @@ def save_model(
         shutil.copyfile(tokenizer_folder / name, partial / name)
         flush_to_disk(partial / name)
     save_tensors(partial / WEIGHTS, weights)
-    write_json(partial / MODEL_CONFIG, config.model_dump())
+    write_json(
+        partial / MODEL_CONFIG,
+        config.model_dump() | {"weights_sha256": checksum(partial / WEIGHTS)},
+    )
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)
     flush_to_disk(folder.parent)
@@ -220,23 +167,26 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     flush_to_disk(path)
 
 
-def load(run: str | Path, device: str | torch.device | None = None) -> Model:
-    """The model of a finished run, from the run's folder or its `model/`, in float32."""
-    folder = Path(run)
-    if not (folder / MODEL_CONFIG).is_file():
-        folder = RunFolder(folder).finished_model()
-    path = folder / MODEL_CONFIG
-    try:
-        config = ModelConfig.model_validate(read_versioned(path, "model", FORMAT_VERSION))
-    except ValidationError as error:
-        raise UserError(f"{path} is damaged ({error.errors()[0]['loc']}); restore it") from None
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    network = frozen_network(config.network, device, torch.float32)
+def load_weights(folder: Path, network: LoopedTransformer) -> None:
     try:
         network.load_weights(load_file(folder / WEIGHTS))
     except (OSError, SafetensorError, ValueError) as error:
-        raise UserError(
-            f"cannot load {folder / WEIGHTS} ({error}); delete {folder} and repeat the training "
-            "command, which writes it again from the last checkpoint"
-        ) from None
+        raise UserError(f"cannot load {folder / WEIGHTS} ({error}); {_remedy(folder)}") from None
+
+
+def _remedy(folder: Path) -> str:
+    return (
+        f"delete {folder} and repeat the training command, which writes it again from the last "
+        "checkpoint"
+    )
+
+
+def load(run: str | Path, device: str | torch.device | None = None) -> Model:
+    """The model of a finished run, from the run's folder or its `model/`, in float32."""
+    folder, config = find_model(run)
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    network = frozen_network(config.network, device, torch.float32)
+    load_weights(folder, network)
+    if checksum(folder / WEIGHTS) != config.weights_sha256:
+        raise UserError(f"{folder / WEIGHTS} does not match its checksum; {_remedy(folder)}")
     return Model(config, network, folder)

@@ -49,6 +49,15 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def teacher(self) -> "RunFolder":
+        return RunFolder(self.path / "teacher")
+
+    def latest_summary(self) -> dict[str, Any]:
+        """The run's summary, or its teacher's until the run itself starts, or nothing."""
+        started = [folder for folder in (self, self.teacher) if folder.summary_file.exists()]
+        return started[0].summary() if started else {}
+
+    @property
     def finished(self) -> bool:
         started = self.summary_file.is_file()
         return started and self.summary()["status"] == "finished" and self.model.is_dir()

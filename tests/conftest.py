@@ -7,6 +7,8 @@ from hypothesis import settings
 
 import data_pipeline
 from data_pipeline import ReadOptions
+from data_pipeline.toys.moons import prepare_moons
+from data_pipeline.toys.sudoku import prepare_sudoku
 from tests.support import write_jsonl
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -77,3 +79,24 @@ def prompted(tmp_path_factory, tokenizer):
     source, reading = write_jsonl(folder / "in.jsonl", sums), ReadOptions(prompt_field="q")
     data_pipeline.prepare([source], folder / "data", tokenizer, reading=reading)
     return folder / "data"
+
+
+@pytest.fixture(scope="session")
+def sudoku(tmp_path_factory):
+    out = tmp_path_factory.mktemp("sudoku")
+    prepare_sudoku(out, count=120, clues=60, val_last=20)
+    return out
+
+
+@pytest.fixture(scope="session")
+def moons(tmp_path_factory):
+    out = tmp_path_factory.mktemp("moons")
+    prepare_moons(out, count=3000, val_last=500)
+    return out
+
+
+@pytest.fixture(scope="session")
+def data_for(sudoku, moons, prompted):
+    """A task recipe's own data, and `otherwise` for the rest."""
+    tasks = {"sudoku": sudoku, "moons": moons, "tinygsm": prompted}
+    return lambda recipe, otherwise: tasks.get(recipe.partition("-")[0], otherwise)

@@ -29,7 +29,7 @@ def read_delimited(
     piece: Piece, options: ReadOptions, tally: Tally
 ) -> Iterator[Record | Malformed]:
     stream = TextStream(piece, options)
-    rows = _rows(stream, piece.source.format, tally)
+    rows = rows_of(stream, piece.source.format, tally)
     line, header = next(rows, (0, []))
     if isinstance(header, csv.Error):
         raise UserError(f"{stream.place(line)}: cannot read the header ({header}); mend the file")
@@ -60,7 +60,7 @@ def read_delimited(
             yield to_record([row[column] for column in columns])
 
 
-def _rows(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
+def rows_of(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
     """Each row that is not blank, with the line on which it starts."""
     lines = (line.decode() + "\n" for line in stream.split())
     start = list(islice(lines, SAMPLED_ROWS))

@@ -146,6 +146,7 @@ class TextStream:
                 file.seek(start)
             while True:
                 raw = file.read(BLOCK_BYTES if end is None else min(BLOCK_BYTES, end - position))
+                between_characters = decoder.getstate() == (b"", 0)
                 try:
                     text = decoder.decode(raw, final=not raw)
                 except UnicodeError as error:
@@ -159,7 +160,9 @@ class TextStream:
                         f"{self.name} holds NUL bytes, so it is binary or in another encoding; "
                         "check --format, or pass for example --encoding utf-16-le"
                     )
-                yield text.encode()
+                # A block of whole UTF-8 characters without CR needs no encoding again.
+                whole = between_characters and decoder.getstate() == (b"", 0)
+                yield raw if encoding == "utf-8" and whole and b"\r" not in raw else text.encode()
                 if not raw:
                     return
                 position += len(raw)

@@ -21,9 +21,16 @@ class Encoded(NamedTuple):
 class Backend(Protocol):
     file: str
     content: bytes
-    pieces: dict[str, int]
-    special: dict[str, int]
-    declared: dict[str, int]
+
+    @property
+    def pieces(self) -> dict[str, int]: ...
+
+    @property
+    def special(self) -> dict[str, int]: ...
+
+    @property
+    def declared(self) -> dict[str, int]:
+        """The roles, such as "unk", that the tokenizer's own file assigns."""
 
     def encode(self, texts: Sequence[bytes]) -> Encoded: ...
 
@@ -36,27 +43,44 @@ class TokenizersBackend:
     file = "tokenizer.json"
 
     def __init__(self, content: bytes, *, parse_special: bool = False) -> None:
-        from tokenizers import Tokenizer
-
         self.content = content
         self._parse_special = parse_special
-        self._tokenizer = Tokenizer.from_buffer(content)
-        self.pieces: dict[str, int] = self._tokenizer.get_vocab()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker rebuilds only the parts that it uses."""
+        return {"content": self.content, "_parse_special": self._parse_special}
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_buffer(self.content)
+
+    @cached_property
+    def pieces(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
+    @cached_property
+    def special(self) -> dict[str, int]:
         added = self._tokenizer.get_added_tokens_decoder()
-        self.special = {token.content: index for index, token in added.items() if token.special}
-        model = json.loads(content)["model"]
-        unknown = model.get("unk_id", self.pieces.get(model.get("unk_token") or ""))
-        self.declared = {} if unknown is None else {"unk": unknown}
+        return {token.content: index for index, token in added.items() if token.special}
+
+    @cached_property
+    def declared(self) -> dict[str, int]:
+        unknown = self.pieces.get(getattr(self._tokenizer.model, "unk_token", None) or "")
+        if type(self._tokenizer.model).__name__ == "Unigram":
+            unknown = json.loads(self.content)["model"]["unk_id"]
+        return {} if unknown is None else {"unk": unknown}
 
     @cached_property
     def encoding_json(self) -> str:
         """The tokenizer as it encodes a corpus: whole, deterministic, and adding nothing."""
-        spec = json.loads(self._tokenizer.to_str())
+        spec = json.loads(self.content)
         spec.update(truncation=None, padding=None, post_processor=None)
         if "dropout" in spec["model"]:
             spec["model"]["dropout"] = None
         if not self._parse_special:
-            _hide_special_tokens(spec, self.declared.get("unk"))
+            _hide_special_tokens(spec)
         return json.dumps(spec)
 
     @cached_property
@@ -77,29 +101,31 @@ class TokenizersBackend:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
 
-def _hide_special_tokens(spec: dict[str, Any], unknown_id: int | None) -> None:
+def _hide_special_tokens(spec: dict[str, Any]) -> None:
     """Respell each special token so that no text produces it, keeping every id.
 
     The library's own switch is not enough: it stops the search for added tokens, but a Unigram
     model has "</s>" and "<mask>" among its pieces and still matches them.
     """
     hidden = {}
-    for token in spec["added_tokens"]:
+    for token in spec.get("added_tokens", []):
         if token["special"]:
             # Unicode noncharacters around a number that no corpus has reason to hold.
             spelling = f"\ufdd0{token['id']}:6f1c9d2b\ufdd1"
             hidden[token["content"]] = spelling
             token.update(content=spelling, normalized=False)
     model = spec["model"]
-    if model["type"] == "Unigram":
+    if isinstance(model["vocab"], list):
         model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
         return
-    model["vocab"] = {hidden.get(piece, piece): index for piece, index in model["vocab"].items()}
-    if unknown_id is not None:
-        model["unk_token"] = hidden.get(model["unk_token"], model["unk_token"])
+    for piece in hidden.keys() & model["vocab"].keys():
+        model["vocab"][hidden[piece]] = model["vocab"].pop(piece)
+    if model.get("unk_token") in hidden:
+        model["unk_token"] = hidden[model["unk_token"]]
     if "merges" in model:
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
         model["merges"] = [
-            pair for pair in model["merges"] if hidden.keys().isdisjoint([*pair, "".join(pair)])
+            [a, b] for a, b in pairs if not (a in hidden or b in hidden or a + b in hidden)
         ]
 
 

@@ -1,5 +1,6 @@
 """gigatoken as a faster way to the reference tokenizer's ids, checked against it as it runs."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,7 +8,9 @@ import numpy as np
 from data_pipeline.shards import offsets_of
 from data_pipeline.vocabulary.backends import Backend, Encoded, TokenizersBackend
 
-CHECKED_BYTES = 4096
+CHECKED_BYTES = 2048
+WORN_BYTES = 2**28
+_MISMATCH = "gigatoken's ids differ from the reference tokenizer's"
 _PROBES = [
     text.encode()
     for text in (
@@ -23,9 +26,20 @@ class NotFastError(Exception):
     """The fast encoder cannot be used, or gave other ids than the reference."""
 
 
+_current: "FastEncoder | None" = None
+
+
+def fast_encoder(reference: Backend) -> "FastEncoder":
+    """This process's encoder. It is replaced now and then, since its cache of words only grows."""
+    global _current
+    if _current is None or _current.reference is not reference or _current.bytes_seen > WORN_BYTES:
+        _current = FastEncoder(reference)
+    return _current
+
+
 class FastEncoder:
     def __init__(self, reference: Backend) -> None:
-        self._reference = reference
+        self.reference, self.bytes_seen = reference, 0
         try:
             import gigatoken
         except ImportError:
@@ -37,22 +51,55 @@ class FastEncoder:
                 self._fast = gigatoken.Tokenizer.from_sentencepiece(reference.content)
         except (ValueError, RuntimeError, NotImplementedError):
             raise NotFastError("gigatoken does not support this tokenizer") from None
-        for probe in _PROBES:
-            self.encode([probe])
+        self._met: set[str] = set()
+        self._disputed: set[str] = set()
+        if not all(self._agreement(_PROBES)):
+            raise NotFastError(_MISMATCH)
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
-        """Encode, and compare a sample with the reference: the middle text and a non-ASCII one."""
+        """Encode, and compare one text of the batch with the reference."""
+        self.bytes_seen += sum(map(len, texts))
+        disputed = self._disputed_characters(texts)
+        if disputed is not None:
+            encoders = (
+                self.reference.encode if disputed.search(t) else self._unchecked for t in texts
+            )
+            parts = [encode([text]) for encode, text in zip(encoders, texts, strict=True)]
+            return Encoded(*map(np.concatenate, zip(*parts, strict=True)))
+        ids, lengths = self._unchecked(texts)
+        middle, offsets = len(texts) // 2, offsets_of(lengths)
+        text, got = texts[middle], ids[offsets[middle] : offsets[middle + 1]]
+        if len(text) > CHECKED_BYTES:
+            text = text[:CHECKED_BYTES].decode(errors="ignore").encode()
+            got = self._unchecked([text]).ids
+        if not np.array_equal(got, self.reference.encode([text]).ids):
+            raise NotFastError(_MISMATCH)
+        return Encoded(ids, lengths)
+
+    def _unchecked(self, texts: Sequence[bytes]) -> Encoded:
         layout = self._fast.encode_batch(list(texts), parallel=False).layout
         offsets = np.asarray(layout.offsets)
-        ids = np.asarray(layout.content.data)[offsets[0] : offsets[-1]]
-        lengths = np.diff(offsets)
-        offsets = offsets_of(lengths)
-        unusual = next((index for index, text in enumerate(texts) if not text.isascii()), 0)
-        for index in {len(texts) // 2, unusual}:
-            text, got = texts[index], ids[offsets[index] : offsets[index + 1]]
-            if len(text) > CHECKED_BYTES:
-                text = text[:CHECKED_BYTES].decode(errors="ignore").encode()
-                got = self._fast.encode(text)
-            if not np.array_equal(got, self._reference.encode([text]).ids):
-                raise NotFastError("gigatoken's ids differ from the reference tokenizer's")
-        return Encoded(ids, lengths)
+        return Encoded(np.asarray(layout.content.data)[offsets[0] : offsets[-1]], np.diff(offsets))
+
+    def _agreement(self, texts: Sequence[bytes]) -> list[bool]:
+        both = (encode(texts) for encode in (self._unchecked, self.reference.encode))
+        rows = (np.split(ids, np.cumsum(lengths)[:-1]) for ids, lengths in both)
+        return list(map(np.array_equal, *rows))
+
+    def _disputed_characters(self, texts: Sequence[bytes]) -> re.Pattern[bytes] | None:
+        """Finds the batch's characters on which the two disagree. Each is tried when first met.
+
+        The libraries follow different versions of Unicode, so a new letter is a letter to only
+        one of them. Such text is too rare for a sample to find.
+        """
+        joined = b"".join([*texts, bytes(7)])
+        # Eight bytes at a time, to pass over ASCII quickly.
+        words = np.frombuffer(joined, np.uint64, len(joined) // 8)
+        raw = words[words & np.uint64(0x8080808080808080) != 0].view(np.uint8)
+        characters = set(raw[raw >= 0x80].tobytes().decode())
+        if new := list(characters - self._met):
+            agreed = self._agreement([f"a{c}'s 1{c}1 {c} \n{c}.".encode() for c in new])
+            self._disputed.update(c for c, same in zip(new, agreed, strict=True) if not same)
+            self._met.update(new)
+        found = characters & self._disputed
+        return re.compile("|".join(found).encode()) if found else None

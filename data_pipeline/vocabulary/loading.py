@@ -73,12 +73,12 @@ def load_vocabulary(
             backend = TokenizersBackend(content, parse_special=parse_special)
         else:
             backend = SentencePieceBackend(content)
+        if not backend.pieces:
+            raise ValueError("it has no tokens")
     except (ValueError, RuntimeError) as error:
         raise UserError(
             f"{file} is neither a tokenizer.json nor a SentencePiece model: {error}"
         ) from None
-    if not backend.pieces:
-        raise UserError(f"the tokenizer {file} has no tokens")
     chosen = {key: name for key, name in (("eos_token", eos), ("mask_token", mask)) if name}
     for spelling in chosen.values():
         if spelling not in backend.special:

@@ -61,10 +61,11 @@ def run(options: argparse.Namespace) -> None:
         "tokens": plan.tokens(last.number),
         "epochs": max(plan.epochs, default=None),
         "flops": last.flops,
+        "inherited_flops": plan.inherited_flops,
         "budget_flops": plan.budget_flops,
         "convention": recipe.budget.convention,
-        "flops_per_token": last.flops // plan.tokens(last.number),
-        "gpu_hours": last.flops / flops_per_gpu_hour(options),
+        "flops_per_token": (last.flops - plan.inherited_flops) // plan.tokens(last.number),
+        "gpu_hours": plan.flops_to_run / flops_per_gpu_hour(options),
         "utilisation": options.utilisation,
         "peak_flops": options.peak_flops,
         "gpus": split.ranks,
@@ -79,6 +80,9 @@ def run(options: argparse.Namespace) -> None:
 
 def _describe(facts: dict[str, Any]) -> str:
     epochs = "unknown without --data" if facts["epochs"] is None else f"{facts['epochs']:,.2f}"
+    inherited = f", {facts['inherited_flops']:.6g} of them the initial model's" * bool(
+        facts["inherited_flops"]
+    )
     parts = ", ".join(f"{k} {v / 1e9:.1f}" for k, v in facts["memory_bytes_by_purpose"].items())
     return """\
 {recipe} at {size}
@@ -86,9 +90,15 @@ def _describe(facts: dict[str, Any]) -> str:
   steps       {steps:,}
   tokens      {tokens:,}
   epochs      {epochs_text}
-  FLOPs       {flops:.6g} of a budget of {budget_flops:.6g} ({convention})
+  FLOPs       {flops:.6g} of a budget of {budget_flops:.6g} ({convention}){inherited}
   a token     {flops_per_token:,} FLOPs
   GPU-hours   {gpu_hours:,.4g} at an assumed {utilisation:.0%} of {peak_flops:.3g} FLOP/s
   layout      {gpus} GPUs x {accumulation} micro-batches x {micro_batch} rows, ZeRO-{zero_stage}
   memory      about {gigabytes:.1f} GB a GPU: {parts}\
-""".format(epochs_text=epochs, gigabytes=facts["memory_bytes"] / 1e9, parts=parts, **facts)
+""".format(
+        epochs_text=epochs,
+        inherited=inherited,
+        gigabytes=facts["memory_bytes"] / 1e9,
+        parts=parts,
+        **facts,
+    )

@@ -62,9 +62,9 @@ def _plan(options: argparse.Namespace) -> tuple[Any, str]:
                 "parameters": plan.parameters,
                 "steps": plan.last.number,
                 "tokens": plan.tokens(plan.last.number),
-                "flops": plan.last.flops,
+                "flops": plan.flops_to_run,
                 "gpus": plan.recipe.engine.gpus,
-                "gpu_hours": plan.last.flops / rate,
+                "gpu_hours": plan.flops_to_run / rate,
             }
         )
     if plan.corpus is None:
@@ -86,7 +86,7 @@ def _status(options: argparse.Namespace) -> tuple[Any, str]:
     sweep = _read(options)
     status, points, rows = statuses(sweep), [], []
     for point in sweep.points:
-        summary = point.folder.summary() if point.folder.summary_file.exists() else {}
+        summary = point.folder.latest_summary()
         facts = {key: summary.get(key) for key in ("steps", "planned_steps", "val_nll", "error")}
         points.append({"name": point.name, "status": status[point.name], **facts})
         saved = "{steps:,}/{planned_steps:,}".format(**facts) if summary else ""

@@ -11,7 +11,7 @@ from pretrain.recipe.identity import check_folder
 from pretrain.recipe.layers import assignment_layer
 from pretrain.recipe.plan import Plan, make_plan
 from pretrain.recipe.resolve import RunFlags, known_keys, resolve
-from pretrain.recipe.schema import BudgetSettings, Recipe
+from pretrain.recipe.schema import Recipe
 from pretrain.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -27,13 +27,9 @@ class Entry:
 def plan_comparison(runs: Sequence[RunFlags], out: Path, ranks: int) -> list[Entry]:
     entries: list[Entry] = []
     for flags in _narrowed(runs):
-        recipe, deepspeed = resolve(flags, ranks)
-        if entries and entries[0].plan.recipe.budget.steps:
-            # A number of steps is the first recipe's, and the others get its FLOPs.
-            budget = BudgetSettings(
-                flops=entries[0].plan.last.flops, convention=recipe.budget.convention
-            )
-            recipe = recipe.model_copy(update={"budget": budget})
+        # A number of steps is the first recipe's, and the others get its FLOPs.
+        by_steps = entries and entries[0].plan.recipe.budget.steps
+        recipe, deepspeed = resolve(flags, ranks, entries[0].plan.last.flops if by_steps else None)
         split_batch(recipe, ranks)
         entries.append(Entry(make_plan(recipe), deepspeed, RunFolder(out / recipe.name)))
     _require_equal_terms([entry.plan for entry in entries])
@@ -76,6 +72,8 @@ def applicable_keys(runs: Sequence[RunFlags], keys: Sequence[Iterable[str]]) -> 
 def _takes(recipe: Recipe, key: str) -> bool:
     if key.startswith("loop."):
         return recipe.loop.max > 1
+    if key.startswith("teacher.") or key == "init_from":
+        return recipe.teacher is not None
     return key in known_keys(type(recipe.objective))
 
 

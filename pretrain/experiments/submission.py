@@ -47,8 +47,8 @@ def statuses(sweep: Sweep) -> dict[str, str]:
             status = "running"
         elif in_queue:
             status = "queued"
-        elif folder.summary_file.exists():
-            status = "stopped" if folder.summary()["status"] == "stopped" else "failed"
+        elif summary := folder.latest_summary():
+            status = "stopped" if summary["status"] == "stopped" else "failed"
         else:
             status = "failed" if point.name in jobs else "missing"
         found[point.name] = status

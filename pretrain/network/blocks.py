@@ -13,6 +13,18 @@ from .layers import Attention, Linear, Norm, Rotation, widen, zeroed
 LoopObserver = Callable[[int, Tensor], None]
 
 
+class AdaptiveStop:
+    """Ends a sequence's looping once |Hk - Hk-1| / |Hk| < tolerance, over all its positions.
+
+    After a forward pass, `loops` [B] holds the number that each sequence took.
+    """
+
+    loops: Tensor
+
+    def __init__(self, tolerance: float) -> None:
+        self.tolerance = tolerance
+
+
 class FeedForward(nn.Module):
     """tanh-GELU with biases in the DiT block, SwiGLU without them in the other."""
 
@@ -85,8 +97,11 @@ class Stack(nn.ModuleDict):
         cache: KeyValueCache | None,
         repeats: int = 1,
         observer: LoopObserver | None = None,
+        disturb: Callable[[int, Tensor], Tensor] | None = None,
     ) -> Tensor:
         for repeat in range(1, repeats + 1):
+            if disturb is not None:
+                h = disturb(repeat, h)
             for block in self.values():
                 if self.recompute and h.requires_grad:
                     # The reentrant form reduces a shared block's gradient twice under ZeRO.

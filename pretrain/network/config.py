@@ -25,6 +25,9 @@ class NetworkConfig:
     attention_bias: bool = False
     local_init: bool = False
     mask_id: int | None = None
+    mask_noise: bool = False
+    length: int = 1024
+    positions: Literal["rotary", "learned", "sudoku"] = "rotary"
 
     @property
     def modulated(self) -> bool:

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from .blocks import LoopObserver, Stack
+from .blocks import AdaptiveStop, LoopObserver, Stack
 from .cache import KeyValueCache
 from .config import CONDITIONING_WIDTH, NetworkConfig
-from .layers import Linear, NoiseEmbedding, Norm, rotation, widen, zeroed
+from .layers import Linear, NoiseEmbedding, Norm, Rotation, rotation, widen, zeroed
+from .positions import AbsolutePositions
 from .vocabulary_head import VocabularyHead
 
 
@@ -25,6 +27,7 @@ class LoopedTransformer(nn.Module):
         width, loop_end = config.width, config.loop_start + config.loop_layers
         self.embedding = nn.Embedding(config.vocab, width)
         nn.init.uniform_(self.embedding.weight, -(width**-0.5), width**-0.5)
+        self.positions = None if config.positions == "rotary" else AbsolutePositions(config)
         conditioned = config.modulated or config.time_conditioning
         self.noise_embedding = NoiseEmbedding() if conditioned else None
         # Blocks without modulation learn the noise level from a shift of their input.
@@ -51,24 +54,75 @@ class LoopedTransformer(nn.Module):
         sigma: Tensor | None = None,
         observer: LoopObserver | None = None,
         cache: KeyValueCache | None = None,
+        stop: AdaptiveStop | None = None,
     ) -> Tensor:
         """Hidden states [B, L, d] of ids [B, L] or embeddings [B, L, d].
 
         `attended` [B, L] is false at padding. `sigma` [B] is the noise level, which counts only
-        with time conditioning on. `observer(k, Hk)` is called after each loop.
+        with time conditioning on. `observer(k, Hk)` is called after each loop. With `stop`,
+        `loops` is the most that a sequence may take.
         """
         h = widen(x if x.is_floating_point() else self.embedding(x))
+        spread = None
+        if self.config.mask_noise:
+            spread = (
+                x.eq(self.config.mask_id or 0)[..., None]
+                * h.detach().square().mean(-1, True).sqrt()
+            )
+        start = 0 if cache is None else cache.advance(h.shape[1])
+        if self.positions is not None:
+            h = self.positions(h, start)
         g = self._conditioning(h, sigma)
         if self.noise_shift is not None:
             h = h + self.noise_shift(g)
-        start = 0 if cache is None else cache.advance(h.shape[1])
-        context = (g, rotation(h, self.config.width // self.config.heads, start), attended, cache)
+        rotary = rotation(h, self.config.width // self.config.heads, start)
+        context = (g, rotary, attended, cache)
         h = self.head_blocks(h, *context)
-        h = self.mid_blocks(h, *context, loops, observer)
+        if stop is None:
+            disturb = None if spread is None else partial(self._disturb, spread)
+            h = self.mid_blocks(h, *context, loops, observer, disturb)
+        else:
+            h = self._loop_until_settled(h, g, rotary, attended, spread, loops, stop)
         h = self.final_norm(self.tail_blocks(h, *context))
         if self.final_modulation is not None:
             shift, scale = widen(self.final_modulation(g)).chunk(2, dim=-1)
             h = shift.addcmul(h, 1 + scale)
+        return h
+
+    def _disturb(self, spread: Tensor, loop: int, h: Tensor) -> Tensor:
+        """Noise at masked positions. In evaluation it depends on the loop and position alone."""
+        if self.training:
+            return h + spread * torch.randn_like(h)
+        noise = torch.randn(h.shape[1:], generator=torch.Generator().manual_seed(loop))
+        return h + spread * noise.to(h)
+
+    def _loop_until_settled(
+        self,
+        h: Tensor,
+        g: Tensor | None,
+        rotary: Rotation,
+        attended: Tensor | None,
+        spread: Tensor | None,
+        loops: int,
+        stop: AdaptiveStop,
+    ) -> Tensor:
+        """A sequence that has settled leaves the batch, and costs nothing more."""
+        h, active = h.clone(), torch.arange(len(h), device=h.device)
+        g = None if g is None else g.expand(len(h), -1, -1)
+        stop.loops = torch.zeros_like(active)
+        for loop in range(1, loops + 1):
+            own_g, seen, own_spread = (
+                None if x is None else x[active] for x in (g, attended, spread)
+            )
+            before = h[active]
+            start = before if own_spread is None else self._disturb(own_spread, loop, before)
+            h[active] = after = self.mid_blocks(start, own_g, rotary, seen, None)
+            stop.loops[active] = loop
+            counted = 1 if seen is None else seen[..., None]
+            change, size = ((x * counted).flatten(1).norm(dim=1) for x in (after - before, after))
+            active = active[change >= stop.tolerance * size]
+            if not len(active):
+                break
         return h
 
     def _conditioning(self, h: Tensor, sigma: Tensor | None) -> Tensor | None:

@@ -6,18 +6,7 @@ Times are [B]; positions and the uniform draws u are [B, L].
 import numpy as np
 
 from pretrain.draws import Bools, Floats, Ints
-
-EPSILON = 1e-3
-MIN_TRAINING_TIME = 1e-3
-
-
-def training_time(u: Floats) -> Floats:
-    return MIN_TRAINING_TIME + (1 - MIN_TRAINING_TIME) * u
-
-
-def sigma(t: Floats) -> Floats:
-    """The network's time input, -log alpha_t."""
-    return -np.log1p(-(1 - EPSILON) * t)
+from pretrain.noise.schedule import EPSILON
 
 
 def corrupt(corruptible: Bools, t: Floats, u: Floats) -> Bools:

@@ -1,8 +1,9 @@
 """What a method provides, and what it is given. It never sees ranks or the loop count."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,12 +12,13 @@ from torch import Tensor
 from pretrain.batches import Batch
 from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.flops import Passes
-from pretrain.network.losses import CrossEntropy
+from pretrain.model_config import Noise
+from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.layers import widen
+from pretrain.network.losses import CrossEntropy, PositionLoss
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import Loss, Term, VocabularyHead
 from pretrain.settings import Settings
-
-Noise = Literal["masked", "none"]
 
 
 class Moment(NamedTuple):
@@ -26,13 +28,22 @@ class Moment(NamedTuple):
     coin: float
 
 
+def stage(progress: float, stages: int) -> int:
+    """Which of some equal stages, from 0, a run is in. The slack absorbs rounding in `progress`."""
+    return min(int(progress * stages + 1e-12), stages - 1)
+
+
 @dataclass(frozen=True)
 class Inputs:
-    """What a network is shown: ids [B, L], the attended positions, and sigma [B]."""
+    """What a network is shown: ids [B, L], the attended positions, and sigma [B].
+
+    With a `mixture` [B, L, k], the ids are [B, L, k] too, and their embeddings are mixed.
+    """
 
     ids: Tensor
     attended: Tensor | None
     sigma: Tensor | None
+    mixture: Tensor | None = None
 
     @classmethod
     def of(cls, ids: Ints, attended: Bools | None, sigma: Floats | None = None) -> "Inputs":
@@ -64,6 +75,9 @@ class Scored:
     def __len__(self) -> int:
         return len(self.positions)
 
+    def term(self, loss: PositionLoss) -> Term:
+        return Term(self.positions, self.weights, loss)
+
 
 @dataclass(frozen=True)
 class Denoiser:
@@ -71,11 +85,24 @@ class Denoiser:
 
     network: LoopedTransformer
     loops: int
+    stop: AdaptiveStop | None = None
 
     def __call__(self, inputs: Inputs) -> Tensor:
+        x = inputs.ids
+        if inputs.mixture is not None:
+            x = (widen(self.network.embedding(x)) * inputs.mixture[..., None]).sum(2)
         return self.network(
-            inputs.ids, loops=self.loops, attended=inputs.attended, sigma=inputs.sigma
+            x, loops=self.loops, attended=inputs.attended, sigma=inputs.sigma, stop=self.stop
         )
+
+    @torch.no_grad()
+    def states(self, inputs: Inputs, positions: Tensor) -> Tensor:
+        """Hidden states [N, d] at positions of the flattened batch, without a gradient."""
+        return self(inputs).flatten(0, 1)[positions]
+
+    def log_probabilities(self, states: Tensor) -> Callable[[slice], Tensor]:
+        """As a loss's target: the states are projected a chunk at a time, when it asks."""
+        return lambda chunk: self.head.logits(states[chunk]).log_softmax(1)
 
     @property
     def head(self) -> VocabularyHead:
@@ -105,8 +132,9 @@ class TokenPrediction:
         return Passes(len(self.scored))
 
     def loss(self, online: Denoiser, target: Denoiser | None = None) -> Loss:
-        term = Term(self.scored.positions, self.scored.weights, CrossEntropy(self.scored.tokens))
-        return online.head(online(self.inputs), [term])
+        return online.head(
+            online(self.inputs), [self.scored.term(CrossEntropy(self.scored.tokens))]
+        )
 
 
 class Objective(Settings):
@@ -120,6 +148,19 @@ class Objective(Settings):
     def passes(self, rows: int, moment: Moment) -> Passes:
         """The rows of a global batch that go through a network. The budget is charged for them."""
         return Passes(rows)
+
+    @property
+    def predicts_posterior(self) -> bool:
+        """Whether f has already weighed a position's own noisy token, under uniform noise."""
+        return False
+
+    def denominator(self, tokens: int, whole: Callable[[], Batch], draws: Draws) -> int:
+        """What the summed loss is divided by: usually the global batch's corruptible `tokens`."""
+        return tokens
+
+    def target_decay(self, before: float, after: float, rate: float) -> float:
+        """The share of the target that a step from one progress to the next keeps: 0 is a copy."""
+        return rate
 
     @abstractmethod
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:

@@ -1,10 +1,13 @@
 """MDLM: loss = sum over masked i of -log f(x_t)_i[x0_i] / t."""
 
+from collections.abc import Callable
+from typing import Literal
+
 import numpy as np
 
 from pretrain.batches import Batch
 from pretrain.draws import Bools, Draws, Floats
-from pretrain.noise import masked
+from pretrain.noise import masked, schedule
 from pretrain.objectives.interface import (
     Example,
     Inputs,
@@ -17,31 +20,53 @@ from pretrain.objectives.interface import (
 
 def masked_inputs(batch: Batch, mask: Bools, t: Floats) -> Inputs:
     xt = np.where(mask, batch.tokenizer.mask_id or 0, batch.x0)
-    return Inputs.of(xt, batch.attended, masked.sigma(t))
+    return Inputs.of(xt, batch.attended, schedule.sigma(t))
+
+
+def masked_at_random_times(batch: Batch, draws: Draws) -> tuple[Bools, Floats]:
+    t = schedule.training_time(draws.stratified("time"))
+    return masked.corrupt(batch.corruptible, t, draws.per_position("noise", batch.length)), t
 
 
 def nelbo(batch: Batch, mask: Bools, t: Floats) -> TokenPrediction:
     return TokenPrediction(masked_inputs(batch, mask, t), Scored.of(mask, 1 / t, batch.x0))
 
 
-class MaskedDiffusion(Objective):
+def exact_count(batch: Batch, draws: Draws, row_weights: Floats) -> TokenPrediction:
+    """Mask exactly k ~ U{1..n} of a row's n tokens, and weigh the mean loss over those k."""
+    k = 1 + (draws.stratified("time") * batch.corruptible.sum(1)).astype(np.int64)
+    mask, t = masked.corrupt_exactly(
+        batch.corruptible, k, draws.per_position("noise", batch.length)
+    )
+    return TokenPrediction(
+        masked_inputs(batch, mask, t), Scored.of(mask, row_weights / k, batch.x0)
+    )
+
+
+class MaskedObjective(Objective):
+    """What all methods with masking noise share: their likelihood bound."""
+
     noise = "masked"
 
-    def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
-        t = masked.training_time(draws.stratified("time"))
-        mask = masked.corrupt(batch.corruptible, t, draws.per_position("noise", batch.length))
-        return nelbo(batch, mask, t)
-
     def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
-        """The same bound with less variance: mask exactly k ~ U{1..n} tokens, and weigh by n / k.
+        """Exact counts estimate the same bound as weights of 1 / t, with less variance.
 
-        With weights of 1 / t, most of the variance is in how many tokens a small t happens to mask.
+        With 1 / t, most of the variance is in how many tokens a small t happens to mask.
         """
-        n = batch.corruptible.sum(axis=1)
-        k = 1 + (draws.stratified("time") * n).astype(np.int64)
-        u = draws.per_position("noise", batch.length)
-        mask, t = masked.corrupt_exactly(batch.corruptible, k, u)
-        return TokenPrediction(masked_inputs(batch, mask, t), Scored.of(mask, n / k, batch.x0))
+        return exact_count(batch, draws, batch.corruptible.sum(1).astype(float))
+
+
+class MaskedDiffusion(MaskedObjective):
+    # "exact_count" is TinyGSM's loss, in which every row weighs the same whatever its length.
+    masking: Literal["independent", "exact_count"] = "independent"
+
+    def denominator(self, tokens: int, whole: Callable[[], Batch], draws: Draws) -> int:
+        return draws.batch_size if self.masking == "exact_count" else tokens
+
+    def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
+        if self.masking == "exact_count":
+            return exact_count(batch, draws, np.ones(len(batch.x0)))
+        return nelbo(batch, *masked_at_random_times(batch, draws))
 
 
 OBJECTIVE = MaskedDiffusion

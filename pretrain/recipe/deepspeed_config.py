@@ -74,6 +74,8 @@ class BatchSplit:
 
 
 def split_batch(recipe: Recipe, ranks: int) -> BatchSplit:
+    if recipe.teacher is not None:
+        split_batch(recipe.teacher, ranks)
     batch = recipe.batch
     given = {"batch.micro": batch.micro, "batch.accumulation": batch.accumulation}
     unit = ranks * (batch.micro or 1) * (batch.accumulation or 1)

@@ -85,6 +85,8 @@ def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -
     parent = values.pop("extends", None if shipped else "mdlm")
     if isinstance(folders := values.get("data.folders"), list):
         values["data.folders"] = [str(file.parent / Path(str(f)).expanduser()) for f in folders]
+    if isinstance(start := values.get("init_from"), str):
+        values["init_from"] = str(file.parent / Path(start).expanduser())
     origin = f"the recipe {name}" if shipped else str(file)
     layer = {key: Setting(value, origin, not shipped) for key, value in values.items()}
     if parent is None:

@@ -36,13 +36,17 @@ def estimate_memory(
     copies = recipe.objective.uses_target
 
     tokens, per_layer = split.micro * recipe.model.length, activation_bytes(plan, precision, device)
-    executions = network.executions(recipe.loop.max)
+    executions = network.executions(recipe.loop.deepest)
     if recipe.engine.activation_checkpointing:
         activations = tokens * (4 * network.width * executions + 2 * per_layer)
     else:
         activations = tokens * per_layer * (executions + 1)
     chunk = min(tokens, 512 if device == "cpu" else 4096)
-    loss = 4 * network.vocab * (chunk * (6 if copies else 3) + network.width)
+    loss = (
+        4
+        * network.vocab
+        * (chunk * (6 if copies or recipe.objective.noise == "uniform" else 3) + network.width)
+    )
 
     gathered = min(count, _ZERO3_LIVE_PARAMETERS) + share if stage == 3 else count
     # The step flattens its share of the gradients into a second tensor.

@@ -14,9 +14,12 @@ from data_pipeline.errors import UserError
 from pretrain.batches import Corpus
 from pretrain.draws import uniform
 from pretrain.flops import Accountant, Passes
+from pretrain.model_config import ModelConfig, find_model
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
 from pretrain.objectives.interface import Moment
+from pretrain.recipe.initial_model import check_initial_model
+from pretrain.recipe.loop_counts import loop_counts
 from pretrain.recipe.schema import Recipe
 
 ASSUMED_VOCAB = 50_258
@@ -25,13 +28,17 @@ _DRAWN_AT_ONCE = 4096
 
 
 class Step(NamedTuple):
-    """Step `number`, counted from 1. `flops` is the total that is spent once it is done."""
+    """Step `number`, counted from 1. `flops` is the total that is spent once it is done.
+
+    That total includes what the run's initial model cost. `progress` is the next step's.
+    """
 
     number: int
     loops: int
     moment: Moment
     passes: Passes
     flops: int
+    progress: float
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,19 @@ class Plan:
     recipe: Recipe
     network: NetworkConfig
     corpus: Corpus | None
+    teacher: "Plan | None" = None
+    initial: ModelConfig | None = None
+
+    @property
+    def inherited_flops(self) -> int:
+        """The cost of the teacher or of `init_from`, which counts against the budget."""
+        return (
+            self.teacher.last.flops if self.teacher else self.initial.flops if self.initial else 0
+        )
 
     @cached_property
     def accountant(self) -> Accountant:
-        return Accountant(self.network, self.recipe.model.length, self.recipe.budget.convention)
+        return Accountant(self.network, self.recipe.budget.convention)
 
     @cached_property
     def parameters(self) -> int:
@@ -50,23 +66,32 @@ class Plan:
 
     def steps(self) -> Iterator[Step]:
         """Every step that fits in the budget, up to the first that does not."""
-        recipe, spent, charged = self.recipe, 0, cache(self.accountant.charged)
+        recipe, inherited, charged = (
+            self.recipe,
+            self.inherited_flops,
+            cache(self.accountant.charged),
+        )
         most_flops, most_steps = recipe.budget.flops, recipe.budget.steps
-        for done, (loops, coin) in enumerate(islice(self._draws(), most_steps)):
-            progress = spent / most_flops if most_flops else done / (most_steps or 1)
+        spent, progress = inherited, 0.0
+        for number, (loops, coin) in enumerate(islice(self._draws(), most_steps), 1):
             moment = Moment(progress, coin)
             passes = recipe.objective.passes(recipe.batch.size, moment)
             spent += charged(passes, loops)
             if most_flops and spent > most_flops:
                 return
-            yield Step(done + 1, loops, moment, passes, spent)
+            progress = (
+                (spent - inherited) / (most_flops - inherited)
+                if most_flops
+                else number / (most_steps or 1)
+            )
+            yield Step(number, loops, moment, passes, spent, progress)
 
     def _draws(self) -> Iterator[tuple[int, float]]:
-        """Each step's S ~ U{1..S_max}, and the objective's coin."""
+        """Each step's loop count, and the objective's coin."""
         seed = self.recipe.seed
         for first in count(1, _DRAWN_AT_ONCE):
             numbers = np.arange(first, first + _DRAWN_AT_ONCE)
-            loops = 1 + (uniform(seed, "loops", numbers) * self.recipe.loop.max).astype(int)
+            loops = loop_counts(self.recipe.loop, seed, numbers)
             yield from zip(loops.tolist(), uniform(seed, "coin", numbers).tolist(), strict=True)
 
     @cached_property
@@ -74,7 +99,7 @@ class Plan:
         recipe, last = self.recipe, None
         passes = recipe.objective.passes(recipe.batch.size, Moment(0.0, 0.5))
         typical = sum(self.accountant.charged(passes, s) for s in (1, recipe.loop.max)) // 2
-        about = recipe.budget.steps or self.budget_flops // typical
+        about = recipe.budget.steps or (self.budget_flops - self.inherited_flops) // typical
         if about > MAX_STEPS:
             raise UserError(
                 f"the budget is about {about:,} steps, over the limit of {MAX_STEPS:,}; "
@@ -85,6 +110,12 @@ class Plan:
         if last is None:
             loops, coin = next(self._draws())
             passes = recipe.objective.passes(recipe.batch.size, Moment(0.0, coin))
+            if self.inherited_flops:
+                raise UserError(
+                    f"the budget of {self.budget_flops:.4g} FLOPs is the total, and the initial "
+                    f"model has used {self.inherited_flops:.4g}, which leaves under one step; "
+                    "raise --flops, or set budget.steps"
+                )
             raise UserError(
                 f"the budget of {self.budget_flops:,} FLOPs is under one step: the first costs "
                 f"{self.accountant.charged(passes, loops):,}; raise --flops, or lower batch.size"
@@ -94,6 +125,11 @@ class Plan:
     @property
     def budget_flops(self) -> int:
         return self.recipe.budget.flops or self.last.flops
+
+    @property
+    def flops_to_run(self) -> int:
+        """What starting this run would spend: with a teacher to train, without `init_from`'s."""
+        return self.last.flops - (self.initial.flops if self.initial else 0)
 
     def tokens(self, steps: int) -> int:
         return steps * self.recipe.batch.size * self.recipe.model.length
@@ -128,6 +164,22 @@ class Plan:
         most = self.recipe.loop.max
         return sorted({1, max(most // 4, 1), (most + 1) // 2, most})
 
+    def model_config(self, flops: int | None = None) -> ModelConfig:
+        """The config of the model that this run makes, at its end or after `flops`."""
+        assert self.corpus is not None
+        recipe = self.recipe
+        return ModelConfig(
+            network=self.network,
+            objective=recipe.objective.model_dump(),
+            noise=recipe.objective.noise,
+            loops=recipe.loop.max,
+            layout=self.corpus.layout,
+            score_frame=recipe.data.score_frame,
+            tokenizer=self.corpus.tokenizer,
+            flops=flops or self.last.flops,
+            convention=recipe.budget.convention,
+        )
+
 
 def make_plan(recipe: Recipe, *, needs_data: bool = True) -> Plan:
     """Open the recipe's data and check that the run is possible. `tiny` has built-in data."""
@@ -136,19 +188,26 @@ def make_plan(recipe: Recipe, *, needs_data: bool = True) -> Plan:
         from data_pipeline.builtin import builtin_corpus
 
         folders = [builtin_corpus()]
+    initial = find_model(recipe.init_from)[1] if recipe.init_from else None
     if folders:
         corpus = Corpus(folders, recipe.data.weights, recipe.model.length, recipe.data.score_frame)
         _check_data(recipe, corpus)
-        tokenizer = corpus.tokenizer
-        plan = Plan(recipe, recipe.network(tokenizer.vocab_size, tokenizer.mask_id), corpus)
+        vocab, mask_id = corpus.tokenizer.vocab_size, corpus.tokenizer.mask_id
     elif needs_data:
         raise UserError(
-            f"the size {recipe.size} needs --data DIR, a folder made by `data-pipeline prepare`; "
+            f"the size {recipe.size} needs --data DIR, a folder made by `data-pipeline`; "
             "the built-in corpus is for `tiny` only"
         )
     else:
-        vocab = recipe.model.vocab or ASSUMED_VOCAB
-        plan = Plan(recipe, recipe.network(vocab, vocab - 1), None)
+        corpus, vocab = (
+            None,
+            recipe.model.vocab or (initial.network.vocab if initial else ASSUMED_VOCAB),
+        )
+        mask_id = vocab - 1
+    teacher = make_plan(recipe.teacher, needs_data=needs_data) if recipe.teacher else None
+    plan = Plan(recipe, recipe.network(vocab, mask_id), corpus, teacher, initial)
+    if start := (teacher.model_config() if teacher and corpus else initial):
+        check_initial_model(recipe, plan.network, corpus.tokenizer if corpus else None, start)
     _ = plan.last
     return plan
 
@@ -162,6 +221,11 @@ def _check_data(recipe: Recipe, corpus: Corpus) -> None:
         )
     if recipe.objective.noise == "masked" and tokenizer.mask_id is None:
         raise UserError(f"{folder} has no mask token, which {recipe.name} needs; prepare it again")
+    if recipe.objective.noise == "none" and corpus.layout == "fixed":
+        raise UserError(
+            f"{folder} has clues all over its rows, which an autoregressive model cannot see; "
+            "use a diffusion recipe, and sample it with --sampler left-to-right"
+        )
     rows = recipe.batch.size if len(corpus.folders) == 1 else 1
     corpus.require("train", rows, "add data, or lower batch.size or model.length")
     corpus.require("validation", 1, "prepare it with a larger --val-fraction or --val-last")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from data_pipeline.errors import UserError, unknown
 from pretrain.objectives import objective_class
+from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Objective
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.layers import (
@@ -25,11 +27,14 @@ from pretrain.recipe.schema import Recipe
 # Setting one of a pair replaces whichever of the two an earlier layer set.
 _ALTERNATIVES = (("budget.flops", "budget.steps"), ("optimizer.warmup", "optimizer.warmup_steps"))
 
-# These change how a run is carried out or watched, so a resumed run may change them. The data is
-# compared by its fingerprint, wherever it lies.
+_FROM_STUDENT = ("budget", "data")
+
+# These change how a run is carried out or watched, so a resumed run may change them. The data and
+# the initial model are compared by their fingerprints, wherever they lie.
 _OPERATIONAL = (
     *("name", "size", "deterministic", "validation.count", "data.folders", "data.weights"),
     *("batch.micro", "batch.accumulation", "batch.micro_tokens", "model.vocab"),
+    *("validation.samples", "init_from", "objective.teacher"),
     *("checkpoint", "log", "engine"),
 )
 
@@ -58,24 +63,101 @@ class RunFlags:
         return layer | named
 
 
-def resolve(flags: RunFlags, ranks: int | None = 1) -> tuple[Recipe, DeepSpeedFile]:
+def resolve(
+    flags: RunFlags, ranks: int | None = 1, flops: int | None = None
+) -> tuple[Recipe, DeepSpeedFile]:
     """Later wins: size, recipe, the user's file, flags.
 
     Concrete values in the DeepSpeed file replace presets, and must agree with the user's own.
-    `ranks=None` stands for the recipe's `engine.gpus`.
+    `ranks=None` stands for the recipe's `engine.gpus`. `flops` replaces any other budget.
     """
-    layers = [*recipe_layers(flags.recipe), flags.layer()]
-    defaults = {"size": "tiny", "budget.convention": "dense"}
-    layers.insert(0, {key: Setting(value, "the default", False) for key, value in defaults.items()})
-    size, convention = (str(_merge(layers)[key].value) for key in defaults)
-    merged = _merge([size_layer(size, convention), *layers])
+    merged = _over_size([*recipe_layers(flags.recipe), flags.layer()])
     deepspeed = DeepSpeedFile.read(flags.ds_config)
-    from_deepspeed = deepspeed.layer(ranks or _validate(merged).engine.gpus)
+    from_deepspeed = deepspeed.layer(ranks or _validate(_with_teacher(merged)).engine.gpus)
     for key, setting in from_deepspeed.items():
         for rival in next((pair for pair in _ALTERNATIVES if key in pair), (key,)):
             if rival in merged and merged[rival].explicit:
                 _require_agreement(key if rival == key else None, merged[rival], setting)
-    return _validate(_merge([merged, from_deepspeed])), deepspeed
+    budget = {} if flops is None else {"budget.flops": Setting(flops, "the comparison")}
+    return _validate(_with_teacher(_merge([merged, from_deepspeed, budget]))), deepspeed
+
+
+def _over_size(layers: Sequence[Layer]) -> Layer:
+    """Merge the layers over the size that they name. `scale.KEY` multiplies the size's value."""
+    defaults = {"size": "tiny", "budget.convention": "dense"}
+    layers = [
+        {key: Setting(value, "the default", False) for key, value in defaults.items()},
+        *layers,
+    ]
+    chosen = _merge(layers)
+    base = size_layer(*(str(chosen[key].value) for key in defaults))
+    if "data.folders" in chosen:
+        base.pop("model.vocab", None)  # A size's vocabulary is only for planning without data.
+    scaled = {key.removeprefix("scale."): chosen[key] for key in chosen if key.startswith("scale.")}
+    for key, factor in scaled.items():
+        value = base[key].value if key in base else None
+        if not (isinstance(value, int | float) and isinstance(factor.value, int | float)):
+            raise UserError(
+                f"scale.{key} ({factor.origin}) must be a number, for a number of the size"
+            )
+        base[key] = Setting(type(value)(value * factor.value), factor.origin, False)
+    return {
+        key: value for key, value in _merge([base, *layers]).items() if not key.startswith("scale.")
+    }
+
+
+def _with_teacher(settings: Layer) -> Layer:
+    """Add the `teacher.*` keys: the teacher's recipe, under what the user chose for the student."""
+    objective = objective_class(str(settings["objective.kind"].value))
+    if "init_from" in settings or not issubclass(objective, Distillation):
+        return settings
+    own, given = _split_teacher(settings)
+    shared = {
+        key: setting
+        for key, setting in own.items()
+        if key == "size"
+        or (setting.explicit and key.partition(".")[0] not in ("name", "objective"))
+    }
+    named = own.get("objective.teacher", Setting(objective.model_fields["teacher"].default, ""))
+    # A resolved recipe spells its teacher out, and no longer needs the file that it came from.
+    layers = recipe_layers("mdlm" if "objective.kind" in given else str(named.value))
+    teacher = _over_size([*layers, shared, given])
+    return settings | {
+        f"teacher.{key}": setting
+        for key, setting in teacher.items()
+        if key.partition(".")[0] not in _FROM_STUDENT
+    }
+
+
+def _split_teacher(settings: Layer) -> tuple[Layer, Layer]:
+    own = {key: setting for key, setting in settings.items() if not key.startswith("teacher.")}
+    return own, {key.removeprefix("teacher."): settings[key] for key in settings if key not in own}
+
+
+def _teacher_of(student: Recipe, settings: Layer) -> Recipe:
+    objective, budget = student.objective, student.budget
+    for key, setting in settings.items():
+        if student.init_from or not isinstance(objective, Distillation):
+            raise UserError(
+                f"{setting.origin}: teacher.{key} is for a distillation without init_from"
+            )
+        if key.partition(".")[0] in _FROM_STUDENT:
+            raise UserError(
+                f"{setting.origin}: a teacher has the student's data, and "
+                "objective.teacher_share of its budget"
+            )
+    assert isinstance(objective, Distillation)
+    share = Fraction(objective.teacher_share).limit_denominator(10**6)
+    if budget.flops:
+        part = {"flops": max(1, int(budget.flops * share))}
+    else:
+        part = {"steps": max(1, round((budget.steps or 1) * share / (1 - share)))}
+    teacher = _validate(settings | {"budget.convention": Setting(budget.convention, "")})
+    if isinstance(teacher.objective, Distillation):
+        raise UserError("objective.teacher is itself a distillation; train it, and use init_from")
+    return teacher.model_copy(
+        update={"budget": teacher.budget.model_copy(update=part), "data": student.data}
+    )
 
 
 def _require_agreement(key: str | None, first: Setting, second: Setting) -> None:
@@ -125,10 +207,11 @@ def known_keys(objective: type[Objective]) -> list[str]:
         table = objective if name == "objective" else entry.annotation
         is_table = isinstance(table, type) and issubclass(table, BaseModel)
         keys += [f"{name}.{key}" for key in table.model_fields] if is_table else [name]  # type: ignore[union-attr]
-    return keys
+    return [key for key in keys if key != "teacher"]
 
 
 def _validate(settings: Layer) -> Recipe:
+    settings, teacher = _split_teacher(settings)
     objective = objective_class(str(settings["objective.kind"].value))
     keys = known_keys(objective)
     tables: dict[str, Any] = {}
@@ -146,6 +229,8 @@ def _validate(settings: Layer) -> Recipe:
         loop.update(start=0, layers=1)  # A plain network is the same wherever the loop lies.
     if isinstance(folders := tables.get("data", {}).get("folders"), list):
         tables["data"]["folders"] = [str(Path(str(f)).expanduser().absolute()) for f in folders]
+    if isinstance(tables.get("init_from"), str):
+        tables["init_from"] = str(Path(tables["init_from"]).expanduser().absolute())
     prefix = "objective."
     try:
         tables["objective"], prefix = objective.model_validate(tables["objective"]), ""
@@ -158,13 +243,19 @@ def _validate(settings: Layer) -> Recipe:
             raise UserError(reason) from None
         value, origin, _ = settings[key]
         raise UserError(f"{key} cannot be {value!r} ({origin}): {reason}") from None
-    return recipe
+    return (
+        recipe.model_copy(update={"teacher": _teacher_of(recipe, teacher)}) if teacher else recipe
+    )
 
 
 def _values(recipe: Recipe) -> dict[str, Any]:
     values = recipe.model_dump(mode="json", exclude_none=True)
     if recipe.optimizer.warmup_steps is not None:
         del values["optimizer"]["warmup"]
+    if recipe.teacher is not None:
+        values["teacher"] = {
+            k: v for k, v in _values(recipe.teacher).items() if k not in _FROM_STUDENT
+        }
     return values
 
 
@@ -182,8 +273,9 @@ def read_resolved(path: Path) -> Recipe:
 def differences(before: Recipe, now: Recipe) -> list[str]:
     """The changed settings that would change the result."""
     old, new = flatten(_values(before)), flatten(_values(now))
+    changed = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
     return [
         f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
-        for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key) and {key, key.partition(".")[0]}.isdisjoint(_OPERATIONAL)
+        for key in changed
+        if {own := key.removeprefix("teacher."), own.partition(".")[0]}.isdisjoint(_OPERATIONAL)
     ]

@@ -34,7 +34,7 @@ class ModelSettings(Settings):
     layers: Annotated[int, Field(ge=1, le=1024)]
     width: Annotated[int, Field(ge=2, le=2**16)]
     heads: Count
-    length: Annotated[int, Field(ge=3, le=2**20)]
+    length: Annotated[int, Field(ge=2, le=2**20)]
     dropout: Rate = 0.0
     block: Literal["dit", "swiglu"] = "dit"
     mlp_width: Count | None = None
@@ -43,6 +43,7 @@ class ModelSettings(Settings):
     tie_embeddings: bool = False
     attention_bias: bool = False
     local_init: bool = False
+    positions: Literal["rotary", "learned", "sudoku"] = "rotary"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -51,6 +52,8 @@ class ModelSettings(Settings):
                 f"model.width = {self.width} must be a multiple of twice model.heads = "
                 f"{self.heads}, because rotary positions pair up each head's channels"
             )
+        if self.positions == "sudoku" and self.length != 81:
+            raise ValueError('model.positions = "sudoku" needs model.length = 81')
         if self.local_init and not self.attention_bias:
             raise ValueError(
                 "model.local_init sets attention biases, so it needs model.attention_bias"
@@ -61,7 +64,13 @@ class ModelSettings(Settings):
 class LoopSettings(Settings):
     start: Annotated[int, Field(ge=0)]
     layers: Count
-    max: Annotated[int, Field(ge=1, le=1024)]
+    max: Annotated[int, Field(ge=1, le=512)]
+    counts: Literal["uniform", "fixed", "lognormal_poisson"] = "uniform"
+    mask_noise: bool = False
+
+    @property
+    def deepest(self) -> int:
+        return 2 * self.max if self.counts == "lognormal_poisson" and self.max > 1 else self.max
 
 
 class BatchSettings(Settings):
@@ -110,6 +119,7 @@ class DataSettings(Settings):
 class ValidationSettings(Settings):
     rows: Annotated[int, Field(ge=1, le=2**24)] = 2048
     count: Count = 20
+    samples: Annotated[int, Field(ge=0, le=4096)] | None = None
 
 
 class CheckpointSettings(Settings):
@@ -136,6 +146,7 @@ class Recipe(Settings):
     size: str
     seed: Interval = 0
     deterministic: bool = False
+    init_from: str | None = None
     objective: SerializeAsAny[Objective]
     model: ModelSettings
     loop: LoopSettings
@@ -148,6 +159,8 @@ class Recipe(Settings):
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
     engine: EngineSettings = EngineSettings()
+    # The run that comes first, for a distillation without `init_from`.
+    teacher: "Recipe | None" = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -162,6 +175,15 @@ class Recipe(Settings):
             raise ValueError(
                 "model.time_conditioning needs a diffusion objective, which has a time"
             )
+        if self.objective.noise == "uniform" and not self.model.time_conditioning:
+            raise ValueError(
+                "uniform noise needs model.time_conditioning = true: without masks, nothing else "
+                "tells the network how noisy its input is"
+            )
+        if loop.mask_noise and self.objective.noise != "masked":
+            raise ValueError(
+                "loop.mask_noise disturbs masked positions, and this objective has none"
+            )
         return self
 
     def network(self, vocab: int, mask_id: int | None) -> NetworkConfig:
@@ -169,11 +191,12 @@ class Recipe(Settings):
         # Three SwiGLU matrices of 8d/3 cost what the DiT's two of 4d do.
         usual = 4 * model.width if model.block == "dit" else 8 * -(-model.width // 3)
         return NetworkConfig(
-            **model.model_dump(exclude={"length", "vocab", "mlp_width"}),
+            **model.model_dump(exclude={"vocab", "mlp_width"}),
             vocab=vocab,
             mask_id=mask_id,
             mlp_width=model.mlp_width or usual,
             loop_start=self.loop.start,
             loop_layers=self.loop.layers,
+            mask_noise=self.loop.mask_noise,
             causal=self.objective.noise == "none",
         )

@@ -8,11 +8,12 @@ import numpy as np
 from data_pipeline.console import printable
 from data_pipeline.stored import write_bytes
 from pretrain.batches import Corpus, Rows
-from pretrain.model import load, token_entropy
+from pretrain.model import load
 from pretrain.recipe.resolve import read_resolved
 from pretrain.report.plots import nll_curves, save_plot, text_plot
 from pretrain.report.tables import text_table
 from pretrain.run_folder import RunFolder
+from pretrain.sampling.prompts import token_entropy
 
 SAMPLES = 16
 SAMPLING_STEPS = 64

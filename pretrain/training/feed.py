@@ -16,7 +16,7 @@ from pretrain.recipe.schema import Recipe
 
 @dataclass(frozen=True)
 class Work:
-    """`tokens` counts the corruptible positions of the global batch: the loss's denominator."""
+    """`tokens` is the loss's denominator, for the global batch."""
 
     step: Step
     examples: list[Example]
@@ -44,7 +44,13 @@ class Feed:
             )
             for rows in self._micro_batches
         ]
-        return Work(step, examples, max(1, self._rows.corruptible_count(first + np.arange(size))))
+        everyone = np.arange(size)
+        tokens = recipe.objective.denominator(
+            self._rows.corruptible_count(first + everyone),
+            lambda: self._rows.read(first + everyone),
+            Draws(recipe.seed, step.number, everyone, size),
+        )
+        return Work(step, examples, max(1, tokens))
 
     def rehearsal(self) -> list[Example]:
         """Two micro-batches at most: the second shows the memory that accumulation takes."""

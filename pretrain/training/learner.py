@@ -10,7 +10,7 @@ from pretrain.draws import torch_seed
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Example, to_device
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
-from pretrain.recipe.plan import Plan
+from pretrain.recipe.plan import Plan, Step
 from pretrain.training.engine import MOMENTS, Engine, Update
 from pretrain.training.partition import Replica
 from pretrain.training.ranks import Ranks
@@ -74,16 +74,19 @@ class Learner:
         if self._target is not None:
             self._target.fill(self.state["target"])
 
-    def learn(
-        self, examples: Sequence[Example], step: int, loops: int, tokens: int, lr: float
-    ) -> Update:
-        update = self._update(examples, step, loops, tokens, lr)
+    def learn(self, examples: Sequence[Example], step: Step, tokens: int, lr: float) -> Update:
+        update, recipe = (
+            self._update(examples, step.number, step.loops, tokens, lr),
+            self._plan.recipe,
+        )
         if update.applied:
             self.updates += 1
-            rates = self._plan.recipe.ema
-            self._average("ema", min(rates.eval, (1 + self.updates) / (10 + self.updates)))
-            if self._target is not None:
-                self._average("target", rates.target)
+            self._average("ema", min(recipe.ema.eval, (1 + self.updates) / (10 + self.updates)))
+        if self._target is not None:
+            rate = recipe.ema.target if update.applied else 1.0
+            decay = recipe.objective.target_decay(step.moment.progress, step.progress, rate)
+            if decay < 1:
+                self._average("target", decay)
                 self._target.fill(self.state["target"])
         return update
 

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,14 +14,16 @@ from data_pipeline.errors import UserError
 from data_pipeline.stored import write_bytes
 from pretrain.hardware import peak_flops
 from pretrain.likelihood import HeldOut
-from pretrain.model import ModelConfig, save_model
+from pretrain.model import load, save_model
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.plan import Plan, Step
 from pretrain.recipe.resolve import to_toml
 from pretrain.run_folder import RunFolder
 from pretrain.training.checkpoints import Ledger, newest_sound_checkpoint, save_checkpoint
+from pretrain.training.collapse import sample_entropies
+from pretrain.training.engine import MOMENTS
 from pretrain.training.feed import Feed, Work
-from pretrain.training.learner import Learner
+from pretrain.training.learner import Learner, Stored
 from pretrain.training.metrics import Metrics
 from pretrain.training.ranks import Ranks
 from pretrain.training.stopping import StopRequest
@@ -30,6 +33,12 @@ logger = logging.getLogger(__name__)
 
 # fp16 starts by skipping steps until its loss scale has come down.
 FP16_SEARCH_STEPS = 32
+
+
+def _initial_state(run: str | Path) -> Stored:
+    """A trained model as the weights and both averages, with the optimizer starting afresh."""
+    weights = load(run, "cpu").network.weights()
+    return lambda part, name: weights[name] * (part not in MOMENTS)
 
 
 class Trainer:
@@ -53,14 +62,16 @@ class Trainer:
             raise UserError("every validation prompt fills its row; raise model.length")
 
         checkpoint = newest_sound_checkpoint(folder.checkpoints, ranks)
-        self.ledger = checkpoint.ledger if checkpoint else Ledger()
-        self.learner = Learner(
-            plan, deepspeed, self.split, ranks, checkpoint.tensor if checkpoint else None
-        )
-        if self.recipe.loop.max > 1:
-            self.learner.rehearse(self.feed.rehearsal(), self.recipe.loop.max)
-        if checkpoint:
+        self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
+        stored: Stored | None = checkpoint.tensor if checkpoint else None
+        if not checkpoint and (plan.teacher or plan.initial):
+            stored = _initial_state(self.recipe.init_from or folder.teacher.path)
+        self.learner = Learner(plan, deepspeed, self.split, ranks, stored)
+        if self.recipe.loop.deepest > 1:
+            self.learner.rehearse(self.feed.rehearsal(), self.recipe.loop.deepest)
+        if stored:
             self.learner.restore(self.ledger.updates)
+        if checkpoint:
             logger.info("resuming from %s", checkpoint.folder)
         self.facts: dict[str, Any] = {
             "unigram_nll": ranks.on_main(self.held_out.unigram_nll),
@@ -108,7 +119,6 @@ class Trainer:
             logger.info(
                 "stopped by %s after step %d; the same command resumes", reason, ledger.step
             )
-            self.ranks.on_main(lambda: self.folder.stop_file.unlink(missing_ok=True))
             return False
         self._save_model()
         self._summarize("finished")
@@ -123,7 +133,7 @@ class Trainer:
         """Take the step and charge for it, whether or not its update is applied."""
         step, ledger = work.step, self.ledger
         lr = self.plan.learning_rate(step.moment.progress)
-        update = self.learner.learn(work.examples, step.number, step.loops, work.tokens, lr)
+        update = self.learner.learn(work.examples, step, work.tokens, lr)
         projections = sum(example.projected.forwards for example in work.examples)
         loss_sum, all_projections = self.ranks.sum([update.loss_sum, projections])
         ledger.step, ledger.flops, ledger.updates = step.number, step.flops, self.learner.updates
@@ -158,25 +168,29 @@ class Trainer:
         """Whether to stop, and whether the clock asks for a checkpoint: the same on all ranks."""
         minutes = self.recipe.checkpoint.every_minutes
         overdue = self.ranks.main and 0 < 60 * minutes <= time.monotonic() - self._saved_time
-        stopping = self.stop.pending(self.folder.stop_file if self.ranks.main else None)
-        votes = self.ranks.sum([stopping, overdue])
+        votes = self.ranks.sum([self.stop.pending(), overdue])
         return votes[0] > 0, votes[1] > 0
 
     def _validation_is_due(self, step: Step) -> bool:
         """At even fractions of the FLOPs, so that the curves of matched runs line up."""
-        count, total = self.recipe.validation.count, self.plan.last.flops
-        before = step.flops - self.plan.accountant.charged(step.passes, step.loops)
-        return step.flops * count // total > before * count // total
+        count, start = self.recipe.validation.count, self.plan.inherited_flops
+        after, total = step.flops - start, self.plan.last.flops - start
+        before = after - self.plan.accountant.charged(step.passes, step.loops)
+        return after * count // total > before * count // total
 
     def _log_is_due(self, step: Step, record: dict[str, Any]) -> bool:
         regular = step.number == 1 or step.number % self.recipe.log.every_steps == 0
         return regular or "val_nll" in record or "skipped" in record
 
     def _validate(self) -> dict[str, Any]:
-        loops, ranks = self.plan.validation_loops, self.ranks
+        loops, ranks, network = (
+            self.plan.validation_loops,
+            self.ranks,
+            self.learner.averaged_network(),
+        )
         sums = self.held_out.nll_sums(
             self.recipe.objective,
-            self.learner.averaged_network(),
+            network,
             loops,
             # Without activations to keep, more rows fit than in training.
             max(self.split.micro, 4096 // self.recipe.model.length),
@@ -188,7 +202,8 @@ class Trainer:
         logger.info(
             "step %d: validation NLL %.3f (unigram %.3f)", self.ledger.step, nlls[-1], unigram
         )
-        return {"val_nll": nlls[-1], "val_nll_by_loops": self.ledger.val_nll_by_loops}
+        entropies = sample_entropies(self.plan, network, ranks, self.ledger.step)
+        return {"val_nll": nlls[-1], "val_nll_by_loops": self.ledger.val_nll_by_loops, **entropies}
 
     def _log(self, record: dict[str, Any]) -> None:
         now, then = self.ledger, self._logged
@@ -219,16 +234,7 @@ class Trainer:
             raise UserError(
                 "the run has diverged: its validation NLL is not finite; lower optimizer.lr"
             )
-        config = ModelConfig(
-            network=self.plan.network,
-            objective=self.recipe.objective.model_dump(),
-            noise=self.recipe.objective.noise,
-            score_frame=self.recipe.data.score_frame,
-            length=self.recipe.model.length,
-            loops=self.recipe.loop.max,
-            layout=self.corpus.layout,
-            tokenizer=self.corpus.tokenizer,
-        )
+        config = self.plan.model_config()
         weights = self.learner.averaged_weights()
         self.ranks.on_main(
             lambda: save_model(self.folder.model, config, weights, self.corpus.folders[0])

@@ -25,6 +25,13 @@ def train(
     plan: Plan, deepspeed: DeepSpeedFile, folder: RunFolder, ranks: Ranks, stop: StopRequest
 ) -> bool:
     """Start, resume or skip the run. Returns whether it is finished. All ranks call this."""
+    stop.file = folder.stop_file if ranks.main else None
+    return _train(plan, deepspeed, folder, ranks, stop)
+
+
+def _train(
+    plan: Plan, deepspeed: DeepSpeedFile, folder: RunFolder, ranks: Ranks, stop: StopRequest
+) -> bool:
     with ExitStack() as held:
 
         def claim() -> bool:
@@ -37,6 +44,10 @@ def train(
         if ranks.on_main(claim):
             logger.info("%s is already finished", folder.path)
             return True
+        if plan.teacher is not None:
+            logger.info("%s has no init_from, so its teacher is trained first", plan.recipe.name)
+            if not _train(plan.teacher, deepspeed, folder.teacher, ranks, stop):
+                return False
         _set_determinism(plan.recipe.deterministic)
         try:
             with closing(Trainer(plan, deepspeed, folder, ranks, stop)) as trainer:
@@ -69,7 +80,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 def _advice(plan: Plan) -> str:
     return (
-        f"out of memory, with up to {plan.recipe.loop.max} loops. Try, in this order: a smaller "
+        f"out of memory, with up to {plan.recipe.loop.deepest} loops. Try in turn: a smaller "
         "--set batch.micro=N, --set engine.activation_checkpointing=true, --ds_config zero3, more "
         "GPUs. None of these changes what is learned, so the run can resume with them"
     )

@@ -13,12 +13,15 @@ SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 class StopRequest:
     def __init__(self) -> None:
         self.reason: str | None = None
+        self.file: Path | None = None
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
         self.reason = self.reason or signal.Signals(number).name
 
-    def pending(self, stop_file: Path | None = None) -> bool:
-        if self.reason is None and stop_file is not None and stop_file.exists():
+    def pending(self) -> bool:
+        """A stop file is used up, so that the same command can resume the run."""
+        if self.reason is None and self.file is not None and self.file.exists():
+            self.file.unlink(missing_ok=True)
             self.reason = STOP_FILE
         return self.reason is not None
 

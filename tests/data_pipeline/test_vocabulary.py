@@ -11,6 +11,8 @@ from data_pipeline.vocabulary.loading import load_vocabulary
 from tests.support import stored_ids, unavailable, write_jsonl
 
 AWKWARD = "def f(x):\n\tif x:\n        return  'naïve 中文 🙂'   \r\n\n\n end "
+# Letters since Unicode 17, which not every regular expression library knows.
+NEW_LETTERS = "a\ua7ce's \U00033477'll"
 SPELLED = "a <|endoftext|> b [MASK] [SEP] </s> <mask> <|mask|> <extra_id_0> <pad>"
 
 
@@ -40,7 +42,7 @@ def from_hub(name, file):
     ],
 )
 def test_ids_equal_the_reference_tokenizers(tmp_path, prose, name, file, size, eos, mask):
-    path, texts = from_hub(name, file), [AWKWARD, "x", prose[:20_000]]
+    path, texts = from_hub(name, file), [NEW_LETTERS, AWKWARD, "x", prose[:20_000]]
     if file.endswith(".model"):
         name, expected = path, SentencePieceProcessor(model_file=path).encode(texts)
     else:

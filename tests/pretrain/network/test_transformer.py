@@ -1,3 +1,4 @@
+import itertools
 import math
 from dataclasses import replace
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from pretrain.network.blocks import AdaptiveStop
 from pretrain.network.cache import KeyValueCache
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import LoopedTransformer, count_parameters, frozen_network
@@ -146,3 +148,49 @@ def test_weights_load_strictly_and_stay_tied():
     ]:
         with pytest.raises(ValueError, match=message):
             LoopedTransformer(replace(source.config, **change)).load_weights(source.weights())
+
+
+@pytest.mark.parametrize("mask_noise", [False, True])
+def test_adaptive_stopping_is_per_sequence_and_saves_the_work(mask_noise):
+    network = random_network(time_conditioning=True, mask_noise=mask_noise).eval()
+    ids, sigma, rows_run = torch.randint(11, (12, 6)), 3 * torch.rand(12), []
+    attended = torch.arange(6) < torch.randint(3, 7, (12, 1))
+    hook = network.mid_blocks.register_forward_hook(lambda _, __, h: rows_run.append(len(h)))
+    stop = AdaptiveStop(0.3)
+    hidden = network(ids, loops=9, attended=attended, sigma=sigma, stop=stop)
+    hook.remove()
+    assert sum(rows_run) == stop.loops.sum() < 12 * 9
+    assert len(set(stop.loops.tolist())) > 1
+    for row, loops in enumerate(stop.loops.tolist()):
+        states, given = [], {"attended": attended[[row]], "sigma": sigma[[row]]}
+        alone = network(ids[[row]], loops=loops, observer=lambda _, h: states.append(h), **given)  # noqa: B023
+        torch.testing.assert_close(hidden[[row]], alone)
+        states = [h[attended[[row]]] for h in states]
+        changes = [(b - a).norm() / b.norm() for a, b in itertools.pairwise(states)]
+        assert [change < 0.3 for change in changes[:-1]] == [False] * (loops - 2)
+        assert loops in (1, 9) or changes[-1] < 0.3
+
+
+def test_mask_noise_reaches_only_masked_positions_at_the_mask_embeddings_scale():
+    network, ids, seen = (
+        random_network(mask_noise=True, loop_start=0),
+        torch.tensor([[3, 10]]).repeat(4000, 1),
+        [],
+    )
+    network.mid_blocks["0"].register_forward_pre_hook(
+        lambda _, arguments: seen.append(arguments[0])
+    )
+    network(ids)
+    noise = (seen[0] - network.embedding(ids)).detach()
+    assert not noise[:, 0].any()
+    assert noise[:, 1].std() == pytest.approx(
+        network.embedding.weight[10].square().mean().sqrt().item(), rel=0.02
+    )
+
+
+def test_sudoku_cells_share_their_row_column_and_box_vectors():
+    positions = random_network(positions="sudoku", length=81, width=28, heads=1).positions
+    positions.weight.data = torch.eye(27, 28).double()
+    marks = positions(torch.zeros(1, 81, 28).double(), 0)[0]
+    assert marks[41].nonzero()[:, 0].tolist() == [4, 9 + 5, 18 + 4]
+    assert ((marks @ marks.T > 0).sum(1) == 21).all()

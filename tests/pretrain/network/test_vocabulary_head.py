@@ -1,9 +1,19 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pretrain.network.losses import JSD, CrossEntropy, OneHotJSD
+from pretrain.network.losses import (
+    JSD,
+    CrossEntropy,
+    ForwardKL,
+    OneHotJSD,
+    ReverseKL,
+    SmoothedReverseKL,
+)
+from pretrain.network.uniform_loss import UniformBound
 from pretrain.network.vocabulary_head import Term
 from tests import oracle
 
@@ -12,14 +22,52 @@ ROWS, LENGTH, SCORED = 3, 500, 1100  # Three chunks, the last one short.
 
 def loss_and_formula(name, tokens, log_p):
     clean = F.one_hot(tokens, 11).double()
+    alpha = 0.001 + 0.998 * torch.rand(len(tokens)).double()
+    noisy = torch.where(torch.rand(len(tokens)) < 0.5, tokens, torch.randint_like(tokens, 10))
+
+    def bound(q, **options):
+        real = torch.arange(11) < 10
+        return oracle.uniform_bound(
+            q[:, None], tokens[:, None], noisy[:, None], alpha, real, **options
+        )[:, 0]
+
     return {
         "cross-entropy": (CrossEntropy(tokens), lambda q: oracle.kl(clean, q)),
         "one-hot JSD": (OneHotJSD(tokens), lambda q: oracle.jsd(clean, q)),
         "JSD": (JSD(lambda chunk: log_p[chunk].clone()), lambda q: oracle.jsd(log_p.exp(), q)),
+        "forward KL": (
+            ForwardKL(lambda chunk: log_p[chunk].clone()),
+            lambda q: oracle.kl(log_p.exp(), q),
+        ),
+        "reverse KL": (
+            ReverseKL(lambda chunk: log_p[chunk].clone()),
+            lambda q: (q * (q.clamp_min(1e-300).log() - log_p)).sum(1),
+        ),
+        "smoothed": (
+            SmoothedReverseKL(tokens),
+            lambda q: oracle.divergence("reverse_kl", clean, q, to_token=tokens >= 0),
+        ),
+        "uniform": (UniformBound(tokens, noisy, alpha, 10), bound),
+        "leave-one-out": (
+            UniformBound(tokens, noisy, alpha, 10, True),
+            partial(bound, leave_one_out=True),
+        ),
     }[name]
 
 
-@pytest.mark.parametrize("name", ["cross-entropy", "one-hot JSD", "JSD"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cross-entropy",
+        "one-hot JSD",
+        "JSD",
+        "forward KL",
+        "reverse KL",
+        "smoothed",
+        "uniform",
+        "leave-one-out",
+    ],
+)
 @pytest.mark.parametrize("block", ["dit", "swiglu"])
 @pytest.mark.parametrize("sharpness", [1, 15])
 def test_fused_loss_matches_the_dense_formula_in_value_and_gradient(name, block, sharpness):

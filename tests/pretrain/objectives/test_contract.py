@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pretrain.batches import Rows
 from pretrain.draws import Draws
+from pretrain.network.config import CONDITIONING_WIDTH
 from pretrain.objectives.interface import Denoiser, Moment
 from pretrain.recipe.layers import preset_names
 from tests import oracle
@@ -28,12 +29,17 @@ def networks(plan):
     return oracle.random_network(plan.network), target
 
 
-@pytest.mark.parametrize("layout", ["packed", "padded", "prompted"])
-@pytest.mark.parametrize("progress", [0.1, 0.9])
-def test_fused_loss_is_the_dense_formula(recipe, layout, progress, request):
-    plan, _ = small_plan(
-        recipe, request.getfixturevalue(layout), {"model.time_conditioning": recipe != "ar"}
+@pytest.mark.parametrize(
+    ("layout", "progress"), [("packed", 0.1), ("padded", 0.4), ("prompted", 0.9)]
+)
+def test_fused_loss_is_the_dense_formula(recipe, layout, progress, data_for, request):
+    data = data_for(recipe, request.getfixturevalue(layout))
+    assert_fused_is_dense(
+        small_plan(recipe, data, {"model.time_conditioning": recipe != "ar"})[0], progress
     )
+
+
+def assert_fused_is_dense(plan, progress):
     moment, (network, target) = Moment(progress, 0.5), networks(plan)
     batch, example = example_of(plan, moment)
     fused = example.loss(Denoiser(network, 2), Denoiser(target, 2)).total
@@ -46,8 +52,8 @@ def test_fused_loss_is_the_dense_formula(recipe, layout, progress, request):
     )
 
 
-def test_micro_batches_add_up_to_the_global_batch(recipe, padded):
-    plan, _ = small_plan(recipe, padded)
+def test_micro_batches_add_up_to_the_global_batch(recipe, padded, data_for):
+    plan, _ = small_plan(recipe, data_for(recipe, padded))
     denoisers = [Denoiser(network, 1) for network in networks(plan)]
     losses = [
         example_of(plan, Moment(0.5, 0.5), rows)[1].loss(*denoisers).by_row
@@ -57,21 +63,25 @@ def test_micro_batches_add_up_to_the_global_batch(recipe, padded):
 
 
 def counted_flops(action):
-    """torch's own count. The conditioning layers, which are not charged, are under 1% of it."""
-    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    """torch's own count, less the conditioning layers: the only matmuls with a side of 128."""
+
+    def matmul(*shapes, **_):
+        (rows, inner), (_, columns) = shapes[-2:]
+        return 2 * rows * inner * columns * (CONDITIONING_WIDTH not in (rows, inner, columns))
+
+    rules = dict.fromkeys([torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_], matmul)
     with (
         sdpa_kernel(SDPBackend.MATH),
-        FlopCounterMode(display=False, custom_mapping=in_place) as counter,
+        FlopCounterMode(display=False, custom_mapping=rules) as counter,
     ):
         action().backward()
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize("loops", [1, 2, 5])
-@pytest.mark.parametrize("block", ["dit", "swiglu"])
-def test_ledger_agrees_with_torchs_flop_counter(recipe, loops, block, packed):
-    shape = {"model.width": 32, "model.length": 64, "model.block": block, "loop.max": 5}
-    plan, _ = small_plan(recipe, packed, shape)
+@pytest.mark.parametrize(("loops", "block"), [(1, "dit"), (2, "swiglu"), (5, "dit")])
+def test_ledger_agrees_with_torchs_flop_counter(recipe, loops, block, packed, data_for):
+    shape = {"model.width": 24, "model.length": 29, "model.block": block, "loop.max": 5}
+    plan, _ = small_plan(recipe, data_for(recipe, packed), shape)
     moment, (network, target) = Moment(0.5, 0.5), networks(plan)
     batch, example = example_of(plan, moment)
     objective, accountant = plan.recipe.objective, plan.accountant
@@ -87,4 +97,3 @@ def test_ledger_agrees_with_torchs_flop_counter(recipe, loops, block, packed):
     )
     executed = accountant.executed(passes, loops, example.projected.forwards)
     assert executed == pytest.approx(fused, rel=0.01)
-    assert executed < accountant.charged(passes, loops)

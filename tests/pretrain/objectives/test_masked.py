@@ -8,9 +8,9 @@ import torch
 from data_pipeline.manifest import TokenizerInfo
 from pretrain.batches import Batch
 from pretrain.draws import Draws
-from pretrain.noise import masked
-from pretrain.objectives.consistency import Consistency
+from pretrain.noise import schedule
 from pretrain.objectives.interface import Denoiser, Inputs, Moment
+from pretrain.objectives.masked_consistency import MaskedConsistency
 from pretrain.objectives.masked_diffusion import MaskedDiffusion, nelbo
 from tests import oracle
 from tests.support import GOLDEN
@@ -48,12 +48,12 @@ def test_mdlm_loss_matches_the_reference_code(padding):
     name = "loss_with_padding" if padding else "loss_all_valid"
     assert loss.total.item() / valid.sum() == pytest.approx(expected[name], rel=1e-9)
     np.testing.assert_allclose(loss.by_row, (np.array(expected["per_token"]) * valid).sum(1), 1e-9)
-    np.testing.assert_allclose(masked.sigma(t), expected["sigma"], 1e-9)
+    np.testing.assert_allclose(schedule.sigma(t), expected["sigma"], 1e-9)
 
 
 def test_cdlm_with_only_cross_entropy_anchors_is_mdlm():
     batch, network = batch_of(np.arange(96).reshape(8, 12) % 10), oracle.random_network()
-    cdlm = Consistency(kind="consistency", kappa=1.0, anchor="cross_entropy")
+    cdlm = MaskedConsistency(kind="masked_consistency", kappa=1.0, anchor="cross_entropy")
     results = []
     for objective in (MDLM, cdlm):
         example = objective.example(batch, draws_for(batch), START)
@@ -72,7 +72,7 @@ def test_times_are_stratified_and_set_the_masking_rate():
 
 
 def test_cdlm_pairs_follow_the_exact_bridge():
-    batch, cdlm = batch_of(np.zeros((200, 5000), int)), Consistency(kind="consistency")
+    batch, cdlm = batch_of(np.zeros((200, 5000), int)), MaskedConsistency(kind="masked_consistency")
     example = cdlm.example(batch, draws_for(batch), START)
     assert len(example.xs.ids) == 120
     t, s = oracle.time_of(example.xt)[80:].numpy(), oracle.time_of(example.xs).numpy()
@@ -84,7 +84,7 @@ def test_cdlm_pairs_follow_the_exact_bridge():
 
 
 def test_the_mean_number_of_anchors_is_exact():
-    cdlm, coins = Consistency(kind="consistency"), (np.arange(1000) + 0.5) / 1000
+    cdlm, coins = MaskedConsistency(kind="masked_consistency"), (np.arange(1000) + 0.5) / 1000
     assert np.mean([cdlm.anchors(7, Moment(0.0, coin)) for coin in coins]) == pytest.approx(2.8)
 
 

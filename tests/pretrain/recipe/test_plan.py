@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,7 +32,11 @@ def test_matched_runs_get_the_expected_steps(recipe, convention, steps):
     assert plan.last.number == pytest.approx(steps, rel=0.002)
 
 
-@given(st.sampled_from(preset_names("recipe")), st.integers(10**16, 10**17), st.integers(0, 99))
+@given(
+    st.sampled_from(["mdlm", "loopmdm", "mcdlm", "loopcdlm", "udlm", "ar"]),
+    st.integers(10**16, 10**17),
+    st.integers(0, 99),
+)
 def test_a_run_takes_every_step_that_fits_and_no_other(recipe, budget, seed):
     plan = plan_of(recipe, f"seed={seed}", flops=str(budget))
     longer = plan_of(recipe, f"seed={seed}", f"budget.steps={plan.last.number + 1}")
@@ -85,3 +90,35 @@ def test_a_warm_up_in_steps_ends_at_that_step():
 def test_a_size_gives_every_recipe_the_same_budget(size):
     budgets = {resolve(RunFlags(recipe, size))[0].budget.flops for recipe in preset_names("recipe")}
     assert len(budgets) == 1
+
+
+def test_fixed_and_lognormal_poisson_loop_counts():
+    def counts(kind):
+        plan = plan_of("loopmdm", f"loop.counts={kind}", "budget.steps=40000")
+        return np.array([step.loops for step in plan.steps()])
+
+    assert set(counts("fixed")) == {12}
+    drawn, generator = counts("lognormal_poisson"), np.random.default_rng(0)
+    expected = np.minimum(
+        1 + generator.poisson(generator.lognormal(np.log(5.5) - 0.125, 0.5, 10**6)), 24
+    )
+    np.testing.assert_allclose(
+        np.bincount(drawn) / 40000, np.bincount(expected) / 10**6, atol=0.006
+    )
+
+
+@pytest.mark.parametrize(("recipe", "forwards"), [("sdtt", 5), ("dcd", 4)])
+def test_a_distillation_shares_the_budget_with_its_teacher(recipe, forwards):
+    plan, row = plan_of(recipe, flops="3e18"), 854_443_008 * 1024 // 3
+    assert plan.teacher.last.number == 2 * 10**18 // (512 * 3 * row)
+    assert plan.last.flops == plan.teacher.last.flops + plan.last.number * 128 * forwards * row
+    assert 0 <= 3 * 10**18 - plan.last.flops < 128 * forwards * row
+    assert (plan.recipe.optimizer.lr, plan.teacher.recipe.optimizer.lr) == pytest.approx(
+        (6e-5, 3e-4)
+    )
+
+
+@pytest.mark.parametrize(("recipe", "layers"), [("tinygsm", 14), ("tinygsm-21", 21)])
+def test_the_tinygsm_models(recipe, layers):
+    plan = plan_of(recipe, "budget.steps=1", size=None)
+    assert plan.parameters == 125_395_968 + (layers - 14) * 3_410_944

@@ -4,17 +4,30 @@ import numpy as np
 import pytest
 import torch
 
+from data_pipeline import UserError
 from pretrain.draws import Draws
 from pretrain.objectives.interface import Inputs
-from pretrain.sampling.ancestral import sample_ancestral
-from pretrain.sampling.canvas import Canvas, draw_tokens
-from pretrain.sampling.left_to_right import sample_left_to_right
+from pretrain.sampling.choice import fill, settings_for
+from pretrain.sampling.process import Canvas, Process
+from pretrain.sampling.tokens import distribution, draw_tokens
 from tests import oracle
+from tests.exact import ExactDenoiser
 
 
-def blank(count, length, given=0):
-    free = np.tile(np.arange(length) >= given, (count, 1))
-    return Canvas(np.zeros((count, length), np.int64), free), Draws(0, 0, np.arange(count), count)
+def sample(network, noise, rows, length=2, given=0, posterior=False, watch=None, **settings):
+    rows = np.arange(rows) if isinstance(rows, int) else rows
+    canvas = Canvas(
+        np.zeros((len(rows), length), np.int64), np.tile(np.arange(length) >= given, (len(rows), 1))
+    )
+    process = Process(
+        network,
+        canvas,
+        Draws(0, 0, rows, len(rows)),
+        settings_for(noise, length, 2, **settings),
+        watch,
+    )
+    fill(process, noise, predicts_posterior=posterior)
+    return process
 
 
 def assert_frequencies(rows, chances):
@@ -40,10 +53,9 @@ def test_reveal_first_sampling_has_the_law_of_the_ancestral_chain():
                 moves = [step[i, xs[i]].item() if xt[i] == 2 else xs[i] == xt[i] for i in (0, 1)]
                 after[xs] += chance * moves[0] * moves[1]
         chances = after
-    filled = sample_ancestral(network, *blank(40_000, 2), steps=3, loops=2, temperature=1.0)
-    assert_frequencies(filled.ids, chances)
-    assert set(filled.calls) == {1, 2}
-    assert filled.calls.mean() == pytest.approx(2 - 1 / 3, abs=0.01)
+    done = sample(network, "masked", 40_000, steps=3)
+    assert_frequencies(done.x, chances)
+    assert done.calls.mean() == pytest.approx(2 - 1 / 3, abs=0.01)
 
 
 def test_left_to_right_sampling_has_the_law_of_the_chain_rule():
@@ -52,21 +64,113 @@ def test_left_to_right_sampling_has_the_law_of_the_chain_rule():
         (0, a, b): (f(network, [0])[0, a] * f(network, [0, a])[1, b]).item()
         for a, b in itertools.product(range(4), repeat=2)
     }
-    filled = sample_left_to_right(network, *blank(20_000, 3, given=1), loops=2, temperature=1.0)
-    assert_frequencies(filled.ids, chances)
+    assert_frequencies(sample(network, "none", 20_000, length=3, given=1).x, chances)
+
+
+@pytest.mark.parametrize(("precision", "rows"), [("float64", 30_000), ("float32", 1500)])
+@pytest.mark.parametrize(
+    ("noise", "posterior"), [("masked", False), ("uniform", False), ("uniform", True)]
+)
+def test_an_exact_denoiser_reproduces_a_factorised_distribution(noise, posterior, precision, rows):
+    joint = np.outer([0.6, 0.3, 0.1], [0.05, 0.15, 0.8])
+    network = ExactDenoiser(joint, noise, posterior=posterior)
+    done = sample(network, noise, rows, posterior=posterior, steps=3, precision=precision)
+    assert_frequencies(done.x, dict(np.ndenumerate(joint)))
+
+
+@pytest.mark.parametrize("steps", [1, 2, 8])
+def test_aa_or_bb_mismatches_at_the_rate_of_one_in_2t(steps):
+    x = sample(ExactDenoiser(np.eye(2) / 2), "masked", 40_000, steps=steps).x
+    assert_frequencies(x[:, :1] != x[:, 1:], {(True,): 1 / (2 * steps)})
+
+
+def test_the_greedy_tail_takes_the_argmax_in_its_last_call():
+    joint = np.outer([0.6, 0.4], [0.3, 0.7])
+    for posterior, calls in ((False, 2), (True, 1)):
+        network = ExactDenoiser(joint, "uniform", posterior=posterior)
+        done = sample(network, "uniform", 50, posterior=posterior, sampler="greedy", steps=1)
+        assert (done.x == [0, 1]).all()
+        assert set(done.calls) == {calls}
+
+
+@pytest.mark.parametrize(
+    ("settings", "trace"),
+    [
+        ({"sampler": "top-k", "top_k": 1}, [[2, 2, 1], [0, 2, 1], [0, 1, 1]]),
+        ({"sampler": "top-k"}, [[0, 2, 1], [0, 1, 1]]),
+        ({"sampler": "left-to-right"}, [[0, 2, 2], [0, 1, 2], [0, 1, 1]]),
+    ],
+)
+def test_ordered_unmasking(settings, trace):
+    network, seen = ExactDenoiser(np.einsum("a,b,c", [0.8, 0.2], [0.4, 0.6], [0.1, 0.9])), []
+    sample(network, "masked", 1, length=3, watch=lambda x: seen.append(x[0].tolist()), **settings)
+    assert seen == trace
+
+
+@pytest.mark.parametrize(
+    ("noise", "settings"),
+    [
+        ("masked", {"adaptive": 0.3, "loops": 6}),
+        ("masked", {"precision": "float32"}),
+        ("masked", {"sampler": "top-k", "temperature": 1.0}),
+        ("uniform", {"top_p": 0.8}),
+        ("uniform", {"precision": "float32", "sampler": "greedy"}),
+        ("none", {}),
+    ],
+)
+def test_a_sample_depends_on_its_index_and_not_on_its_batch(noise, settings):
+    network = oracle.random_network(causal=noise == "none", time_conditioning=noise != "none")
+    together, alone = (
+        sample(network, noise, rows, 8, given=2, steps=4, **settings) for rows in (6, np.array([4]))
+    )
+    assert (together.x[4] == alone.x[0]).all()
+    assert (together.calls[4], together.position_layers[4]) == (
+        alone.calls[0],
+        alone.position_layers[0],
+    )
+    assert len(np.unique(together.x, axis=0)) > 3
+    assert not together.x[:, :2].any()
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.5, 1.0, 1e9])
 def test_temperature_scales_the_logits_and_never_yields_the_mask(temperature):
-    head, states = oracle.random_network().output, torch.ones(5000, 8).double()
-    with torch.no_grad():
-        tokens = draw_tokens(head, states, (np.arange(5000) + 0.5) / 5000, temperature)
-        expected = (head.logits(states[0])[:10] / max(temperature, 1e-9)).softmax(0)
+    head, states = (
+        oracle.random_network().output.requires_grad_(False),
+        torch.ones(5000, 8).double(),
+    )
+    tokens = draw_tokens(head, states, (torch.arange(5000).double() + 0.5) / 5000, temperature)
+    expected = (head.logits(states[0])[:10] / max(temperature, 1e-9)).softmax(0)
     np.testing.assert_allclose(np.bincount(tokens, minlength=11) / 5000, [*expected, 0], atol=3e-4)
 
 
+def test_top_p_keeps_the_smallest_set_that_reaches_the_mass():
+    head, states = (
+        ExactDenoiser(np.ones(3)).output,
+        torch.tensor([[0.2, 0.5, 0.3, 1]]).double().log(),
+    )
+    assert distribution(head, states, top_p=0.7)[0].tolist() == pytest.approx([0, 0.625, 0.375, 0])
+
+
 def test_a_token_rarer_than_float32_resolves_can_be_drawn():
-    head = oracle.random_network(vocab=3, mask_id=2).output.float().requires_grad_(False)
-    head.bias.data = torch.tensor([0.0, -25.0, 0.0])
-    tokens = draw_tokens(head, torch.zeros(2, 8), np.array([1 - 1e-10, 1 - 1e-12]), 1.0)
-    assert tokens.tolist() == [0, 1]
+    head, states = ExactDenoiser(np.ones(2)).output.float(), torch.tensor([[0.0, -25.0, 0.0]] * 2)
+    assert draw_tokens(
+        head, states, torch.tensor([1 - 1e-10, 1 - 1e-12], dtype=torch.float64)
+    ).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("noise", "settings", "message"),
+    [
+        ("uniform", {"sampler": "top-k"}, "does not fit a uniform-noise model"),
+        ("masked", {"sampler": "greedy"}, "does not fit a masked model"),
+        ("none", {"sampler": "ancestral"}, "does not fit an autoregressive model"),
+        ("masked", {"sampler": "ancestrl"}, "did you mean"),
+        ("none", {"adaptive": 0.1}, "whole sequence"),
+        ("masked", {"top_k": 50}, "use --top-p"),
+        ("masked", {"top_p": 0.0}, "top_p must be"),
+        ("masked", {"temperature": float("nan")}, "temperature must be"),
+    ],
+)
+def test_settings_that_do_not_fit_are_refused(noise, settings, message):
+    with pytest.raises(UserError, match=message):
+        settings_for(noise, 16, 4, **settings)

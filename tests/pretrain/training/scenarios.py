@@ -20,7 +20,7 @@ class StopAfter(StopRequest):
         super().__init__()
         self.folder, self.step = folder, step
 
-    def pending(self, stop_file=None):
+    def pending(self):
         return any(line["step"] == self.step for line in self.folder.metrics())
 
 

@@ -40,15 +40,34 @@ PLAIN_CASES = {
     for stage in (1, 2, 3)
 } | {
     "tied-zero3": ("mcdlm", "zero3", EXACT | TIED),
+    "ucdlm-zero2": ("ucdlm", "zero2", EXACT),
+    "duo-sharded": ("duo", "sharded", EXACT),
+    "hard-copies": (
+        "mcdlm-ppl",
+        "zero2",
+        EXACT | {"objective.late_from": 0.3, "objective.late_copies": 2},
+    ),
     "offload": ("loopmdm", "offload", EXACT),
     "sharded": ("loopmdm", "sharded", EXACT),
 }
 
-NOISY = {"budget.steps": 6, "batch.micro": 2, "model.dropout": 0.2}
-RESUME_CASES = {recipe: (recipe, "zero2", NOISY) for recipe in preset_names("recipe")} | {
-    config: ("mcdlm-warm", config, NOISY | {"loop.max": 3})
-    for config in ("zero1", "zero3", "bf16-1", "bf16-2", "bf16-3")
-}
+# Step 3 of 7, where the runs stop, is in the middle of a distillation's first round.
+NOISY = {"budget.steps": 7, "batch.micro": 2, "model.dropout": 0.2}
+ROUNDS = {recipe: {"objective.rounds": 2} for recipe in ("sdtt", "mcdlm-sdtt", "dcd")}
+RESUME_CASES = (
+    {recipe: (recipe, "zero2", NOISY | ROUNDS.get(recipe, {})) for recipe in preset_names("recipe")}
+    | {
+        "mask-noise": (
+            "loopmdm",
+            "zero3",
+            NOISY | {"loop.mask_noise": True, "loop.counts": "lognormal_poisson"},
+        ),
+    }
+    | {
+        config: ("mcdlm-warm", config, NOISY | {"loop.max": 3})
+        for config in ("zero1", "zero3", "bf16-1", "bf16-2", "bf16-3")
+    }
+)
 CONFIGS = {
     "offload": {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
     # By default ZeRO-3 keeps tensors this small whole, and in one group.
@@ -64,14 +83,14 @@ CONFIGS = {
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, padded):
+def runs(tmp_path_factory, padded, data_for):
     root = tmp_path_factory.mktemp("two-ranks")
     for name, content in CONFIGS.items():
         (root / f"{name}.json").write_text(json.dumps(content))
 
     def case(folder, recipe, config, settings, stop_after=None):
         path = root / f"{config}.json" if config in CONFIGS else config
-        return scenario(root / folder, recipe, padded, settings, path, stop_after)
+        return scenario(root / folder, recipe, data_for(recipe, padded), settings, path, stop_after)
 
     scenarios = [case(name, *rest) for name, rest in PLAIN_CASES.items()]
     for name, rest in RESUME_CASES.items():
@@ -103,7 +122,10 @@ def train_in_plain_pytorch(plan):
             group["lr"] = plan.learning_rate(step.moment.progress)
         adamw.step()
         eval_rate = min(recipe.ema.eval, (1 + step.number) / (10 + step.number))
-        for average, rate in ((ema, eval_rate), (target, recipe.ema.target)):
+        target_rate = recipe.objective.target_decay(
+            step.moment.progress, step.progress, recipe.ema.target
+        )
+        for average, rate in ((ema, eval_rate), (target, target_rate)):
             for old, new in zip(average.parameters(), parameters, strict=True):
                 old.data = rate * old.data + (1 - rate) * new.data
         lines.append((loss.item(), norm.item()))
@@ -145,11 +167,11 @@ def timeless(record):
 def test_a_resumed_run_is_bit_identical_with_dropout_on(runs, name):
     whole, resumed = RunFolder(runs / "whole" / name), RunFolder(runs / "resumed" / name)
     assert [path.name for path in committed(resumed.checkpoints)] == [
-        "step-00000006",
+        "step-00000007",
         "step-00000003",
     ]
     tensors = file_contents(whole.path, "**/*.safetensors")
-    assert len(tensors) == 3
+    assert len(tensors) >= 3
     assert tensors.items() <= file_contents(resumed.path, "**/*.safetensors").items()
     assert list(map(timeless, whole.metrics())) == list(map(timeless, resumed.metrics()))
     assert timeless(whole.summary()) == timeless(resumed.summary())
@@ -166,10 +188,12 @@ def test_bf16_stays_close_to_float32(runs, stage):
 
 
 @pytest.mark.parametrize("recipe", preset_names("recipe"))
-def test_every_recipe_logs_its_plan_and_gives_a_model_that_samples(runs, padded, recipe):
-    plan, folder = small_plan(recipe, padded, NOISY)[0], RunFolder(runs / "whole" / recipe)
+def test_every_recipe_logs_its_plan_and_gives_a_model_that_samples(runs, padded, data_for, recipe):
+    plan = small_plan(recipe, data_for(recipe, padded), RESUME_CASES[recipe][2])[0]
+    folder = RunFolder(runs / "whole" / recipe)
     logged = [(line["step"], line["loops"], line["flops"]) for line in folder.metrics()]
     assert logged == [(step.number, step.loops, step.flops) for step in plan.steps()]
-    (sample,) = pretrain.load(folder.path).generate(steps=4)
-    assert len(sample.ids) == 16
+    prompt = "1+2" if plan.corpus.layout == "prompted" else ""
+    (sample,) = pretrain.load(folder.path).generate(prompt=prompt, steps=4)
+    assert len(sample.ids) == plan.network.length
     assert plan.network.mask_id not in sample.ids

@@ -1,0 +1,1 @@
+"""The papers' small tasks, as prepared folders with the `fixed` layout."""

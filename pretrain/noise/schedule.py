@@ -1,0 +1,21 @@
+"""The schedule of both discrete processes: a token survives to time t with probability alpha_t."""
+
+import numpy as np
+
+from pretrain.draws import Floats
+
+EPSILON = 1e-3
+MIN_TRAINING_TIME = 1e-3
+
+
+def training_time(u: Floats) -> Floats:
+    return MIN_TRAINING_TIME + (1 - MIN_TRAINING_TIME) * u
+
+
+def alpha(t: Floats) -> Floats:
+    return 1 - (1 - EPSILON) * t
+
+
+def sigma(t: Floats) -> Floats:
+    """The network's time input, -log alpha_t."""
+    return -np.log1p(-(1 - EPSILON) * t)

@@ -1,0 +1,75 @@
+"""Uniform noise: q(x_t | x_0) = alpha_t onehot(x_0) + (1 - alpha_t) / K.
+
+K counts the real tokens: the mask is never drawn. Levels are [B]; ids and draws u are [B, L].
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pretrain.draws import Bools, Floats, Ints
+from pretrain.noise.schedule import EPSILON
+
+D_ALPHA = -(1 - EPSILON)
+
+
+class Alphabet(NamedTuple):
+    """The ids below `vocab`, less the mask."""
+
+    vocab: int
+    mask_id: int | None
+
+    @property
+    def size(self) -> int:
+        return self.vocab - (self.mask_id is not None)
+
+    def draw(self, u: Floats, excluded: list[Ints] | None = None) -> Ints:
+        """Uniform tokens, leaving out at each position the distinct `excluded` ones too."""
+        gaps = [
+            *(excluded or []),
+            *([] if self.mask_id is None else [np.full(u.shape, self.mask_id)]),
+        ]
+        tokens = (u * (self.vocab - len(gaps))).astype(np.int64)
+        for gap in np.sort(gaps, axis=0) if gaps else []:
+            tokens += tokens >= gap
+        return tokens
+
+
+def corrupt(x0: Ints, corruptible: Bools, alpha: Floats, u: Floats, random: Ints) -> Ints:
+    """x_t. A `random` replacement may equal the token that it replaces."""
+    return np.where(corruptible & (u >= alpha[:, None]), random, x0)
+
+
+def bridge(
+    x0: Ints, xt: Ints, alpha_t: Floats, alpha_s: Floats, size: int, u: Floats, random: Ints
+) -> Ints:
+    """x_s ~ q(. | x_t, x_0), as a choice among keeping x_t, jumping to x_0, and a random token."""
+    alpha_t, alpha_s = alpha_t[:, None], alpha_s[:, None]
+    r = alpha_t / alpha_s
+    keep = size * alpha_t * (xt == x0) + r - alpha_t
+    jump = alpha_s - alpha_t
+    choice = u * (keep + jump + (1 - r) * (1 - alpha_s))
+    return np.where(choice < keep, xt, np.where(choice < keep + jump, x0, random))
+
+
+def posterior(x: Tensor, xt: Tensor, alpha_t: float, alpha_s: float, alphabet: Alphabet) -> Tensor:
+    """q(x_s | x_t, x) [N, V] for a distribution x [N, V] over clean tokens and x_t [N]."""
+    r, size, at = alpha_t / alpha_s, alphabet.size, xt[:, None]
+    weights = alpha_s * x + (1 - alpha_s) / size
+    if alphabet.mask_id is not None:
+        weights[:, alphabet.mask_id] = 0
+    stay = weights.gather(1, at) * r
+    weights = weights.mul_((1 - r) / size).scatter_add_(1, at, stay)
+    return weights.div_(weights.sum(1, keepdim=True))
+
+
+def leave_own_token_out(f: Tensor, xt: Tensor, alpha: float, size: int) -> Tensor:
+    """From p(x_0 | x_t) to the prediction that ignores the position's own token, in place.
+
+    `posterior` and the bound multiply that token's evidence in, and would count it twice.
+    """
+    at = xt[:, None]
+    f.scatter_(1, at, f.gather(1, at) / (1 + size * alpha / (1 - alpha)))
+    return f.div_(torch.sum(f, 1, keepdim=True))

@@ -1,0 +1,72 @@
+"""Discrete consistency distillation: KL(student(x_t) || teacher(x_s)) at every position.
+
+x_t and x_s are argmaxes of one Gaussian latent at two levels, a step delta apart.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from pretrain.batches import Batch
+from pretrain.draws import Draws, Floats
+from pretrain.flops import Passes
+from pretrain.network.losses import ReverseKL
+from pretrain.network.vocabulary_head import Loss
+from pretrain.noise import gaussian, schedule
+from pretrain.objectives.distillation import Distillation
+from pretrain.objectives.duo import Gamma, GaussianLevels
+from pretrain.objectives.interface import Denoiser, Example, Inputs, Moment, Scored
+from pretrain.objectives.uniform_diffusion import alphabet_of
+
+
+@dataclass(frozen=True)
+class DcdExample:
+    xt: Inputs
+    xs: Inputs
+    scored: Scored
+
+    @property
+    def projected(self) -> Passes:
+        return Passes(len(self.scored), len(self.scored))
+
+    def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
+        assert target is not None
+        log_p = target.log_probabilities(target.states(self.xs, self.scored.positions))
+        return online.head(online(self.xt), [self.scored.term(ReverseKL(log_p))])
+
+
+class Dcd(Distillation, GaussianLevels):
+    teacher: str = "duo"
+    gamma_min: Gamma = -4.0
+    gamma_max: Gamma = -1.0
+    delta: Annotated[float, Field(gt=0)] = 1 / 512
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.delta * self.doubling(1.0) > 1:
+            raise ValueError(
+                "objective.delta doubles past 1 within objective.rounds, which would give s < 0"
+            )
+        return self
+
+    def passes(self, rows: int, moment: Moment) -> Passes:
+        return Passes(rows, rows)
+
+    def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
+        alphabet, delta = alphabet_of(batch), self.delta * self.doubling(moment.progress)
+        t = np.minimum(schedule.training_time(draws.stratified("time")) + delta, 1)
+        latent = gaussian.Latent.draw(batch.x0, alphabet, draws, others=1)
+
+        def at(time: Floats) -> Inputs:
+            gamma, alpha, _ = self.levels(time, alphabet.size)
+            ids = np.where(batch.corruptible, latent.argmax(gamma), batch.x0)
+            return Inputs.of(ids, batch.attended, -np.log(alpha))
+
+        return DcdExample(
+            at(t), at(t - delta), Scored.of(batch.corruptible, np.ones(len(t)), batch.x0)
+        )
+
+
+OBJECTIVE = Dcd

@@ -1,0 +1,90 @@
+"""UDLM: the continuous-time bound of uniform noise, -alpha' / (K alpha) times `UniformBound`."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pretrain.batches import Batch
+from pretrain.draws import Draws, Floats, Ints
+from pretrain.flops import Passes
+from pretrain.network.uniform_loss import UniformBound
+from pretrain.network.vocabulary_head import Loss
+from pretrain.noise import schedule, uniform
+from pretrain.objectives.interface import Denoiser, Example, Inputs, Moment, Objective, Scored
+
+
+def alphabet_of(batch: Batch) -> uniform.Alphabet:
+    return uniform.Alphabet(batch.tokenizer.vocab_size, batch.tokenizer.mask_id)
+
+
+def corrupted(batch: Batch, draws: Draws, alpha: Floats) -> Ints:
+    random = alphabet_of(batch).draw(draws.per_position("replacement", batch.length))
+    u = draws.per_position("noise", batch.length)
+    return uniform.corrupt(batch.x0, batch.corruptible, alpha, u, random)
+
+
+@dataclass(frozen=True)
+class BoundExample:
+    """`xt` and `alpha` are given for each scored position."""
+
+    inputs: Inputs
+    scored: Scored
+    xt: Tensor
+    alpha: Tensor
+    size: int
+    leave_one_out: bool
+
+    @classmethod
+    def of(
+        cls,
+        batch: Batch,
+        inputs: Inputs,
+        xt: Ints,
+        alpha: Floats,
+        d_alpha: Floats | float,
+        *,
+        leave_one_out: bool = False,
+    ) -> Self:
+        size, where = alphabet_of(batch).size, batch.corruptible
+        return cls(
+            inputs,
+            Scored.of(where, -d_alpha / (size * alpha), batch.x0),
+            torch.from_numpy(xt[where]),
+            torch.from_numpy(np.repeat(alpha, where.sum(1))),
+            size,
+            leave_one_out,
+        )
+
+    @property
+    def projected(self) -> Passes:
+        return Passes(len(self.scored))
+
+    def loss(self, online: Denoiser, target: Denoiser | None = None) -> Loss:
+        bound = UniformBound(self.scored.tokens, self.xt, self.alpha, self.size, self.leave_one_out)
+        return online.head(online(self.inputs), [self.scored.term(bound)])
+
+
+class UniformObjective(Objective):
+    """What all methods with uniform noise share: their likelihood bound."""
+
+    noise = "uniform"
+
+    def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
+        t = schedule.training_time(draws.stratified("time"))
+        alpha = schedule.alpha(t)
+        xt = corrupted(batch, draws, alpha)
+        inputs = Inputs.of(xt, batch.attended, schedule.sigma(t))
+        return BoundExample.of(
+            batch, inputs, xt, alpha, uniform.D_ALPHA, leave_one_out=self.predicts_posterior
+        )
+
+
+class UniformDiffusion(UniformObjective):
+    def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
+        return self.likelihood_example(batch, draws)
+
+
+OBJECTIVE = UniformDiffusion

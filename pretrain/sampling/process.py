@@ -1,0 +1,133 @@
+"""What every sampler works on: its settings, the rows being filled, and their ledger."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.errors import UserError
+from pretrain.draws import Bools, Draws, Floats, Ints
+from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.cache import KeyValueCache
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.noise import schedule
+from pretrain.sampling.tokens import draw_tokens
+
+FINAL_TIME = 1e-5
+MAX_LOOPS = 1024
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`top_k` is the number of positions that the top-k sampler commits in a step."""
+
+    sampler: str
+    steps: int
+    loops: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 2
+    adaptive: float | None = None
+    precision: Literal["float64", "float32"] = "float64"
+
+    def __post_init__(self) -> None:
+        for name, valid, expected in (
+            ("steps", 1 <= self.steps <= 2**20, "between 1 and 1,048,576"),
+            ("loops", 1 <= self.loops <= MAX_LOOPS, f"between 1 and {MAX_LOOPS:,}"),
+            (
+                "temperature",
+                self.temperature == 0 or 1e-6 <= self.temperature <= 1e12,
+                "0, or above it",
+            ),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("top_k", self.top_k >= 1, "at least 1"),
+            ("adaptive", self.adaptive is None or self.adaptive > 0, "above 0"),
+            ("precision", self.precision in ("float64", "float32"), "float64 or float32"),
+        ):
+            if not valid:
+                raise UserError(f"{name} must be {expected}, not {getattr(self, name)}")
+
+    @property
+    def times(self) -> Floats:
+        """Step k goes from times[k] to times[k + 1]."""
+        return np.linspace(1, FINAL_TIME, self.steps + 1)
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """Rows of ids [B, L] whose `free` positions are to be filled."""
+
+    ids: Ints
+    free: Bools
+    attended: Bools | None = None
+
+
+class Process:
+    """A sampler fills `x`. For each row, this counts the calls and the work that they took."""
+
+    def __init__(
+        self,
+        network: LoopedTransformer,
+        canvas: Canvas,
+        draws: Draws,
+        settings: Sampling,
+        watch: Callable[[Ints], None] | None = None,
+    ) -> None:
+        self.network, self.draws, self.settings = network, draws, settings
+        self.free, self._attended, self._watch = canvas.free, canvas.attended, watch
+        self.x: Ints = np.where(canvas.free, network.config.mask_id or 0, canvas.ids)
+        self.length, self.device = self.x.shape[1], network.embedding.weight.device
+        self.calls, self.loops, self.positions, self.position_layers = np.zeros(
+            (4, len(self.x)), np.int64
+        )
+
+    def tensor(self, array: Ints | Floats | Bools) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
+
+    def states(self, where: Bools, t: Floats | float) -> Tensor:
+        """Hidden states [N, d] at `where`. Only the rows that have such a position are run."""
+        rows: Bools = where.sum(axis=1) > 0
+        sigma = self.tensor(schedule.sigma(np.broadcast_to(t, rows.shape)[rows]))
+        attended = None if self._attended is None else self.tensor(self._attended[rows])
+        stop = None if self.settings.adaptive is None else AdaptiveStop(self.settings.adaptive)
+        hidden = self.network(
+            self.tensor(self.x[rows]),
+            loops=self.settings.loops,
+            attended=attended,
+            sigma=sigma,
+            stop=stop,
+        )
+        self._count(
+            rows, self.length, self.settings.loops if stop is None else stop.loops.cpu().numpy()
+        )
+        return hidden[self.tensor(where[rows])]
+
+    def next_states(self, columns: slice, cache: KeyValueCache) -> Tensor:
+        """The hidden state [B, d] after these new columns, in left-to-right decoding."""
+        hidden = self.network(
+            self.tensor(self.x[:, columns]), loops=self.settings.loops, cache=cache
+        )
+        self._count(np.ones(len(self.x), bool), hidden.shape[1], self.settings.loops)
+        return hidden[:, -1]
+
+    def _count(self, rows: Bools, positions: int, loops: Ints | int) -> None:
+        config = self.network.config
+        self.calls[rows] += 1
+        self.loops[rows] += loops
+        self.positions[rows] += positions
+        self.position_layers[rows] += positions * (config.layers + (loops - 1) * config.loop_layers)
+
+    def draw(self, states: Tensor, u: Floats, *, greedy: bool = False) -> Ints:
+        temperature = 0.0 if greedy else self.settings.temperature
+        tokens = draw_tokens(
+            self.network.output, states, self.tensor(u), temperature, self.settings.top_p
+        )
+        return tokens.cpu().numpy()
+
+    def commit(self, where: Bools, tokens: Ints) -> None:
+        self.x[where] = tokens
+        if self._watch is not None:
+            self._watch(self.x)

@@ -1,0 +1,75 @@
+"""Between the user's text and a row as training laid it out."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import Layout
+from data_pipeline.vocabulary.loading import Vocabulary
+from pretrain.batches import opening_id
+from pretrain.draws import Ints
+
+FREE = -1
+_GAP = re.compile(r"<gap:(\d{1,7})>")
+
+
+def row_for(
+    vocabulary: Vocabulary, layout: Layout, length: int, prompt: str, infill: str = ""
+) -> Ints:
+    """Ids [L], with FREE where the sampler is to write.
+
+    The `prompt` comes first, as plain text. `infill` follows, and each <gap:N> in it leaves N
+    tokens free. So does the rest of the row.
+    """
+    info = vocabulary.info
+    if layout == "fixed":
+        return _grid(vocabulary, length, prompt + infill)
+    if layout == "prompted" and not prompt:
+        raise UserError("this model was trained on prompts; give one with --prompt")
+    try:
+        if layout == "prompted":
+            ids = vocabulary.encode(prompt + "\n").tolist()
+        else:
+            ids = [opening_id(info), *vocabulary.encode(prompt).tolist()]
+        for index, part in enumerate(_GAP.split(infill)):
+            ids += [FREE] * int(part) if index % 2 else vocabulary.encode(part).tolist()
+    except UnicodeEncodeError:
+        raise UserError("the prompt is not valid UTF-8 text") from None
+    closing = [info.eos_id] if layout == "packed" else []
+    room = length - len(ids) - len(closing)
+    if room < (FREE not in ids):
+        raise UserError(
+            f"the prompt leaves no room in the model's {length} tokens; "
+            f"shorten it by at least {(FREE not in ids) - room}"
+        )
+    return np.array([*ids, *[FREE] * room, *closing])
+
+
+def _grid(vocabulary: Vocabulary, length: int, text: str) -> Ints:
+    ids = vocabulary.encode(text).astype(np.int64) if text else np.full(length, FREE)
+    if len(ids) != length:
+        raise UserError(
+            f"the prompt has {len(ids)} cells, not {length}; write _ for each blank one"
+        )
+    return np.where(ids == vocabulary.info.unk_id, FREE, ids)
+
+
+def text_of(vocabulary: Vocabulary, layout: Layout, ids: Sequence[int]) -> str:
+    """A row without its frame and its filler."""
+    if layout == "packed":
+        return vocabulary.decode(ids[1:-1])
+    ids, eos = ids[layout == "padded" :], vocabulary.info.eos_id
+    return vocabulary.decode(ids[: ids.index(eos)] if eos in ids and layout != "fixed" else ids)
+
+
+def token_entropy(ids: Ints) -> float:
+    """The entropy of one row's own token frequencies, in nats."""
+    frequencies = np.unique(ids, return_counts=True)[1] / len(ids)
+    return float(frequencies @ np.log(1 / frequencies))
+
+
+def is_collapsed(entropy: float, data_entropy: float) -> bool:
+    """Cooling a sound model to a temperature of 0.6 costs it about 8% of its entropy."""
+    return entropy < 0.9 * data_entropy

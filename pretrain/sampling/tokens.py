@@ -1,0 +1,51 @@
+"""From hidden states to tokens, in float64.
+
+A float32 draw starves rare tokens. That acts as a hidden lower temperature, and more than halves
+the generative perplexity, so it is kept only as a labelled mode.
+"""
+
+import torch
+from torch import Tensor
+
+from pretrain.draws import Draws, Ints, torch_seed
+from pretrain.network.vocabulary_head import VocabularyHead, chunks
+
+
+def distribution(
+    head: VocabularyHead, states: Tensor, temperature: float = 1.0, top_p: float = 1.0
+) -> Tensor:
+    """f [N, V] for hidden states [N, d]. Temperature 0 puts it all on the likeliest token."""
+    logits = head.logits(states).double()
+    if temperature == 0:
+        return torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1.0)
+    if head.mask_id is not None:
+        logits[:, head.mask_id] = -torch.inf
+    f = (logits if temperature == 1 else logits.div_(temperature)).softmax(1)
+    if top_p == 1:
+        return f
+    ordered, order = f.sort(dim=1, descending=True, stable=True)
+    f.scatter_(1, order, ordered * (ordered.cumsum(1) - ordered < top_p))
+    return f.div_(f.sum(1, keepdim=True))
+
+
+def invert(weights: Tensor, u: Tensor) -> Tensor:
+    """The tokens [N] at the quantiles u [N] of weights [N, V], which are overwritten."""
+    cumulative = weights.cumsum_(1)
+    return torch.searchsorted(cumulative, u[:, None] * cumulative[:, -1:])[:, 0]
+
+
+def draw_tokens(
+    head: VocabularyHead, states: Tensor, u: Tensor, temperature: float = 1.0, top_p: float = 1.0
+) -> Tensor:
+    tokens = torch.empty(len(u), dtype=torch.int64, device=states.device)
+    for chunk in chunks(len(u), states.device):
+        tokens[chunk] = invert(distribution(head, states[chunk], temperature, top_p), u[chunk])
+    return tokens
+
+
+def draw_in_float32(weights: Tensor, draws: Draws, row: int, step: int) -> Ints:
+    """The reference implementations' draw for one row: argmax_j w_j / -log u_j, in float32."""
+    seed = torch_seed(draws.seed, "float32", step, int(draws.rows[row]))
+    generator = torch.Generator(weights.device).manual_seed(seed)
+    u = torch.rand(weights.shape, generator=generator, device=weights.device, dtype=torch.float32)
+    return (weights.float() / (1e-10 - (u + 1e-10).log())).argmax(1).cpu().numpy()
