@@ -4,8 +4,8 @@ Usage: python benchmarks/prepare.py TEXT... [--megabytes 500] [--datatrove-pytho
 
 The corpus is drawn from the words of the given texts, by their frequencies. No passage repeats,
 and one word in 25 is new (a number, or two words spliced), because repeated text would flatter a
-tokenizer's cache of words. datatrove is not a dependency: install `datatrove[processing] orjson`
-in an environment of its own.
+tokenizer's cache of words. datatrove is not a dependency: install it in an environment
+of its own, with `pip install "datatrove[processing]==0.10.1" orjson "tokenizers<1"`.
 """
 
 import argparse
@@ -91,6 +91,7 @@ def main() -> None:
     parser.add_argument("texts", nargs="+", type=Path)
     parser.add_argument("--megabytes", type=int, default=500)
     parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--repeats", type=int, default=5, help="of our own, short run")
     parser.add_argument("--datatrove-python", type=Path, help="without it, only ours is measured")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -109,16 +110,20 @@ def main() -> None:
             )
 
         command = [sys.executable, "-m", "data_pipeline", "prepare", corpus, "--workers", workers]
-        ours, peak = measure([*command, "--out", scratch / "ours", "--tokenizer", tokenizer])
-        splits = read_manifest(scratch / "ours").splits.values()
-        report("data-pipeline", ours, peak, sum(split.tokens for split in splits))
+        times = []
+        for out in (scratch / f"ours-{repeat}" for repeat in range(options.repeats)):
+            seconds, peak = measure([*command, "--out", out, "--tokenizer", tokenizer])
+            tokens = sum(split.tokens for split in read_manifest(out).splits.values())
+            report("data-pipeline", seconds, peak, tokens)
+            times.append(seconds)
+            shutil.rmtree(out)
         if options.datatrove_python:
             (script := scratch / "peer.py").write_text(DATATROVE)
             arguments = [corpus, scratch / "theirs", tokenizer, FILES, workers]
             theirs, peak = measure([options.datatrove_python, script, *arguments])
             tokens = sum(path.stat().st_size for path in scratch.glob("theirs/*.ds")) // 2
             report("datatrove", theirs, peak, tokens)
-            print(f"ratio {theirs / ours:.1f}")
+            print(f"ratio to our median: {theirs / np.median(times):.1f}")
 
 
 if __name__ == "__main__":

@@ -6,16 +6,15 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import data_pipeline
 from data_pipeline.console import Parser, natural, positive, run_command
 from data_pipeline.errors import UserError
-from data_pipeline.presets import PRESETS, with_preset
+from data_pipeline.presets import PRESETS, preset_keywords
 from data_pipeline.sources.detokenizers import DETOKENIZERS
-from data_pipeline.sources.records import DOCUMENT_RULES, FORMATS, ReadOptions
+from data_pipeline.sources.records import DOCUMENT_RULES, FORMATS, with_reading
 
 logger = logging.getLogger(__name__)
 
@@ -123,19 +122,11 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
     return {k: v for k, v in vars(options).items() if v not in (None, []) and k != "handler"}
 
 
-def _keywords(options: argparse.Namespace) -> dict[str, Any]:
-    """The flags that were given, with those about reading gathered into `reading`."""
-    given = _given(options)
-    if "preset" in given:
-        given = with_preset(given.pop("preset"), given)
-    reading = {
-        field.name: given.pop(field.name) for field in fields(ReadOptions) if field.name in given
-    }
-    return given | {"reading": ReadOptions(**reading)}
-
-
 def _prepare(options: argparse.Namespace) -> None:
-    keywords = _keywords(options)
+    given = _given(options)
+    keywords = (
+        preset_keywords(given.pop("preset"), given) if options.preset else with_reading(given)
+    )
     if not {"inputs", "tokenizer"} <= keywords.keys():
         raise UserError("give at least one INPUT and --tokenizer, or a --preset")
     manifest = data_pipeline.prepare(**keywords)
@@ -147,7 +138,7 @@ def _prepare(options: argparse.Namespace) -> None:
 
 
 def _train_tokenizer(options: argparse.Namespace) -> None:
-    size = data_pipeline.train_tokenizer(**_keywords(options)).info.vocab_size
+    size = data_pipeline.train_tokenizer(**with_reading(_given(options))).info.vocab_size
     if size < options.vocab_size:
         logger.warning("the text supports only %d of the %d tokens", size, options.vocab_size)
     print(f"{options.out}: a {options.kind} tokenizer of {size:,} tokens")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from data_pipeline.errors import unknown
+from data_pipeline.sources.records import with_reading
 
 _SPLIT_FLAGS = {"val_fraction", "val_last", "validation"}
 _WEB = {"tokenizer": "gpt2", "text_field": "text", "val_last": 100_000}
@@ -58,8 +59,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def with_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
-    """The given flags over the preset's. A flag also drops the defaults that clash with it."""
+ZERO_SHOT = [name for name, preset in PRESETS.items() if preset.get("val_fraction") == 1]
+
+
+def preset_keywords(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """For `prepare`: the given flags over the preset's, less any default that they clash with."""
     if name not in PRESETS:
         raise unknown("preset", name, PRESETS)
     dropped = set(_SPLIT_FLAGS) if _SPLIT_FLAGS & given.keys() else set()
@@ -70,4 +74,5 @@ def with_preset(name: str, given: dict[str, Any]) -> dict[str, Any]:
     ):
         if flag in given:
             dropped.add(default)
-    return {key: value for key, value in PRESETS[name].items() if key not in dropped} | given
+    kept = {key: value for key, value in PRESETS[name].items() if key not in dropped}
+    return with_reading(kept | given)

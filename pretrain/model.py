@@ -18,6 +18,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.shards import checksum
 from data_pipeline.stored import flush_to_disk, write_json
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary, load_vocabulary
+from pretrain.checkpoint import INDEX, Checkpoint, verified_index
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
 from pretrain.model_config import MODEL_CONFIG, WEIGHTS, ModelConfig, find_model
@@ -138,20 +139,22 @@ class Model:
         return text_of(self.vocabulary, self.config.layout, ids.tolist())
 
 
+def describe_model(config: ModelConfig, tokenizer_folder: Path, folder: Path, sha256: str) -> None:
+    """Write all of a model but its weights."""
+    for name in (config.tokenizer.file, CONFIG):
+        shutil.copyfile(tokenizer_folder / name, folder / name)
+        flush_to_disk(folder / name)
+    write_json(folder / MODEL_CONFIG, config.model_dump() | {"weights_sha256": sha256})
+
+
 def save_model(
     folder: Path, config: ModelConfig, weights: Mapping[str, Tensor], tokenizer_folder: Path
 ) -> None:
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    for name in (config.tokenizer.file, CONFIG):
-        shutil.copyfile(tokenizer_folder / name, partial / name)
-        flush_to_disk(partial / name)
     save_tensors(partial / WEIGHTS, weights)
-    write_json(
-        partial / MODEL_CONFIG,
-        config.model_dump() | {"weights_sha256": checksum(partial / WEIGHTS)},
-    )
+    describe_model(config, tokenizer_folder, partial, checksum(partial / WEIGHTS))
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)
     flush_to_disk(folder.parent)
@@ -167,26 +170,29 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     flush_to_disk(path)
 
 
-def load_weights(folder: Path, network: LoopedTransformer) -> None:
-    try:
-        network.load_weights(load_file(folder / WEIGHTS))
-    except (OSError, SafetensorError, ValueError) as error:
-        raise UserError(f"cannot load {folder / WEIGHTS} ({error}); {_remedy(folder)}") from None
-
-
-def _remedy(folder: Path) -> str:
-    return (
-        f"delete {folder} and repeat the training command, which writes it again from the last "
-        "checkpoint"
-    )
-
-
 def load(run: str | Path, device: str | torch.device | None = None) -> Model:
-    """The model of a finished run, from the run's folder or its `model/`, in float32."""
+    """The averaged weights in float32, from a finished run, its `model/`, or a checkpoint."""
     folder, config = find_model(run)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    network = frozen_network(config.network, device, torch.float32)
-    load_weights(folder, network)
-    if checksum(folder / WEIGHTS) != config.weights_sha256:
-        raise UserError(f"{folder / WEIGHTS} does not match its checksum; {_remedy(folder)}")
+    network, is_checkpoint = (
+        frozen_network(config.network, device, torch.float32),
+        (folder / INDEX).exists(),
+    )
+    try:
+        if is_checkpoint:
+            checkpoint = Checkpoint(folder, verified_index(folder))
+            network.load_weights(
+                {name: checkpoint.tensor("ema", name) for name in network.weights()}
+            )
+        else:
+            network.load_weights(load_file(folder / WEIGHTS))
+            if checksum(folder / WEIGHTS) != config.weights_sha256:
+                raise ValueError("they do not match their checksum")
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        remedy = (
+            "use another checkpoint"
+            if is_checkpoint
+            else ("delete that folder and repeat the training command, which writes it again")
+        )
+        raise UserError(f"cannot load the weights in {folder} ({error}); {remedy}") from None
     return Model(config, network, folder)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
-from data_pipeline.stored import read_versioned
+from data_pipeline.stored import read_json, read_versioned
 
 FORMAT_VERSION = 1
 
@@ -15,6 +15,15 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @classmethod
+    def around(cls, model: Path) -> "RunFolder":
+        """The run that a `model/` folder or a checkpoint belongs to."""
+        parent = model.absolute().parent
+        run = cls(parent.parent if parent.name == "checkpoints" else parent)
+        if not run.summary_file.is_file():
+            raise UserError(f"{model} is not inside the folder of its run; move it back there")
+        return run
 
     @property
     def recipe_file(self) -> Path:
@@ -89,9 +98,16 @@ class RunFolder:
                 continue
         return records
 
+    def results(self) -> list[dict[str, Any]]:
+        """What `pretrain eval` has stored."""
+        return [read_json(path) for path in sorted(self.evaluations.glob("*.json"))]
+
     def finished_model(self) -> Path:
         status = self.summary()["status"]
         if not self.finished:
             state = "has lost its model" if status == "finished" else f"is {status}, not finished"
-            raise UserError(f"the run in {self.path} {state}; repeat its training command")
+            raise UserError(
+                f"the run in {self.path} {state}; repeat its training command, "
+                f"or name a folder in {self.checkpoints}"
+            )
         return self.model

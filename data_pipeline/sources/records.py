@@ -4,7 +4,7 @@ import codecs
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.sources.detokenizers import DETOKENIZERS
@@ -45,6 +45,12 @@ class ReadOptions:
             raise UserError(
                 f"unknown --encoding {self.encoding!r}; try latin-1, cp1252 or utf-16-le"
             ) from None
+
+
+def with_reading(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags as keyword arguments, with those about reading gathered into `reading`."""
+    own = {key: value for key, value in flags.items() if key in ReadOptions.__dataclass_fields__}
+    return {key: flags[key] for key in flags.keys() - own.keys()} | {"reading": ReadOptions(**own)}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from data_pipeline.shards import offsets_of
 from data_pipeline.vocabulary.backends import Backend, Encoded, TokenizersBackend
 
 CHECKED_BYTES = 2048
-WORN_BYTES = 2**28
+WORN_BYTES = 2**27
 _MISMATCH = "gigatoken's ids differ from the reference tokenizer's"
 _PROBES = [
     text.encode()

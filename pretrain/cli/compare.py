@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
                 if not train(entry.plan, entry.deepspeed, entry.folder, ranks, stop):
                     return STOPPED
     if ranks.main:
-        from pretrain.report.comparison import write_report
+        from pretrain.report.writing import write_report
 
-        print(write_report([entry.folder for entry in entries], out))
+        print(write_report([entry.folder.path for entry in entries], out / "report"))
     return 0

@@ -3,9 +3,20 @@
 from collections.abc import Sequence
 
 from data_pipeline.console import Parser, run_command
-from pretrain.cli import compare, doctor, eval, plan, sample, should_requeue, sweep, train
+from pretrain.cli import (
+    compare,
+    doctor,
+    eval,
+    export,
+    plan,
+    report,
+    sample,
+    should_requeue,
+    sweep,
+    train,
+)
 
-COMMANDS = (train, plan, compare, sample, eval, sweep, doctor, should_requeue)
+COMMANDS = (train, plan, compare, sample, eval, report, export, sweep, doctor, should_requeue)
 
 
 def build_parser() -> Parser:

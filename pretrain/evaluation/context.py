@@ -1,60 +1,139 @@
 """What every task is given: the model, the devices, and the user's choices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from data_pipeline.stored import write_json
-from pretrain.batches import Corpus
+from pretrain.batches import Corpus, Rows
+from pretrain.draws import Ints
 from pretrain.evaluation.devices import Devices
-from pretrain.model import Model
+from pretrain.evaluation.judge import Judge
+from pretrain.model import Model, Sample
 from pretrain.recipe.resolve import read_resolved
 from pretrain.run_folder import RunFolder
+from pretrain.sampling.process import Sampling
+from pretrain.sampling.prompts import token_entropy
+
+FORMAT_VERSION = 1
 
 Result = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Context:
-    folder: RunFolder
-    model: Model
-    devices: Devices
-    data: Sequence[Path] = ()
+class Options:
+    """The flags of `pretrain eval`. Where one is unset, each task has its own default."""
+
+    data: Path | None = None
     loops: Sequence[int] = ()
+    adaptive: float | None = None
+    steps: Sequence[int] = ()
+    temperatures: Sequence[float] = ()
+    sampler: str | None = None
+    top_p: float | None = None
+    precision: str | None = None
     count: int | None = None
     draws: int | None = None
     batch: int | None = None
     seed: int = 0
+    judge: str = "gpt2-large"
+    suite: Path | None = None
+    harness_tasks: Sequence[str] = ()
+    include_path: Path | None = None
+    questions: str = "hf:openai/gsm8k:main:test"
+    run_generated_code: bool = False
+
+
+def corpus_for(model: Model, run: RunFolder, folder: Path | None = None) -> Corpus:
+    """A prepared folder, or the run's own data, cut as the model expects."""
+    config = model.config
+    if folder is None:
+        folders = [Path(path) for path in run.summary()["data"]]
+        weights = read_resolved(run.recipe_file).data.weights
+    else:
+        folders, weights = [folder], []
+    corpus = Corpus(folders, weights, config.length, config.score_frame)
+    if corpus.tokenizer.fingerprint != config.tokenizer.fingerprint:
+        raise UserError(
+            f"{folders[0]} was prepared with another tokenizer than the model's; "
+            f"prepare it again with --tokenizer {model.folder}"
+        )
+    corpus.require("validation", 1, "prepare it with --val-fraction 1 to evaluate on all of it")
+    return corpus
+
+
+def data_entropy(corpus: Corpus) -> float:
+    """The mean entropy of some validation rows, to hold samples against."""
+    batch = Rows(corpus, "validation", 0).read(np.arange(256))
+    attended = np.ones_like(batch.frame) if batch.attended is None else batch.attended
+    return float(
+        np.mean([token_entropy(x[keep]) for x, keep in zip(batch.x0, attended, strict=True)])
+    )
+
+
+@dataclass(frozen=True)
+class Context:
+    run: RunFolder
+    model: Model
+    devices: Devices
+    options: Options = field(default_factory=Options)
 
     @property
     def rows_at_once(self) -> int:
-        return self.batch or max(1, 8192 // self.model.config.length)
+        return self.options.batch or max(1, 8192 // self.model.config.length)
 
-    def corpus(self, folder: Path | None = None) -> Corpus:
-        """A prepared folder, or the run's own data, cut as the model expects."""
-        config = self.model.config
-        if folder is None:
-            folders = [Path(path) for path in self.folder.summary()["data"]]
-            weights = read_resolved(self.folder.recipe_file).data.weights
-        else:
-            folders, weights = [folder], []
-        corpus = Corpus(folders, weights, config.length, config.score_frame)
-        if corpus.tokenizer.fingerprint != config.tokenizer.fingerprint:
-            raise UserError(
-                f"{folders[0]} was prepared with another tokenizer than the model's; "
-                f"prepare it again with --tokenizer {self.model.folder}"
-            )
-        corpus.require("validation", 1, "prepare it with --val-fraction 1 to evaluate on all of it")
-        return corpus
+    @property
+    def loops(self) -> Sequence[int]:
+        return self.options.loops or [self.model.config.loops]
 
-    def keep(self, task: str, protocol: dict[str, Any], values: Result) -> Result:
-        """Store a result in the run's folder. One with the same protocol is replaced."""
-        protocol = {"weights": "ema", "network_precision": "float32", "seed": self.seed, **protocol}
-        result = {"task": task, **values, "protocol": protocol}
+    @cached_property
+    def corpus(self) -> Corpus:
+        return corpus_for(self.model, self.run, self.options.data)
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.options.judge, self.devices.device)
+
+    def held_out(self, default_count: int) -> tuple[Rows, int]:
+        """The validation rows, in the order that all models share, and how many to use."""
+        rows = Rows(self.corpus, "validation", 0)
+        return rows, min(len(rows), self.options.count or default_count)
+
+    def sampling(self, **settings: Any) -> Sampling:
+        """The task's settings, with the user's choice of sampler over them."""
+        chosen = {
+            key: getattr(self.options, key) for key in ("sampler", "adaptive", "top_p", "precision")
+        }
+        return self.model.sampling(**settings | {k: v for k, v in chosen.items() if v is not None})
+
+    def complete(self, rows: Ints, sampling: Sampling) -> list[Sample]:
+        def work(indices: list[int]) -> list[Sample]:
+            return self.model.complete(rows[indices], indices, sampling, self.options.seed)
+
+        return self.devices.map(work, range(len(rows)), self.rows_at_once)
+
+    def keep(
+        self, task: str, protocol: Result, values: Result, details: Result | None = None
+    ) -> Result:
+        """Store a result in the run's folder, in place of any with its weights and protocol.
+
+        `details` are too long to print, so they go into the file only.
+        """
+        protocol = {
+            "weights": "ema",
+            "network_precision": "float32",
+            "seed": self.options.seed,
+        } | protocol
+        weights = self.model.config.weights_sha256
+        result = {"task": task, **values, "protocol": protocol, "weights_sha256": weights}
         if self.devices.main:
-            self.folder.evaluations.mkdir(exist_ok=True)
-            write_json(self.folder.evaluations / f"{task}-{fingerprint(protocol)}.json", result)
+            self.run.evaluations.mkdir(exist_ok=True)
+            path = self.run.evaluations / f"{task}-{fingerprint([protocol, weights])}.json"
+            write_json(path, {"format_version": FORMAT_VERSION, **result, "details": details or {}})
         return result

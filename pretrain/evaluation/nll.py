@@ -1,57 +1,130 @@
 """Held-out likelihood: exact for an autoregressive model, and a bound for diffusion."""
 
+import logging
 import math
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from pretrain.batches import Rows
-from pretrain.draws import Draws
+from data_pipeline import prepare
+from data_pipeline.builtin import cache_folder
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import MANIFEST
+from data_pipeline.presets import ZERO_SHOT, preset_keywords
+from pretrain.batches import Batch, Corpus
+from pretrain.draws import Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Result
-from pretrain.evaluation.statistics import mean
-from pretrain.objectives.interface import Denoiser, to_device
+from pretrain.evaluation.statistics import exponential, mean, named
+from pretrain.network.blocks import AdaptiveStop
+from pretrain.objectives.interface import Denoiser, Objective, to_device
+from pretrain.sampling.choice import check_loops
+
+logger = logging.getLogger(__name__)
 
 ROWS = 4096
 DRAWS = 8
 
 
+@torch.no_grad()
+def row_nlls(
+    objective: Objective, denoiser: Denoiser, batch: Batch, numbers: Ints, draws: int, seed: int
+) -> tuple[Floats, Floats]:
+    """Each row's NLL and loop count, averaged over draws that depend on its number alone.
+
+    The draws are stratified within a row. So rows stay independent, and their spread is the error.
+    """
+    totals, device = np.zeros((2, len(numbers))), denoiser.network.embedding.weight.device
+    for draw in range(draws):
+        example = objective.likelihood_example(
+            batch, Draws(seed, -1, numbers * draws + draw, draws)
+        )
+        totals[0] += to_device(example, device).loss(denoiser, None).by_row.cpu().numpy()
+        totals[1] += denoiser.loops if denoiser.stop is None else denoiser.stop.loops.cpu().numpy()
+    return totals[0] / draws, totals[1] / draws
+
+
 def evaluate(context: Context) -> Result:
-    return _on_corpus(context, context.data[0] if context.data else None)
+    """The last loop count's figures are also given at the top level."""
+    config, adaptive = context.model.config, context.options.adaptive
+    for loops in context.loops:
+        check_loops(config.noise, config.loops, loops, adaptive)
+    results = [_measure(context, loops, None) for loops in context.loops]
+    if adaptive is not None:
+        results.append(_measure(context, max(context.loops), adaptive))
+    return results[-1] | {"results": results}
 
 
-def _on_corpus(context: Context, folder: Path | None) -> Result:
-    model, corpus = context.model, context.corpus(folder)
-    rows = Rows(corpus, "validation", 0)
-    count, bound = min(len(rows), context.count or ROWS), model.config.noise != "none"
-    draws, loops = (context.draws or DRAWS) if bound else 1, context.loops or [model.config.loops]
+def _measure(context: Context, loops: int, adaptive: float | None) -> Result:
+    model, options, corpus = context.model, context.options, context.corpus
+    (rows, count), bound = context.held_out(ROWS), model.config.noise != "none"
+    draws = (options.draws or DRAWS) if bound else 1
+    denoiser = Denoiser(model.network, loops, None if adaptive is None else AdaptiveStop(adaptive))
 
-    @torch.no_grad()
     def measure(chosen: list[int]) -> list[list[float]]:
-        """Each row's token count, then its NLL at each loop count."""
-        numbers = np.array(chosen)
-        batch, sums = rows.read(numbers), np.zeros((len(loops), len(numbers)))
-        for draw in range(draws):
-            # Stratified within a row, so that rows stay independent and their spread is the error.
-            noise = Draws(context.seed, -1, numbers * draws + draw, draws)
-            example = to_device(model.objective.likelihood_example(batch, noise), model.device)
-            for index, count in enumerate(loops):
-                sums[index] += (
-                    example.loss(Denoiser(model.network, count), None).by_row.cpu().numpy()
-                )
-        return np.vstack([batch.corruptible.sum(1), sums / draws]).T.tolist()
+        batch = rows.read(numbers := np.array(chosen))
+        nlls, used = row_nlls(model.objective, denoiser, batch, numbers, draws, options.seed)
+        counts = batch.corruptible.sum(1), (batch.corruptible & ~batch.frame).sum(1)
+        return np.stack([nlls, used, *counts], axis=1).tolist()
 
-    tokens, *sums = np.array(context.devices.map(measure, range(count), context.rows_at_once)).T
-    by_loops = {}
-    for count_of_loops, row_sums in zip(loops, sums, strict=True):
-        nll, stderr = mean(row_sums, tokens)
-        by_loops[str(count_of_loops)] = {"nll": nll, "stderr": stderr, "perplexity": math.exp(nll)}
+    nlls, used, tokens, content = np.array(
+        context.devices.map(measure, range(count), context.rows_at_once)
+    ).T
+    nll = mean(nlls, tokens)
+    values = {
+        "data": ", ".join(folder.name for folder in corpus.folders),
+        "bound": bound,
+        "nll": nll.value,
+        "stderr": nll.stderr,
+        **named("perplexity", exponential(nll)),
+        "mean_loops": float(used.mean()),
+    }
+    if bytes_per_token := _bytes_per_token(corpus):
+        values |= named("bits_per_byte", mean(nlls / math.log(2), content * bytes_per_token))
     protocol = {
         "data_fingerprint": corpus.fingerprint,
+        "eos_between_documents": corpus.manifests[0].settings.get("append_eos"),
+        "length": corpus.length,
+        "score_frame": corpus.score_frame,
         "rows": count,
         "draws": draws,
-        "loops": list(loops),
+        "loops": loops,
+        "adaptive": adaptive,
     }
     return context.keep(
-        "nll", protocol, {**by_loops[str(loops[-1])], "bound": bound, "by_loops": by_loops}
+        "nll", protocol, values, {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist()}
     )
+
+
+def _bytes_per_token(corpus: Corpus) -> float | None:
+    """Over the whole split. Filler and grids have no bytes, and a mixture has no single rate."""
+    if corpus.layout not in ("packed", "padded") or len(corpus.folders) > 1:
+        return None
+    split = corpus.manifests[0].splits["validation"]
+    return split.text_bytes / split.tokens
+
+
+def evaluate_zero_shot(context: Context) -> Result:
+    """The seven corpora. One that is not yet in the suite's folder is prepared from the hub."""
+    tokenizer = context.model.config.tokenizer.fingerprint
+    suite, results, errors = (
+        context.options.suite or cache_folder() / "zero-shot" / tokenizer,
+        [],
+        {},
+    )
+    for name in ZERO_SHOT:
+        try:
+            if not (suite / name / MANIFEST).exists():
+                logger.info("preparing %s in %s", name, suite / name)
+                prepare(
+                    **preset_keywords(
+                        name, {"out": suite / name, "tokenizer": context.model.folder}
+                    )
+                )
+            options = replace(context.options, data=suite / name)
+            results += evaluate(replace(context, options=options))["results"]
+        except UserError as error:
+            errors[name] = (
+                f"{error}. Local files can stand in: data-pipeline prepare FILE --preset {name}"
+            )
+    return {"results": results, "errors": errors}

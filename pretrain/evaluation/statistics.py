@@ -21,3 +21,13 @@ def mean(sums: ArrayLike, counts: ArrayLike = 1) -> Mean:
         return Mean(float(value), None)
     spread = np.sqrt(((totals - value * weights) ** 2).sum() * rows / (rows - 1))
     return Mean(float(value), float(spread / weights.sum()))
+
+
+def named(name: str, estimate: Mean) -> dict[str, float | None]:
+    return {name: estimate.value, f"{name}_stderr": estimate.stderr}
+
+
+def exponential(estimate: Mean) -> Mean:
+    """A perplexity from a mean NLL."""
+    value = float(np.exp(estimate.value))
+    return Mean(value, None if estimate.stderr is None else value * estimate.stderr)

@@ -74,11 +74,15 @@ class Attention(nn.Module):
             # that preference a small model sits at the unigram loss for hundreds of steps.
             nn.init.ones_(self.qkv.bias[: 2 * config.width])
 
+    def project(self, x: Tensor, rotary: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values [B, H, L, D]."""
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return rotate(q, *rotary), rotate(k, *rotary), v
+
     def forward(
         self, x: Tensor, rotary: Rotation, attended: Tensor | None, cache: KeyValueCache | None
     ) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        q, k = rotate(q, *rotary), rotate(k, *rotary)
+        q, k, v = self.project(x, rotary)
         if cache is not None:
             k, v = cache.extend(k, v)
         if self.causal:

@@ -270,12 +270,19 @@ def read_resolved(path: Path) -> Recipe:
     return _validate(recipe_layers(str(path.absolute()))[-1])
 
 
+def result_settings(recipe: Recipe) -> dict[str, Any]:
+    """The settings that decide the result, by dotted key."""
+    return {
+        key: value
+        for key, value in flatten(_values(recipe)).items()
+        if {own := key.removeprefix("teacher."), own.partition(".")[0]}.isdisjoint(_OPERATIONAL)
+    }
+
+
 def differences(before: Recipe, now: Recipe) -> list[str]:
-    """The changed settings that would change the result."""
-    old, new = flatten(_values(before)), flatten(_values(now))
-    changed = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+    old, new = result_settings(before), result_settings(now)
     return [
         f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
-        for key in changed
-        if {own := key.removeprefix("teacher."), own.partition(".")[0]}.isdisjoint(_OPERATIONAL)
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key)
     ]

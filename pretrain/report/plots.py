@@ -1,80 +1,84 @@
-"""Validation NLL against training FLOPs, as a picture and for a terminal."""
+"""Plots, as pictures and for a terminal."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-
-from pretrain.run_folder import RunFolder
 
 _COLUMNS, _LINES = 64, 14
 
 
 @dataclass(frozen=True)
 class Curve:
-    """`main` marks the run's own loop count, S = loop.max."""
+    """Curves of one `colour` belong together. Those that are not `main` are drawn thin."""
 
     label: str
-    run: int
-    main: bool
-    flops: list[float]
-    nll: list[float]
+    colour: int
+    x: Sequence[float]
+    y: Sequence[float]
+    errors: Sequence[float] | None = None
+    main: bool = True
+    joined: bool = True
 
 
-def nll_curves(folders: Sequence[RunFolder]) -> list[Curve]:
-    curves = []
-    for run, folder in enumerate(folders):
-        summary = folder.summary()
-        points = [line for line in folder.metrics() if line.get("val_nll") is not None]
-        counts = list(summary["val_nll_by_loops"])
-        for loops in reversed(counts):
-            label = summary["name"] + f", S = {loops}" * (len(counts) > 1)
-            curves.append(
-                Curve(
-                    label + " (bound)" * summary["val_nll_is_bound"],
-                    run,
-                    loops == counts[-1],
-                    [float(point["flops"]) for point in points],
-                    [point["val_nll_by_loops"][loops] for point in points],
-                )
-            )
-    return curves
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    png: bytes
+    notes: Sequence[str] = ()
 
 
-def save_plot(curves: Sequence[Curve], unigram_nll: float, path: Path) -> None:
-    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
+def literal(text: str) -> str:
+    """matplotlib would read text between dollar signs as a formula."""
+    return text.replace("$", r"\$")
+
+
+def png_of(figure: Figure) -> bytes:
+    out = io.BytesIO()
+    figure.savefig(out, format="png", dpi=130)
+    return out.getvalue()
+
+
+def line_plot(
+    curves: Sequence[Curve], level: tuple[str, float] | None = None, **labels: str
+) -> bytes:
+    figure = Figure(figsize=(8.5, 4.2), layout="constrained")
     axes, dashes = figure.subplots(), ["--", "-.", ":"]
     for index, curve in enumerate(curves):
-        axes.plot(
-            curve.flops,
-            curve.nll,
-            "o-" if curve.main else dashes[index % len(dashes)],
-            color=f"C{curve.run}",
+        axes.errorbar(
+            curve.x,
+            curve.y,
+            curve.errors,
+            fmt="o" + "-" * curve.joined if curve.main else dashes[index % len(dashes)],
+            color=f"C{curve.colour}",
             linewidth=1.8 if curve.main else 1.0,
+            elinewidth=0.8,
             markersize=4,
-            label=curve.label.replace("$", r"\$"),
+            label=literal(curve.label),
         )
-    axes.axhline(unigram_nll, color="grey", linestyle=":", label="unigram")
-    axes.set(xlabel="training FLOPs", ylabel="validation NLL (nats a token)")
+    if level is not None:
+        axes.axhline(level[1], color="grey", linestyle=":", label=level[0])
+    axes.set(**labels)
     axes.grid(alpha=0.25)
     figure.legend(loc="outside right upper", frameon=False, fontsize="small")
-    figure.savefig(path, dpi=150)
+    return png_of(figure)
 
 
 def text_plot(curves: Sequence[Curve]) -> str:
-    """Each run at its own loop count, drawn with a letter."""
-    curves = [curve for curve in curves if curve.main and curve.nll]
+    """NLL against FLOPs, with a letter for each main curve."""
+    curves = [curve for curve in curves if curve.main and len(curve.y)]
     if not curves:
         return ""
-    low, high = (pick(nll for curve in curves for nll in curve.nll) for pick in (min, max))
-    end = max(curve.flops[-1] for curve in curves)
+    low, high = (pick(y for curve in curves for y in curve.y) for pick in (min, max))
+    end = max(curve.x[-1] for curve in curves)
     grid, legend = np.full((_LINES, _COLUMNS + 1), " "), list[str]()
     for letter, curve in zip("abcdefghijklmnopqrstuvwxyz", curves, strict=False):
-        at = np.array(curve.flops) / end * _COLUMNS
+        at = np.array(curve.x) / end * _COLUMNS
         columns = np.arange(round(at[0]), round(at[-1]) + 1)
-        depth = (high - np.interp(columns, at, curve.nll)) / (high - low or 1)
+        depth = (high - np.interp(columns, at, curve.y)) / (high - low or 1)
         lines = np.rint(depth * (_LINES - 1)).astype(int)
         # Where curves meet, they take turns.
         free = (grid[lines, columns] == " ") | (columns % (len(legend) + 1) == 0)

@@ -20,6 +20,7 @@ from pretrain.experiments.scaling import (
     predict,
 )
 from pretrain.experiments.sweep import Sweep
+from pretrain.report.plots import literal
 from pretrain.report.tables import text_table
 
 
@@ -113,7 +114,7 @@ def _plot(fits: Mapping[str, ScalingFit], path: Path) -> None:
             laws = {name: estimate.value for name, estimate in fit.estimates.items()}
             for axes, values in zip((size, loss), predict(laws, flops), strict=True):
                 axes.plot(flops, values, "k--", linewidth=1)
-        iso.set(xscale="log", xlabel="parameters", ylabel="validation NLL", title=method)
+        iso.set(xscale="log", xlabel="parameters", ylabel="validation NLL", title=literal(method))
         iso.legend(title="FLOPs", fontsize="small")
         size.set(xscale="log", yscale="log", xlabel="training FLOPs", ylabel="best parameters")
         loss.set(xscale="log", xlabel="training FLOPs", ylabel="best validation NLL")

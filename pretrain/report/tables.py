@@ -1,6 +1,25 @@
-"""Tables as text."""
+"""A table, and its five forms. In each, a user's or a model's text stays text."""
 
+import csv
+import html
+import io
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+from data_pipeline.console import printable
+from pretrain.evaluation.statistics import Mean
+
+Cell = str | bool | int | float | Mean | None
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "±": r"$\pm$",
+}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "\n": " ", "[": "{[}"}
+_LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 
 
 def text_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -10,3 +29,97 @@ def text_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
         for row in (headings, ["-" * width for width in widths], *rows)
     )
+
+
+def shown(cell: Cell) -> str:
+    if isinstance(cell, Mean):
+        decimals = 3 if abs(cell.value) < 20 else 1
+        error = "" if cell.stderr is None else f" ± {cell.stderr:.{decimals}f}"
+        return f"{cell.value:.{decimals}f}{error}"
+    if isinstance(cell, bool):
+        return "yes" if cell else "no"
+    if isinstance(cell, int | float):
+        return f"{cell:,}" if isinstance(cell, int) and cell < 10**12 else f"{cell:.4g}"
+    return printable(cell or "")
+
+
+@dataclass(frozen=True)
+class Table:
+    """`name` is for its files. Each row maps headings to cells, and may leave some out."""
+
+    name: str
+    title: str
+    rows: list[dict[str, Cell]]
+    notes: Sequence[str] = ()
+
+    @property
+    def headings(self) -> list[str]:
+        return list(
+            dict.fromkeys(key for row in self.rows for key, cell in row.items() if cell is not None)
+        )
+
+    def _grid(self) -> list[list[str]]:
+        headings = self.headings
+        return [headings, *([shown(row.get(key)) for key in headings] for row in self.rows)]
+
+    def text(self) -> str:
+        headings, *rows = self._grid()
+        return "\n".join(
+            [printable(self.title), text_table(headings, rows), *map(printable, self.notes)]
+        )
+
+    def markdown(self) -> str:
+        def escaped(text: str) -> str:
+            return re.sub(r"([\\|*_`\[\]<>&$~])", r"\\\1", text).replace("\n", "<br>")
+
+        head, *body = (f"| {' | '.join(map(escaped, row))} |" for row in self._grid())
+        lines = [f"**{escaped(self.title)}**", "", head, "|" + "---|" * len(self.headings), *body]
+        return "\n".join([*lines, *(f"\n{escaped(note)}" for note in self.notes), ""])
+
+    def latex(self) -> str:
+        rows = [
+            " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row)
+            for row in self._grid()
+        ]
+        head, *body = (row + r" \\" for row in rows)
+        columns = "l" + "r" * (len(self.headings) - 1)
+        lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline"]
+        return "\n".join([*lines, r"\end{tabular}", ""])
+
+    def csv(self) -> str:
+        """Numbers keep every digit, and each error has a column of its own."""
+        with_error = {
+            key for row in self.rows for key, cell in row.items() if isinstance(cell, Mean)
+        }
+
+        def spread(key: str, cell: Cell) -> list[object]:
+            if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+                cell = f"'{cell}"  # A spreadsheet would run it as a formula.
+            return list(cell) if isinstance(cell, Mean) else [cell, *[None] * (key in with_error)]
+
+        out, headings = io.StringIO(), self.headings
+        writer = csv.writer(out)
+        writer.writerow(
+            name for key in headings for name in [key, *[f"{key} stderr"] * (key in with_error)]
+        )
+        writer.writerows(
+            [part for key in headings for part in spread(key, row.get(key))] for row in self.rows
+        )
+        return out.getvalue()
+
+    def html(self) -> str:
+        words = [any(isinstance(row.get(key), str) for row in self.rows) for key in self.headings]
+
+        def line(tag: str, row: list[str]) -> str:
+            classes = (' class="words"' * is_words for is_words in words)
+            cells = (
+                f"<{tag}{c}>{html.escape(text)}</{tag}>"
+                for c, text in zip(classes, row, strict=True)
+            )
+            return f"<tr>{''.join(cells)}</tr>"
+
+        head, *body = self._grid()
+        rows = "\n".join([line("th", head), *(line("td", row) for row in body)])
+        notes = "".join(f'<p class="note">{html.escape(note)}</p>' for note in self.notes)
+        title = html.escape(self.title)
+        return f'<h3>{title}</h3><div class="wide"><table>{rows}</table></div>{notes}'

@@ -16,7 +16,9 @@ from pretrain.sampling.tokens import distribution, draw_in_float32
 def reveal_first(process: Process) -> None:
     times, draws = process.settings.times, process.draws
     # One more "step" after the last fills what is left, by argmax.
-    reveal_step = np.searchsorted(-times, -draws.per_position("reveal", process.length)) - 1
+    reveal_step = (
+        np.searchsorted(-times, -times[0] * draws.per_position("reveal", process.length)) - 1
+    )
     u = draws.per_position("token", process.length)
     for step in np.unique(reveal_step[process.free]):
         revealed = process.free & (reveal_step == step)

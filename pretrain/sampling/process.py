@@ -32,6 +32,7 @@ class Sampling:
     top_k: int = 2
     adaptive: float | None = None
     precision: Literal["float64", "float32"] = "float64"
+    start: float = 1.0
 
     def __post_init__(self) -> None:
         for name, valid, expected in (
@@ -53,7 +54,7 @@ class Sampling:
     @property
     def times(self) -> Floats:
         """Step k goes from times[k] to times[k + 1]."""
-        return np.linspace(1, FINAL_TIME, self.steps + 1)
+        return np.linspace(self.start, FINAL_TIME, self.steps + 1)
 
 
 @dataclass(frozen=True)

@@ -1,80 +1,38 @@
-"""Checkpoints: whole float32 tensors by name, so that any rank count and ZeRO stage reads them.
+"""Write and find checkpoints, on all ranks together.
 
 The ranks write the parts side by side into a hidden folder. Renaming that folder commits it.
 """
 
 import logging
-import re
 import shutil
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
-from pydantic import BaseModel
-from safetensors import safe_open
 from torch import Tensor
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from data_pipeline.shards import checksum
-from data_pipeline.stored import NewerFormatError, flush_to_disk, read_versioned, write_json
+from data_pipeline.stored import NewerFormatError, flush_to_disk, write_json
+from pretrain.checkpoint import INDEX, Checkpoint, Index, Ledger, Part, committed, verified_index
 from pretrain.model import save_tensors
 from pretrain.training.partition import Partition, Sharded
 from pretrain.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-INDEX = "checkpoint.json"
 PART_ELEMENTS = 2**28
 
 
-class Ledger(BaseModel):
-    """What a run has spent. `updates` is the steps less the skipped ones."""
-
-    step: int = 0
-    updates: int = 0
-    flops: int = 0
-    executed_flops: int = 0
-    skipped_in_a_row: int = 0
-    seconds: float = 0.0
-    val_nll_by_loops: dict[str, float] = {}
-
-
-class Part(BaseModel):
-    file: str
-    sha256: str
-    tensors: list[str]
-
-
-class Index(BaseModel):
-    format_version: int = FORMAT_VERSION
-    ledger: Ledger
-    parts: list[Part]
-
-
-class Checkpoint:
-    def __init__(self, folder: Path, index: Index) -> None:
-        self.folder, self.ledger = folder, index.ledger
-        self._files = {key: part.file for part in index.parts for key in part.tensors}
-        self._open = cache(lambda file: safe_open(folder / file, "pt"))
-
-    def tensor(self, part: str, name: str) -> Tensor:
-        """Mapped from the file, so a rank reads only the pages of its own share."""
-        key = f"{part}/{name}"
-        return self._open(self._files[key]).get_tensor(key)
-
-
-def committed(root: Path) -> list[Path]:
-    """Newest first."""
-    found = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8}", path.name)]
-    return sorted(found, reverse=True)
-
-
 def save_checkpoint(
-    root: Path, ledger: Ledger, state: Mapping[str, Sharded], partition: Partition, keep: int
+    root: Path,
+    ledger: Ledger,
+    state: Mapping[str, Sharded],
+    partition: Partition,
+    keep: int,
+    describe: Callable[[Path, str], None],
 ) -> None:
+    """`describe(folder, checksum)` adds the files that let a checkpoint load as a model."""
     ranks, final, partial = partition.ranks, root / f"step-{ledger.step:08d}", root / ".partial"
 
     def begin() -> None:
@@ -89,6 +47,7 @@ def save_checkpoint(
     def commit() -> None:
         content = Index(ledger=ledger, parts=parts).model_dump()
         write_json(partial / INDEX, content | {"checksum": fingerprint(content)})
+        describe(partial, fingerprint([part.sha256 for part in parts]))
         partial.rename(final)
         flush_to_disk(root)
         for old in committed(root)[keep:]:
@@ -144,18 +103,6 @@ def newest_sound_checkpoint(root: Path, ranks: Ranks) -> Checkpoint | None:
             f"or delete {root} to start the run again"
         )
     return None
-
-
-def verified_index(folder: Path, rank: int = 0, world: int = 1) -> Index:
-    """The index, after checking this rank's share of the parts."""
-    content: dict[str, Any] = read_versioned(folder / INDEX, "checkpoint", FORMAT_VERSION)
-    if content.pop("checksum", None) != fingerprint(content):
-        raise UserError(f"{folder / INDEX} has been altered")
-    index = Index.model_validate(content)
-    for part in index.parts[rank::world]:
-        if checksum(folder / part.file) != part.sha256:
-            raise UserError(f"{folder / part.file} does not match its checksum")
-    return index
 
 
 def _set_aside(damaged: Mapping[Path, str], sound: Path) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,15 @@ import torch
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.stored import write_bytes
+from pretrain.checkpoint import Ledger
 from pretrain.hardware import peak_flops
 from pretrain.likelihood import HeldOut
-from pretrain.model import load, save_model
+from pretrain.model import describe_model, load, save_model
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.plan import Plan, Step
 from pretrain.recipe.resolve import to_toml
 from pretrain.run_folder import RunFolder
-from pretrain.training.checkpoints import Ledger, newest_sound_checkpoint, save_checkpoint
+from pretrain.training.checkpoints import newest_sound_checkpoint, save_checkpoint
 from pretrain.training.collapse import sample_entropies
 from pretrain.training.engine import MOMENTS
 from pretrain.training.feed import Feed, Work
@@ -223,8 +225,10 @@ class Trainer:
         if self.metrics is not None:
             self.metrics.flush()
         learner, keep = self.learner, self.recipe.checkpoint.keep
+        config = self.plan.model_config(self.ledger.flops)
+        describe = partial(describe_model, config, self.corpus.folders[0])
         save_checkpoint(
-            self.folder.checkpoints, self.ledger, learner.state, learner.partition, keep
+            self.folder.checkpoints, self.ledger, learner.state, learner.partition, keep, describe
         )
         self._saved_step, self._saved_time = self.ledger.step, time.monotonic()
         self._summarize("running")

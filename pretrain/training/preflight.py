@@ -13,13 +13,13 @@ import torch
 
 from data_pipeline.errors import UserError
 from pretrain.batches import Rows
+from pretrain.checkpoint import committed
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.identity import check_folder
 from pretrain.recipe.memory import checkpoint_bytes, estimate_memory
 from pretrain.recipe.plan import Plan, make_plan
 from pretrain.recipe.schema import Recipe
 from pretrain.run_folder import RunFolder
-from pretrain.training.checkpoints import committed
 from pretrain.training.engine import TESTED_DEEPSPEED
 from pretrain.training.metrics import wandb_has_login
 

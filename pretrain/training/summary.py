@@ -3,9 +3,9 @@
 from typing import Any
 
 from data_pipeline.stored import write_json
+from pretrain.checkpoint import Ledger
 from pretrain.recipe.plan import Plan
 from pretrain.run_folder import FORMAT_VERSION, RunFolder
-from pretrain.training.checkpoints import Ledger
 from pretrain.training.metrics import finite_or_null
 
 

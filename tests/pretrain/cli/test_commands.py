@@ -65,7 +65,7 @@ def test_a_second_comparison_trains_nothing_and_reports_the_same(comparison, cap
     assert main(command) == 0
     assert capsys.readouterr().out == table
     assert file_contents(out, "*/**/*") == before
-    assert (out / "nll.png").read_bytes().startswith(b"\x89PNG")
+    assert (out / "report/plots/nll.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_steps_in_a_comparison_give_the_first_recipes_flops_to_all(tmp_path, packed):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import pretrain
+from pretrain.checkpoint import Checkpoint, committed, verified_index
 from pretrain.cli.main import main
 from pretrain.run_folder import RunFolder
-from pretrain.training.checkpoints import Checkpoint, committed, verified_index
 from tests.support import small_flags
 
 
@@ -102,7 +102,8 @@ def test_a_comparison_first_trains_the_teacher_on_two_thirds(tmp_path, packed):
 
 def test_the_alarm_sounds_when_cdlm_collapses_and_not_for_mdlm(tmp_path, packed, capsys):
     settings = {
-        "budget.steps": 80,
+        "budget.steps": 100,
+        "model.length": 64,
         "optimizer.lr": 0.02,
         "validation.count": 1,
         "validation.samples": 16,

@@ -12,12 +12,12 @@ import psutil
 import pytest
 import torch
 
+from pretrain.checkpoint import Checkpoint, committed, verified_index
 from pretrain.cli.main import main
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import TokenPrediction
 from pretrain.run_folder import RunFolder
 from pretrain.training import lock
-from pretrain.training.checkpoints import Checkpoint, committed, verified_index
 from pretrain.training.requeue import should_requeue
 from tests.pretrain.training.scenarios import run_on_ranks, run_scenarios, scenario
 from tests.support import ROOT, exit_codes, file_contents, small_flags, start_ranks, wait_until

@@ -9,10 +9,10 @@ import torch
 
 import pretrain
 from pretrain.batches import Rows
+from pretrain.checkpoint import Checkpoint, committed, verified_index
 from pretrain.draws import Draws
 from pretrain.recipe.layers import preset_names
 from pretrain.run_folder import RunFolder
-from pretrain.training.checkpoints import Checkpoint, committed, verified_index
 from pretrain.training.learner import initial_network
 from tests import oracle
 from tests.pretrain.training.scenarios import run_on_ranks, scenario

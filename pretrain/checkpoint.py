@@ -1,0 +1,72 @@
+"""The checkpoint format: whole float32 tensors by name, for any rank count and ZeRO stage."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from safetensors import safe_open
+from torch import Tensor
+
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import fingerprint
+from data_pipeline.shards import checksum
+from data_pipeline.stored import read_versioned
+
+FORMAT_VERSION = 1
+INDEX = "checkpoint.json"
+
+
+class Ledger(BaseModel):
+    """What a run has spent. `updates` is the steps less the skipped ones."""
+
+    step: int = 0
+    updates: int = 0
+    flops: int = 0
+    executed_flops: int = 0
+    skipped_in_a_row: int = 0
+    seconds: float = 0.0
+    val_nll_by_loops: dict[str, float] = {}
+
+
+class Part(BaseModel):
+    file: str
+    sha256: str
+    tensors: list[str]
+
+
+class Index(BaseModel):
+    format_version: int = FORMAT_VERSION
+    ledger: Ledger
+    parts: list[Part]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, index: Index) -> None:
+        self.folder, self.ledger = folder, index.ledger
+        self._files = {key: part.file for part in index.parts for key in part.tensors}
+        self._open = cache(lambda file: safe_open(folder / file, "pt"))
+
+    def tensor(self, part: str, name: str) -> Tensor:
+        """Mapped from the file, so a rank reads only the pages of its own share."""
+        key = f"{part}/{name}"
+        return self._open(self._files[key]).get_tensor(key)
+
+
+def committed(root: Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8}", path.name)]
+    return sorted(found, reverse=True)
+
+
+def verified_index(folder: Path, rank: int = 0, world: int = 1) -> Index:
+    """The index, after checking this rank's share of the parts."""
+    content: dict[str, Any] = read_versioned(folder / INDEX, "checkpoint", FORMAT_VERSION)
+    if content.pop("checksum", None) != fingerprint(content):
+        raise UserError(f"{folder / INDEX} has been altered")
+    index = Index.model_validate(content)
+    for part in index.parts[rank::world]:
+        if checksum(folder / part.file) != part.sha256:
+            raise UserError(f"{folder / part.file} does not match its checksum")
+    return index

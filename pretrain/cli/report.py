@@ -1,0 +1,31 @@
+"""Write one HTML page on finished runs, with its tables and plots also as files."""
+
+import argparse
+from pathlib import Path
+
+from data_pipeline.console import natural
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", type=Path, nargs="+", metavar="RUN", help="run folders, or folders that hold them")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--baseline", metavar="NAME", help="default: mdlm, or else the first")
+    add(
+        "--samples",
+        type=natural,
+        default=16,
+        metavar="N",
+        help="from each method; 0 loads no model",
+    )
+    add("--rank-together", action="store_true", help="even runs that differ in budget or data")
+
+
+def run(options: argparse.Namespace) -> None:
+    from pretrain.report.writing import write_report
+
+    print(
+        write_report(
+            options.runs, options.out, options.baseline, options.samples, options.rank_together
+        )
+    )

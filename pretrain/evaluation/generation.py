@@ -1,0 +1,102 @@
+"""Generative perplexity over steps, loops and temperatures, always beside entropy and cost."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+
+from data_pipeline.errors import UserError
+from pretrain.evaluation.context import Context, Result, data_entropy
+from pretrain.evaluation.statistics import exponential, mean, named
+from pretrain.model import Sample
+from pretrain.sampling.process import Sampling
+from pretrain.sampling.prompts import is_collapsed, row_for, token_entropy
+
+logger = logging.getLogger(__name__)
+
+SAMPLES = 32
+STEPS = (16, 64)
+KEPT_TEXTS = 4
+
+
+def grid(context: Context, default_steps: Sequence[int], **fixed: float) -> list[Sampling]:
+    """Every distinct combination. A sampler that sets its own pace has no number of steps."""
+    options, found = context.options, dict[Sampling, None]()
+    temperatures: Sequence[float | None] = [*options.temperatures] or [None]
+    for steps, loops, temperature in itertools.product(
+        options.steps or default_steps, context.loops, temperatures
+    ):
+        sampling = context.sampling(loops=loops, temperature=temperature, **fixed)
+        if sampling.sampler in ("ancestral", "greedy"):
+            sampling = context.sampling(steps=steps, loops=loops, temperature=temperature, **fixed)
+        found[sampling] = None
+    return list(found)
+
+
+def require_text(context: Context, task: str) -> None:
+    if context.model.config.layout not in ("packed", "padded"):
+        raise UserError(f"{task} is for models of free text; this one has gsm8k, sudoku or moons")
+
+
+def judged_text(context: Context, ids: Sequence[int]) -> str:
+    """With its special tokens, as the published protocol has it."""
+    return context.model.vocabulary.decode(_written(context, ids))
+
+
+def _written(context: Context, ids: Sequence[int]) -> Sequence[int]:
+    config = context.model.config
+    ends = config.layout == "padded" and config.tokenizer.eos_id in ids[1:]
+    return ids[: ids.index(config.tokenizer.eos_id, 1) + 1] if ends else ids
+
+
+def quality_and_cost(context: Context, samples: Sequence[Sample]) -> Result:
+    length, real = context.model.config.length, data_entropy(context.corpus)
+
+    def score(chosen: list[Sample]) -> list[tuple[float, int]]:
+        return [context.judge.score(judged_text(context, sample.ids), length) for sample in chosen]
+
+    nlls, counts = np.array(context.devices.map(score, samples, 1)).T
+    if not counts.any():
+        raise UserError("the samples are empty, so the judge has nothing to score")
+    entropies = [token_entropy(np.array(_written(context, sample.ids))) for sample in samples]
+    costs = ("network_calls", "mean_loops", "layer_executions", "flops", "seconds")
+    return {
+        **named("perplexity", exponential(mean(nlls, counts))),
+        **named("entropy", mean(entropies)),
+        "data_entropy": real,
+        "collapsed": is_collapsed(float(np.mean(entropies)), real),
+        "collapsed_samples": sum(is_collapsed(entropy, real) for entropy in entropies),
+        **{key: float(np.mean([getattr(sample, key) for sample in samples])) for key in costs},
+    }
+
+
+def protocol_of(context: Context, sampling: Sampling, count: int) -> Result:
+    return asdict(sampling) | {
+        "samples": count,
+        "length": context.model.config.length,
+        "data_fingerprint": context.corpus.fingerprint,
+    }
+
+
+def evaluate(context: Context) -> Result:
+    require_text(context, "generation")
+    model, count, results = context.model, context.options.count or SAMPLES, []
+    settings, _, _ = grid(context, STEPS), context.corpus, context.judge  # Fail before sampling.
+    rows = np.tile(
+        row_for(model.vocabulary, model.config.layout, model.config.length, ""), (count, 1)
+    )
+    for sampling in settings:
+        samples = context.complete(rows, sampling)
+        values = quality_and_cost(context, samples)
+        if values["collapsed"]:
+            logger.warning(
+                "collapsed samples at %d steps: their entropy is %.2f and the data's %.2f, so the "
+                "perplexity flatters them",
+                *(sampling.steps, values["entropy"], values["data_entropy"]),
+            )
+        protocol = protocol_of(context, sampling, count) | {"judge": context.options.judge}
+        texts = [sample.text for sample in samples[:KEPT_TEXTS]]
+        results.append(context.keep("generation", protocol, values, {"texts": texts}))
+    return {"results": results}

@@ -1,0 +1,82 @@
+"""Corrupt half of each held-out row, restore it, and score the result."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from data_pipeline.errors import UserError
+from pretrain.draws import Draws
+from pretrain.evaluation.context import Context, Result
+from pretrain.evaluation.generation import grid, judged_text, protocol_of, quality_and_cost
+from pretrain.evaluation.statistics import Mean, mean, named
+from pretrain.sampling.prompts import FREE
+
+ROWS = 32
+STEPS = (8, 64)
+CORRUPTED = 0.5
+CLUSTERINGS = 5
+
+
+def bleu2(candidate: Sequence[int], reference: Sequence[int]) -> float:
+    """100 sqrt(p1 p2), from clipped n-gram precisions. Equal lengths need no brevity penalty."""
+    words, pairs = (
+        Counter(candidate) & Counter(reference),
+        Counter(pairwise(candidate)) & Counter(pairwise(reference)),
+    )
+    return 100 * math.sqrt(words.total() / len(candidate) * pairs.total() / (len(candidate) - 1))
+
+
+def _import_mauve() -> Any:
+    try:
+        import mauve
+    except ImportError:
+        raise UserError(
+            "reconstruction needs mauve-text; in the project's folder, run: pip install '.[mauve]'"
+        ) from None
+    return mauve
+
+
+def _mauve(context: Context, real: Sequence[Sequence[int]], made: Sequence[Sequence[int]]) -> Mean:
+    """The error is that between clusterings, and says nothing of the choice of rows."""
+
+    def features(rows: list[Sequence[int]]) -> list[Any]:
+        length = context.model.config.length
+        return [context.judge.features(judged_text(context, ids), length) for ids in rows]
+
+    p, q = (np.array(context.devices.map(features, rows, 1)) for rows in (real, made))
+    compute = _import_mauve().compute_mauve
+    return mean(
+        [compute(p, q, mauve_scaling_factor=5, seed=seed).mauve for seed in range(CLUSTERINGS)]
+    )
+
+
+def evaluate(context: Context) -> Result:
+    if context.model.config.noise == "none" or context.corpus.layout != "packed":
+        raise UserError("reconstruction needs a diffusion model and packed text")
+    (rows, count), settings, results = (
+        context.held_out(ROWS),
+        grid(context, STEPS, start=CORRUPTED),
+        [],
+    )
+    if count < 2:
+        raise UserError("reconstruction needs at least two rows; raise --count, or add data")
+    _import_mauve(), context.judge
+    batch = rows.read(numbers := np.arange(count))
+    u = Draws(context.options.seed, -1, numbers, count).per_position("corruption", batch.length)
+    damaged, real = np.where(~batch.frame & (u < CORRUPTED), FREE, batch.x0), batch.x0.tolist()
+    for sampling in settings:
+        samples = context.complete(damaged, sampling)
+        made = [sample.ids for sample in samples]
+        values = {
+            "data": ", ".join(folder.name for folder in context.corpus.folders),
+            **quality_and_cost(context, samples),
+            **named("bleu2", mean(list(map(bleu2, made, real)))),
+            **named("mauve", _mauve(context, real, made)),
+        }
+        protocol = protocol_of(context, sampling, count) | {"judge": context.options.judge}
+        results.append(context.keep("reconstruction", protocol, values))
+    return {"results": results}

@@ -1,0 +1,116 @@
+"""What the papers leave open: quality at equal inference cost, and at equal entropy."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pretrain.evaluation.statistics import Mean
+from pretrain.report.plots import Curve, Plot, line_plot
+from pretrain.report.results import Labelled, Result, by_protocol, protocol_note
+from pretrain.report.tables import Cell, Table
+
+LEVELS = 5
+_COSTS = {"flops": "inference FLOPs a sample", "seconds": "seconds a sample"}
+
+
+def frontier(results: Sequence[Result], cost: str) -> list[Result]:
+    """The results that no cheaper one beats. Cooled or collapsed samples would win unfairly."""
+    best: list[Result] = []
+    for result in sorted(results, key=lambda result: (result[cost], result["perplexity"])):
+        protocol = result["protocol"]
+        fair = protocol["temperature"] == protocol["top_p"] == 1 and not result["collapsed"]
+        if fair and (not best or result["perplexity"] < best[-1]["perplexity"]):
+            best.append(result)
+    return best
+
+
+def _by_run(members: Sequence[Labelled]) -> dict[str, list[Result]]:
+    return {name: [r for label, r in members if label == name] for name in dict(members)}
+
+
+def _curve(
+    label: str, colour: int, results: Sequence[Result], x: str, *, joined: bool = True
+) -> Curve:
+    columns = (
+        [result[key] or 0.0 for result in results] for key in (x, "perplexity", "perplexity_stderr")
+    )
+    xs, ys, errors = columns
+    return Curve(label, colour, xs, ys, errors, joined=joined)
+
+
+def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot]:
+    frontiers = {label: frontier(results, cost) for label, results in _by_run(members).items()}
+    costs = [result[cost] for results in frontiers.values() for result in results]
+    if not costs:
+        return
+    rows: list[dict[str, Cell]] = []
+    for level in np.unique(
+        np.geomspace(min(costs), max(costs), LEVELS).clip(min(costs), max(costs))
+    ):
+        for label, results in frontiers.items():
+            if affordable := [result for result in results if result[cost] <= level]:
+                best = affordable[-1]
+                rows.append(
+                    {
+                        f"at most ({_COSTS[cost]})": float(level),
+                        "run": label,
+                        "loops": best["mean_loops"],
+                        "network calls": best["network_calls"],
+                        "perplexity": Mean(best["perplexity"], best["perplexity_stderr"]),
+                        "entropy": Mean(best["entropy"], best["entropy_stderr"]),
+                    }
+                )
+    notes = [
+        "The best of the evaluated loops x steps, at temperature 1 and without collapse.",
+        protocol_note(members[0][1]),
+    ]
+    notes += ["Seconds compare only if all runs were evaluated alike, on one machine."] * (
+        cost == "seconds"
+    )
+    curves = [
+        _curve(label, i, results, cost)
+        for i, (label, results) in enumerate(frontiers.items())
+        if results
+    ]
+    title = f"The best generative perplexity for the {_COSTS[cost]}"
+    yield Table(f"equal-{cost}", title, rows, notes)
+    yield Plot(
+        f"equal-{cost}",
+        title,
+        line_plot(
+            curves, xlabel=_COSTS[cost], ylabel="generative perplexity", xscale="log", yscale="log"
+        ),
+    )
+
+
+def _entropy_plot(members: Sequence[Labelled], baseline: str) -> Plot:
+    curves, by_run = [], _by_run(members)
+    for colour, (label, results) in enumerate(by_run.items()):
+        curves.append(_curve(label, colour, results, "entropy", joined=False))
+    own, swept = by_run.get(baseline, []), False
+    for steps in sorted({result["protocol"]["steps"] for result in own}):
+        line = sorted(
+            (r for r in own if r["protocol"]["steps"] == steps),
+            key=lambda r: r["protocol"]["temperature"],
+        )
+        if len({result["protocol"]["temperature"] for result in line}) > 1:
+            xs, ys = ([result[key] for result in line] for key in ("entropy", "perplexity"))
+            label, swept = f"{baseline} by temperature, {steps} steps", True
+            curves.append(Curve(label, list(by_run).index(baseline), xs, ys, main=False))
+    notes = [
+        "A method is better than a cooled baseline only if it lies below the baseline's curve."
+        if swept
+        else f"For the baseline's curve, evaluate {baseline} with --temperatures 0.6 0.8 1.",
+        f"The data's entropy is {members[0][1]['data_entropy']:.2f}.",
+    ]
+    png = line_plot(
+        curves, xlabel="sample entropy (nats)", ylabel="generative perplexity", yscale="log"
+    )
+    return Plot("perplexity-entropy", "Generative perplexity against entropy", png, notes)
+
+
+def open_questions(results: Sequence[Labelled], baseline: str) -> Iterator[Table | Plot]:
+    for members in by_protocol(results):
+        for cost in _COSTS:
+            yield from _equal_cost(members, cost)
+        yield _entropy_plot(members, baseline)

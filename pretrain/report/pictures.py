@@ -1,0 +1,116 @@
+"""What the models make: text, a Sudoku grid by loop count, and two moons by step count."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from data_pipeline.errors import UserError
+from data_pipeline.toys.moons import BINS
+from pretrain.batches import Rows
+from pretrain.evaluation.context import corpus_for, data_entropy
+from pretrain.evaluation.statistics import mean
+from pretrain.model import load
+from pretrain.report.plots import Plot, literal, png_of
+from pretrain.report.results import Labelled, Result, by_protocol
+from pretrain.report.runs import Group, Run
+from pretrain.report.tables import Cell, Table
+from pretrain.sampling.prompts import FREE, is_collapsed, row_for
+
+SAMPLING_STEPS = 64
+SHOWN_CHARACTERS = 400
+
+
+def _sampled(run: Run, count: int) -> dict[str, Cell]:
+    model = load(run.folder.path)
+    config, real = model.config, None
+    try:
+        corpus = corpus_for(model, run.folder)
+    except UserError:
+        if config.layout in ("prompted", "fixed"):
+            return {"sample": "(its prompts are in the run's data, which is not here)"}
+    else:
+        real = data_entropy(corpus) if config.layout == "packed" else None
+    if config.layout in ("prompted", "fixed"):
+        batch = Rows(corpus, "validation", 0).read(np.arange(count))
+        rows = np.where(batch.corruptible, FREE, batch.x0)
+    else:
+        rows = np.tile(row_for(model.vocabulary, config.layout, config.length, ""), (count, 1))
+    samples = model.complete(rows, range(count), model.sampling(steps=SAMPLING_STEPS), seed=0)
+    entropy = mean([sample.entropy for sample in samples])
+    return {
+        "entropy": entropy,
+        "data's entropy": real,
+        "collapsed": None if real is None else is_collapsed(entropy.value, real),
+        "sample": samples[0].text[:SHOWN_CHARACTERS],
+    }
+
+
+def samples_table(group: Group, count: int) -> Table:
+    rows = [{"method": method.label, **_sampled(method.runs[0], count)} for method in group.methods]
+    note = (
+        f"The first of {count} float64 samples from each method's first run, with "
+        f"{SAMPLING_STEPS} steps for diffusion."
+    )
+    return Table("samples", "Samples", rows, [note])
+
+
+def _panels(members: Sequence[Labelled], key: str) -> tuple[Figure, list[tuple[Axes, str, Result]]]:
+    """A row of panels for each run, and a column for each value of the protocol's `key`."""
+    labels, values = list(dict(members)), sorted({result["protocol"][key] for _, result in members})
+    figure = Figure(figsize=(max(4, 2.1 * len(values)), 2.3 * len(labels)), layout="constrained")
+    grid, panels = figure.subplots(len(labels), len(values), squeeze=False), {}
+    for axes in grid.flat:
+        axes.set_axis_off()
+    for label, result in members:
+        place = labels.index(label), values.index(result["protocol"][key])
+        panels[place] = (
+            grid[place],
+            f"{literal(label)}\n{key}: {result['protocol'][key]}",
+            result["details"],
+        )
+    return figure, list(panels.values())
+
+
+def sudoku_plots(results: Sequence[Labelled]) -> Iterator[Plot]:
+    for members in by_protocol(results):
+        figure, panels = _panels(members, "loops")
+        for axes, title, grids in panels:
+            for cell, (clue, truth, digit) in enumerate(
+                zip(grids["puzzle"], grids["solution"], grids["answer"], strict=True)
+            ):
+                colour = "black" if clue else "tab:blue" if digit == truth else "tab:red"
+                weight = "normal" if digit == truth else "bold"
+                axes.text(
+                    cell % 9 + 0.5,
+                    cell // 9 + 0.55,
+                    digit if digit < 10 else "?",
+                    color=colour,
+                    weight=weight,
+                    ha="center",
+                    va="center",
+                    size=8,
+                )
+            for lines in (axes.hlines, axes.vlines):
+                lines(range(10), 0, 9, "grey", linewidths=[1.4, 0.3, 0.3])
+            axes.set(xlim=(-0.1, 9.1), ylim=(9.1, -0.1), aspect=1)
+            axes.set_title(title, size=8)
+        note = (
+            "The first held-out puzzle. Clues are black, right cells blue, and wrong ones bold red."
+        )
+        yield Plot("sudoku", "Sudoku by loop count", png_of(figure), [note])
+
+
+def moons_plots(results: Sequence[Labelled]) -> Iterator[Plot]:
+    for members in by_protocol(
+        [pair for pair in results if pair[1]["protocol"]["temperature"] == 1]
+    ):
+        figure, panels = _panels(members, "steps")
+        for axes, title, details in panels:
+            x, y = np.array(details["points"]).T
+            axes.hist2d(
+                x, y, bins=BINS, range=[(0.5, BINS + 0.5)] * 2, cmap="Blues", cmin=1, vmin=-2
+            )
+            axes.set_title(title, size=8)
+        yield Plot("moons", "Two moons by step count", png_of(figure))

@@ -1,0 +1,137 @@
+"""Stored evaluation results as tables: one for each task and protocol."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from data_pipeline.manifest import fingerprint
+from pretrain.evaluation.statistics import Mean, mean
+from pretrain.report.tables import Cell, Table
+
+Result = dict[str, Any]
+Labelled = tuple[str, Result]
+
+# The settings that a table compares. Results that differ in any other part of their protocol do not
+# share a table.
+_COMPARED = ("sampler", "steps", "loops", "adaptive", "temperature", "top_p", "top_k", "draws")
+_NOT_SHOWN = (
+    "task",
+    "format_version",
+    "weights_sha256",
+    "data",
+    "data_entropy",
+    "layer_executions",
+)
+
+
+def cells_of(values: Mapping[str, Any]) -> dict[str, Cell]:
+    cells: dict[str, Cell] = {}
+    for key, value in values.items():
+        error = (
+            "stderr"
+            if key == "nll"
+            else key.replace(",", "_stderr,")
+            if "," in key
+            else f"{key}_stderr"
+        )
+        if "stderr" not in key and key not in _NOT_SHOWN and not isinstance(value, dict | list):
+            has_error = error in values and value is not None
+            cells[key.replace("_", " ")] = Mean(value, values[error]) if has_error else value
+    return cells
+
+
+def _settings(protocol: Mapping[str, Any]) -> dict[str, Cell]:
+    """Those that had an effect."""
+    sampler = protocol.get("sampler")
+    idle = {
+        "top_k": sampler != "top-k",
+        "steps": sampler not in ("ancestral", "greedy"),
+        "top_p": protocol.get("top_p") == 1,
+    }
+    return {key.replace("_", " "): protocol.get(key) for key in _COMPARED if not idle.get(key)}
+
+
+def shared_protocol(result: Result) -> Result:
+    return {key: value for key, value in result["protocol"].items() if key not in _COMPARED}
+
+
+def by_protocol(results: Sequence[Labelled]) -> list[list[Labelled]]:
+    sets: dict[str, list[Labelled]] = {}
+    for label, result in results:
+        sets.setdefault(fingerprint(shared_protocol(result)), []).append((label, result))
+    return list(sets.values())
+
+
+def protocol_note(result: Result) -> str:
+    pairs = (
+        f"{key} = {value}" for key, value in shared_protocol(result).items() if value is not None
+    )
+    return f"Protocol: {', '.join(pairs)}."
+
+
+def _paired(result: Result, baseline: Result) -> Mean:
+    """Both saw the same rows and noise, so most of the rows' spread cancels."""
+    gaps = np.subtract(result["details"]["row_nlls"], baseline["details"]["row_nlls"])
+    return mean(gaps, result["details"]["row_tokens"])
+
+
+def result_tables(task: str, results: Sequence[Labelled], baseline: str = "") -> Iterator[Table]:
+    """`baseline` is the label of the run that NLL differences are taken from."""
+    for number, members in enumerate(sets := by_protocol(results), 1):
+        order = list(dict.fromkeys(label for label, _ in members))
+        members.sort(
+            key=lambda pair: (
+                order.index(pair[0]),
+                [(v is None, v) for v in map(pair[1]["protocol"].get, _COMPARED)],
+            )
+        )
+        plain = [
+            r for label, r in members if label == baseline and r["protocol"].get("adaptive") is None
+        ]
+        rows: list[dict[str, Cell]] = []
+        for label, result in members:
+            rows.append({"run": label or None, **_settings(result["protocol"]), **cells_of(result)})
+            if task == "nll" and baseline and plain and result is not plain[-1]:
+                rows[-1]["minus baseline (paired)"] = _paired(result, plain[-1])
+        first = members[0][1]
+        notes = [protocol_note(first)]
+        if "data_entropy" in first:
+            notes.append(
+                f"The data's entropy is {first['data_entropy']:.2f}. Costs are for one sample."
+            )
+        yield Table(
+            task + f"-{number}" * (len(sets) > 1),
+            task + f" on {first.get('data')}" * ("data" in first),
+            rows,
+            notes,
+        )
+
+
+def loop_tables(label: str, result: Result) -> Iterator[Table]:
+    prefix, token = f"{label}: " * bool(label), result["one_token"]
+    title = f"{prefix}NLL gain of {result['protocol']['loops']} loops over one, by noise level"
+    yield Table(
+        "loops-by-time", title, list(map(cells_of, result["by_time"])), [protocol_note(result)]
+    )
+    title = f"{prefix}share of masked queries' attention on other masks, by loop, at t = 0.5"
+    yield Table("loops-attention", title, list(map(cells_of, result["by_loop"])))
+    if token:
+        around = f"Context: {token['before']}[{token['token']}]{token['after']}"
+        yield Table(
+            "loops-token",
+            f"{prefix}one token across loops",
+            list(map(cells_of, token["by_loop"])),
+            [around],
+        )
+
+
+def results_as_text(by_task: Mapping[str, Result]) -> str:
+    """What `pretrain eval` prints."""
+    tables: list[Table] = []
+    for task, outcome in by_task.items():
+        if task == "loops":
+            tables += loop_tables("", outcome)
+        else:
+            tables += result_tables(task, [("", result) for result in outcome["results"]])
+    return "\n\n".join(table.text() for table in tables if table.rows)

@@ -1,0 +1,158 @@
+"""The runs of a report, gathered into methods and into groups that may be ranked together."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from data_pipeline.errors import UserError, unknown
+from pretrain.model_config import find_model
+from pretrain.recipe.resolve import read_resolved, result_settings
+from pretrain.recipe.schema import Recipe
+from pretrain.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    recipe: Recipe
+    summary: dict[str, Any]
+    weights_sha256: str
+
+    @property
+    def terms(self) -> dict[str, object]:
+        """What must be equal before two runs' numbers are set against each other."""
+        return {
+            "budget": self.summary["budget_flops"],
+            "convention": self.summary["convention"],
+            "data": self.summary["data_fingerprint"],
+            "model.length": self.recipe.model.length,
+            "data.score_frame": self.recipe.data.score_frame,
+            "validation.rows": self.recipe.validation.rows,
+        }
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Equal for the seeds of one method."""
+        own = {k: v for k, v in result_settings(self.recipe).items() if not k.endswith("seed")}
+        started = {"init_from": True} if self.recipe.init_from else {}
+        return {k: v for k, v in own.items() if not k.startswith("budget.")} | self.terms | started
+
+    @property
+    def draw(self) -> tuple[int, str | None]:
+        return self.recipe.seed, self.summary["initial_weights_sha256"]
+
+    @cached_property
+    def results(self) -> list[dict[str, Any]]:
+        """The evaluations of the final weights."""
+        return [r for r in self.folder.results() if r["weights_sha256"] == self.weights_sha256]
+
+
+@dataclass(frozen=True)
+class Method:
+    """Runs that differ in their seed alone."""
+
+    label: str
+    runs: list[Run]
+
+    def results(self, task: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        for run in self.runs:
+            label = self.label + f", seed {run.recipe.seed}" * (len(self.runs) > 1)
+            yield from ((label, result) for result in run.results if result["task"] == task)
+
+
+@dataclass(frozen=True)
+class Group:
+    """`apart` names the terms that set this group off, or that differ within it."""
+
+    methods: list[Method]
+    baseline: Method
+    apart: str
+
+    def results(self, task: str) -> list[tuple[str, dict[str, Any]]]:
+        return [pair for method in self.methods for pair in method.results(task)]
+
+
+def find_runs(paths: Sequence[Path]) -> list[Run]:
+    folders: dict[Path, RunFolder] = {}
+    for path in paths:
+        inside = (
+            [] if RunFolder(path).summary_file.exists() else sorted(path.glob("*/summary.json"))
+        )
+        for folder in (RunFolder(summary.parent) for summary in inside):
+            if folder.finished:
+                folders[folder.path.resolve()] = folder
+            else:
+                logger.warning("%s is not finished, and is left out", folder.path)
+        if not inside:
+            folders[path.resolve()] = RunFolder(path)
+    if not folders:
+        raise UserError("none of these runs is finished; repeat their training commands")
+    return [
+        Run(
+            folder,
+            weights_sha256=find_model(folder.finished_model())[1].weights_sha256,
+            summary=folder.summary(),
+            recipe=read_resolved(folder.recipe_file),
+        )
+        for folder in folders.values()
+    ]
+
+
+def _describe(values: dict[str, Any], keys: Sequence[str]) -> str:
+    def text(value: object) -> str:
+        return f"{value:.6g}" if isinstance(value, int) and value > 10**7 else str(value)
+
+    return ", ".join(f"{key} = {text(values.get(key))}" for key in keys)
+
+
+def _varying(tables: Sequence[dict[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for table in tables for key in table)
+    return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
+
+
+def _methods(runs: Sequence[Run]) -> list[Method]:
+    methods: list[Method] = []
+    for run in runs:
+        alike = (
+            m for m in methods if (m.label, m.runs[0].settings) == (run.recipe.name, run.settings)
+        )
+        if (method := next(alike, None)) is None:
+            methods.append(Method(run.recipe.name, [run]))
+        elif any(other.draw == run.draw for other in method.runs):
+            logger.warning("%s repeats another run's settings and seed; left out", run.folder.path)
+        else:
+            method.runs.append(run)
+    labelled = []
+    for method in methods:
+        keys = _varying(
+            [other.runs[0].settings for other in methods if other.label == method.label]
+        )
+        detail = f" ({_describe(method.runs[0].settings, keys)})" * bool(keys)
+        labelled.append(replace(method, label=method.label + detail))
+    return labelled
+
+
+def group_runs(runs: Sequence[Run], baseline: str | None, *, together: bool) -> list[Group]:
+    if baseline is not None and baseline not in (names := {run.recipe.name for run in runs}):
+        raise unknown("baseline", baseline, names)
+    varying, sets = _varying([run.terms for run in runs]), dict[str, list[Run]]()
+    for run in runs:
+        sets.setdefault("" if together else repr(run.terms), []).append(run)
+    groups = []
+    for members in sets.values():
+        methods = _methods(members)
+        named = [m for m in methods if m.runs[0].recipe.name == (baseline or "mdlm")]
+        if together:
+            apart = f"NOT MATCHED: these runs differ in {', '.join(varying)}." * bool(varying)
+        else:
+            apart = (
+                f"Ranked apart from the other runs: {_describe(members[0].terms, varying)}."
+                * bool(varying)
+            )
+        groups.append(Group(methods, (named or methods)[0], apart))
+    return groups
