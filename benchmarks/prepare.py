@@ -10,6 +10,7 @@ of its own, with `pip install "datatrove[processing]==0.10.1" orjson "tokenizers
 
 import argparse
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -26,6 +27,7 @@ from data_pipeline.vocabulary.loading import load_vocabulary
 NEW_WORD_RATE = 0.04
 FILES = 8
 DATATROVE = """
+import shutil
 import sys
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline.readers import JsonlReader
