@@ -113,7 +113,7 @@ class Model:
     ) -> list[Sample]:
         """Fill the FREE positions of rows [B, L]. Row i is sample number `indices[i]`."""
         draws, start = Draws(seed, 0, np.array(indices), len(rows)), time.perf_counter()
-        done = Process(self.network, Canvas(rows, rows == FREE), draws, sampling, watch)
+        done = Process(self.network, self._canvas(rows, draws), draws, sampling, watch)
         fill(done, self.config.noise, predicts_posterior=self.objective.predicts_posterior)
         seconds, network = time.perf_counter() - start, self.config.network
         accountant = Accountant(network)
@@ -134,6 +134,19 @@ class Model:
             )
             for row, ids in enumerate(done.x)
         ]
+
+    def _canvas(self, rows: Ints, draws: Draws) -> Canvas:
+        """A model that was told each row's length gets one from training's, past what is given."""
+        free, positions = rows == FREE, np.arange(rows.shape[1])
+        if not self.config.row_lengths:
+            return Canvas(rows, free)
+        lengths = np.array(self.config.row_lengths)
+        too_short = np.searchsorted(lengths, (positions * ~free).max(1) + 2)
+        picked = too_short + (draws.per_row("length") * (len(lengths) - too_short)).astype(int)
+        attended = positions < np.append(lengths, rows.shape[1])[picked, None]
+        return Canvas(
+            np.where(attended, rows, self.config.tokenizer.eos_id or 0), free & attended, attended
+        )
 
     def _text(self, ids: Ints) -> str:
         return text_of(self.vocabulary, self.config.layout, ids.tolist())

@@ -33,6 +33,8 @@ class ModelConfig(BaseModel):
     flops: int
     convention: Convention
     weights_sha256: str = ""
+    # Of some training rows, for a diffusion model of padded rows, which is told each row's length.
+    row_lengths: list[int] = []
 
     @property
     def length(self) -> int:

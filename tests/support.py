@@ -111,3 +111,33 @@ def wait_until(condition, seconds=120, pause=0.02):
 def unavailable(reason):
     """CI installs everything, so there a missing tool is a failure and not a skip."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def from_hub(name, file):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(name, file)
+    except OSError as error:
+        unavailable(f"the hub does not give {name}: {error}")
+
+
+def output_of(capsys, *arguments):
+    """What a `pretrain ... --json` command prints."""
+    from pretrain.cli.main import main
+
+    capsys.readouterr()
+    status, printed = main(list(map(str, arguments))), capsys.readouterr()
+    assert status == 0, printed.err
+    return json.loads(printed.out)
+
+
+def error_of(capsys, *arguments):
+    """The one message of a `pretrain` command that is refused."""
+    from pretrain.cli.main import main
+
+    capsys.readouterr()
+    status, printed = main(list(map(str, arguments))), capsys.readouterr()
+    assert (status, printed.out, printed.err.count("error: ")) == (2, "", 1), printed.err
+    assert "Traceback" not in printed.err
+    return printed.err

@@ -74,6 +74,7 @@ def _measure(context: Context, loops: int, adaptive: float | None) -> Result:
     values = {
         "data": ", ".join(folder.name for folder in corpus.folders),
         "bound": bound,
+        "given_length": bool(model.config.row_lengths) or None,
         "nll": nll.value,
         "stderr": nll.stderr,
         **named("perplexity", exponential(nll)),

@@ -140,8 +140,9 @@ def _bootstrap(
     generator = np.random.default_rng(0)
 
     def resample(residuals: Floats, fitted: int, count: int) -> Floats:
-        # Residuals are smaller than the errors, by the share of freedom that the fit used up.
-        inflation = np.sqrt(len(residuals) / max(len(residuals) - fitted, 1))
+        # Residuals are smaller than the errors, by the freedom that the fit used up, and few of
+        # them say little of the errors' size. The chi-square draw allows for both.
+        inflation = np.sqrt(len(residuals) / generator.chisquare(max(len(residuals) - fitted, 1)))
         return inflation * generator.choice(residuals, count) * generator.choice([-1, 1], count)
 
     logs = [np.log(curve.parameters) for curve in curves]
@@ -155,9 +156,13 @@ def _bootstrap(
             for x, y in zip(logs, smooth, strict=True)
         ]
         new_sizes, new_losses = np.array(optima).T
-        new_sizes *= law_sizes / sizes * np.exp(resample(np.log(sizes / law_sizes), 2, count))
+        new_sizes *= (
+            law_sizes / sizes * np.exp(resample(np.log(sizes / law_sizes), 2, count).clip(-9, 9))
+        )
         new_losses *= (
-            law_losses / losses * np.exp(resample(np.log(losses / law_losses), loss_terms, count))
+            law_losses
+            / losses
+            * np.exp(resample(np.log(losses / law_losses), loss_terms, count).clip(-9, 9))
         )
         results.append(_laws(flops, new_sizes, new_losses.clip(min=1e-9)))
     return results

@@ -1,5 +1,6 @@
 """The plan of a run: every step's loop count, cost and learning rate, known before it starts."""
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_pipeline.errors import UserError
-from pretrain.batches import Corpus
+from pretrain.batches import Corpus, Rows
 from pretrain.draws import uniform
 from pretrain.flops import Accountant, Passes
 from pretrain.model_config import ModelConfig, find_model
@@ -21,6 +22,8 @@ from pretrain.objectives.interface import Moment
 from pretrain.recipe.initial_model import check_initial_model
 from pretrain.recipe.loop_counts import loop_counts
 from pretrain.recipe.schema import Recipe
+
+logger = logging.getLogger(__name__)
 
 ASSUMED_VOCAB = 50_258
 MAX_STEPS = 20_000_000
@@ -178,7 +181,21 @@ class Plan:
             tokenizer=self.corpus.tokenizer,
             flops=flops or self.last.flops,
             convention=recipe.budget.convention,
+            row_lengths=self._row_lengths,
         )
+
+    @property
+    def is_given_lengths(self) -> bool:
+        """Padding is not attended, so a diffusion model sees where each row ends."""
+        padded = self.corpus is not None and self.corpus.layout == "padded"
+        return padded and self.recipe.objective.noise != "none"
+
+    @cached_property
+    def _row_lengths(self) -> list[int]:
+        if self.corpus is None or not self.is_given_lengths:
+            return []
+        batch = Rows(self.corpus, "train", 0).read(np.arange(1024))
+        return sorted((batch.corruptible | batch.frame).sum(1).tolist())
 
 
 def make_plan(recipe: Recipe, *, needs_data: bool = True) -> Plan:
@@ -208,6 +225,14 @@ def make_plan(recipe: Recipe, *, needs_data: bool = True) -> Plan:
     plan = Plan(recipe, recipe.network(vocab, mask_id), corpus, teacher, initial)
     if start := (teacher.model_config() if teacher and corpus else initial):
         check_initial_model(recipe, plan.network, corpus.tokenizer if corpus else None, start)
+    if recipe.teacher and recipe.teacher.optimizer.lr == recipe.optimizer.lr:
+        logger.warning(
+            "the teacher is pretrained with the student's optimizer.lr = %g; "
+            "teacher.optimizer.lr sets its own",
+            recipe.optimizer.lr,
+        )
+    if recipe.teacher and recipe.teacher.batch.size == recipe.batch.size:
+        logger.info("the teacher has the student's batch.size; teacher.batch.size sets its own")
     _ = plan.last
     return plan
 

@@ -39,12 +39,9 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """Equal for the seeds of one method."""
         own = {k: v for k, v in result_settings(self.recipe).items() if not k.endswith("seed")}
-        started = {"init_from": True} if self.recipe.init_from else {}
+        initial = self.summary["initial_weights_sha256"]
+        started = {"init_from": initial[:8]} if initial else {}
         return {k: v for k, v in own.items() if not k.startswith("budget.")} | self.terms | started
-
-    @property
-    def draw(self) -> tuple[int, str | None]:
-        return self.recipe.seed, self.summary["initial_weights_sha256"]
 
     @cached_property
     def results(self) -> list[dict[str, Any]]:
@@ -123,7 +120,7 @@ def _methods(runs: Sequence[Run]) -> list[Method]:
         )
         if (method := next(alike, None)) is None:
             methods.append(Method(run.recipe.name, [run]))
-        elif any(other.draw == run.draw for other in method.runs):
+        elif any(other.recipe.seed == run.recipe.seed for other in method.runs):
             logger.warning("%s repeats another run's settings and seed; left out", run.folder.path)
         else:
             method.runs.append(run)

@@ -1,6 +1,7 @@
 """What training recorded: the FLOP-matched table, the curves, and the compute multiplier."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,12 @@ def _multiplier(method: Method, loops: str, baseline: Method) -> Cell:
     )
 
 
+def _kind(summary: dict[str, Any]) -> str:
+    if not summary["val_nll_is_bound"]:
+        return "exact"
+    return "a bound, given the length" if summary["val_nll_is_given_length"] else "a bound"
+
+
 def matched_table(group: Group) -> Table:
     rows: list[dict[str, Cell]] = []
     for method in sorted(
@@ -69,7 +76,7 @@ def matched_table(group: Group) -> Table:
                     "method": method.label,
                     "S": int(loops),
                     "val NLL": mean([summary["val_nll_by_loops"][loops] for summary in summaries]),
-                    "is": "a bound" if summaries[0]["val_nll_is_bound"] else "exact",
+                    "is": _kind(summaries[0]),
                     "multiplier": "baseline"
                     if method is group.baseline
                     else _multiplier(method, loops, group.baseline),
@@ -91,6 +98,11 @@ def matched_table(group: Group) -> Table:
         "FLOPs/token: one forward pass at that S.",
         *[group.apart] * bool(group.apart),
     ]
+    if len({m.runs[0].summary["val_nll_is_given_length"] for m in group.methods}) > 1:
+        notes.append(
+            "NOT EQUAL TERMS: on padded rows a diffusion model sees where each row ends, and an "
+            "autoregressive one pays for that. Packed data compares them fairly."
+        )
     return Table(
         "matched",
         f"Training at {first['budget_flops']:.4g} FLOPs ({first['convention']})",

@@ -89,10 +89,15 @@ class Engine:
         # A changing S would otherwise keep invalidating ZeRO-3's prefetch trace.
         deepspeed.utils.set_z3_leaf_module(network.mid_blocks, True)
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+        # DeepSpeed would make this group itself, but without our timeout.
+        if deepspeed.utils.groups._WORLD_GROUP is None:
+            deepspeed.utils.groups._WORLD_GROUP = torch.distributed.new_group(timeout=ranks.timeout)
         try:
-            self._engine = deepspeed.initialize(
-                model=_LossModule(network), optimizer=self._adamw, config=config
-            )[0]
+            with contextlib.redirect_stdout(sys.stderr):
+                module = _LossModule(network)
+                self._engine = deepspeed.initialize(
+                    model=module, optimizer=self._adamw, config=config
+                )[0]
         except (ValueError, AssertionError, NotImplementedError) as error:
             raise UserError(f"DeepSpeed refuses the --ds_config: {_first_problem(error)}") from None
         self.dtype: torch.dtype = self._engine.get_data_types()[0]

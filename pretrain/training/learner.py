@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from data_pipeline.errors import UserError
 from pretrain.draws import torch_seed
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Example, to_device
@@ -39,6 +40,10 @@ class Learner:
         self._plan, self._ranks, self._stored, recipe = plan, ranks, stored, plan.recipe
         bf16_device = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         self.precision = deepspeed.precision(bf16_device=bf16_device)
+        if self.precision == "float16" and recipe.objective.noise == "uniform":
+            raise UserError(
+                f"uniform noise overflows fp16; enable bf16, or neither, in {deepspeed.name}"
+            )
         network = initial_network(plan, ranks.device)
         if stored is not None:
             network.load_weights({name: stored("weights", name) for name in network.weights()})

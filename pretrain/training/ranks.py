@@ -22,6 +22,7 @@ class Ranks:
     rank: int
     world: int
     device: torch.device
+    timeout: timedelta
 
     @property
     def main(self) -> bool:
@@ -58,7 +59,7 @@ class Ranks:
 @contextmanager
 def process_group(place: Place, timeout_minutes: float) -> Iterator[Ranks]:
     """A rank that stops answering fails the others after the timeout, instead of hanging them."""
-    device = _device(place)
+    device, timeout = _device(place), timedelta(minutes=timeout_minutes)
     export_place(place if device.type == "cpu" else replace(place, local_rank=device.index))
     if not dist.is_initialized():
         alone = {"store": dist.HashStore()} if place.world == 1 else {}  # type: ignore[attr-defined]
@@ -66,13 +67,13 @@ def process_group(place: Place, timeout_minutes: float) -> Iterator[Ranks]:
             "nccl" if device.type == "cuda" else "gloo",
             rank=place.rank,
             world_size=place.world,
-            timeout=timedelta(minutes=timeout_minutes),
+            timeout=timeout,
             **alone,  # type: ignore[arg-type]
         )
         if place.world == 1:
             # DeepSpeed remembers the group, so a process that trains again must keep it.
             atexit.register(dist.destroy_process_group)
-    yield Ranks(place.rank, place.world, device)
+    yield Ranks(place.rank, place.world, device, timeout)
     # After an error the process just ends: a tidy shutdown could wait for a rank that is gone.
     if place.world > 1:
         dist.destroy_process_group()

@@ -35,6 +35,7 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "seconds": ledger.seconds,
         "val_nll": ledger.val_nll_by_loops.get(str(recipe.loop.max)),
         "val_nll_is_bound": recipe.objective.noise != "none",
+        "val_nll_is_given_length": plan.is_given_lengths,
         "val_nll_by_loops": ledger.val_nll_by_loops,
         "inference_flops_by_loops": {
             str(loops): plan.accountant.forward(loops) for loops in plan.validation_loops

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import data_pipeline
 from data_pipeline import UserError
 from data_pipeline.vocabulary.loading import load_vocabulary
-from tests.support import stored_ids, unavailable, write_jsonl
+from tests.support import from_hub, stored_ids, write_jsonl
 
 AWKWARD = "def f(x):\n\tif x:\n        return  'naïve 中文 🙂'   \r\n\n\n end "
 # Letters since Unicode 17, which not every regular expression library knows.
@@ -20,15 +20,6 @@ def prepared(folder, texts, tokenizer, **options):
     source = write_jsonl(folder / "in.jsonl", texts)
     manifest = data_pipeline.prepare([source], folder / "out", tokenizer, val_fraction=0, **options)
     return manifest, stored_ids(folder / "out")
-
-
-def from_hub(name, file):
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return hf_hub_download(name, file)
-    except OSError as error:
-        unavailable(f"the hub does not give {name}: {error}")
 
 
 @pytest.mark.parametrize(

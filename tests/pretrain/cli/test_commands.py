@@ -14,7 +14,7 @@ import pytest
 import pretrain
 from pretrain.cli.main import main
 from pretrain.run_folder import RunFolder
-from tests.support import BIN, ROOT, file_contents, free_port, small_flags
+from tests.support import BIN, ROOT, error_of, file_contents, free_port, output_of, small_flags
 
 BUDGET = ["--flops", "3e8"]
 
@@ -28,19 +28,6 @@ def comparison(tmp_path_factory, packed):
     result = subprocess.run([BIN / "pretrain", *command], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return out, command, result.stdout
-
-
-def output_of(capsys, *arguments):
-    assert main(list(map(str, arguments))) == 0
-    return json.loads(capsys.readouterr().out)
-
-
-def error_of(capsys, *arguments):
-    assert main(list(map(str, arguments))) == 2
-    printed = capsys.readouterr()
-    assert printed.out == ""
-    assert printed.err.count("error: ") == 1
-    return printed.err
 
 
 @pytest.mark.parametrize("name", ["mdlm", "loopmdm", "mcdlm-warm", "ar"])

@@ -42,6 +42,13 @@ def test_intervals_cover_the_truth_under_noise():
         assert max(high - low for _, low, high in intervals) < 0.4 * value
 
 
+def test_intervals_stay_honest_on_the_smallest_grid(monkeypatch):
+    monkeypatch.setattr("pretrain.experiments.scaling.RESAMPLES", 100)
+    grids = (chinchilla([0.2, 1, 5], [1e17, 1e18, 1e19], 0.004, seed) for seed in range(40))
+    intervals = [fit_scaling(runs).estimates["size_exponent"] for runs in grids]
+    assert sum(low < TRUE["size_exponent"] < high for _, low, high in intervals) >= 35
+
+
 @pytest.mark.parametrize(
     ("runs", "note"),
     [

@@ -53,6 +53,19 @@ def test_a_signal_to_one_rank_stops_both_and_a_dead_rank_ends_the_job(
     assert (run.summary()["status"], run.in_use) == ("failed", False)
 
 
+def test_a_rank_that_hangs_ends_the_job_after_the_timeout(tmp_path, packed):
+    settings = {"budget.steps": 100_000, "engine.timeout_minutes": 0.15}
+    ranks = start_ranks(
+        2, "-m", "pretrain", *command(packed, tmp_path, settings), stderr=subprocess.DEVNULL
+    )
+    try:
+        wait_until(RunFolder(tmp_path).metrics)
+        ranks[1].send_signal(signal.SIGSTOP)
+        assert exit_codes(ranks[:1], 120) != [0]
+    finally:
+        ranks[1].kill()
+
+
 def test_a_signal_during_start_up_is_not_lost(tmp_path, packed):
     (process,) = start_ranks(
         1, "-m", "pretrain", *command(packed, tmp_path, {"budget.steps": 100_000})

@@ -1,0 +1,27 @@
+import pytest
+
+from pretrain.cli.main import main
+from tests.support import small_flags
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, packed, data_for):
+    """A short finished run of a recipe, made once."""
+    runs = {}
+
+    def run(recipe, data=None, **settings):
+        data, key = data or data_for(recipe, packed), (recipe, data, *settings.items())
+        if key not in runs:
+            runs[key] = tmp_path_factory.mktemp(recipe)
+            length = {"sudoku": 81, "moons": 2}.get(recipe, 16)
+            own = {"budget.flops": 4e8, "model.length": length, "optimizer.lr": 0.02}
+            own |= {name.replace("__", "."): value for name, value in settings.items()}
+            assert (
+                main(
+                    ["train", "--recipe", recipe, *small_flags(data, own), "--out", str(runs[key])]
+                )
+                == 0
+            )
+        return runs[key]
+
+    return run

@@ -1,0 +1,163 @@
+"""The estimators against enumeration, known entropies and transformers' own loss."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from data_pipeline import UserError
+from pretrain.evaluation.continuation import Scorer
+from pretrain.evaluation.judge import Judge
+from pretrain.evaluation.nll import row_nlls
+from pretrain.evaluation.programs import extract_program, is_correct, run_program
+from pretrain.evaluation.reconstruction import bleu2
+from pretrain.evaluation.statistics import mean
+from pretrain.objectives.interface import Denoiser, Inputs
+from pretrain.recipe.resolve import RunFlags, resolve
+from tests import oracle
+from tests.exact import ExactDenoiser
+from tests.pretrain.objectives.test_masked import batch_of
+from tests.support import from_hub
+
+
+def objective_of(recipe):
+    return resolve(RunFlags(recipe))[0].objective
+
+
+@pytest.mark.parametrize("recipe", ["mdlm", "udlm", "ucdlm"])
+def test_with_an_exact_denoiser_the_likelihood_is_the_true_entropy(recipe):
+    generator, objective = np.random.default_rng(0), objective_of(recipe)
+    joint = generator.dirichlet(np.full(27, 0.3))
+    network = ExactDenoiser(
+        joint.reshape(3, 3, 3), objective.noise, posterior=objective.predicts_posterior
+    )
+    batch = batch_of(network.rows.numpy()[generator.choice(27, 8000, p=joint)], vocab=4)
+    nlls, _ = row_nlls(objective, Denoiser(network, 1), batch, np.arange(8000), draws=8, seed=0)
+    (nll, stderr), entropy = mean(nlls, 3), -(joint * np.log(joint)).sum() / 3
+    assert abs(nll - entropy) < 3 * stderr + 0.01 * entropy
+    assert stderr < 0.02 * entropy
+
+
+def test_the_standard_error_of_a_ratio_is_its_spread_over_repeats():
+    generator = np.random.default_rng(0)
+    counts = generator.integers(1, 50, (3000, 60))
+    estimates = [mean(n * 2 + generator.normal(0, 3, 60), n) for n in counts]
+    values, errors = np.array(estimates).T
+    assert errors.mean() == pytest.approx(values.std(), rel=0.05)
+
+
+def scorer_for(recipe, network, loops=2, **options):
+    return Scorer(
+        objective_of(recipe), Denoiser(network, loops), batch_of([[0]]).tokenizer, **options
+    )
+
+
+@torch.no_grad()
+def log_f(network, ids):
+    return oracle.probabilities(network, Inputs(torch.tensor([ids]), None, None), 2)[0].log()
+
+
+def test_the_multiple_choice_estimate_is_the_mean_over_all_unmasking_orders():
+    network, context, answer, total = oracle.random_network(), [0, 4, 2], [7, 1, 5], 0.0
+    for order in itertools.permutations(range(3)):
+        shown = [10] * 3
+        for index in order:
+            total += log_f(network, [*context, *shown, 0])[3 + index, answer[index]].item() / 6
+            shown[index] = answer[index]
+    estimates = [
+        scorer_for("mdlm", network, draws=6000, rows_at_once=size).log_likelihood([4, 2], answer)
+        for size in (6000, 999)
+    ]
+    assert estimates[0] == pytest.approx(total, rel=0.01)
+    assert estimates[0] == pytest.approx(estimates[1], rel=1e-9)
+    one_token = scorer_for("mdlm", network).log_likelihood([4, 2], [7])
+    assert one_token == pytest.approx(log_f(network, [*context, 10, 0])[3, 7].item())
+
+
+def test_an_autoregressive_answer_is_exact_and_a_long_one_is_scored_in_parts():
+    network = oracle.random_network(causal=True, length=6)
+    scorer = scorer_for("ar", network)
+
+    def chain(row, count):
+        return sum(
+            log_f(network, row)[i - 1, row[i]].item() for i in range(len(row) - count, len(row))
+        )
+
+    assert scorer.log_likelihood([9, 9, 9, 4, 2], [7, 1]) == pytest.approx(
+        chain([0, 9, 4, 2, 7, 1], 2)
+    )
+    parts = chain([0, 9, 1, 2, 3], 3) + chain([0, 2, 3, 4, 5, 6], 3)
+    assert scorer.log_likelihood([9], [1, 2, 3, 4, 5, 6]) == pytest.approx(parts)
+    best = int(log_f(network, [0, 4])[-1].argmax())
+    assert [scorer.is_greedy([4], [token]) for token in (best, (best + 1) % 10)] == [True, False]
+
+
+def test_the_judges_perplexity_is_transformers_own_loss():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from_hub("distilgpt2", "config.json")
+    judge, text = Judge("distilgpt2", torch.device("cpu")), "The cat sat on the mat, and slept."
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained("distilgpt2"),
+        AutoTokenizer.from_pretrained("distilgpt2"),
+    )
+    ids, eos = tokenizer(text)["input_ids"], tokenizer.eos_token_id
+    for given, length, row, labels in [
+        (text, 6, ids[:6], ids[:6]),
+        (text, 99, [*ids, eos], [*ids, eos]),
+        (f"<|endoftext|>{text}<|endoftext|>", 99, [eos, *ids, eos], [eos, *ids, -100]),
+    ]:
+        total, count = judge.score(given, length)
+        assert total / count == pytest.approx(
+            model(torch.tensor([row]), labels=torch.tensor([labels])).loss.item(), rel=1e-5
+        )
+
+
+def test_a_judge_that_is_absent_or_sees_ahead_is_refused(tmp_path):
+    from transformers import BertConfig, BertForMaskedLM, BertTokenizer
+
+    with pytest.raises(UserError, match=r"cannot load the judge.*--judge"):
+        Judge(str(tmp_path / "absent"), torch.device("cpu"))
+    BertForMaskedLM(
+        BertConfig(vocab_size=9, hidden_size=12, num_hidden_layers=1, intermediate_size=8)
+    ).save_pretrained(tmp_path)
+    BertTokenizer().save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="not a causal model"):
+        Judge(str(tmp_path), torch.device("cpu"))
+
+
+def test_bleu2_clips_repeated_words():
+    assert bleu2([1, 2, 3, 4], [1, 2, 3, 4]) == 100
+    assert bleu2([1, 2, 2, 2], [1, 2, 3, 4]) == pytest.approx(100 * math.sqrt(2 / 4 * 1 / 3))
+
+
+@pytest.mark.parametrize(
+    ("body", "right"),
+    [
+        ("return 1000 + 234", True),
+        ("import math\n    print('x' * 10**6)\n    return math.sqrt(1234**2) + 1e-4", True),
+        ("return 1234\nand then the model rambles (", True),
+        ("return 1235", False),
+        ("return 1234.01", False),
+        ("return float('nan')", False),
+        ("return 1 / 0", False),
+        ("import os\n    return 1234", False),
+        ("open('file', 'w')\n    return 1234", False),
+        ("while True: pass", False),
+        ("return 9**9**9", False),
+        ("x = b'x' * 2**30\n    return 1234", False),
+        ("return '1234' + ' ' * 10**6", False),
+    ],
+)
+def test_generated_programs_are_scored_within_limits(body, right):
+    program = extract_program(
+        f"Sure:\n```python\ndef simple_math_problem():\n    {body}\n```\nDone."
+    )
+    assert is_correct(run_program(program), "1,234") == right
+
+
+def test_text_without_a_program_is_wrong():
+    assert extract_program("The answer is 5.") is None
+    assert not is_correct(None, "5")

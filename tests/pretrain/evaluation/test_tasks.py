@@ -1,0 +1,268 @@
+"""`pretrain eval` on short real runs."""
+
+import json
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import data_pipeline
+from data_pipeline.manifest import read_manifest
+from data_pipeline.presets import ZERO_SHOT, preset_keywords
+from pretrain.cli.main import main
+from pretrain.model import Model
+from pretrain.run_folder import RunFolder
+from pretrain.sampling.prompts import FREE
+from tests.support import error_of, exit_codes, from_hub, output_of, start_ranks, write_jsonl
+
+
+@pytest.fixture(scope="module")
+def judge():
+    from_hub("distilgpt2", "config.json")
+    return ["--judge", "distilgpt2"]
+
+
+@pytest.mark.parametrize("recipe", ["loopmdm", "udlm", "ar"])
+def test_nll_agrees_with_training_and_ignores_the_batch_size(trained, recipe, packed, capsys):
+    command = ["eval", trained(recipe), "nll", "--count", 32, "--json"]
+    result, summary = output_of(capsys, *command), RunFolder(trained(recipe)).summary()
+    assert output_of(capsys, *command, "--batch", 5)["nll"] == pytest.approx(
+        result["nll"], rel=1e-6
+    )
+    assert result["nll"] == pytest.approx(summary["val_nll"], rel=1e-6 if recipe == "ar" else 0.15)
+    assert (result["bound"], result["perplexity"]) == (
+        recipe != "ar",
+        pytest.approx(math.exp(result["nll"])),
+    )
+    split = read_manifest(packed).splits["validation"]
+    assert result["bits_per_byte"] == pytest.approx(
+        result["nll"] / math.log(2) * split.tokens / split.text_bytes
+    )
+    assert result["protocol"] in [kept["protocol"] for kept in RunFolder(trained(recipe)).results()]
+
+
+def test_two_processes_give_the_same_results_on_padded_rows(trained, padded, capsys):
+    command = [
+        "eval",
+        trained("loopmdm", padded),
+        "nll",
+        "loops",
+        "--count",
+        9,
+        "--loops",
+        1,
+        6,
+        "--adaptive",
+        0.25,
+        "--json",
+    ]
+    ranks = start_ranks(2, "-m", "pretrain", *command, "--batch", 1, stdout=subprocess.PIPE)
+    alone, shared = output_of(capsys, *command), json.loads(ranks[0].stdout.read())
+    assert exit_codes(ranks) == [0, 0]
+    for task, part, key in [
+        ("nll", "results", "nll"),
+        ("nll", "results", "mean_loops"),
+        ("loops", "by_loop", "attention"),
+    ]:
+        np.testing.assert_allclose(
+            *([row[key] for row in each[task][part]] for each in (alone, shared)), 1e-5
+        )
+    assert 1 < alone["nll"]["mean_loops"] < 6
+    assert all(0 < row["attention"] < 1 for row in alone["loops"]["by_loop"])
+
+
+def test_the_zero_shot_suite_goes_on_past_a_corpus_that_fails(
+    trained, tmp_path, tokenizer, prose, capsys
+):
+    source = write_jsonl(
+        tmp_path / "in.jsonl", [dict.fromkeys(["text", "sentence", "article"], prose[:300])]
+    )
+    for name in ZERO_SHOT:
+        data_pipeline.prepare(
+            **preset_keywords(
+                name, {"inputs": [source], "out": tmp_path / name, "tokenizer": tokenizer}
+            )
+        )
+    next(tmp_path.glob("ptb/validation/*")).unlink()
+    run = trained("ar")
+    capsys.readouterr()
+    assert main(["eval", str(run), "zero-shot", "--suite", str(tmp_path), "--json"]) == 2
+    printed = capsys.readouterr()
+    assert [result["data"] for result in json.loads(printed.out)["results"]] == ZERO_SHOT[1:]
+    assert "zero-shot ptb" in printed.err
+    assert len(ZERO_SHOT) == 7
+
+
+def test_generation_covers_its_grid_and_flags_collapse(trained, judge, capsys):
+    flags = ["--steps", 1, 4, "--loops", 1, 4, "--temperatures", 0.05, 1, "--count", 3, "--json"]
+    results = output_of(capsys, "eval", trained("loopmdm"), "generation", *judge, *flags)["results"]
+    cells = {
+        tuple(r["protocol"][key] for key in ("steps", "loops", "temperature")): r for r in results
+    }
+    assert len(cells) == 8
+    assert (cells[1, 1, 0.05]["collapsed"], cells[1, 1, 1]["collapsed"]) == (True, False)
+    assert (cells[1, 4, 1]["network_calls"], cells[1, 4, 1]["layer_executions"]) == (1, 6)
+    assert cells[1, 1, 1]["flops"] < cells[1, 4, 1]["flops"] < cells[4, 4, 1]["flops"]
+    assert (
+        cells[4, 4, 1]["protocol"].items()
+        >= {"judge": "distilgpt2", "precision": "float64"}.items()
+    )
+
+
+def test_perfect_reconstruction_scores_perfectly(trained, judge, packed, monkeypatch, capsys):
+    from pretrain.batches import Corpus, Rows
+
+    command = [
+        "eval",
+        trained("udlm"),
+        "reconstruction",
+        *judge,
+        "--steps",
+        2,
+        "--count",
+        6,
+        "--json",
+    ]
+    (real,) = output_of(capsys, *command)["results"]
+    complete, truth = Model.complete, Rows(Corpus([packed], [], 16, False), "validation", 0)
+
+    def cheat(self, rows, indices, *more):
+        assert 0.3 < (rows == FREE).mean() < 0.6
+        return complete(self, truth.read(np.array(indices)).x0, indices, *more)
+
+    monkeypatch.setattr(Model, "complete", cheat)
+    (perfect,) = output_of(capsys, *command)["results"]
+    assert (perfect["bleu2"], perfect["mauve"]) == pytest.approx((100, 1))
+    assert 20 < real["bleu2"] < 80
+    assert real["perplexity"] > perfect["perplexity"]
+
+
+@pytest.mark.parametrize("recipe", ["loopmdm", "udlm", "ar"])
+def test_downstream_runs_through_the_real_harness(trained, tmp_path, monkeypatch, capsys, recipe):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    # Even a barely trained model prefers common words to bytes that it has never seen.
+    options = ["the a", "\u0416\u0416"]
+    records = [
+        {"q": f"Q{n}: ", "choices": options[:: 1 - n % 2 * 2], "gold": n % 2} for n in range(4)
+    ]
+    shared = {
+        "dataset_path": "json",
+        "dataset_kwargs": {
+            "data_files": {"test": str(write_jsonl(tmp_path / "q.jsonl", records))},
+            "cache_dir": str(tmp_path),
+        },
+        "test_split": "test",
+        "doc_to_text": "q",
+    }
+    kinds = {
+        "choice": {
+            "output_type": "multiple_choice",
+            "doc_to_choice": "choices",
+            "doc_to_target": "gold",
+        },
+        "rolling": {"output_type": "loglikelihood_rolling", "doc_to_target": "q"},
+        "written": {
+            "output_type": "generate_until",
+            "doc_to_target": "q",
+            "generation_kwargs": {"until": ["\n"]},
+        },
+    }
+    for name, kind in kinds.items():
+        (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, **shared, **kind}))
+    flags = ["--harness-tasks", *kinds, "--include-path", tmp_path, "--draws", 32, "--json"]
+    choice, rolling, written = output_of(capsys, "eval", trained(recipe), "downstream", *flags)[
+        "results"
+    ]
+    assert (choice["acc"], choice["protocol"]["examples"], written["exact_match"]) == (1, 4, 0)
+    assert "acc_norm_stderr" in choice
+    assert rolling["bits_per_byte"] > 1
+
+
+def test_gsm8k_runs_programs_only_when_allowed(trained, tmp_path, monkeypatch, capsys):
+    questions = [
+        {"question": q, "answer": f"So\n#### {a}"}
+        for q, a in [("1+2", 3), ("2+2", 4), ("x" * 500, 3)]
+    ]
+    run = trained("tinygsm", model__layers=3, model__mlp_width=16, model__length=64)
+    command = [
+        "eval",
+        run,
+        "gsm8k",
+        "--questions",
+        write_jsonl(tmp_path / "q.jsonl", questions),
+        "--json",
+    ]
+    assert "--run-generated-code" in error_of(capsys, *command)
+    results = output_of(capsys, *command, "--run-generated-code", "--loops", 1)["results"]
+    assert [(r["protocol"]["top_k"], r["accuracy"], r["questions_too_long"]) for r in results] == [
+        (2, 0, 1),
+        (3, 0, 1),
+    ]
+
+    def always_three(self, rows, indices, *more):
+        program = self.vocabulary.encode("def simple_math_problem(): return 3").tolist()
+        for row in (rows := rows.copy()):
+            row[row == FREE] = (program + [self.config.tokenizer.eos_id] * 64)[
+                : (row == FREE).sum()
+            ]
+        return complete(self, rows, indices, *more)
+
+    complete = Model.complete
+    monkeypatch.setattr(Model, "complete", always_three)
+    result = output_of(capsys, *command, "--run-generated-code")["results"][0]
+    assert (result["accuracy"], result["programs_that_ran"]) == (pytest.approx(1 / 3), 2)
+
+
+def test_sudoku_is_scored_for_each_loop_count(trained, capsys):
+    results = output_of(capsys, "eval", trained("sudoku"), "sudoku", "--json")["results"]
+    assert [result["protocol"]["loops"] for result in results] == [1, 2, 3, 4, 5, 6]
+    assert all(r["solved"] == 0 and 10 < r["wrong_cells"] <= 21 for r in results)
+
+
+def test_one_failed_task_keeps_the_others_results(trained, tmp_path, capsys):
+    run = trained("mdlm")
+    capsys.readouterr()
+    assert (
+        main(
+            [
+                "eval",
+                str(run),
+                "generation",
+                "loops",
+                "nll",
+                "--judge",
+                str(tmp_path),
+                "--count",
+                "4",
+            ]
+        )
+        == 2
+    )
+    printed = capsys.readouterr()
+    assert "cannot load the judge" in printed.err
+    assert "needs a looped" in printed.err
+    assert "bits per byte" in printed.out
+
+
+def test_bad_evaluations_are_refused_with_the_remedy(
+    trained, tmp_path, sudoku, book, monkeypatch, capsys
+):
+    run = trained("mdlm")
+    data_pipeline.train_tokenizer([book], tmp_path / "other", vocab_size=280)
+    data_pipeline.prepare([book], tmp_path / "data", tmp_path / "other")
+    assert f"--tokenizer {run / 'model'}" in error_of(
+        capsys, "eval", run, "nll", "--data", tmp_path / "data"
+    )
+    assert "did you mean 'nll'" in error_of(capsys, "eval", run, "nl")
+    assert "data-pipeline sudoku" in error_of(capsys, "eval", run, "sudoku")
+    assert "needs a diffusion model" in error_of(capsys, "eval", trained("ar"), "reconstruction")
+    for module, task, extra in [
+        ("mauve", "reconstruction", "mauve"),
+        ("lm_eval.tasks", "downstream", "downstream"),
+    ]:
+        monkeypatch.setitem(sys.modules, module, None)
+        assert f"pip install '.[{extra}]'" in error_of(capsys, "eval", run, task)
+    (tmp_path / "summary.json").write_text('{"format_version": 1, "status": "stopped"}')
+    assert "is stopped, not finished" in error_of(capsys, "eval", tmp_path, "nll")

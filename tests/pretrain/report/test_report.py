@@ -1,0 +1,157 @@
+import csv
+import io
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+from pretrain.cli.main import main
+from pretrain.evaluation.statistics import Mean
+from pretrain.report.frontiers import frontier
+from pretrain.report.tables import Table
+from pretrain.report.training import flops_to_reach
+from pretrain.run_folder import RunFolder
+from tests.support import error_of, from_hub
+
+HOSTILE = ["<script>alert(1)</script>", "=1+1", "@x", "a|b_c\\input{x}%\n", "\x1b[2J"]
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.texts, self.sources = set(), [], []
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_text_stays_text_in_every_form():
+    table = Table(
+        "t", HOSTILE[0], [{"text": text, "n": Mean(-1.5, 0.25)} for text in HOSTILE], HOSTILE[:1]
+    )
+    page = Page(table.html())
+    assert "script" not in page.tags
+    assert set(HOSTILE[:4]) <= set(page.texts)
+    rows = list(csv.DictReader(io.StringIO(table.csv())))
+    assert [row["text"] for row in rows[:4]] == [HOSTILE[0], "'=1+1", "'@x", HOSTILE[3]]
+    assert (rows[0]["n"], rows[0]["n stderr"]) == ("-1.5", "0.25")
+    assert r"a\textbar{}b\_c\textbackslash{}input\{x\}\% " in table.latex()
+    assert r"| a\|b\_c\\input{x}%<br> |" in table.markdown()
+    assert "\x1b" not in table.text()
+
+
+def test_flops_to_reach_a_goal():
+    curve = [10.0, 20.0, 30.0], [5.0, 4.0, 3.0]
+    assert [flops_to_reach(*curve, goal) for goal in (6, 3.75, 3, 2.9)] == [10, 22.5, 30, None]
+
+
+def test_the_frontier_leaves_out_beaten_cooled_and_collapsed_results():
+    cells = [
+        (1, 90, 1, False),
+        (2, 95, 1, False),
+        (3, 10, 0.5, False),
+        (4, 5, 1, True),
+        (5, 60, 1, False),
+    ]
+    results = [
+        {
+            "flops": flops,
+            "perplexity": ppl,
+            "collapsed": collapsed,
+            "protocol": {"temperature": heat, "top_p": 1},
+        }
+        for flops, ppl, heat, collapsed in cells
+    ]
+    assert [result["flops"] for result in frontier(results, "flops")] == [1, 5]
+
+
+def report(out, *arguments):
+    assert main(["report", *map(str, arguments), "--out", str(out)]) == 0
+    tables = {
+        path.stem: list(csv.DictReader(io.StringIO(path.read_text())))
+        for path in out.glob("tables/*.csv")
+    }
+    return tables, Page((out / "index.html").read_text())
+
+
+def test_seeds_are_averaged_and_unmatched_runs_are_kept_apart(trained, tmp_path):
+    seeds, other = [trained("mdlm"), trained("mdlm", seed=1)], trained("ar", budget__flops=2e8)
+    tables, page = report(
+        tmp_path, *seeds, trained("mdlm", optimizer__lr=1e-4), other, "--samples", 0
+    )
+    nlls, (good, slow) = [RunFolder(run).summary()["val_nll"] for run in seeds], tables["matched"]
+    assert (good["method"], good["seeds"], slow["multiplier"]) == (
+        "mdlm (optimizer.lr = 0.02)",
+        "2",
+        "never",
+    )
+    assert (float(good["val NLL"]), float(good["val NLL stderr"])) == pytest.approx(
+        (np.mean(nlls), np.ptp(nlls) / 2)
+    )
+    assert [row["method"] for row in tables["matched.2"]] == ["ar"]
+    assert "Ranked apart from the other runs: budget = 2e+08." in page.texts
+
+    tables, page = report(tmp_path, *seeds, other, "--samples", 0, "--rank-together")
+    assert ("matched.2" in tables, len(tables["matched"])) == (False, 2)
+    assert "NOT MATCHED: these runs differ in budget." in page.texts
+
+
+def test_a_full_report_is_self_contained_and_pairs_its_errors(trained, tmp_path):
+    from_hub("distilgpt2", "config.json")
+    runs = {}
+    for name, flags in {
+        "mdlm": ["nll", "generation", "--temperatures", "0.8", "1"],
+        "loopmdm": ["nll", "generation", "loops"],
+        "sudoku": ["sudoku"],
+        "moons": ["moons"],
+    }.items():
+        runs[name] = shutil.copytree(
+            trained(name), tmp_path / "runs" / name, ignore=lambda *_: ["eval"]
+        )
+        assert (
+            main(
+                [
+                    "eval",
+                    str(runs[name]),
+                    *flags,
+                    "--judge",
+                    "distilgpt2",
+                    "--count",
+                    "8",
+                    "--steps",
+                    "2",
+                ]
+            )
+            == 0
+        )
+    assert main(["eval", str(runs["loopmdm"]), "nll", "--count", "5"]) == 0
+    tables, page = report(tmp_path / "out", tmp_path / "runs", "--samples", 2)
+
+    assert all(source.startswith("data:image/png") for source in page.sources)
+    plots = {path.stem for path in tmp_path.glob("out/plots/*")}
+    assert {"nll", "equal-flops", "equal-seconds", "perplexity-entropy", "sudoku", "moons"} <= plots
+    assert {path.suffix for path in tmp_path.glob("out/tables/samples.*")} == {
+        ".csv",
+        ".md",
+        ".tex",
+    }
+    alone, (looped, plain) = sorted((tables["nll-1"], tables["nll-2"]), key=len)
+    assert len(alone) == 1
+    assert float(looped["minus baseline (paired)"]) == pytest.approx(
+        float(looped["nll"]) - float(plain["nll"])
+    )
+    assert float(looped["minus baseline (paired) stderr"]) < float(looped["nll stderr"])
+
+
+def test_a_report_overwrites_nothing_but_a_report(trained, tmp_path, capsys):
+    (tmp_path / "index.html").write_text("mine")
+    assert "not a report" in error_of(capsys, "report", trained("mdlm"), "--out", tmp_path)
+    assert "does not exist" in error_of(
+        capsys, "report", tmp_path / "absent", "--out", tmp_path / "out"
+    )
