@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/pretrain compare --recipes mdlm loopmdm mcdlm-warm ar --out runs/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -64,24 +64,29 @@ class Job:
         key = fingerprint([pieces, reading, self.val_fraction, self.append_eos, self.tokenizer_key])
         return self.out / WORK / f"{self.name}-{key}.receipt"
 
-    def run(self, vocabulary: Vocabulary) -> None:
+    def run(self, vocabulary: Vocabulary, note: Callable[[int], None]) -> None:
+        """`note` is told how many bytes of text have been read so far."""
         with FileLock(self.out / WORK / f"{self.name}.lock"):
             if not (self.receipt.exists() or (self.out / MANIFEST).exists()):
-                write_bytes(self.receipt, self._tokenize(vocabulary).model_dump_json().encode())
+                write_bytes(
+                    self.receipt, self._tokenize(vocabulary, note).model_dump_json().encode()
+                )
 
-    def _tokenize(self, vocabulary: Vocabulary) -> Receipt:
+    def _tokenize(self, vocabulary: Vocabulary, note: Callable[[int], None]) -> Receipt:
         fallback = None
         if self.fast:
             try:
-                return self._write(vocabulary.info, fast_encoder(vocabulary.backend).encode)
+                return self._write(vocabulary.info, fast_encoder(vocabulary.backend).encode, note)
             except NotFastError as reason:
                 fallback = str(reason)
-        receipt = self._write(vocabulary.info, vocabulary.backend.encode)
+        receipt = self._write(vocabulary.info, vocabulary.backend.encode, note)
         return receipt.model_copy(update={"fallback": fallback})
 
-    def _write(self, tokenizer: TokenizerInfo, encode: Encode) -> Receipt:
+    def _write(
+        self, tokenizer: TokenizerInfo, encode: Encode, note: Callable[[int], None]
+    ) -> Receipt:
         writers = {split: _ShardWriter(self.out, f"{split}/{self.name}") for split in SPLITS}
-        tally, unknown_tokens = Tally(), 0
+        tally, unknown_tokens, read = Tally(), 0, 0
         for records in _batches(read_task(self.task, self.reading, tally)):
             documents = _encode(records, encode, tokenizer, self.append_eos)
             if (documents.ids == tokenizer.mask_id).any():
@@ -96,6 +101,7 @@ class Job:
             held_out = _content_draws(records) < self.val_fraction
             writers["train"].add(documents.select(kept & ~held_out))
             writers["validation"].add(documents.select(kept & held_out))
+            note(read := read + int(documents.text_bytes.sum()))
         return Receipt(
             shards={split: writer.finish() for split, writer in writers.items()},
             skipped=+tally.skipped,

@@ -154,9 +154,12 @@ def _work(out: Path, jobs: Sequence[Job], vocabulary: Vocabulary, workers: int) 
     if done:
         logger.info("%d of %d tasks were finished earlier", done, len(jobs))
     with progress("tasks", len(jobs), done) as update:
-        finished = run_jobs(pending, vocabulary, workers)
-        for count, _ in enumerate(finished, done + 1):
-            update(count, "")
+        run_jobs(
+            pending,
+            vocabulary,
+            workers,
+            lambda n, size: update(done + n, f"{size / 1e6:,.0f} MB of text"),
+        )
 
 
 def _report_fallbacks(receipts: Sequence[Receipt]) -> None:

@@ -4,50 +4,74 @@ import gc
 import multiprocessing
 import os
 import pickle
+import queue
 import signal
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable, MutableSequence, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from multiprocessing.connection import Connection
+from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.job import Job
 from data_pipeline.vocabulary.loading import Vocabulary
 
+# In a worker: the bytes of text that each job has read, shared with the parent.
+_read: MutableSequence[int]
 
-def run_jobs(jobs: Sequence[Job], vocabulary: Vocabulary, workers: int) -> Iterator[Job]:
-    """Yields each job as it finishes."""
-    workers = min(workers, len(jobs))
-    if workers <= 1:
-        for job in jobs:
-            job.run(vocabulary)
-            yield job
-        return
-    # Forking is unsafe once Arrow or a tokenizer has started threads.
-    context = multiprocessing.get_context("spawn")
-    packed = pickle.dumps(vocabulary)
-    lifeline, held_by_parent = context.Pipe(duplex=False)
-    with (
-        ProcessPoolExecutor(workers, context, _start, (lifeline,)) as pool,
-        lifeline,
-        held_by_parent,
-    ):
+
+def run_jobs(
+    jobs: Sequence[Job], vocabulary: Vocabulary, workers: int, show: Callable[[int, int], None]
+) -> None:
+    """`show(finished jobs, bytes of text)` is called as the work goes on."""
+    if min(workers, len(jobs)) > 1:
         try:
-            futures = {pool.submit(_run, job, packed): job for job in jobs}
-            for future in as_completed(futures):
-                future.result()
-                yield futures[future]
-            pool.shutdown()
+            _run_in_pool(jobs, pickle.dumps(vocabulary), min(workers, len(jobs)), show)
         except BrokenProcessPool:
             raise UserError(
                 "a worker died, perhaps for lack of memory; finished tasks are kept, so run the "
                 "command again, with fewer --workers if it recurs"
             ) from None
+        return
+    read = [0] * len(jobs)
+
+    def note(index: int, size: int) -> None:
+        read[index] = size
+        show(index, sum(read))
+
+    for index, job in enumerate(jobs):
+        job.run(vocabulary, partial(note, index))
+    show(len(jobs), sum(read))
 
 
-def _start(lifeline: Connection) -> None:
+def _run_in_pool(
+    jobs: Sequence[Job], vocabulary: bytes, workers: int, show: Callable[[int, int], None]
+) -> None:
+    # Forking is unsafe once Arrow or a tokenizer has started threads.
+    context = multiprocessing.get_context("spawn")
+    # No lock guards the counts, since a killed worker would never release it.
+    read, (lifeline, held_by_parent) = context.RawArray("q", len(jobs)), context.Pipe(duplex=False)
+    ended: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()
+    pool = ProcessPoolExecutor(workers, context, _start, (lifeline, read))
+    with pool, lifeline, held_by_parent:
+        for index, job in enumerate(jobs):
+            pool.submit(_run, index, job, vocabulary).add_done_callback(ended.put)
+        finished = 0
+        while finished < len(jobs):
+            with suppress(queue.Empty):
+                ended.get(timeout=0.5).result()
+                finished += 1
+            show(finished, sum(read))
+        pool.shutdown()
+
+
+def _start(lifeline: Connection, read: Any) -> None:
+    global _read
+    _read = read
+
     def exit_with_parent() -> None:
         lifeline.poll(None)
         os._exit(1)
@@ -55,7 +79,7 @@ def _start(lifeline: Connection) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    # The tokenizers build millions of small objects that hold no cycles.
+    # Reading and tokenizing build millions of small objects that hold no cycles.
     gc.set_threshold(10**6)
 
 
@@ -64,5 +88,5 @@ def _unpacked(vocabulary: bytes) -> Vocabulary:
     return pickle.loads(vocabulary)
 
 
-def _run(job: Job, vocabulary: bytes) -> None:
-    job.run(_unpacked(vocabulary))
+def _run(index: int, job: Job, vocabulary: bytes) -> None:
+    job.run(_unpacked(vocabulary), partial(_read.__setitem__, index))

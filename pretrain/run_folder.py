@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
-from data_pipeline.stored import read_json, read_versioned
+from data_pipeline.stored import read_versioned
 
 FORMAT_VERSION = 1
 
@@ -100,7 +100,10 @@ class RunFolder:
 
     def results(self) -> list[dict[str, Any]]:
         """What `pretrain eval` has stored."""
-        return [read_json(path) for path in sorted(self.evaluations.glob("*.json"))]
+        return [
+            read_versioned(path, "evaluation", FORMAT_VERSION)
+            for path in sorted(self.evaluations.glob("*.json"))
+        ]
 
     def finished_model(self) -> Path:
         status = self.summary()["status"]

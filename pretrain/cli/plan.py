@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import math
 from typing import Any
 
 from data_pipeline.console import positive
@@ -44,7 +45,11 @@ def run(options: argparse.Namespace) -> None:
 
     recipe, deepspeed = resolve(run_flags(options), options.gpus)
     plan = make_plan(recipe, needs_data=False)
-    split = split_batch(recipe, options.gpus or recipe.engine.gpus)
+    # A batch too small for the size's usual GPUs is still worth pricing.
+    rows_to_share = (
+        recipe.batch.size // (recipe.batch.micro or 1) // (recipe.batch.accumulation or 1)
+    )
+    split = split_batch(recipe, options.gpus or math.gcd(recipe.engine.gpus, rows_to_share))
     if plan.corpus is None:
         logger.info(
             "no --data, so the vocabulary is assumed to be %s (model.vocab)",

@@ -17,11 +17,9 @@ from pretrain.evaluation.devices import Devices
 from pretrain.evaluation.judge import Judge
 from pretrain.model import Model, Sample
 from pretrain.recipe.resolve import read_resolved
-from pretrain.run_folder import RunFolder
+from pretrain.run_folder import FORMAT_VERSION, RunFolder
 from pretrain.sampling.process import Sampling
 from pretrain.sampling.prompts import token_entropy
-
-FORMAT_VERSION = 1
 
 Result = dict[str, Any]
 

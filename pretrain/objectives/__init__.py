@@ -1,21 +1,23 @@
 """One file per method. The recipe's `objective.kind` names the file, which sets OBJECTIVE."""
 
 import pkgutil
+from functools import cache
 from importlib import import_module
 
 from data_pipeline.errors import unknown
 from pretrain.objectives.interface import Objective
 
 
-def objective_class(kind: str) -> type[Objective]:
-    modules = (
-        import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
-    )
-    known = {
-        module.__name__.rpartition(".")[2]: module.OBJECTIVE
-        for module in modules
-        if hasattr(module, "OBJECTIVE")
+@cache
+def objective_classes() -> dict[str, type[Objective]]:
+    names = [found.name for found in pkgutil.iter_modules(__path__)]
+    modules = {name: import_module(f"{__name__}.{name}") for name in names}
+    return {
+        name: module.OBJECTIVE for name, module in modules.items() if "OBJECTIVE" in vars(module)
     }
-    if kind not in known:
-        raise unknown("objective.kind", kind, known)
-    return known[kind]
+
+
+def objective_class(kind: str) -> type[Objective]:
+    if kind not in objective_classes():
+        raise unknown("objective.kind", kind, objective_classes())
+    return objective_classes()[kind]

@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+import data_pipeline
 import pretrain
 from pretrain.cli.main import main
 from pretrain.run_folder import RunFolder
@@ -197,24 +198,43 @@ def test_wandb_without_a_login_logs_offline_and_repeats_no_step(
     assert [line["step"] for line in RunFolder(tmp_path / "run").metrics()] == [1, 2, 3, 4]
 
 
-def test_a_bare_node_trains_and_a_terminal_gets_a_bar(tmp_path, packed):
-    absent = "import sys; sys.modules.update(dict.fromkeys(['datasets', 'wandb', 'gigatoken']))"
-    script = f"{absent}; from pretrain.cli.main import main; sys.exit(main())"
-    flags = small_flags(packed, {"budget.steps": 3, "log.wandb": "offline"})
+def on_a_terminal(*command):
+    """What the command shows on standard error, with no compiler or anything else on its PATH."""
     screen, terminal = pty.openpty()
-    process = subprocess.Popen(
-        [sys.executable, "-c", script, "train", *flags, "--out", tmp_path],
-        stderr=terminal,
-        env=os.environ | {"PATH": "", "TERM": "xterm", "LC_ALL": "C.UTF-8"},
-    )
+    environment = os.environ | {"PATH": "", "TERM": "xterm", "LC_ALL": "C.UTF-8"}
+    process = subprocess.Popen(command, stderr=terminal, env=environment)
     os.close(terminal)
     shown = b""
     with open(screen, "rb", buffering=0) as output, contextlib.suppress(OSError):
         while block := output.read(4096):
             shown += block
     assert process.wait() == 0, shown
-    assert "━" in shown.decode()
-    assert "wandb did not start" in shown.decode()
+    return shown.decode()
+
+
+def test_a_bare_node_trains_and_a_terminal_gets_a_bar(tmp_path, packed):
+    absent = "import sys; sys.modules.update(dict.fromkeys(['datasets', 'wandb', 'gigatoken']))"
+    script = f"{absent}; from pretrain.cli.main import main; sys.exit(main())"
+    flags = small_flags(packed, {"budget.steps": 3, "log.wandb": "offline"})
+    shown = on_a_terminal(sys.executable, "-c", script, "train", *flags, "--out", tmp_path)
+    assert "━" in shown
+    assert "wandb did not start" in shown
+    assert "░" in on_a_terminal(sys.executable, "-c", script, "sample", tmp_path, "--watch")
+
+
+def test_a_mixture_trains_and_its_weights_belong_to_the_run(
+    tmp_path, packed, book, tokenizer, capsys
+):
+    data_pipeline.prepare([book], tmp_path / "a=b", tokenizer, val_last=9)
+    command = [
+        "train",
+        *small_flags(f"{packed}=3", {"budget.steps": 2}),
+        "--out",
+        str(tmp_path / "run"),
+    ]
+    assert main([*command, "--data", f"{tmp_path}/a=b=1"]) == 0
+    assert RunFolder(tmp_path / "run").summary()["data"] == [str(packed), str(tmp_path / "a=b")]
+    assert "the data was" in error_of(capsys, *command, "--data", f"{tmp_path}/a=b=2")
 
 
 def test_the_deepspeed_launcher_learns_the_built_in_corpus_on_two_ranks(tmp_path):

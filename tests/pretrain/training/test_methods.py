@@ -102,7 +102,7 @@ def test_a_comparison_first_trains_the_teacher_on_two_thirds(tmp_path, packed):
 
 def test_the_alarm_sounds_when_cdlm_collapses_and_not_for_mdlm(tmp_path, packed, capsys):
     settings = {
-        "budget.steps": 100,
+        "budget.steps": 250,
         "model.length": 64,
         "optimizer.lr": 0.02,
         "validation.count": 1,
