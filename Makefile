@@ -20,7 +20,7 @@ test: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/shellcheck -x slurm/*.sh .ci/run
+	$(BIN)/shellcheck -x slurm/*.sh benchmarks/*.sh .ci/run
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 

@@ -1,18 +1,22 @@
 """Rows by position: row n of a run is a function of the seed and n, so there is no loader state."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import Layout, TokenizerInfo, fingerprint, read_manifest
 from data_pipeline.shards import Split
-from pretrain.draws import Bools, Ints, permute
+from pretrain.draws import Bools, Ints, permute, uniform
 
 # A mixture holds its weights exactly, to one row, within each run of this many rows.
 MIXTURE_PERIOD = 2**16
+# The shuffle costs little more for thousands of rows than for one. The largest batch is kept.
+_SHUFFLED_AT_ONCE, _STRETCHES_KEPT = 2**12, 2**8 + 2
 
 
 @dataclass(frozen=True)
@@ -94,12 +98,41 @@ class Corpus:
                 )
 
 
+class RowSource(Protocol):
+    def read(self, numbers: Ints) -> Batch: ...
+
+    def corruptible_count(self, numbers: Ints) -> int:
+        """The loss's denominator for these rows."""
+
+
+@dataclass(frozen=True)
+class SyntheticRows:
+    """Uniformly random tokens, for timing without data. The last id is the mask."""
+
+    vocab: int
+    length: int
+
+    def read(self, numbers: Ints) -> Batch:
+        u = uniform("synthetic", numbers[:, None], np.arange(self.length))
+        frame = np.broadcast_to(np.arange(self.length) == 0, u.shape)
+        tokenizer = TokenizerInfo(
+            file="", fingerprint="", vocab_size=self.vocab, mask_id=self.vocab - 1
+        )
+        return Batch(
+            (u * (self.vocab - 1)).astype(np.int64), np.ones_like(frame), frame, None, tokenizer
+        )
+
+    def corruptible_count(self, numbers: Ints) -> int:
+        return len(numbers) * self.length
+
+
 class Rows:
     """A split of a corpus as an endless sequence of rows, shuffled anew in each epoch."""
 
     def __init__(self, corpus: Corpus, split: str, seed: int) -> None:
         self.corpus, self._seed = corpus, seed
         self._counts = corpus.row_counts(split)
+        self._places = lru_cache(_STRETCHES_KEPT)(self._shuffle)
         self._splits = [
             Split(folder, manifest.splits[split])
             for folder, manifest in zip(corpus.folders, corpus.manifests, strict=True)
@@ -108,7 +141,13 @@ class Rows:
     def __len__(self) -> int:
         return sum(self._counts)
 
-    def _locate(self, numbers: Ints) -> Iterator[tuple[Split, int]]:
+    def _locate(self, number: int) -> tuple[Split, int]:
+        source, row = self._places(number // _SHUFFLED_AT_ONCE)[number % _SHUFFLED_AT_ONCE]
+        return self._splits[source], int(row)
+
+    def _shuffle(self, stretch: int) -> Ints:
+        """The source and the row [n, 2] of each of a stretch of row numbers."""
+        numbers = stretch * _SHUFFLED_AT_ONCE + np.arange(_SHUFFLED_AT_ONCE)
         sources = np.zeros(len(numbers), np.int64)
         if len(self._splits) > 1:
             # Shuffled, or a row's place in the batch, and so its time, would tell its source.
@@ -121,15 +160,15 @@ class Rows:
         for source, count in enumerate(self._counts):
             epoch, place = np.divmod(numbers[sources == source], count)
             rows[sources == source] = permute(place, count, self._seed, "order", source, epoch)
-        return zip([self._splits[source] for source in sources], rows.tolist(), strict=True)
+        return np.stack([sources, rows], axis=1)
 
     def read(self, numbers: Ints) -> Batch:
         corpus = self.corpus
         x0 = np.empty((len(numbers), corpus.length), np.int64)
         content = np.zeros(x0.shape, bool)
         fill = _FILLERS[corpus.layout]
-        for row, marks, (split, index) in zip(x0, content, self._locate(numbers), strict=True):
-            marks[fill(row, split, index, corpus.tokenizer)] = True
+        for row, marks, number in zip(x0, content, numbers.tolist(), strict=True):
+            marks[fill(row, *self._locate(number), corpus.tokenizer)] = True
         frame = np.zeros_like(content)
         frame[:, 0] = corpus.layout in ("packed", "padded")
         frame[:, -1] = corpus.layout == "packed"
@@ -142,7 +181,7 @@ class Rows:
         )
 
     def corruptible_count(self, numbers: Ints) -> int:
-        """The loss's denominator for these rows. Packed rows need no reading for it."""
+        """Packed rows need no reading for it."""
         if self.corpus.layout == "packed":
             return len(numbers) * (self.corpus.length - (0 if self.corpus.score_frame else 2))
         return int(self.read(numbers).corruptible.sum())

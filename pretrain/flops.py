@@ -49,7 +49,12 @@ class Accountant:
         return rows.forwards * self.network.length * per_token
 
     def executed(self, rows: Passes, loops: int, projections: int) -> int:
-        """What the device does, given the forward-pass count of the projected positions."""
-        return (
-            rows.forwards * self.network.length * self.blocks(loops) + projections * self.projection
-        )
+        """What the device does, given the forward-pass count of the projected positions.
+
+        The last block's output matrix and MLP may run at those positions alone, too.
+        """
+        network = self.network
+        mixing = 6 * network.width**2 + 4 * network.length * network.width
+        spared = self.layer - mixing if network.skips_unwanted else 0
+        everywhere = rows.forwards * network.length * (self.blocks(loops) - spared)
+        return everywhere + projections * (self.projection + spared)

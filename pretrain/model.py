@@ -19,6 +19,7 @@ from data_pipeline.shards import checksum
 from data_pipeline.stored import flush_to_disk, write_json
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary, load_vocabulary
 from pretrain.checkpoint import INDEX, Checkpoint, verified_index
+from pretrain.device import default_device
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
 from pretrain.model_config import MODEL_CONFIG, WEIGHTS, ModelConfig, find_model
@@ -186,7 +187,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 def load(run: str | Path, device: str | torch.device | None = None) -> Model:
     """The averaged weights in float32, from a finished run, its `model/`, or a checkpoint."""
     folder, config = find_model(run)
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = torch.device(device or default_device())
     network, is_checkpoint = (
         frozen_network(config.network, device, torch.float32),
         (folder / INDEX).exists(),

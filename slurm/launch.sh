@@ -8,6 +8,9 @@ source "$(dirname "${BASH_SOURCE[0]}")/site.sh"
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
+# Left over from the submitting shell, these would make each task a job of its own.
+unset RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE LOCAL_SIZE
+
 # One task for each GPU, with no launcher in between: deepspeed and torchrun die of USR1.
 dlm_srun() {
     local status

@@ -27,7 +27,7 @@ class ExactDenoiser:
         self.output.weight.data = torch.eye(vocab).double()
         self.embedding = SimpleNamespace(weight=self.output.weight)
 
-    def __call__(self, x, *, sigma=None, **_):
+    def __call__(self, x, *, sigma=None, wanted=None, **_):
         same = x[:, None] == self.rows
         if self.noise == "masked":
             evidence = (same | (x[:, None] == self.size)).double()
@@ -38,4 +38,5 @@ class ExactDenoiser:
         if self.noise == "uniform" and not self.posterior:
             weights = weights / evidence
         tokens = torch.eye(self.size + 1).double()[self.rows]
-        return torch.einsum("bnl,nlv->blv", weights, tokens).clamp_min(1e-300).log()
+        log_f = torch.einsum("bnl,nlv->blv", weights, tokens).clamp_min(1e-300).log()
+        return log_f if wanted is None else log_f.flatten(0, 1)[wanted]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from data_pipeline.console import Parser, run_command
 from pretrain.cli import (
+    bench,
     compare,
     doctor,
     eval,
@@ -16,7 +17,19 @@ from pretrain.cli import (
     train,
 )
 
-COMMANDS = (train, plan, compare, sample, eval, report, export, sweep, doctor, should_requeue)
+COMMANDS = (
+    train,
+    plan,
+    compare,
+    sample,
+    eval,
+    report,
+    export,
+    sweep,
+    bench,
+    doctor,
+    should_requeue,
+)
 
 
 def build_parser() -> Parser:

@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import math
+from pathlib import Path
 from typing import Any
 
 from data_pipeline.console import positive
@@ -18,6 +19,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser)
     add_gpus_flag(parser)
     add_pricing_flags(parser)
+    parser.add_argument(
+        "--bench",
+        type=Path,
+        metavar="FILE",
+        help="price at the rate in a saved `pretrain bench --json`",
+    )
     parser.add_argument("--json", action="store_true")
 
 
@@ -41,6 +48,7 @@ def run(options: argparse.Namespace) -> None:
     from pretrain.recipe.deepspeed_config import split_batch
     from pretrain.recipe.memory import estimate_memory
     from pretrain.recipe.plan import make_plan
+    from pretrain.recipe.pricing import read_measurement
     from pretrain.recipe.resolve import resolve
 
     recipe, deepspeed = resolve(run_flags(options), options.gpus)
@@ -56,6 +64,12 @@ def run(options: argparse.Namespace) -> None:
             f"{plan.network.vocab:,}",
         )
     last, memory = plan.last, estimate_memory(plan, deepspeed, split)
+    measured = options.bench and read_measurement(options.bench, plan)
+    rate = (
+        3600 * measured.flops_per_second / measured.ranks
+        if measured
+        else flops_per_gpu_hour(options)
+    )
     facts = {
         "recipe": recipe.name,
         "size": recipe.size,
@@ -70,9 +84,10 @@ def run(options: argparse.Namespace) -> None:
         "budget_flops": plan.budget_flops,
         "convention": recipe.budget.convention,
         "flops_per_token": (last.flops - plan.inherited_flops) // plan.tokens(last.number),
-        "gpu_hours": plan.flops_to_run / flops_per_gpu_hour(options),
-        "utilisation": options.utilisation,
-        "peak_flops": options.peak_flops,
+        "gpu_hours": plan.flops_to_run / rate,
+        "measured_on": measured.device if measured else None,
+        "utilisation": None if measured else options.utilisation,
+        "peak_flops": None if measured else options.peak_flops,
         "gpus": split.ranks,
         "micro_batch": split.micro,
         "accumulation": split.accumulation,
@@ -89,6 +104,11 @@ def _describe(facts: dict[str, Any]) -> str:
         facts["inherited_flops"]
     )
     parts = ", ".join(f"{k} {v / 1e9:.1f}" for k, v in facts["memory_bytes_by_purpose"].items())
+    rate = (
+        "the rate measured on {measured_on}"
+        if facts["measured_on"]
+        else "an assumed {utilisation:.0%} of {peak_flops:.3g} FLOP/s"
+    )
     return """\
 {recipe} at {size}
   parameters  {parameters:,} (vocabulary {vocab:,})
@@ -97,7 +117,7 @@ def _describe(facts: dict[str, Any]) -> str:
   epochs      {epochs_text}
   FLOPs       {flops:.6g} of a budget of {budget_flops:.6g} ({convention}){inherited}
   a token     {flops_per_token:,} FLOPs
-  GPU-hours   {gpu_hours:,.4g} at an assumed {utilisation:.0%} of {peak_flops:.3g} FLOP/s
+  GPU-hours   {gpu_hours:,.4g} at {rate}
   layout      {gpus} GPUs x {accumulation} micro-batches x {micro_batch} rows, ZeRO-{zero_stage}
   memory      about {gigabytes:.1f} GB a GPU: {parts}\
 """.format(
@@ -105,5 +125,6 @@ def _describe(facts: dict[str, Any]) -> str:
         inherited=inherited,
         gigabytes=facts["memory_bytes"] / 1e9,
         parts=parts,
+        rate=rate.format(**facts),
         **facts,
     )

@@ -63,9 +63,12 @@ def _screen(wanted: bool) -> Iterator[Callable[[str], None] | None]:
 
 
 def run(options: argparse.Namespace) -> None:
+    from pretrain.device import keep_freed_memory
     from pretrain.model import load
 
     model, settings = load(options.run), {key: getattr(options, key) for key in _SETTINGS}
+    if model.device.type == "cpu":
+        keep_freed_memory()
     sampler = model.sampling(**settings).sampler
     if options.steps and sampler in ("top-k", "left-to-right"):
         logger.info(

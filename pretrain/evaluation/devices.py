@@ -7,6 +7,8 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
+from pretrain.device import keep_freed_memory
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -14,6 +16,8 @@ Result = TypeVar("Result")
 class Devices:
     def __init__(self) -> None:
         self._state = PartialState(cpu=not torch.cuda.is_available())
+        if not torch.cuda.is_available():
+            keep_freed_memory()
         self.main: bool = self._state.is_main_process
         self.device: torch.device = (
             self._state.device if torch.cuda.is_available() else torch.device("cpu")

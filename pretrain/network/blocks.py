@@ -6,9 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .activation import gelu
 from .cache import KeyValueCache
+from .compiling import call_compiled
 from .config import CONDITIONING_WIDTH, NetworkConfig
-from .layers import Attention, Linear, Norm, Rotation, widen, zeroed
+from .layers import Attention, Linear, Norm, at, widen, zeroed
+from .rotary import Rotation
 
 LoopObserver = Callable[[int, Tensor], None]
 
@@ -39,7 +42,7 @@ class FeedForward(nn.Module):
         if self.gated:
             gate, value = self.up(x).chunk(2, dim=-1)
             return self.down(F.silu(gate) * value)
-        return self.down(F.gelu(self.up(x), approximate="tanh"))
+        return self.down(gelu(self.up(x)))
 
 
 class Block(nn.Module):
@@ -58,6 +61,7 @@ class Block(nn.Module):
         self.modulation = (
             zeroed(Linear(CONDITIONING_WIDTH, 6 * config.width)) if config.modulated else None
         )
+        self.timed, self.compiled = config.time_conditioning, False
 
     def forward(
         self,
@@ -66,15 +70,34 @@ class Block(nn.Module):
         rotary: Rotation,
         attended: Tensor | None,
         cache: KeyValueCache | None,
+        wanted: Tensor | None,
     ) -> Tensor:
+        """With `wanted` [N], all that follows the attention runs at those positions alone."""
+        arguments = (h, g, rotary, attended, cache, wanted)
+        if not self.compiled:
+            return self._compute(*arguments)
+        # A target network sees only some rows of each micro-batch.
+        by_row = [] if self.training else [h, attended, g if self.timed else None]
+        varying = [x for x in (wanted, *by_row) if x is not None]
+        return call_compiled(Block._compute, self, *arguments, varying=varying)
+
+    def _compute(
+        self,
+        h: Tensor,
+        g: Tensor | None,
+        rotary: Rotation,
+        attended: Tensor | None,
+        cache: KeyValueCache | None,
+        wanted: Tensor | None,
+    ) -> Tensor:
+        context = (rotary, attended, cache, wanted)
         if self.modulation is None:
-            h = h + self.dropout(self.attention(self.attention_norm(h), rotary, attended, cache))
+            h = at(h, wanted) + self.dropout(self.attention(self.attention_norm(h), *context))
             return h + self.dropout(self.mlp(self.mlp_norm(h)))
         shift1, scale1, gate1, shift2, scale2, gate2 = widen(self.modulation(g)).chunk(6, dim=-1)
-        x = shift1.addcmul(self.attention_norm(h), 1 + scale1)
-        h = h.addcmul(gate1, self.dropout(self.attention(x, rotary, attended, cache)))
-        x = shift2.addcmul(self.mlp_norm(h), 1 + scale2)
-        return h.addcmul(gate2, self.dropout(self.mlp(x)))
+        mixed = self.attention(self.attention_norm(h, (shift1, scale1)), *context)
+        h = at(h, wanted).addcmul(gate1, self.dropout(mixed))
+        return h.addcmul(gate2, self.dropout(self.mlp(self.mlp_norm(h, (shift2, scale2)))))
 
 
 class Stack(nn.ModuleDict):
@@ -98,16 +121,19 @@ class Stack(nn.ModuleDict):
         repeats: int = 1,
         observer: LoopObserver | None = None,
         disturb: Callable[[int, Tensor], Tensor] | None = None,
+        wanted: Tensor | None = None,
     ) -> Tensor:
+        """`wanted` is for the last block of a stack that does not repeat."""
         for repeat in range(1, repeats + 1):
             if disturb is not None:
                 h = disturb(repeat, h)
-            for block in self.values():
+            for number, block in enumerate(self.values(), 1):
+                arguments = (h, g, rotary, attended, cache, wanted if number == len(self) else None)
                 if self.recompute and h.requires_grad:
                     # The reentrant form reduces a shared block's gradient twice under ZeRO.
-                    h = checkpoint(block, h, g, rotary, attended, cache, use_reentrant=False)
+                    h = checkpoint(block, *arguments, use_reentrant=False)
                 else:
-                    h = block(h, g, rotary, attended, cache)
+                    h = block(*arguments)
             if observer is not None:
                 observer(repeat, h)
         return h

@@ -34,6 +34,14 @@ class NetworkConfig:
         """Whether blocks are shifted, scaled and gated by the noise level (adaLN)."""
         return self.block == "dit" and not self.causal
 
+    @property
+    def skips_unwanted(self) -> bool:
+        """Whether the last block can leave out the positions that nobody reads.
+
+        A looped block cannot, and a block modulated row by row would gain nothing.
+        """
+        return self.loop_start + self.loop_layers < self.layers and not self.time_conditioning
+
     def executions(self, loops: int) -> int:
         """Layers that a token passes through: n_head + S * n_mid + n_tail."""
         return self.layers + (loops - 1) * self.loop_layers

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from .cache import KeyValueCache
 from .config import CONDITIONING_WIDTH, NetworkConfig
-
-Rotation = tuple[Tensor, Tensor]
+from .rotary import Rotation, frequencies, split_heads
 
 
 def widen(x: Tensor) -> Tensor:
@@ -39,27 +38,22 @@ class Norm(nn.Module):
         self.centred = config.block == "dit"
         self.weight = nn.Parameter(torch.ones(config.width))
 
-    def forward(self, h: Tensor) -> Tensor:
-        if self.centred:
-            return F.layer_norm(h, h.shape[-1:], widen(self.weight), eps=1e-5)
-        return F.rms_norm(h, h.shape[-1:], widen(self.weight), eps=1e-6)
+    def forward(self, h: Tensor, modulation: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """With a shift and a scale [B or 1, 1, d], this is LayerNorm(h) * (1 + scale) + shift."""
+        shape, gain = h.shape[-1:], widen(self.weight)
+        if not self.centred:
+            return F.rms_norm(h, shape, gain, eps=1e-6)
+        if modulation is None:
+            return F.layer_norm(h, shape, gain, eps=1e-5)
+        shift, gain = modulation[0], gain * (1 + modulation[1])
+        if len(gain) == 1:
+            return F.layer_norm(h, shape, gain.flatten(), shift.flatten(), eps=1e-5)
+        return shift.addcmul(F.layer_norm(h, shape, eps=1e-5), gain)
 
 
-def _frequencies(count: int, like: Tensor) -> Tensor:
-    return 10000.0 ** (-torch.arange(count, device=like.device, dtype=like.dtype) / count)
-
-
-def rotation(h: Tensor, head_width: int, start: int) -> Rotation:
-    """Cosines and sines [L, head_width / 2] for the positions of h [B, L, d], from `start`."""
-    positions = torch.arange(start, start + h.shape[1], device=h.device, dtype=h.dtype)
-    phases = positions[:, None] * _frequencies(head_width // 2, h)
-    return phases.cos(), phases.sin()
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn channel k of x [..., L, head_width] together with channel k + head_width / 2."""
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+def at(x: Tensor, wanted: Tensor | None) -> Tensor:
+    """x [B, L, d] at some positions [N] of the flattened batch, as one row [1, N, d]."""
+    return x if wanted is None else x.flatten(0, 1).index_select(0, wanted)[None]
 
 
 class Attention(nn.Module):
@@ -76,11 +70,15 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, rotary: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values [B, H, L, D]."""
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        return rotate(q, *rotary), rotate(k, *rotary), v
+        return split_heads(self.qkv(x).unflatten(-1, (3, self.heads, -1)), rotary)
 
     def forward(
-        self, x: Tensor, rotary: Rotation, attended: Tensor | None, cache: KeyValueCache | None
+        self,
+        x: Tensor,
+        rotary: Rotation,
+        attended: Tensor | None,
+        cache: KeyValueCache | None,
+        wanted: Tensor | None,
     ) -> Tensor:
         q, k, v = self.project(x, rotary)
         if cache is not None:
@@ -91,7 +89,7 @@ class Attention(nn.Module):
         else:
             keys = None if attended is None else attended[:, None, None, :]
             mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=keys)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return self.out(at(mixed.transpose(1, 2).flatten(2), wanted))
 
 
 class NoiseEmbedding(nn.Module):
@@ -103,6 +101,6 @@ class NoiseEmbedding(nn.Module):
         self.second = Linear(CONDITIONING_WIDTH, CONDITIONING_WIDTH)
 
     def forward(self, sigma: Tensor) -> Tensor:
-        phases = sigma[:, None, None] * _frequencies(CONDITIONING_WIDTH, sigma)
+        phases = sigma[:, None, None] * frequencies(CONDITIONING_WIDTH, sigma)
         features = torch.cat([phases.cos(), phases.sin()], dim=-1)
         return F.silu(self.second(F.silu(self.first(features))))

@@ -1,7 +1,7 @@
 """Per-position losses with their gradients in closed form.
 
-Each takes one chunk of log-probabilities log q [n, V], which it may overwrite, and the slice of
-its own positions that the chunk covers.
+A formula takes one chunk of log-probabilities log q [n, V], and that chunk's part of whatever
+else it needs. It may overwrite any vocabulary-wide argument.
 """
 
 import math
@@ -22,39 +22,66 @@ class Gradient(NamedTuple):
     scale: Tensor | float = 1.0
 
 
+# The losses [n], and a function that computes their gradient if it is wanted.
+Scores = tuple[Tensor, Callable[[], Gradient]]
+
+
 class PositionLoss(Protocol):
-    def __call__(self, log_q: Tensor, chunk: slice, /) -> tuple[Tensor, Callable[[], Gradient]]:
-        """The losses [n], and a function that computes their gradient if it is wanted."""
+    @property
+    def formula(self) -> Callable[..., Scores]:
+        """A plain function of log q and the arguments, so that it can be compiled."""
+
+    def arguments(self, chunk: slice) -> tuple[Tensor | int, ...]:
+        """For a slice of the loss's own positions. Each tensor has a row for each of them."""
+
+
+@dataclass(frozen=True)
+class _AgainstTokens:
+    tokens: Tensor
+
+    def arguments(self, chunk: slice) -> tuple[Tensor]:
+        return (self.tokens[chunk, None],)
+
+
+@dataclass(frozen=True)
+class _AgainstTarget:
+    """`target(chunk)` is log p."""
+
+    target: Callable[[slice], Tensor]
+
+    def arguments(self, chunk: slice) -> tuple[Tensor]:
+        return (self.target(chunk),)
+
+
+def add_at(x: Tensor, tokens: Tensor, amounts: Tensor) -> Tensor:
+    """Add amounts [n, 1] to x [n, V] at tokens [n, 1]."""
+    if torch.compiler.is_compiling():
+        # A comparison fuses with its neighbours, where a scatter would need x in memory.
+        return x + amounts * (torch.arange(x.shape[1], device=x.device) == tokens)
+    return x.scatter_add_(1, tokens, amounts)
 
 
 def _towards_token(log_q: Tensor, tokens: Tensor) -> Tensor:
-    """q - onehot(tokens), written over log q."""
-    q = log_q.exp_()
-    return q.scatter_(1, tokens, q.gather(1, tokens) - 1)
+    """q - onehot(tokens)."""
+    return add_at(log_q.exp_(), tokens, log_q.new_full(tokens.shape, -1))
 
 
-@dataclass(frozen=True)
-class CrossEntropy:
+class CrossEntropy(_AgainstTokens):
     """-log q[token]."""
 
-    tokens: Tensor
-
-    def __call__(self, log_q: Tensor, chunk: slice) -> tuple[Tensor, Callable[[], Gradient]]:
-        tokens = self.tokens[chunk, None]
+    @staticmethod
+    def formula(log_q: Tensor, tokens: Tensor) -> Scores:
         return -log_q.gather(1, tokens)[:, 0], lambda: Gradient(_towards_token(log_q, tokens))
 
 
-@dataclass(frozen=True)
-class OneHotJSD:
+class OneHotJSD(_AgainstTokens):
     """JSD(onehot(token), q) = log 2 + (c log c - (1 + c) log(1 + c)) / 2, with c = q[token].
 
     Its gradient is that of cross-entropy times c log(1 + 1/c) / 2.
     """
 
-    tokens: Tensor
-
-    def __call__(self, log_q: Tensor, chunk: slice) -> tuple[Tensor, Callable[[], Gradient]]:
-        tokens = self.tokens[chunk, None]
+    @staticmethod
+    def formula(log_q: Tensor, tokens: Tensor) -> Scores:
         log_c = log_q.gather(1, tokens)[:, 0]
         c = log_c.exp()
         scale = c * (c.log1p() - log_c) / 2
@@ -62,57 +89,45 @@ class OneHotJSD:
         return values, lambda: Gradient(_towards_token(log_q, tokens), scale)
 
 
-@dataclass(frozen=True)
-class ForwardKL:
-    """KL(p || q), where `target(chunk)` is log p. The gradient is q - p."""
+class ForwardKL(_AgainstTarget):
+    """KL(p || q). The gradient is q - p."""
 
-    target: Callable[[slice], Tensor]
-
-    def __call__(self, log_q: Tensor, chunk: slice) -> tuple[Tensor, Callable[[], Gradient]]:
-        log_p = self.target(chunk)
+    @staticmethod
+    def formula(log_q: Tensor, log_p: Tensor) -> Scores:
         p = log_p.exp()
-        return (log_p - log_q).mul_(p).sum(1), lambda: Gradient(log_q.exp_().sub_(p))
+        return log_p.sub_(log_q).mul_(p).sum(1), lambda: Gradient(log_q.exp_().sub_(p))
 
 
-@dataclass(frozen=True)
-class ReverseKL:
-    """KL(q || p), where `target(chunk)` is log p. The gradient is q (log(q / p) - KL(q || p))."""
+class ReverseKL(_AgainstTarget):
+    """KL(q || p). The gradient is q (log(q / p) - KL(q || p))."""
 
-    target: Callable[[slice], Tensor]
-
-    def __call__(self, log_q: Tensor, chunk: slice) -> tuple[Tensor, Callable[[], Gradient]]:
-        r = log_q - self.target(chunk)
+    @staticmethod
+    def formula(log_q: Tensor, log_p: Tensor) -> Scores:
+        r = log_q - log_p
         q = log_q.exp_()
-        values = (q * r).sum(1)
-        return values, lambda: Gradient(r.sub_(values[:, None]).mul_(q))
+        values = r.mul_(q).sum(1)
+        return values, lambda: Gradient(r.addcmul_(q, -values[:, None]))
 
 
-@dataclass(frozen=True)
-class SmoothedReverseKL:
+class SmoothedReverseKL(_AgainstTokens):
     """KL(q || p) for a p that puts all but `SMOOTHING` on the token. A one-hot p gives infinity."""
 
-    tokens: Tensor
-
-    def __call__(self, log_q: Tensor, chunk: slice) -> tuple[Tensor, Callable[[], Gradient]]:
+    @staticmethod
+    def formula(log_q: Tensor, tokens: Tensor) -> Scores:
         log_p = torch.full_like(log_q, math.log(SMOOTHING / (log_q.shape[1] - 1)))
-        log_p.scatter_(1, self.tokens[chunk, None], math.log1p(-SMOOTHING))
-        return ReverseKL(lambda _: log_p)(log_q, chunk)
+        return ReverseKL.formula(log_q, log_p.scatter_(1, tokens, math.log1p(-SMOOTHING)))
 
 
-@dataclass(frozen=True)
-class JSD:
-    """KL(p || a) / 2 + KL(q || a) / 2 with a = (p + q) / 2, where `target(chunk)` is log p.
+class JSD(_AgainstTarget):
+    """KL(p || a) / 2 + KL(q || a) / 2 with a = (p + q) / 2.
 
     With r = log(q / a), the gradient is q (r - KL(q || a)) / 2.
     """
 
-    target: Callable[[slice], Tensor]
-
-    def __call__(self, log_q: Tensor, chunk: slice) -> tuple[Tensor, Callable[[], Gradient]]:
-        log_p = self.target(chunk)
+    @staticmethod
+    def formula(log_q: Tensor, log_p: Tensor) -> Scores:
         log_a = torch.logaddexp(log_p, log_q).sub_(math.log(2))
-        from_p = log_p.exp().mul_(log_p - log_a).sum(1)
-        r = log_a.neg_().add_(log_q)
-        q = log_q.exp_()
-        from_q = (q * r).sum(1)
-        return (from_p + from_q) / 2, lambda: Gradient(r.sub_(from_q[:, None]).mul_(q), 0.5)
+        from_p = (log_p - log_a).mul_(log_p.exp_()).sum(1)
+        q_r = log_a.neg_().add_(log_q).mul_(q := log_q.exp_())
+        from_q = q_r.sum(1)
+        return (from_p + from_q) / 2, lambda: Gradient(q_r.addcmul_(q, -from_q[:, None]), 0.5)

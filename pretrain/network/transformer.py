@@ -7,11 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .blocks import AdaptiveStop, LoopObserver, Stack
+from .blocks import AdaptiveStop, Block, LoopObserver, Stack
 from .cache import KeyValueCache
 from .config import CONDITIONING_WIDTH, NetworkConfig
-from .layers import Linear, NoiseEmbedding, Norm, Rotation, rotation, widen, zeroed
+from .layers import Linear, NoiseEmbedding, Norm, at, widen, zeroed
 from .positions import AbsolutePositions
+from .rotary import Rotation, rotation
 from .vocabulary_head import VocabularyHead
 
 
@@ -55,12 +56,14 @@ class LoopedTransformer(nn.Module):
         observer: LoopObserver | None = None,
         cache: KeyValueCache | None = None,
         stop: AdaptiveStop | None = None,
+        wanted: Tensor | None = None,
     ) -> Tensor:
         """Hidden states [B, L, d] of ids [B, L] or embeddings [B, L, d].
 
         `attended` [B, L] is false at padding. `sigma` [B] is the noise level, which counts only
         with time conditioning on. `observer(k, Hk)` is called after each loop. With `stop`,
-        `loops` is the most that a sequence may take.
+        `loops` is the most that a sequence may take. With `wanted`, positions [N] of the flattened
+        batch, the result is their states [N, d] alone, which saves most of the last block.
         """
         h = widen(x if x.is_floating_point() else self.embedding(x))
         spread = None
@@ -83,11 +86,11 @@ class LoopedTransformer(nn.Module):
             h = self.mid_blocks(h, *context, loops, observer, disturb)
         else:
             h = self._loop_until_settled(h, g, rotary, attended, spread, loops, stop)
-        h = self.final_norm(self.tail_blocks(h, *context))
-        if self.final_modulation is not None:
-            shift, scale = widen(self.final_modulation(g)).chunk(2, dim=-1)
-            h = shift.addcmul(h, 1 + scale)
-        return h
+        early, late = (wanted, None) if self.config.skips_unwanted else (None, wanted)
+        h = self.tail_blocks(h, *context, wanted=early)
+        modulation = self.final_modulation and widen(self.final_modulation(g)).chunk(2, dim=-1)
+        h = at(self.final_norm(h, modulation), late)
+        return h if wanted is None else h.squeeze(0)
 
     def _disturb(self, spread: Tensor, loop: int, h: Tensor) -> Tensor:
         """Noise at masked positions. In evaluation it depends on the loop and position alone."""
@@ -138,6 +141,12 @@ class LoopedTransformer(nn.Module):
         """Keep only each block's input for the backward pass."""
         for stack in (self.head_blocks, self.mid_blocks, self.tail_blocks):
             stack.recompute = True
+
+    def compile_passes(self) -> None:
+        """Compile a block and the loss. All blocks, and so all loop counts, share one graph."""
+        for module in self.modules():
+            if isinstance(module, Block | VocabularyHead):
+                module.compiled = True
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Parameters by their stored names, which do not depend on where the loop lies."""

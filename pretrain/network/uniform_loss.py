@@ -1,11 +1,10 @@
 """The bound of uniform diffusion at one position, without a second vocabulary-wide tensor."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from .losses import Gradient
+from .losses import Gradient, Scores, add_at
 
 
 @dataclass(frozen=True)
@@ -24,12 +23,17 @@ class UniformBound:
     size: int
     leave_one_out: bool = False
 
-    def __call__(self, log_q: Tensor, chunk: slice) -> tuple[Tensor, Callable[[], Gradient]]:
-        x0, xt, size = self.x0[chunk, None], self.xt[chunk, None], self.size
-        alpha = self.alpha[chunk, None].double()
+    def arguments(self, chunk: slice) -> tuple[Tensor | int, ...]:
+        x0, xt, alpha = (x[chunk, None] for x in (self.x0, self.xt, self.alpha))
+        return x0, xt, alpha.double(), self.size, self.leave_one_out
+
+    @staticmethod
+    def formula(
+        log_q: Tensor, x0: Tensor, xt: Tensor, alpha: Tensor, size: int, leave_one_out: bool
+    ) -> Scores:
         odds = size * alpha / (1 - alpha)
-        if self.leave_one_out:
-            log_q = log_q.scatter_add_(1, xt, -odds.log1p().to(log_q.dtype)).log_softmax(1)
+        if leave_one_out:
+            log_q = add_at(log_q, xt, -odds.log1p().to(log_q.dtype)).log_softmax(1)
         q = log_q.exp_()
         scaled = q * odds.to(q.dtype)
         # From here a and b are in units of 1 - alpha, which R and H do not depend on.
@@ -42,8 +46,8 @@ class UniformBound:
         def gradient() -> Gradient:
             # q_j dloss/dq_j, times a_i.
             pull = scaled.div_(1 + scaled).neg_()
-            pull.scatter_add_(1, xt, (total * (1 - a_i / b_i) * (1 - 1 / b_i)).to(q.dtype))
-            pull.scatter_add_(1, x0, (odds * (1 / b_0 - 1)).to(q.dtype))
+            pull = add_at(pull, xt, (total * (1 - a_i / b_i) * (1 - 1 / b_i)).to(q.dtype))
+            pull = add_at(pull, x0, (odds * (1 / b_0 - 1)).to(q.dtype))
             return Gradient(pull.addcmul_(q, -pull.sum(1, keepdim=True)), 1 / a_i[:, 0].to(q.dtype))
 
         return values[:, 0].to(q.dtype), gradient

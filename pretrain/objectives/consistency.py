@@ -86,7 +86,7 @@ class ConsistencyExample:
         if len(self.xs.ids):
             log_p = target.log_probabilities(target.states(self.xs, self.in_xs))
             terms.append(self.open.term(divergence.against_target(log_p)))
-        return online.head(online(self.xt), terms)
+        return online.score(self.xt, terms)
 
 
 class Consistency(Objective):

@@ -34,7 +34,7 @@ class DcdExample:
     def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
         assert target is not None
         log_p = target.log_probabilities(target.states(self.xs, self.scored.positions))
-        return online.head(online(self.xt), [self.scored.term(ReverseKL(log_p))])
+        return online.score(self.xt, [self.scored.term(ReverseKL(log_p))])
 
 
 class Dcd(Distillation, GaussianLevels):

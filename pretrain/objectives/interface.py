@@ -1,7 +1,7 @@
 """What a method provides, and what it is given. It never sees ranks or the loop count."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -87,22 +87,39 @@ class Denoiser:
     loops: int
     stop: AdaptiveStop | None = None
 
-    def __call__(self, inputs: Inputs) -> Tensor:
+    def __call__(self, inputs: Inputs, positions: Tensor | None = None) -> Tensor:
+        """Hidden states [B, L, d], or [N, d] at positions of the flattened batch."""
         x = inputs.ids
         if inputs.mixture is not None:
             x = (widen(self.network.embedding(x)) * inputs.mixture[..., None]).sum(2)
         return self.network(
-            x, loops=self.loops, attended=inputs.attended, sigma=inputs.sigma, stop=self.stop
+            x,
+            loops=self.loops,
+            attended=inputs.attended,
+            sigma=inputs.sigma,
+            stop=self.stop,
+            wanted=positions,
         )
+
+    def score(self, inputs: Inputs, terms: Sequence[Term]) -> Loss:
+        """The sum of the terms, with no more of the network run than their positions need."""
+        positions = torch.cat([term.positions for term in terms])
+        places = torch.arange(len(positions), device=positions.device)
+        parts = places.split([len(term.positions) for term in terms])
+        moved = [term._replace(positions=part) for term, part in zip(terms, parts, strict=True)]
+        total, each = self.head(self(inputs, positions)[:, None], moved)
+        rows, length = inputs.ids.shape[:2]
+        by_position = each.new_zeros(rows * length).index_add_(0, positions, each)
+        return Loss(total, by_position.view(rows, length).sum(1))
 
     @torch.no_grad()
     def states(self, inputs: Inputs, positions: Tensor) -> Tensor:
-        """Hidden states [N, d] at positions of the flattened batch, without a gradient."""
-        return self(inputs).flatten(0, 1)[positions]
+        """Hidden states [N, d] without a gradient."""
+        return self(inputs, positions)
 
     def log_probabilities(self, states: Tensor) -> Callable[[slice], Tensor]:
         """As a loss's target: the states are projected a chunk at a time, when it asks."""
-        return lambda chunk: self.head.logits(states[chunk]).log_softmax(1)
+        return lambda chunk: self.head.log_probabilities(states[chunk])
 
     @property
     def head(self) -> VocabularyHead:
@@ -117,7 +134,7 @@ class Example(Protocol):
         """The positions that go through a vocabulary projection."""
 
     def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
-        """A sum, not a mean. Must call `online.head` exactly once."""
+        """A sum, not a mean. Must call `online.score` exactly once."""
 
 
 @dataclass(frozen=True)
@@ -132,9 +149,7 @@ class TokenPrediction:
         return Passes(len(self.scored))
 
     def loss(self, online: Denoiser, target: Denoiser | None = None) -> Loss:
-        return online.head(
-            online(self.inputs), [self.scored.term(CrossEntropy(self.scored.tokens))]
-        )
+        return online.score(self.inputs, [self.scored.term(CrossEntropy(self.scored.tokens))])
 
 
 class Objective(Settings):

@@ -57,7 +57,7 @@ class SdttExample:
             replace(self.xs, ids=ids.view_as(self.xs.ids)), self.scored.positions
         )
         log_p = target.log_probabilities(states.index_copy_(0, self.revealed, first))
-        return online.head(online(self.xt), [self.scored.term(ReverseKL(log_p))])
+        return online.score(self.xt, [self.scored.term(ReverseKL(log_p))])
 
 
 class Sdtt(Distillation, MaskedObjective):

@@ -64,7 +64,7 @@ class BoundExample:
 
     def loss(self, online: Denoiser, target: Denoiser | None = None) -> Loss:
         bound = UniformBound(self.scored.tokens, self.xt, self.alpha, self.size, self.leave_one_out)
-        return online.head(online(self.inputs), [self.scored.term(bound)])
+        return online.score(self.inputs, [self.scored.term(bound)])
 
 
 class UniformObjective(Objective):

@@ -190,6 +190,8 @@ class DeepSpeedFile:
             # DeepSpeed's own CPU optimizer would need a compiler.
             zero_force_ds_cpu_optimizer=False,
         )
+        # Its own timer would wait for the device around every step.
+        config.setdefault("timers", {"throughput": {"enabled": False}})
         config.setdefault("bf16", {})["enabled"] = precision == "bfloat16"
         if precision == "bfloat16":
             # Summed in bf16, 128 micro-gradients come out several percent wrong.
@@ -204,7 +206,8 @@ class DeepSpeedFile:
 
 
 def bucket_elements(parameters: int) -> int:
-    return min(-(-parameters // 1024) * 1024, 2**27)
+    """Several buckets let the reduction overlap the backward pass, but small ones are slow."""
+    return -(-min(parameters, max(parameters // 4, 2**25), 2**27) // 1024) * 1024
 
 
 def _parse(path: Path) -> dict[str, Any]:

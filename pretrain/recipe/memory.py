@@ -14,11 +14,13 @@ def activation_bytes(plan: Plan, precision: str, device: str) -> int:
     d, inner = network.width, network.mlp_width
     # Each of the two branches keeps its float32 input, and the matmul's copy of its norm.
     kept = 2 * (4 + size) * d
-    # The fused projection, the rotated queries and keys, and attention's output in two layouts.
-    kept += 7 * size * d
+    # Queries, keys, values and attention's output. In half precision the values are a view, which
+    # keeps the whole projection.
+    kept += (4 if size == 4 else 6) * size * d
     kept += (4 if network.block == "swiglu" else 2) * size * inner
     if network.modulated:
-        kept += 2 * (4 + size) * d
+        # A gate keeps its branch's output, and a scale for each row keeps the plain norm.
+        kept += 2 * (size + 4 * network.time_conditioning) * d
     elif network.block == "swiglu" and device == "cpu":
         kept += 2 * 4 * d
     if network.dropout:

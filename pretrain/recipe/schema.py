@@ -136,6 +136,7 @@ class LogSettings(Settings):
 
 class EngineSettings(Settings):
     activation_checkpointing: bool = False
+    compile: bool | None = None
     max_skipped_steps: Count = 5
     timeout_minutes: Positive = 20.0
     gpus: Count = 1

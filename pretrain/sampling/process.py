@@ -100,11 +100,12 @@ class Process:
             attended=attended,
             sigma=sigma,
             stop=stop,
+            wanted=self.tensor(np.flatnonzero(where[rows])),
         )
         self._count(
             rows, self.length, self.settings.loops if stop is None else stop.loops.cpu().numpy()
         )
-        return hidden[self.tensor(where[rows])]
+        return hidden
 
     def next_states(self, columns: slice, cache: KeyValueCache) -> Tensor:
         """The hidden state [B, d] after these new columns, in left-to-right decoding."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from data_pipeline.errors import UserError
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.objectives.interface import Denoiser, Example
+from pretrain.objectives.interface import Denoiser, Example, to_device
 from pretrain.recipe.schema import OptimizerSettings
 from pretrain.training.partition import Fragment, Partition, Sharded
 from pretrain.training.ranks import Ranks
@@ -86,8 +86,14 @@ class Engine:
             weight_decay=settings.weight_decay,
             fused=True,
         )
-        # A changing S would otherwise keep invalidating ZeRO-3's prefetch trace.
-        deepspeed.utils.set_z3_leaf_module(network.mid_blocks, True)
+        # ZeRO-3 gathers each of these whole. Otherwise a changing S would keep invalidating its
+        # prefetch trace, and its hooks would cut up a compiled block.
+        for unit in (
+            *network.head_blocks.values(),
+            network.mid_blocks,
+            *network.tail_blocks.values(),
+        ):
+            deepspeed.utils.set_z3_leaf_module(unit, True)
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
         # DeepSpeed would make this group itself, but without our timeout.
         if deepspeed.utils.groups._WORLD_GROUP is None:
@@ -162,7 +168,7 @@ class Engine:
         for index, example in enumerate(examples):
             reseed(index)
             engine.set_gradient_accumulation_boundary(index == len(examples) - 1)
-            loss = engine(example, loops, target)
+            loss = engine(to_device(example, self._ranks.device), loops, target)
             total += loss.detach()
             # DeepSpeed averages over the ranks, and a mean of means is wrong for unequal rows.
             # 0 * loss is NaN for a loss that is not finite, which makes ZeRO skip the update.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pretrain.batches import Corpus, Rows
+from pretrain.batches import RowSource
 from pretrain.draws import Draws
 from pretrain.objectives.interface import Example, Moment
 from pretrain.recipe.deepspeed_config import BatchSplit
@@ -22,10 +22,15 @@ class Work:
     examples: list[Example]
     tokens: int
 
+    @property
+    def projections(self) -> int:
+        """This rank's projected positions, counted in forward passes."""
+        return sum(example.projected.forwards for example in self.examples)
+
 
 class Feed:
-    def __init__(self, recipe: Recipe, corpus: Corpus, split: BatchSplit, rank: int) -> None:
-        self._recipe, self._rows = recipe, Rows(corpus, "train", recipe.seed)
+    def __init__(self, recipe: Recipe, rows: RowSource, split: BatchSplit, rank: int) -> None:
+        self._recipe, self._rows = recipe, rows
         # A row's place in the batch sets its time. Dealing rows round-robin therefore gives
         # every micro-batch about the same number of masked positions.
         hands = split.ranks * split.accumulation

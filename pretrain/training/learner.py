@@ -9,9 +9,10 @@ from torch import Tensor
 from data_pipeline.errors import UserError
 from pretrain.draws import torch_seed
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.objectives.interface import Example, to_device
+from pretrain.objectives.interface import Example
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.recipe.plan import Plan, Step
+from pretrain.training.compilation import compiles
 from pretrain.training.engine import MOMENTS, Engine, Update
 from pretrain.training.partition import Replica
 from pretrain.training.ranks import Ranks
@@ -26,6 +27,11 @@ def initial_network(plan: Plan, device: torch.device) -> LoopedTransformer:
         return LoopedTransformer(plan.network)
 
 
+def precision_on(device: torch.device, deepspeed: DeepSpeedFile) -> str:
+    bf16_device = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    return deepspeed.precision(bf16_device=bf16_device)
+
+
 class Learner:
     """The averages are float32, since bf16 would round their small updates away."""
 
@@ -38,8 +44,8 @@ class Learner:
         stored: Stored | None = None,
     ) -> None:
         self._plan, self._ranks, self._stored, recipe = plan, ranks, stored, plan.recipe
-        bf16_device = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        self.precision = deepspeed.precision(bf16_device=bf16_device)
+        self.precision = precision_on(ranks.device, deepspeed)
+        self.compiled = compiles(recipe, ranks.device)
         if self.precision == "float16" and recipe.objective.noise == "uniform":
             raise UserError(
                 f"uniform noise overflows fp16; enable bf16, or neither, in {deepspeed.name}"
@@ -58,6 +64,10 @@ class Learner:
             self.state["target"] = [weights.clone() for weights in self.state["weights"]]
             self._target = Replica(plan.network, self.partition, self._engine.dtype)
             self._target.fill(self.state["target"])
+        if self.compiled:
+            network.compile_passes()
+            if self._target is not None:
+                self._target.network.compile_passes()
         self.updates = 0
 
     def rehearse(self, examples: Sequence[Example], loops: int) -> None:
@@ -99,13 +109,17 @@ class Learner:
         self, examples: Sequence[Example], step: int, loops: int, tokens: int, lr: float
     ) -> Update:
         seed, ranks = self._plan.recipe.seed, self._ranks
+        on_gpu = ranks.device.type == "cuda"
+        generator = (
+            torch.cuda.default_generators[ranks.device.index] if on_gpu else torch.default_generator
+        )
         return self._engine.update(
-            [to_device(example, ranks.device) for example in examples],
+            examples,
             loops=loops,
             target=None if self._target is None else self._target.network,
             tokens=tokens,
             lr=lr,
-            reseed=lambda micro: torch.manual_seed(
+            reseed=lambda micro: generator.manual_seed(
                 torch_seed(seed, "dropout", step, ranks.rank, micro)
             ),
         )

@@ -13,6 +13,7 @@ import torch
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.stored import write_bytes
+from pretrain.batches import Rows
 from pretrain.checkpoint import Ledger
 from pretrain.hardware import peak_flops
 from pretrain.likelihood import HeldOut
@@ -58,7 +59,8 @@ class Trainer:
         self.plan, self.recipe, self.corpus = plan, plan.recipe, plan.corpus
         self.folder, self.ranks, self.stop = folder, ranks, stop
         self.split = split_batch(self.recipe, ranks.world)
-        self.feed = Feed(self.recipe, self.corpus, self.split, ranks.rank)
+        rows = Rows(self.corpus, "train", self.recipe.seed)
+        self.feed = Feed(self.recipe, rows, self.split, ranks.rank)
         self.held_out = HeldOut(self.corpus, self.recipe.validation.rows)
         if not self.held_out.tokens:
             raise UserError("every validation prompt fills its row; raise model.length")
@@ -136,8 +138,7 @@ class Trainer:
         step, ledger = work.step, self.ledger
         lr = self.plan.learning_rate(step.moment.progress)
         update = self.learner.learn(work.examples, step, work.tokens, lr)
-        projections = sum(example.projected.forwards for example in work.examples)
-        loss_sum, all_projections = self.ranks.sum([update.loss_sum, projections])
+        loss_sum, all_projections = self.ranks.sum([update.loss_sum, work.projections])
         ledger.step, ledger.flops, ledger.updates = step.number, step.flops, self.learner.updates
         ledger.executed_flops += self.plan.accountant.executed(
             step.passes, step.loops, int(all_projections)

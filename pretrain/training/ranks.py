@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from data_pipeline.errors import UserError
+from pretrain.device import keep_freed_memory
 from pretrain.training.launch import Place, export_place
 
 T = TypeVar("T")
@@ -83,6 +84,7 @@ def _device(place: Place) -> torch.device:
     if not torch.cuda.is_available():
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // place.local_world))
+        keep_freed_memory()
         return torch.device("cpu")
     visible = torch.cuda.device_count()
     # Some sites show each task only its own GPU.

@@ -3,7 +3,8 @@
 import gc
 import logging
 import os
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import torch
 
@@ -12,6 +13,7 @@ from data_pipeline.stored import write_json
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.identity import check_folder
 from pretrain.recipe.plan import Plan
+from pretrain.recipe.schema import Recipe
 from pretrain.run_folder import RunFolder
 from pretrain.training.lock import locked
 from pretrain.training.loop import Trainer
@@ -50,16 +52,14 @@ def _train(
                 return False
         _set_determinism(plan.recipe.deterministic)
         try:
-            with closing(Trainer(plan, deepspeed, folder, ranks, stop)) as trainer:
+            with (
+                advising_on_memory(plan.recipe),
+                closing(Trainer(plan, deepspeed, folder, ranks, stop)) as trainer,
+            ):
                 return trainer.run()
         except Exception as error:
-            problem = _advice(plan) if _is_out_of_memory(error) else None
             if ranks.main:
-                _mark_failed(
-                    folder, problem or str(error), bool(problem) or isinstance(error, UserError)
-                )
-            if problem:
-                raise UserError(problem) from None
+                _mark_failed(folder, error)
             raise
         finally:
             # The engine holds reference cycles, and the next run needs its memory.
@@ -72,21 +72,22 @@ def _set_determinism(deterministic: bool) -> None:
     torch.use_deterministic_algorithms(deterministic)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    )
+@contextmanager
+def advising_on_memory(recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not (typed or "can't allocate memory" in str(error)):
+            raise
+        raise UserError(
+            f"out of memory, with up to {recipe.loop.deepest} loops. Try in turn: a smaller "
+            "--set batch.micro=N, --set engine.activation_checkpointing=true, --ds_config zero3, "
+            "more GPUs. None of these changes what is learned, so the run can resume with them"
+        ) from None
 
 
-def _advice(plan: Plan) -> str:
-    return (
-        f"out of memory, with up to {plan.recipe.loop.deepest} loops. Try in turn: a smaller "
-        "--set batch.micro=N, --set engine.activation_checkpointing=true, --ds_config zero3, more "
-        "GPUs. None of these changes what is learned, so the run can resume with them"
-    )
-
-
-def _mark_failed(folder: RunFolder, error: str, will_recur: bool) -> None:
-    failure = {"status": "failed", "error": error, "needs_user": will_recur}
+def _mark_failed(folder: RunFolder, error: Exception) -> None:
+    failure = {"status": "failed", "error": str(error), "needs_user": isinstance(error, UserError)}
     with suppress(OSError, UserError):
         write_json(folder.summary_file, folder.summary() | failure)

@@ -194,3 +194,28 @@ def test_sudoku_cells_share_their_row_column_and_box_vectors():
     marks = positions(torch.zeros(1, 81, 28).double(), 0)[0]
     assert marks[41].nonzero()[:, 0].tolist() == [4, 9 + 5, 18 + 4]
     assert ((marks @ marks.T > 0).sum(1) == 21).all()
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_gradients_are_those_of_the_plain_formula(timed):
+    network, sigma = random_network(time_conditioning=timed), torch.tensor([0.3, 2.0]).double()
+    weights, pull = network.weights(), torch.randn(2, 6, 8).double()
+    leaves = [weight for name, weight in weights.items() if not name.startswith("output")]
+    results = (
+        network(IDS, loops=2, sigma=sigma),
+        plain_dit(weights, IDS, sigma * timed, [0, 1, 1, 2]),
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(h, leaves, pull) for h in results))
+
+
+@pytest.mark.parametrize(
+    "shape", [{}, {"block": "swiglu"}, {"loop_layers": 2}, {"time_conditioning": True}]
+)
+@pytest.mark.parametrize("positions", [[], [7], [11, 0, 3, 3]])
+def test_wanted_positions_get_the_states_and_gradients_of_a_whole_pass(shape, positions):
+    network, wanted = random_network(**shape), torch.tensor(positions, dtype=torch.int64)
+    given = {"loops": 2, "sigma": torch.tensor([0.3, 2.0])}
+    results = network(IDS, wanted=wanted, **given), network(IDS, **given).flatten(0, 1)[wanted]
+    torch.testing.assert_close(*results)
+    leaves = [weight for name, weight in network.weights().items() if not name.startswith("output")]
+    torch.testing.assert_close(*(torch.autograd.grad(h.square().sum(), leaves) for h in results))

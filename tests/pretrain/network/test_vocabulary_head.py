@@ -116,3 +116,14 @@ def test_the_largest_tensor_does_not_grow_with_the_batch():
             head(hidden, [term]).total.backward()
         sizes.append(largest.elements)
     assert sizes[0] == sizes[1] < 2 * LENGTH * 2000
+
+
+@pytest.mark.parametrize("block", ["dit", "swiglu"])
+def test_a_wide_vocabulary_is_projected_in_strips_without_a_seam(block):
+    head, states = (
+        oracle.random_network(vocab=1100, block=block).output,
+        torch.randn(70, 8).double(),
+    )
+    with torch.no_grad():
+        expected = F.linear(states, head.weight, head.bias).index_fill(1, torch.tensor(10), -1e6)
+        torch.testing.assert_close(head.logits(states), expected)

@@ -40,11 +40,12 @@ def test_mdlm_loss_matches_the_reference_code(padding):
     head.weight.data = torch.eye(7).double()
 
     class FixedLogits:
-        def __call__(self, inputs):
-            return torch.tensor(given["logits"], dtype=torch.float64)
+        output = head
 
-    FixedLogits.head = head
-    loss = example.loss(FixedLogits())
+        def __call__(self, ids, *, wanted, **_):
+            return torch.tensor(given["logits"], dtype=torch.float64).flatten(0, 1)[wanted]
+
+    loss = example.loss(Denoiser(FixedLogits(), 1))
     name = "loss_with_padding" if padding else "loss_all_valid"
     assert loss.total.item() / valid.sum() == pytest.approx(expected[name], rel=1e-9)
     np.testing.assert_allclose(loss.by_row, (np.array(expected["per_token"]) * valid).sum(1), 1e-9)

@@ -18,14 +18,14 @@ def saved_bytes(network, loops):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        hidden = network(torch.zeros(4, 64, dtype=torch.int64), loops=loops)
+        hidden = network(torch.zeros(4, 64, dtype=torch.int64), loops=loops, sigma=torch.ones(4))
     assert hidden.requires_grad
     return sum(storages.values())
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
-    ("recipe", "block"), [("loopmdm", "dit"), ("loopmdm", "swiglu"), ("ar", "dit")]
+    ("recipe", "block"), [("loopmdm", "dit"), ("loopmdm", "swiglu"), ("ar", "dit"), ("udlm", "dit")]
 )
 def test_the_activation_estimate_is_what_autograd_saves(packed, recipe, block, precision):
     settings = {"model.width": 96, "model.block": block, "model.dropout": 0.1, "loop.max": 2}

@@ -1,0 +1,63 @@
+"""Times contenders side by side: each in a process of its own, taking turns.
+
+Separate processes give each its own peak memory and allocator. Turns let a busy spell of the
+machine fall on all of them.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from multiprocessing import get_context
+from typing import NamedTuple
+
+import torch
+
+from pretrain.device import default_device, device_name, peak_memory_bytes, wait_for
+
+# Sets a contender up, and returns the work to time.
+Contender = Callable[[], Callable[[], object]]
+
+_work: Callable[[], object]
+
+
+class Result(NamedTuple):
+    """The median of the turns, and what the work returned."""
+
+    seconds: float
+    peak_bytes: int
+    value: object
+
+
+def _set_up(contender: Contender, warm_up: bool) -> None:
+    global _work
+    _work = contender()
+    if warm_up:
+        _work()
+
+
+def _turn() -> Result:
+    device = default_device()
+    wait_for(device)
+    start, value = time.perf_counter(), _work()
+    wait_for(device)
+    return Result(time.perf_counter() - start, peak_memory_bytes(device), value)
+
+
+def race(
+    contenders: Mapping[str, Contender], turns: int, *, warm_up: bool = True
+) -> dict[str, Result]:
+    print(f"{device_name(default_device())}, torch {torch.__version__}, median of {turns} turns")
+    with ExitStack() as stack:
+        pools = {
+            name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            for name in contenders
+        }
+        for name, pool in pools.items():
+            pool.submit(_set_up, contenders[name], warm_up).result()
+        rounds = [[pool.submit(_turn).result() for pool in pools.values()] for _ in range(turns)]
+    return {
+        name: results[-1]._replace(seconds=statistics.median(r.seconds for r in results))
+        for name, results in zip(contenders, zip(*rounds, strict=True), strict=True)
+    }

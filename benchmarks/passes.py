@@ -1,0 +1,137 @@
+"""MDLM's forward and backward pass: ours, the dense baseline, and transformers' ModernBERT.
+
+Usage: python benchmarks/passes.py --size 170m --set batch.size=2 [RUN FLAGS]
+
+All get the same rows, half of them masked, with dropout off. ModernBERT has the same FLOPs a token:
+global attention in every layer, a gated MLP of 8d/3, and sparse prediction.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+
+import dense
+import numpy as np
+import torch
+from contest import race
+
+from pretrain.cli.run_flags import add_run_flags, run_flags
+from pretrain.device import default_device, keep_freed_memory
+from pretrain.network.config import NetworkConfig
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.objectives.interface import Denoiser, Inputs, Scored, TokenPrediction, to_device
+from pretrain.recipe.plan import ASSUMED_VOCAB
+from pretrain.recipe.resolve import resolve
+
+Work = Callable[[], float]
+
+
+def configured(options: argparse.Namespace) -> tuple[NetworkConfig, int]:
+    """The network without dropout, and the rows of its batch."""
+    options.assignments += ["model.dropout=0"]
+    recipe, _ = resolve(run_flags(options))
+    vocab = recipe.model.vocab or ASSUMED_VOCAB
+    return recipe.network(vocab, vocab - 1), recipe.batch.size
+
+
+def random_network(config: NetworkConfig) -> LoopedTransformer:
+    """With no weight at zero, as after some training."""
+    torch.manual_seed(0)
+    network = LoopedTransformer(config)
+    for parameter in network.parameters():
+        if not parameter.any():
+            parameter.data.normal_(std=0.02)
+    return network.to(default_device())
+
+
+def _rows(config: NetworkConfig, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """x_t, x_0 and t, with the times spread evenly."""
+    random, t = np.random.default_rng(0), (np.arange(rows) + 0.5) / rows
+    x0 = random.integers(config.vocab - 1, size=(rows, config.length))
+    return np.where(random.random(x0.shape) < t[:, None], config.mask_id, x0), x0, t
+
+
+def _passes(module: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Work:
+    def work() -> float:
+        module.zero_grad()
+        (value := loss()).backward()
+        return value.item()
+
+    return work
+
+
+def ours(config: NetworkConfig, rows: int) -> Work:
+    network, (xt, x0, t), device = random_network(config), _rows(config, rows), default_device()
+    if device.type == "cuda":
+        network.bfloat16().compile_passes()
+    else:
+        keep_freed_memory()
+    example = TokenPrediction(Inputs.of(xt, None), Scored.of(xt != x0, 1 / t, x0))
+    example = to_device(example, device)
+    return _passes(network, lambda: example.loss(Denoiser(network, 1)).total / x0.size)
+
+
+def baseline(config: NetworkConfig, rows: int, *, our_allocator: bool = False) -> Work:
+    if our_allocator:
+        keep_freed_memory()
+    network = random_network(config)
+    xt, x0, t = (torch.from_numpy(x).to(default_device()) for x in _rows(config, rows))
+    return _passes(network, lambda: dense.loss(network, xt, x0, t.float()) / x0.numel())
+
+
+def modern_bert(config: NetworkConfig, rows: int) -> Work:
+    from transformers import ModernBertConfig, ModernBertForMaskedLM
+
+    shape = ModernBertConfig(
+        vocab_size=config.vocab,
+        hidden_size=config.width,
+        intermediate_size=2 * config.mlp_width // 3,
+        num_hidden_layers=config.layers,
+        num_attention_heads=config.heads,
+        global_attn_every_n_layers=1,
+        sparse_prediction=True,
+        tie_word_embeddings=False,
+        attn_implementation="sdpa",
+        **{f"{role}_token_id": None for role in ("pad", "bos", "eos", "cls", "sep")},
+    )
+    model = ModernBertForMaskedLM(shape).to(default_device())
+    xt, x0, _ = (torch.from_numpy(x).to(default_device()) for x in _rows(config, rows))
+    labels = x0.masked_fill(xt == x0, -100)
+
+    def loss() -> torch.Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=xt.is_cuda):
+            return model(input_ids=xt, labels=labels).loss
+
+    return _passes(model, loss)
+
+
+CONTENDERS = {
+    "dense": baseline,
+    "dense-our-allocator": partial(baseline, our_allocator=True),
+    "modernbert": modern_bert,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_run_flags(parser)
+    parser.add_argument("--against", nargs="*", choices=CONTENDERS, default=["dense", "modernbert"])
+    parser.add_argument("--turns", type=int, default=5)
+    options = parser.parse_args()
+    config, rows = configured(options)
+    print(f"{config.layers} x {config.width}, {rows} rows of {config.length}, V = {config.vocab}")
+    chosen = {"ours": ours} | {name: CONTENDERS[name] for name in options.against}
+    results = race({name: partial(c, config, rows) for name, c in chosen.items()}, options.turns)
+    own = results["ours"]
+    for name, result in results.items():
+        print(
+            f"{name:20} {result.seconds:8.3f} s {result.peak_bytes / 1e9:6.2f} GB  ours is "
+            f"{result.seconds / own.seconds:.2f} times as fast, in "
+            f"{own.peak_bytes / result.peak_bytes:.0%} of the memory"
+        )
+    if "dense" in results and not np.isclose(own.value, results["dense"].value, rtol=2e-3):
+        raise SystemExit(f"the losses differ: {own.value} and {results['dense'].value}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Time the real training step and the sampler on this machine. Needs no data."""
+
+import argparse
+import json
+import signal
+from typing import Any
+
+from data_pipeline.console import natural, positive
+from pretrain.cli.job import training_job
+from pretrain.cli.run_flags import add_run_flags, run_flags
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_run_flags(parser)
+    add = parser.add_argument
+    add("--seconds", type=positive, default=20, metavar="N", help="of timed steps; default: 20")
+    add(
+        "--sample-steps", type=natural, default=8, metavar="T", help="default: 8; 0 samples nothing"
+    )
+    add("--json", action="store_true", help="for `pretrain plan --bench FILE`, too")
+
+
+def run(options: argparse.Namespace) -> None:
+    with training_job() as (place, _):
+        # With nothing to save, a signal need not wait for the end of a step.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        from pretrain.recipe.resolve import resolve
+        from pretrain.training.bench import bench
+        from pretrain.training.ranks import process_group
+        from pretrain.training.start import advising_on_memory
+
+        recipe, deepspeed = resolve(run_flags(options), place.world)
+        with (
+            process_group(place, recipe.engine.timeout_minutes) as ranks,
+            advising_on_memory(recipe),
+        ):
+            facts = bench(recipe, deepspeed, ranks, options.seconds, options.sample_steps)
+    if ranks.main:
+        print(json.dumps(facts, indent=2) if options.json else _describe(facts))
+
+
+def _describe(facts: dict[str, Any]) -> str:
+    lines = [
+        "{recipe} at {size}, {parameters:,} parameters, on {device}",
+        "engine    ZeRO-{zero_stage} in {precision}" + ", compiled" * facts["compiled"],
+        "layout    {ranks} ranks x {accumulation} micro-batches x {micro_batch} rows",
+        "step      {seconds_per_step:.3g} s, the mean of {timed_steps}, at {mean_loops:.1f} loops",
+        "tokens    {tokens_per_second:,.0f} a second",
+        "executed  {executed_flops_per_second:.3g} FLOP/s, {share_of_matmul_rate:.0%} of the "
+        "{matmul_flops_per_second:.3g} that large matmuls reach here",
+        "waiting   {share_waiting_for_data:.2%} of the time, for data",
+        f"memory    {facts['peak_memory_bytes'] / 1e9:.2f} GB at the peak",
+    ]
+    if facts["mfu"]:
+        lines.append("MFU       {mfu:.1%}")
+    if facts["sampling"]:
+        lines.append(
+            "sampling  {sampling[seconds]:.3g} s for a row, in {sampling[network_calls]} calls"
+        )
+    if facts["timed_accumulation"] < facts["accumulation"]:
+        lines.append(
+            "note      to fit --seconds, each step had {timed_accumulation} of its micro-batches, "
+            "so the optimizer weighs more than in a run"
+        )
+    if facts["synthetic_rows"]:
+        lines.append(
+            "note      no --data, so the rows are synthetic, with {vocab:,} tokens (model.vocab)"
+        )
+    return "\n  ".join(lines).format(**facts)

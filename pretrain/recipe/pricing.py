@@ -1,0 +1,42 @@
+"""The rate at which one device spends a budget, from a saved `pretrain bench --json`."""
+
+import json
+import logging
+from pathlib import Path
+
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
+
+from data_pipeline.errors import UserError
+from pretrain.recipe.layers import read_settings_text
+from pretrain.recipe.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+
+class Measurement(BaseModel):
+    """`flops_per_second` is of all ranks, in the FLOPs that a budget is charged."""
+
+    recipe: str
+    parameters: int
+    convention: str
+    device: str
+    ranks: PositiveInt
+    flops_per_second: float = Field(gt=0, allow_inf_nan=False)
+
+
+def read_measurement(path: Path, plan: Plan) -> Measurement:
+    try:
+        measured = Measurement.model_validate(json.loads(read_settings_text(path)))
+    except (ValidationError, ValueError, RecursionError):
+        raise UserError(f"{path} is not the output of `pretrain bench --json`; save that") from None
+    if measured.convention != plan.recipe.budget.convention:
+        raise UserError(
+            f"{path} counts FLOPs under budget.convention = {measured.convention}; "
+            "run `pretrain bench` with this run's flags"
+        )
+    if (measured.recipe, measured.parameters) != (plan.recipe.name, plan.parameters):
+        logger.warning(
+            "%s is of another run (%s, with %s parameters), so the hours are only a guess",
+            *(path, measured.recipe, f"{measured.parameters:,}"),
+        )
+    return measured

@@ -1,0 +1,139 @@
+"""The GPU's path (bf16, a padded vocabulary, compiled blocks and losses) against the oracle.
+
+Each test also runs on the CPU, with a compiler backend that traces and builds nothing. These tests
+use no fixture from outside this file, so that they run on a node with only the trainer's packages.
+"""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from pretrain.batches import SyntheticRows
+from pretrain.draws import Draws
+from pretrain.objectives.interface import Denoiser, Moment, to_device
+from pretrain.recipe.deepspeed_config import split_batch
+from pretrain.recipe.plan import make_plan
+from pretrain.recipe.resolve import RunFlags, resolve
+from pretrain.sampling.choice import fill, settings_for
+from pretrain.sampling.process import Canvas, Process
+from pretrain.training.feed import Feed
+from pretrain.training.launch import Place
+from pretrain.training.learner import Learner
+from pretrain.training.ranks import process_group
+from tests import oracle
+
+SHAPE = ["model.vocab=301", "model.length=32", "model.width=64", "model.heads=2", "batch.size=8"]
+ROWS = SyntheticRows(301, 32)
+_NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, _NEEDS_GPU])])
+def device(request):
+    torch.compiler.reset()
+    counters.clear()
+    with torch.compiler.set_stance(force_backend="aot_eager" if request.param == "cpu" else None):
+        yield torch.device(request.param)
+
+
+def planned(recipe, *settings, config="zero2"):
+    flags = RunFlags(recipe, ds_config=config, assignments=[*SHAPE, "budget.steps=12", *settings])
+    resolved, deepspeed = resolve(flags)
+    return make_plan(resolved, needs_data=False), deepspeed
+
+
+def networks(plan):
+    """Weights that bf16 holds exactly, so that only the arithmetic differs."""
+    made = [oracle.random_network(plan.network, seed).bfloat16().float() for seed in (0, 1)]
+    for parameter in (p for network in made for p in network.parameters()):
+        parameter.data /= 4
+    return made[0], made[1].requires_grad_(False).eval()
+
+
+def distance(found, expected):
+    found, expected = (
+        torch.cat([x.cpu().float().flatten() for x in xs]) for xs in (found, expected)
+    )
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("loopcdlm", []),
+        ("udlm", []),
+        ("ucdlm", ["objective.divergence=reverse_kl", "objective.anchor=reverse_kl"]),
+        ("ar", ["model.block=swiglu", "model.tie_embeddings=true"]),
+    ],
+)
+def test_compiled_bf16_matches_the_float32_oracle(device, recipe, settings):
+    plan, moment, rows = planned(recipe, *settings)[0], Moment(0.5, 0.5), np.arange(8)
+    objective, batch, (network, target) = plan.recipe.objective, ROWS.read(rows), networks(plan)
+    example = objective.example(batch, Draws(0, 1, rows, 8), moment)
+    dense = oracle.dense_loss(objective, batch, example, moment, network, target, 2)
+    expected = torch.autograd.grad(dense, list(network.parameters()))
+
+    fast = [copy.deepcopy(each).to(device, torch.bfloat16) for each in (network, target)]
+    for each in fast:
+        each.compile_passes()
+    fused = to_device(example, device).loss(*(Denoiser(each, 2) for each in fast)).total
+    assert fused.item() == pytest.approx(dense.item(), rel=5e-3)
+    assert distance(torch.autograd.grad(fused, list(fast[0].parameters())), expected) < 0.03
+    assert counters["stats"]["unique_graphs"] > 0
+    assert not counters["graph_break"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "config", "settings"),
+    [
+        ("loopcdlm", "zero2", []),
+        ("loopmdm", "zero2", ["engine.activation_checkpointing=true"]),
+        ("loopmdm", "zero3", []),
+    ],
+)
+def test_a_compiled_run_never_recompiles_and_follows_the_eager_one(
+    device, recipe, config, settings
+):
+    if device.type == "cpu" and torch.cuda.is_available():
+        pytest.skip("the engine takes the GPU here")
+    losses = {}
+    with process_group(Place(), timeout_minutes=5) as ranks:
+        for compiled in ("false", "true"):
+            own = [f"engine.compile={compiled}", "batch.micro=4", *settings]
+            plan, deepspeed = planned(recipe, *own, config=config)
+            split = split_batch(plan.recipe, 1)
+            learner, feed = (
+                Learner(plan, deepspeed, split, ranks),
+                Feed(plan.recipe, ROWS, split, 0),
+            )
+            works, losses[compiled] = list(map(feed.work, plan.steps())), []
+            for work in works:
+                with torch._dynamo.config.patch(error_on_recompile=work.step.number > 1):
+                    update = learner.learn(work.examples, work.step, work.tokens, 1e-3)
+                losses[compiled].append(update.loss_sum)
+            learner.close()
+    assert len({work.step.loops for work in works}) > 2
+    assert len({work.projections for work in works}) > 6
+    assert counters["stats"]["unique_graphs"] > 0
+    assert not counters["graph_break"]
+    assert losses["true"] == pytest.approx(
+        losses["false"], rel=1e-5 if device.type == "cpu" else 0.01
+    )
+
+
+@pytest.mark.gpu
+@_NEEDS_GPU
+@pytest.mark.parametrize("recipe", ["loopmdm", "udlm", "ar"])
+def test_a_gpu_samples_what_a_cpu_does(recipe):
+    plan, batch, samples = planned(recipe)[0], ROWS.read(np.arange(4)), []
+    noise, network = plan.recipe.objective.noise, oracle.random_network(plan.network).eval()
+    settings = replace(settings_for(noise, 32, plan.recipe.loop.max), steps=8)
+    for device in ("cpu", "cuda"):
+        canvas, draws = Canvas(batch.x0, ~batch.frame), Draws(0, 0, np.arange(4), 4)
+        process = Process(network.to(device), canvas, draws, settings)
+        fill(process, noise, predicts_posterior=False)
+        samples.append(process.x)
+    np.testing.assert_array_equal(*samples)
