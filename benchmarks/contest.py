@@ -5,7 +5,6 @@ machine fall on all of them.
 """
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from pretrain.device import default_device, device_name, peak_memory_bytes, wait_for
+from pretrain.device import default_device, device_name, peak_memory_bytes, seconds_of
 
 # Sets a contender up, and returns the work to time.
 Contender = Callable[[], Callable[[], object]]
@@ -38,11 +37,9 @@ def _set_up(contender: Contender, warm_up: bool) -> None:
 
 
 def _turn() -> Result:
-    device = default_device()
-    wait_for(device)
-    start, value = time.perf_counter(), _work()
-    wait_for(device)
-    return Result(time.perf_counter() - start, peak_memory_bytes(device), value)
+    device, values = default_device(), []
+    seconds = seconds_of(lambda: values.append(_work()), device)
+    return Result(seconds, peak_memory_bytes(device), values[0])
 
 
 def race(

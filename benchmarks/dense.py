@@ -1,7 +1,8 @@
 """The dense eager baseline: our DiT's weights, used in the way of the field's reference code.
 
 Every operation is a separate one, every position is projected, and the loss and the sampler work
-on whole batch x length x vocabulary tensors. On a GPU the matmuls run under bf16 autocast.
+on whole batch x length x vocabulary tensors. On a GPU it trains under bf16 autocast, and
+samples in float32, as `pretrain sample` does.
 """
 
 import torch
@@ -49,7 +50,7 @@ def _logits(network: LoopedTransformer, ids: Tensor) -> Tensor:
 
 def log_probabilities(network: LoopedTransformer, xt: Tensor) -> Tensor:
     """log f [B, L, V]: never the mask, and a visible token for certain."""
-    with torch.autocast("cuda", torch.bfloat16, enabled=xt.is_cuda):
+    with torch.autocast("cuda", torch.bfloat16, enabled=xt.is_cuda and torch.is_grad_enabled()):
         logits = _logits(network, xt).float()
     logits[..., network.config.mask_id] += IMPOSSIBLE
     log_f, visible = logits - logits.logsumexp(-1, keepdim=True), xt != network.config.mask_id

@@ -28,6 +28,11 @@ else
     exit 2
 fi
 
+if ! "$python" -c 'import deepspeed, pretrain.training.bench, pytest' >/dev/null; then
+    echo "install the project and pytest for $python first; nothing is downloaded here" >&2
+    exit 2
+fi
+
 limited() { timeout --kill-after=10 "$((deadline - SECONDS > 0 ? deadline - SECONDS : 1))" "$python" "$@"; }
 
 part() {

@@ -3,7 +3,8 @@
 Usage: python benchmarks/passes.py --size 170m --set batch.size=2 [RUN FLAGS]
 
 All get the same rows, half of them masked, with dropout off. ModernBERT has the same FLOPs a token:
-global attention in every layer, a gated MLP of 8d/3, and sparse prediction.
+global attention in every layer, a gated MLP of 8d/3, and sparse prediction. "+allocator" gives a
+rival the malloc setting that our commands use on a CPU.
 """
 
 import argparse
@@ -71,9 +72,7 @@ def ours(config: NetworkConfig, rows: int) -> Work:
     return _passes(network, lambda: example.loss(Denoiser(network, 1)).total / x0.size)
 
 
-def baseline(config: NetworkConfig, rows: int, *, our_allocator: bool = False) -> Work:
-    if our_allocator:
-        keep_freed_memory()
+def baseline(config: NetworkConfig, rows: int) -> Work:
     network = random_network(config)
     xt, x0, t = (torch.from_numpy(x).to(default_device()) for x in _rows(config, rows))
     return _passes(network, lambda: dense.loss(network, xt, x0, t.float()) / x0.numel())
@@ -105,17 +104,21 @@ def modern_bert(config: NetworkConfig, rows: int) -> Work:
     return _passes(model, loss)
 
 
-CONTENDERS = {
-    "dense": baseline,
-    "dense-our-allocator": partial(baseline, our_allocator=True),
-    "modernbert": modern_bert,
+def with_our_allocator(contender: Callable[..., Work], *arguments: object) -> Work:
+    keep_freed_memory()
+    return contender(*arguments)
+
+
+CONTENDERS = {"dense": baseline, "modernbert": modern_bert}
+CONTENDERS |= {
+    f"{name}+allocator": partial(with_our_allocator, c) for name, c in CONTENDERS.items()
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_run_flags(parser)
-    parser.add_argument("--against", nargs="*", choices=CONTENDERS, default=["dense", "modernbert"])
+    parser.add_argument("--against", nargs="*", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
     config, rows = configured(options)

@@ -51,7 +51,9 @@ def build_parser() -> Parser:
     sudoku = command("sudoku", _sudoku, "prepare Sudoku puzzles, from a table or generated")
     sudoku.add_argument("table", nargs="?", type=Path, metavar="CSV", help="default: generate them")
     sudoku.add_argument("--clues", type=positive, metavar="N", help="in a generated puzzle (40)")
-    for toy in (sudoku, command("moons", _moons, "prepare the quantized two-moons toy")):
+    moons = command("moons", _moons, "prepare the quantized two-moons toy")
+    markov = command("markov", _markov, "prepare walks on a Markov chain of known likelihood")
+    for toy in (sudoku, moons, markov):
         toy.add_argument("--out", required=True, type=Path, metavar="DIR")
         toy.add_argument("--count", type=positive, metavar="N", help="rows to generate")
         toy.add_argument("--val-last", type=positive, metavar="N", help="rows to hold out")
@@ -158,6 +160,12 @@ def _moons(options: argparse.Namespace) -> None:
     from data_pipeline.toys.moons import prepare_moons
 
     _print_counts(options.out, prepare_moons(**_given(options)).model_dump())
+
+
+def _markov(options: argparse.Namespace) -> None:
+    from data_pipeline.toys.markov import prepare_markov
+
+    _print_counts(options.out, prepare_markov(**_given(options)).model_dump())
 
 
 def _print_counts(folder: Path, facts: dict[str, Any]) -> None:

@@ -4,6 +4,8 @@ import ctypes
 import platform
 import re
 import resource
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -27,9 +29,30 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    """Until the device has finished it, too."""
+    wait = torch.get_device_module(device).synchronize
+    wait(device)
+    start = time.perf_counter()
+    work()
+    wait(device)
+    return time.perf_counter() - start
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
+    """The FLOP/s that large square matmuls sustain for about this long."""
+    side, at_once = (2048, 1) if device.type == "cpu" else (8192, 16)
+    left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
+
+    def multiply() -> None:
+        for _ in range(at_once):
+            torch.mm(left, right.T, out=out)
+
+    multiply()
+    times = [seconds_of(multiply, device)]
+    while sum(times) < seconds:
+        times.append(seconds_of(multiply, device))
+    return 2 * side**3 * at_once * len(times) / sum(times)
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -1,5 +1,7 @@
 """Where DeepSpeed configs, Slurm templates and sweeps lie: in the wheel, or in a checkout."""
 
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -7,3 +9,14 @@ def shipped_folder(name: str) -> Path:
     package = Path(__file__).resolve().parent
     installed = package / "shipped" / name
     return installed if installed.is_dir() else package.parent / name
+
+
+def copy_shipped_files(out: Path) -> Iterator[tuple[Path, bool]]:
+    """Yields each file's place in `out`, and whether it is new. None is overwritten."""
+    for name in ("ds_configs", "slurm", "sweeps"):
+        (out / name).mkdir(parents=True, exist_ok=True)
+        for source in sorted(filter(Path.is_file, shipped_folder(name).iterdir())):
+            copy = out / name / source.name
+            if is_new := not (copy.exists() or copy.is_symlink()):
+                shutil.copyfile(source, copy)
+            yield copy, is_new

@@ -42,6 +42,7 @@ def write_grids(
     puzzles: Array | None,
     held_out: int,
     task: str,
+    **more_settings: object,
 ) -> Manifest:
     """A document is its puzzle, if any, and then its answer. The last rows are for validation."""
     require_room(out, len(answers), held_out)
@@ -56,7 +57,7 @@ def write_grids(
         )
         splits[name] = SplitInfo.of([write_shard(out, f"{name}/000000-00000.arrow", documents)])
     vocabulary.save(out)
-    settings = {"task": task, "length": length}
+    settings = {"task": task, "length": length, **more_settings}
     manifest = Manifest(layout="fixed", tokenizer=vocabulary.info, splits=splits, settings=settings)
     write_json(out / MANIFEST, manifest.model_dump())
     return manifest

@@ -13,13 +13,22 @@ from data_pipeline.errors import UserError, unknown
 from pretrain.cli.sample import add_sampler_flags
 from pretrain.training.launch import export_place, find_place
 
-_TASKS = "nll, zero-shot, generation, reconstruction, downstream, gsm8k, sudoku, moons, loops"
+TASKS = (
+    *("nll", "zero-shot", "generation", "reconstruction", "downstream", "gsm8k"),
+    *("sudoku", "moons", "markov", "loops"),
+)
+
+
+def _task(name: str) -> str:
+    if name not in TASKS:
+        raise unknown("task", name, TASKS)
+    return name
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN")
-    add("tasks", nargs="+", metavar="TASK", help=_TASKS)
+    add("tasks", nargs="+", type=_task, metavar="TASK", help=", ".join(TASKS))
     add("--data", type=Path, metavar="DIR", help="prepared data; default: the run's own")
     add("--loops", type=positive, nargs="+", metavar="S", help="default: the run's loop.max")
     add("--steps", type=positive, nargs="+", metavar="T")
@@ -44,13 +53,11 @@ def run(options: argparse.Namespace) -> None:
         logging.getLogger("pretrain").setLevel(logging.ERROR)
     from pretrain.evaluation.context import Context, Options
     from pretrain.evaluation.devices import Devices
-    from pretrain.evaluation.tasks import TASKS, run_tasks
+    from pretrain.evaluation.tasks import run_tasks
     from pretrain.model import load
     from pretrain.report.results import results_as_text
     from pretrain.run_folder import RunFolder
 
-    for name in set(options.tasks) - TASKS.keys():
-        raise unknown("task", name, TASKS)
     given = {field.name: getattr(options, field.name) for field in fields(Options)}
     chosen = Options(**{key: value for key, value in given.items() if value is not None})
     # Libraries print, and standard output is for the results.

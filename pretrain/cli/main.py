@@ -14,6 +14,7 @@ from pretrain.cli import (
     sample,
     should_requeue,
     sweep,
+    templates,
     train,
 )
 
@@ -28,6 +29,7 @@ COMMANDS = (
     sweep,
     bench,
     doctor,
+    templates,
     should_requeue,
 )
 

@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> None:
             f"{plan.network.vocab:,}",
         )
     last, memory = plan.last, estimate_memory(plan, deepspeed, split)
-    measured = options.bench and read_measurement(options.bench, plan)
+    measured = options.bench and read_measurement(options.bench, plan, split, deepspeed.stage)
     rate = (
         3600 * measured.flops_per_second / measured.ranks
         if measured

@@ -1,14 +1,17 @@
-"""Price, submit, watch or fit a grid of runs."""
+"""Price, submit, watch, fit or report a grid of runs."""
 
 import argparse
 import json
 import logging
 import os
+import shlex
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from data_pipeline.console import Parser
 from data_pipeline.errors import UserError
+from pretrain.cli import eval
 from pretrain.cli.job import STOPPED, training_job
 from pretrain.cli.plan import add_pricing_flags, flops_per_gpu_hour
 from pretrain.cli.run_flags import default_out
@@ -21,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("action", choices=["plan", "submit", "status", "fit"])
+    add("action", choices=["plan", "submit", "status", "fit", "report"])
     add("file", metavar="FILE", help="a sweep file, or the name of a shipped one")
     add("--data", action="append", default=[], metavar="DIR", help="replaces the file's data")
     add("--out", type=Path, metavar="DIR", help="replaces the file's out")
@@ -36,6 +39,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.action == "submit":
         return _train_here(options) if options.local else _submit(options)
+    if options.action == "report":
+        return _report(options)
     content, text = {"plan": _plan, "status": _status, "fit": _fit}[options.action](options)
     print(json.dumps(content, indent=2) if options.json else text)
     return 0
@@ -44,9 +49,38 @@ def run(options: argparse.Namespace) -> int:
 def _read(options: argparse.Namespace) -> "Sweep":
     from pretrain.experiments.sweep import read_sweep
 
-    return read_sweep(
+    sweep = read_sweep(
         options.file, default_out(""), options.out, options.data, os.environ.get("DLM_DATA")
     )
+    # A mistake in an evaluation should show before the training, not after it.
+    for line in {line for point in sweep.points for line in point.evaluations}:
+        _evaluation(options, sweep.out, line)
+    return sweep
+
+
+def _evaluation(options: argparse.Namespace, run: Path, line: str) -> argparse.Namespace:
+    parser = Parser(prog="pretrain eval", allow_abbrev=False)
+    eval.add_flags(parser)
+    try:
+        return parser.parse_args([str(run.absolute()), *shlex.split(line)])
+    except (UserError, ValueError) as error:
+        raise UserError(f"{options.file}: eval = {line!r}: {error}") from None
+
+
+def _report(options: argparse.Namespace) -> int:
+    from pretrain.experiments.evaluations import evaluate_due
+    from pretrain.report.writing import write_report
+
+    sweep = _read(options)
+    finished = [point for point in sweep.points if point.folder.finished]
+    if left := len(sweep.points) - len(finished):
+        logger.warning("%d unfinished points are left out; see `pretrain sweep status`", left)
+    errors = evaluate_due(finished, lambda run, line: eval.run(_evaluation(options, run, line)))
+    runs = [point.folder.path for point in finished]
+    print(write_report(runs, sweep.out / "report", sweep.baseline))
+    if errors:
+        raise UserError("the report lacks these evaluations:\n  " + "\n  ".join(errors))
+    return 0
 
 
 def _plan(options: argparse.Namespace) -> tuple[Any, str]:
@@ -120,19 +154,27 @@ def _submit(options: argparse.Namespace) -> int:
 
 def _train_here(options: argparse.Namespace) -> int:
     with training_job() as (place, stop):
-        from pretrain.experiments.submission import snapshot_due_points
+        from pretrain.experiments.submission import snapshot_due_points, submitting
+        from pretrain.training.lock import InUseError
         from pretrain.training.ranks import process_group
         from pretrain.training.start import train
 
         if place.world > 1:
             raise UserError("--local runs on one rank; start it without a launcher")
-        sweep, failed = _read(options), []
-        due = snapshot_due_points(sweep, ranks=1)
+        sweep, failed, trained = _read(options), [], 0
+        with submitting(sweep):
+            due = snapshot_due_points(sweep, ranks=1)
         with process_group(place, timeout_minutes=20) as ranks:
             for name, entry in due.items():
+                # Several of these commands can share a sweep.
+                if entry.folder.in_use or entry.folder.finished:
+                    continue
                 try:
                     if not train(entry.plan, entry.deepspeed, entry.folder, ranks, stop):
                         return STOPPED
+                    trained += 1
+                except InUseError:
+                    continue
                 except UserError as error:
                     logger.warning("%s failed: %s", name, error)
                     failed.append(name)
@@ -140,7 +182,5 @@ def _train_here(options: argparse.Namespace) -> int:
         raise UserError(
             f"{len(failed)} points failed, and the others are finished: {' '.join(failed)}"
         )
-    print(
-        f"{len(due)} of {len(sweep.points)} points trained; the others were finished or under way"
-    )
+    print(f"{trained} of {len(sweep.points)} points trained; the others were finished or under way")
     return 0

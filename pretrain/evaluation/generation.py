@@ -37,7 +37,9 @@ def grid(context: Context, default_steps: Sequence[int], **fixed: float) -> list
 
 def require_text(context: Context, task: str) -> None:
     if context.model.config.layout not in ("packed", "padded"):
-        raise UserError(f"{task} is for models of free text; this one has gsm8k, sudoku or moons")
+        raise UserError(
+            f"{task} is for models of free text; this one has gsm8k, sudoku, moons or markov"
+        )
 
 
 def judged_text(context: Context, ids: Sequence[int]) -> str:
@@ -52,7 +54,7 @@ def _written(context: Context, ids: Sequence[int]) -> Sequence[int]:
 
 
 def quality_and_cost(context: Context, samples: Sequence[Sample]) -> Result:
-    length, real = context.model.config.length, data_entropy(context.corpus)
+    length = context.model.config.length
 
     def score(chosen: list[Sample]) -> list[tuple[float, int]]:
         return [context.judge.score(judged_text(context, sample.ids), length) for sample in chosen]
@@ -60,10 +62,14 @@ def quality_and_cost(context: Context, samples: Sequence[Sample]) -> Result:
     nlls, counts = np.array(context.devices.map(score, samples, 1)).T
     if not counts.any():
         raise UserError("the samples are empty, so the judge has nothing to score")
+    return named("perplexity", exponential(mean(nlls, counts))) | entropy_and_cost(context, samples)
+
+
+def entropy_and_cost(context: Context, samples: Sequence[Sample]) -> Result:
+    real = data_entropy(context.corpus)
     entropies = [token_entropy(np.array(_written(context, sample.ids))) for sample in samples]
     costs = ("network_calls", "mean_loops", "layer_executions", "flops", "seconds")
     return {
-        **named("perplexity", exponential(mean(nlls, counts))),
         **named("entropy", mean(entropies)),
         "data_entropy": real,
         "collapsed": is_collapsed(float(np.mean(entropies)), real),

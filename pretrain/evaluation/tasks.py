@@ -4,7 +4,16 @@ import logging
 from collections.abc import Callable, Sequence
 
 from data_pipeline.errors import UserError
-from pretrain.evaluation import downstream, generation, gsm8k, loops, nll, reconstruction, toys
+from pretrain.evaluation import (
+    downstream,
+    generation,
+    gsm8k,
+    loops,
+    markov,
+    nll,
+    reconstruction,
+    toys,
+)
 from pretrain.evaluation.context import Context, Result
 
 logger = logging.getLogger(__name__)
@@ -18,6 +27,7 @@ TASKS: dict[str, Callable[[Context], Result]] = {
     "gsm8k": gsm8k.evaluate,
     "sudoku": toys.evaluate_sudoku,
     "moons": toys.evaluate_moons,
+    "markov": markov.evaluate,
     "loops": loops.evaluate,
 }
 

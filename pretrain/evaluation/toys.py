@@ -1,5 +1,7 @@
 """Sudoku by loop count, and two moons by step count."""
 
+from typing import Any
+
 import numpy as np
 
 from data_pipeline.errors import UserError
@@ -15,13 +17,15 @@ POINTS = 4000
 MOONS_STEPS = (1, 2, 3, 5, 10, 30)
 
 
-def _require(context: Context, task: str) -> None:
-    if context.corpus.manifests[0].settings.get("task") != task:
+def require_task(context: Context, task: str) -> dict[str, Any]:
+    """The settings that the task's data was made with."""
+    if (settings := context.corpus.manifests[0].settings).get("task") != task:
         raise UserError(f"{task} needs a model and data made with `data-pipeline {task}`")
+    return settings
 
 
 def evaluate_sudoku(context: Context) -> Result:
-    _require(context, "sudoku")
+    require_task(context, "sudoku")
     (rows, count), config, results = context.held_out(PUZZLES), context.model.config, []
     batch = rows.read(np.arange(count))
     puzzles = np.where(batch.corruptible, 0, batch.x0).tolist()
@@ -44,7 +48,7 @@ def evaluate_sudoku(context: Context) -> Result:
 
 def evaluate_moons(context: Context) -> Result:
     """`off_support` is the share of samples that land in a bin which no training point is in."""
-    _require(context, "moons")
+    require_task(context, "moons")
     train, count, results = Rows(context.corpus, "train", 0), context.options.count or POINTS, []
     support = set(map(tuple, train.read(np.arange(min(len(train), 10**5))).x0.tolist()))
     for sampling in grid(context, MOONS_STEPS):

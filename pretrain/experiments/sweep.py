@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class SweepFile(Settings):
     out: str | None = None
     data: str | None = None
     ds_config: str = "zero2"
+    baseline: str | None = None
     set: dict[str, Any] = {}
     grid: list[dict[str, Any]]
     slurm: SlurmSettings = SlurmSettings()
@@ -61,6 +62,8 @@ class Point:
     method: str
     flags: RunFlags
     folder: RunFolder
+    # The arguments of `pretrain eval RUN`, for `sweep report`.
+    evaluations: list[str] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Sweep:
     out: Path
     points: list[Point]
     slurm: SlurmSettings
+    baseline: str | None
 
 
 def read_sweep(
@@ -102,6 +106,10 @@ def read_sweep(
     data = data or ([site_data] if site_data else [])
     points: dict[str, Point] = {}
     for grid in file.grid:
+        lines = grid.pop("eval", [])
+        lines = lines if isinstance(lines, list) else [lines]
+        if not all(isinstance(line, str) for line in lines):
+            raise UserError(f'{path}: eval takes tasks and flags, as in ["nll --loops 1 4"]')
         cells = list(_cells(path, flatten(grid)))
         values = [_values(flatten(file.set)) | _values(cell) for cell in cells]
         bare = [
@@ -123,7 +131,8 @@ def read_sweep(
             new = Point(point, _label(flags.recipe, method), flags, RunFolder(out / point))
             if points.setdefault(point, new) != new:
                 raise UserError(f"{path}: two different points would share the folder {point}")
-    return Sweep(path.stem, out, list(points.values()), file.slurm)
+            points[point].evaluations.extend(lines)
+    return Sweep(path.stem, out, list(points.values()), file.slurm, file.baseline)
 
 
 def _find(name: str) -> Path:

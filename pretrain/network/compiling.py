@@ -15,7 +15,12 @@ _MOST_GRAPHS = 32
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
-    return torch.compile(function, dynamic=False)
+    # This optimisation makes one graph for fewer than 4,096 positions, and another for more.
+    options: dict[str, Any] = {"triton.mix_order_reduction": False}
+    known = torch._inductor.list_options()
+    return torch.compile(
+        function, dynamic=False, options={k: options[k] for k in options if k in known}
+    )
 
 
 def call_compiled(function: Callable[..., Any], *arguments: Any, varying: Iterable[Tensor]) -> Any:

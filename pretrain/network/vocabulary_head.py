@@ -83,7 +83,14 @@ class VocabularyHead(nn.Module):
         self, raw: Tensor, loss: PositionLoss, chunk: slice, differentiate: bool
     ) -> tuple[Tensor, Gradient | None]:
         own = loss.arguments(chunk)
-        arguments = (raw, len(self.weight), self.mask_id, differentiate, loss.formula, *own)
+        arguments: tuple[Any, ...] = (
+            raw,
+            len(self.weight),
+            self.mask_id,
+            differentiate,
+            loss.formula,
+            *own,
+        )
         if not self.compiled:
             return _score(*arguments)
         # Detached, a slice is no view, whose whole tensor's size would be part of the graph.
@@ -131,6 +138,12 @@ def _score(
     *arguments: Tensor | int,
 ) -> tuple[Tensor, Gradient | None]:
     """All that lies between a chunk's matmuls. The direction has the type and shape of `raw`."""
+    if torch.compiler.is_compiling():
+        # A graph would store what a formula writes over its inputs. The copies compile away.
+        raw, arguments = (
+            raw.clone(),
+            tuple(x.clone() if isinstance(x, Tensor) else x for x in arguments),
+        )
     values, gradient = formula(_log_softmax(_cleaned(raw, vocab, mask_id)), *arguments)
     if not differentiate:
         return values, None

@@ -200,6 +200,9 @@ class DeepSpeedFile:
         if zero.get("stage") == 0:
             logger.info("ZeRO stage 0 runs as stage 1, which makes the same updates in less memory")
         zero["stage"] = self.stage
+        if split.ranks == 1:
+            # There is nothing to overlap, and it would wait for the device in each micro-batch.
+            zero["overlap_comm"] = False
         zero.setdefault("reduce_bucket_size", bucket_elements(parameters))
         zero.setdefault("allgather_bucket_size", bucket_elements(parameters))
         return config

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from data_pipeline.errors import UserError
+from pretrain.recipe.deepspeed_config import BatchSplit
 from pretrain.recipe.layers import read_settings_text
 from pretrain.recipe.plan import Plan
 
@@ -21,10 +22,13 @@ class Measurement(BaseModel):
     convention: str
     device: str
     ranks: PositiveInt
+    zero_stage: int
+    micro_batch: int
+    timed_accumulation: int
     flops_per_second: float = Field(gt=0, allow_inf_nan=False)
 
 
-def read_measurement(path: Path, plan: Plan) -> Measurement:
+def read_measurement(path: Path, plan: Plan, split: BatchSplit, stage: int) -> Measurement:
     try:
         measured = Measurement.model_validate(json.loads(read_settings_text(path)))
     except (ValidationError, ValueError, RecursionError):
@@ -34,9 +38,14 @@ def read_measurement(path: Path, plan: Plan) -> Measurement:
             f"{path} counts FLOPs under budget.convention = {measured.convention}; "
             "run `pretrain bench` with this run's flags"
         )
-    if (measured.recipe, measured.parameters) != (plan.recipe.name, plan.parameters):
-        logger.warning(
-            "%s is of another run (%s, with %s parameters), so the hours are only a guess",
-            *(path, measured.recipe, f"{measured.parameters:,}"),
-        )
+    pairs = {
+        "recipe": (measured.recipe, plan.recipe.name),
+        "parameters": (measured.parameters, plan.parameters),
+        "ranks": (measured.ranks, split.ranks),
+        "ZeRO stage": (measured.zero_stage, stage),
+        "batch.micro": (measured.micro_batch, split.micro),
+        "micro-batches a step": (measured.timed_accumulation, split.accumulation),
+    }
+    if others := [f"{key} {was}, not {now}" for key, (was, now) in pairs.items() if was != now]:
+        logger.warning("the hours are approximate: %s measured %s", path, "; ".join(others))
     return measured

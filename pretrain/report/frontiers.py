@@ -6,7 +6,8 @@ import numpy as np
 
 from pretrain.evaluation.statistics import Mean
 from pretrain.report.plots import Curve, Plot, line_plot
-from pretrain.report.results import Labelled, Result, by_protocol, protocol_note
+from pretrain.report.results import Labelled, by_protocol, protocol_note
+from pretrain.report.seeds import Result
 from pretrain.report.tables import Cell, Table
 
 LEVELS = 5

@@ -13,8 +13,9 @@ from pretrain.evaluation.context import corpus_for, data_entropy
 from pretrain.evaluation.statistics import mean
 from pretrain.model import load
 from pretrain.report.plots import Plot, literal, png_of
-from pretrain.report.results import Labelled, Result, by_protocol
+from pretrain.report.results import Labelled, by_protocol
 from pretrain.report.runs import Group, Run
+from pretrain.report.seeds import Result
 from pretrain.report.tables import Cell, Table
 from pretrain.sampling.prompts import FREE, is_collapsed, row_for
 

@@ -1,5 +1,6 @@
 """Stored evaluation results as tables: one for each task and protocol."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,9 +8,9 @@ import numpy as np
 
 from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.statistics import Mean, mean
+from pretrain.report.seeds import Result, error_key
 from pretrain.report.tables import Cell, Table
 
-Result = dict[str, Any]
 Labelled = tuple[str, Result]
 
 # The settings that a table compares. Results that differ in any other part of their protocol do not
@@ -28,13 +29,7 @@ _NOT_SHOWN = (
 def cells_of(values: Mapping[str, Any]) -> dict[str, Cell]:
     cells: dict[str, Cell] = {}
     for key, value in values.items():
-        error = (
-            "stderr"
-            if key == "nll"
-            else key.replace(",", "_stderr,")
-            if "," in key
-            else f"{key}_stderr"
-        )
+        error = error_key(key)
         if "stderr" not in key and key not in _NOT_SHOWN and not isinstance(value, dict | list):
             has_error = error in values and value is not None
             cells[key.replace("_", " ")] = Mean(value, values[error]) if has_error else value
@@ -71,9 +66,11 @@ def protocol_note(result: Result) -> str:
 
 
 def _paired(result: Result, baseline: Result) -> Mean:
-    """Both saw the same rows and noise, so most of the rows' spread cancels."""
+    """Both saw the same rows and noise, so the rows' spread mostly cancels, but not the seeds'."""
     gaps = np.subtract(result["details"]["row_nlls"], baseline["details"]["row_nlls"])
-    return mean(gaps, result["details"]["row_tokens"])
+    gap, over_rows = mean(gaps, result["details"]["row_tokens"])
+    over_seeds = [each["stderr"] for each in (result, baseline) if "seeds" in each]
+    return Mean(gap, math.hypot(over_rows or 0, *over_seeds) if over_seeds else over_rows)
 
 
 def result_tables(task: str, results: Sequence[Labelled], baseline: str = "") -> Iterator[Table]:
@@ -96,6 +93,8 @@ def result_tables(task: str, results: Sequence[Labelled], baseline: str = "") ->
                 rows[-1]["minus baseline (paired)"] = _paired(result, plain[-1])
         first = members[0][1]
         notes = [protocol_note(first)]
+        if any("seeds" in result for _, result in members):
+            notes.append("A row with several seeds has their mean, and its errors are over them.")
         if "data_entropy" in first:
             notes.append(
                 f"The data's entropy is {first['data_entropy']:.2f}. Costs are for one sample."

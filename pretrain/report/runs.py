@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from data_pipeline.errors import UserError, unknown
 from pretrain.model_config import find_model
 from pretrain.recipe.resolve import read_resolved, result_settings
 from pretrain.recipe.schema import Recipe
+from pretrain.report.seeds import Result, over_seeds
 from pretrain.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -44,9 +46,12 @@ class Run:
         return {k: v for k, v in own.items() if not k.startswith("budget.")} | self.terms | started
 
     @cached_property
-    def results(self) -> list[dict[str, Any]]:
-        """The evaluations of the final weights."""
+    def _results(self) -> list[Result]:
         return [r for r in self.folder.results() if r["weights_sha256"] == self.weights_sha256]
+
+    def results(self, task: str) -> list[Result]:
+        """The evaluations of the final weights."""
+        return [result for result in self._results if result["task"] == task]
 
 
 @dataclass(frozen=True)
@@ -56,10 +61,12 @@ class Method:
     label: str
     runs: list[Run]
 
-    def results(self, task: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        for run in self.runs:
-            label = self.label + f", seed {run.recipe.seed}" * (len(self.runs) > 1)
-            yield from ((label, result) for result in run.results if result["task"] == task)
+    @property
+    def val_nll(self) -> float:
+        return fmean(run.summary["val_nll"] for run in self.runs)
+
+    def results(self, task: str) -> Iterator[Result]:
+        return over_seeds([result for run in self.runs for result in run.results(task)])
 
 
 @dataclass(frozen=True)
@@ -70,8 +77,10 @@ class Group:
     baseline: Method
     apart: str
 
-    def results(self, task: str) -> list[tuple[str, dict[str, Any]]]:
-        return [pair for method in self.methods for pair in method.results(task)]
+    def results(self, task: str) -> list[tuple[str, Result]]:
+        return [
+            (method.label, result) for method in self.methods for result in method.results(task)
+        ]
 
 
 def find_runs(paths: Sequence[Path]) -> list[Run]:
@@ -151,5 +160,6 @@ def group_runs(runs: Sequence[Run], baseline: str | None, *, together: bool) -> 
                 f"Ranked apart from the other runs: {_describe(members[0].terms, varying)}."
                 * bool(varying)
             )
-        groups.append(Group(methods, (named or methods)[0], apart))
+        # Of several settings of the baseline, a method has to beat the best.
+        groups.append(Group(methods, min(named or methods[:1], key=lambda m: m.val_nll), apart))
     return groups

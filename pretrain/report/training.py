@@ -62,9 +62,7 @@ def _kind(summary: dict[str, Any]) -> str:
 
 def matched_table(group: Group) -> Table:
     rows: list[dict[str, Cell]] = []
-    for method in sorted(
-        group.methods, key=lambda m: np.mean([run.summary["val_nll"] for run in m.runs])
-    ):
+    for method in sorted(group.methods, key=lambda method: method.val_nll):
         summaries = [run.summary for run in method.runs]
         spent = {
             key: sum(s[key] for s in summaries) // len(summaries)

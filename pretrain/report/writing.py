@@ -17,6 +17,16 @@ from pretrain.report.runs import Group, find_runs, group_runs
 from pretrain.report.tables import Table
 from pretrain.report.training import matched_table, nll_curves, nll_plot
 
+_TABLED = (
+    "nll",
+    "generation",
+    "reconstruction",
+    "downstream",
+    "gsm8k",
+    "sudoku",
+    "moons",
+    "markov",
+)
 _MARK = '<meta name="generator" content="dlm-pretrain">'
 _HEAD = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">{_MARK}
@@ -42,20 +52,21 @@ img {{ max-width: 100% }}
 
 
 def _items(group: Group, samples: int) -> Iterator[Table | Plot]:
-    def baseline(task: str) -> str:
-        return next((label for label, _ in group.baseline.results(task)), group.baseline.label)
-
+    baseline = group.baseline.label
     yield matched_table(group)
     yield nll_plot(group)
     if samples:
         yield samples_table(group, samples)
-    for task in ("nll", "generation", "reconstruction", "downstream", "gsm8k", "sudoku", "moons"):
-        yield from result_tables(task, group.results(task), baseline(task))
-    yield from open_questions(group.results("generation"), baseline("generation"))
+    for task in _TABLED:
+        yield from result_tables(task, group.results(task), baseline)
+    yield from open_questions(group.results("generation") + group.results("markov"), baseline)
     yield from sudoku_plots(group.results("sudoku"))
     yield from moons_plots(group.results("moons"))
-    for label, result in group.results("loops"):
-        yield from loop_tables(label, result)
+    for method in group.methods:
+        for run in method.runs:
+            label = method.label + f", seed {run.recipe.seed}" * (len(method.runs) > 1)
+            for result in run.results("loops"):
+                yield from loop_tables(label, result)
 
 
 def _plot_html(plot: Plot) -> str:

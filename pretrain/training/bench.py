@@ -1,17 +1,17 @@
 """Times the real training step and the sampler, and writes nothing."""
 
 import logging
-import time
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from pretrain.batches import Rows, RowSource, SyntheticRows
-from pretrain.device import device_name, peak_memory_bytes, wait_for
+from pretrain.device import device_name, matmul_rate, peak_memory_bytes, seconds_of
 from pretrain.draws import Draws
 from pretrain.hardware import peak_flops
 from pretrain.network.transformer import LoopedTransformer
@@ -21,6 +21,7 @@ from pretrain.recipe.schema import BudgetSettings, Recipe
 from pretrain.sampling.choice import fill, settings_for
 from pretrain.sampling.process import Canvas, Process
 from pretrain.training.capacity import largest_split
+from pretrain.training.compilation import graphs_compiled
 from pretrain.training.feed import Feed, Work
 from pretrain.training.learner import Learner
 from pretrain.training.ranks import Ranks
@@ -29,41 +30,16 @@ logger = logging.getLogger(__name__)
 
 FEWEST_STEPS, MOST_STEPS = 3, 400
 _PLANNED_STEPS = 4096
+# The matmul rate is sampled between the steps, for this share of their time.
+_MATMUL_SHARE = 1 / 8
 
 
-@dataclass
-class _Clock:
-    """The seconds that some work took on the device, and its FLOPs."""
+class _Timed(NamedTuple):
+    """One step on this rank. `waiting`, for the next step's data, comes on top of `seconds`."""
 
-    device: torch.device
-    seconds: float = field(default=0.0, init=False)
-    flops: float = field(default=0.0, init=False)
-
-    def time(self, work: Callable[[], object], flops: float = 0) -> float:
-        wait_for(self.device)
-        start = time.perf_counter()
-        work()
-        wait_for(self.device)
-        self.seconds += (taken := time.perf_counter() - start)
-        self.flops += flops
-        return taken
-
-
-class _Matmuls:
-    """The device's sustained rate on large square matmuls, sampled between the steps."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._side = 2048 if device.type == "cpu" else 8192
-        self._matrices = torch.randn(3, self._side, self._side, device=device, dtype=dtype)
-        self.clock = _Clock(device)
-        self._multiply()
-
-    def _multiply(self) -> None:
-        torch.mm(self._matrices[0], self._matrices[1].T, out=self._matrices[2])
-
-    def run_until(self, seconds: float) -> None:
-        while self.clock.seconds < seconds:
-            self.clock.time(lambda: [self._multiply() for _ in range(2)], 4 * self._side**3)
+    seconds: float
+    waiting: float
+    projections: int
 
 
 def typical_steps(plan: Plan, count: int) -> list[Step]:
@@ -89,9 +65,11 @@ def bench(
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     with closing(Learner(plan, deepspeed, split, ranks)) as learner:
-        speed = _time_training(plan, learner, rows, split, ranks, seconds)
+        speed = _Stopwatch(plan, learner, rows, split, ranks).measure(seconds)
         memory = max(ranks.each(lambda: peak_memory_bytes(device)))
-        network = learner.averaged_network()
+        sampling = sample_steps and _time_sampling(
+            plan, learner.averaged_network(), rows, sample_steps
+        )
     peak = learner.precision != "float32" and peak_flops(device_name(device))
     return {
         "recipe": recipe.name,
@@ -110,79 +88,97 @@ def bench(
         **speed,
         "mfu": speed["executed_flops_per_second"] / (peak * ranks.world) if peak else None,
         "peak_memory_bytes": memory,
-        "sampling": _time_sampling(plan, network, rows, sample_steps) if sample_steps else None,
+        "sampling": sampling or None,
     }
 
 
-def _time_training(
-    plan: Plan, learner: Learner, rows: RowSource, split: BatchSplit, ranks: Ranks, seconds: float
-) -> dict[str, Any]:
-    recipe, middle = plan.recipe, typical_steps(plan, 1)[0]
+class _Stopwatch(NamedTuple):
+    plan: Plan
+    learner: Learner
+    rows: RowSource
+    split: BatchSplit
+    ranks: Ranks
 
-    def learn(work: Work) -> None:
-        learner.learn(work.examples, work.step, work.tokens, recipe.optimizer.lr)
+    def feed(self, micro_batches: int) -> Feed:
+        """For steps that are cut to this many micro-batches."""
+        recipe, split = self.plan.recipe, replace(self.split, accumulation=micro_batches)
+        batch = recipe.batch.model_copy(update={"size": split.ranks * micro_batches * split.micro})
+        return Feed(recipe.model_copy(update={"batch": batch}), self.rows, split, self.ranks.rank)
 
-    def feed_of(micro_batches: int) -> Feed:
-        size = ranks.world * micro_batches * split.micro
-        shorter = recipe.model_copy(
-            update={"batch": recipe.batch.model_copy(update={"size": size})}
+    def step(self, feed: Feed, work: Work) -> _Timed:
+        """With a step's data being made beside it, as in a run. One that compiles is repeated."""
+        lr, device, graphs = self.plan.recipe.optimizer.lr, self.ranks.device, graphs_compiled()
+        learn = partial(self.learner.learn, work.examples, work.step, work.tokens, lr)
+        with ThreadPoolExecutor(1) as thread:
+            following = thread.submit(feed.work, work.step._replace(number=work.step.number + 1))
+            timed = _Timed(
+                seconds_of(learn, device), seconds_of(following.result, device), work.projections
+            )
+        return (
+            self.step(feed, work)
+            if any(self.ranks.each(lambda: graphs_compiled() > graphs))
+            else timed
         )
-        return Feed(shorter, rows, replace(split, accumulation=micro_batches), ranks.rank)
 
-    logger.info("warming up with micro-batches of %d rows", split.micro)
-    # These steps compile, meet the peak memory, and move the weights that start at zero.
-    learn(feed_of(min(2, split.accumulation)).work(middle._replace(loops=recipe.loop.deepest)))
-    trial = feed_of(1).work(middle)
-    one = ranks.sum([_Clock(ranks.device).time(lambda: learn(trial))])[0] / ranks.world
-    timed = min(split.accumulation, max(1, int(seconds / FEWEST_STEPS / one)))
-    count = min(MOST_STEPS, max(FEWEST_STEPS, int(seconds / (one * timed))))
-    logger.info("timing %d steps of %d micro-batches", count, timed)
+    def measure(self, seconds: float) -> dict[str, Any]:
+        plan, ranks, split, middle = (
+            self.plan,
+            self.ranks,
+            self.split,
+            typical_steps(self.plan, 1)[0],
+        )
+        logger.info("warming up with micro-batches of %d rows", split.micro)
+        # This step meets the peak memory, and moves the weights that start at zero.
+        feed = self.feed(min(2, split.accumulation))
+        self.step(feed, feed.work(middle._replace(loops=plan.recipe.loop.deepest)))
+        feed = self.feed(1)
+        one = ranks.sum([self.step(feed, feed.work(middle)).seconds])[0] / ranks.world
+        micro_batches = min(split.accumulation, max(1, int(seconds / FEWEST_STEPS / one)))
+        count = min(MOST_STEPS, max(FEWEST_STEPS, int(seconds / (one * micro_batches))))
+        logger.info("timing %d steps of %d micro-batches", count, micro_batches)
 
-    size, steps = ranks.world * timed * split.micro, typical_steps(plan, count)
-    steps = [step._replace(passes=recipe.objective.passes(size, step.moment)) for step in steps]
-    clock, waiting, projections = _Clock(ranks.device), 0.0, []
-    matmuls = _Matmuls(ranks.device, getattr(torch, learner.precision))
-    # One more step at each end: a run's feed is under way, and always has a next step to make.
-    works = feed_of(timed).ahead([middle, *steps, middle])
-    next(works)
-    for _ in steps:
-        if not projections:
-            matmuls.run_until(seconds / 50)
-        start, work = time.perf_counter(), next(works)
-        waiting += time.perf_counter() - start
-        clock.time(lambda: learn(work))  # noqa: B023
-        projections.append(work.projections)
-        matmuls.run_until(clock.seconds / 8)
-    elapsed, accountant = max(ranks.each(lambda: clock.seconds + waiting)), plan.accountant
-    executed = sum(
-        accountant.executed(step.passes, step.loops, int(projected))
-        for step, projected in zip(steps, ranks.sum(projections), strict=True)
-    )
-    matmul_rate = ranks.sum([matmuls.clock.flops / matmuls.clock.seconds])[0]
-    return {
-        "timed_steps": count,
-        "timed_accumulation": timed,
-        "mean_loops": sum(step.loops for step in steps) / count,
-        "seconds_per_step": elapsed / count,
-        "tokens_per_second": count * size * plan.network.length / elapsed,
-        "flops_per_second": sum(accountant.charged(s.passes, s.loops) for s in steps) / elapsed,
-        "executed_flops_per_second": executed / elapsed,
-        "matmul_flops_per_second": matmul_rate,
-        "share_of_matmul_rate": executed / elapsed / matmul_rate,
-        "share_waiting_for_data": waiting / elapsed,
-    }
+        feed, size = self.feed(micro_batches), ranks.world * micro_batches * split.micro
+        passes, dtype = plan.recipe.objective.passes, getattr(torch, self.learner.precision)
+        steps = [s._replace(passes=passes(size, s.moment)) for s in typical_steps(plan, count)]
+        timings, rates = [], []
+        for index, step in enumerate(steps, 1):
+            timings.append(self.step(feed, feed.work(step)))
+            if index % -(-count // 8) == 0:
+                share = _MATMUL_SHARE * max(seconds, one * count) / min(count, 8)
+                rates.append(matmul_rate(ranks.device, dtype, share))
+        working, waiting, projections = zip(*timings, strict=True)
+        elapsed, accountant = max(ranks.each(lambda: sum(working + waiting))), plan.accountant
+        executed = sum(
+            accountant.executed(step.passes, step.loops, int(projected))
+            for step, projected in zip(steps, ranks.sum(projections), strict=True)
+        )
+        matmuls = ranks.sum([float(np.mean(rates))])[0]
+        return {
+            "timed_steps": count,
+            "timed_accumulation": micro_batches,
+            "mean_loops": sum(step.loops for step in steps) / count,
+            "seconds_per_step": elapsed / count,
+            "tokens_per_second": count * size * plan.network.length / elapsed,
+            "flops_per_second": sum(accountant.charged(s.passes, s.loops) for s in steps) / elapsed,
+            "executed_flops_per_second": executed / elapsed,
+            "matmul_flops_per_second": matmuls,
+            "share_of_matmul_rate": executed / elapsed / matmuls,
+            "share_waiting_for_data": sum(waiting) / elapsed,
+        }
 
 
 def _time_sampling(
     plan: Plan, network: LoopedTransformer, rows: RowSource, steps: int
 ) -> dict[str, Any]:
-    """One row, with the default sampler at S = loop.max."""
+    """One row, with the default sampler at S = loop.max. A GPU first loads its kernels."""
     objective, batch = plan.recipe.objective, rows.read(np.arange(1))
     settings = settings_for(objective.noise, batch.length, plan.recipe.loop.max, steps=steps)
     canvas = Canvas(batch.x0, batch.corruptible & ~batch.frame, batch.attended)
-    process = Process(network, canvas, Draws(0, 0, np.arange(1), 1), settings)
-    seconds = _Clock(process.device).time(
-        lambda: fill(process, objective.noise, predicts_posterior=objective.predicts_posterior)
-    )
+    for _ in range(1 + network.embedding.weight.is_cuda):
+        process = Process(network, canvas, Draws(0, 0, np.arange(1), 1), settings)
+        work = partial(
+            fill, process, objective.noise, predicts_posterior=objective.predicts_posterior
+        )
+        seconds = seconds_of(work, process.device)
     calls = int(process.calls[0])
     return {"seconds": seconds, "network_calls": calls, "seconds_per_call": seconds / max(calls, 1)}

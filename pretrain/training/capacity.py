@@ -19,8 +19,8 @@ from pretrain.training.ranks import Ranks
 
 # Larger micro-batches are no faster on a CPU.
 CPU_TOKENS = 2048
-# Of a GPU's memory, for fragmentation and the communication library.
-RESERVE = 0.06
+# Of a GPU's memory, for its context, fragmentation and the communication library.
+RESERVE = 0.08
 
 
 def largest_split(
@@ -71,21 +71,25 @@ def fits_by_trial(
         if recipe.engine.activation_checkpointing:
             network.recompute_activations()
         state = sum(parts[name] for name in ("weights", "gradients", "optimizer", "averages"))
-        if device.type == "cuda":
-            state += int(RESERVE * torch.cuda.mem_get_info(device)[1])
         size = max(0, state - dtype.itemsize * plan.parameters)
         _ballast = torch.empty(size, dtype=torch.uint8, device=device)
         example = Feed(recipe, rows, split, ranks.rank).rehearsal()[-1]
         denoiser = Denoiser(network, recipe.loop.deepest)
         to_device(example, device).loss(denoiser, denoiser).total.backward()
 
+    def limit(share: float) -> None:
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(share, device)
+
     def fits(split: BatchSplit) -> bool:
+        limit(1 - RESERVE)
         try:
             attempt(split)
             outcome = True
         except torch.OutOfMemoryError:
             outcome = False
-        torch.cuda.empty_cache()
+        limit(1.0)
         return outcome
 
     return fits

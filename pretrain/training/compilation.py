@@ -32,3 +32,7 @@ def _compiler_problem(device: torch.device) -> str | None:
     except Exception as error:
         return str(error).strip().partition("\n")[0] or type(error).__name__
     return None
+
+
+def graphs_compiled() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])

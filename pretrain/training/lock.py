@@ -17,6 +17,10 @@ logger = logging.getLogger(__name__)
 LOCK_WAIT_SECONDS = 5
 
 
+class InUseError(UserError):
+    """Another live job holds the folder."""
+
+
 @contextmanager
 def locked(folder: RunFolder) -> Iterator[None]:
     """The kernel drops this lock when its process dies, so a dead job never blocks a restart."""
@@ -30,7 +34,7 @@ def locked(folder: RunFolder) -> Iterator[None]:
                 if time.monotonic() < deadline:
                     time.sleep(0.2)
                     continue
-                raise UserError(
+                raise InUseError(
                     f"{folder.path} is in use by {folder.lock_file.read_text() or 'another job'}; "
                     "stop that job, or choose another --out"
                 ) from None

@@ -28,6 +28,8 @@ from tests import oracle
 
 SHAPE = ["model.vocab=301", "model.length=32", "model.width=64", "model.heads=2", "batch.size=8"]
 ROWS = SyntheticRows(301, 32)
+# About 4,096 masked positions a micro-batch: one loss chunk or two, and where inductor has guards.
+WIDE = ["model.width=1280", "model.heads=20", "batch.size=512", "batch.micro=256"]
 _NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
 
 
@@ -92,13 +94,14 @@ def test_compiled_bf16_matches_the_float32_oracle(device, recipe, settings):
         ("loopcdlm", "zero2", []),
         ("loopmdm", "zero2", ["engine.activation_checkpointing=true"]),
         ("loopmdm", "zero3", []),
+        ("loopmdm", "zero2", WIDE),
     ],
 )
 def test_a_compiled_run_never_recompiles_and_follows_the_eager_one(
     device, recipe, config, settings
 ):
-    if device.type == "cpu" and torch.cuda.is_available():
-        pytest.skip("the engine takes the GPU here")
+    if device.type == "cpu" and (torch.cuda.is_available() or settings is WIDE):
+        pytest.skip("this case is for the GPU")
     losses = {}
     with process_group(Place(), timeout_minutes=5) as ranks:
         for compiled in ("false", "true"):

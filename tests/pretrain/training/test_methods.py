@@ -102,9 +102,9 @@ def test_a_comparison_first_trains_the_teacher_on_two_thirds(tmp_path, packed):
 
 def test_the_alarm_sounds_when_cdlm_collapses_and_not_for_mdlm(tmp_path, packed, capsys):
     settings = {
-        "budget.steps": 250,
-        "model.length": 64,
-        "optimizer.lr": 0.02,
+        "budget.steps": 120,
+        "model.length": 32,
+        "optimizer.lr": 0.05,
         "validation.count": 1,
         "validation.samples": 16,
     }

@@ -1,0 +1,41 @@
+"""The built wheel, used where there is no checkout."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+from hatchling.builders.wheel import WheelBuilder
+
+from tests.support import ROOT, file_contents
+
+
+def test_the_wheel_gives_its_recipes_and_templates_to_an_empty_folder(tmp_path):
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
+    (home := tmp_path / "empty").mkdir()
+
+    def python(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.check_output(
+            [sys.executable, *arguments], cwd=home, env=environment, text=True
+        )
+
+    assert python("-c", "import pretrain; print(pretrain.__file__)").startswith(str(site))
+    plan = ["plan", "--size", "1b", "--ds_config", "zero3", "--set", "budget.steps=1"]
+    assert "ZeRO-3" in python("-m", "pretrain", *plan)
+    python("-m", "pretrain", "templates")
+    for name in ("slurm", "ds_configs", "sweeps"):
+        assert file_contents(home / name) == file_contents(ROOT / name)
+    (home / "slurm/site.sh").write_text("mine")
+    assert "site.sh is there already" in python("-m", "pretrain", "templates")
+    assert (home / "slurm/site.sh").read_text() == "mine"
+
+
+def test_help_imports_nothing_heavy():
+    script = (
+        "import sys, pretrain.cli.main as a, data_pipeline.cli as b;"
+        "a.build_parser(); b.build_parser();"
+        "print(sorted({'torch', 'pyarrow', 'matplotlib', 'pydantic'} & sys.modules.keys()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "[]\n"
