@@ -10,7 +10,8 @@ import pretrain.cli.main
 from pretrain.objectives import objective_classes
 from pretrain.recipe.layers import preset_names
 from pretrain.recipe.resolve import known_keys
-from tests.support import ROOT
+from pretrain.run_folder import RunFolder
+from tests.support import ROOT, small_flags
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 MANUAL = "\n".join(PAGES.values())
@@ -28,7 +29,8 @@ def test_each_command_parses(line):
 
 def test_the_manual_has_every_key_and_recipe_and_no_others():
     tables = "|".join({key.partition(".")[0] for key in KEYS if "." in key})
-    named = set(re.findall(rf"(?<![\w/.])((?:{tables})\.\w+)", MANUAL))
+    prose = re.sub(r"```python.*?```", "", MANUAL, flags=re.DOTALL)
+    named = set(re.findall(rf"(?<![\w/.])((?:{tables})\.\w+)", prose))
     files = {
         name for name in named if name.rpartition(".")[2] in ("py", "md", "safetensors", "json")
     }
@@ -44,3 +46,23 @@ def test_links_lead_to_headings(page):
             title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         }
         assert anchor in {"", *headings}
+
+
+def test_the_walkthrough_adds_a_method_that_trains(tmp_path, monkeypatch, packed, request):
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGES[ROOT / "docs/new-method.md"], re.DOTALL))
+    (tmp_path / "capped.py").write_text(blocks["python"])
+    (tmp_path / "capped.toml").write_text(blocks["toml"])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        pretrain.objectives, "__path__", [*pretrain.objectives.__path__, str(tmp_path)]
+    )
+    objective_classes.cache_clear()
+    request.addfinalizer(objective_classes.cache_clear)
+
+    command = [*shlex.split(blocks["sh"])[1:], *small_flags(packed, {"budget.steps": 12})]
+    assert pretrain.cli.main.main(command) == 0
+    plain, capped = (
+        RunFolder(tmp_path / "runs/capped" / name).metrics() for name in ("mdlm", "capped")
+    )
+    assert [line["flops"] for line in plain] == [line["flops"] for line in capped]
+    assert sum(line["loss"] for line in capped) < 0.99 * sum(line["loss"] for line in plain)

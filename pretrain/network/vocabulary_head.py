@@ -5,6 +5,7 @@ at a time, and each chunk's gradient is folded into the weights' before the next
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -37,9 +38,10 @@ class Loss(NamedTuple):
 
 
 def chunks(count: int, device: torch.device) -> list[slice]:
-    """Slices long enough for an efficient matmul, and no longer."""
+    """Slices long enough for an efficient matmul, and no longer. A short rest joins the last."""
     size = 512 if device.type == "cpu" else 4096
-    return [slice(start, start + size) for start in range(0, count, size)]
+    starts = range(0, max(count - size // 4, min(count, 1)), size)
+    return [slice(start, end) for start, end in pairwise([*starts, count])]
 
 
 class VocabularyHead(nn.Module):

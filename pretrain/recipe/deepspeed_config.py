@@ -147,7 +147,7 @@ class DeepSpeedFile:
         flat, layer = flatten(self.content), Layer()
         for path in (path for path in _SETTINGS if path in flat):
             key, setting = _SETTINGS[path], Setting(flat[path], self._quote(path, flat[path]))
-            if layer.setdefault(key, setting).value != setting.value:
+            if layer.setdefault(key, setting) is not setting and layer[key].value != setting.value:
                 raise UserError(f"{layer[key].origin} contradicts {setting.origin}; keep one")
         if scheduler := flat.get("scheduler.type"):
             origin = self._quote("scheduler.type", scheduler)

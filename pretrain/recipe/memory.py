@@ -43,7 +43,7 @@ def estimate_memory(
         activations = tokens * (4 * network.width * executions + 2 * per_layer)
     else:
         activations = tokens * per_layer * (executions + 1)
-    chunk = min(tokens, 512 if device == "cpu" else 4096)
+    chunk = min(tokens, 640 if device == "cpu" else 5120)
     loss = (
         4
         * network.vocab

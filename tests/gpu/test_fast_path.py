@@ -28,7 +28,7 @@ from tests import oracle
 
 SHAPE = ["model.vocab=301", "model.length=32", "model.width=64", "model.heads=2", "batch.size=8"]
 ROWS = SyntheticRows(301, 32)
-# About 4,096 masked positions a micro-batch: one loss chunk or two, and where inductor has guards.
+# About 4,096 masked positions a micro-batch: where inductor has guards on their number.
 WIDE = ["model.width=1280", "model.heads=20", "batch.size=512", "batch.micro=256"]
 _NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
 

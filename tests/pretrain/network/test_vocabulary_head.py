@@ -17,7 +17,7 @@ from pretrain.network.uniform_loss import UniformBound
 from pretrain.network.vocabulary_head import Term
 from tests import oracle
 
-ROWS, LENGTH, SCORED = 3, 500, 1100  # Three chunks, the last one short.
+ROWS, LENGTH, SCORED = 3, 500, 1100  # Two chunks of unequal length.
 
 
 def loss_and_formula(name, tokens, log_p):

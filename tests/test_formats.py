@@ -1,0 +1,47 @@
+"""Files in every released format open whole. Never regenerate a fixture: add the next version's."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import data_pipeline
+import pretrain
+from pretrain.cli.main import main
+from pretrain.run_folder import RunFolder
+from tests.support import ROOT, stored_ids
+
+
+@pytest.fixture(params=sorted(path.name for path in ROOT.glob("tests/fixtures/v*")))
+def stored(request, tmp_path):
+    """A copy of one version's files, and what that version computed from them."""
+    folder = shutil.copytree(ROOT / "tests/fixtures" / request.param, tmp_path / "stored")
+    return folder, json.loads((folder / "expected.json").read_text())
+
+
+def test_shards_hold_their_documents(stored):
+    folder, expected = stored
+    assert data_pipeline.verify(folder / "data") == []
+    documents, vocabulary = stored_ids(folder / "data"), pretrain.load(folder / "model").vocabulary
+    assert [vocabulary.decode(ids[:-1]) for ids in documents] == expected["documents"]
+
+
+def test_a_model_computes_and_samples_what_it_did(stored):
+    folder, expected = stored
+    model = pretrain.load(folder / "model", "cpu")
+    (sample,) = model.generate(steps=4)
+    assert sample.ids == expected["sample"]
+    hidden = model.network(torch.tensor([sample.ids]), loops=2)
+    assert hidden[0, 3].tolist() == pytest.approx(expected["hidden"], abs=1e-4)
+
+
+def test_a_stopped_run_resumes_to_the_end_that_it_would_have_had(stored):
+    folder, expected = stored
+    run = RunFolder(folder / "run")
+    assert (run.summary()["status"], run.summary()["steps"]) == ("stopped", 4)
+    flags = ["--recipe", run.recipe_file, "--data", folder / "data", "--out", run.path]
+    assert main(["train", *map(str, flags)]) == 0
+    assert [line["loss"] for line in run.metrics()] == pytest.approx(expected["losses"], rel=1e-4)
+    assert run.summary()["val_nll"] == pytest.approx(expected["val_nll"], rel=1e-4)
+    assert run.summary()["flops"] == expected["flops"]
