@@ -5,6 +5,7 @@ Usage: python benchmarks/loss_memory.py --size 170m --set batch.size=2 [RUN FLAG
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,7 +22,7 @@ from pretrain.network.vocabulary_head import Term, VocabularyHead
 def loss(config: NetworkConfig, rows: int) -> Callable[[], int]:
     """Every second position is scored. The work returns how far it raised the peak."""
     with (device := default_device()):
-        head = VocabularyHead(config, torch.zeros(config.vocab, config.width))
+        head = VocabularyHead(replace(config, tie_embeddings=False), torch.zeros(0))
         hidden = torch.randn(rows, config.length, config.width, requires_grad=True)
         positions = torch.arange(0, rows * config.length, 2)
     term = Term(positions, positions * 0.0 + 1, CrossEntropy(positions % config.mask_id))

@@ -85,5 +85,9 @@ class Latent:
 
     def softmax(self, gamma: Floats, temperature: float) -> Floats:
         """softmax(w / temperature) over the drawn entries."""
-        w = self.entries(gamma) / np.sqrt(1 + np.exp(-gamma))[:, None, None]
-        return torch.from_numpy(w / temperature).softmax(-1).numpy()
+        w = self.entries(gamma)
+        # The other entries come in falling order. Far below the largest, exp is slow and nil.
+        w -= np.maximum(w[..., :1], w[..., 1:2])
+        w /= temperature * np.sqrt(1 + np.exp(-gamma))[:, None, None]
+        np.exp(w.clip(min=-200, out=w), out=w)
+        return w / (w @ np.ones((w.shape[-1], 1)))

@@ -27,13 +27,15 @@ class Alphabet(NamedTuple):
 
     def draw(self, u: Floats, excluded: list[Ints] | None = None) -> Ints:
         """Uniform tokens, leaving out at each position the distinct `excluded` ones too."""
-        gaps = [
-            *(excluded or []),
-            *([] if self.mask_id is None else [np.full(u.shape, self.mask_id)]),
-        ]
+        gaps: list[Ints | int] = [] if self.mask_id is None else [self.mask_id]
+        # An insertion sort at all positions at once. np.sort would take them one by one.
+        for gap in excluded or []:
+            for index, other in enumerate(gaps):
+                gaps[index], gap = np.minimum(other, gap), np.maximum(other, gap)
+            gaps.append(gap)
         tokens = (u * (self.vocab - len(gaps))).astype(np.int64)
-        for gap in np.sort(gaps, axis=0) if gaps else []:
-            tokens += tokens >= gap
+        for skipped in gaps:
+            tokens += tokens >= skipped
         return tokens
 
 

@@ -1,0 +1,57 @@
+"""Whether equal FLOPs is equal time: the executed FLOP/s of several recipes' whole steps.
+
+Usage: python benchmarks/recipes.py --size 80m --set batch.size=2 [--recipes mdlm ...] [RUN FLAGS]
+
+Each takes a step of its median cost on synthetic rows, through DeepSpeed.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+
+from contest import race
+
+from pretrain.batches import SyntheticRows
+from pretrain.cli.run_flags import add_run_flags, run_flags
+from pretrain.recipe.deepspeed_config import split_batch
+from pretrain.recipe.plan import make_plan
+from pretrain.recipe.resolve import RunFlags, resolve
+from pretrain.training.bench import typical_steps
+from pretrain.training.feed import Feed
+from pretrain.training.launch import Place
+from pretrain.training.learner import Learner
+from pretrain.training.ranks import process_group
+
+
+def contender(flags: RunFlags) -> Callable[[], int]:
+    """The work returns its executed FLOPs."""
+    recipe, deepspeed = resolve(flags)
+    plan, split = make_plan(recipe, needs_data=False), split_batch(recipe, 1)
+    (step,), rows = typical_steps(plan, 1), SyntheticRows(plan.network.vocab, plan.network.length)
+    work = Feed(recipe, rows, split, 0).work(step)
+    # A group of one rank outlives this block.
+    with process_group(Place(), recipe.engine.timeout_minutes) as ranks:
+        learner = Learner(plan, deepspeed, split, ranks)
+
+    def learn() -> int:
+        learner.learn(work.examples, step, work.tokens, recipe.optimizer.lr)
+        return plan.accountant.executed(step.passes, step.loops, work.projections)
+
+    return learn
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_run_flags(parser, recipe=False)
+    parser.add_argument("--recipes", nargs="+", default=["mdlm", "loopmdm", "mcdlm"])
+    parser.add_argument("--turns", type=int, default=5)
+    options = parser.parse_args()
+    options.assignments += ["budget.steps=1000"]
+    contenders = {name: partial(contender, run_flags(options, name)) for name in options.recipes}
+    rates = {name: r.value / r.seconds for name, r in race(contenders, options.turns).items()}
+    for name, rate in rates.items():
+        print(f"{name:10} {rate:.3g} FLOP/s, {rate / rates[options.recipes[0]]:.0%} of the first")
+
+
+if __name__ == "__main__":
+    main()
