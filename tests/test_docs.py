@@ -22,7 +22,7 @@ KEYS = {key for objective in objective_classes().values() for key in known_keys(
     "line", re.findall(r"^ *((?:pretrain|data-pipeline) .*)", MANUAL, re.MULTILINE)
 )
 def test_each_command_parses(line):
-    program, *arguments = shlex.split(line, comments=True)
+    program, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
     module = pretrain.cli.main if program == "pretrain" else data_pipeline.cli
     assert module.build_parser().parse_args(arguments).handler
 
@@ -40,7 +40,10 @@ def test_the_manual_has_every_key_and_recipe_and_no_others():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_headings(page):
-    for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", PAGES[page]):
+    for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", PAGES[page]):
+        if target.endswith(".png"):
+            assert (page.parent / target).is_file()
+            continue
         text = PAGES[(page.parent / target).resolve() if target else page]
         headings = {
             title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)

@@ -116,7 +116,7 @@ def _describe(facts: dict[str, Any]) -> str:
   tokens      {tokens:,}
   epochs      {epochs_text}
   FLOPs       {flops:.6g} of a budget of {budget_flops:.6g} ({convention}){inherited}
-  a token     {flops_per_token:,} FLOPs
+  a token     {flops_per_token:,} FLOPs to train on
   GPU-hours   {gpu_hours:,.4g} at {rate}
   layout      {gpus} GPUs x {accumulation} micro-batches x {micro_batch} rows, ZeRO-{zero_stage}
   memory      about {gigabytes:.1f} GB a GPU: {parts}\

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pretrain.evaluation.statistics import Mean
-from pretrain.report.plots import Curve, Plot, line_plot
+from pretrain.report.plots import Curve, Plot, line_plot, panel_plot
 from pretrain.report.results import Labelled, by_protocol, protocol_note
 from pretrain.report.seeds import Result
 from pretrain.report.tables import Cell, Table
@@ -85,27 +85,30 @@ def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot
 
 
 def _entropy_plot(members: Sequence[Labelled], baseline: str) -> Plot:
-    curves, by_run = [], _by_run(members)
-    for colour, (label, results) in enumerate(by_run.items()):
-        curves.append(_curve(label, colour, results, "entropy", joined=False))
-    own, swept = by_run.get(baseline, []), False
-    for steps in sorted({result["protocol"]["steps"] for result in own}):
-        line = sorted(
-            (r for r in own if r["protocol"]["steps"] == steps),
-            key=lambda r: r["protocol"]["temperature"],
-        )
-        if len({result["protocol"]["temperature"] for result in line}) > 1:
-            xs, ys = ([result[key] for result in line] for key in ("entropy", "perplexity"))
-            label, swept = f"{baseline} by temperature, {steps} steps", True
-            curves.append(Curve(label, list(by_run).index(baseline), xs, ys, main=False))
+    """A panel for each step count. A sampler that sets its own pace is shown in all."""
+
+    def steps_of(result: Result) -> int | None:
+        protocol = result["protocol"]
+        return protocol["steps"] if protocol["sampler"] in ("ancestral", "greedy") else None
+
+    panels, swept = dict[str, list[Curve]](), False
+    for steps in sorted({steps_of(result) or 0 for _, result in members} - {0}) or [0]:
+        curves = panels[f"steps: {steps or 'any'}"] = []
+        for colour, (label, results) in enumerate(_by_run(members).items()):
+            shown = [result for result in results if steps_of(result) in (steps, None)]
+            shown.sort(key=lambda result: result["entropy"])
+            cooled = len({result["protocol"]["temperature"] for result in shown}) > 1
+            swept |= cooled and label == baseline
+            name = label + ", by temperature" * cooled
+            curves += [_curve(name, colour, shown, "entropy", joined=cooled)] * bool(shown)
     notes = [
         "A method is better than a cooled baseline only if it lies below the baseline's curve."
         if swept
         else f"For the baseline's curve, evaluate {baseline} with --temperatures 0.6 0.8 1.",
         f"The data's entropy is {members[0][1]['data_entropy']:.2f}.",
     ]
-    png = line_plot(
-        curves, xlabel="sample entropy (nats)", ylabel="generative perplexity", yscale="log"
+    png = panel_plot(
+        panels, xlabel="sample entropy (nats)", ylabel="generative perplexity", yscale="log"
     )
     return Plot("perplexity-entropy", "Generative perplexity against entropy", png, notes)
 

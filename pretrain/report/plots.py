@@ -1,11 +1,13 @@
 """Plots, as pictures and for a terminal."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 _COLUMNS, _LINES = 64, 14
 
@@ -45,25 +47,40 @@ def png_of(figure: Figure) -> bytes:
 def line_plot(
     curves: Sequence[Curve], level: tuple[str, float] | None = None, **labels: str
 ) -> bytes:
-    figure = Figure(figsize=(8.5, 4.2), layout="constrained")
-    axes, dashes = figure.subplots(), ["--", "-.", ":"]
-    for index, curve in enumerate(curves):
-        axes.errorbar(
-            curve.x,
-            curve.y,
-            curve.errors,
-            fmt="o" + "-" * curve.joined if curve.main else dashes[index % len(dashes)],
-            color=f"C{curve.colour}",
-            linewidth=1.8 if curve.main else 1.0,
-            elinewidth=0.8,
-            markersize=4,
-            label=literal(curve.label),
-        )
-    if level is not None:
-        axes.axhline(level[1], color="grey", linestyle=":", label=level[0])
-    axes.set(**labels)
-    axes.grid(alpha=0.25)
-    figure.legend(loc="outside right upper", frameon=False, fontsize="small")
+    return panel_plot({"": curves}, level, **labels)
+
+
+def panel_plot(
+    panels: Mapping[str, Sequence[Curve]], level: tuple[str, float] | None = None, **labels: str
+) -> bytes:
+    """Panels by title, with one legend: beside them, or below if it would squeeze them."""
+    names = {curve.label for curves in panels.values() for curve in curves}
+    rows, columns = -(-len(panels) // 3), min(len(panels), 3)
+    below = columns > 1 or max(map(len, names), default=0) > 32
+    height = (4.2 if columns == 1 else 2.8 * rows) + 0.2 * len(names) * below
+    figure, legend = Figure(figsize=(8.5, height), layout="constrained"), dict[str, Any]()
+    for number, (title, curves) in enumerate(panels.items(), 1):
+        axes, dashes = figure.add_subplot(rows, columns, number), ["--", "-.", ":"]
+        for index, curve in enumerate(curves):
+            legend[literal(curve.label)] = axes.errorbar(
+                curve.x,
+                curve.y,
+                curve.errors,
+                fmt="o" + "-" * curve.joined if curve.main else dashes[index % len(dashes)],
+                color=f"C{curve.colour}",
+                linewidth=1.8 if curve.main else 1.0,
+                elinewidth=0.8,
+                markersize=4,
+            )
+        if level is not None:
+            legend[level[0]] = axes.axhline(level[1], color="grey", linestyle=":")
+        axes.set(title=title, **labels)
+        if axes.get_yscale() == "log":
+            axes.yaxis.set_major_formatter(LogFormatter())
+            axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.4)))
+        axes.grid(alpha=0.25)
+    place: Any = "outside lower center" if below else "outside right upper"
+    figure.legend(legend.values(), legend, loc=place, frameon=False, fontsize="small")
     return png_of(figure)
 
 

@@ -160,6 +160,7 @@ def group_runs(runs: Sequence[Run], baseline: str | None, *, together: bool) -> 
                 f"Ranked apart from the other runs: {_describe(members[0].terms, varying)}."
                 * bool(varying)
             )
-        # Of several settings of the baseline, a method has to beat the best.
-        groups.append(Group(methods, min(named or methods[:1], key=lambda m: m.val_nll), apart))
+        # Of several settings of the baseline, one with fewer seeds may only have been lucky.
+        best = min(named or methods[:1], key=lambda m: (-len(m.runs), m.val_nll))
+        groups.append(Group(methods, best, apart))
     return groups

@@ -63,7 +63,7 @@ class Table:
         return [headings, *([shown(row.get(key)) for key in headings] for row in self.rows)]
 
     def text(self) -> str:
-        headings, *rows = self._grid()
+        headings, *rows = ([cell.replace("\n", "\\n") for cell in row] for row in self._grid())
         return "\n".join(
             [printable(self.title), text_table(headings, rows), *map(printable, self.notes)]
         )

@@ -92,7 +92,8 @@ def matched_table(group: Group) -> Table:
     notes = [
         f"val NLL is in nats a token; the unigram model has {first['unigram_nll']:.3f}. "
         "Errors are over seeds: with one, small differences may be chance.",
-        f"multiplier: how many times fewer FLOPs reach the final NLL of {group.baseline.label}.",
+        f"multiplier: how many times fewer FLOPs reach the final NLL of {group.baseline.label}; "
+        '"never" means not within this budget.',
         "FLOPs/token: one forward pass at that S.",
         *[group.apart] * bool(group.apart),
     ]

@@ -44,6 +44,7 @@ def test_text_stays_text_in_every_form():
     assert r"a\textbar{}b\_c\textbackslash{}input\{x\}\% " in table.latex()
     assert r"| a\|b\_c\\input{x}%<br> |" in table.markdown()
     assert "\x1b" not in table.text()
+    assert len(table.text().splitlines()) == 4 + len(HOSTILE)
 
 
 def test_flops_to_reach_a_goal():
