@@ -92,7 +92,9 @@ def given(name):
 def test_the_uniform_bound_matches_the_reference_code(name):
     x = given(name)
     bound = UniformBound(x["x0"].ravel(), x["xt"].ravel(), x["alpha"].repeat_interleave(5), 7)
-    values, _ = bound(x["logits"].flatten(0, 1).log_softmax(1), slice(None))
+    values, _ = bound.formula(
+        x["logits"].flatten(0, 1).log_softmax(1), *bound.arguments(slice(None))
+    )
     per_token = values.view(4, 5) * (-x["dalpha"] / (7 * x["alpha"]))[:, None]
     np.testing.assert_allclose(per_token, GOLDEN[name]["outputs"]["per_token"], rtol=1e-9)
 
@@ -102,7 +104,8 @@ def test_the_uniform_bound_holds_in_float32_at_a_real_vocabulary():
     size, alpha = 50_257, torch.tensor([0.001, 0.01, 0.5, 0.99, 0.999]).double().repeat(2)
     x0, xt = torch.arange(10), torch.tensor([0, 1, 2, 3, 4, 50, 60, 70, 80, 90])
     logits = 2 * torch.randn(10, size) + 12 * torch.eye(10, size)
-    values, _ = UniformBound(x0, xt, alpha, size)(logits.log_softmax(1), slice(None))
+    bound = UniformBound(x0, xt, alpha, size)
+    values, _ = bound.formula(logits.log_softmax(1), *bound.arguments(slice(None)))
     exact = oracle.uniform_bound(
         logits.double().softmax(1)[:, None], x0[:, None], xt[:, None], alpha, torch.ones(size)
     )
