@@ -98,6 +98,8 @@ def cluster(_private_cache):
         cluster = Cluster(
             os.environ
             | {"SLURM_CONF": str(home / "slurm.conf"), "PATH": f"{BIN}:{os.environ['PATH']}"}
+            # As if left in the submitting shell by an earlier launcher. The jobs must ignore them.
+            | {"RANK": "0", "WORLD_SIZE": "1"}
         )
 
         def start(*command):
