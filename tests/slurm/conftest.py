@@ -5,6 +5,7 @@ import shutil
 import stat
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -66,7 +67,9 @@ class Cluster:
         def ended():
             job = self.job(number)
             if job["JobState"] == "PENDING" and job["Restarts"] != "0":
-                # Slurm holds a requeued job back for two minutes.
+                # Slurm holds a requeued job back for two minutes. A node refuses one that comes
+                # back within the second in which its earlier credential was revoked.
+                time.sleep(3)
                 subprocess.run(
                     ["scontrol", "update", f"JobId={number}", "StartTime=now"], env=self.environment
                 )
