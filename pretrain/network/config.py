@@ -24,6 +24,7 @@ class NetworkConfig:
     tie_embeddings: bool = False
     attention_bias: bool = False
     local_init: bool = False
+    unit_init: bool = False
     mask_id: int | None = None
     mask_noise: bool = False
     length: int = 1024

@@ -45,6 +45,20 @@ class LoopedTransformer(nn.Module):
             zeroed(Linear(CONDITIONING_WIDTH, 2 * width)) if config.modulated else None
         )
         self.output = VocabularyHead(config, self.embedding.weight)
+        if config.unit_init:
+            self._start_at_unit_variance()
+
+    def _start_at_unit_variance(self) -> None:
+        """For the first block's input, and for the logits.
+
+        Adam's first steps grow a vector that all positions share, and each loop adds it again.
+        It drowns small embeddings, and a small looped model then stays at the unigram loss.
+        """
+        summed = 1 if self.positions is None else 4 if self.positions.sudoku else 2
+        nn.init.normal_(self.embedding.weight, std=summed**-0.5)
+        if self.positions is not None:
+            nn.init.normal_(self.positions.weight, std=summed**-0.5)
+        nn.init.normal_(self.output.weight, std=self.config.width**-0.5)
 
     def forward(
         self,

@@ -43,6 +43,7 @@ class ModelSettings(Settings):
     tie_embeddings: bool = False
     attention_bias: bool = False
     local_init: bool = False
+    unit_init: bool = False
     positions: Literal["rotary", "learned", "sudoku"] = "rotary"
 
     @model_validator(mode="after")
@@ -57,6 +58,11 @@ class ModelSettings(Settings):
         if self.local_init and not self.attention_bias:
             raise ValueError(
                 "model.local_init sets attention biases, so it needs model.attention_bias"
+            )
+        if self.unit_init and self.tie_embeddings:
+            raise ValueError(
+                "model.unit_init gives the input and output tables different scales, so it "
+                "cannot go with model.tie_embeddings"
             )
         return self
 

@@ -87,6 +87,17 @@ def test_one_loop_is_the_plain_network_and_more_repeat_the_middle(
     torch.testing.assert_close(network(IDS, loops=loops, sigma=sigma), expected)
 
 
+@pytest.mark.parametrize("positions", ["rotary", "learned", "sudoku"])
+def test_unit_init_gives_the_input_and_the_logits_unit_variance(positions):
+    torch.manual_seed(0)
+    config = NetworkConfig(500, 1, 256, 2, 8, unit_init=True, length=81, positions=positions)
+    network, inputs = LoopedTransformer(config), []
+    network.mid_blocks.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+    with torch.no_grad():
+        logits = network.output.logits(network(torch.randint(500, (4, 81))))
+    assert [x.var().item() for x in (*inputs, logits)] == pytest.approx([1, 1], rel=0.1)
+
+
 def test_initial_weights_do_not_depend_on_the_loop_block():
     first, second = random_network(loop_start=0), random_network(loop_start=1, loop_layers=2)
     torch.testing.assert_close(first.weights(), second.weights(), rtol=0, atol=0)

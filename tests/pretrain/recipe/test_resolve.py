@@ -183,3 +183,8 @@ def test_a_missing_deepspeed_file_is_not_replaced_by_a_shipped_one(tmp_path):
 def test_the_micro_batch_is_the_largest_divisor_within_its_token_limit():
     split = split_batch(recipe_of("batch.size=60", "batch.micro_tokens=512"), 2)
     assert (split.accumulation, split.micro) == (5, 6)
+
+
+def test_unit_init_is_refused_for_tied_embeddings():
+    with pytest.raises(UserError, match=r"cannot go with model\.tie_embeddings"):
+        resolve(RunFlags("tinygsm", assignments=["model.unit_init=true"]))
