@@ -6,7 +6,7 @@ import numpy as np
 
 from pretrain.evaluation.statistics import Mean
 from pretrain.report.plots import Curve, Plot, line_plot, panel_plot
-from pretrain.report.results import Labelled, by_protocol, protocol_note
+from pretrain.report.results import Labelled, by_protocol, by_run, protocol_note
 from pretrain.report.seeds import Result
 from pretrain.report.tables import Cell, Table
 
@@ -25,10 +25,6 @@ def frontier(results: Sequence[Result], cost: str) -> list[Result]:
     return best
 
 
-def _by_run(members: Sequence[Labelled]) -> dict[str, list[Result]]:
-    return {name: [r for label, r in members if label == name] for name in dict(members)}
-
-
 def _curve(
     label: str, colour: int, results: Sequence[Result], x: str, *, joined: bool = True
 ) -> Curve:
@@ -40,7 +36,7 @@ def _curve(
 
 
 def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot]:
-    frontiers = {label: frontier(results, cost) for label, results in _by_run(members).items()}
+    frontiers = {label: frontier(results, cost) for label, results in by_run(members).items()}
     costs = [result[cost] for results in frontiers.values() for result in results]
     if not costs:
         return
@@ -94,7 +90,7 @@ def _entropy_plot(members: Sequence[Labelled], baseline: str) -> Plot:
     panels, swept = dict[str, list[Curve]](), False
     for steps in sorted({steps_of(result) or 0 for _, result in members} - {0}) or [0]:
         curves = panels[f"steps: {steps or 'any'}"] = []
-        for colour, (label, results) in enumerate(_by_run(members).items()):
+        for colour, (label, results) in enumerate(by_run(members).items()):
             shown = [result for result in results if steps_of(result) in (steps, None)]
             shown.sort(key=lambda result: result["entropy"])
             cooled = len({result["protocol"]["temperature"] for result in shown}) > 1

@@ -58,6 +58,10 @@ def by_protocol(results: Sequence[Labelled]) -> list[list[Labelled]]:
     return list(sets.values())
 
 
+def by_run(members: Sequence[Labelled]) -> dict[str, list[Result]]:
+    return {name: [r for label, r in members if label == name] for name in dict(members)}
+
+
 def protocol_note(result: Result) -> str:
     pairs = (
         f"{key} = {value}" for key, value in shared_protocol(result).items() if value is not None

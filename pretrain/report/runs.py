@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from data_pipeline.errors import UserError, unknown
+from data_pipeline.manifest import fingerprint
 from pretrain.model_config import find_model
 from pretrain.recipe.resolve import read_resolved, result_settings
 from pretrain.recipe.schema import Recipe
@@ -16,6 +17,8 @@ from pretrain.report.seeds import Result, over_seeds
 from pretrain.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
+
+_LR = "optimizer.lr"
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,15 @@ class Run:
 
 @dataclass(frozen=True)
 class Method:
-    """Runs that differ in their seed alone."""
+    """Runs that differ in their seed alone. `trials` are other learning rates, with fewer seeds."""
 
     label: str
     runs: list[Run]
+    trials: Sequence["Method"] = ()
+
+    @property
+    def lr(self) -> float:
+        return self.runs[0].recipe.optimizer.lr
 
     @property
     def val_nll(self) -> float:
@@ -77,10 +85,9 @@ class Group:
     baseline: Method
     apart: str
 
-    def results(self, task: str) -> list[tuple[str, Result]]:
-        return [
-            (method.label, result) for method in self.methods for result in method.results(task)
-        ]
+    def results(self, task: str, *, trials: bool = False) -> list[tuple[str, Result]]:
+        shown = [each for m in self.methods for each in (m, *(m.trials if trials else ()))]
+        return [(method.label, result) for method in shown for result in method.results(task)]
 
 
 def find_runs(paths: Sequence[Path]) -> list[Run]:
@@ -133,14 +140,34 @@ def _methods(runs: Sequence[Run]) -> list[Method]:
             logger.warning("%s repeats another run's settings and seed; left out", run.folder.path)
         else:
             method.runs.append(run)
-    labelled = []
+    return list(_labelled(list(_with_trials(methods))))
+
+
+def _with_trials(methods: Sequence[Method]) -> Iterator[Method]:
+    """Where one learning rate has more seeds than a method's others, those were its search."""
+    families: dict[str, list[Method]] = {}
     for method in methods:
-        keys = _varying(
-            [other.runs[0].settings for other in methods if other.label == method.label]
-        )
-        detail = f" ({_describe(method.runs[0].settings, keys)})" * bool(keys)
-        labelled.append(replace(method, label=method.label + detail))
-    return labelled
+        rest = {key: value for key, value in method.runs[0].settings.items() if key != _LR}
+        families.setdefault(fingerprint([method.label, rest]), []).append(method)
+    for family in families.values():
+        chosen, *others = sorted(family, key=lambda method: -len(method.runs))
+        if others and len(others[0].runs) < len(chosen.runs):
+            yield replace(chosen, trials=sorted(others, key=lambda method: method.lr))
+        else:
+            yield from family
+
+
+def _labelled(methods: Sequence[Method]) -> Iterator[Method]:
+    """Methods of one recipe are told apart by the settings in which they differ."""
+    for method in methods:
+        keys = _varying([m.runs[0].settings for m in methods if m.label == method.label])
+        trials = [_named(trial, list(dict.fromkeys([*keys, _LR]))) for trial in method.trials]
+        yield replace(_named(method, keys), trials=trials)
+
+
+def _named(method: Method, keys: Sequence[str]) -> Method:
+    detail = f" ({_describe(method.runs[0].settings, keys)})" * bool(keys)
+    return replace(method, label=method.label + detail)
 
 
 def group_runs(runs: Sequence[Run], baseline: str | None, *, together: bool) -> list[Group]:

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from data_pipeline.console import printable
 from data_pipeline.errors import UserError
+from pretrain.report.by_loops import MEASURES, loop_plots
 from pretrain.report.frontiers import open_questions
 from pretrain.report.pictures import moons_plots, samples_table, sudoku_plots
 from pretrain.report.plots import Plot, text_plot
 from pretrain.report.results import loop_tables, result_tables
 from pretrain.report.runs import Group, find_runs, group_runs
+from pretrain.report.search import search_table
 from pretrain.report.tables import Table
 from pretrain.report.training import matched_table, nll_curves, nll_plot
 
@@ -55,10 +57,13 @@ def _items(group: Group, samples: int) -> Iterator[Table | Plot]:
     baseline = group.baseline.label
     yield matched_table(group)
     yield nll_plot(group)
+    yield search_table(group)
     if samples:
         yield samples_table(group, samples)
     for task in _TABLED:
-        yield from result_tables(task, group.results(task), baseline)
+        yield from result_tables(task, group.results(task, trials=True), baseline)
+        if task in MEASURES:
+            yield from loop_plots(task, group.results(task))
     yield from open_questions(group.results("generation") + group.results("markov"), baseline)
     yield from sudoku_plots(group.results("sudoku"))
     yield from moons_plots(group.results("moons"))
@@ -85,7 +90,7 @@ def _for_terminal(group: Group, items: Sequence[Table | Plot]) -> Iterator[str]:
         ]
         yield Table("", samples.title, entropies, samples.notes).text()
     yield text_plot(nll_curves(group))
-    yield tables["matched"].text()
+    yield from (tables[name].text() for name in ("search", "matched") if name in tables)
 
 
 def write_report(

@@ -75,10 +75,8 @@ def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, tmp_pat
     assert [
         float(row[key]) for key in ("seeds", "perplexity", "perplexity stderr")
     ] == pytest.approx([2, np.mean(each), np.ptp(each) / 2])
-    assert {row["method"]: row["multiplier"] for row in table("matched")} == {
-        "mdlm (optimizer.lr = 0.002)": "baseline",
-        "mdlm (optimizer.lr = 1e-05)": "never",
-    }
+    assert [(row["method"], row["seeds"]) for row in table("matched")] == [("mdlm", "3")]
+    assert [row["chosen"] for row in table("search")] == ["0.002"]
 
     stored = json.dumps(runs[0].results())
     file.write_text(file.read_text().replace('"nll --count 16"', '"sudoku"'))

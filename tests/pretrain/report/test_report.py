@@ -83,15 +83,9 @@ def report(out, *arguments):
 
 def test_seeds_are_averaged_and_unmatched_runs_are_kept_apart(trained, tmp_path):
     seeds, other = [trained("mdlm"), trained("mdlm", seed=1)], trained("ar", budget__flops=2e8)
-    tables, page = report(
-        tmp_path, *seeds, trained("mdlm", optimizer__lr=1e-4), other, "--samples", 0
-    )
-    nlls, (good, slow) = [RunFolder(run).summary()["val_nll"] for run in seeds], tables["matched"]
-    assert (good["method"], good["seeds"], slow["multiplier"]) == (
-        "mdlm (optimizer.lr = 0.02)",
-        "2",
-        "never",
-    )
+    tables, page = report(tmp_path, *seeds, other, "--samples", 0)
+    nlls, (good,) = [RunFolder(run).summary()["val_nll"] for run in seeds], tables["matched"]
+    assert (good["method"], good["seeds"]) == ("mdlm", "2")
     assert (float(good["val NLL"]), float(good["val NLL stderr"])) == pytest.approx(
         (np.mean(nlls), np.ptp(nlls) / 2)
     )
@@ -101,6 +95,25 @@ def test_seeds_are_averaged_and_unmatched_runs_are_kept_apart(trained, tmp_path)
     tables, page = report(tmp_path, *seeds, other, "--samples", 0, "--rank-together")
     assert ("matched.2" in tables, len(tables["matched"])) == (False, 2)
     assert "NOT MATCHED: these runs differ in budget." in page.texts
+
+
+def test_learning_rates_with_fewer_seeds_are_shown_as_a_search(trained, tmp_path):
+    first, slow = trained("mdlm"), trained("mdlm", optimizer__lr=1e-4)
+    tables, _ = report(tmp_path, first, slow, "--samples", 0)
+    assert "search" not in tables
+    assert [(row["method"], row["multiplier"]) for row in tables["matched"]] == [
+        ("mdlm (optimizer.lr = 0.02)", "baseline"),
+        ("mdlm (optimizer.lr = 0.0001)", "never"),
+    ]
+
+    tables, _ = report(tmp_path, slow, first, trained("mdlm", seed=1), "--samples", 0)
+    assert [(row["method"], row["seeds"]) for row in tables["matched"]] == [("mdlm", "2")]
+    (search,) = tables["search"]
+    assert (search["chosen"], search["warning"]) == ("0.02", "the highest rate is the best")
+    # The second seed of the chosen rate must not enter the comparison of rates.
+    assert [float(search[lr]) for lr in ("0.0001", "0.02")] == [
+        RunFolder(run).summary()["val_nll"] for run in (slow, first)
+    ]
 
 
 def test_a_full_report_is_self_contained_and_pairs_its_errors(trained, tmp_path):
@@ -137,6 +150,7 @@ def test_a_full_report_is_self_contained_and_pairs_its_errors(trained, tmp_path)
     assert all(source.startswith("data:image/png") for source in page.sources)
     plots = {path.stem for path in tmp_path.glob("out/plots/*")}
     assert {"nll", "equal-flops", "equal-seconds", "perplexity-entropy", "sudoku", "moons"} <= plots
+    assert ("sudoku-by-loops" in plots, "nll-by-loops" in plots) == (True, True)
     assert {path.suffix for path in tmp_path.glob("out/tables/samples.*")} == {
         ".csv",
         ".md",

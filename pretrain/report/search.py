@@ -1,0 +1,36 @@
+"""The search for each method's learning rate, on the seeds that all its rates share."""
+
+from pretrain.evaluation.statistics import mean
+from pretrain.report.runs import Group
+from pretrain.report.tables import Cell, Table
+
+
+def search_table(group: Group) -> Table:
+    searched = [method for method in group.methods if method.trials]
+    rates = sorted({each.lr for method in searched for each in (method, *method.trials)})
+    rows: list[dict[str, Cell]] = []
+    for method in searched:
+        tried = (method, *method.trials)
+        shared = set.intersection(*({run.recipe.seed for run in each.runs} for each in tried))
+        nlls = {
+            each.lr: mean(
+                [
+                    run.summary["val_nll"]
+                    for run in each.runs
+                    if not shared or run.recipe.seed in shared
+                ]
+            )
+            for each in tried
+        }
+        best = min(nlls, key=lambda lr: nlls[lr].value)
+        edge = {min(nlls): "the lowest rate is the best", max(nlls): "the highest rate is the best"}
+        rows.append(
+            {
+                "method": method.label,
+                **{f"{lr:g}": nlls.get(lr, "") for lr in rates},
+                "chosen": f"{method.lr:g}",
+                "warning": edge.get(best),
+            }
+        )
+    note = "The rate with the most seeds counts as the chosen one, and stands for the method."
+    return Table("search", "Validation NLL by learning rate", rows, [note])
