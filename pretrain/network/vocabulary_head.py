@@ -37,10 +37,15 @@ class Loss(NamedTuple):
     by_row: Tensor
 
 
+def chunk_lengths(device_type: str) -> tuple[int, int]:
+    """The usual one, which is just enough for an efficient matmul, and the longest."""
+    return (512, 640) if device_type == "cpu" else (4096, 5120)
+
+
 def chunks(count: int, device: torch.device) -> list[slice]:
-    """Slices long enough for an efficient matmul, and no longer. A short rest joins the last."""
-    size = 512 if device.type == "cpu" else 4096
-    starts = range(0, max(count - size // 4, min(count, 1)), size)
+    """A short rest joins the last chunk."""
+    size, longest = chunk_lengths(device.type)
+    starts = range(0, max(count - (longest - size), min(count, 1)), size)
     return [slice(start, end) for start, end in pairwise([*starts, count])]
 
 

@@ -1,5 +1,6 @@
 """An estimate of one rank's peak memory, from the sizes of the tensors that a step holds."""
 
+from pretrain.network.vocabulary_head import chunk_lengths
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile, bucket_elements
 from pretrain.recipe.plan import Plan
 
@@ -43,12 +44,9 @@ def estimate_memory(
         activations = tokens * (4 * network.width * executions + 2 * per_layer)
     else:
         activations = tokens * per_layer * (executions + 1)
-    chunk = min(tokens, 640 if device == "cpu" else 5120)
-    loss = (
-        4
-        * network.vocab
-        * (chunk * (6 if copies or recipe.objective.noise == "uniform" else 3) + network.width)
-    )
+    chunk = min(tokens, max(chunk_lengths(device)))
+    logit_copies = 6 if copies or recipe.objective.noise == "uniform" else 3
+    loss = 4 * network.vocab * (chunk * logit_copies + network.width)
 
     gathered = min(count, _ZERO3_LIVE_PARAMETERS) + share if stage == 3 else count
     # The step flattens its share of the gradients into a second tensor.
