@@ -32,7 +32,7 @@ def cache_folder() -> Path:
 def builtin_corpus() -> Path:
     """The prepared folder, made on first use. Its text depends on the Python version."""
     home = cache_folder() / f"builtin-{FORMAT_VERSION}-python-{platform.python_version()}"
-    data, scratch = home / "data", home / "scratch"
+    data, scratch = home / "python-docs", home / "scratch"
     if (data / MANIFEST).exists():
         return data
     try:

@@ -177,10 +177,8 @@ def _print_counts(folder: Path, facts: dict[str, Any]) -> None:
     )
     print(f"{folder}: {facts['layout']}, vocabulary {tokenizer['vocab_size']:,} ({special})")
     for name, split in facts["splits"].items():
-        print(
-            f"  {name:<11}{split['documents']:>13,} documents {split['tokens']:>16,} tokens "
-            f"{split['text_bytes'] / 1e6:>12,.1f} MB of text"
-        )
+        counts = f"  {name:<11}{split['documents']:>13,} documents {split['tokens']:>16,} tokens"
+        print(counts + f" {split['text_bytes']:>18,} bytes of text" * bool(split["text_bytes"]))
     tokens = sum(split["tokens"] for split in facts["splits"].values())
     unknown = facts["unknown_tokens"]
     print(f"  unknown tokens: {unknown:,} ({unknown / max(tokens, 1):.3%})")
