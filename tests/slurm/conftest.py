@@ -67,8 +67,8 @@ class Cluster:
         def ended():
             job = self.job(number)
             if job["JobState"] == "PENDING" and job["Restarts"] != "0":
-                # Slurm holds a requeued job back for two minutes. A node refuses one that comes
-                # back within the second in which its earlier credential was revoked.
+                # Slurm holds a requeued job back for two minutes. One that comes back at once
+                # can fail with "Job credential revoked".
                 time.sleep(3)
                 subprocess.run(
                     ["scontrol", "update", f"JobId={number}", "StartTime=now"], env=self.environment
