@@ -20,15 +20,9 @@ from pretrain.settings import Count, Settings
 from pretrain.shipped_files import shipped_folder
 
 MAX_POINTS = 10_000
-_SCALE_AXES = (
-    "size",
-    "flops",
-    "budget.flops",
-    "budget.steps",
-    "seed",
-    "model.layers",
-    "model.width",
-)
+_SCALE_KEYS = {"size", "budget.flops", "budget.steps", "model.layers", "model.width"}
+# Part of the scale where one table sets them together with it, and otherwise part of the method.
+_FOLLOW_SCALE = {"model.heads", "model.mlp_width", "optimizer.lr", "batch.size"}
 
 
 class SlurmSettings(Settings):
@@ -119,11 +113,9 @@ def read_sweep(
         for cell, own, flags, keys in zip(
             cells, values, bare, applicable_keys(bare, values), strict=True
         ):
-            axes = {
-                axis: value for axis, value in cell.items() if keys & _values({axis: value}).keys()
-            }
-            method = {axis: value for axis, value in axes.items() if axis not in _SCALE_AXES}
-            point = _label(flags.recipe, axes)
+            varied = {key: value for key, value in _values(cell).items() if key in keys}
+            method = {key: varied[key] for key in varied.keys() - _scale_keys(cell)}
+            point = _label(flags.recipe, varied)
             settings = {key: Setting(own[key], str(path)) for key in own if key in keys}
             flags = RunFlags(
                 flags.recipe, data=data, ds_config=beside(file.ds_config), settings=settings
@@ -167,7 +159,14 @@ def _values(cell: dict[str, Any]) -> dict[str, Any]:
     return {"budget.flops" if key == "flops" else key: value for key, value in values.items()}
 
 
-def _label(recipe: str, axes: dict[str, Any]) -> str:
+def _scale_keys(cell: dict[str, Any]) -> set[str]:
+    """The keys in which the points of one method may differ."""
+    tables = [_values({axis: value}).keys() for axis, value in cell.items()]
+    following = [keys & _FOLLOW_SCALE for keys in tables if keys & _SCALE_KEYS]
+    return _SCALE_KEYS.union(["seed"], *following)
+
+
+def _label(recipe: str, values: dict[str, Any]) -> str:
     """A folder name that stays the same when an axis gains values."""
 
     def text(value: Any) -> str:
@@ -175,7 +174,7 @@ def _label(recipe: str, axes: dict[str, Any]) -> str:
             return f"{value:g}".replace("e+", "e")
         return "-".join(map(text, value)) if isinstance(value, list) else str(value)
 
-    pairs = sorted(_values(axes).items())
+    pairs = sorted(values.items())
     label = ",".join(
         [Path(recipe).stem, *(f"{key.removeprefix('budget.')}={text(v)}" for key, v in pairs)]
     )

@@ -121,3 +121,27 @@ def test_a_local_sweep_costs_what_was_planned_and_refuses_changed_points(tmp_pat
     assert "too few sizes" in sweep("fit")[1]
     file.write_text(file.read_text().replace("[set]", "[set]\noptimizer.lr = 0.1"))
     assert "holds a different run" in sweep("submit", "--local")[2]
+
+
+def test_a_table_names_its_point_as_separate_axes_would(tmp_path):
+    text = """
+    [[grid]]
+    recipe = "ar"
+    optimizer.lr = 0.5
+    [[grid]]
+    both = [{ recipe = "ar", optimizer.lr = 0.5 }]
+    """
+    assert [point.name for point in sweep_of(tmp_path, text).points] == ["ar,optimizer.lr=0.5"]
+
+
+@pytest.mark.parametrize(
+    ("axes", "methods"),
+    [
+        ("x = [{model = {width = 8, heads = 1}}, {model = {width = 16, heads = 2}}]", [""]),
+        ("x = [{model.layers = 4, loop.max = 2}, {model.layers = 8}]", ["", ",loop.max=2"]),
+        ("model.width = [8, 16]\nmodel.heads = [1, 2]", [",model.heads=1", ",model.heads=2"]),
+    ],
+)
+def test_only_what_follows_the_scale_shares_a_scaling_curve(tmp_path, axes, methods):
+    found = {point.method for point in sweep_of(tmp_path, f"[grid]\n{axes}").points}
+    assert sorted(found) == [f"loopmdm{suffix}" for suffix in methods]
