@@ -11,7 +11,7 @@ from data_pipeline.errors import UserError
 from pretrain.evaluation.context import Context, Result, data_entropy
 from pretrain.evaluation.statistics import exponential, mean, named
 from pretrain.model import Sample
-from pretrain.sampling.process import Sampling
+from pretrain.sampling.process import STEPPED, Sampling
 from pretrain.sampling.prompts import is_collapsed, row_for, token_entropy
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def grid(context: Context, default_steps: Sequence[int], **fixed: float) -> list
         options.steps or default_steps, context.loops, temperatures
     ):
         sampling = context.sampling(loops=loops, temperature=temperature, **fixed)
-        if sampling.sampler in ("ancestral", "greedy"):
+        if sampling.sampler in STEPPED:
             sampling = context.sampling(steps=steps, loops=loops, temperature=temperature, **fixed)
         found[sampling] = None
     return list(found)

@@ -9,6 +9,7 @@ from pretrain.report.plots import Curve, Plot, line_plot, panel_plot
 from pretrain.report.results import Labelled, by_protocol, by_run, protocol_note
 from pretrain.report.seeds import Result
 from pretrain.report.tables import Cell, Table
+from pretrain.sampling.process import STEPPED
 
 LEVELS = 5
 _COSTS = {"flops": "inference FLOPs a sample", "seconds": "seconds a sample"}
@@ -85,7 +86,7 @@ def _entropy_plot(members: Sequence[Labelled], baseline: str) -> Plot:
 
     def steps_of(result: Result) -> int | None:
         protocol = result["protocol"]
-        return protocol["steps"] if protocol["sampler"] in ("ancestral", "greedy") else None
+        return protocol["steps"] if protocol["sampler"] in STEPPED else None
 
     panels, swept = dict[str, list[Curve]](), False
     for steps in sorted({steps_of(result) or 0 for _, result in members} - {0}) or [0]:

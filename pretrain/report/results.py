@@ -10,6 +10,7 @@ from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.statistics import Mean, mean
 from pretrain.report.seeds import Result, error_key
 from pretrain.report.tables import Cell, Table
+from pretrain.sampling.process import STEPPED
 
 Labelled = tuple[str, Result]
 
@@ -41,7 +42,7 @@ def _settings(protocol: Mapping[str, Any]) -> dict[str, Cell]:
     sampler = protocol.get("sampler")
     idle = {
         "top_k": sampler != "top-k",
-        "steps": sampler not in ("ancestral", "greedy"),
+        "steps": sampler not in STEPPED,
         "top_p": protocol.get("top_p") == 1,
     }
     return {key.replace("_", " "): protocol.get(key) for key in _COMPARED if not idle.get(key)}

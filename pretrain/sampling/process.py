@@ -19,6 +19,9 @@ from pretrain.sampling.tokens import draw_tokens
 FINAL_TIME = 1e-5
 MAX_LOOPS = 1024
 
+# The samplers that take a number of steps. The others set their own pace.
+STEPPED = ("ancestral", "greedy")
+
 
 @dataclass(frozen=True)
 class Sampling:
