@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.statistics import Mean
 from pretrain.report.plots import Curve, Plot, line_plot, panel_plot
 from pretrain.report.results import Labelled, by_protocol, by_run, protocol_note
@@ -26,14 +27,12 @@ def frontier(results: Sequence[Result], cost: str) -> list[Result]:
     return best
 
 
-def _curve(
-    label: str, colour: int, results: Sequence[Result], x: str, *, joined: bool = True
-) -> Curve:
+def _curve(label: str, colour: int, results: Sequence[Result], x: str) -> Curve:
     columns = (
         [result[key] or 0.0 for result in results] for key in (x, "perplexity", "perplexity_stderr")
     )
     xs, ys, errors = columns
-    return Curve(label, colour, xs, ys, errors, joined=joined)
+    return Curve(label, colour, xs, ys, errors)
 
 
 def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot]:
@@ -81,25 +80,38 @@ def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot
     )
 
 
+def _steps(result: Result) -> int | None:
+    protocol = result["protocol"]
+    return protocol["steps"] if protocol["sampler"] in STEPPED else None
+
+
+def _entropy_curves(members: Sequence[Labelled], steps: int | None) -> Iterator[Curve]:
+    """A line joins the results that differ in temperature alone."""
+    for colour, (label, results) in enumerate(by_run(members).items()):
+        lines: dict[str, list[Result]] = {}
+        for result in sorted(results, key=lambda result: result["entropy"]):
+            if _steps(result) in (steps, None):
+                rest = fingerprint(result["protocol"] | {"temperature": None})
+                lines.setdefault(rest, []).append(result)
+        yield from (_curve(label, colour, line, "entropy") for line in lines.values())
+
+
+def entropy_panels(members: Sequence[Labelled]) -> dict[str, list[Curve]]:
+    """One for each step count, or for those with a temperature curve if there are any.
+
+    A sampler that sets its own pace is shown in all.
+    """
+    counts = sorted({steps for _, result in members if (steps := _steps(result))})
+    panels = {f"steps: {n or 'any'}": list(_entropy_curves(members, n)) for n in counts or [None]}
+    swept = {title: curves for title, curves in panels.items() if any(len(c.x) > 1 for c in curves)}
+    return swept or panels
+
+
 def _entropy_plot(members: Sequence[Labelled], baseline: str) -> Plot:
-    """A panel for each step count. A sampler that sets its own pace is shown in all."""
-
-    def steps_of(result: Result) -> int | None:
-        protocol = result["protocol"]
-        return protocol["steps"] if protocol["sampler"] in STEPPED else None
-
-    panels, swept = dict[str, list[Curve]](), False
-    for steps in sorted({steps_of(result) or 0 for _, result in members} - {0}) or [0]:
-        curves = panels[f"steps: {steps or 'any'}"] = []
-        for colour, (label, results) in enumerate(by_run(members).items()):
-            shown = [result for result in results if steps_of(result) in (steps, None)]
-            shown.sort(key=lambda result: result["entropy"])
-            cooled = len({result["protocol"]["temperature"] for result in shown}) > 1
-            swept |= cooled and label == baseline
-            name = label + ", by temperature" * cooled
-            curves += [_curve(name, colour, shown, "entropy", joined=cooled)] * bool(shown)
+    panels = entropy_panels(members)
+    swept = any(c.label == baseline and len(c.x) > 1 for each in panels.values() for c in each)
     notes = [
-        "A method is better than a cooled baseline only if it lies below the baseline's curve."
+        "Lines join temperatures. A method beats a cooled baseline only if it lies below its line."
         if swept
         else f"For the baseline's curve, evaluate {baseline} with --temperatures 0.6 0.8 1.",
         f"The data's entropy is {members[0][1]['data_entropy']:.2f}.",

@@ -22,7 +22,6 @@ class Curve:
     y: Sequence[float]
     errors: Sequence[float] | None = None
     main: bool = True
-    joined: bool = True
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def panel_plot(
                 curve.x,
                 curve.y,
                 curve.errors,
-                fmt="o" + "-" * curve.joined if curve.main else dashes[index % len(dashes)],
+                fmt="o-" if curve.main else dashes[index % len(dashes)],
                 color=f"C{curve.colour}",
                 linewidth=1.8 if curve.main else 1.0,
                 elinewidth=0.8,

@@ -99,7 +99,10 @@ def result_tables(task: str, results: Sequence[Labelled], baseline: str = "") ->
         first = members[0][1]
         notes = [protocol_note(first)]
         if any("seeds" in result for _, result in members):
-            notes.append("A row with several seeds has their mean, and its errors are over them.")
+            notes.append(
+                "A row with several seeds has their mean, and its errors are over them. They leave "
+                "out the noise of the rows and draws, which the seeds share."
+            )
         if "data_entropy" in first:
             notes.append(
                 f"The data's entropy is {first['data_entropy']:.2f}. Costs are for one sample."

@@ -24,12 +24,14 @@ def search_table(group: Group) -> Table:
         }
         best = min(nlls, key=lambda lr: nlls[lr].value)
         edge = {min(nlls): "the lowest rate is the best", max(nlls): "the highest rate is the best"}
+        warnings = [edge[best]] if best in edge else []
+        warnings += ["the rates share no seed, so chance is part of their gaps"] * (not shared)
         rows.append(
             {
                 "method": method.label,
                 **{f"{lr:g}": nlls.get(lr, "") for lr in rates},
                 "chosen": f"{method.lr:g}",
-                "warning": edge.get(best),
+                "warning": "; ".join(warnings) or None,
             }
         )
     note = "The rate with the most seeds counts as the chosen one, and stands for the method."

@@ -91,7 +91,8 @@ def matched_table(group: Group) -> Table:
     first = group.baseline.runs[0].summary
     notes = [
         f"val NLL is in nats a token; the unigram model has {first['unigram_nll']:.3f}. "
-        "Errors are over seeds: with one, small differences may be chance.",
+        "Errors are over seeds: with one, small differences may be chance. They leave out the "
+        "noise of a bound's draws, which the seeds share; `pretrain eval RUN nll` measures that.",
         f"multiplier: how many times fewer FLOPs reach the final NLL of {group.baseline.label}; "
         '"never" means not within this budget.',
         "FLOPs/token: one forward pass at that S.",

@@ -63,7 +63,7 @@ def _items(group: Group, samples: int) -> Iterator[Table | Plot]:
     for task in _TABLED:
         yield from result_tables(task, group.results(task, trials=True), baseline)
         if task in MEASURES:
-            yield from loop_plots(task, group.results(task))
+            yield from loop_plots(task, group)
     yield from open_questions(group.results("generation") + group.results("markov"), baseline)
     yield from sudoku_plots(group.results("sudoku"))
     yield from moons_plots(group.results("moons"))

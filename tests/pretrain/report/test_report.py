@@ -8,7 +8,9 @@ import pytest
 
 from pretrain.cli.main import main
 from pretrain.evaluation.statistics import Mean
-from pretrain.report.frontiers import frontier
+from pretrain.report.by_loops import loop_curves
+from pretrain.report.frontiers import entropy_panels, frontier
+from pretrain.report.runs import find_runs, group_runs
 from pretrain.report.tables import Table
 from pretrain.report.training import flops_to_reach
 from pretrain.run_folder import RunFolder
@@ -72,6 +74,41 @@ def test_the_frontier_leaves_out_beaten_cooled_and_collapsed_results():
     assert [result["flops"] for result in frontier(results, "flops")] == [1, 5]
 
 
+def test_entropy_lines_join_only_temperatures():
+    def result(entropy, **protocol):
+        usual = {"sampler": "ancestral", "steps": 4, "loops": 1, "temperature": 1}
+        figures = {"entropy": entropy, "perplexity": 9, "perplexity_stderr": None}
+        return figures | {"protocol": usual | protocol}
+
+    def drawn(members):
+        panels = entropy_panels(members)
+        return {title: [(c.label, c.x) for c in curves] for title, curves in panels.items()}
+
+    ar = "ar", result(5, sampler="autoregressive")
+    warm = [("a", result(2)), ("a", result(3, loops=2)), ("a", result(4, steps=8)), ar]
+    assert drawn(warm) == {
+        "steps: 4": [("a", [2]), ("a", [3]), ("ar", [5])],
+        "steps: 8": [("a", [4]), ("ar", [5])],
+    }
+    assert drawn([*warm, ("a", result(1, temperature=0.5))]) == {
+        "steps: 4": [("a", [1, 2]), ("a", [3]), ("ar", [5])]
+    }
+    assert drawn([ar]) == {"steps: any": [("ar", [5])]}
+
+
+def test_only_a_plain_network_is_a_level_line(trained, tmp_path):
+    for name, loops in {"mdlm": [1], "loopmdm": [1, 3], "loopcdlm": [1]}.items():
+        run = shutil.copytree(trained(name), tmp_path / name, ignore=lambda *_: ["eval"])
+        assert main(["eval", str(run), "nll", "--count", "4", "--loops", *map(str, loops)]) == 0
+    (group,) = group_runs(find_runs([tmp_path]), None, together=False)
+    (curves,) = loop_curves("nll", group)
+    assert {curve.label: (curve.x, curve.main) for curve in curves} == {
+        "mdlm": ([1, 3], False),
+        "loopmdm": ([1, 3], True),
+        "loopcdlm": ([1], True),
+    }
+
+
 def report(out, *arguments):
     assert main(["report", *map(str, arguments), "--out", str(out)]) == 0
     tables = {
@@ -114,6 +151,9 @@ def test_learning_rates_with_fewer_seeds_are_shown_as_a_search(trained, tmp_path
     assert [float(search[lr]) for lr in ("0.0001", "0.02")] == [
         RunFolder(run).summary()["val_nll"] for run in (slow, first)
     ]
+
+    others = (trained("mdlm", seed=seed) for seed in (1, 2))
+    assert "share no seed" in report(tmp_path, slow, *others)[0]["search"][0]["warning"]
 
 
 def test_a_full_report_is_self_contained_and_pairs_its_errors(trained, tmp_path):
