@@ -68,6 +68,8 @@ def _evaluation(options: argparse.Namespace, run: Path, line: str) -> argparse.N
 
 
 def _report(options: argparse.Namespace) -> int:
+    from filelock import FileLock
+
     from pretrain.experiments.evaluations import evaluate_due
     from pretrain.report.writing import write_report
 
@@ -77,7 +79,8 @@ def _report(options: argparse.Namespace) -> int:
         logger.warning("%d unfinished points are left out; see `pretrain sweep status`", left)
     errors = evaluate_due(finished, lambda run, line: eval.run(_evaluation(options, run, line)))
     runs = [point.folder.path for point in finished]
-    print(write_report(runs, sweep.out / "report", sweep.baseline))
+    with FileLock(sweep.out / ".report.lock"):
+        print(write_report(runs, sweep.out / "report", sweep.baseline))
     if errors:
         raise UserError("the report lacks these evaluations:\n  " + "\n  ".join(errors))
     return 0

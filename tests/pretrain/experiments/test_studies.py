@@ -2,6 +2,7 @@
 
 import csv
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,9 +13,11 @@ from pretrain.cli import eval as eval_command
 from pretrain.cli.main import main
 from pretrain.evaluation.markov import true_nlls
 from pretrain.evaluation.tasks import TASKS
+from pretrain.experiments.evaluations import evaluate_due
+from pretrain.experiments.sweep import read_sweep
 from pretrain.run_folder import RunFolder
 from pretrain.training.lock import locked
-from tests.support import error_of, stored_ids
+from tests.support import error_of, stored_ids, wait_until
 
 SWEEP = """
 data = "{data}"
@@ -84,6 +87,17 @@ def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, tmp_pat
     assert main(["sweep", "report", str(file)]) == 2
     assert capsys.readouterr().err.count("sudoku needs a model") == 2
     assert json.dumps(runs[0].results()) == stored
+
+    # Neither of two commands can finish its point until the other has begun one.
+    points, begun = read_sweep(str(file), tmp_path).points, []
+
+    def evaluate(run, _line):
+        begun.append(run)
+        wait_until(lambda: len(begun) > 1, seconds=30)
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(evaluate_due, [points] * 2, [evaluate] * 2)) == [[], []]
+    assert sorted(begun) == [run.path for run in runs]
 
 
 @pytest.mark.parametrize(
