@@ -122,22 +122,25 @@ def from_hub(name, file):
         unavailable(f"the hub does not give {name}: {error}")
 
 
-def output_of(capsys, *arguments):
-    """What a `pretrain ... --json` command prints."""
+def status_of(*arguments):
+    """Run a `pretrain` command in this process."""
     from pretrain.cli.main import main
 
+    return main(list(map(str, arguments)))
+
+
+def output_of(capsys, *arguments):
+    """What a `pretrain ... --json` command prints."""
     capsys.readouterr()
-    status, printed = main(list(map(str, arguments))), capsys.readouterr()
+    status, printed = status_of(*arguments), capsys.readouterr()
     assert status == 0, printed.err
     return json.loads(printed.out)
 
 
 def error_of(capsys, *arguments):
     """The one message of a `pretrain` command that is refused."""
-    from pretrain.cli.main import main
-
     capsys.readouterr()
-    status, printed = main(list(map(str, arguments))), capsys.readouterr()
+    status, printed = status_of(*arguments), capsys.readouterr()
     assert (status, printed.out, printed.err.count("error: ")) == (2, "", 1), printed.err
     assert "Traceback" not in printed.err
     return printed.err

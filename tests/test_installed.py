@@ -36,6 +36,6 @@ def test_help_imports_nothing_heavy():
     script = (
         "import sys, pretrain.cli.main as a, data_pipeline.cli as b;"
         "a.build_parser(); b.build_parser();"
-        "print(sorted({'torch', 'pyarrow', 'matplotlib', 'pydantic'} & sys.modules.keys()))"
+        "print(sorted({'torch', 'numpy', 'pyarrow', 'pydantic'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "[]\n"

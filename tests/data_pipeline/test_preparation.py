@@ -4,7 +4,6 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
 
 import numpy as np
 import psutil
@@ -300,11 +299,3 @@ def test_raw_wikitext_keeps_its_line_ends(tmp_path, tokenizer):
     assert main(list(map(str, [*command, "--out", tmp_path / "out"]))) == 0
     stream = np.concatenate(stored_ids(tmp_path / "out"))
     assert load_vocabulary(tokenizer).decode(stream) == " = A =\n It is 3.5 m.\n"
-
-
-def test_help_imports_nothing_heavy():
-    heavy = "{'torch', 'pyarrow', 'numpy', 'pydantic'} & sys.modules.keys()"
-    script = (
-        f"import sys, data_pipeline.cli, pretrain.cli.main as m; m.build_parser(); print({heavy})"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -1,7 +1,6 @@
 import pytest
 
-from pretrain.cli.main import main
-from tests.support import small_flags
+from tests.support import small_flags, status_of
 
 
 @pytest.fixture(scope="session")
@@ -16,12 +15,8 @@ def trained(tmp_path_factory, packed, data_for):
             length = {"sudoku": 81, "moons": 2}.get(recipe, 16)
             own = {"budget.flops": 4e8, "model.length": length, "optimizer.lr": 0.02}
             own |= {name.replace("__", "."): value for name, value in settings.items()}
-            assert (
-                main(
-                    ["train", "--recipe", recipe, *small_flags(data, own), "--out", str(runs[key])]
-                )
-                == 0
-            )
+            flags = [*small_flags(data, own), "--out", runs[key]]
+            assert status_of("train", "--recipe", recipe, *flags) == 0
         return runs[key]
 
     return run

@@ -15,15 +15,10 @@ from pretrain.evaluation.programs import extract_program, is_correct, run_progra
 from pretrain.evaluation.reconstruction import bleu2
 from pretrain.evaluation.statistics import mean
 from pretrain.objectives.interface import Denoiser, Inputs
-from pretrain.recipe.resolve import RunFlags, resolve
 from tests import oracle
 from tests.exact import ExactDenoiser
-from tests.pretrain.objectives.test_masked import batch_of
+from tests.examples import batch_of, objective_of
 from tests.support import from_hub
-
-
-def objective_of(recipe):
-    return resolve(RunFlags(recipe))[0].objective
 
 
 @pytest.mark.parametrize("recipe", ["mdlm", "udlm", "ucdlm"])

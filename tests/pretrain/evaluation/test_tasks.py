@@ -11,11 +11,19 @@ import pytest
 import data_pipeline
 from data_pipeline.manifest import read_manifest
 from data_pipeline.presets import ZERO_SHOT, preset_keywords
-from pretrain.cli.main import main
+from pretrain.batches import Corpus, Rows
 from pretrain.model import Model
 from pretrain.run_folder import RunFolder
 from pretrain.sampling.prompts import FREE
-from tests.support import error_of, exit_codes, from_hub, output_of, start_ranks, write_jsonl
+from tests.support import (
+    error_of,
+    exit_codes,
+    from_hub,
+    output_of,
+    start_ranks,
+    status_of,
+    write_jsonl,
+)
 
 
 @pytest.fixture(scope="module")
@@ -44,20 +52,8 @@ def test_nll_agrees_with_training_and_ignores_the_batch_size(trained, recipe, pa
 
 
 def test_two_processes_give_the_same_results_on_padded_rows(trained, padded, capsys):
-    command = [
-        "eval",
-        trained("loopmdm", padded),
-        "nll",
-        "loops",
-        "--count",
-        9,
-        "--loops",
-        1,
-        6,
-        "--adaptive",
-        0.25,
-        "--json",
-    ]
+    flags = ["--count", 9, "--loops", 1, 6, "--adaptive", 0.25, "--json"]
+    command = ["eval", trained("loopmdm", padded), "nll", "loops", *flags]
     ranks = start_ranks(2, "-m", "pretrain", *command, "--batch", 1, stdout=subprocess.PIPE)
     alone, shared = output_of(capsys, *command), json.loads(ranks[0].stdout.read())
     assert exit_codes(ranks) == [0, 0]
@@ -88,7 +84,7 @@ def test_the_zero_shot_suite_goes_on_past_a_corpus_that_fails(
     next(tmp_path.glob("ptb/validation/*")).unlink()
     run = trained("ar")
     capsys.readouterr()
-    assert main(["eval", str(run), "zero-shot", "--suite", str(tmp_path), "--json"]) == 2
+    assert status_of("eval", run, "zero-shot", "--suite", tmp_path, "--json") == 2
     printed = capsys.readouterr()
     assert [result["data"] for result in json.loads(printed.out)["results"]] == ZERO_SHOT[1:]
     assert "zero-shot ptb" in printed.err
@@ -112,19 +108,8 @@ def test_generation_covers_its_grid_and_flags_collapse(trained, judge, capsys):
 
 
 def test_perfect_reconstruction_scores_perfectly(trained, judge, packed, monkeypatch, capsys):
-    from pretrain.batches import Corpus, Rows
-
-    command = [
-        "eval",
-        trained("udlm"),
-        "reconstruction",
-        *judge,
-        "--steps",
-        2,
-        "--count",
-        6,
-        "--json",
-    ]
+    flags = [*judge, "--steps", 2, "--count", 6, "--json"]
+    command = ["eval", trained("udlm"), "reconstruction", *flags]
     (real,) = output_of(capsys, *command)["results"]
     complete, truth = Model.complete, Rows(Corpus([packed], [], 16, False), "validation", 0)
 
@@ -224,22 +209,8 @@ def test_sudoku_is_scored_for_each_loop_count(trained, capsys):
 def test_one_failed_task_keeps_the_others_results(trained, tmp_path, capsys):
     run = trained("mdlm")
     capsys.readouterr()
-    assert (
-        main(
-            [
-                "eval",
-                str(run),
-                "generation",
-                "loops",
-                "nll",
-                "--judge",
-                str(tmp_path),
-                "--count",
-                "4",
-            ]
-        )
-        == 2
-    )
+    tasks = ["generation", "loops", "nll"]
+    assert status_of("eval", run, *tasks, "--judge", tmp_path, "--count", 4) == 2
     printed = capsys.readouterr()
     assert "cannot load the judge" in printed.err
     assert "needs a looped" in printed.err

@@ -6,27 +6,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from pretrain.batches import Rows
-from pretrain.draws import Draws
 from pretrain.network.config import CONDITIONING_WIDTH
 from pretrain.objectives.interface import Denoiser, Moment
 from pretrain.recipe.layers import preset_names
 from tests import oracle
+from tests.examples import assert_fused_is_dense, example_of, networks
 from tests.support import small_plan
 
 pytestmark = pytest.mark.parametrize("recipe", preset_names("recipe"))
-
-
-def example_of(plan, moment, rows=None):
-    size = plan.recipe.batch.size
-    rows = np.arange(size) if rows is None else rows
-    batch = Rows(plan.corpus, "train", 0).read(rows)
-    return batch, plan.recipe.objective.example(batch, Draws(0, 1, rows, size), moment)
-
-
-def networks(plan):
-    target = oracle.random_network(plan.network, seed=1).requires_grad_(False)
-    return oracle.random_network(plan.network), target
 
 
 @pytest.mark.parametrize(
@@ -36,19 +23,6 @@ def test_fused_loss_is_the_dense_formula(recipe, layout, progress, data_for, req
     data = data_for(recipe, request.getfixturevalue(layout))
     assert_fused_is_dense(
         small_plan(recipe, data, {"model.time_conditioning": recipe != "ar"})[0], progress
-    )
-
-
-def assert_fused_is_dense(plan, progress):
-    moment, (network, target) = Moment(progress, 0.5), networks(plan)
-    batch, example = example_of(plan, moment)
-    fused = example.loss(Denoiser(network, 2), Denoiser(target, 2)).total
-    dense = oracle.dense_loss(plan.recipe.objective, batch, example, moment, network, target, 2)
-    # The oracle recovers t from the float32 sigma.
-    torch.testing.assert_close(fused, dense, rtol=1e-5, atol=0)
-    leaves = list(network.parameters())
-    torch.testing.assert_close(
-        torch.autograd.grad(fused, leaves), torch.autograd.grad(dense, leaves), rtol=1e-4, atol=1e-4
     )
 
 

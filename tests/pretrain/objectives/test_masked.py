@@ -5,24 +5,17 @@ import numpy as np
 import pytest
 import torch
 
-from data_pipeline.manifest import TokenizerInfo
-from pretrain.batches import Batch
 from pretrain.draws import Draws
 from pretrain.noise import schedule
 from pretrain.objectives.interface import Denoiser, Inputs, Moment
 from pretrain.objectives.masked_consistency import MaskedConsistency
 from pretrain.objectives.masked_diffusion import MaskedDiffusion, nelbo
 from tests import oracle
+from tests.examples import batch_of
 from tests.support import GOLDEN
 
 MDLM = MaskedDiffusion(kind="masked_diffusion")
 START = Moment(0.0, 0.5)
-
-
-def batch_of(x0, vocab=11):
-    x0 = np.array(x0)
-    tokenizer = TokenizerInfo(file="", fingerprint="", vocab_size=vocab, mask_id=vocab - 1)
-    return Batch(x0, np.ones(x0.shape, bool), np.zeros(x0.shape, bool), None, tokenizer)
 
 
 def draws_for(batch, step=1):

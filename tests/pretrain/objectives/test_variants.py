@@ -3,14 +3,9 @@ import pytest
 
 from data_pipeline import UserError
 from pretrain.objectives.interface import Moment
-from pretrain.recipe.resolve import RunFlags, resolve
 from tests import oracle
-from tests.pretrain.objectives.test_contract import assert_fused_is_dense, example_of
+from tests.examples import assert_fused_is_dense, example_of, objective_of
 from tests.support import small_plan
-
-
-def objective_of(recipe, *settings):
-    return resolve(RunFlags(recipe, assignments=[f"objective.{s}" for s in settings]))[0].objective
 
 
 @pytest.mark.parametrize("recipe", ["mcdlm", "ucdlm"])

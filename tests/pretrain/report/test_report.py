@@ -6,7 +6,6 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from pretrain.cli.main import main
 from pretrain.evaluation.statistics import Mean
 from pretrain.report.by_loops import loop_curves
 from pretrain.report.frontiers import entropy_panels, frontier
@@ -14,7 +13,7 @@ from pretrain.report.runs import find_runs, group_runs
 from pretrain.report.tables import Table
 from pretrain.report.training import flops_to_reach
 from pretrain.run_folder import RunFolder
-from tests.support import error_of, from_hub
+from tests.support import error_of, from_hub, status_of
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "@x", "a|b_c\\input{x}%\n", "\x1b[2J"]
 
@@ -99,7 +98,7 @@ def test_entropy_lines_join_only_temperatures():
 def test_only_a_plain_network_is_a_level_line(trained, tmp_path):
     for name, loops in {"mdlm": [1], "loopmdm": [1, 3], "loopcdlm": [1]}.items():
         run = shutil.copytree(trained(name), tmp_path / name, ignore=lambda *_: ["eval"])
-        assert main(["eval", str(run), "nll", "--count", "4", "--loops", *map(str, loops)]) == 0
+        assert status_of("eval", run, "nll", "--count", 4, "--loops", *loops) == 0
     (group,) = group_runs(find_runs([tmp_path]), None, together=False)
     (curves,) = loop_curves("nll", group)
     assert {curve.label: (curve.x, curve.main) for curve in curves} == {
@@ -110,7 +109,7 @@ def test_only_a_plain_network_is_a_level_line(trained, tmp_path):
 
 
 def report(out, *arguments):
-    assert main(["report", *map(str, arguments), "--out", str(out)]) == 0
+    assert status_of("report", *arguments, "--out", out) == 0
     tables = {
         path.stem: list(csv.DictReader(io.StringIO(path.read_text())))
         for path in out.glob("tables/*.csv")
@@ -168,23 +167,9 @@ def test_a_full_report_is_self_contained_and_pairs_its_errors(trained, tmp_path)
         runs[name] = shutil.copytree(
             trained(name), tmp_path / "runs" / name, ignore=lambda *_: ["eval"]
         )
-        assert (
-            main(
-                [
-                    "eval",
-                    str(runs[name]),
-                    *flags,
-                    "--judge",
-                    "distilgpt2",
-                    "--count",
-                    "8",
-                    "--steps",
-                    "2",
-                ]
-            )
-            == 0
-        )
-    assert main(["eval", str(runs["loopmdm"]), "nll", "--count", "5"]) == 0
+        amounts = ["--judge", "distilgpt2", "--count", 8, "--steps", 2]
+        assert status_of("eval", runs[name], *flags, *amounts) == 0
+    assert status_of("eval", runs["loopmdm"], "nll", "--count", 5) == 0
     tables, page = report(tmp_path / "out", tmp_path / "runs", "--samples", 2)
 
     assert all(source.startswith("data:image/png") for source in page.sources)
