@@ -22,6 +22,7 @@ dlm_srun() {
     wait $!
     status=$?
     trap '' USR1
+    trap - TERM
     return "$status"
 }
 
