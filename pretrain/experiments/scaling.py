@@ -47,9 +47,12 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class ScalingFit:
+    """`line` follows the laws from the smallest fitted budget to the largest."""
+
     curves: list[IsoFlop]
     estimates: dict[str, Estimate] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    line: list[Run] = field(default_factory=list)
 
 
 def fit_scaling(runs: Sequence[Run]) -> ScalingFit:
@@ -66,21 +69,28 @@ def fit_scaling(runs: Sequence[Run]) -> ScalingFit:
     sizes = np.array([curve.best_parameters for curve in usable])
     losses = np.array([curve.best_loss for curve in usable])
     laws = _laws(flops, sizes, losses)
-    if len(usable) < BUDGETS_FOR_A_FLOOR:
-        notes.append(f"under {BUDGETS_FOR_A_FLOOR} budgets, so the loss law has no floor (E = 0)")
     if len(usable) < 3:
         notes.append("too few points for intervals: a line fits 2 budgets exactly")
-        return ScalingFit(
-            curves, {name: Estimate(v, None, None) for name, v in laws.items()}, notes
+        estimates = {name: Estimate(value, None, None) for name, value in laws.items()}
+    else:
+        resampled = _bootstrap(usable, flops, sizes, losses, laws)
+        estimates = {
+            name: Estimate(
+                value, *np.quantile([each[name] for each in resampled], [0.025, 0.975]).tolist()
+            )
+            for name, value in laws.items()
+        }
+    if len(usable) < BUDGETS_FOR_A_FLOOR:
+        # The slope holds among these budgets. Followed further, it would pass through the floor.
+        estimates["loss_slope"] = estimates.pop("loss_exponent")
+        del estimates["loss_floor"], estimates["predicted_loss"]
+        notes.append(
+            f"under {BUDGETS_FOR_A_FLOOR} budgets cannot show a floor, so no NLL is predicted"
         )
-    resampled = _bootstrap(usable, flops, sizes, losses, laws)
-    estimates = {
-        name: Estimate(
-            value, *np.quantile([each[name] for each in resampled], [0.025, 0.975]).tolist()
-        )
-        for name, value in laws.items()
-    }
-    return ScalingFit(curves, estimates, notes)
+    span = np.geomspace(flops[0], flops[-1], 20)
+    line_sizes, line_losses = _predict(laws, span)
+    line = list(map(Run, line_sizes.tolist(), span.tolist(), line_losses.tolist()))
+    return ScalingFit(curves, estimates, notes, line)
 
 
 def _vertex(log_sizes: Floats, losses: Floats) -> tuple[Floats, float, float]:
@@ -124,7 +134,7 @@ def _laws(flops: Floats, sizes: Floats, losses: Floats) -> dict[str, float]:
     }
 
 
-def predict(laws: dict[str, float], flops: Floats) -> tuple[Floats, Floats]:
+def _predict(laws: dict[str, float], flops: Floats) -> tuple[Floats, Floats]:
     """The best size and its loss at each budget."""
     scale, floor = flops / PREDICTED_FLOPS, laws["loss_floor"]
     return (
@@ -148,7 +158,7 @@ def _bootstrap(
     logs = [np.log(curve.parameters) for curve in curves]
     smooth = [np.polyval(curve.parabola or [], x) for curve, x in zip(curves, logs, strict=True)]
     within = np.concatenate([curve.losses for curve in curves]) - np.concatenate(smooth)
-    (law_sizes, law_losses), count = predict(laws, flops), len(curves)
+    (law_sizes, law_losses), count = _predict(laws, flops), len(curves)
     loss_terms, results = 2 + (count >= BUDGETS_FOR_A_FLOOR), []
     for _ in range(RESAMPLES):
         optima = [

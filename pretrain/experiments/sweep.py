@@ -21,7 +21,7 @@ from pretrain.shipped_files import shipped_folder
 
 MAX_POINTS = 10_000
 _SCALE_KEYS = {"size", "budget.flops", "budget.steps", "model.layers", "model.width"}
-# Part of the scale where one table sets them together with it, and otherwise part of the method.
+# Part of the scale if any table sets them together with it, and otherwise part of the method.
 _FOLLOW_SCALE = {"model.heads", "model.mlp_width", "optimizer.lr", "batch.size"}
 
 
@@ -99,12 +99,13 @@ def read_sweep(
     data = data or ([str(path.parent / Path(file.data).expanduser())] if file.data else [])
     data = data or ([site_data] if site_data else [])
     points: dict[str, Point] = {}
-    for grid in file.grid:
-        lines = grid.pop("eval", [])
+    evaluations = [grid.pop("eval", []) for grid in file.grid]
+    grids = [list(_cells(path, flatten(grid))) for grid in file.grid]
+    scale_keys = _scale_keys([cell for cells in grids for cell in cells])
+    for cells, lines in zip(grids, evaluations, strict=True):
         lines = lines if isinstance(lines, list) else [lines]
         if not all(isinstance(line, str) for line in lines):
             raise UserError(f'{path}: eval takes tasks and flags, as in ["nll --loops 1 4"]')
-        cells = list(_cells(path, flatten(grid)))
         values = [_values(flatten(file.set)) | _values(cell) for cell in cells]
         bare = [
             RunFlags(beside(str(each.pop("recipe", "loopmdm"))), each.get("size"))
@@ -114,7 +115,7 @@ def read_sweep(
             cells, values, bare, applicable_keys(bare, values), strict=True
         ):
             varied = {key: value for key, value in _values(cell).items() if key in keys}
-            method = {key: varied[key] for key in varied.keys() - _scale_keys(cell)}
+            method = {key: varied[key] for key in varied.keys() - scale_keys}
             point = _label(flags.recipe, varied)
             settings = {key: Setting(own[key], str(path)) for key in own if key in keys}
             flags = RunFlags(
@@ -159,9 +160,9 @@ def _values(cell: dict[str, Any]) -> dict[str, Any]:
     return {"budget.flops" if key == "flops" else key: value for key, value in values.items()}
 
 
-def _scale_keys(cell: dict[str, Any]) -> set[str]:
+def _scale_keys(cells: Sequence[dict[str, Any]]) -> set[str]:
     """The keys in which the points of one method may differ."""
-    tables = [_values({axis: value}).keys() for axis, value in cell.items()]
+    tables = [_values({axis: value}).keys() for cell in cells for axis, value in cell.items()]
     following = [keys & _FOLLOW_SCALE for keys in tables if keys & _SCALE_KEYS]
     return _SCALE_KEYS.union(["seed"], *following)
 

@@ -1,39 +1,40 @@
 """A measure against the loop count at inference, with plain networks as level lines."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from pretrain.report.plots import Curve, Plot, line_plot
-from pretrain.report.results import by_protocol, by_run
+from pretrain.report.results import by_protocol, by_run, protocol_note, task_title, told_apart
 from pretrain.report.runs import Group
-from pretrain.report.seeds import error_key
+from pretrain.report.seeds import Labelled, error_key
 
 # For each task: its measure's key, and the axis label.
 MEASURES = {"nll": ("nll", "NLL (nats a token)"), "sudoku": ("solved", "share of puzzles solved")}
 
 
-def loop_curves(task: str, group: Group) -> Iterator[list[Curve]]:
-    """One set for each protocol that was evaluated at several loop counts."""
+def loop_curves(task: str, members: Sequence[Labelled], plain: Container[str]) -> list[Curve]:
     key, _ = MEASURES[task]
-    plain = {method.label for method in group.methods if method.runs[0].recipe.loop.max == 1}
-    fixed = [pair for pair in group.results(task) if pair[1]["protocol"]["adaptive"] is None]
-    for members in by_protocol(fixed):
-        counts = sorted({result["protocol"]["loops"] for _, result in members})
-        if len(counts) < 2:
-            continue
-        curves = []
-        for colour, (label, own) in enumerate(by_run(members).items()):
-            at = {result["protocol"]["loops"]: result for result in own}
-            x = sorted(at)
-            y, errors = ([at[s][name] or 0.0 for s in x] for name in (key, error_key(key)))
-            if label in plain and x == [1]:
-                curves.append(Curve(label, colour, [1, counts[-1]], y * 2, main=False))
-            else:
-                curves.append(Curve(label, colour, x, y, errors))
-        yield curves
+    most, curves = max(result["protocol"]["loops"] for _, result in members), []
+    for colour, (label, own) in enumerate(by_run(told_apart(members, "loops")).items()):
+        own.sort(key=lambda result: result["protocol"]["loops"])
+        x = [result["protocol"]["loops"] for result in own]
+        y, errors = ([result[name] or 0.0 for result in own] for name in (key, error_key(key)))
+        if label in plain:
+            curves.append(Curve(label, colour, [1, most], y * 2, main=False))
+        else:
+            curves.append(Curve(label, colour, x, y, errors))
+    return curves
 
 
 def loop_plots(task: str, group: Group) -> Iterator[Plot]:
     _, measure = MEASURES[task]
-    for curves in loop_curves(task, group):
-        png = line_plot(curves, xlabel="loops at inference (S)", ylabel=measure)
-        yield Plot(f"{task}-by-loops", f"{task}: {measure} by loop count", png)
+    plain = {method.label for method in group.methods if method.runs[0].recipe.loop.max == 1}
+    fixed = [pair for pair in group.results(task) if pair[1]["protocol"]["adaptive"] is None]
+    for members in by_protocol(fixed):
+        if len({result["protocol"]["loops"] for _, result in members}) > 1:
+            curves, first = loop_curves(task, members, plain), members[0][1]
+            yield Plot(
+                f"{task}-by-loops",
+                f"{task_title(task, first)}: {measure} by loop count",
+                line_plot(curves, xlabel="loops at inference (S)", ylabel=measure),
+                [protocol_note(first)],
+            )

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.statistics import Mean
 from pretrain.report.plots import Curve, Plot, line_plot, panel_plot
-from pretrain.report.results import Labelled, by_protocol, by_run, protocol_note
-from pretrain.report.seeds import Result
+from pretrain.report.results import by_protocol, by_run, protocol_note, told_apart
+from pretrain.report.seeds import Labelled, Result
 from pretrain.report.tables import Cell, Table
 from pretrain.sampling.process import STEPPED
 
@@ -51,6 +50,7 @@ def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot
                     {
                         f"at most ({_COSTS[cost]})": float(level),
                         "run": label,
+                        "sampler": best["protocol"]["sampler"],
                         "loops": best["mean_loops"],
                         "network calls": best["network_calls"],
                         "perplexity": Mean(best["perplexity"], best["perplexity_stderr"]),
@@ -85,15 +85,12 @@ def _steps(result: Result) -> int | None:
     return protocol["steps"] if protocol["sampler"] in STEPPED else None
 
 
-def _entropy_curves(members: Sequence[Labelled], steps: int | None) -> Iterator[Curve]:
+def _entropy_curves(members: Sequence[Labelled], steps: int) -> Iterator[Curve]:
     """A line joins the results that differ in temperature alone."""
-    for colour, (label, results) in enumerate(by_run(members).items()):
-        lines: dict[str, list[Result]] = {}
-        for result in sorted(results, key=lambda result: result["entropy"]):
-            if _steps(result) in (steps, None):
-                rest = fingerprint(result["protocol"] | {"temperature": None})
-                lines.setdefault(rest, []).append(result)
-        yield from (_curve(label, colour, line, "entropy") for line in lines.values())
+    runs = by_run(told_apart(members, "temperature", "steps"))
+    for colour, (label, results) in enumerate(runs.items()):
+        if shown := [result for result in results if _steps(result) in (steps, None)]:
+            yield _curve(label, colour, sorted(shown, key=lambda r: r["entropy"]), "entropy")
 
 
 def entropy_panels(members: Sequence[Labelled]) -> dict[str, list[Curve]]:
@@ -102,14 +99,14 @@ def entropy_panels(members: Sequence[Labelled]) -> dict[str, list[Curve]]:
     A sampler that sets its own pace is shown in all.
     """
     counts = sorted({steps for _, result in members if (steps := _steps(result))})
-    panels = {f"steps: {n or 'any'}": list(_entropy_curves(members, n)) for n in counts or [None]}
+    panels = {f"steps: {n or 'any'}": list(_entropy_curves(members, n)) for n in counts or [0]}
     swept = {title: curves for title, curves in panels.items() if any(len(c.x) > 1 for c in curves)}
     return swept or panels
 
 
 def _entropy_plot(members: Sequence[Labelled], baseline: str) -> Plot:
     panels = entropy_panels(members)
-    swept = any(c.label == baseline and len(c.x) > 1 for each in panels.values() for c in each)
+    swept = len({r["protocol"]["temperature"] for r in by_run(members).get(baseline, [])}) > 1
     notes = [
         "Lines join temperatures. A method beats a cooled baseline only if it lies below its line."
         if swept

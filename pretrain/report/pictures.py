@@ -13,9 +13,9 @@ from pretrain.evaluation.context import corpus_for, data_entropy
 from pretrain.evaluation.statistics import mean
 from pretrain.model import load
 from pretrain.report.plots import Plot, literal, png_of
-from pretrain.report.results import Labelled, by_protocol
+from pretrain.report.results import by_protocol, told_apart
 from pretrain.report.runs import Group, Run
-from pretrain.report.seeds import Result
+from pretrain.report.seeds import Labelled, Result
 from pretrain.report.tables import Cell, Table
 from pretrain.sampling.prompts import FREE, is_collapsed, row_for
 
@@ -59,6 +59,7 @@ def samples_table(group: Group, count: int) -> Table:
 
 def _panels(members: Sequence[Labelled], key: str) -> tuple[Figure, list[tuple[Axes, str, Result]]]:
     """A row of panels for each run, and a column for each value of the protocol's `key`."""
+    members = told_apart(members, key)
     labels, values = list(dict(members)), sorted({result["protocol"][key] for _, result in members})
     figure = Figure(figsize=(max(4, 2.1 * len(values)), 2.3 * len(labels)), layout="constrained")
     grid, panels = figure.subplots(len(labels), len(values), squeeze=False), {}

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
 _COLUMNS, _LINES = 64, 14
+_MARKERS = "o^sxD"
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ def panel_plot(
                 curve.x,
                 curve.y,
                 curve.errors,
-                fmt="o-" if curve.main else dashes[index % len(dashes)],
+                fmt="-" if curve.main else dashes[index % len(dashes)],
+                # There are ten colours.
+                marker=_MARKERS[curve.colour // 10 % len(_MARKERS)] if curve.main else "",
                 color=f"C{curve.colour}",
                 linewidth=1.8 if curve.main else 1.0,
                 elinewidth=0.8,

@@ -8,11 +8,9 @@ import numpy as np
 
 from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.statistics import Mean, mean
-from pretrain.report.seeds import Result, error_key
+from pretrain.report.seeds import Labelled, Result, error_key
 from pretrain.report.tables import Cell, Table
 from pretrain.sampling.process import STEPPED
-
-Labelled = tuple[str, Result]
 
 # The settings that a table compares. Results that differ in any other part of their protocol do not
 # share a table.
@@ -63,6 +61,20 @@ def by_run(members: Sequence[Labelled]) -> dict[str, list[Result]]:
     return {name: [r for label, r in members if label == name] for name in dict(members)}
 
 
+def told_apart(members: Sequence[Labelled], *along: str) -> list[Labelled]:
+    """With longer labels where needed, so that results of one label differ only `along` these."""
+    runs, relabelled = by_run(members), []
+    for label, result in members:
+        others = [_settings(each["protocol"]) for each in runs[label]]
+        differing = (
+            f", {key} = {value}"
+            for key, value in _settings(result["protocol"]).items()
+            if key not in along and any(other.get(key) != value for other in others)
+        )
+        relabelled.append((label + "".join(differing), result))
+    return relabelled
+
+
 def protocol_note(result: Result) -> str:
     pairs = (
         f"{key} = {value}" for key, value in shared_protocol(result).items() if value is not None
@@ -70,16 +82,39 @@ def protocol_note(result: Result) -> str:
     return f"Protocol: {', '.join(pairs)}."
 
 
-def _paired(result: Result, baseline: Result) -> Mean:
-    """Both saw the same rows and noise, so the rows' spread mostly cancels, but not the seeds'."""
-    gaps = np.subtract(result["details"]["row_nlls"], baseline["details"]["row_nlls"])
-    gap, over_rows = mean(gaps, result["details"]["row_tokens"])
-    over_seeds = [each["stderr"] for each in (result, baseline) if "seeds" in each]
-    return Mean(gap, math.hypot(over_rows or 0, *over_seeds) if over_seeds else over_rows)
+def task_title(task: str, result: Result) -> str:
+    return task + f" on {result.get('data')}" * ("data" in result)
 
 
-def result_tables(task: str, results: Sequence[Labelled], baseline: str = "") -> Iterator[Table]:
-    """`baseline` is the label of the run that NLL differences are taken from."""
+def _paired(row: Labelled, baseline: Labelled) -> Mean:
+    """Both saw the same rows and noise, so the rows' spread mostly cancels.
+
+    The seeds' spread does so only between two results of the same runs.
+    """
+    ours, theirs = row[1]["details"], baseline[1]["details"]
+    gap, over_rows = mean(np.subtract(ours["row_nlls"], theirs["row_nlls"]), ours["row_tokens"])
+    nlls = [each["seed_nlls"] for each in (ours, theirs) if "seed_nlls" in each]
+    if not nlls:
+        return Mean(gap, over_rows)
+    if row[0] == baseline[0]:
+        nlls = [np.subtract(*nlls)]
+    return Mean(gap, math.hypot(over_rows or 0, *(mean(each).stderr or 0 for each in nlls)))
+
+
+def _reference(members: Sequence[Labelled], label: str, loops: int) -> Labelled | None:
+    """The baseline's result nearest to its trained loop count, with the most draws."""
+    fixed = [p for p in members if p[0] == label and p[1]["protocol"]["adaptive"] is None]
+    return min(
+        fixed,
+        key=lambda p: (abs(p[1]["protocol"]["loops"] - loops), -p[1]["protocol"]["draws"]),
+        default=None,
+    )
+
+
+def result_tables(
+    task: str, results: Sequence[Labelled], baseline: tuple[str, int] | None = None
+) -> Iterator[Table]:
+    """`baseline` is the label and S_max of the run that NLL differences are taken from."""
     for number, members in enumerate(sets := by_protocol(results), 1):
         order = list(dict.fromkeys(label for label, _ in members))
         members.sort(
@@ -88,14 +123,12 @@ def result_tables(task: str, results: Sequence[Labelled], baseline: str = "") ->
                 [(v is None, v) for v in map(pair[1]["protocol"].get, _COMPARED)],
             )
         )
-        plain = [
-            r for label, r in members if label == baseline and r["protocol"].get("adaptive") is None
-        ]
+        reference = _reference(members, *baseline) if task == "nll" and baseline else None
         rows: list[dict[str, Cell]] = []
         for label, result in members:
             rows.append({"run": label or None, **_settings(result["protocol"]), **cells_of(result)})
-            if task == "nll" and baseline and plain and result is not plain[-1]:
-                rows[-1]["minus baseline (paired)"] = _paired(result, plain[-1])
+            if reference and result is not reference[1]:
+                rows[-1]["minus baseline (paired)"] = _paired((label, result), reference)
         first = members[0][1]
         notes = [protocol_note(first)]
         if any("seeds" in result for _, result in members):
@@ -103,13 +136,18 @@ def result_tables(task: str, results: Sequence[Labelled], baseline: str = "") ->
                 "A row with several seeds has their mean, and its errors are over them. They leave "
                 "out the noise of the rows and draws, which the seeds share."
             )
+        if reference:
+            notes.append(
+                f"The baseline is {reference[0]} at S = {reference[1]['protocol']['loops']}. A "
+                "paired difference's error is over the rows and any seeds."
+            )
         if "data_entropy" in first:
             notes.append(
                 f"The data's entropy is {first['data_entropy']:.2f}. Costs are for one sample."
             )
         yield Table(
             task + f"-{number}" * (len(sets) > 1),
-            task + f" on {first.get('data')}" * ("data" in first),
+            task_title(task, first),
             rows,
             notes,
         )

@@ -13,12 +13,16 @@ from data_pipeline.manifest import fingerprint
 from pretrain.model_config import find_model
 from pretrain.recipe.resolve import read_resolved, result_settings
 from pretrain.recipe.schema import Recipe
-from pretrain.report.seeds import Result, over_seeds
+from pretrain.report.seeds import Labelled, Result, over_seeds
 from pretrain.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 _LR = "optimizer.lr"
+
+
+def without_seeds(recipe: Recipe) -> dict[str, Any]:
+    return {k: v for k, v in result_settings(recipe).items() if not k.endswith("seed")}
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,14 @@ class Run:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Equal for the seeds of one method."""
-        own = {k: v for k, v in result_settings(self.recipe).items() if not k.endswith("seed")}
-        initial = self.summary["initial_weights_sha256"]
-        started = {"init_from": initial[:8]} if initial else {}
-        return {k: v for k, v in own.items() if not k.startswith("budget.")} | self.terms | started
+        own = {k: v for k, v in without_seeds(self.recipe).items() if not k.startswith("budget.")}
+        own |= self.terms
+        if steps := self.recipe.budget.steps:
+            # The same steps cost each seed of a looped model different FLOPs.
+            own["budget"] = f"{steps} steps"
+        if initial := self.summary["initial_weights_sha256"]:
+            own["init_from"] = initial[:8]
+        return own
 
     @cached_property
     def _results(self) -> list[Result]:
@@ -73,8 +81,8 @@ class Method:
     def val_nll(self) -> float:
         return fmean(run.summary["val_nll"] for run in self.runs)
 
-    def results(self, task: str) -> Iterator[Result]:
-        return over_seeds([result for run in self.runs for result in run.results(task)])
+    def results(self, task: str) -> Iterator[Labelled]:
+        return over_seeds(self.label, {run.recipe.seed: run.results(task) for run in self.runs})
 
 
 @dataclass(frozen=True)
@@ -85,9 +93,9 @@ class Group:
     baseline: Method
     apart: str
 
-    def results(self, task: str, *, trials: bool = False) -> list[tuple[str, Result]]:
+    def results(self, task: str, *, trials: bool = False) -> list[Labelled]:
         shown = [each for m in self.methods for each in (m, *(m.trials if trials else ()))]
-        return [(method.label, result) for method in shown for result in method.results(task)]
+        return [pair for method in shown for pair in method.results(task)]
 
 
 def find_runs(paths: Sequence[Path]) -> list[Run]:

@@ -1,33 +1,31 @@
 """The report of `sweep fit`: fit.json, fit.png and a text."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from data_pipeline.errors import UserError
+from data_pipeline.manifest import fingerprint
 from data_pipeline.stored import write_json
-from pretrain.experiments.scaling import (
-    PREDICTED_FLOPS,
-    Estimate,
-    Run,
-    ScalingFit,
-    fit_scaling,
-    predict,
-)
-from pretrain.experiments.sweep import Sweep
+from pretrain.experiments.scaling import PREDICTED_FLOPS, Estimate, Run, ScalingFit, fit_scaling
+from pretrain.experiments.sweep import Point, Sweep
+from pretrain.recipe.resolve import read_resolved
 from pretrain.report.plots import literal
+from pretrain.report.runs import without_seeds
 from pretrain.report.tables import text_table
 
 
 def write_fit(sweep: Sweep) -> tuple[dict[str, Any], str]:
     """The fits as data and as text."""
-    runs, unfinished = _finished_runs(sweep)
-    fits = {method: fit_scaling(own) for method, own in runs.items()}
+    methods = _finished_points(sweep)
+    unfinished = len(sweep.points) - sum(map(len, methods.values()))
+    fits = {method: _fit(points) for method, points in methods.items()}
     content = {
         "unfinished_points": unfinished,
         "extrapolated_to_flops": PREDICTED_FLOPS,
@@ -43,23 +41,39 @@ def write_fit(sweep: Sweep) -> tuple[dict[str, Any], str]:
     return content, "\n\n".join([*parts, f"The plots are in {sweep.out / 'fit.png'}"])
 
 
-def _finished_runs(sweep: Sweep) -> tuple[dict[str, list[Run]], int]:
-    finished = [(point, point.folder.summary()) for point in sweep.points if point.folder.finished]
-    if not finished:
+def _finished_points(sweep: Sweep) -> dict[str, list[Point]]:
+    methods: dict[str, list[Point]] = defaultdict(list)
+    for point in sweep.points:
+        if point.folder.finished:
+            methods[point.method].append(point)
+    if not methods:
         raise UserError(f"no point in {sweep.out} is finished; see `pretrain sweep status`")
-    runs: dict[str, list[Run]] = defaultdict(list)
-    first: dict[str, dict[str, Any]] = {}
-    for point, summary in finished:
+    return methods
+
+
+def _fit(points: Sequence[Point]) -> ScalingFit:
+    """Of several settings at one size and budget, the best counts, with all its seeds."""
+    first = points[0].folder.summary()
+    cells: dict[tuple[float, float], dict[str, dict[str, Run]]] = defaultdict(dict)
+    for point in points:
+        summary = point.folder.summary()
         for key in ("data_fingerprint", "convention", "length", "score_frame"):
-            if summary[key] != first.setdefault(point.method, summary)[key]:
+            if summary[key] != first[key]:
                 raise UserError(
                     f"{point.name} differs in {key} from other points of {point.method}, so their "
                     "losses cannot share a curve; give all points the same"
                 )
-        runs[point.method].append(
-            Run(summary["parameters"], float(summary["budget_flops"]), summary["val_nll"])
-        )
-    return runs, len(sweep.points) - len(finished)
+        run = Run(summary["parameters"], float(summary["budget_flops"]), summary["val_nll"])
+        settings = fingerprint(without_seeds(read_resolved(point.folder.recipe_file)))
+        cells[run.parameters, run.flops].setdefault(settings, {})[point.name] = run
+    runs, beaten = list[Run](), list[str]()
+    for cell in cells.values():
+        best, *others = sorted(cell.values(), key=lambda own: fmean(r.loss for r in own.values()))
+        runs += best.values()
+        beaten += [name for other in others for name in other]
+    fit = fit_scaling(runs)
+    notes = [f"{name} is left out: other settings did better at its size" for name in beaten]
+    return replace(fit, notes=[*fit.notes, *notes])
 
 
 def _interval(estimate: Estimate) -> str:
@@ -83,13 +97,17 @@ def _describe(method: str, fit: ScalingFit) -> str:
     if fit.estimates:
         shown = {name: _interval(estimate) for name, estimate in fit.estimates.items()}
         beyond = PREDICTED_FLOPS / max(curve.flops for curve in fit.curves if not curve.problem)
+        floor = "loss_floor" in shown
         lines += [
             "C is the budget, and brackets hold 95% bootstrap intervals.",
-            f"best size ~ C^a: a = {shown['size_exponent']}",
-            f"best NLL = E + A C^-b: b = {shown['loss_exponent']}, E = {shown['loss_floor']}",
+            "best size ~ C^a: a = {size_exponent}".format(**shown),
+            "best NLL = E + A C^-b: b = {loss_exponent}, E = {loss_floor}".format(**shown)
+            if floor
+            else "among these budgets, best NLL ~ C^-b: b = {loss_slope}".format(**shown),
             f"EXTRAPOLATION to the 1B run's {PREDICTED_FLOPS:.0e} FLOPs, {beyond:.3g} times the "
             "largest fitted budget:",
-            f"  best size {shown['predicted_parameters']}, NLL {shown['predicted_loss']}",
+            f"  best size {shown['predicted_parameters']}"
+            + (f", NLL {shown['predicted_loss']}" if floor else ""),
         ]
     return "\n".join([*lines, *(f"note: {note}" for note in fit.notes)])
 
@@ -109,11 +127,10 @@ def _plot(fits: Mapping[str, ScalingFit], path: Path) -> None:
                 iso.plot(curve.best_parameters, curve.best_loss, "k*")
                 size.plot(curve.flops, curve.best_parameters, "*", color=f"C{index}", markersize=10)
                 loss.plot(curve.flops, curve.best_loss, "*", color=f"C{index}", markersize=10)
-        if fit.estimates:
-            flops = np.geomspace(fit.curves[0].flops, fit.curves[-1].flops)
-            laws = {name: estimate.value for name, estimate in fit.estimates.items()}
-            for axes, values in zip((size, loss), predict(laws, flops), strict=True):
-                axes.plot(flops, values, "k--", linewidth=1)
+        if fit.line:
+            sizes, flops, losses = zip(*fit.line, strict=True)
+            size.plot(flops, sizes, "k--", linewidth=1)
+            loss.plot(flops, losses, "k--", linewidth=1)
         iso.set(xscale="log", xlabel="parameters", ylabel="validation NLL", title=literal(method))
         iso.legend(title="FLOPs", fontsize="small")
         size.set(xscale="log", yscale="log", xlabel="training FLOPs", ylabel="best parameters")

@@ -25,6 +25,7 @@ def search_table(group: Group) -> Table:
         best = min(nlls, key=lambda lr: nlls[lr].value)
         edge = {min(nlls): "the lowest rate is the best", max(nlls): "the highest rate is the best"}
         warnings = [edge[best]] if best in edge else []
+        warnings += [f"{best:g} did better than the chosen rate"] * (best != method.lr)
         warnings += ["the rates share no seed, so chance is part of their gaps"] * (not shared)
         rows.append(
             {

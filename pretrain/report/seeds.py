@@ -1,6 +1,6 @@
 """One result from the evaluations of a method's seeds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.statistics import mean
 
 Result = dict[str, Any]
+Labelled = tuple[str, Result]
 
 
 def error_key(key: str) -> str:
@@ -17,12 +18,20 @@ def error_key(key: str) -> str:
     return "stderr" if key == "nll" else f"{name}_stderr{comma}{rest}"
 
 
-def over_seeds(results: Sequence[Result]) -> Iterator[Result]:
-    """Results of one protocol become their mean, with the error over seeds and a count of them."""
-    sets: dict[str, list[Result]] = {}
-    for result in results:
-        sets.setdefault(fingerprint(result["protocol"]), []).append(result)
-    return (each[0] if len(each) == 1 else _mean_of(each) for each in sets.values())
+def over_seeds(label: str, by_seed: Mapping[int, Sequence[Result]]) -> Iterator[Labelled]:
+    """Results of one protocol become their mean, with the error over seeds and a count of them.
+
+    Those of other seeds than the fullest set get a label of their own, so that no line joins them.
+    """
+    sets: dict[str, dict[int, Result]] = {}
+    for seed, results in sorted(by_seed.items()):
+        for result in results:
+            sets.setdefault(fingerprint(result["protocol"]), {})[seed] = result
+    fullest = max(sets.values(), key=len, default={}).keys()
+    for each in sets.values():
+        own = f", seed {' + '.join(map(str, each))}" * (each.keys() != fullest)
+        first, *others = each.values()
+        yield label + own, _mean_of([first, *others]) if others else first
 
 
 def _mean_of(results: Sequence[Result]) -> Result:
@@ -32,6 +41,9 @@ def _mean_of(results: Sequence[Result]) -> Result:
         values = [result.get(key) for result in results]
         if all(isinstance(value, bool) for value in values):
             merged[key] = any(values)
+        elif key == "seconds":
+            # One evaluation on a busy machine can take ten times as long.
+            merged[key] = float(np.median(np.array(values)))
         elif "stderr" not in key and all(isinstance(value, int | float) for value in values):
             estimate = mean(np.array(values))
             merged[key] = estimate.value if len(set(values)) > 1 else values[0]
@@ -39,5 +51,8 @@ def _mean_of(results: Sequence[Result]) -> Result:
                 merged[error_key(key)] = estimate.stderr
     if "row_nlls" in merged["details"]:
         rows = np.mean([result["details"]["row_nlls"] for result in results], axis=0)
-        merged["details"] = merged["details"] | {"row_nlls": rows}
+        merged["details"] = merged["details"] | {
+            "row_nlls": rows,
+            "seed_nlls": [result["nll"] for result in results],
+        }
     return merged

@@ -54,14 +54,14 @@ img {{ max-width: 100% }}
 
 
 def _items(group: Group, samples: int) -> Iterator[Table | Plot]:
-    baseline = group.baseline.label
+    baseline, loops = group.baseline.label, group.baseline.runs[0].recipe.loop.max
     yield matched_table(group)
     yield nll_plot(group)
     yield search_table(group)
     if samples:
         yield samples_table(group, samples)
     for task in _TABLED:
-        yield from result_tables(task, group.results(task, trials=True), baseline)
+        yield from result_tables(task, group.results(task, trials=True), (baseline, loops))
         if task in MEASURES:
             yield from loop_plots(task, group)
     yield from open_questions(group.results("generation") + group.results("markov"), baseline)

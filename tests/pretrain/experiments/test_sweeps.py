@@ -8,7 +8,8 @@ from pretrain.cli.main import main
 from pretrain.experiments.scaling import Run, fit_scaling
 from pretrain.experiments.sweep import read_sweep
 from pretrain.recipe.resolve import resolve
-from tests.support import ROOT, SMALL, assignments
+from pretrain.run_folder import RunFolder
+from tests.support import ROOT, SMALL, assignments, output_of
 
 
 def chinchilla(sizes_around_best, budgets=(1e17, 1e18, 1e19, 1e20, 3e20), noise=0.0, seed=0):
@@ -47,6 +48,39 @@ def test_intervals_stay_honest_on_the_smallest_grid(monkeypatch):
     grids = (chinchilla([0.2, 1, 5], [1e17, 1e18, 1e19], 0.004, seed) for seed in range(40))
     intervals = [fit_scaling(runs).estimates["size_exponent"] for runs in grids]
     assert sum(low < TRUE["size_exponent"] < high for _, low, high in intervals) >= 35
+
+
+def test_three_budgets_give_a_slope_and_predict_no_loss():
+    fit = fit_scaling(chinchilla([0.3, 1, 3], [1e17, 2e17, 4e17]))
+    assert set(fit.estimates) == {"size_exponent", "loss_slope", "predicted_parameters"}
+    first, _, last = (curve.best_loss for curve in fit.curves)
+    assert fit.estimates["loss_slope"].value == pytest.approx(np.log(first / last) / np.log(4))
+    assert [fit.line[0].loss, fit.line[-1].loss] == pytest.approx([first, last], rel=1e-3)
+
+
+def test_a_curve_has_all_seeds_of_the_best_rate_however_the_file_is_written(
+    tmp_path, packed, capsys
+):
+    settings = "\n".join(assignments(SMALL))
+    (file := tmp_path / "sweep.toml").write_text(f"""
+    out = "out"
+    data = "{packed}"
+    [set]
+    flops = 2e8
+    {settings}
+    [[grid]]
+    shape = [{{model.width = 16, optimizer.lr = 1e-6}}, {{model.width = 16, optimizer.lr = 0.02}}]
+    seed = 0
+    [[grid]]
+    model.width = 16
+    optimizer.lr = 0.02
+    seed = [0, 1]
+    """)
+    assert main(["sweep", "submit", "--local", str(file)]) == 0
+    (fit,) = output_of(capsys, "sweep", "fit", file, "--json")["methods"].values()
+    tuned = [RunFolder(run).summary()["val_nll"] for run in tmp_path.glob("out/*lr=0.02,*")]
+    assert (len(tuned), fit["curves"][0]["losses"]) == (2, sorted(tuned))
+    assert "lr=1e-06,seed=0 is left out" in fit["notes"][-1]
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,12 @@ import pytest
 from pretrain.evaluation.statistics import Mean
 from pretrain.report.by_loops import loop_curves
 from pretrain.report.frontiers import entropy_panels, frontier
-from pretrain.report.runs import find_runs, group_runs
+from pretrain.report.results import result_tables
+from pretrain.report.seeds import over_seeds
 from pretrain.report.tables import Table
 from pretrain.report.training import flops_to_reach
 from pretrain.run_folder import RunFolder
-from tests.support import error_of, from_hub, status_of
+from tests.support import error_of, from_hub, small_flags, status_of
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "@x", "a|b_c\\input{x}%\n", "\x1b[2J"]
 
@@ -86,26 +87,51 @@ def test_entropy_lines_join_only_temperatures():
     ar = "ar", result(5, sampler="autoregressive")
     warm = [("a", result(2)), ("a", result(3, loops=2)), ("a", result(4, steps=8)), ar]
     assert drawn(warm) == {
-        "steps: 4": [("a", [2]), ("a", [3]), ("ar", [5])],
-        "steps: 8": [("a", [4]), ("ar", [5])],
+        "steps: 4": [("a, loops = 1", [2]), ("a, loops = 2", [3]), ("ar", [5])],
+        "steps: 8": [("a, loops = 1", [4]), ("ar", [5])],
     }
     assert drawn([*warm, ("a", result(1, temperature=0.5))]) == {
-        "steps: 4": [("a", [1, 2]), ("a", [3]), ("ar", [5])]
+        "steps: 4": [("a, loops = 1", [1, 2]), ("a, loops = 2", [3]), ("ar", [5])]
     }
     assert drawn([ar]) == {"steps: any": [("ar", [5])]}
 
 
-def test_only_a_plain_network_is_a_level_line(trained, tmp_path):
-    for name, loops in {"mdlm": [1], "loopmdm": [1, 3], "loopcdlm": [1]}.items():
-        run = shutil.copytree(trained(name), tmp_path / name, ignore=lambda *_: ["eval"])
-        assert status_of("eval", run, "nll", "--count", 4, "--loops", *loops) == 0
-    (group,) = group_runs(find_runs([tmp_path]), None, together=False)
-    (curves,) = loop_curves("nll", group)
-    assert {curve.label: (curve.x, curve.main) for curve in curves} == {
-        "mdlm": ([1, 3], False),
-        "loopmdm": ([1, 3], True),
-        "loopcdlm": ([1], True),
+def nll_result(nll, loops=1, draws=8, **more):
+    protocol = {"loops": loops, "adaptive": None, "draws": draws}
+    details = {"row_nlls": [nll, nll], "row_tokens": [1, 1]}
+    return {"nll": nll, "stderr": 0.0, "protocol": protocol, "details": details, **more}
+
+
+def test_a_line_joins_equal_seeds_and_draws_and_only_a_plain_network_is_level():
+    seeds = {0: [nll_result(5), nll_result(4, 3)], 1: [nll_result(7), nll_result(6, 3)]}
+    seeds[1].append(nll_result(1, 2))
+    members = [*over_seeds("a", seeds), ("plain", nll_result(9)), ("b", nll_result(8))]
+    members += [("c", nll_result(2, draws=1)), ("c", nll_result(3, draws=2))]
+    assert {c.label: (c.x, c.y) for c in loop_curves("nll", members, {"plain"})} == {
+        "a": ([1, 3], [6, 5]),
+        "a, seed 1": ([2], [1]),
+        "plain": ([1, 3], [9, 9]),
+        "b": ([1], [8]),
+        "c, draws = 1": ([1], [2]),
+        "c, draws = 2": ([1], [3]),
     }
+
+
+def test_differences_are_from_the_trained_depth_and_pair_the_seeds_of_one_method():
+    looped = {seed: [nll_result(5 + 2 * seed + s, s) for s in (1, 4, 8)] for seed in (0, 1)}
+    other = {seed: [nll_result(3 + 6 * seed)] for seed in (0, 1)}
+    (table,) = result_tables("nll", [*over_seeds("a", looped), *over_seeds("b", other)], ("a", 4))
+    assert [row.get("minus baseline (paired)") for row in table.rows] == [
+        (-3, 0),
+        None,
+        (4, 0),
+        pytest.approx((-4, np.hypot(1, 3))),
+    ]
+
+
+def test_one_slow_evaluation_does_not_set_a_methods_seconds():
+    ((_, merged),) = over_seeds("a", {n: [nll_result(1, seconds=n)] for n in (1, 2, 90)})
+    assert merged["seconds"] == 2
 
 
 def report(out, *arguments):
@@ -153,6 +179,17 @@ def test_learning_rates_with_fewer_seeds_are_shown_as_a_search(trained, tmp_path
 
     others = (trained("mdlm", seed=seed) for seed in (1, 2))
     assert "share no seed" in report(tmp_path, slow, *others)[0]["search"][0]["warning"]
+    tables, _ = report(tmp_path, first, slow, trained("mdlm", optimizer__lr=1e-4, seed=1))
+    assert "0.02 did better than the chosen rate" in tables["search"][0]["warning"]
+
+
+def test_looped_seeds_of_equal_steps_are_averaged_only_on_request(packed, tmp_path):
+    for seed in (0, 1):
+        flags = small_flags(packed, {"budget.steps": 5, "seed": seed})
+        assert status_of("train", *flags, "--out", tmp_path / f"runs/{seed}") == 0
+    assert "matched.2" in report(tmp_path / "out", tmp_path / "runs")[0]
+    tables, _ = report(tmp_path / "out", tmp_path / "runs", "--rank-together")
+    assert {row["seeds"] for row in tables["matched"]} == {"2"}
 
 
 def test_a_full_report_is_self_contained_and_pairs_its_errors(trained, tmp_path):
