@@ -15,9 +15,10 @@ from pretrain.cli import eval
 from pretrain.cli.job import STOPPED, training_job
 from pretrain.cli.plan import add_pricing_flags, flops_per_gpu_hour
 from pretrain.cli.run_flags import default_out
+from pretrain.training.launch import find_place
 
 if TYPE_CHECKING:
-    from pretrain.experiments.sweep import Sweep
+    from pretrain.experiments.sweep import Point, Sweep
 
 logger = logging.getLogger(__name__)
 
@@ -70,14 +71,26 @@ def _evaluation(options: argparse.Namespace, run: Path, line: str) -> argparse.N
 def _report(options: argparse.Namespace) -> int:
     from filelock import FileLock
 
-    from pretrain.experiments.evaluations import evaluate_due
+    from pretrain.experiments.evaluations import evaluate_due, moved_data
     from pretrain.report.writing import write_report
 
+    if find_place().world > 1:
+        # The ranks would each take a point, and then pool their rows as if of one model.
+        raise UserError(
+            "report runs on one rank; start it without a launcher, as often as you like"
+        )
     sweep = _read(options)
     finished = [point for point in sweep.points if point.folder.finished]
     if left := len(sweep.points) - len(finished):
         logger.warning("%d unfinished points are left out; see `pretrain sweep status`", left)
-    errors = evaluate_due(finished, lambda run, line: eval.run(_evaluation(options, run, line)))
+    data = {point.name: moved_data(point) for point in finished if options.data}
+
+    def evaluate(point: "Point", line: str) -> None:
+        flags = _evaluation(options, point.folder.path, line)
+        flags.data = flags.data or data.get(point.name)
+        eval.run(flags)
+
+    errors = evaluate_due(finished, evaluate)
     runs = [point.folder.path for point in finished]
     with FileLock(sweep.out / ".report.lock"):
         print(write_report(runs, sweep.out / "report", sweep.baseline))

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -59,7 +60,7 @@ def test_the_walks_follow_the_chain_in_the_manifest(chain):
     )
 
 
-def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, tmp_path, capsys):
+def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, packed, tmp_path, capsys):
     (file := tmp_path / "study.toml").write_text(SWEEP.format(data=chain))
     runs = [RunFolder(tmp_path / f"out/mdlm,optimizer.lr=0.002,seed={seed}") for seed in (1, 2)]
     with locked(runs[0]):
@@ -81,6 +82,14 @@ def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, tmp_pat
     assert [(row["method"], row["seeds"]) for row in table("matched")] == [("mdlm", "3")]
     assert [row["chosen"] for row in table("search")] == ["0.002"]
 
+    # A deleted result comes back, from the data's new place.
+    (lost,) = runs[0].evaluations.glob("nll-*")
+    lost.unlink()
+    moved = shutil.copytree(chain, tmp_path / "moved")
+    assert main(["sweep", "report", str(file), "--data", str(moved)]) == 0
+    assert json.loads(lost.read_text())["data"] == "moved"
+    assert "trained on other data" in error_of(capsys, "sweep", "report", file, "--data", packed)
+
     stored = json.dumps(runs[0].results())
     file.write_text(file.read_text().replace('"nll --count 16"', '"sudoku"'))
     capsys.readouterr()
@@ -91,8 +100,8 @@ def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, tmp_pat
     # Neither of two commands can finish its point until the other has begun one.
     points, begun = read_sweep(str(file), tmp_path).points, []
 
-    def evaluate(run, _line):
-        begun.append(run)
+    def evaluate(point, _line):
+        begun.append(point.folder.path)
         wait_until(lambda: len(begun) > 1, seconds=30)
 
     with ThreadPoolExecutor() as pool:
@@ -115,6 +124,12 @@ def test_a_mistaken_evaluation_is_refused_before_training(tmp_path, capsys, line
         capsys, "sweep", "submit", "--local", file, "--out", tmp_path / "out"
     )
     assert not (tmp_path / "out").exists()
+
+
+def test_a_report_on_several_ranks_is_refused(monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "one rank" in error_of(capsys, "sweep", "report", "study-markov")
 
 
 def test_the_command_offers_every_task():
