@@ -38,9 +38,19 @@ dlm_train() {
     status=$?
     ((status == 0)) && return 0
     # A cancelled job is no longer RUNNING. Nor is one that Slurm is already requeueing.
-    scontrol --oneliner show job "$(dlm_job)" | grep -q ' JobState=RUNNING ' || return "$status"
+    [[ $(dlm_scontrol --oneliner show job) == *' JobState=RUNNING '* ]] || return "$status"
     pretrain should-requeue --status "$status" "${flags[@]}" || return "$status"
-    scontrol requeue "$(dlm_job)"
+    dlm_scontrol requeue
+}
+
+# scontrol on this job. A busy controller times out, and that must not end a run of weeks.
+dlm_scontrol() {
+    local pause
+    for pause in 1 2 4 8 16 32 64; do
+        scontrol "$@" "$(dlm_job)" && return
+        sleep "$pause"
+    done
+    return 1
 }
 
 # This job alone. The last task of an array shares its plain id with the whole array.

@@ -63,16 +63,20 @@ class Cluster:
         words = self.run("scontrol", "--oneliner", "show", "job", number).split()
         return dict(word.split("=", 1) for word in words if "=" in word)
 
+    def hurried(self, number):
+        """The job, without the two minutes for which Slurm holds a requeued one back."""
+        job = self.job(number)
+        if job["JobState"] == "PENDING" and job["Restarts"] != "0":
+            # One that comes back at once can fail with "Job credential revoked".
+            time.sleep(3)
+            subprocess.run(
+                ["scontrol", "update", f"JobId={number}", "StartTime=now"], env=self.environment
+            )
+        return job
+
     def wait_for_end(self, number):
         def ended():
-            job = self.job(number)
-            if job["JobState"] == "PENDING" and job["Restarts"] != "0":
-                # Slurm holds a requeued job back for two minutes. One that comes back at once
-                # can fail with "Job credential revoked".
-                time.sleep(3)
-                subprocess.run(
-                    ["scontrol", "update", f"JobId={number}", "StartTime=now"], env=self.environment
-                )
+            job = self.hurried(number)
             return job["JobState"] in ("COMPLETED", "FAILED", "CANCELLED") and job
 
         return wait_until(ended, seconds=300, pause=0.5)

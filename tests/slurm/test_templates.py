@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
@@ -66,15 +67,31 @@ def test_a_preempted_job_requeues_and_ends_bit_identical(cluster, tmp_path, pack
     assert result["nll"] == pytest.approx(run.summary()["val_nll"], rel=0.05)
 
 
-def test_a_cancelled_job_saves_and_stays_cancelled(cluster, tmp_path, packed):
+BUSY_SCONTROL = """#!/bin/sh
+case $1 in --oneliner | requeue) mkdir "$0$1" 2>/dev/null && exit 1 ;; esac
+exec {real} "$@"
+"""
+
+
+def test_term_requeues_past_a_busy_controller_and_a_cancelled_job_stays_so(
+    cluster, tmp_path, packed
+):
+    (busy := tmp_path / "scontrol").write_text(BUSY_SCONTROL.format(real=shutil.which("scontrol")))
+    busy.chmod(0o755)
     flags = ["--size", "tiny", *small_flags(packed, {"budget.steps": 100_000})[2:]]
     variables = {"DLM_DATA": str(packed), "DLM_RUNS": str(tmp_path)}
+    variables["PATH"] = f"{tmp_path}:{cluster.environment['PATH']}"
     job = submit(cluster, tmp_path / "log", TWO_NODES, "cdlm_1b.sh", *flags, **variables)
     run = RunFolder(tmp_path / "mcdlm-tiny")
     wait_until(lambda: last_step(run) >= 5)
+    cluster.run("scancel", "--batch", "--signal=TERM", job)
+    wait_until(lambda: run.summary()["status"] == "stopped")
+    saved = run.summary()["steps"]
+    wait_until(lambda: cluster.hurried(job) and last_step(run) > saved, pause=0.5)
+    assert len(list(tmp_path.glob("scontrol?*"))) == 2
     cluster.run("scancel", job)
     ended = cluster.wait_for_end(job)
-    assert (ended["JobState"], ended["Restarts"]) == ("CANCELLED", "0")
+    assert (ended["JobState"], ended["Restarts"]) == ("CANCELLED", "1")
     summary = run.summary()
     assert (summary["status"], summary["steps"]) == ("stopped", last_step(run)), (
         tmp_path / "log"
