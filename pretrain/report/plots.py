@@ -56,8 +56,9 @@ def panel_plot(
     """Panels by title, with one legend: beside them, or below if it would squeeze them."""
     names = {curve.label for curves in panels.values() for curve in curves}
     rows, columns = -(-len(panels) // 3), min(len(panels), 3)
-    below = columns > 1 or max(map(len, names), default=0) > 32
-    height = (4.2 if columns == 1 else 2.8 * rows) + 0.2 * len(names) * below
+    long_names = max(map(len, names), default=0) > 32
+    below, abreast = columns > 1 or long_names, 3 if columns > 1 and not long_names else 1
+    height = (4.2 if columns == 1 else 2.8 * rows) + 0.2 * len(names) / abreast * below
     figure, legend = Figure(figsize=(8.5, height), layout="constrained"), dict[str, Any]()
     for number, (title, curves) in enumerate(panels.items(), 1):
         axes, dashes = figure.add_subplot(rows, columns, number), ["--", "-.", ":"]
@@ -82,7 +83,9 @@ def panel_plot(
             axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.4)))
         axes.grid(alpha=0.25)
     place: Any = "outside lower center" if below else "outside right upper"
-    figure.legend(legend.values(), legend, loc=place, frameon=False, fontsize="small")
+    figure.legend(
+        legend.values(), legend, loc=place, ncols=abreast, frameon=False, fontsize="small"
+    )
     return png_of(figure)
 
 
