@@ -12,7 +12,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/pretrain compare --recipes mdlm loopmdm mcdlm-warm ar --out runs/demo
+	$(BIN)/pretrain compare --out runs/demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile

@@ -5,9 +5,17 @@ import argparse
 from pretrain.cli.job import STOPPED, training_job
 from pretrain.cli.run_flags import add_run_flags, default_out, run_flags
 
+DEFAULT_RECIPES = ("mdlm", "loopmdm", "mcdlm-warm", "ar")
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--recipes", required=True, nargs="+", metavar="NAME_OR_FILE")
+    parser.add_argument(
+        "--recipes",
+        nargs="+",
+        default=DEFAULT_RECIPES,
+        metavar="NAME_OR_FILE",
+        help=f"default: {' '.join(DEFAULT_RECIPES)}",
+    )
     add_run_flags(parser, recipe=False)
 
 

@@ -88,7 +88,7 @@ def run(options: argparse.Namespace) -> None:
         return
     for number, sample in enumerate(samples, 1):
         logger.info(
-            "--- sample %d (%s): entropy %.2f, %d network calls of %.2f loops, %.3g FLOPs",
+            "--- sample %d (%s): entropy %.2f, %d network calls, %.3g loops a call, %.3g FLOPs",
             *(number, sample.precision, sample.entropy, sample.network_calls, sample.mean_loops),
             sample.flops,
         )

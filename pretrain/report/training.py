@@ -74,7 +74,7 @@ def matched_table(group: Group) -> Table:
                     "method": method.label,
                     "S": int(loops),
                     "val NLL": mean([summary["val_nll_by_loops"][loops] for summary in summaries]),
-                    "is": _kind(summaries[0]),
+                    "NLL is": _kind(summaries[0]),
                     "multiplier": "baseline"
                     if method is group.baseline
                     else _multiplier(method, loops, group.baseline),
@@ -89,10 +89,15 @@ def matched_table(group: Group) -> Table:
                 }
             )
     first = group.baseline.runs[0].summary
+    unigram = first["unigram_nll"]
+    unlearned = ", ".join(method.label for method in group.methods if method.val_nll >= unigram)
     notes = [
-        f"val NLL is in nats a token; the unigram model has {first['unigram_nll']:.3f}. "
-        "Errors are over seeds: with one, small differences may be chance. They leave out the "
-        "noise of a bound's draws, which the seeds share; `pretrain eval RUN nll` measures that.",
+        f"val NLL is in nats a token, with S loops; the unigram model has {unigram:.3f}.",
+        *[f"NO BETTER THAN UNIGRAM: {unlearned}. Their ranks say little."] * bool(unlearned),
+        "Errors are over seeds. They leave out the noise of a bound's draws, which the seeds "
+        "share; `pretrain eval RUN nll` measures that."
+        if any(len(method.runs) > 1 for method in group.methods)
+        else "With one seed, small differences may be chance.",
         f"multiplier: how many times fewer FLOPs reach the final NLL of {group.baseline.label}; "
         '"never" means not within this budget.',
         "FLOPs/token: one forward pass at that S.",

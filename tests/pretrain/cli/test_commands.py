@@ -24,8 +24,7 @@ BUDGET = ["--flops", "3e8"]
 def comparison(tmp_path_factory, packed):
     out = tmp_path_factory.mktemp("comparison")
     flags = small_flags(packed, {"loop.max": 3, "objective.kappa": 0.5})
-    recipes = ["--recipes", "mdlm", "loopmdm", "mcdlm-warm", "ar"]
-    command = ["compare", *recipes, *BUDGET, *flags, "--out", str(out)]
+    command = ["compare", *BUDGET, *flags, "--out", str(out)]
     result = subprocess.run([BIN / "pretrain", *command], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return out, command, result.stdout

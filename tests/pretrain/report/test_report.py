@@ -161,12 +161,14 @@ def test_seeds_are_averaged_and_unmatched_runs_are_kept_apart(trained, tmp_path)
 
 def test_learning_rates_with_fewer_seeds_are_shown_as_a_search(trained, tmp_path):
     first, slow = trained("mdlm"), trained("mdlm", optimizer__lr=1e-4)
-    tables, _ = report(tmp_path, first, slow, "--samples", 0)
+    tables, page = report(tmp_path, first, slow, "--samples", 0)
     assert "search" not in tables
     assert [(row["method"], row["multiplier"]) for row in tables["matched"]] == [
         ("mdlm (optimizer.lr = 0.02)", "baseline"),
         ("mdlm (optimizer.lr = 0.0001)", "never"),
     ]
+    (unlearned,) = (text for text in page.texts if "NO BETTER THAN UNIGRAM" in text)
+    assert "lr = 0.0001" in unlearned
 
     tables, _ = report(tmp_path, slow, first, trained("mdlm", seed=1), "--samples", 0)
     assert [(row["method"], row["seeds"]) for row in tables["matched"]] == [("mdlm", "2")]
