@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
@@ -114,10 +115,13 @@ def _describe(method: str, fit: ScalingFit) -> str:
 
 def _plot(fits: Mapping[str, ScalingFit], path: Path) -> None:
     figure = Figure(figsize=(13, 3.6 * len(fits)), layout="constrained")
-    for (method, fit), (iso, size, loss) in zip(
-        fits.items(), figure.subplots(len(fits), 3, squeeze=False), strict=True
-    ):
-        for index, curve in enumerate(fit.curves):
+    grid = figure.subplots(len(fits), 3, sharex="col", sharey="col", squeeze=False)
+    curves = [curve for fit in fits.values() for curve in fit.curves]
+    budgets = sorted({curve.flops for curve in curves})
+    tried = [parameters for curve in curves for parameters in curve.parameters]
+    for (method, fit), (iso, size, loss) in zip(fits.items(), grid, strict=True):
+        for curve in fit.curves:
+            index = budgets.index(curve.flops)
             label = f"{curve.flops:.3g}" + " (no minimum)" * bool(curve.problem)
             iso.plot(curve.parameters, curve.losses, "o", color=f"C{index}", label=label)
             if curve.parabola:
@@ -135,4 +139,12 @@ def _plot(fits: Mapping[str, ScalingFit], path: Path) -> None:
         iso.legend(title="FLOPs", fontsize="small")
         size.set(xscale="log", yscale="log", xlabel="training FLOPs", ylabel="best parameters")
         loss.set(xscale="log", xlabel="training FLOPs", ylabel="best validation NLL")
+        size.set_ylim(min(tried) / 1.2, max(tried) * 1.2)
+        for axis in (iso.xaxis, size.yaxis):
+            axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=EngFormatter(sep=""))
+        for axes in (size, loss):
+            axes.set_xticks(budgets, [f"{flops:.3g}" for flops in budgets])
+        for axes in (iso, size, loss):
+            axes.minorticks_off()
+            axes.tick_params(labelbottom=True)
     figure.savefig(path, dpi=130)
