@@ -67,11 +67,19 @@ def kill_once(flags: list[str], run: RunFolder, aim_at_save: bool, chance: rando
     def logged() -> int:
         return max((line["step"] for line in run.metrics()), default=0)
 
-    partial, furthest, ranks = run.checkpoints / ".partial", logged(), start(flags, run)
+    def hidden_folders() -> set[Path]:
+        return set(run.checkpoints.glob(".partial*"))
+
+    def saving() -> bool:
+        return bool(hidden_folders() - leftovers)
+
+    leftovers = hidden_folders()
+    furthest = logged()
+    ranks = start(flags, run)
     if aim_at_save or chance.random() < 0.8:
         goal = furthest + chance.randint(4, 7)
         wait_for(lambda: logged() >= goal)
-        wait_for(lambda: partial.exists() or not aim_at_save)
+        wait_for(lambda: saving() or not aim_at_save)
         time.sleep(chance.uniform(0, 0.05 if aim_at_save else 0.1))
     else:
         time.sleep(chance.uniform(0, 4))  # Somewhere in the start-up.
@@ -79,7 +87,7 @@ def kill_once(flags: list[str], run: RunFolder, aim_at_save: bool, chance: rando
     for rank in ranks:
         rank.kill()
         rank.wait()
-    return partial.exists()
+    return saving()
 
 
 def main() -> None:

@@ -38,6 +38,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def at_most(limit: int, kind: Callable[[str], int]) -> Callable[[str], int]:
+    def bounded(text: str) -> int:
+        if (number := kind(text)) > limit:
+            raise argparse.ArgumentTypeError(f"{number:,} is over the limit of {limit:,}")
+        return number
+
+    return bounded
+
+
 def printable(text: str) -> str:
     """A model's or a corpus's text, with the characters that a terminal would obey spelled out."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
@@ -81,7 +90,7 @@ def run_command(parser: Parser, arguments: Sequence[str] | None) -> int:
 
 @contextmanager
 def progress(
-    title: str, total: int, done: int = 0, *, line_seconds: float = 10.0
+    title: str, total: int, done: int = 0, *, line_seconds: float = 10.0, transient: bool = False
 ) -> Iterator[Callable[[int, str], None]]:
     """Yields `update(done, note)`: a bar on a terminal, a line now and then in a log."""
     logger = logging.getLogger(__name__)
@@ -113,6 +122,8 @@ def progress(
         TimeRemainingColumn(),
         TextColumn("{task.fields[note]}", markup=False),
     )
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
+    with Progress(
+        *columns, console=Console(stderr=True), refresh_per_second=2, transient=transient
+    ) as bar:
         task = bar.add_task(title, total=total, completed=done, note="")
         yield lambda done, note: bar.update(task, completed=done, note=note)

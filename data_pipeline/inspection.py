@@ -9,7 +9,7 @@ import numpy as np
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import SPLITS, Manifest, read_manifest
-from data_pipeline.shards import Split, shard_problem
+from data_pipeline.shards import Split, content_problem
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 
 MEASURED_SHARDS = 64
@@ -61,9 +61,10 @@ def verify(folder: str | Path) -> list[str]:
     folder = Path(folder)
     manifest = read_manifest(folder)
     shards = [shard for split in manifest.splits.values() for shard in split.shards]
-    problems = _tokenizer_problems(folder, manifest)
+    problems = tokenizer_problems(folder, manifest)
     with ThreadPoolExecutor(4) as pool, progress("shards", len(shards)) as update:
-        found = pool.map(lambda shard: shard_problem(folder, shard, read=True), shards)
+        vocab_size = manifest.tokenizer.vocab_size
+        found = pool.map(lambda shard: content_problem(folder, shard, vocab_size), shards)
         for done, problem in enumerate(found, 1):
             problems += [problem] if problem else []
             update(done, "")
@@ -72,7 +73,7 @@ def verify(folder: str | Path) -> list[str]:
     return problems + [f"{path} is not in the manifest" for path in strays]
 
 
-def _tokenizer_problems(folder: Path, manifest: Manifest) -> list[str]:
+def tokenizer_problems(folder: Path, manifest: Manifest) -> list[str]:
     try:
         same = load_vocabulary(folder).info == manifest.tokenizer
     except UserError as error:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import ShardInfo, SplitInfo
+from data_pipeline.manifest import MANIFEST, ShardInfo, SplitInfo
 from data_pipeline.stored import replacing
 
 Array = NDArray[np.integer[Any]]
@@ -113,7 +113,7 @@ def read_shard(path: Path) -> Documents:
     try:
         with pa.memory_map(str(path)) as file:
             batch = pa.ipc.open_file(file).get_batch(0)
-    except (OSError, pa.ArrowInvalid) as error:
+    except (FileNotFoundError, pa.ArrowInvalid) as error:
         raise UserError(f"cannot read the shard {path} ({error}); prepare it again") from None
     ids = batch["input_ids"]
     prompted = "prompt_length" in batch.schema.names
@@ -140,19 +140,53 @@ def shard_problem(folder: Path, shard: ShardInfo, *, read: bool) -> str | None:
     return None
 
 
+def content_problem(folder: Path, shard: ShardInfo, vocab_size: int) -> str | None:
+    """Reads every byte. A shard with the right checksum must also hold what the manifest says."""
+    if problem := shard_problem(folder, shard, read=True):
+        return problem
+    path = folder / shard.file
+    documents = read_shard(path)
+    if (len(documents), len(documents.ids)) != (shard.documents, shard.tokens):
+        return f"{path} does not have the documents and tokens that the manifest counts"
+    if (largest := int(documents.ids.max(initial=0))) >= vocab_size:
+        return f"{path} holds the id {largest:,}, and the vocabulary has only {vocab_size:,}"
+    return None
+
+
+class DamagedDataError(UserError):
+    """Prepared data differs from its manifest."""
+
+
+def damaged(problem: str) -> DamagedDataError:
+    return DamagedDataError(f"{problem}; restore it, or prepare the data again")
+
+
 class Split:
     """Random access to a split, as documents or as one stream. Shards open on first use."""
 
     def __init__(self, folder: Path, info: SplitInfo) -> None:
         for shard in info.shards:
             if problem := shard_problem(folder, shard, read=False):
-                raise UserError(f"{problem}; restore it, or prepare the data again")
+                raise damaged(problem)
+        if info != SplitInfo.of(info.shards):
+            raise damaged(f"the totals in {folder / MANIFEST} are not those of its shards")
+        self.folder = folder
         self.info = info
         self._first_token = offsets_of([shard.tokens for shard in info.shards])
         self._first_document = offsets_of([shard.documents for shard in info.shards])
-        self.shard = lru_cache(MAPPED_SHARDS)(
-            lambda index: read_shard(folder / info.shards[index].file)
-        )
+        self.shard = lru_cache(MAPPED_SHARDS)(self._open)
+
+    def _open(self, number: int) -> Documents:
+        return read_shard(self.folder / self.info.shards[number].file)
+
+    def shards_of_documents(self, indices: Array) -> set[int]:
+        return set((self._first_document.searchsorted(indices, "right") - 1).tolist())
+
+    def shards_of_windows(self, starts: Array, length: int) -> set[int]:
+        """Those that hold any of the `length` tokens from each of the stream's `starts`."""
+        firsts = self._first_token.searchsorted(starts, "right") - 1
+        ends = self._first_token.searchsorted(starts + length - 1, "right")
+        return set().union(*map(range, firsts.tolist(), ends.tolist()))
 
     def document(self, index: int) -> tuple[Array, int]:
         """A document's ids, and how many of them are its prompt."""
@@ -168,3 +202,25 @@ class Split:
             piece = self.shard(number).ids[start : start + len(out)]
             out[: len(piece)] = piece
             out, number, start = out[len(piece) :], number + 1, 0
+
+
+class CheckedSplit(Split):
+    """Reads no byte of a shard before all of that shard has been checked.
+
+    `sound` has the numbers of the checked shards. Processes that share the checking add to it.
+    """
+
+    def __init__(self, folder: Path, info: SplitInfo, vocab_size: int) -> None:
+        super().__init__(folder, info)
+        self.sound: set[int] = set()
+        self._vocab_size = vocab_size
+
+    def check(self, number: int) -> None:
+        if problem := content_problem(self.folder, self.info.shards[number], self._vocab_size):
+            raise damaged(problem)
+
+    def _open(self, number: int) -> Documents:
+        if number not in self.sound:
+            self.check(number)
+            self.sound.add(number)
+        return super()._open(number)

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from data_pipeline.errors import UserError
+from data_pipeline.inspection import tokenizer_problems
 from data_pipeline.manifest import Layout, TokenizerInfo, fingerprint, read_manifest
-from data_pipeline.shards import Split
+from data_pipeline.shards import CheckedSplit, Split, damaged
 from pretrain.draws import Bools, Ints, permute, uniform
 
 # A mixture holds its weights exactly, to one row, within each run of this many rows.
@@ -72,6 +73,16 @@ class Corpus:
         self.slots = np.rint(np.cumsum([0, *shares / shares.sum()]) * MIXTURE_PERIOD).astype(int)
         if (np.diff(self.slots) == 0).any():
             raise UserError(f"each weight of a mixture must be at least 1/{MIXTURE_PERIOD} of all")
+        self._splits: dict[str, list[CheckedSplit]] = {}
+
+    def splits(self, name: str) -> list[CheckedSplit]:
+        """One for each folder. All readers share them, so a shard is checked once."""
+        if name not in self._splits:
+            self._splits[name] = [
+                CheckedSplit(folder, manifest.splits[name], self.tokenizer.vocab_size)
+                for folder, manifest in zip(self.folders, self.manifests, strict=True)
+            ]
+        return self._splits[name]
 
     @property
     def fingerprint(self) -> str:
@@ -88,6 +99,11 @@ class Corpus:
         """How often a run of `rows` rows goes over each folder."""
         drawn = rows * np.diff(self.slots) / MIXTURE_PERIOD
         return [float(n / max(m, 1)) for n, m in zip(drawn, self.row_counts("train"), strict=True)]
+
+    def require_sound_tokenizer(self) -> None:
+        """The first folder's is copied into every checkpoint and model."""
+        if problems := tokenizer_problems(self.folders[0], self.manifests[0]):
+            raise damaged(problems[0])
 
     def require(self, split: str, rows: int, remedy: str) -> None:
         for folder, count in zip(self.folders, self.row_counts(split), strict=True):
@@ -126,6 +142,11 @@ class SyntheticRows:
         return len(numbers) * self.length
 
 
+class Shard(NamedTuple):
+    split: CheckedSplit
+    number: int
+
+
 class Rows:
     """A split of a corpus as an endless sequence of rows, shuffled anew in each epoch."""
 
@@ -133,13 +154,34 @@ class Rows:
         self.corpus, self._seed = corpus, seed
         self._counts = corpus.row_counts(split)
         self._places = lru_cache(_STRETCHES_KEPT)(self._shuffle)
-        self._splits = [
-            Split(folder, manifest.splits[split])
-            for folder, manifest in zip(corpus.folders, corpus.manifests, strict=True)
-        ]
+        self._splits = corpus.splits(split)
 
     def __len__(self) -> int:
         return sum(self._counts)
+
+    @cached_property
+    def shards(self) -> frozenset[Shard]:
+        return frozenset(
+            Shard(split, number)
+            for split in self._splits
+            for number in range(len(split.info.shards))
+        )
+
+    def shards_under(self, numbers: Ints) -> list[Shard]:
+        """Those that these rows are read from, in an order that is the same in any process."""
+        stretches, places = np.divmod(numbers, _SHUFFLED_AT_ONCE)
+        located = [self._places(each)[places[stretches == each]] for each in np.unique(stretches)]
+        sources, rows = np.concatenate(located).T
+        shards = []
+        for source, split in enumerate(self._splits):
+            own = rows[sources == source]
+            if self.corpus.layout == "packed":
+                window = self.corpus.length - 2
+                needed = split.shards_of_windows(own * window, window)
+            else:
+                needed = split.shards_of_documents(own)
+            shards += [Shard(split, number) for number in sorted(needed)]
+        return shards
 
     def _locate(self, number: int) -> tuple[Split, int]:
         source, row = self._places(number // _SHUFFLED_AT_ONCE)[number % _SHUFFLED_AT_ONCE]
@@ -169,6 +211,9 @@ class Rows:
         fill = _FILLERS[corpus.layout]
         for row, marks, number in zip(x0, content, numbers.tolist(), strict=True):
             marks[fill(row, *self._locate(number), corpus.tokenizer)] = True
+        if x0.max(initial=0) >= corpus.tokenizer.vocab_size:
+            folders = " or ".join(map(str, corpus.folders))
+            raise damaged(f"a shard in {folders} now holds an id past the vocabulary")
         frame = np.zeros_like(content)
         frame[:, 0] = corpus.layout in ("packed", "padded")
         frame[:, -1] = corpus.layout == "packed"

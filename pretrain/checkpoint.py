@@ -12,7 +12,7 @@ from torch import Tensor
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from data_pipeline.shards import checksum
-from data_pipeline.stored import read_versioned
+from data_pipeline.stored import read_versioned, write_json
 
 FORMAT_VERSION = 1
 INDEX = "checkpoint.json"
@@ -36,15 +36,42 @@ class Part(BaseModel):
     tensors: list[str]
 
 
+class Origin(BaseModel):
+    """What a run began with, besides its recipe. The summary has it too, but can be lost."""
+
+    data_fingerprint: str
+    initial_weights_sha256: str | None
+
+
+class Choices(BaseModel):
+    """What a run chose for itself under some `conditions`, such as its devices."""
+
+    conditions: dict[str, Any]
+    zero_stage: int
+    micro_batch: int
+    attention: str
+
+
 class Index(BaseModel):
+    """The first release stored no `origin` and no `choices`."""
+
     format_version: int = FORMAT_VERSION
     ledger: Ledger
     parts: list[Part]
+    origin: Origin | None = None
+    choices: Choices | None = None
+
+    @property
+    def weights_sha256(self) -> str:
+        """Names the checkpoint as a model."""
+        return fingerprint([part.sha256 for part in self.parts])
 
 
 class Checkpoint:
     def __init__(self, folder: Path, index: Index) -> None:
-        self.folder, self.ledger = folder, index.ledger
+        self.folder = folder
+        self.index = index
+        self.ledger = index.ledger
         self._files = {key: part.file for part in index.parts for key in part.tensors}
         self._open = cache(lambda file: safe_open(folder / file, "pt"))
 
@@ -60,12 +87,21 @@ def committed(root: Path) -> list[Path]:
     return sorted(found, reverse=True)
 
 
-def verified_index(folder: Path, rank: int = 0, world: int = 1) -> Index:
-    """The index, after checking this rank's share of the parts."""
+def read_index(folder: Path) -> Index:
     content: dict[str, Any] = read_versioned(folder / INDEX, "checkpoint", FORMAT_VERSION)
     if content.pop("checksum", None) != fingerprint(content):
         raise UserError(f"{folder / INDEX} has been altered")
-    index = Index.model_validate(content)
+    return Index.model_validate(content)
+
+
+def write_index(folder: Path, index: Index) -> None:
+    content = index.model_dump()
+    write_json(folder / INDEX, content | {"checksum": fingerprint(content)})
+
+
+def verified_index(folder: Path, rank: int = 0, world: int = 1) -> Index:
+    """The index, after checking this rank's share of the parts."""
+    index = read_index(folder)
     for part in index.parts[rank::world]:
         if checksum(folder / part.file) != part.sha256:
             raise UserError(f"{folder / part.file} does not match its checksum")

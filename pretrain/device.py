@@ -7,14 +7,33 @@ import resource
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 import torch
+
+DeviceChoice = Literal["auto", "cpu", "cuda"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def prefers_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def inference_dtype(device: torch.device, name: str | None) -> torch.dtype:
+    """The named type for a network's matmuls, or else the device's fast one."""
+    if name is not None:
+        return getattr(torch, name)
+    return torch.bfloat16 if prefers_bf16(device) else torch.float32
+
+
+def tokens_at_once(device: torch.device) -> int:
+    """Enough to keep the device busy, in a pass that keeps no activations."""
+    return 32768 if device.type == "cuda" else 8192
 
 
 def keep_freed_memory() -> None:

@@ -72,10 +72,13 @@ def permute(index: Ints, size: int, *key: Coordinate) -> Ints:
 
 @dataclass(frozen=True)
 class Draws:
-    """The randomness of some `rows` out of a global batch of `batch_size`."""
+    """The randomness of some `rows` out of a global batch of `batch_size`.
+
+    Rows from several batches can be drawn together, each with its own `step`.
+    """
 
     seed: int
-    step: int
+    step: int | Ints
     rows: Ints
     batch_size: int
 
@@ -83,7 +86,8 @@ class Draws:
         return uniform(self.seed, purpose, self.step, self.rows)
 
     def per_position(self, purpose: str, length: int) -> Floats:
-        return uniform(self.seed, purpose, self.step, self.rows[:, None], np.arange(length))
+        steps = np.reshape(self.step, (-1, 1))
+        return uniform(self.seed, purpose, steps, self.rows[:, None], np.arange(length))
 
     def stratified(self, purpose: str, group: range | None = None) -> Floats:
         """Uniform on (0, 1), with row i of a group of n rows inside (i / n, (i + 1) / n)."""

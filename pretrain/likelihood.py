@@ -1,6 +1,6 @@
 """Held-out likelihood on fixed rows and fixed noise, the same for every run and every seed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,12 +15,19 @@ _SEED = 0
 
 
 class HeldOut:
-    """At most `most_rows` validation rows. A small split is repeated whole, with fresh noise."""
+    """At most `most_rows` validation rows. A small split is repeated whole, with fresh noise.
 
-    def __init__(self, corpus: Corpus, most_rows: int) -> None:
+    `check(rows, numbers)` is called before rows are read, so that ranks can share the checking.
+    """
+
+    def __init__(
+        self, corpus: Corpus, most_rows: int, check: Callable[[Rows, Ints], None] | None = None
+    ) -> None:
         self._rows = Rows(corpus, "validation", _SEED)
         available = len(self._rows) if len(corpus.folders) == 1 else most_rows
         self.count = most_rows // available * available or most_rows
+        if check is not None:
+            check(self._rows, np.arange(self.count))
         self.tokens = sum(self._rows.corruptible_count(part) for part in _parts(self.count, 256))
         self._corpus = corpus
 
@@ -45,11 +52,16 @@ class HeldOut:
                 sums[index] += example.loss(Denoiser(network, count), None).by_row.double().sum()
         return sums.cpu().numpy()
 
+    def unigram_rows(self) -> tuple[Rows, Ints]:
+        """The training rows whose tokens the unigram model counts."""
+        train = Rows(self._corpus, "train", _SEED)
+        return train, np.arange(min(len(train), UNIGRAM_TOKENS // self._corpus.length))
+
     def unigram_nll(self) -> float:
         """The NLL of training-token frequencies (plus one) on these rows. The frame is free."""
-        corpus, size = self._corpus, self._corpus.tokenizer.vocab_size
-        train = Rows(corpus, "train", _SEED)
-        counts = 1 + _token_counts(train, min(len(train), UNIGRAM_TOKENS // corpus.length), size)
+        size = self._corpus.tokenizer.vocab_size
+        train, numbers = self.unigram_rows()
+        counts = 1 + _token_counts(train, len(numbers), size)
         held_out = _token_counts(self._rows, self.count, size)
         return float(held_out @ -np.log(counts / counts.sum()) / self.tokens)
 

@@ -16,13 +16,20 @@ from torch import Tensor
 
 from data_pipeline.errors import UserError
 from data_pipeline.shards import checksum
-from data_pipeline.stored import flush_to_disk, write_json
+from data_pipeline.stored import flush_to_disk
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary, load_vocabulary
 from pretrain.checkpoint import INDEX, Checkpoint, verified_index
 from pretrain.device import default_device
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
-from pretrain.model_config import MODEL_CONFIG, WEIGHTS, ModelConfig, find_model
+from pretrain.limits import check_sample_count
+from pretrain.model_config import (
+    WEIGHTS,
+    ModelConfig,
+    check_tokenizer_files,
+    find_model,
+    write_model_config,
+)
 from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.objectives import objective_class
 from pretrain.objectives.interface import Objective
@@ -49,6 +56,7 @@ class Sample:
     layer_executions: int
     flops: int
     seconds: float
+    network_precision: str = "float32"
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,11 @@ class Model:
     def device(self) -> torch.device:
         return self.network.embedding.weight.device
 
+    @property
+    def network_precision(self) -> str:
+        """Of the matmuls. Losses are float32 whatever it is."""
+        return str(self.network.embedding.weight.dtype).removeprefix("torch.")
+
     def sampling(self, **given: Any) -> Sampling:
         return settings_for(self.config.noise, self.config.length, self.config.loops, **given)
 
@@ -84,23 +97,37 @@ class Model:
         infill: str = "",
         seed: int = 0,
         watch: Callable[[str], None] | None = None,
+        progress: Callable[[int, str], None] | None = None,
         **settings: Any,
     ) -> list[Sample]:
         """Samples that start with `prompt`, followed by `infill` with its <gap:N> marks filled.
 
         The settings are the flags of `pretrain sample`: sampler, steps, loops, adaptive,
-        temperature, top_p, top_k and precision. `watch` is shown a text as it takes shape.
+        temperature, top_p, top_k and precision. `watch` is shown a text as it takes shape,
+        and `progress` is told the number of finished samples, with a note.
         """
         config, sampling = self.config, self.sampling(**settings)
         if not (count >= 1 and 0 <= seed < 2**63):
             raise UserError(f"count must be at least 1 and seed at least 0, not {count} and {seed}")
+        check_sample_count(count, config.length)
         if infill and config.noise == "none":
             raise UserError("an autoregressive model cannot see the text after a gap; use --prompt")
         row = row_for(self.vocabulary, config.layout, config.length, prompt, infill)
-        at_once, samples = max(1, SAMPLED_TOKENS_AT_ONCE // config.length), []
-        show = None if watch is None else lambda x: watch(self._text(x[0]))
+        at_once = max(1, SAMPLED_TOKENS_AT_ONCE // config.length)
+        samples: list[Sample] = []
+        updates = 0
+
+        def show(x: Ints) -> None:
+            nonlocal updates
+            updates += 1
+            if watch is not None:
+                watch(self._text(x[0]))
+            if progress is not None:
+                progress(len(samples), f"step {updates:,} of the next {len(x):,}")
+
         for first in range(0, count, at_once):
             indices = range(first, min(first + at_once, count))
+            updates = 0
             samples += self.complete(np.tile(row, (len(indices), 1)), indices, sampling, seed, show)
         return samples
 
@@ -132,6 +159,7 @@ class Model:
                 flops=int(done.position_layers[row]) * accountant.layer
                 + int(done.positions[row]) * accountant.projection,
                 seconds=seconds / len(rows),
+                network_precision=self.network_precision,
             )
             for row, ids in enumerate(done.x)
         ]
@@ -155,10 +183,13 @@ class Model:
 
 def describe_model(config: ModelConfig, tokenizer_folder: Path, folder: Path, sha256: str) -> None:
     """Write all of a model but its weights."""
+    tokenizer_sha256 = {}
     for name in (config.tokenizer.file, CONFIG):
         shutil.copyfile(tokenizer_folder / name, folder / name)
         flush_to_disk(folder / name)
-    write_json(folder / MODEL_CONFIG, config.model_dump() | {"weights_sha256": sha256})
+        tokenizer_sha256[name] = checksum(tokenizer_folder / name)
+    sums = {"weights_sha256": sha256, "tokenizer_sha256": tokenizer_sha256}
+    write_model_config(folder, config.model_copy(update=sums))
 
 
 def save_model(
@@ -184,14 +215,17 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     flush_to_disk(path)
 
 
-def load(run: str | Path, device: str | torch.device | None = None) -> Model:
-    """The averaged weights in float32, from a finished run, its `model/`, or a checkpoint."""
+def load(
+    run: str | Path,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Model:
+    """The averaged weights, from a finished run, its `model/`, or a checkpoint."""
     folder, config = find_model(run)
+    check_tokenizer_files(folder, config)
     device = torch.device(device or default_device())
-    network, is_checkpoint = (
-        frozen_network(config.network, device, torch.float32),
-        (folder / INDEX).exists(),
-    )
+    network = frozen_network(config.network, device, dtype)
+    is_checkpoint = (folder / INDEX).exists()
     try:
         if is_checkpoint:
             checkpoint = Checkpoint(folder, verified_index(folder))

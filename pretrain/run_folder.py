@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
-from data_pipeline.stored import read_versioned
+from data_pipeline.stored import NewerFormatError, read_versioned
 
 FORMAT_VERSION = 1
 
@@ -21,9 +21,17 @@ class RunFolder:
         """The run that a `model/` folder or a checkpoint belongs to."""
         parent = model.absolute().parent
         run = cls(parent.parent if parent.name == "checkpoints" else parent)
-        if not run.summary_file.is_file():
+        if not run.has_begun:
             raise UserError(f"{model} is not inside the folder of its run; move it back there")
         return run
+
+    @classmethod
+    def holding(cls, model: Path) -> "RunFolder | None":
+        """The folder in which `model` has the place of a run's `model/` or checkpoint."""
+        model = model.absolute()
+        if model.parent.name == "checkpoints":
+            return cls(model.parent.parent)
+        return cls(model.parent) if model.name == "model" else None
 
     @property
     def recipe_file(self) -> Path:
@@ -63,13 +71,28 @@ class RunFolder:
 
     def latest_summary(self) -> dict[str, Any]:
         """The run's summary, or its teacher's until the run itself starts, or nothing."""
-        started = [folder for folder in (self, self.teacher) if folder.summary_file.exists()]
-        return started[0].summary() if started else {}
+        return self.readable_summary() or self.teacher.readable_summary()
+
+    def readable_summary(self) -> dict[str, Any]:
+        """Nothing for a summary that is missing or damaged."""
+        try:
+            return self.summary()
+        except NewerFormatError:
+            raise
+        except UserError:
+            return {}
+
+    @property
+    def has_begun(self) -> bool:
+        return self.summary_file.is_file() or self.can_rebuild_summary
+
+    @property
+    def can_rebuild_summary(self) -> bool:
+        return self.recipe_file.is_file() and any(self.checkpoints.glob("step-*"))
 
     @property
     def finished(self) -> bool:
-        started = self.summary_file.is_file()
-        return started and self.summary()["status"] == "finished" and self.model.is_dir()
+        return self.readable_summary().get("status") == "finished" and self.model.is_dir()
 
     @property
     def in_use(self) -> bool:
@@ -82,6 +105,19 @@ class RunFolder:
         return False
 
     def summary(self) -> dict[str, Any]:
+        try:
+            return self._read_summary()
+        except NewerFormatError:
+            raise
+        except UserError:
+            if not self.can_rebuild_summary:
+                raise
+        raise UserError(
+            f"{self.summary_file} is missing or damaged; repeat the training command, which "
+            "rebuilds it from the checkpoints"
+        )
+
+    def _read_summary(self) -> dict[str, Any]:
         if not self.summary_file.is_file():
             problem = "has no summary.json" if self.path.exists() else "does not exist"
             raise UserError(f"{self.path} {problem}; give the folder of a run (its --out)")

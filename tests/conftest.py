@@ -16,6 +16,8 @@ settings.load_profile("quick")
 
 # One thread is fastest for networks this small, and makes subprocesses round as this one does.
 os.environ["OMP_NUM_THREADS"] = "1"
+# The harness's local tasks would otherwise ask the hub for their loader.
+os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 

@@ -57,6 +57,41 @@ def write_jsonl(path, records):
     return path
 
 
+def write_harness_tasks(folder, questions):
+    """A task of each of lm-eval's kinds. Returns the flags that choose them."""
+    # Even a barely trained model prefers common words to bytes that it has never seen.
+    options = ["the a", "\u0416\u0416"]
+    records = [
+        {"q": f"Q{n}: ", "choices": options[:: 1 - n % 2 * 2], "gold": n % 2}
+        for n in range(questions)
+    ]
+    shared = {
+        "dataset_path": "json",
+        "dataset_kwargs": {
+            "data_files": {"test": str(write_jsonl(folder / "q.jsonl", records))},
+            "cache_dir": str(folder),
+        },
+        "test_split": "test",
+        "doc_to_text": "q",
+    }
+    kinds = {
+        "choice": {
+            "output_type": "multiple_choice",
+            "doc_to_choice": "choices",
+            "doc_to_target": "gold",
+        },
+        "rolling": {"output_type": "loglikelihood_rolling", "doc_to_target": "q"},
+        "written": {
+            "output_type": "generate_until",
+            "doc_to_target": "q",
+            "generation_kwargs": {"until": ["\n"]},
+        },
+    }
+    for name, kind in kinds.items():
+        (folder / f"{name}.yaml").write_text(json.dumps({"task": name, **shared, **kind}))
+    return ["--harness-tasks", *kinds, "--include-path", folder]
+
+
 def stored_ids(folder, splits=SPLITS):
     manifest = read_manifest(folder)
     opened = [Split(folder, manifest.splits[name]) for name in splits]

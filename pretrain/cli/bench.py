@@ -1,8 +1,9 @@
-"""Time the real training step and the sampler on this machine. Needs no data."""
+"""Time the real training step, the sampler and a save on this machine. Needs no data."""
 
 import argparse
 import json
 import signal
+from pathlib import Path
 from typing import Any
 
 from data_pipeline.console import natural, positive
@@ -17,6 +18,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--sample-steps", type=natural, default=8, metavar="T", help="default: 8; 0 samples nothing"
     )
+    add("--no-save", action="store_true", help="do not time a checkpoint, on the disk of --out")
     add("--json", action="store_true", help="for `pretrain plan --bench FILE`, too")
 
 
@@ -32,18 +34,26 @@ def run(options: argparse.Namespace) -> None:
 
         recipe, deepspeed = resolve(run_flags(options), place.world)
         with (
-            process_group(place, recipe.engine.timeout_minutes) as ranks,
+            process_group(place, recipe.engine.timeout_minutes, recipe.engine.device) as ranks,
             advising_on_memory(recipe),
         ):
-            facts = bench(recipe, deepspeed, ranks, options.seconds, options.sample_steps)
+            facts = bench(
+                recipe,
+                deepspeed,
+                ranks,
+                seconds=options.seconds,
+                sample_steps=options.sample_steps,
+                save_in=None if options.no_save else options.out or Path(),
+            )
     if ranks.main:
         print(json.dumps(facts, indent=2) if options.json else _describe(facts))
 
 
 def _describe(facts: dict[str, Any]) -> str:
+    compiled = ", compiled" if facts["compiled"] else ""
     lines = [
         "{recipe} at {size}, {parameters:,} parameters, on {device}",
-        "engine    ZeRO-{zero_stage} in {precision}" + ", compiled" * facts["compiled"],
+        "engine    ZeRO-{zero_stage} in {precision}, with {attention} attention" + compiled,
         "layout    {ranks} ranks x {accumulation} micro-batches x {micro_batch} rows",
         "step      {seconds_per_step:.3g} s, the mean of {timed_steps}, at {mean_loops:.1f} loops",
         "tokens    {tokens_per_second:,.0f} a second",
@@ -57,6 +67,11 @@ def _describe(facts: dict[str, Any]) -> str:
     if facts["sampling"]:
         lines.append(
             "sampling  {sampling[seconds]:.3g} s for a row, in {sampling[network_calls]} calls"
+        )
+    if facts["save_seconds"] is not None:
+        lines.append(
+            "saving    {save_seconds:.3g} s taken from training, then "
+            "{save_background_seconds:.3g} s in the background"
         )
     if facts["timed_accumulation"] < facts["accumulation"]:
         lines.append(

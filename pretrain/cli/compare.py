@@ -21,14 +21,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     with training_job() as (place, stop):
-        from pretrain.experiments.comparison import plan_comparison
+        from pretrain.experiments.comparison import plan_comparison, shared_device
         from pretrain.training.ranks import process_group
         from pretrain.training.start import train
 
         flags = [run_flags(options, recipe) for recipe in options.recipes]
         out = options.out or default_out(f"compare-{options.size or 'tiny'}")
         entries = plan_comparison(flags, out, place.world)
-        with process_group(place, entries[0].plan.recipe.engine.timeout_minutes) as ranks:
+        timeout = entries[0].plan.recipe.engine.timeout_minutes
+        with process_group(place, timeout, shared_device(entries)) as ranks:
             for entry in entries:
                 if not train(entry.plan, entry.deepspeed, entry.folder, ranks, stop):
                     return STOPPED

@@ -1,4 +1,4 @@
-"""What the commands that train have in common: signals, and one voice among many ranks."""
+"""What training and evaluating commands share: signals, and one voice among many ranks."""
 
 import logging
 import time

@@ -10,7 +10,7 @@ from typing import Any
 from data_pipeline.console import positive
 from data_pipeline.errors import UserError
 from pretrain.cli.run_flags import add_run_flags, run_flags
-from pretrain.hardware import H100_PEAK
+from pretrain.hardware import H100_PEAK, USUAL_BANDWIDTH, USUAL_GPU_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,27 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="price at the rate in a saved `pretrain bench --json`",
     )
+    parser.add_argument(
+        "--gpu-memory",
+        type=above_zero,
+        default=USUAL_GPU_BYTES / 1e9,
+        metavar="GB",
+        help="of one GPU; default: %(default)g",
+    )
+    parser.add_argument(
+        "--bandwidth",
+        type=above_zero,
+        default=USUAL_BANDWIDTH,
+        metavar="GB/S",
+        help="at which one rank sends; default: %(default)g",
+    )
     parser.add_argument("--json", action="store_true")
+
+
+def above_zero(text: str) -> float:
+    if not 1e-6 <= float(text) <= 1e12:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number between 1e-6 and 1e12")
+    return float(text)
 
 
 def add_gpus_flag(parser: argparse.ArgumentParser) -> None:
@@ -45,11 +65,12 @@ def flops_per_gpu_hour(options: argparse.Namespace) -> float:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.recipe.deepspeed_config import split_batch
     from pretrain.recipe.memory import estimate_memory
     from pretrain.recipe.plan import make_plan
-    from pretrain.recipe.pricing import read_measurement
+    from pretrain.recipe.pricing import read_measurement, warn_of_differences
     from pretrain.recipe.resolve import resolve
+    from pretrain.recipe.step_layout import expected_layout, usable_memory
+    from pretrain.recipe.traffic import bytes_per_step
 
     recipe, deepspeed = resolve(run_flags(options), options.gpus)
     plan = make_plan(recipe, needs_data=False)
@@ -57,14 +78,23 @@ def run(options: argparse.Namespace) -> None:
     rows_to_share = (
         recipe.batch.size // (recipe.batch.micro or 1) // (recipe.batch.accumulation or 1)
     )
-    split = split_batch(recipe, options.gpus or math.gcd(recipe.engine.gpus, rows_to_share))
+    ranks = options.gpus or math.gcd(recipe.engine.gpus, rows_to_share)
+    measured = read_measurement(options.bench, plan) if options.bench else None
+    on_cpu = recipe.engine.device == "cpu" or (measured and measured.device_type == "cpu")
+    device_type = "cpu" if on_cpu else "cuda"
+    room = usable_memory(device_type, gpu_bytes=options.gpu_memory * 1e9)
+    layout = expected_layout(plan, deepspeed, ranks, device_type, room)
+    deepspeed, split = layout
+    if measured:
+        warn_of_differences(options.bench, measured, plan, layout)
     if plan.corpus is None:
         logger.info(
             "no --data, so the vocabulary is assumed to be %s (model.vocab)",
             f"{plan.network.vocab:,}",
         )
-    last, memory = plan.last, estimate_memory(plan, deepspeed, split)
-    measured = options.bench and read_measurement(options.bench, plan, split, deepspeed.stage)
+    last = plan.last
+    memory = estimate_memory(plan, deepspeed, split, device_type)
+    sent = bytes_per_step(plan, layout, device_type)
     rate = (
         3600 * measured.flops_per_second / measured.ranks
         if measured
@@ -92,6 +122,11 @@ def run(options: argparse.Namespace) -> None:
         "micro_batch": split.micro,
         "accumulation": split.accumulation,
         "zero_stage": deepspeed.stage,
+        "device_type": device_type,
+        "precision": deepspeed.precision(bf16_device=not on_cpu),
+        "communication_bytes_per_step": sent,
+        "bandwidth_bytes_per_second": options.bandwidth * 1e9,
+        "communication_seconds_per_step": sent / (options.bandwidth * 1e9),
         "memory_bytes": sum(memory.values()),
         "memory_bytes_by_purpose": memory,
     }
@@ -109,6 +144,9 @@ def _describe(facts: dict[str, Any]) -> str:
         if facts["measured_on"]
         else "an assumed {utilisation:.0%} of {peak_flops:.3g} FLOP/s"
     )
+    on_gpu = facts["device_type"] == "cuda"
+    # Without a measurement, the hours are those of an assumed GPU, wherever the run goes.
+    hours = "rank-hours" if facts["measured_on"] and not on_gpu else "GPU-hours"
     return """\
 {recipe} at {size}
   parameters  {parameters:,} (vocabulary {vocab:,})
@@ -117,10 +155,16 @@ def _describe(facts: dict[str, Any]) -> str:
   epochs      {epochs_text}
   FLOPs       {flops:.6g} of a budget of {budget_flops:.6g} ({convention}){inherited}
   a token     {flops_per_token:,} FLOPs to train on
-  GPU-hours   {gpu_hours:,.4g} at {rate}
-  layout      {gpus} GPUs x {accumulation} micro-batches x {micro_batch} rows, ZeRO-{zero_stage}
-  memory      about {gigabytes:.1f} GB a GPU: {parts}\
+  {hours:<12}{gpu_hours:,.4g} at {rate}
+  layout      {gpus} {unit}s x {accumulation} micro-batches x {micro_batch} rows, ZeRO-{zero_stage}
+  memory      about {gigabytes:.1f} GB a {unit}: {parts}
+  traffic     {sent:.3g} GB sent by a {unit} in a step: {communication_seconds_per_step:.3g} s \
+at {bandwidth:g} GB/s\
 """.format(
+        hours=hours,
+        unit="GPU" if on_gpu else "rank",
+        sent=facts["communication_bytes_per_step"] / 1e9,
+        bandwidth=facts["bandwidth_bytes_per_second"] / 1e9,
         epochs_text=epochs,
         inherited=inherited,
         gigabytes=facts["memory_bytes"] / 1e9,

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from data_pipeline.console import natural
+from data_pipeline.console import at_most, natural
+from pretrain.limits import MOST_REPORT_SAMPLES
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--baseline", metavar="NAME", help="default: mdlm, or else the first")
     add(
         "--samples",
-        type=natural,
+        type=at_most(MOST_REPORT_SAMPLES, natural),
         default=16,
         metavar="N",
         help="from each method; 0 loads no model",

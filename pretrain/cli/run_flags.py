@@ -31,7 +31,7 @@ def add_run_flags(parser: argparse.ArgumentParser, *, recipe: bool = True) -> No
         "--deepspeed_config",
         default="zero2",
         metavar="FILE",
-        help="a DeepSpeed JSON, or zero1, zero2 (the default) or zero3",
+        help="a DeepSpeed JSON; zero1, zero2 (the default), zero3; or auto, the lowest that fits",
     )
     add(
         "--set",

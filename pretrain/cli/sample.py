@@ -5,11 +5,15 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
-from data_pipeline.console import natural, positive, printable
+from data_pipeline.console import at_most, natural, positive, printable, progress
+from pretrain.limits import MOST_SAMPLES
+from pretrain.training.launch import Place
+
+ON_CPU = "--device cpu"
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +23,7 @@ _SETTINGS = ("sampler", "steps", "loops", "adaptive", "temperature", "top_p", "t
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run folder, or its model/")
-    add("--count", type=positive, default=1, metavar="N")
+    add("--count", type=at_most(MOST_SAMPLES, positive), default=1, metavar="N")
     add("--prompt", default="", metavar="TEXT", help="how each sample starts")
     add("--infill", default="", metavar="TEXT", help="text with gaps of N tokens: 'a <gap:3> b'")
     add("--steps", type=positive, metavar="T", help="denoising steps; default: the row length")
@@ -27,6 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, metavar="X", help="0 takes the likeliest token")
     add("--top-k", type=positive, metavar="K", help="positions a step for --sampler top-k")
     add_sampler_flags(parser)
+    add_device_flags(parser)
     add("--watch", action="store_true", help="on a terminal, show the text being denoised")
     add("--json", action="store_true")
 
@@ -49,6 +54,16 @@ def add_sampler_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=natural, default=0, metavar="N")
 
 
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: a GPU, if any")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        help="of the network's matmuls; default: bfloat16 on a GPU, and float32 on a CPU",
+    )
+
+
 @contextmanager
 def _screen(wanted: bool) -> Iterator[Callable[[str], None] | None]:
     if not (wanted and sys.stderr.isatty()):
@@ -63,24 +78,32 @@ def _screen(wanted: bool) -> Iterator[Callable[[str], None] | None]:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.device import keep_freed_memory
+    from pretrain.device import default_device, inference_dtype
     from pretrain.model import load
+    from pretrain.training.device_choice import claim_device
 
-    model, settings = load(options.run), {key: getattr(options, key) for key in _SETTINGS}
-    if model.device.type == "cpu":
-        keep_freed_memory()
+    choice = options.device
+    if choice == "auto" and default_device().type == "cpu":
+        choice = "cpu"
+    device = claim_device(Place(), choice, ON_CPU)
+    model = load(options.run, device, inference_dtype(device, options.dtype))
+    settings = {key: getattr(options, key) for key in _SETTINGS}
     sampler = model.sampling(**settings).sampler
     if options.steps and sampler in ("top-k", "left-to-right"):
         logger.info(
             "the %s sampler takes as many steps as it needs, so --steps has no effect", sampler
         )
-    with _screen(options.watch) as watch:
+    with (
+        _screen(options.watch) as watch,
+        nullcontext() if watch else progress("sample", options.count, transient=True) as show,
+    ):
         samples = model.generate(
             options.count,
             prompt=options.prompt,
             infill=options.infill,
             seed=options.seed,
             watch=watch,
+            progress=show,
             **settings,
         )
     if options.json:

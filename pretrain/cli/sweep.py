@@ -33,6 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--sbatch", action="append", default=[], metavar="OPTION", help="submit: --sbatch=--qos=low"
     )
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="report: to evaluate on")
     add_pricing_flags(parser)
     add("--json", action="store_true", help="plan, status and fit")
 
@@ -88,7 +89,9 @@ def _report(options: argparse.Namespace) -> int:
     def evaluate(point: "Point", line: str) -> None:
         flags = _evaluation(options, point.folder.path, line)
         flags.data = flags.data or data.get(point.name)
-        eval.run(flags)
+        flags.device = flags.device if options.device == "auto" else options.device
+        if eval.run(flags) == STOPPED:
+            raise SystemExit(STOPPED)
 
     errors = evaluate_due(finished, evaluate)
     runs = [point.folder.path for point in finished]
@@ -100,15 +103,15 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _plan(options: argparse.Namespace) -> tuple[Any, str]:
-    from pretrain.experiments.submission import plan_point
+    from pretrain.experiments.submission import plan_points
     from pretrain.report.tables import text_table
 
     rate, points = flops_per_gpu_hour(options), list[dict[str, Any]]()
-    for point in _read(options).points:
-        plan = plan_point(point, needs_data=False).plan
+    for name, entry in plan_points(_read(options), needs_data=False):
+        plan = entry.plan
         points.append(
             {
-                "name": point.name,
+                "name": name,
                 "parameters": plan.parameters,
                 "steps": plan.last.number,
                 "tokens": plan.tokens(plan.last.number),
@@ -170,6 +173,7 @@ def _submit(options: argparse.Namespace) -> int:
 
 def _train_here(options: argparse.Namespace) -> int:
     with training_job() as (place, stop):
+        from pretrain.experiments.comparison import shared_device
         from pretrain.experiments.submission import snapshot_due_points, submitting
         from pretrain.training.lock import InUseError
         from pretrain.training.ranks import process_group
@@ -180,7 +184,7 @@ def _train_here(options: argparse.Namespace) -> int:
         sweep, failed, trained = _read(options), [], 0
         with submitting(sweep):
             due = snapshot_due_points(sweep, ranks=1)
-        with process_group(place, timeout_minutes=20) as ranks:
+        with process_group(place, timeout_minutes=20, choice=shared_device(due.values())) as ranks:
             for name, entry in due.items():
                 # Several of these commands can share a sweep.
                 if entry.folder.in_use or entry.folder.finished:

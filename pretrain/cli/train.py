@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> int:
         recipe, deepspeed = resolve(run_flags(options), place.world)
         split_batch(recipe, place.world)
         plan, folder = make_plan(recipe), run_folder(options, recipe)
-        with process_group(place, recipe.engine.timeout_minutes) as ranks:
+        with process_group(place, recipe.engine.timeout_minutes, recipe.engine.device) as ranks:
             if not train(plan, deepspeed, folder, ranks, stop):
                 return STOPPED
     if ranks.main:

@@ -1,20 +1,24 @@
-"""What every task is given: the model, the devices, and the user's choices."""
+"""What every task is given: the model, the processes, and the user's choices."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import fingerprint
+from data_pipeline.manifest import MANIFEST, fingerprint
 from data_pipeline.stored import write_json
 from pretrain.batches import Corpus, Rows
+from pretrain.device import tokens_at_once
 from pretrain.draws import Ints
-from pretrain.evaluation.devices import Devices
+from pretrain.evaluation.journal import Journal
 from pretrain.evaluation.judge import Judge
+from pretrain.evaluation.processes import Processes
+from pretrain.limits import check_sample_count
 from pretrain.model import Model, Sample
 from pretrain.recipe.resolve import read_resolved
 from pretrain.run_folder import FORMAT_VERSION, RunFolder
@@ -22,6 +26,8 @@ from pretrain.sampling.process import Sampling
 from pretrain.sampling.prompts import token_entropy
 
 Result = dict[str, Any]
+Item = TypeVar("Item")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,11 @@ def corpus_for(model: Model, run: RunFolder, folder: Path | None = None) -> Corp
     if folder is None:
         folders = [Path(path) for path in run.summary()["data"]]
         weights = read_resolved(run.recipe_file).data.weights
+        if moved := [path for path in folders if not (path / MANIFEST).is_file()]:
+            raise UserError(
+                f"the run's data is no longer in {moved[0]}; tell `pretrain eval` its new place "
+                "with --data DIR"
+            )
     else:
         folders, weights = [folder], []
     corpus = Corpus(folders, weights, config.length, config.score_frame)
@@ -75,16 +86,26 @@ def data_entropy(corpus: Corpus) -> float:
     )
 
 
+def progress_folder(run: RunFolder, model: Model, options: Options, tasks: Sequence[str]) -> Path:
+    """For the journals of one command."""
+    flags = {name: str(value) for name, value in asdict(options).items()}
+    command = [model.config.weights_sha256, model.network_precision, flags, list(tasks)]
+    return run.evaluations / f".progress-{fingerprint(command)}"
+
+
 @dataclass(frozen=True)
 class Context:
     run: RunFolder
     model: Model
-    devices: Devices
+    processes: Processes
+    progress_folder: Path
     options: Options = field(default_factory=Options)
 
     @property
     def rows_at_once(self) -> int:
-        return self.options.batch or max(1, 8192 // self.model.config.length)
+        return self.options.batch or max(
+            1, tokens_at_once(self.model.device) // self.model.config.length
+        )
 
     @property
     def loops(self) -> Sequence[int]:
@@ -96,7 +117,7 @@ class Context:
 
     @cached_property
     def judge(self) -> Judge:
-        return Judge(self.options.judge, self.devices.device)
+        return Judge(self.options.judge, self.model.device)
 
     def held_out(self, default_count: int) -> tuple[Rows, int]:
         """The validation rows, in the order that all models share, and how many to use."""
@@ -110,11 +131,34 @@ class Context:
         }
         return self.model.sampling(**settings | {k: v for k, v in chosen.items() if v is not None})
 
-    def complete(self, rows: Ints, sampling: Sampling) -> list[Sample]:
-        def work(indices: list[int]) -> list[Sample]:
-            return self.model.complete(rows[indices], indices, sampling, self.options.seed)
+    def map(
+        self,
+        work: Callable[[list[Item]], Sequence[T]],
+        items: Sequence[Item],
+        batch: int,
+        name: Sequence[object],
+    ) -> list[T]:
+        """`work` on batches of the items, shared among the processes and resumable.
 
-        return self.devices.map(work, range(len(rows)), self.rows_at_once)
+        `name` tells this work from any other that the command does on equal items. JSON must be
+        able to hold it, the items and the results.
+        """
+        journal = Journal(self.progress_folder, key=fingerprint([name, batch, list(items)]))
+        return self.processes.map(work, items, batch, journal)
+
+    def complete(self, rows: Ints, sampling: Sampling) -> list[Sample]:
+        def work(indices: list[int]) -> list[Result]:
+            samples = self.model.complete(rows[indices], indices, sampling, self.options.seed)
+            return [asdict(sample) for sample in samples]
+
+        name = ["samples", asdict(sampling), hashlib.sha256(rows.tobytes()).hexdigest()]
+        found = self.map(work, range(len(rows)), self.rows_at_once, name)
+        return [Sample(**fields) for fields in found]
+
+    def sample_count(self, default: int) -> int:
+        count = self.options.count or default
+        check_sample_count(count, self.model.config.length)
+        return count
 
     def keep(
         self, task: str, protocol: Result, values: Result, details: Result | None = None
@@ -125,12 +169,12 @@ class Context:
         """
         protocol = {
             "weights": "ema",
-            "network_precision": "float32",
+            "network_precision": self.model.network_precision,
             "seed": self.options.seed,
         } | protocol
         weights = self.model.config.weights_sha256
         result = {"task": task, **values, "protocol": protocol, "weights_sha256": weights}
-        if self.devices.main:
+        if self.processes.main:
             self.run.evaluations.mkdir(exist_ok=True)
             path = self.run.evaluations / f"{task}-{fingerprint([protocol, weights])}.json"
             write_json(path, {"format_version": FORMAT_VERSION, **result, "details": details or {}})

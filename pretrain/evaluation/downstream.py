@@ -1,5 +1,6 @@
 """Downstream tasks through lm-evaluation-harness."""
 
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -7,6 +8,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.continuation import DRAWS
+from pretrain.evaluation.processes import Failure
 from pretrain.sampling.choice import check_loops
 
 # The nine of the LoopMDM paper.
@@ -14,6 +16,7 @@ PAPER_TASKS = (
     *("arc_easy", "arc_challenge", "boolq", "hellaswag", "openbookqa"),
     *("piqa", "race", "social_iqa", "winogrande"),
 )
+_ADVICE = "Check the task's name and the network, or give local task files with --include-path"
 
 
 def evaluate(context: Context) -> Result:
@@ -36,31 +39,33 @@ def evaluate(context: Context) -> Result:
     if manager is None or not set(names) <= set(manager.all_tasks):
         manager = TaskManager(include_path=local and str(local))
     for name in names:
-        try:
-            results += [
-                result for loops in context.loops for result in _run(context, manager, name, loops)
-            ]
-        except Exception as error:  # The harness passes on the errors of `datasets` and the hub.
-            errors[name] = (
-                f"{type(error).__name__}: {error}. Check the task's name and the network, or give "
-                "local task files with --include-path"
-            )
+        for loops in context.loops:
+            run = partial(_run, context, manager, name, loops)
+            outcome = context.processes.attempt(run, trace=False)
+            if isinstance(outcome, Failure):
+                # The harness passes on the errors of `datasets` and the hub.
+                errors[name] = outcome.text if outcome.expected else f"{outcome.text}. {_ADVICE}"
+                break
+            results += outcome
     return {"results": results, "errors": errors}
 
 
 def _run(context: Context, manager: Any, name: str, loops: int) -> list[Result]:
+    from accelerate.utils import patch_environment
     from lm_eval import simple_evaluate
 
     from pretrain.evaluation.harness_model import HarnessModel
 
     options, results = context.options, []
-    output = simple_evaluate(
-        HarnessModel(context, loops),
-        tasks=[name],
-        task_manager=manager,
-        limit=options.count,
-        log_samples=True,
-    )
+    # The harness gives its results only to a process that it takes for local rank 0.
+    with patch_environment(LOCAL_RANK=0):
+        output = simple_evaluate(
+            HarnessModel(context, loops),
+            tasks=[name],
+            task_manager=manager,
+            limit=options.count,
+            log_samples=True,
+        )
     for task, documents in output["samples"].items():
         metrics = {
             key.removesuffix(",none"): value if isinstance(value, int | float) else None

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 SAMPLES = 32
 STEPS = (16, 64)
 KEPT_TEXTS = 4
+JUDGED_TOKENS_AT_ONCE = 4096
 
 
 def grid(context: Context, default_steps: Sequence[int], **fixed: float) -> list[Sampling]:
@@ -53,13 +55,15 @@ def _written(context: Context, ids: Sequence[int]) -> Sequence[int]:
     return ids[: ids.index(config.tokenizer.eos_id, 1) + 1] if ends else ids
 
 
+def texts_at_once(context: Context) -> int:
+    """Fewer than the model's rows, because the judge holds all its logits."""
+    return context.options.batch or max(1, JUDGED_TOKENS_AT_ONCE // context.model.config.length)
+
+
 def quality_and_cost(context: Context, samples: Sequence[Sample]) -> Result:
-    length = context.model.config.length
-
-    def score(chosen: list[Sample]) -> list[tuple[float, int]]:
-        return [context.judge.score(judged_text(context, sample.ids), length) for sample in chosen]
-
-    nlls, counts = np.array(context.devices.map(score, samples, 1)).T
+    texts = [judged_text(context, sample.ids) for sample in samples]
+    score = partial(context.judge.scores, length=context.model.config.length)
+    nlls, counts = np.array(context.map(score, texts, texts_at_once(context), ["judge"])).T
     if not counts.any():
         raise UserError("the samples are empty, so the judge has nothing to score")
     return named("perplexity", exponential(mean(nlls, counts))) | entropy_and_cost(context, samples)
@@ -88,7 +92,7 @@ def protocol_of(context: Context, sampling: Sampling, count: int) -> Result:
 
 def evaluate(context: Context) -> Result:
     require_text(context, "generation")
-    model, count, results = context.model, context.options.count or SAMPLES, []
+    model, count, results = context.model, context.sample_count(SAMPLES), []
     settings, _, _ = grid(context, STEPS), context.corpus, context.judge  # Fail before sampling.
     rows = np.tile(
         row_for(model.vocabulary, model.config.layout, model.config.length, ""), (count, 1)

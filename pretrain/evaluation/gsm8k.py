@@ -72,8 +72,8 @@ def evaluate(context: Context) -> Result:
             for sample, row in zip(samples, rows.values(), strict=True)
         ]
         programs = list(map(extract_program, texts))
-        returned = context.devices.map(
-            lambda part: [p and run_program(p) for p in part], programs, 1
+        returned = context.map(
+            lambda part: [p and run_program(p) for p in part], programs, batch=1, name=["programs"]
         )
         answers = dict(zip(rows, returned, strict=True))
         right = [is_correct(answers.get(index), number) for index, (_, number) in enumerate(pairs)]

@@ -1,14 +1,17 @@
 """A causal language model that scores generated text."""
 
-import numpy as np
+from collections.abc import Sequence
+
 import torch
-from numpy.typing import NDArray
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from data_pipeline.errors import UserError
 
 
 class Judge:
-    """Each text is run alone, so that neither padding nor batch size can change its score."""
+    """It computes in float32. Padding follows a text, so no token of the text can see it."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -40,22 +43,34 @@ class Judge:
         # Padding with EOS would score one of them, if the text has none of its own.
         return [*ids, eos] if eos is not None and eos not in ids and len(ids) < most else ids
 
-    @torch.no_grad()
+    def _padded(self, rows: Sequence[list[int]]) -> Tensor:
+        tensors = [torch.tensor(row or [0]) for row in rows]
+        return pad_sequence(tensors, batch_first=True).to(self._device)
+
     def score(self, text: str, length: int) -> tuple[float, int]:
-        """The summed NLL and the count of targets: all after the first, but only a first EOS."""
-        ids = torch.tensor(self._ids(text, length), device=self._device)
-        if len(ids) < 2:
-            return 0.0, 0
-        is_eos = ids == (
-            -1 if self._tokenizer.eos_token_id is None else self._tokenizer.eos_token_id
-        )
-        counted = (~is_eos | (is_eos.cumsum(0) == 1))[1:]
-        logits = self._model(ids[None]).logits[0, :-1]
-        losses = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")
-        return float(losses[counted].double().sum()), int(counted.sum())
+        return self.scores([text], length)[0]
 
     @torch.no_grad()
-    def features(self, text: str, length: int) -> NDArray[np.float32]:
-        """The last layer's state at the last token, which is what MAUVE clusters."""
-        ids = torch.tensor([self._ids(text, length)], device=self._device)
-        return self._model.base_model(ids).last_hidden_state[0, -1].cpu().numpy()
+    def scores(self, texts: Sequence[str], length: int) -> list[tuple[float, int]]:
+        """The summed NLL and the count of targets: all after the first, but only a first EOS."""
+        rows = [self._ids(text, length) for text in texts]
+        ids = self._padded(rows)
+        all_logits = self._model(ids, attention_mask=torch.ones_like(ids)).logits
+        eos = -1 if self._tokenizer.eos_token_id is None else self._tokenizer.eos_token_id
+        scores = []
+        for row, padded, logits in zip(rows, ids, all_logits, strict=True):
+            own = padded[: len(row)]
+            is_eos = own == eos
+            counted = (~is_eos | (is_eos.cumsum(0) == 1))[1:]
+            targets = own[1:]
+            losses = F.cross_entropy(logits[: len(targets)], targets, reduction="none")
+            scores.append((float(losses[counted].double().sum()), int(counted.sum())))
+        return scores
+
+    @torch.no_grad()
+    def features(self, texts: Sequence[str], length: int) -> list[list[float]]:
+        """The last layer's state at each text's last token, which is what MAUVE clusters."""
+        rows = [self._ids(text, length) for text in texts]
+        ids = self._padded(rows)
+        states = self._model.base_model(ids, attention_mask=torch.ones_like(ids)).last_hidden_state
+        return [own[len(row) - 1].tolist() for own, row in zip(states, rows, strict=True)]

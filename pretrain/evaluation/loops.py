@@ -12,7 +12,7 @@ from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.statistics import mean, named
 from pretrain.network.blocks import AdaptiveStop
-from pretrain.network.layers import Attention
+from pretrain.network.layers import Attention, widen
 from pretrain.noise import masked
 from pretrain.objectives.interface import Denoiser, Inputs, Scored, TokenPrediction, to_device
 from pretrain.objectives.masked_diffusion import masked_inputs
@@ -42,7 +42,7 @@ def _mask_attention(context: Context, inputs: Inputs, mask: Bools, loops: int) -
 
     def record(attention: Any, arguments: tuple[Any, ...]) -> None:
         q, k, _ = attention.project(*arguments[:2])
-        scores = q @ k.mT / q.shape[-1] ** 0.5
+        scores = widen(q) @ widen(k).mT / q.shape[-1] ** 0.5
         if inputs.attended is not None:
             scores = scores.masked_fill(~inputs.attended[:, None, None], -torch.inf)
         shares.append((scores.softmax(-1).mean(1) * pairs).sum((1, 2)))
@@ -108,10 +108,11 @@ def evaluate(context: Context) -> Result:
     check_loops(config.noise, config.loops, loops, context.options.adaptive)
     (rows, count), by_time, by_loop = context.held_out(ROWS), [], []
     for t in TIMES:
-        measured = context.devices.map(
+        measured = context.map(
             lambda part: _measure(context, rows.read(np.array(part)), np.array(part), t, loops),  # noqa: B023
             range(count),
             context.rows_at_once,
+            name=["loops", context.corpus.fingerprint, t],
         )
         tokens, once, looped, used, *attention = np.array(measured).T
         if tokens.any():

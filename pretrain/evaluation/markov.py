@@ -25,7 +25,7 @@ def true_nlls(transitions: Floats, walks: Ints) -> Floats:
 def evaluate(context: Context) -> Result:
     """`data_perplexity` is that of held-out walks, which a perfect model's samples would match."""
     transitions = np.array(require_task(context, "markov")["transitions"])
-    rows, count, results = context.held_out(WALKS)[0], context.options.count or WALKS, []
+    rows, count, results = context.held_out(WALKS)[0], context.sample_count(WALKS), []
     real = exponential(mean(true_nlls(transitions, rows.read(np.arange(len(rows))).x0))).value
     for sampling in grid(context, STEPS):
         samples = context.complete(np.full((count, context.corpus.length), FREE), sampling)

@@ -3,18 +3,20 @@
 import logging
 import math
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from data_pipeline import prepare
 from data_pipeline.builtin import cache_folder
-from data_pipeline.errors import UserError
 from data_pipeline.manifest import MANIFEST
 from data_pipeline.presets import ZERO_SHOT, preset_keywords
 from pretrain.batches import Batch, Corpus
 from pretrain.draws import Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Result
+from pretrain.evaluation.processes import Failure
 from pretrain.evaluation.statistics import exponential, mean, named
 from pretrain.network.blocks import AdaptiveStop
 from pretrain.objectives.interface import Denoiser, Objective, to_device
@@ -67,9 +69,9 @@ def _measure(context: Context, loops: int, adaptive: float | None) -> Result:
         counts = batch.corruptible.sum(1), (batch.corruptible & ~batch.frame).sum(1)
         return np.stack([nlls, used, *counts], axis=1).tolist()
 
-    nlls, used, tokens, content = np.array(
-        context.devices.map(measure, range(count), context.rows_at_once)
-    ).T
+    name = ["nll", corpus.fingerprint, loops, adaptive]
+    measured = context.map(measure, range(count), context.rows_at_once, name)
+    nlls, used, tokens, content = np.array(measured).T
     nll = mean(nlls, tokens)
     values = {
         "data": ", ".join(folder.name for folder in corpus.folders),
@@ -108,24 +110,23 @@ def _bytes_per_token(corpus: Corpus) -> float | None:
 def evaluate_zero_shot(context: Context) -> Result:
     """The seven corpora. One that is not yet in the suite's folder is prepared from the hub."""
     tokenizer = context.model.config.tokenizer.fingerprint
-    suite, results, errors = (
-        context.options.suite or cache_folder() / "zero-shot" / tokenizer,
-        [],
-        {},
-    )
+    suite = context.options.suite or cache_folder() / "zero-shot" / tokenizer
+    results, errors = [], {}
     for name in ZERO_SHOT:
-        try:
-            if not (suite / name / MANIFEST).exists():
-                logger.info("preparing %s in %s", name, suite / name)
-                prepare(
-                    **preset_keywords(
-                        name, {"out": suite / name, "tokenizer": context.model.folder}
-                    )
-                )
-            options = replace(context.options, data=suite / name)
-            results += evaluate(replace(context, options=options))["results"]
-        except UserError as error:
-            errors[name] = (
-                f"{error}. Local files can stand in: data-pipeline prepare FILE --preset {name}"
-            )
+        outcome = context.processes.attempt(partial(_evaluate_preset, context, name, suite / name))
+        if isinstance(outcome, Failure):
+            advice = f"Local files can stand in: data-pipeline prepare FILE --preset {name}"
+            errors[name] = f"{outcome.text}. {advice}"
+        else:
+            results += outcome["results"]
     return {"results": results, "errors": errors}
+
+
+def _evaluate_preset(context: Context, name: str, folder: Path) -> Result:
+    def prepare_if_absent() -> None:
+        if not (folder / MANIFEST).exists():
+            logger.info("preparing %s in %s", name, folder)
+            prepare(**preset_keywords(name, {"out": folder, "tokenizer": context.model.folder}))
+
+    context.processes.on_main(prepare_if_absent)
+    return evaluate(replace(context, options=replace(context.options, data=folder)))

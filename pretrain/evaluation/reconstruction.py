@@ -3,15 +3,23 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from data_pipeline.errors import UserError
 from pretrain.draws import Draws
 from pretrain.evaluation.context import Context, Result
-from pretrain.evaluation.generation import grid, judged_text, protocol_of, quality_and_cost
+from pretrain.evaluation.generation import (
+    grid,
+    judged_text,
+    protocol_of,
+    quality_and_cost,
+    texts_at_once,
+)
 from pretrain.evaluation.statistics import Mean, mean, named
 from pretrain.sampling.prompts import FREE
 
@@ -43,11 +51,13 @@ def _import_mauve() -> Any:
 def _mauve(context: Context, real: Sequence[Sequence[int]], made: Sequence[Sequence[int]]) -> Mean:
     """The error is that between clusterings, and says nothing of the choice of rows."""
 
-    def features(rows: list[Sequence[int]]) -> list[Any]:
-        length = context.model.config.length
-        return [context.judge.features(judged_text(context, ids), length) for ids in rows]
+    def features(rows: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        texts = [judged_text(context, ids) for ids in rows]
+        work = partial(context.judge.features, length=context.model.config.length)
+        return np.array(context.map(work, texts, texts_at_once(context), ["features"]), np.float32)
 
-    p, q = (np.array(context.devices.map(features, rows, 1)) for rows in (real, made))
+    p = features(real)
+    q = features(made)
     compute = _import_mauve().compute_mauve
     return mean(
         [compute(p, q, mauve_scaling_factor=5, seed=seed).mauve for seed in range(CLUSTERINGS)]

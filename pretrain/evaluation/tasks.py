@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from data_pipeline.errors import UserError
 from pretrain.evaluation import (
     downstream,
     generation,
@@ -15,6 +15,7 @@ from pretrain.evaluation import (
     toys,
 )
 from pretrain.evaluation.context import Context, Result
+from pretrain.evaluation.processes import Failure
 
 logger = logging.getLogger(__name__)
 
@@ -37,15 +38,11 @@ def run_tasks(context: Context, names: Sequence[str]) -> tuple[dict[str, Result]
     results, errors = {}, {}
     for name in dict.fromkeys(names):
         logger.info("evaluating %s", name)
-        try:
-            results[name] = TASKS[name](context)
-        except UserError as error:
-            errors[name] = str(error)
-        except Exception as error:
-            logger.warning("%s crashed", name, exc_info=True)
-            errors[name] = f"{type(error).__name__}: {error}"
-        else:
-            errors |= {
-                f"{name} {part}": text for part, text in results[name].pop("errors", {}).items()
-            }
+        outcome = context.processes.attempt(partial(TASKS[name], context))
+        if isinstance(outcome, Failure):
+            errors[name] = outcome.text
+            continue
+        for part, text in outcome.pop("errors", {}).items():
+            errors[f"{name} {part}"] = text
+        results[name] = outcome
     return results, errors

@@ -49,7 +49,7 @@ def evaluate_sudoku(context: Context) -> Result:
 def evaluate_moons(context: Context) -> Result:
     """`off_support` is the share of samples that land in a bin which no training point is in."""
     require_task(context, "moons")
-    train, count, results = Rows(context.corpus, "train", 0), context.options.count or POINTS, []
+    train, count, results = Rows(context.corpus, "train", 0), context.sample_count(POINTS), []
     support = set(map(tuple, train.read(np.arange(min(len(train), 10**5))).x0.tolist()))
     for sampling in grid(context, MOONS_STEPS):
         points = [sample.ids for sample in context.complete(np.full((count, 2), FREE), sampling)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from data_pipeline.errors import UserError
+from pretrain.device import DeviceChoice
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.identity import check_folder
 from pretrain.recipe.layers import assignment_layer
@@ -36,6 +37,14 @@ def plan_comparison(runs: Sequence[RunFlags], out: Path, ranks: int) -> list[Ent
     for entry in entries:
         check_folder(entry.folder, entry.plan)
     return entries
+
+
+def shared_device(entries: Iterable[Entry]) -> DeviceChoice:
+    """One process trains them all, and it cannot change its device."""
+    choices = {entry.plan.recipe.engine.device for entry in entries}
+    if len(choices) > 1:
+        raise UserError("these runs differ in engine.device; give them all the same one")
+    return choices.pop() if choices else "cpu"
 
 
 def _narrowed(runs: Sequence[RunFlags]) -> Iterator[RunFlags]:

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json, write_bytes, write_json
 from pretrain.experiments.comparison import Entry
@@ -32,6 +34,15 @@ def plan_point(point: Point, ranks: int | None = None, *, needs_data: bool = Tru
         return Entry(make_plan(recipe, needs_data=needs_data), deepspeed, point.folder)
     except UserError as error:
         raise UserError(f"the point {point.name}: {error}") from None
+
+
+def plan_points(
+    sweep: Sweep, ranks: int | None = None, *, needs_data: bool = True
+) -> Iterator[tuple[str, Entry]]:
+    with progress("planning point", len(sweep.points), transient=True) as show:
+        for done, point in enumerate(sweep.points):
+            show(done, "")
+            yield point.name, plan_point(point, ranks, needs_data=needs_data)
 
 
 def statuses(sweep: Sweep) -> dict[str, str]:
@@ -64,7 +75,7 @@ def submitting(sweep: Sweep) -> FileLock:
 def snapshot_due_points(sweep: Sweep, ranks: int | None = None) -> dict[str, Entry]:
     """Check every point, then freeze the settings of those that are neither done nor under way."""
     status, snapshots = statuses(sweep), sweep.out / "snapshots"
-    entries = {point.name: plan_point(point, ranks) for point in sweep.points}
+    entries = dict(plan_points(sweep, ranks))
     for name, entry in entries.items():
         check_folder(entry.folder, entry.plan)
         if status[name] == "queued":
@@ -98,12 +109,13 @@ def submit(
             raise UserError(
                 f"engine.gpus = {gpus} does not fill nodes of slurm.gpus_per_node = {per_node}"
             )
+        own = [*sweep.slurm.options, *sweep.slurm.by_size.get(size, []), *options]
         flags = [
             f"--job-name={sweep.name}-{size}",
             f"--nodes={gpus // per_node}",
             f"--ntasks-per-node={per_node}",
-            f"--gpus-per-node={per_node}",
-            *(*sweep.slurm.options, *sweep.slurm.by_size.get(size, []), *options),
+            *([] if _names_gpus(own) else [f"--gpus-per-node={per_node}"]),
+            *own,
         ]
         arrays += [(flags, names[i : i + ARRAY_SIZE]) for i in range(0, len(names), ARRAY_SIZE)]
     out, jobs = sweep.out.absolute(), _recorded_jobs(sweep)
@@ -114,6 +126,11 @@ def submit(
         jobs |= {name: f"{job}_{index}" for index, name in enumerate(names)}
         write_json(out / "jobs.json", jobs)
         yield job, names
+
+
+def _names_gpus(options: Sequence[str]) -> bool:
+    """Slurm takes a node's GPUs from --gres or from --gpus-per-node, and may refuse both."""
+    return bool(re.search(r"--gres[= ]\S*gpu", " ".join(options)))
 
 
 def _recorded_jobs(sweep: Sweep) -> dict[str, str]:

@@ -36,7 +36,7 @@ class SlurmSettings(Settings):
 class SweepFile(Settings):
     out: str | None = None
     data: str | None = None
-    ds_config: str = "zero2"
+    ds_config: str = "auto"
     baseline: str | None = None
     set: dict[str, Any] = {}
     grid: list[dict[str, Any]]
@@ -100,7 +100,9 @@ def read_sweep(
     data = data or ([site_data] if site_data else [])
     points: dict[str, Point] = {}
     evaluations = [grid.pop("eval", []) for grid in file.grid]
-    grids = [list(_cells(path, flatten(grid))) for grid in file.grid]
+    axes = [_axes(grid) for grid in file.grid]
+    _check_counts(path, [math.prod(map(len, each.values())) for each in axes])
+    grids = [list(_cells(each)) for each in axes]
     scale_keys = _scale_keys([cell for cells in grids for cell in cells])
     for cells, lines in zip(grids, evaluations, strict=True):
         lines = lines if isinstance(lines, list) else [lines]
@@ -142,14 +144,26 @@ def _find(name: str) -> Path:
     return shipped[path.stem]
 
 
-def _cells(path: Path, axes: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    lists = {
-        axis: values if isinstance(values, list) else [values] for axis, values in axes.items()
+def _axes(grid: dict[str, Any]) -> dict[str, list[Any]]:
+    return {
+        axis: values if isinstance(values, list) else [values]
+        for axis, values in flatten(grid).items()
     }
-    count = math.prod(map(len, lists.values()))
-    if not 0 < count <= MAX_POINTS:
-        raise UserError(f"{path}: a grid has {count:,} points; it needs 1 to {MAX_POINTS:,}")
-    return (dict(zip(lists, cell, strict=True)) for cell in itertools.product(*lists.values()))
+
+
+def _check_counts(path: Path, counts: Sequence[int]) -> None:
+    for count in counts or [0]:
+        if not 0 < count <= MAX_POINTS:
+            raise UserError(f"{path}: a grid has {count:,} points; it needs 1 to {MAX_POINTS:,}")
+    if sum(counts) > MAX_POINTS:
+        raise UserError(
+            f"{path}: its grids have {sum(counts):,} points together, over the limit of "
+            f"{MAX_POINTS:,}; split it into several sweeps"
+        )
+
+
+def _cells(axes: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(axes, cell, strict=True)) for cell in itertools.product(*axes.values()))
 
 
 def _values(cell: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """A user's DeepSpeed JSON: its concrete values become settings, and its "auto" is filled in."""
 
 import copy
-import difflib
 import json
 import logging
 from dataclasses import dataclass
@@ -9,59 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
+from pretrain.recipe.deepspeed_keys import SCHEDULERS, SETTINGS, check_keys, quote
 from pretrain.recipe.layers import Layer, Setting, flatten, read_settings_text
 from pretrain.recipe.schema import Recipe
 from pretrain.shipped_files import shipped_folder
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS = {
-    "train_batch_size": "batch.size",
-    "train_micro_batch_size_per_gpu": "batch.micro",
-    "gradient_accumulation_steps": "batch.accumulation",
-    "gradient_clipping": "optimizer.clip",
-    "optimizer.params.lr": "optimizer.lr",
-    "optimizer.params.betas": "optimizer.betas",
-    "optimizer.params.eps": "optimizer.eps",
-    "optimizer.params.weight_decay": "optimizer.weight_decay",
-    "scheduler.params.warmup_max_lr": "optimizer.lr",
-    "scheduler.params.warmup_num_steps": "optimizer.warmup_steps",
-    "scheduler.params.total_num_steps": "budget.steps",
-    "scheduler.params.cos_min_ratio": "optimizer.final_lr_ratio",
-}
-_SCHEDULERS: dict[str, dict[str, Any]] = {
-    "WarmupLR": {"optimizer.schedule": "constant"},
-    "WarmupCosineLR": {"optimizer.schedule": "cosine"},
-    "WarmupDecayLR": {"optimizer.schedule": "wsd", "optimizer.decay": 1.0},
-}
-# Any other value of these keys asks for something that this trainer does not do.
-_ACCEPTED: dict[str, list[Any]] = {
-    "optimizer.type": ["AdamW", "Adam", "adamw", "adam"],
-    "optimizer.params.adam_w_mode": [True],
-    "optimizer.params.bias_correction": [True],
-    "optimizer.params.torch_adam": [True, False],
-    "scheduler.type": list(_SCHEDULERS),
-    "scheduler.params.warmup_min_lr": [0],
-    "scheduler.params.warmup_min_ratio": [0],
-    "scheduler.params.warmup_type": ["linear"],
-    "scheduler.params.last_batch_iteration": [-1],
-    "zero_optimization.stage": [0, 1, 2, 3],
-    "zero_optimization.offload_optimizer.device": ["none", "cpu"],
-    "zero_optimization.offload_optimizer.ratio": [1],
-    "zero_optimization.offload_param.device": ["none", "cpu"],
-    "zero_optimization.mics_shard_size": [-1],
-    "zero_optimization.compute_grad_norm": [True],
-    "bf16.enabled": [True, False],
-    "bf16.check_grad_overflow": [True],
-    "bf16.bf16_master_weights_and_grads": [False],
-    "fp16.enabled": [True, False],
-    "fp16.fp16_master_weights_and_grads": [False],
-    "tensor_parallel.autotp_size": [0, 1],
-    "sequence_parallel_size": [1],
-    "managed_gradient_accumulation": [True],
-    "checkpoint.load_universal": [False],
-}
-_TABLES = ("zero_optimization", "optimizer", "scheduler", "bf16", "fp16", "data_types")
+STAGES = (1, 2, 3)
+_TYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+# The most tokens in an automatic micro-batch, where nothing is searched and on a CPU.
+USUAL_MICRO_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -87,7 +44,7 @@ def split_batch(recipe: Recipe, ranks: int) -> BatchSplit:
             f"make it a multiple of {unit}, or change the others"
         )
     rows = batch.size // ranks
-    most = max(1, batch.micro_tokens // recipe.model.length)
+    most = max(1, (batch.micro_tokens or USUAL_MICRO_TOKENS) // recipe.model.length)
     micro = batch.micro or (
         rows // batch.accumulation
         if batch.accumulation
@@ -98,7 +55,7 @@ def split_batch(recipe: Recipe, ranks: int) -> BatchSplit:
 
 @dataclass(frozen=True)
 class DeepSpeedFile:
-    """`content` holds only the concrete values: "auto" means the same as an absent key."""
+    """`content` has no "auto", which means the same as an absent key, except for the stage."""
 
     name: str
     content: dict[str, Any]
@@ -111,47 +68,47 @@ class DeepSpeedFile:
             path = shipped_folder("ds_configs") / f"{path.name.removesuffix('.json')}.json"
         if not path.is_file():
             raise UserError(
-                f"the DeepSpeed config {name} does not exist; give a file, or zero1, zero2 or zero3"
+                f"the DeepSpeed config {name} does not exist; give a file, or one of zero1, "
+                "zero2, zero3 and auto"
             )
-        file = cls(name, _without_auto(_parse(path)))
-        file._check()
-        return file
-
-    def _check(self) -> None:
-        for table in _TABLES:
-            if not isinstance(self.content.get(table, {}), dict):
-                raise UserError(f'"{table}" in {self.name} should be an object, {{...}}')
-        expected = {*_TABLES, *(key for key in _SETTINGS if "." not in key)}
-        for key in self.content.keys() - expected:
-            # DeepSpeed ignores a misspelt key, and would run with its default.
-            if nearest := difflib.get_close_matches(key, expected, n=1, cutoff=0.85):
-                raise UserError(f'unknown key "{key}" in {self.name}; did you mean "{nearest[0]}"?')
-        for key, value in flatten(self.content).items():
-            trainers_own = key.startswith(("optimizer.", "scheduler.")) and key not in _SETTINGS
-            if (key in _ACCEPTED or trainers_own) and value not in _ACCEPTED.get(key, []):
-                choices = " or ".join(map(json.dumps, _ACCEPTED.get(key, [])))
-                raise UserError(
-                    f"{self._quote(key, value)} is not supported; "
-                    + (f"use {choices}" if choices else "remove it")
-                )
+        content = _parse(path)
+        check_keys(content, name)
+        concrete = _without_auto(content)
+        zero = content.get("zero_optimization")
+        if isinstance(zero, dict) and zero.get("stage") == "auto":
+            concrete["zero_optimization"]["stage"] = "auto"
+        return cls(name, concrete)
 
     def _quote(self, key: str, value: object) -> str:
-        return f'"{key}": {json.dumps(value)} in {self.name}'
+        return quote(self.name, key, value)
+
+    @property
+    def stages(self) -> tuple[int, ...]:
+        """Those that a run may use. Stage 0 runs as 1, with the same updates in less memory."""
+        stage = self.content.get("zero_optimization", {}).get("stage", 1)
+        return STAGES if stage == "auto" else (max(1, int(stage)),)
 
     @property
     def stage(self) -> int:
-        """Stage 0 runs as stage 1, which makes the same updates in less memory."""
-        return max(1, int(self.content.get("zero_optimization", {}).get("stage", 1)))
+        (stage,) = self.stages
+        return stage
+
+    def at_stage(self, stage: int) -> "DeepSpeedFile":
+        """With "auto" replaced, as the shipped file of that stage has it."""
+        if len(self.stages) == 1:
+            return self
+        zero = {"overlap_comm": stage > 1} | self.content["zero_optimization"] | {"stage": stage}
+        return DeepSpeedFile(self.name, self.content | {"zero_optimization": zero})
 
     def layer(self, ranks: int) -> Layer:
         flat, layer = flatten(self.content), Layer()
-        for path in (path for path in _SETTINGS if path in flat):
-            key, setting = _SETTINGS[path], Setting(flat[path], self._quote(path, flat[path]))
+        for path in (path for path in SETTINGS if path in flat):
+            key, setting = SETTINGS[path], Setting(flat[path], self._quote(path, flat[path]))
             if layer.setdefault(key, setting) is not setting and layer[key].value != setting.value:
                 raise UserError(f"{layer[key].origin} contradicts {setting.origin}; keep one")
         if scheduler := flat.get("scheduler.type"):
             origin = self._quote("scheduler.type", scheduler)
-            layer |= {key: Setting(value, origin) for key, value in _SCHEDULERS[scheduler].items()}
+            layer |= {key: Setting(value, origin) for key, value in SCHEDULERS[scheduler].items()}
         factors = [layer[key] for key in ("batch.micro", "batch.accumulation") if key in layer]
         if "batch.size" not in layer and [type(factor.value) for factor in factors] == [int, int]:
             size = factors[0].value * factors[1].value * ranks
@@ -164,7 +121,19 @@ class DeepSpeedFile:
         bf16 = self.content.get("bf16", {}).get("enabled", bf16_device and not fp16)
         if fp16 and bf16:
             raise UserError(f'{self.name} enables both "bf16" and "fp16"; keep one')
-        return "bfloat16" if bf16 else "float16" if fp16 else "float32"
+        precision = "bfloat16" if bf16 else "float16" if fp16 else "float32"
+        self._check_gradient_types(precision)
+        return precision
+
+    def _check_gradient_types(self, precision: str) -> None:
+        """Another half type than the run's own would round the gradients away, or overflow."""
+        flat = flatten(self.content)
+        for key in ("communication_data_type", "data_types.grad_accum_dtype"):
+            if flat.get(key, "fp32") not in ("fp32", _TYPE_NAMES[precision]):
+                raise UserError(
+                    f'{self._quote(key, flat[key])} does not fit a run in {precision}; use "fp32" '
+                    'or "auto"'
+                )
 
     def filled(
         self, recipe: Recipe, split: BatchSplit, precision: str, parameters: int
@@ -200,6 +169,9 @@ class DeepSpeedFile:
         if zero.get("stage") == 0:
             logger.info("ZeRO stage 0 runs as stage 1, which makes the same updates in less memory")
         zero["stage"] = self.stage
+        if zero.pop("round_robin_gradients", False):
+            # DeepSpeed then tells wrong places for the weights, which would scramble a checkpoint.
+            logger.warning('"round_robin_gradients" in %s is turned off', self.name)
         if split.ranks == 1:
             # There is nothing to overlap, and it would wait for the device in each micro-batch.
             zero["overlap_comm"] = False
@@ -233,8 +205,8 @@ def _parse(path: Path) -> dict[str, Any]:
             raise UserError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold a JSON object, {{...}}")
-    if "bfloat16" in content:
-        content.setdefault("bf16", content.pop("bfloat16"))
+    if "bfloat16" in content and "bf16" not in content:
+        content["bf16"] = content.pop("bfloat16")
     return content
 
 

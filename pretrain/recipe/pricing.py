@@ -7,9 +7,9 @@ from pathlib import Path
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from data_pipeline.errors import UserError
-from pretrain.recipe.deepspeed_config import BatchSplit
 from pretrain.recipe.layers import read_settings_text
 from pretrain.recipe.plan import Plan
+from pretrain.recipe.step_layout import StepLayout
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +27,13 @@ class Measurement(BaseModel):
     timed_accumulation: int
     flops_per_second: float = Field(gt=0, allow_inf_nan=False)
 
+    @property
+    def device_type(self) -> str:
+        """Only a CPU's name ends with its number of threads."""
+        return "cpu" if self.device.endswith(" threads") else "cuda"
 
-def read_measurement(path: Path, plan: Plan, split: BatchSplit, stage: int) -> Measurement:
+
+def read_measurement(path: Path, plan: Plan) -> Measurement:
     try:
         measured = Measurement.model_validate(json.loads(read_settings_text(path)))
     except (ValidationError, ValueError, RecursionError):
@@ -38,14 +43,18 @@ def read_measurement(path: Path, plan: Plan, split: BatchSplit, stage: int) -> M
             f"{path} counts FLOPs under budget.convention = {measured.convention}; "
             "run `pretrain bench` with this run's flags"
         )
+    return measured
+
+
+def warn_of_differences(path: Path, measured: Measurement, plan: Plan, layout: StepLayout) -> None:
+    split = layout.split
     pairs = {
         "recipe": (measured.recipe, plan.recipe.name),
         "parameters": (measured.parameters, plan.parameters),
         "ranks": (measured.ranks, split.ranks),
-        "ZeRO stage": (measured.zero_stage, stage),
+        "ZeRO stage": (measured.zero_stage, layout.deepspeed.stage),
         "batch.micro": (measured.micro_batch, split.micro),
         "micro-batches a step": (measured.timed_accumulation, split.accumulation),
     }
     if others := [f"{key} {was}, not {now}" for key, (was, now) in pairs.items() if was != now]:
         logger.warning("the hours are approximate: %s measured %s", path, "; ".join(others))
-    return measured

@@ -3,8 +3,16 @@
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, SerializeAsAny, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    SerializeAsAny,
+    model_validator,
+)
 
+from pretrain.device import DeviceChoice
 from pretrain.flops import Convention
 from pretrain.network.config import NetworkConfig
 from pretrain.objectives.interface import Objective
@@ -24,6 +32,12 @@ def exact_flops(value: Any) -> int:
     if not (number.is_finite() and 1 <= number <= 10**30):
         raise ValueError("give a number of FLOPs between 1 and 1e30, such as 2e18")
     return int(number)
+
+
+def folder_name(name: str) -> str:
+    if not name or name.startswith(".") or "/" in name or "\0" in name:
+        raise ValueError("it names a folder, so it cannot be empty, hold a / or start with a dot")
+    return name
 
 
 # Stored as text, because TOML's integers end at 2**63.
@@ -83,7 +97,7 @@ class BatchSettings(Settings):
     size: Annotated[int, Field(ge=1, le=2**20)]
     micro: Count | None = None
     accumulation: Count | None = None
-    micro_tokens: Count = 16384
+    micro_tokens: Count | None = None
 
 
 class OptimizerSettings(Settings):
@@ -141,6 +155,8 @@ class LogSettings(Settings):
 
 
 class EngineSettings(Settings):
+    device: DeviceChoice = "auto"
+    attention: Literal["auto", "cudnn", "flash", "efficient", "math"] = "auto"
     activation_checkpointing: bool = False
     compile: bool | None = None
     max_skipped_steps: Count = 5
@@ -149,7 +165,7 @@ class EngineSettings(Settings):
 
 
 class Recipe(Settings):
-    name: Annotated[str, Field(pattern=r"^[^/.\x00][^/\x00]*$")]
+    name: Annotated[str, AfterValidator(folder_name)]
     size: str
     seed: Interval = 0
     deterministic: bool = False

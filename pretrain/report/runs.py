@@ -101,10 +101,8 @@ class Group:
 def find_runs(paths: Sequence[Path]) -> list[Run]:
     folders: dict[Path, RunFolder] = {}
     for path in paths:
-        inside = (
-            [] if RunFolder(path).summary_file.exists() else sorted(path.glob("*/summary.json"))
-        )
-        for folder in (RunFolder(summary.parent) for summary in inside):
+        inside = [] if RunFolder(path).has_begun else _runs_inside(path)
+        for folder in inside:
             if folder.finished:
                 folders[folder.path.resolve()] = folder
             else:
@@ -122,6 +120,11 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
         )
         for folder in folders.values()
     ]
+
+
+def _runs_inside(path: Path) -> list[RunFolder]:
+    folders = map(RunFolder, sorted(path.glob("*/")))
+    return [folder for folder in folders if folder.has_begun]
 
 
 def _describe(values: dict[str, Any], keys: Sequence[str]) -> str:

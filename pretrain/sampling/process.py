@@ -44,7 +44,7 @@ class Sampling:
             (
                 "temperature",
                 self.temperature == 0 or 1e-6 <= self.temperature <= 1e12,
-                "0, or above it",
+                "0, or between 1e-6 and 1e12",
             ),
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("top_k", self.top_k >= 1, "at least 1"),

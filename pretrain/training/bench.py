@@ -1,16 +1,21 @@
-"""Times the real training step and the sampler, and writes nothing."""
+"""Times the real training step, the sampler and a save, and leaves nothing behind."""
 
 import logging
+import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from data_pipeline.errors import UserError
 from pretrain.batches import Rows, RowSource, SyntheticRows
+from pretrain.checkpoint import Index, Ledger
 from pretrain.device import device_name, matmul_rate, peak_memory_bytes, seconds_of
 from pretrain.draws import Draws
 from pretrain.hardware import peak_flops
@@ -18,18 +23,23 @@ from pretrain.network.transformer import LoopedTransformer
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.recipe.plan import Plan, Step, make_plan
 from pretrain.recipe.schema import BudgetSettings, Recipe
+from pretrain.recipe.step_layout import StepLayout, splits_to_try
 from pretrain.sampling.choice import fill, settings_for
 from pretrain.sampling.process import Canvas, Process
-from pretrain.training.capacity import largest_split
+from pretrain.training.attention import attention_backend, choose_attention
+from pretrain.training.capacity import search_layout
 from pretrain.training.compilation import graphs_compiled
 from pretrain.training.feed import Feed, Work
-from pretrain.training.learner import Learner
+from pretrain.training.learner import Learner, precision_on
 from pretrain.training.ranks import Ranks
+from pretrain.training.saving import Saver
 
 logger = logging.getLogger(__name__)
 
 FEWEST_STEPS, MOST_STEPS = 3, 400
 _PLANNED_STEPS = 4096
+# A CPU is no faster with larger micro-batches, and would overrun --seconds.
+_CPU_TOKENS = 2048
 # The matmul rate is sampled between the steps, for this share of their time.
 _MATMUL_SHARE = 1 / 8
 
@@ -49,7 +59,12 @@ def typical_steps(plan: Plan, count: int) -> list[Step]:
 
 
 def bench(
-    recipe: Recipe, deepspeed: DeepSpeedFile, ranks: Ranks, seconds: float, sample_steps: int
+    recipe: Recipe,
+    deepspeed: DeepSpeedFile,
+    ranks: Ranks,
+    seconds: float,
+    sample_steps: int,
+    save_in: Path | None = None,
 ) -> dict[str, Any]:
     """Rates are of all ranks together, and memory is the fullest rank's. All ranks call this."""
     # Neither the budget nor the initial weights change what a step costs.
@@ -61,15 +76,22 @@ def bench(
         if plan.corpus
         else SyntheticRows(plan.network.vocab, plan.network.length)
     )
-    split = largest_split(plan, deepspeed, rows, ranks)
+    if isinstance(rows, Rows):
+        # Nothing is learned, and a run checks its shards in the background.
+        for shard in rows.shards:
+            shard.split.sound.add(shard.number)
+    attention = choose_attention(plan, getattr(torch, precision_on(device, deepspeed)), ranks)
+    with attention_backend(attention):
+        deepspeed, split = fitting_layout(plan, deepspeed, rows, ranks)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    with closing(Learner(plan, deepspeed, split, ranks)) as learner:
+    with closing(Learner(plan, deepspeed, split, ranks, attention=attention)) as learner:
         speed = _Stopwatch(plan, learner, rows, split, ranks).measure(seconds)
         memory = max(ranks.each(lambda: peak_memory_bytes(device)))
         sampling = sample_steps and _time_sampling(
             plan, learner.averaged_network(), rows, sample_steps
         )
+        saving = _time_saving(learner, ranks, save_in) if save_in else {}
     peak = learner.precision != "float32" and peak_flops(device_name(device))
     return {
         "recipe": recipe.name,
@@ -78,10 +100,12 @@ def bench(
         "vocab": plan.network.vocab,
         "synthetic_rows": plan.corpus is None,
         "device": device_name(device),
+        "device_type": device.type,
         "ranks": ranks.world,
         "zero_stage": deepspeed.stage,
         "precision": learner.precision,
         "compiled": learner.compiled,
+        "attention": attention,
         "convention": recipe.budget.convention,
         "micro_batch": split.micro,
         "accumulation": split.accumulation,
@@ -89,7 +113,42 @@ def bench(
         "mfu": speed["executed_flops_per_second"] / (peak * ranks.world) if peak else None,
         "peak_memory_bytes": memory,
         "sampling": sampling or None,
+        "save_seconds": saving.get("blocking"),
+        "save_background_seconds": saving.get("background"),
     }
+
+
+def fitting_layout(
+    plan: Plan, deepspeed: DeepSpeedFile, rows: RowSource, ranks: Ranks
+) -> StepLayout:
+    splits = splits_to_try(plan.recipe, ranks.world, ranks.device.type, cpu_tokens=_CPU_TOKENS)
+    if layout := search_layout(plan, deepspeed, splits, rows, ranks):
+        return layout
+    raise UserError(
+        f"a micro-batch of {splits[0].micro} does not fit in memory, with up to "
+        f"{plan.recipe.loop.deepest} loops; try a smaller batch.micro or --size, "
+        "--set engine.activation_checkpointing=true, or --ds_config zero3 on more ranks"
+    )
+
+
+def _time_saving(learner: Learner, ranks: Ranks, near: Path) -> dict[str, float]:
+    """The seconds that a checkpoint takes from training, and those that it needs afterwards."""
+    parent = next(path for path in (near, *near.absolute().parents) if path.is_dir())
+    try:
+        root = Path(ranks.on_main(lambda: tempfile.mkdtemp(prefix=".bench-", dir=parent)))
+        saver = Saver(root, learner.partition, keep=1, complete=lambda folder, index: None)
+        try:
+            index = Index(ledger=Ledger(), parts=[])
+            blocking = seconds_of(lambda: saver.begin(index, learner.state), ranks.device)
+            background = seconds_of(lambda: saver.advance(wait=True), ranks.device)
+        finally:
+            saver.close()
+            if ranks.main:
+                shutil.rmtree(root, ignore_errors=True)
+    except OSError as error:
+        logger.warning("a save is not timed (%s); --out chooses the disk", error)
+        return {}
+    return {"blocking": max(ranks.each(lambda: blocking)), "background": background}
 
 
 class _Stopwatch(NamedTuple):

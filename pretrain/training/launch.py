@@ -2,10 +2,16 @@
 
 import os
 import re
+import socket
 import subprocess
+import time
 from dataclasses import dataclass
 
 from data_pipeline.errors import UserError
+
+# The seconds to wait before each attempt to find rank 0's node.
+ADDRESS_PAUSES = (0, 1, 2, 4, 8, 16, 32)
+_SCONTROL_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -38,20 +44,73 @@ def export_place(place: Place) -> None:
     env.update(RANK=str(place.rank), WORLD_SIZE=str(place.world), LOCAL_RANK=str(place.local_rank))
     if place.world > 1 and "SLURM_STEP_NODELIST" in env:
         if "MASTER_ADDR" not in env:
-            env["MASTER_ADDR"] = _first_node_address(env["SLURM_STEP_NODELIST"])
-        # Each array task has a job id of its own. The range lies below the ephemeral ports.
-        env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 9000))
+            env["MASTER_ADDR"] = node_address(first_node(env["SLURM_STEP_NODELIST"]))
+        env.setdefault("MASTER_PORT", _job_port())
     if place.world > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         raise UserError("WORLD_SIZE is above 1, so set MASTER_ADDR and MASTER_PORT as well")
 
 
-def _first_node_address(nodes: str) -> str:
-    def scontrol(*arguments: str) -> str:
-        return subprocess.check_output(["scontrol", "show", *arguments], text=True)
+def port_in_use() -> Exception:
+    """The error for a taken MASTER_PORT. It is the user's to fix unless we chose the port."""
+    port = os.environ["MASTER_PORT"]
+    message = (
+        f"port {port} is in use; choose another with --master_port for deepspeed or torchrun, "
+        "or with MASTER_PORT"
+    )
+    if "SLURM_JOB_ID" in os.environ and port == _job_port():
+        return ConnectionError(message)
+    return UserError(message)
 
+
+def _job_port() -> str:
+    """Below the ephemeral ports. It differs between array tasks, and between a job's attempts."""
+    attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    return str(20000 + (int(os.environ["SLURM_JOB_ID"]) + 1009 * attempt) % 9000)
+
+
+def first_node(nodes: str) -> str:
+    """Of a Slurm host list: "gpu[07-09,12],cpu3" starts with gpu07."""
+    lowest = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes)
+    return lowest.partition(",")[0]
+
+
+def node_address(node: str) -> str:
+    """Any of the node's addresses will do, so the ranks need not find the same one."""
+    for pause in ADDRESS_PAUSES:
+        time.sleep(pause)
+        if address := _from_controller(node) or _from_name(node) or _from_launcher(node):
+            return address
+    # Not a UserError: a controller comes back, so the job should be requeued.
+    raise ConnectionError(
+        f"neither scontrol nor the name service gives an address for {node}; set MASTER_ADDR"
+    )
+
+
+def _from_controller(node: str) -> str | None:
+    """A busy controller does not answer, and one with PrivateData=nodes does not tell."""
     try:
-        first = scontrol("hostnames", nodes).split()[0]
-        address = re.search(r"NodeAddr=(\S+)", scontrol("node", first))
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise UserError(f"cannot ask Slurm for the first node ({error}); set MASTER_ADDR") from None
-    return address[1] if address else first
+        shown = subprocess.run(
+            ["scontrol", "show", "node", node],
+            capture_output=True,
+            text=True,
+            timeout=_SCONTROL_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(r"NodeAddr=(\S+)", shown.stdout)
+    return found[1] if found else None
+
+
+def _from_name(node: str) -> str | None:
+    try:
+        socket.getaddrinfo(node, None)
+    except socket.gaierror:
+        return None
+    return node
+
+
+def _from_launcher(node: str) -> str | None:
+    """Slurm tells each task where srun runs, and slurm/launch.sh says which node that is."""
+    if os.environ.get("DLM_BATCH_NODE") != node:
+        return None
+    return os.environ.get("SLURM_LAUNCH_NODE_IPADDR")

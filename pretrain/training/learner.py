@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from data_pipeline.errors import UserError
+from pretrain.device import prefers_bf16
 from pretrain.draws import torch_seed
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Example
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.recipe.plan import Plan, Step
+from pretrain.training.attention import DEFAULT, attention_backend
 from pretrain.training.compilation import compiles
 from pretrain.training.engine import MOMENTS, Engine, Update
 from pretrain.training.partition import Replica
@@ -28,8 +30,7 @@ def initial_network(plan: Plan, device: torch.device) -> LoopedTransformer:
 
 
 def precision_on(device: torch.device, deepspeed: DeepSpeedFile) -> str:
-    bf16_device = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-    return deepspeed.precision(bf16_device=bf16_device)
+    return deepspeed.precision(bf16_device=prefers_bf16(device))
 
 
 class Learner:
@@ -42,7 +43,9 @@ class Learner:
         split: BatchSplit,
         ranks: Ranks,
         stored: Stored | None = None,
+        attention: str = DEFAULT,
     ) -> None:
+        self._attention = attention
         self._plan, self._ranks, self._stored, recipe = plan, ranks, stored, plan.recipe
         self.precision = precision_on(ranks.device, deepspeed)
         self.compiled = compiles(recipe, ranks.device)
@@ -113,16 +116,17 @@ class Learner:
         generator = (
             torch.cuda.default_generators[ranks.device.index] if on_gpu else torch.default_generator
         )
-        return self._engine.update(
-            examples,
-            loops=loops,
-            target=None if self._target is None else self._target.network,
-            tokens=tokens,
-            lr=lr,
-            reseed=lambda micro: generator.manual_seed(
-                torch_seed(seed, "dropout", step, ranks.rank, micro)
-            ),
-        )
+        with attention_backend(self._attention):
+            return self._engine.update(
+                examples,
+                loops=loops,
+                target=None if self._target is None else self._target.network,
+                tokens=tokens,
+                lr=lr,
+                reseed=lambda micro: generator.manual_seed(
+                    torch_seed(seed, "dropout", step, ranks.rank, micro)
+                ),
+            )
 
     def _average(self, part: str, decay: float) -> None:
         for average, weights in zip(self.state[part], self.state["weights"], strict=True):

@@ -3,34 +3,43 @@
 import logging
 import math
 import time
-from functools import partial
+from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
+from data_pipeline.shards import DamagedDataError
 from data_pipeline.stored import write_bytes
 from pretrain.batches import Rows
-from pretrain.checkpoint import Ledger
+from pretrain.checkpoint import Checkpoint, Index, Ledger
 from pretrain.hardware import peak_flops
 from pretrain.likelihood import HeldOut
 from pretrain.model import describe_model, load, save_model
-from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
+from pretrain.model_config import check_tokenizer_files, read_model_config
+from pretrain.recipe.deepspeed_config import DeepSpeedFile
+from pretrain.recipe.identity import origin_of
 from pretrain.recipe.plan import Plan, Step
 from pretrain.recipe.resolve import to_toml
 from pretrain.run_folder import RunFolder
-from pretrain.training.checkpoints import newest_sound_checkpoint, save_checkpoint
+from pretrain.training.checkpoints import newest_sound_checkpoint
 from pretrain.training.collapse import sample_entropies
 from pretrain.training.engine import MOMENTS
 from pretrain.training.feed import Feed, Work
 from pretrain.training.learner import Learner, Stored
 from pretrain.training.metrics import Metrics
 from pretrain.training.ranks import Ranks
+from pretrain.training.save_schedule import SaveSchedule
+from pretrain.training.saving import Saver
+from pretrain.training.shard_checks import ShardChecks
 from pretrain.training.stopping import StopRequest
 from pretrain.training.summary import write_summary
+from pretrain.training.tuning import tune, tune_as_released
 
 logger = logging.getLogger(__name__)
 
@@ -58,45 +67,78 @@ class Trainer:
         assert plan.corpus is not None
         self.plan, self.recipe, self.corpus = plan, plan.recipe, plan.corpus
         self.folder, self.ranks, self.stop = folder, ranks, stop
-        self.split = split_batch(self.recipe, ranks.world)
-        rows = Rows(self.corpus, "train", self.recipe.seed)
-        self.feed = Feed(self.recipe, rows, self.split, ranks.rank)
-        self.held_out = HeldOut(self.corpus, self.recipe.validation.rows)
+        ranks.on_main(self.corpus.require_sound_tokenizer)
+        self.rows = Rows(self.corpus, "train", self.recipe.seed)
+        self.shard_checks = ShardChecks(ranks)
+        self._damage: DamagedDataError | None = None
+        self.held_out = HeldOut(self.corpus, self.recipe.validation.rows, self.shard_checks.require)
         if not self.held_out.tokens:
             raise UserError("every validation prompt fills its row; raise model.length")
 
         checkpoint = newest_sound_checkpoint(folder.checkpoints, ranks)
         self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
-        stored: Stored | None = checkpoint.tensor if checkpoint else None
-        if not checkpoint and (plan.teacher or plan.initial):
-            stored = _initial_state(self.recipe.init_from or folder.teacher.path)
-        self.learner = Learner(plan, deepspeed, self.split, ranks, stored)
-        if self.recipe.loop.deepest > 1:
-            self.learner.rehearse(self.feed.rehearsal(), self.recipe.loop.deepest)
-        if stored:
-            self.learner.restore(self.ledger.updates)
+        self._start_learner(deepspeed, checkpoint)
         if checkpoint:
             logger.info("resuming from %s", checkpoint.folder)
+            self._mend_description(checkpoint)
         self.facts: dict[str, Any] = {
-            "unigram_nll": ranks.on_main(self.held_out.unigram_nll),
+            "unigram_nll": ranks.on_main(lambda: folder.readable_summary().get("unigram_nll")),
             "validation_tokens": self.held_out.tokens,
             "ranks": ranks.world,
-            "zero_stage": deepspeed.stage,
+            "zero_stage": self.choices.zero_stage,
+            "micro_batch": self.split.micro,
+            "accumulation": self.split.accumulation,
+            "attention": self.choices.attention,
             "precision": self.learner.precision,
         }
         # The run's own files come last, so that a refused start leaves the folder free.
         ranks.on_main(lambda: write_bytes(folder.recipe_file, to_toml(self.recipe).encode()))
-        self._summarize("running")
+        self._summarize("running", self.ledger)
         self.metrics = Metrics(folder, self.recipe, self.ledger.step) if ranks.main else None
-        self._saved_step, self._saved_time = self.ledger.step, time.monotonic()
         self._logged = self.ledger.model_copy()
+        self.saves = SaveSchedule(
+            Saver(
+                folder.checkpoints,
+                self.learner.partition,
+                keep=self.recipe.checkpoint.keep,
+                complete=self._complete_checkpoint,
+            ),
+            self.recipe.checkpoint,
+            index=self._index,
+            state=self.learner.state,
+            on_saved=lambda ledger: self._summarize("running", ledger),
+        )
+
+    def _start_learner(self, deepspeed: DeepSpeedFile, checkpoint: Checkpoint | None) -> None:
+        plan, recipe, ranks = self.plan, self.recipe, self.ranks
+        # The memory trials and the rehearsal read the first step's rows.
+        self.shard_checks.require(self.rows, np.arange(recipe.batch.size))
+        earlier = checkpoint.index.choices if checkpoint else None
+        if checkpoint and earlier is None:
+            tuning = tune_as_released(plan, deepspeed, self.rows, ranks, self.folder)
+        else:
+            tuning = tune(plan, deepspeed, self.rows, ranks, earlier)
+        self.split = tuning.layout.split
+        self.choices = tuning.choices
+        self.feed = Feed(recipe, self.rows, self.split, ranks.rank)
+
+        stored: Stored | None = checkpoint.tensor if checkpoint else None
+        if not checkpoint and (plan.teacher or plan.initial):
+            stored = _initial_state(recipe.init_from or self.folder.teacher.path)
+        self.learner = Learner(
+            plan, tuning.layout.deepspeed, self.split, ranks, stored, self.choices.attention
+        )
+        if recipe.loop.deepest > 1:
+            self.learner.rehearse(self.feed.rehearsal(), recipe.loop.deepest)
+        if stored:
+            self.learner.restore(self.ledger.updates)
 
     def run(self) -> bool:
         """Train until the budget is spent (True) or a stop is requested (False)."""
         plan, ledger = self.plan, self.ledger
         self._announce()
         stopping, _ = self._agree()
-        steps = () if stopping else islice(plan.steps(), ledger.step, None)
+        steps = () if stopping else self._steps_with_sound_data()
         with progress("step", plan.last.number, ledger.step) as show:
             clock = time.perf_counter()
             for work in self.feed.ahead(steps):
@@ -110,28 +152,39 @@ class Trainer:
                 show(step.number, f"loss {record['loss']:.3f}  lr {record['lr']:.1e}")
                 self._guard()
                 stopping, overdue = self._agree()
-                every = self.recipe.checkpoint.every_steps
-                if overdue or (every and step.number % every == 0):
-                    self._save()
+                self.saves.after_step(step.number, overdue=overdue)
                 if stopping:
                     break
                 clock = time.perf_counter()
-        self._save()
+        self.saves.save_now()
+        if self._damage is not None:
+            raise self._damage
         if ledger.step < plan.last.number:
             reason = self.facts["stopped_by"] = self.stop.reason or "a signal"
-            self._summarize("stopped")
+            self._summarize("stopped", ledger)
             logger.info(
                 "stopped by %s after step %d; the same command resumes", reason, ledger.step
             )
             return False
+        self.facts["unigram_nll"] = self._unigram_nll
         self._save_model()
-        self._summarize("finished")
+        self._summarize("finished", ledger)
         return True
 
     def close(self) -> None:
+        self.saves.close()
+        self.shard_checks.close()
         if self.metrics is not None:
             self.metrics.close()
         self.learner.close()
+
+    def _steps_with_sound_data(self) -> Iterator[Step]:
+        """They end before a damaged shard, so that the work up to there can still be saved."""
+        steps = islice(self.plan.steps(), self.ledger.step, None)
+        try:
+            yield from self.shard_checks.ahead(self.rows, steps, self.recipe.batch.size)
+        except DamagedDataError as error:
+            self._damage = error
 
     def _learn(self, work: Work) -> dict[str, Any]:
         """Take the step and charge for it, whether or not its update is applied."""
@@ -161,6 +214,7 @@ class Trainer:
     def _guard(self) -> None:
         allowance = FP16_SEARCH_STEPS if self.learner.precision == "float16" else 0
         if self.ledger.skipped_in_a_row >= self.recipe.engine.max_skipped_steps + allowance:
+            self.saves.wait()
             raise UserError(
                 f"the run has diverged: {self.ledger.skipped_in_a_row} steps in a row, up to step "
                 f"{self.ledger.step}, had a loss or gradient that is not finite; start again "
@@ -169,8 +223,7 @@ class Trainer:
 
     def _agree(self) -> tuple[bool, bool]:
         """Whether to stop, and whether the clock asks for a checkpoint: the same on all ranks."""
-        minutes = self.recipe.checkpoint.every_minutes
-        overdue = self.ranks.main and 0 < 60 * minutes <= time.monotonic() - self._saved_time
+        overdue = self.ranks.main and self.saves.is_overdue()
         votes = self.ranks.sum([self.stop.pending(), overdue])
         return votes[0] > 0, votes[1] > 0
 
@@ -201,12 +254,18 @@ class Trainer:
         )
         nlls = [total / self.held_out.tokens for total in ranks.sum(sums.tolist())]
         self.ledger.val_nll_by_loops = dict(zip(map(str, loops), nlls, strict=True))
-        unigram = self.facts["unigram_nll"]
+        unigram = self.facts["unigram_nll"] = self._unigram_nll
         logger.info(
             "step %d: validation NLL %.3f (unigram %.3f)", self.ledger.step, nlls[-1], unigram
         )
         entropies = sample_entropies(self.plan, network, ranks, self.ledger.step)
         return {"val_nll": nlls[-1], "val_nll_by_loops": self.ledger.val_nll_by_loops, **entropies}
+
+    @cached_property
+    def _unigram_nll(self) -> float:
+        """Not needed at the start, which would otherwise wait for thousands of shards."""
+        self.shard_checks.require(*self.held_out.unigram_rows())
+        return self.ranks.on_main(self.held_out.unigram_nll)
 
     def _log(self, record: dict[str, Any]) -> None:
         now, then = self.ledger, self._logged
@@ -220,19 +279,35 @@ class Trainer:
             self.metrics.write(record)
         self._logged = now.model_copy()
 
-    def _save(self) -> None:
-        if self.ledger.step == self._saved_step:
-            return
+    def _index(self) -> Index:
+        return Index(
+            ledger=self.ledger.model_copy(),
+            parts=[],
+            origin=origin_of(self.plan),
+            choices=self.choices,
+        )
+
+    def _complete_checkpoint(self, folder: Path, index: Index) -> None:
         if self.metrics is not None:
             self.metrics.flush()
-        learner, keep = self.learner, self.recipe.checkpoint.keep
-        config = self.plan.model_config(self.ledger.flops)
-        describe = partial(describe_model, config, self.corpus.folders[0])
-        save_checkpoint(
-            self.folder.checkpoints, self.ledger, learner.state, learner.partition, keep, describe
-        )
-        self._saved_step, self._saved_time = self.ledger.step, time.monotonic()
-        self._summarize("running")
+        self._describe(folder, index)
+
+    def _describe(self, folder: Path, index: Index) -> None:
+        config = self.plan.model_config(index.ledger.flops)
+        describe_model(config, self.corpus.folders[0], folder, index.weights_sha256)
+
+    def _mend_description(self, checkpoint: Checkpoint) -> None:
+        """Training needs neither the config nor the tokenizer, so their damage costs no step."""
+
+        def mend() -> None:
+            try:
+                check_tokenizer_files(checkpoint.folder, read_model_config(checkpoint.folder))
+            except (UserError, FileNotFoundError) as problem:
+                cause = str(problem).partition(";")[0]
+                logger.warning("%s; it is written again from the recipe and the data", cause)
+                self._describe(checkpoint.folder, checkpoint.index)
+
+        self.ranks.on_main(mend)
 
     def _save_model(self) -> None:
         if not all(map(math.isfinite, self.ledger.val_nll_by_loops.values())):
@@ -245,9 +320,9 @@ class Trainer:
             lambda: save_model(self.folder.model, config, weights, self.corpus.folders[0])
         )
 
-    def _summarize(self, status: str) -> None:
+    def _summarize(self, status: str, ledger: Ledger) -> None:
         self.ranks.on_main(
-            lambda: write_summary(self.folder, self.plan, self.ledger, status, **self.facts)
+            lambda: write_summary(self.folder, self.plan, ledger, status, **self.facts)
         )
 
     def _announce(self) -> None:

@@ -6,25 +6,29 @@ import platform
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 import torch
 
 from data_pipeline.errors import UserError
-from pretrain.batches import Rows
+from pretrain.batches import Rows, Shard
 from pretrain.checkpoint import committed
+from pretrain.hardware import USUAL_GPU_BYTES
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.identity import check_folder
 from pretrain.recipe.memory import checkpoint_bytes, estimate_memory
 from pretrain.recipe.plan import Plan, make_plan
 from pretrain.recipe.schema import Recipe
+from pretrain.recipe.step_layout import expected_layout, usable_memory
 from pretrain.run_folder import RunFolder
+from pretrain.training.device_choice import TRAIN_ON_CPU, require_promised_gpu
 from pretrain.training.engine import TESTED_DEEPSPEED
-from pretrain.training.metrics import wandb_has_login
+from pretrain.training.wandb_mirror import wandb_has_login
 
 MANY_EPOCHS = 20
-_USUAL_GPU_BYTES = 80e9
+CHECKING_SECONDS = 30
 
 
 class Finding(NamedTuple):
@@ -44,6 +48,7 @@ def preflight(
         yield Finding("plan", "FAIL", str(error))
         return
     yield _attempt("data", lambda: _data(plan))
+    yield _attempt("shards", lambda: _shards(plan))
     yield _attempt("memory", lambda: _memory(plan, deepspeed, gpus))
     yield _attempt("output", lambda: _output(plan, folder))
 
@@ -59,15 +64,25 @@ def _attempt(subject: str, check: Callable[[], tuple[bool, str]]) -> Finding:
 
 def _environment(recipe: Recipe) -> Iterator[Finding]:
     yield Finding("python", "ok", f"{platform.python_version()} at {sys.executable}")
-    yield _attempt("torch", _torch)
+    yield _attempt("torch", lambda: _torch(recipe))
     yield _attempt("deepspeed", _deepspeed)
     sbatch = shutil.which("sbatch")
     yield Finding("slurm", "ok" if sbatch else "note", sbatch or "no sbatch on PATH")
+    if "gpu" in os.environ.get("SBATCH_GRES", ""):
+        yield Finding(
+            "slurm",
+            "note",
+            "SBATCH_GRES names GPUs, and newer Slurm refuses that beside the templates' "
+            "--gpus-per-node; unset it, and name a type as in --gpus-per-node=h100:8",
+        )
     if recipe.log.wandb == "online" and not wandb_has_login():
         yield Finding("wandb", "note", "no login, so the run will log offline; run `wandb login`")
 
 
-def _torch() -> tuple[bool, str]:
+def _torch(recipe: Recipe) -> tuple[bool, str]:
+    if "SLURM_JOB_ID" in os.environ or recipe.engine.device == "auto":
+        # On a login node, engine.device = "cuda" speaks of the job's nodes.
+        require_promised_gpu(recipe.engine.device, TRAIN_ON_CPU)
     if torch.cuda.is_available():
         return (
             True,
@@ -92,8 +107,8 @@ def _deepspeed() -> tuple[bool, str]:
 
 
 def _batch(recipe: Recipe, gpus: int) -> tuple[bool, str]:
-    split = split_batch(recipe, gpus)
-    return True, f"{gpus} GPUs x {split.accumulation} micro-batches x {split.micro} rows"
+    split_batch(recipe, gpus)
+    return True, f"{gpus} GPUs x {recipe.batch.size // gpus} rows"
 
 
 def _data(plan: Plan) -> tuple[bool, str]:
@@ -106,12 +121,41 @@ def _data(plan: Plan) -> tuple[bool, str]:
     )
 
 
+def _shards(plan: Plan) -> tuple[bool, str]:
+    """Reads as many as it can in a short time."""
+    assert plan.corpus is not None
+    plan.corpus.require_sound_tokenizer()
+    splits = [*plan.corpus.splits("validation"), *plan.corpus.splits("train")]
+    shards = [Shard(split, n) for split in splits for n in range(len(split.info.shards))]
+    deadline = time.monotonic() + CHECKING_SECONDS
+    for done, shard in enumerate(shards):
+        if time.monotonic() > deadline:
+            return False, (
+                f"{done:,} of {len(shards):,} match their checksums, and the rest are unread. A "
+                "run checks each before its use, and `data-pipeline verify` checks all now"
+            )
+        shard.split.check(shard.number)
+    return True, f"all {len(shards):,} match their checksums"
+
+
 def _memory(plan: Plan, deepspeed: DeepSpeedFile, gpus: int) -> tuple[bool, str]:
-    needed = sum(estimate_memory(plan, deepspeed, split_batch(plan.recipe, gpus)).values())
-    known = torch.cuda.is_available()
-    room = torch.cuda.get_device_properties().total_memory if known else _USUAL_GPU_BYTES
-    text = f"about {needed / 1e9:.1f} GB a GPU, of {'' if known else 'an assumed '}{room / 1e9:.0f}"
-    if needed < room:
+    if plan.recipe.engine.device == "cpu":
+        device_type, total = "cpu", usable_memory("cpu")
+        whose = f"a rank, of this machine's {total / 1e9:.0f}"
+    elif torch.cuda.is_available():
+        device_type, total = "cuda", torch.cuda.get_device_properties().total_memory
+        whose = f"a GPU, of {total / 1e9:.0f}"
+    else:
+        device_type, total = "cuda", USUAL_GPU_BYTES
+        whose = f"a GPU, of an assumed {total / 1e9:.0f}"
+    room = usable_memory(device_type, gpu_bytes=total)
+    deepspeed, split = expected_layout(plan, deepspeed, gpus, device_type, room)
+    needed = sum(estimate_memory(plan, deepspeed, split, device_type).values())
+    text = (
+        f"about {needed / 1e9:.1f} GB {whose}, under ZeRO-{deepspeed.stage} with micro-batches "
+        f"of {split.micro} rows"
+    )
+    if needed < total:
         return True, text
     return False, f"{text}; lower batch.micro, or set engine.activation_checkpointing"
 

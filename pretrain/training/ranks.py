@@ -2,18 +2,22 @@
 
 import atexit
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from data_pipeline.errors import UserError
-from pretrain.device import keep_freed_memory
-from pretrain.training.launch import Place, export_place
+from pretrain.device import DeviceChoice
+from pretrain.training.device_choice import TRAIN_ON_CPU, claim_device
+from pretrain.training.launch import Place, export_place, port_in_use
 
 T = TypeVar("T")
 
@@ -58,40 +62,88 @@ class Ranks:
 
 
 @contextmanager
-def process_group(place: Place, timeout_minutes: float) -> Iterator[Ranks]:
+def process_group(
+    place: Place,
+    timeout_minutes: float,
+    choice: DeviceChoice = "auto",
+    cpu_flag: str = TRAIN_ON_CPU,
+) -> Iterator[Ranks]:
     """A rank that stops answering fails the others after the timeout, instead of hanging them."""
-    device, timeout = _device(place), timedelta(minutes=timeout_minutes)
-    export_place(place if device.type == "cpu" else replace(place, local_rank=device.index))
-    if not dist.is_initialized():
-        alone = {"store": dist.HashStore()} if place.world == 1 else {}  # type: ignore[attr-defined]
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            rank=place.rank,
-            world_size=place.world,
-            timeout=timeout,
-            **alone,  # type: ignore[arg-type]
-        )
-        if place.world == 1:
-            # DeepSpeed remembers the group, so a process that trains again must keep it.
-            atexit.register(dist.destroy_process_group)
-    yield Ranks(place.rank, place.world, device, timeout)
+    timeout = timedelta(minutes=timeout_minutes)
+    export_place(place)
+    with _naming_lost_ranks():
+        store = _meet(place, timeout)
+        device = _agree_on_devices(store, place, lambda: claim_device(place, choice, cpu_flag))
+        if device.type == "cuda":
+            os.environ["LOCAL_RANK"] = str(device.index)
+        if not dist.is_initialized():
+            dist.init_process_group(
+                "nccl" if device.type == "cuda" else "gloo",
+                store=PrefixStore("group", store),
+                rank=place.rank,
+                world_size=place.world,
+                timeout=timeout,
+            )
+            if place.world == 1:
+                # DeepSpeed remembers the group, so a process that trains again must keep it.
+                atexit.register(dist.destroy_process_group)
+        yield Ranks(place.rank, place.world, device, timeout)
     # After an error the process just ends: a tidy shutdown could wait for a rank that is gone.
     if place.world > 1:
         dist.destroy_process_group()
 
 
-def _device(place: Place) -> torch.device:
-    if not torch.cuda.is_available():
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // place.local_world))
-        keep_freed_memory()
-        return torch.device("cpu")
-    visible = torch.cuda.device_count()
-    # Some sites show each task only its own GPU.
-    index = place.local_rank if visible > 1 else 0
-    if index >= visible:
-        raise UserError(
-            f"local rank {index} has no GPU: {visible} are visible; start one rank a GPU"
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+def _is_lost_rank(error: RuntimeError) -> bool:
+    """Only the text tells: gloo's errors name its source files, and NCCL's have one class."""
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
+        return True
+    return any(sign in str(error) for sign in ("gloo/transport", "ncclRemoteError"))
+
+
+@contextmanager
+def _naming_lost_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not _is_lost_rank(error):
+            raise
+        first_line = str(error).strip().partition("\n")[0]
+        reason = re.sub(r"^\[.*?\] ", "", first_line).partition(". ")[0]
+        raise ConnectionError(
+            f"another rank has died or stopped answering ({reason}); look for its own message, "
+            "then repeat the command to resume"
+        ) from None
+
+
+def _meet(place: Place, timeout: timedelta) -> Store:
+    if place.world == 1:
+        return HashStore()
+    try:
+        store, _, _ = next(rendezvous("env://", timeout=timeout))
+    except dist.DistNetworkError as error:
+        if "EADDRINUSE" in str(error):
+            raise port_in_use() from None
+        raise
+    return store
+
+
+def _agree_on_devices(
+    store: Store, place: Place, claim: Callable[[], torch.device]
+) -> torch.device:
+    """One node without its GPUs is every rank's error. No group could carry that news."""
+    try:
+        device = claim()
+        store.set(f"device/{place.rank}", device.type)
+    except UserError as error:
+        store.set(f"device/{place.rank}", str(error))
+    everyone = range(place.world)
+    answers = {answer.decode() for answer in store.multi_get([f"device/{r}" for r in everyone])}
+    store.set(f"heard/{place.rank}", "")
+    if place.rank == 0:
+        # The store lives in this process, which may be about to exit.
+        store.wait([f"heard/{r}" for r in everyone])
+    if problems := answers - {"cpu", "cuda"}:
+        raise UserError(min(problems))
+    if len(answers) > 1:
+        raise UserError("some ranks see a GPU and others do not; give each rank one GPU")
+    return device

@@ -28,7 +28,21 @@ def train(
 ) -> bool:
     """Start, resume or skip the run. Returns whether it is finished. All ranks call this."""
     stop.file = folder.stop_file if ranks.main else None
-    return _train(plan, deepspeed, folder, ranks, stop)
+    finished = _train(plan, deepspeed, folder, ranks, stop)
+    if finished and ranks.main:
+        _warn_if_nothing_was_learned(folder)
+    return finished
+
+
+def _warn_if_nothing_was_learned(folder: RunFolder) -> None:
+    summary = folder.summary()
+    if summary["val_nll"] > summary["unigram_nll"]:
+        logger.warning(
+            "%s ended WORSE THAN THE UNIGRAM MODEL: its validation NLL is %.3f, and counting "
+            "tokens gives %.3f. It has diverged (lower optimizer.lr), or it is too short "
+            "(raise --flops)",
+            *(folder.path, summary["val_nll"], summary["unigram_nll"]),
+        )
 
 
 def _train(

@@ -1,13 +1,24 @@
 """Requests to stop. A signal only raises a flag, and the loop acts on it between steps."""
 
+import logging
+import os
 import signal
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
+logger = logging.getLogger(__name__)
+
 STOP_FILE = "the stop file"
 SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+INTERRUPTED = 130
+
+# Wrappers such as `timeout` pass on a Ctrl-C that the terminal has also sent.
+_ECHO_SECONDS = 0.1
+_SHOW_CURSOR = b"\x1b[?25h\n"
 
 
 class StopRequest:
@@ -30,12 +41,43 @@ class StopRequest:
 def catching_signals() -> Iterator[StopRequest]:
     """Enter this before importing torch: until then, USR1 would end the process.
 
-    A repeated signal changes nothing, because launchers pass on what the terminal also sends.
+    A repeated USR1 or TERM changes nothing, because Slurm and launchers both send them.
     """
     request = StopRequest()
     earlier = {number: signal.signal(number, request.on_signal) for number in SIGNALS}
     try:
-        yield request
+        with _exiting_at_second_ctrl_c():
+            yield request
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def _exiting_at_second_ctrl_c() -> Iterator[None]:
+    """A thread counts them, because no Python handler runs while a collective is stuck."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    earlier = signal.set_wakeup_fd(writer)
+    threading.Thread(target=_count_interrupts, args=(reader,), daemon=True).start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(earlier)
+        os.close(writer)
+
+
+def _count_interrupts(reader: int) -> None:
+    first: float | None = None
+    with open(reader, "rb", buffering=0) as signals:
+        while number := signals.read(1):
+            if number[0] != signal.SIGINT:
+                continue
+            if first is None:
+                first = time.monotonic()
+                logger.info("stopping; a second Ctrl-C exits at once, without saving")
+            elif time.monotonic() - first > _ECHO_SECONDS:
+                if os.isatty(2):
+                    os.write(2, _SHOW_CURSOR)
+                os.write(2, b"interrupted; the same command resumes from what was last saved\n")
+                os._exit(INTERRUPTED)

@@ -12,6 +12,18 @@ from tests.support import ROOT, SMALL, assignments, exit_codes, small_flags, sta
 
 TWO_NODES = ["--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1"]
 ONE_GPU = ["--nodes=1", "--ntasks-per-node=1", "--gpus-per-node=1"]
+# The cluster's GPUs are fake.
+ON_CPU = {"engine.device": "cpu"}
+# What a shell inside another job, a task of an array, would pass on.
+INHERITED = {
+    "SLURM_MEM_PER_NODE": "1000",
+    "SLURM_NTASKS": "7",
+    "SLURM_GPUS": "64",
+    "SLURM_GRES": "gpu:64",
+    "SLURM_CPU_BIND": "quiet,mask_cpu:0xF0000",
+    "SLURM_ARRAY_JOB_ID": "99999",
+    "SLURM_ARRAY_TASK_ID": "3",
+}
 
 
 def submit(cluster, log, options, template, *arguments, **variables):
@@ -33,6 +45,12 @@ def test_slurm_accepts_each_training_template_and_it_asks_for_its_sizes_gpus(clu
     assert 8 * int(re.search(r"--nodes=(\d+)", text)[1]) == recipe.engine.gpus
 
 
+PRIVATE_NODES = """#!/bin/sh
+[ "$1 $2" = "show node" ] && exit 1
+exec {real} "$@"
+"""
+
+
 def test_a_preempted_job_requeues_and_ends_bit_identical(cluster, tmp_path, packed):
     place = tmp_path / """it's a "path" $HOME"""
     place.mkdir()
@@ -40,12 +58,17 @@ def test_a_preempted_job_requeues_and_ends_bit_identical(cluster, tmp_path, pack
     flags = [
         "--size",
         "tiny",
-        *small_flags(place / "data", {"budget.steps": 120, "model.dropout": 0.1}),
+        *small_flags(place / "data", {"budget.steps": 120, "model.dropout": 0.1} | ON_CPU),
     ]
     run, log = RunFolder(place / "run"), tmp_path / "log"
-    job = submit(
-        cluster, log, TWO_NODES, "loopmdm_1b.sh", *flags, "--out", run.path, DLM_DATA="/unused"
+    # As under PrivateData=nodes.
+    (private := tmp_path / "scontrol").write_text(
+        PRIVATE_NODES.format(real=shutil.which("scontrol"))
     )
+    private.chmod(0o755)
+    variables = INHERITED | {"DLM_DATA": "/unused"}
+    variables["PATH"] = f"{tmp_path}:{cluster.environment['PATH']}"
+    job = submit(cluster, log, TWO_NODES, "loopmdm_1b.sh", *flags, "--out", run.path, **variables)
     wait_until(lambda: last_step(run) >= 5)
     cluster.run("scancel", "--signal=USR1", job)
     ended = cluster.wait_for_end(job)
@@ -56,13 +79,21 @@ def test_a_preempted_job_requeues_and_ends_bit_identical(cluster, tmp_path, pack
         [*range(1, 121)],
     )
 
+    assert run.summary()["zero_stage"] == 1
+
     whole = tmp_path / "whole"
+    flags += ["--ds_config", "zero1"]
     assert exit_codes(start_ranks(2, "-m", "pretrain", "train", *flags, "--out", whole)) == [0, 0]
     weights = "model/model.safetensors"
     assert (run.path / weights).read_bytes() == (whole / weights).read_bytes()
 
-    job = submit(cluster, tmp_path / "eval", ["--ntasks-per-node=2"], "eval.sh", run.path, "nll")
-    assert cluster.wait_for_end(job)["JobState"] == "COMPLETED", (tmp_path / "eval").read_text()
+    log, task = tmp_path / "eval", [run.path, "nll", "--device", "cpu", "--batch", 1, "--draws", 32]
+    job = submit(cluster, log, TWO_NODES, "eval.sh", *task)
+    wait_until(lambda: log.exists() and "evaluating nll" in log.read_text())
+    cluster.run("scancel", "--signal=USR1", job)
+    ended = cluster.wait_for_end(job)
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1"), log.read_text()
+    assert "were done before" in log.read_text()
     (result,) = (json.loads(path.read_text()) for path in run.evaluations.iterdir())
     assert result["nll"] == pytest.approx(run.summary()["val_nll"], rel=0.05)
 
@@ -78,7 +109,7 @@ def test_term_requeues_past_a_busy_controller_and_a_cancelled_job_stays_so(
 ):
     (busy := tmp_path / "scontrol").write_text(BUSY_SCONTROL.format(real=shutil.which("scontrol")))
     busy.chmod(0o755)
-    flags = ["--size", "tiny", *small_flags(packed, {"budget.steps": 100_000})[2:]]
+    flags = ["--size", "tiny", *small_flags(packed, {"budget.steps": 100_000} | ON_CPU)[2:]]
     variables = {"DLM_DATA": str(packed), "DLM_RUNS": str(tmp_path)}
     variables["PATH"] = f"{tmp_path}:{cluster.environment['PATH']}"
     job = submit(cluster, tmp_path / "log", TWO_NODES, "cdlm_1b.sh", *flags, **variables)
@@ -125,10 +156,21 @@ def test_a_mistake_is_not_requeued_and_a_crash_only_twice(cluster, tmp_path, pac
         tmp_path / "y",
         PYTHONPATH=str(tmp_path),
     )
-    for job, restarts in ((crash, "2"), (mistake, "0")):
+    no_gpu = submit(
+        cluster,
+        tmp_path / "c",
+        TWO_NODES,
+        "mdlm_1b.sh",
+        *flags,
+        "--flops=1e9",
+        "--out",
+        tmp_path / "z",
+    )
+    for job, restarts in ((crash, "2"), (mistake, "0"), (no_gpu, "0")):
         ended = cluster.wait_for_end(job)
         assert (ended["JobState"], ended["Restarts"]) == ("FAILED", restarts)
     assert (tmp_path / "a").read_text().count("under one step") == 1
+    assert (tmp_path / "c").read_text().count("torch sees no GPU") == 1
     assert "3 attempts in a row" in (tmp_path / "b").read_text()
 
 
@@ -143,7 +185,9 @@ def test_a_sweep_goes_through_sbatch_to_a_fit_and_resubmits_only_what_is_missing
     cluster, tmp_path, packed
 ):
     file = tmp_path / "my sweep.toml"
-    settings = "\n".join(assignments({k: v for k, v in SMALL.items() if k != "model.width"}))
+    settings = "\n".join(
+        assignments({k: v for k, v in SMALL.items() if k != "model.width"} | ON_CPU)
+    )
     grid = 'recipe = "mdlm"\nflops = 3e8\nmodel.width = '
     text = f'out = "it\'s here"\ndata = "{packed}"\n[set]\n{settings}\n[grid]\n{grid}'
 
@@ -151,7 +195,7 @@ def test_a_sweep_goes_through_sbatch_to_a_fit_and_resubmits_only_what_is_missing
         return cluster.run("pretrain", "sweep", *arguments, file, cwd=tmp_path)
 
     file.write_text(text + "[8, 16]")
-    assert "2 of 2 points submitted" in sweep("submit", "--sbatch=--hold")
+    assert "2 of 2 points submitted" in sweep("submit", "--sbatch=--hold", "--sbatch=--gres=gpu:2")
     file.write_text(text + "[8, 16, 32]")
     assert [p["status"] for p in json.loads(sweep("status", "--json"))] == [
         "queued",

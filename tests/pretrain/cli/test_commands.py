@@ -1,6 +1,7 @@
 """The commands as users type them, on one rank."""
 
 import contextlib
+import itertools
 import json
 import os
 import pty
@@ -8,6 +9,7 @@ import shutil
 import struct
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -248,3 +250,22 @@ def test_the_deepspeed_launcher_learns_the_built_in_corpus_on_two_ranks(tmp_path
     assert (summary["status"], summary["ranks"]) == ("finished", 2)
     assert summary["val_nll"] < summary["unigram_nll"] - 0.3
     assert "\x1b" not in result.stderr
+
+
+def test_requests_past_a_limit_are_refused_before_any_work(trained, tmp_path, capsys):
+    run = trained("mdlm")
+    assert "limit of 1,000,000" in error_of(capsys, "sample", run, "--count", 10**7)
+    assert "limit of 1,000,000" in error_of(capsys, "eval", run, "generation", "--count", 10**7)
+    assert "limit of 65,536" in error_of(capsys, "eval", run, "nll", "--draws", 10**7)
+    assert "limit of 4,096" in error_of(capsys, "report", run, "--out", tmp_path, "--samples", 9999)
+    assert "between 1e-6 and" in error_of(capsys, "sample", run, "--temperature", 1e-30)
+    grid = f"[[grid]]\nseed = {[*range(100)]}\noptimizer.warmup_steps = {[*range(100)]}\n"
+    (tmp_path / "sweep.toml").write_text(grid * 100)
+    assert "1,000,000 points together" in error_of(capsys, "sweep", "plan", tmp_path / "sweep.toml")
+
+
+def test_long_sampling_shows_its_progress(trained, monkeypatch, capsys):
+    run, seconds = trained("mdlm"), itertools.count(step=4)
+    monkeypatch.setattr("data_pipeline.console.time", Mock(monotonic=lambda: next(seconds)))
+    assert main(["sample", str(run), "--count", "2"]) == 0
+    assert "sample 0/2  step 3 of the next 2" in capsys.readouterr().err

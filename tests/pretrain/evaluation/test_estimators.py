@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from data_pipeline import UserError
-from pretrain.evaluation.continuation import Scorer
+from pretrain.evaluation.continuation import Request, Scorer
 from pretrain.evaluation.judge import Judge
 from pretrain.evaluation.nll import row_nlls
 from pretrain.evaluation.programs import extract_program, is_correct, run_program
@@ -156,3 +156,29 @@ def test_generated_programs_are_scored_within_limits(body, right):
 def test_text_without_a_program_is_wrong():
     assert extract_program("The answer is 5.") is None
     assert not is_correct(None, "5")
+
+
+@pytest.mark.parametrize("recipe", ["mdlm", "ar"])
+def test_requests_score_together_as_they_do_alone(recipe):
+    generator = np.random.default_rng(0)
+    network = oracle.random_network(causal=recipe == "ar", length=8)
+    scorer = scorer_for(recipe, network, draws=5, rows_at_once=7)
+    requests = [
+        Request(*(generator.integers(10, size=generator.integers(n)).tolist() for n in (4, 9)))
+        for _ in range(40)
+    ]
+    requests += [Request([4], [token]) for token in range(10)]
+    alone = [scorer.log_likelihood(*request) for request in requests]
+    assert scorer.log_likelihoods(requests) == pytest.approx(alone, rel=1e-6)
+    greedy = scorer.are_greedy(requests)
+    assert greedy == [scorer.is_greedy(*request) for request in requests]
+    assert greedy[-10:] == [score == max(alone[-10:]) for score in alone[-10:]]
+
+
+def test_the_judge_scores_texts_together_as_it_does_alone():
+    from_hub("distilgpt2", "config.json")
+    judge = Judge("distilgpt2", torch.device("cpu"))
+    texts = ["A", "", "The cat sat on the mat, and slept.", "One<|endoftext|>two<|endoftext|>"]
+    for measure in (judge.scores, judge.features):
+        alone = [measure([text], 99)[0] for text in texts]
+        np.testing.assert_allclose(measure(texts, 99), alone, rtol=1e-4, atol=1e-4)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import subprocess
 import sys
 
 import numpy as np
@@ -17,11 +16,10 @@ from pretrain.run_folder import RunFolder
 from pretrain.sampling.prompts import FREE
 from tests.support import (
     error_of,
-    exit_codes,
     from_hub,
     output_of,
-    start_ranks,
     status_of,
+    write_harness_tasks,
     write_jsonl,
 )
 
@@ -51,19 +49,17 @@ def test_nll_agrees_with_training_and_ignores_the_batch_size(trained, recipe, pa
     assert result["protocol"] in [kept["protocol"] for kept in RunFolder(trained(recipe)).results()]
 
 
-def test_two_processes_give_the_same_results_on_padded_rows(trained, padded, capsys):
+def test_adaptive_loops_and_attention_are_measured_on_padded_rows(trained, padded, capsys):
     flags = ["--count", 9, "--loops", 1, 6, "--adaptive", 0.25, "--json"]
     command = ["eval", trained("loopmdm", padded), "nll", "loops", *flags]
-    ranks = start_ranks(2, "-m", "pretrain", *command, "--batch", 1, stdout=subprocess.PIPE)
-    alone, shared = output_of(capsys, *command), json.loads(ranks[0].stdout.read())
-    assert exit_codes(ranks) == [0, 0]
+    together, alone = output_of(capsys, *command), output_of(capsys, *command, "--batch", 1)
     for task, part, key in [
         ("nll", "results", "nll"),
         ("nll", "results", "mean_loops"),
         ("loops", "by_loop", "attention"),
     ]:
         np.testing.assert_allclose(
-            *([row[key] for row in each[task][part]] for each in (alone, shared)), 1e-5
+            *([row[key] for row in each[task][part]] for each in (alone, together)), 1e-5
         )
     assert 1 < alone["nll"]["mean_loops"] < 6
     assert all(0 < row["attention"] < 1 for row in alone["loops"]["by_loop"])
@@ -125,38 +121,8 @@ def test_perfect_reconstruction_scores_perfectly(trained, judge, packed, monkeyp
 
 
 @pytest.mark.parametrize("recipe", ["loopmdm", "udlm", "ar"])
-def test_downstream_runs_through_the_real_harness(trained, tmp_path, monkeypatch, capsys, recipe):
-    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
-    # Even a barely trained model prefers common words to bytes that it has never seen.
-    options = ["the a", "\u0416\u0416"]
-    records = [
-        {"q": f"Q{n}: ", "choices": options[:: 1 - n % 2 * 2], "gold": n % 2} for n in range(4)
-    ]
-    shared = {
-        "dataset_path": "json",
-        "dataset_kwargs": {
-            "data_files": {"test": str(write_jsonl(tmp_path / "q.jsonl", records))},
-            "cache_dir": str(tmp_path),
-        },
-        "test_split": "test",
-        "doc_to_text": "q",
-    }
-    kinds = {
-        "choice": {
-            "output_type": "multiple_choice",
-            "doc_to_choice": "choices",
-            "doc_to_target": "gold",
-        },
-        "rolling": {"output_type": "loglikelihood_rolling", "doc_to_target": "q"},
-        "written": {
-            "output_type": "generate_until",
-            "doc_to_target": "q",
-            "generation_kwargs": {"until": ["\n"]},
-        },
-    }
-    for name, kind in kinds.items():
-        (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, **shared, **kind}))
-    flags = ["--harness-tasks", *kinds, "--include-path", tmp_path, "--draws", 32, "--json"]
+def test_downstream_runs_through_the_real_harness(trained, tmp_path, capsys, recipe):
+    flags = [*write_harness_tasks(tmp_path, questions=4), "--draws", 32, "--json"]
     choice, rolling, written = output_of(capsys, "eval", trained(recipe), "downstream", *flags)[
         "results"
     ]

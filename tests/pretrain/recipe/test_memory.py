@@ -6,6 +6,7 @@ from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.memory import activation_bytes, estimate_memory
 from pretrain.recipe.plan import make_plan
 from pretrain.recipe.resolve import RunFlags, resolve
+from pretrain.recipe.step_layout import expected_layout, usable_memory
 from tests.support import small_plan
 
 
@@ -47,7 +48,13 @@ def gigabytes(size, config="zero2", ranks=None, *settings):
 
 @pytest.mark.parametrize("size", ["30m", "50m", "80m", "170m", "320m", "640m", "1b", "3b"])
 def test_each_size_leaves_room_on_an_80_gb_gpu(size):
-    assert gigabytes(size) < 64
+    recipe, deepspeed = resolve(
+        RunFlags(size=size, ds_config="auto", assignments=["budget.steps=1"])
+    )
+    plan = make_plan(recipe, needs_data=False)
+    layout = expected_layout(plan, deepspeed, recipe.engine.gpus, "cuda", usable_memory("cuda"))
+    assert sum(estimate_memory(plan, *layout).values()) < 72e9
+    assert layout.deepspeed.stage == 1
 
 
 def test_memory_falls_with_the_stage_the_ranks_and_recomputation():

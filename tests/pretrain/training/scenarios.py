@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+import psutil
+
 from data_pipeline import UserError
 from pretrain.run_folder import RunFolder
 from pretrain.training.launch import find_place
@@ -14,13 +16,18 @@ from tests.support import exit_codes, small_plan, start_ranks
 
 
 class StopAfter(StopRequest):
-    """Asks to stop once the run has logged a step."""
+    """Asks to stop once the run has logged a step.
+
+    `written` has the bytes that this process had written, to sockets too, after each step.
+    """
 
     def __init__(self, folder, step):
         super().__init__()
         self.folder, self.step = folder, step
+        self.written = []
 
     def pending(self):
+        self.written.append(psutil.Process().io_counters().write_chars)
         return any(line["step"] == self.step for line in self.folder.metrics())
 
 
@@ -39,8 +46,11 @@ def run_scenarios(scenarios):
         for out, recipe, data, settings, ds_config, stop_after in scenarios:
             plan, deepspeed = small_plan(recipe, data, settings, ds_config, ranks.world)
             folder = RunFolder(Path(out))
+            stop = StopAfter(folder, stop_after)
             try:
-                train(plan, deepspeed, folder, ranks, StopAfter(folder, stop_after))
+                train(plan, deepspeed, folder, ranks, stop)
+                if ranks.main:
+                    (folder.path / ".written").write_text(json.dumps(stop.written))
             except UserError as error:
                 print(f"{out}: {error}", file=sys.stderr)
 

@@ -6,13 +6,15 @@ import sys
 import pytest
 import torch
 
+from data_pipeline import UserError
 from pretrain.batches import Rows
 from pretrain.flops import Passes
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.recipe.deepspeed_config import BatchSplit
 from pretrain.training import capacity
-from pretrain.training.bench import typical_steps
+from pretrain.training.bench import fitting_layout, typical_steps
 from pretrain.training.ranks import Ranks
+from pretrain.training.tuning import tune
 from tests.support import (
     ROOT,
     error_of,
@@ -21,6 +23,7 @@ from tests.support import (
     small_flags,
     small_plan,
     start_ranks,
+    status_of,
 )
 
 ALONE = Ranks(0, 1, torch.device("cpu"), None)
@@ -44,6 +47,7 @@ def test_two_ranks_count_the_tokens_and_flops_of_both(packed, tmp_path):
     )
     half_masked = accountant.executed(Passes(8), 1, 3 * 8 * 14 // 2)
     assert facts["executed_flops_per_second"] == pytest.approx(half_masked * steps_a_second, 0.06)
+    assert min(facts["save_seconds"], facts["save_background_seconds"]) > 0
     assert facts["sampling"]["network_calls"] in range(1, 9)
 
 
@@ -58,6 +62,8 @@ def test_plan_prices_a_run_at_the_measured_rate(recipe, capsys, tmp_path):
     flags += ["--flops", "1e11", "--bench", saved]
     plan = output_of(capsys, "plan", *flags, "--json")
     assert plan["gpu_hours"] == pytest.approx(plan["flops"] / facts["flops_per_second"] / 3600)
+    assert status_of("plan", *flags) == 0
+    assert "GPU" not in capsys.readouterr().out
     assert "convention" in error_of(capsys, "plan", *flags, "--set", "budget.convention=blocks")
     saved.write_text(json.dumps(plan))
     assert "not the output of" in error_of(capsys, "plan", *flags)
@@ -80,17 +86,16 @@ def test_the_search_finds_the_largest_micro_batch_that_runs(packed, monkeypatch,
 
     monkeypatch.setattr(LoopedTransformer, "forward", small_device)
     monkeypatch.setattr(
-        capacity,
-        "_fits_by_estimate",
-        lambda *_: capacity.fits_by_trial(plan, deepspeed, rows, ALONE),
+        capacity, "fits_by_estimate", lambda *_: capacity.fits_by_trial(plan, rows, ALONE)
     )
     if micro is None:
-        with pytest.raises(capacity.UserError, match="micro-batch of 1 does not fit"):
-            capacity.largest_split(plan, deepspeed, rows, ALONE)
+        with pytest.raises(UserError, match="micro-batch of 1 does not fit"):
+            fitting_layout(plan, deepspeed, rows, ALONE)
     else:
-        assert capacity.largest_split(plan, deepspeed, rows, ALONE) == BatchSplit(
+        assert fitting_layout(plan, deepspeed, rows, ALONE).split == BatchSplit(
             1, 12 // micro, micro
         )
+        assert tune(plan, deepspeed, rows, ALONE, None).choices.micro_batch == micro
 
 
 def test_a_step_too_large_for_this_machine_is_refused_before_it_is_tried(capsys):

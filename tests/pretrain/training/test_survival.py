@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import psutil
@@ -46,10 +47,12 @@ def test_a_signal_to_one_rank_stops_both_and_a_dead_rank_ends_the_job(
     assert run.summary()["status"] == "stopped"
     assert run.metrics()[-1]["step"] == stopped_at
 
-    ranks = start_ranks(2, "-m", "pretrain", *train, stderr=subprocess.DEVNULL)
+    ranks = start_ranks(2, "-m", "pretrain", *train, stderr=subprocess.PIPE, text=True)
     wait_until(lambda: run.metrics()[-1]["step"] > stopped_at)
     ranks[1].kill()
     assert exit_codes(ranks, 60)[0] not in (0, 75)
+    (error,) = (line for line in ranks[0].stderr if line.startswith(("error", "Traceback")))
+    assert "another rank has died" in error
     assert (run.summary()["status"], run.in_use) == ("failed", False)
 
 
@@ -64,6 +67,29 @@ def test_a_rank_that_hangs_ends_the_job_after_the_timeout(tmp_path, packed):
         assert exit_codes(ranks[:1], 120) != [0]
     finally:
         ranks[1].kill()
+
+
+def test_a_second_ctrl_c_ends_a_rank_that_waits_for_another(tmp_path, packed):
+    train = command(packed, tmp_path, {"budget.steps": 100_000})
+    ranks = start_ranks(2, "-m", "pretrain", *train, stderr=subprocess.PIPE, text=True)
+    try:
+        wait_until(RunFolder(tmp_path).metrics)
+        ranks[1].send_signal(signal.SIGSTOP)
+        ranks[0].send_signal(signal.SIGINT)
+        next(line for line in ranks[0].stderr if "a second Ctrl-C" in line)
+        time.sleep(0.2)
+        ranks[0].send_signal(signal.SIGINT)
+        assert exit_codes(ranks[:1], 30) == [130]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_a_run_that_ends_worse_than_the_unigram_model_says_so(tmp_path, packed, capsys):
+    for name, lr, steps in (("diverged", 30, 3), ("sound", 0.02, 150)):
+        settings = {"budget.steps": steps, "optimizer.lr": lr}
+        assert main(command(packed, tmp_path / name, settings, "--recipe", "ar")) == 0
+        assert ("WORSE THAN THE UNIGRAM" in capsys.readouterr().err) == (name == "diverged")
 
 
 def test_a_signal_during_start_up_is_not_lost(tmp_path, packed):

@@ -16,7 +16,7 @@ from pretrain.run_folder import RunFolder
 from pretrain.training.learner import initial_network
 from tests import oracle
 from tests.pretrain.training.scenarios import run_on_ranks, scenario
-from tests.support import file_contents, small_plan
+from tests.support import file_contents, output_of, small_plan
 
 # A large epsilon makes Adam's update follow the gradient's scale, so a wrong scale shows.
 EXACT = {
@@ -50,6 +50,27 @@ PLAIN_CASES = {
     "offload": ("loopmdm", "offload", EXACT),
     "sharded": ("loopmdm", "sharded", EXACT),
 }
+# The accepted keys that choose how gradients travel, each away from its default.
+OTHER_ROUTES = [
+    {"reduce_scatter": False},
+    {"contiguous_gradients": False},
+    {"use_multi_rank_bucket_allreduce": False, "round_robin_gradients": True},
+    {"overlap_comm": True, "allgather_partitions": False, "ignore_unused_parameters": False},
+    {"reduce_bucket_size": 500, "allgather_bucket_size": 500, "memory_efficient_linear": False},
+]
+ROUTES = {
+    f"route{number}-zero{stage}": {"zero_optimization": {"stage": stage, **keys}}
+    for number, keys in enumerate(OTHER_ROUTES)
+    for stage in (1, 2, 3)
+} | {"param-offload": {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}}}
+PLAIN_CASES |= {name: ("loopmdm", name, EXACT | CLIP["loopmdm"]) for name in ROUTES}
+
+# Large enough for ZeRO-3 to shard some tensors.
+WIDE = {"model.width": 128, "model.mlp_width": 1024, "batch.micro": 1, "loop.max": 2}
+TRAFFIC_CASES = [
+    *(("loopmdm", config) for config in ("zero1", "zero2", "zero3", "bf16-2", "fp32-sums")),
+    ("mcdlm", "zero1"),
+]
 
 # Step 3 of 7, where the runs stop, is in the middle of a distillation's first round.
 NOISY = {"budget.steps": 7, "batch.micro": 2, "model.dropout": 0.2}
@@ -65,21 +86,33 @@ RESUME_CASES = (
     }
     | {
         config: ("mcdlm-warm", config, NOISY | {"loop.max": 3})
-        for config in ("zero1", "zero3", "bf16-1", "bf16-2", "bf16-3")
+        for config in ("zero1", "zero3", "bf16-1", "bf16-2", "bf16-3", "fp32-sums")
     }
 )
-CONFIGS = {
-    "offload": {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
-    # By default ZeRO-3 keeps tensors this small whole, and in one group.
-    "sharded": {
-        "zero_optimization": {
-            "stage": 3,
-            "stage3_param_persistence_threshold": 0,
-            "stage3_max_reuse_distance": 0,
-            "sub_group_size": 20000,
-        }
-    },
-} | {f"bf16-{n}": {"bf16": {"enabled": True}, "zero_optimization": {"stage": n}} for n in (1, 2, 3)}
+CONFIGS = (
+    ROUTES
+    | {
+        "fp32-sums": {
+            "bf16": {"enabled": True},
+            "communication_data_type": "fp32",
+            "zero_optimization": {"stage": 2},
+        },
+        "offload": {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
+        # By default ZeRO-3 keeps tensors this small whole, and in one group.
+        "sharded": {
+            "zero_optimization": {
+                "stage": 3,
+                "stage3_param_persistence_threshold": 0,
+                "stage3_max_reuse_distance": 0,
+                "sub_group_size": 20000,
+            }
+        },
+    }
+    | {
+        f"bf16-{n}": {"bf16": {"enabled": True}, "zero_optimization": {"stage": n}}
+        for n in (1, 2, 3)
+    }
+)
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +129,7 @@ def runs(tmp_path_factory, padded, data_for):
     for name, rest in RESUME_CASES.items():
         scenarios += [case(f"whole/{name}", *rest), case(f"resumed/{name}", *rest, stop_after=3)]
         scenarios += [case(f"resumed/{name}", *rest)]
+    scenarios += [case(f"sent/{r}-{config}", r, config, WIDE) for r, config in TRAFFIC_CASES]
     run_on_ranks(2, scenarios, root)
     return root
 
@@ -177,9 +211,20 @@ def test_a_resumed_run_is_bit_identical_with_dropout_on(runs, name):
     assert timeless(whole.summary()) == timeless(resumed.summary())
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_bf16_stays_close_to_float32(runs, stage):
-    half, full = (RunFolder(runs / "whole" / name) for name in (f"bf16-{stage}", "zero1"))
+@pytest.mark.parametrize(("recipe", "config"), TRAFFIC_CASES)
+def test_the_planned_traffic_is_what_a_rank_writes_to_its_sockets(runs, capsys, recipe, config):
+    run = RunFolder(runs / "sent" / f"{recipe}-{config}")
+    file = runs / f"{config}.json" if config in CONFIGS else config
+    flags = ["--recipe", run.recipe_file, "--ds_config", file, "--set", "engine.device=cpu"]
+    plan = output_of(capsys, "plan", *flags, "--gpus", 2, "--json")
+    # Validation, which gathers the average, falls in every other step.
+    counted = min(np.diff(json.loads((run.path / ".written").read_text())))
+    assert plan["communication_bytes_per_step"] == pytest.approx(counted, rel=0.05)
+
+
+@pytest.mark.parametrize("config", ["bf16-1", "bf16-2", "bf16-3", "fp32-sums"])
+def test_bf16_stays_close_to_float32(runs, config):
+    half, full = (RunFolder(runs / "whole" / name) for name in (config, "zero1"))
     assert half.summary()["precision"] == "bfloat16"
     for key in ("loss", "grad_norm"):
         np.testing.assert_allclose(
