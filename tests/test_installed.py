@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from tests.support import ROOT, file_contents
 
@@ -39,3 +42,16 @@ def test_help_imports_nothing_heavy():
         "print(sorted({'torch', 'numpy', 'pyarrow', 'pydantic'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "[]\n"
+
+
+def test_each_lower_bound_is_a_version_that_the_tests_have_passed_at():
+    def lowest(lines):
+        return {
+            requirement.name: min(Version(clause.version) for clause in requirement.specifier)
+            for requirement in map(Requirement, lines)
+        }
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = lowest([*project["dependencies"], *extras["downstream"], *extras["mauve"]])
+    assert declared == lowest((ROOT / "constraints-lowest.txt").read_text().splitlines()[1:])
