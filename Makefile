@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: setup demo test test-lowest lint format
+.PHONY: setup demo test test-quick test-lowest lint format
 
 setup: $(READY)
 
@@ -16,6 +16,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-quick: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow'
 
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest

@@ -37,7 +37,8 @@ def _set_up(contender: Contender, warm_up: bool) -> None:
 
 
 def _turn() -> Result:
-    device, values = default_device(), []
+    device = default_device()
+    values = []
     seconds = seconds_of(lambda: values.append(_work()), device)
     return Result(seconds, peak_memory_bytes(device), values[0])
 
@@ -47,14 +48,19 @@ def race(
 ) -> dict[str, Result]:
     print(f"{device_name(default_device())}, torch {torch.__version__}, median of {turns} turns")
     with ExitStack() as stack:
-        pools = {
-            name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-            for name in contenders
-        }
+        pools = {}
+        for name in contenders:
+            pool = ProcessPoolExecutor(max_workers=1, mp_context=get_context("spawn"))
+            pools[name] = stack.enter_context(pool)
         for name, pool in pools.items():
             pool.submit(_set_up, contenders[name], warm_up).result()
-        rounds = [[pool.submit(_turn).result() for pool in pools.values()] for _ in range(turns)]
-    return {
-        name: results[-1]._replace(seconds=statistics.median(r.seconds for r in results))
-        for name, results in zip(contenders, zip(*rounds, strict=True), strict=True)
-    }
+        results: dict[str, list[Result]] = {name: [] for name in contenders}
+        for _ in range(turns):
+            for name, pool in pools.items():
+                results[name].append(pool.submit(_turn).result())
+    return {name: _summary(own) for name, own in results.items()}
+
+
+def _summary(turns: list[Result]) -> Result:
+    seconds = statistics.median(turn.seconds for turn in turns)
+    return turns[-1]._replace(seconds=seconds)

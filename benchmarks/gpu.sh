@@ -17,12 +17,18 @@ out=${OUT:-runs/gpu}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
 
 if [[ ${SIZE:-} == tiny ]]; then
-    small=(--size tiny --set model.vocab=512) large=("${small[@]}") seconds=1 turns=1
+    small=(--size tiny --set model.vocab=512)
+    large=("${small[@]}")
+    seconds=1
+    turns=1
 elif [[ -n ${SIZE:-} ]]; then
     echo "SIZE can only be tiny" >&2
     exit 2
 elif "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
-    small=(--size 170m) large=(--size 1b) seconds=30 turns=20
+    small=(--size 170m)
+    large=(--size 1b)
+    seconds=30
+    turns=20
 else
     echo "torch sees no GPU; SIZE=tiny rehearses this script on a CPU" >&2
     exit 2
@@ -33,7 +39,14 @@ if ! "$python" -c 'import deepspeed, pretrain.training.bench, pytest' >/dev/null
     exit 2
 fi
 
-limited() { timeout --kill-after=10 "$((deadline - SECONDS > 0 ? deadline - SECONDS : 1))" "$python" "$@"; }
+limited() {
+    local left=$((deadline - SECONDS))
+    # To `timeout`, 0 means no limit.
+    if ((left < 1)); then
+        left=1
+    fi
+    timeout --kill-after=10 "$left" "$python" "$@"
+}
 
 part() {
     case $1 in
@@ -44,14 +57,19 @@ part() {
         ;;
     mdlm | loopmdm | mcdlm) limited -m pretrain bench --recipe "$1" "${small[@]}" --seconds "$seconds" --json ;;
     1b) limited -m pretrain bench --recipe loopmdm "${large[@]}" --seconds "$seconds" --json ;;
-    *) echo "unknown part: $1; see the top of $0" >&2 && return 2 ;;
+    *)
+        echo "unknown part: $1; see the top of $0" >&2
+        return 2
+        ;;
     esac
 }
 
-(($#)) || set -- tests passes mdlm loopmdm mcdlm 1b
+if (($# == 0)); then
+    set -- tests passes mdlm loopmdm mcdlm 1b
+fi
 mkdir -p "$out"
 failed=()
-for name; do
+for name in "$@"; do
     echo "== $name"
     deadline=$((SECONDS + 525))
     part "$name" | tee "$out/$name.txt" || failed+=("$name")

@@ -17,13 +17,23 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import data_pipeline
-from pretrain.run_folder import RunFolder
+from pretrain.formats.run_folder import RunFolder
 
 STEPS_PER_KILL = 12
 SETTINGS = [
-    *("model.width=32", "model.length=32", "model.dropout=0.1", "batch.size=8", "batch.micro=2"),
-    *("validation.rows=16", "log.every_steps=1", "checkpoint.every_steps=3"),
+    "model.width=32",
+    "model.length=32",
+    "model.dropout=0.1",
+    "batch.size=8",
+    "batch.micro=2",
+    "validation.rows=16",
+    "log.every_steps=1",
+    "checkpoint.every_steps=3",
 ]
+
+
+def log_path(run: RunFolder) -> Path:
+    return run.path.with_suffix(".log")
 
 
 def start(flags: list[str], run: RunFolder) -> list[subprocess.Popen[bytes]]:
@@ -32,36 +42,39 @@ def start(flags: list[str], run: RunFolder) -> list[subprocess.Popen[bytes]]:
         port = probe.getsockname()[1]
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     command = [sys.executable, "-m", "pretrain", "train", *flags, "--out", str(run.path)]
-    with run.path.with_suffix(".log").open("a") as log:
-        return [
-            subprocess.Popen(
-                command,
-                env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
-                stdout=log,
-                stderr=log,
-            )
-            for rank in "01"
-        ]
+    ranks = []
+    with log_path(run).open("a") as log:
+        for rank in ("0", "1"):
+            environment = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
+            ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+    return ranks
 
 
 def finish(flags: list[str], run: RunFolder) -> dict[str, object]:
     """Run to the end. Returns the weights, the optimizer's state and the ledger."""
-    if any([rank.wait() for rank in start(flags, run)]):  # noqa: C419
-        sys.exit(run.path.with_suffix(".log").read_text())
-    files = [*max(run.checkpoints.glob("step-*")).glob("part-*"), run.model / "model.safetensors"]
-    records = [run.summary(), *run.metrics()]
-    return {file.name: file.read_bytes() for file in files} | {
-        "ledger": [{k: v for k, v in record.items() if "second" not in k} for record in records]
-    }
+    statuses = [rank.wait() for rank in start(flags, run)]
+    if any(statuses):
+        sys.exit(log_path(run).read_text())
+    last_checkpoint = max(run.checkpoints.glob("step-*"))
+    files = [*last_checkpoint.glob("part-*"), run.model / "model.safetensors"]
+    products: dict[str, object] = {file.name: file.read_bytes() for file in files}
+    products["ledger"] = [without_times(record) for record in [run.summary(), *run.metrics()]]
+    return products
 
 
-def kill_once(flags: list[str], run: RunFolder, aim_at_save: bool, chance: random.Random) -> bool:
+def without_times(record: dict[str, object]) -> dict[str, object]:
+    return {key: value for key, value in record.items() if "second" not in key}
+
+
+def kill_once(
+    flags: list[str], run: RunFolder, chance: random.Random, *, aim_at_save: bool
+) -> bool:
     """Returns whether a checkpoint was half written or half pruned when the ranks died."""
 
     def wait_for(condition: Callable[[], bool]) -> None:
         while not condition():
             if ranks[0].poll() is not None:
-                sys.exit(f"the run ended early:\n{run.path.with_suffix('.log').read_text()}")
+                sys.exit(f"the run ended early:\n{log_path(run).read_text()}")
             time.sleep(0.001)
 
     def logged() -> int:
@@ -79,8 +92,11 @@ def kill_once(flags: list[str], run: RunFolder, aim_at_save: bool, chance: rando
     if aim_at_save or chance.random() < 0.8:
         goal = furthest + chance.randint(4, 7)
         wait_for(lambda: logged() >= goal)
-        wait_for(lambda: saving() or not aim_at_save)
-        time.sleep(chance.uniform(0, 0.05 if aim_at_save else 0.1))
+        if aim_at_save:
+            wait_for(saving)
+            time.sleep(chance.uniform(0, 0.05))
+        else:
+            time.sleep(chance.uniform(0, 0.1))
     else:
         time.sleep(chance.uniform(0, 4))  # Somewhere in the start-up.
     chance.shuffle(ranks)
@@ -88,6 +104,35 @@ def kill_once(flags: list[str], run: RunFolder, aim_at_save: bool, chance: rando
         rank.kill()
         rank.wait()
     return saving()
+
+
+def prepare_data(out: Path) -> None:
+    text = out / "text.txt"
+    text.write_text("\n\n".join(topics.values()), encoding="utf-8")
+    data_pipeline.train_tokenizer([text], out=out / "tokenizer", vocab_size=512)
+    data_pipeline.prepare([text], out=out / "data", tokenizer=out / "tokenizer")
+
+
+def run_case(case: str, kills: int, out: Path) -> bool:
+    """Returns whether the killed run ends as the unbroken one does."""
+    recipe, stage = case.split(":")
+    settings = [*SETTINGS, f"budget.steps={STEPS_PER_KILL * (kills + 1)}"]
+    flags = ["--recipe", recipe, "--data", str(out / "data"), "--ds_config", f"zero{stage}"]
+    flags += [f"--set={setting}" for setting in settings]
+    killed = RunFolder(out / f"{recipe}-{stage}-killed")
+    chance = random.Random(case)
+    in_saves = 0
+    for number in range(kills):
+        if kill_once(flags, killed, chance, aim_at_save=number % 2 == 0):
+            in_saves += 1
+    whole = RunFolder(out / f"{recipe}-{stage}-whole")
+    same = finish(flags, killed) == finish(flags, whole)
+    print(
+        f"{recipe} under ZeRO-{stage}: {kills} kills, {in_saves} inside a save; "
+        f"weights and ledger are {'identical' if same else 'DIFFERENT'}",
+        flush=True,
+    )
+    return same
 
 
 def main() -> None:
@@ -99,29 +144,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="default: a temporary folder")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        out, failed = options.out or Path(scratch), False
+        out = options.out or Path(scratch)
         out.mkdir(parents=True, exist_ok=True)
-        (text := out / "text.txt").write_text("\n\n".join(topics.values()), "utf-8")
-        data_pipeline.train_tokenizer([text], out / "tokenizer", vocab_size=512)
-        data_pipeline.prepare([text], out / "data", out / "tokenizer")
-        for case in options.cases:
-            recipe, stage = case.split(":")
-            settings = [*SETTINGS, f"budget.steps={STEPS_PER_KILL * (options.kills + 1)}"]
-            flags = ["--recipe", recipe, "--data", str(out / "data"), "--ds_config", f"zero{stage}"]
-            flags += [f"--set={setting}" for setting in settings]
-            whole, killed = (RunFolder(out / f"{recipe}-{stage}-{n}") for n in ("whole", "killed"))
-            chance = random.Random(case)
-            in_saves = sum(
-                kill_once(flags, killed, n % 2 == 0, chance) for n in range(options.kills)
-            )
-            same = finish(flags, killed) == finish(flags, whole)
-            failed |= not same
-            print(
-                f"{recipe} under ZeRO-{stage}: {options.kills} kills, {in_saves} inside a save; "
-                f"weights and ledger are {'identical' if same else 'DIFFERENT'}",
-                flush=True,
-            )
-    sys.exit(failed)
+        prepare_data(out)
+        identical = [run_case(case, options.kills, out) for case in options.cases]
+    sys.exit(0 if all(identical) else 1)
 
 
 if __name__ == "__main__":

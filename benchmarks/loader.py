@@ -10,8 +10,8 @@ import torch
 
 from pretrain.batches import Rows
 from pretrain.cli.run_flags import add_run_flags, run_flags
+from pretrain.planning.plan import make_plan
 from pretrain.recipe.deepspeed_config import split_batch
-from pretrain.recipe.plan import make_plan
 from pretrain.recipe.resolve import resolve
 from pretrain.training.feed import Feed
 
@@ -28,7 +28,8 @@ def main() -> None:
     for name in options.recipes:
         recipe, _ = resolve(run_flags(options, name))
         plan = make_plan(recipe)
-        feed = Feed(recipe, Rows(plan.corpus, "train", 0), split_batch(recipe, 1), 0)
+        rows = Rows(plan.corpus, "train", seed=0)
+        feed = Feed(recipe, rows, split_batch(recipe, ranks=1), rank=0)
         start = time.perf_counter()
         for step in plan.steps():
             feed.work(step)

@@ -14,22 +14,26 @@ from passes import configured
 
 from pretrain.cli.run_flags import add_run_flags
 from pretrain.device import default_device, peak_memory_bytes
+from pretrain.losses.divergences import CrossEntropy
+from pretrain.losses.fused import Term, fused_loss
 from pretrain.network.config import NetworkConfig
-from pretrain.network.losses import CrossEntropy
-from pretrain.network.vocabulary_head import Term, VocabularyHead
+from pretrain.network.vocabulary_head import VocabularyHead
 
 
 def loss(config: NetworkConfig, rows: int) -> Callable[[], int]:
     """Every second position is scored. The work returns how far it raised the peak."""
-    with (device := default_device()):
-        head = VocabularyHead(replace(config, tie_embeddings=False), torch.zeros(0))
+    device = default_device()
+    with device:
+        head = VocabularyHead(replace(config, tie_embeddings=False), embedding=torch.zeros(0))
         hidden = torch.randn(rows, config.length, config.width, requires_grad=True)
         positions = torch.arange(0, rows * config.length, 2)
-    term = Term(positions, positions * 0.0 + 1, CrossEntropy(positions % config.mask_id))
+        weights = torch.ones(len(positions))
+    targets = positions % config.mask_id
+    term = Term(positions=positions, weights=weights, loss=CrossEntropy(targets))
 
     def work() -> int:
         before = peak_memory_bytes(device)
-        head(hidden, [term]).total.backward()
+        fused_loss(head, hidden, [term]).total.backward()
         return peak_memory_bytes(device) - before
 
     return work
@@ -40,11 +44,13 @@ def main() -> None:
     add_run_flags(parser)
     config, rows = configured(parser.parse_args())
     batches = {f"{count} rows": count for count in (rows, 10 * rows)}
-    results = race({n: partial(loss, config, c) for n, c in batches.items()}, 1, warm_up=False)
+    contenders = {name: partial(loss, config, count) for name, count in batches.items()}
+    results = race(contenders, turns=1, warm_up=False)
     for name, count in batches.items():
+        dense_bytes = 4 * count * config.length * config.vocab
         print(
             f"{name:>9}: the loss takes {results[name].value / 1e9:.2f} GB; one float32 tensor of "
-            f"dense logits would take {4 * count * config.length * config.vocab / 1e9:.2f} GB"
+            f"dense logits would take {dense_bytes / 1e9:.2f} GB"
         )
 
 

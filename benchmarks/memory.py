@@ -14,12 +14,12 @@ import torch
 
 from pretrain.cli.main import main as pretrain
 from pretrain.cli.run_flags import add_run_flags, run_flags
-from pretrain.network.losses import CrossEntropy
+from pretrain.losses.divergences import CrossEntropy
+from pretrain.losses.fused import Term, fused_loss
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.network.vocabulary_head import Term
+from pretrain.planning.memory import estimate_memory
+from pretrain.planning.plan import Plan, make_plan
 from pretrain.recipe.deepspeed_config import split_batch
-from pretrain.recipe.memory import estimate_memory
-from pretrain.recipe.plan import Plan, make_plan
 from pretrain.recipe.resolve import resolve
 
 
@@ -28,10 +28,14 @@ def peak_gigabytes() -> float:
 
 
 def forward_and_backward(plan: Plan) -> None:
-    network, length = LoopedTransformer(plan.network), plan.recipe.model.length
-    ids, start = torch.randint(plan.network.vocab - 1, (1, length)), time.perf_counter()
-    term = Term(torch.arange(length), torch.ones(length) / length, CrossEntropy(ids[0]))
-    loss = network.output(network(ids, loops=plan.recipe.loop.max), [term]).total
+    network = LoopedTransformer(plan.network)
+    length = plan.recipe.model.length
+    ids = torch.randint(plan.network.vocab - 1, (1, length))
+    start = time.perf_counter()
+    weights = torch.ones(length) / length
+    term = Term(positions=torch.arange(length), weights=weights, loss=CrossEntropy(ids[0]))
+    hidden = network(ids, loops=plan.recipe.loop.max)
+    loss = fused_loss(network.output, hidden, [term]).total
     loss.backward()
     finite = all(p.grad is not None and p.grad.isfinite().all() for p in network.parameters())
     print(
@@ -53,9 +57,11 @@ def main() -> None:
         forward_and_backward(plan)
         return
     with tempfile.TemporaryDirectory() as out:
-        if status := pretrain(["train", *steps, *sys.argv[1:], "--out", out]):
-            sys.exit(status)
-    estimate = sum(estimate_memory(plan, deepspeed, split_batch(recipe, 1), "cpu").values()) / 1e9
+        status = pretrain(["train", *steps, *sys.argv[1:], "--out", out])
+    if status != 0:
+        sys.exit(status)
+    parts = estimate_memory(plan, deepspeed, split_batch(recipe, ranks=1), device="cpu")
+    estimate = sum(parts.values()) / 1e9
     print(
         f"{plan.parameters:,} parameters: peak {peak_gigabytes():.2f} GB, estimate "
         f"{estimate:.2f} GB, ratio {peak_gigabytes() / estimate:.2f}"

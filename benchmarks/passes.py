@@ -21,10 +21,12 @@ from pretrain.device import default_device, keep_freed_memory
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Inputs, Scored, TokenPrediction, to_device
-from pretrain.recipe.plan import ASSUMED_VOCAB
+from pretrain.planning.plan import ASSUMED_VOCAB
 from pretrain.recipe.resolve import resolve
 
 Work = Callable[[], float]
+
+NOT_SCORED = -100  # The label that transformers leaves out of the loss.
 
 
 def configured(options: argparse.Namespace) -> tuple[NetworkConfig, int]:
@@ -32,7 +34,7 @@ def configured(options: argparse.Namespace) -> tuple[NetworkConfig, int]:
     options.assignments += ["model.dropout=0"]
     recipe, _ = resolve(run_flags(options))
     vocab = recipe.model.vocab or ASSUMED_VOCAB
-    return recipe.network(vocab, vocab - 1), recipe.batch.size
+    return recipe.network(vocab, mask_id=vocab - 1), recipe.batch.size
 
 
 def random_network(config: NetworkConfig) -> LoopedTransformer:
@@ -47,35 +49,55 @@ def random_network(config: NetworkConfig) -> LoopedTransformer:
 
 def _rows(config: NetworkConfig, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """x_t, x_0 and t, with the times spread evenly."""
-    random, t = np.random.default_rng(0), (np.arange(rows) + 0.5) / rows
+    random = np.random.default_rng(0)
+    t = (np.arange(rows) + 0.5) / rows
     x0 = random.integers(config.vocab - 1, size=(rows, config.length))
-    return np.where(random.random(x0.shape) < t[:, None], config.mask_id, x0), x0, t
+    masked = random.random(x0.shape) < t[:, None]
+    xt = np.where(masked, config.mask_id, x0)
+    return xt, x0, t
+
+
+def _rows_on_device(config: NetworkConfig, rows: int) -> list[torch.Tensor]:
+    return [torch.from_numpy(array).to(default_device()) for array in _rows(config, rows)]
 
 
 def _passes(module: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Work:
     def work() -> float:
         module.zero_grad()
-        (value := loss()).backward()
+        value = loss()
+        value.backward()
         return value.item()
 
     return work
 
 
 def ours(config: NetworkConfig, rows: int) -> Work:
-    network, (xt, x0, t), device = random_network(config), _rows(config, rows), default_device()
+    network = random_network(config)
+    xt, x0, t = _rows(config, rows)
+    device = default_device()
     if device.type == "cuda":
         network.bfloat16().compile_passes()
     else:
         keep_freed_memory()
-    example = TokenPrediction(Inputs.of(xt, None), Scored.of(xt != x0, 1 / t, x0))
-    example = to_device(example, device)
-    return _passes(network, lambda: example.loss(Denoiser(network, 1)).total / x0.size)
+    inputs = Inputs.of(xt, attended=None)
+    scored = Scored.of(where=xt != x0, row_weights=1 / t, tokens=x0)
+    example = to_device(TokenPrediction(inputs, scored), device)
+
+    def loss() -> torch.Tensor:
+        denoiser = Denoiser(network, loops=1)
+        return example.loss(denoiser).total / x0.size
+
+    return _passes(network, loss)
 
 
 def baseline(config: NetworkConfig, rows: int) -> Work:
     network = random_network(config)
-    xt, x0, t = (torch.from_numpy(x).to(default_device()) for x in _rows(config, rows))
-    return _passes(network, lambda: dense.loss(network, xt, x0, t.float()) / x0.numel())
+    xt, x0, t = _rows_on_device(config, rows)
+
+    def loss() -> torch.Tensor:
+        return dense.loss(network, xt=xt, x0=x0, t=t.float()) / x0.numel()
+
+    return _passes(network, loss)
 
 
 def modern_bert(config: NetworkConfig, rows: int) -> Work:
@@ -91,11 +113,15 @@ def modern_bert(config: NetworkConfig, rows: int) -> Work:
         sparse_prediction=True,
         tie_word_embeddings=False,
         attn_implementation="sdpa",
-        **{f"{role}_token_id": None for role in ("pad", "bos", "eos", "cls", "sep")},
+        pad_token_id=None,
+        bos_token_id=None,
+        eos_token_id=None,
+        cls_token_id=None,
+        sep_token_id=None,
     )
     model = ModernBertForMaskedLM(shape).to(default_device())
-    xt, x0, _ = (torch.from_numpy(x).to(default_device()) for x in _rows(config, rows))
-    labels = x0.masked_fill(xt == x0, -100)
+    xt, x0, _ = _rows_on_device(config, rows)
+    labels = x0.masked_fill(xt == x0, NOT_SCORED)
 
     def loss() -> torch.Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=xt.is_cuda):
@@ -109,9 +135,11 @@ def with_our_allocator(contender: Callable[..., Work], *arguments: object) -> Wo
     return contender(*arguments)
 
 
-CONTENDERS = {"dense": baseline, "modernbert": modern_bert}
-CONTENDERS |= {
-    f"{name}+allocator": partial(with_our_allocator, c) for name, c in CONTENDERS.items()
+CONTENDERS = {
+    "dense": baseline,
+    "modernbert": modern_bert,
+    "dense+allocator": partial(with_our_allocator, baseline),
+    "modernbert+allocator": partial(with_our_allocator, modern_bert),
 }
 
 
@@ -123,8 +151,10 @@ def main() -> None:
     options = parser.parse_args()
     config, rows = configured(options)
     print(f"{config.layers} x {config.width}, {rows} rows of {config.length}, V = {config.vocab}")
-    chosen = {"ours": ours} | {name: CONTENDERS[name] for name in options.against}
-    results = race({name: partial(c, config, rows) for name, c in chosen.items()}, options.turns)
+    contenders = {"ours": partial(ours, config, rows)}
+    for name in options.against:
+        contenders[name] = partial(CONTENDERS[name], config, rows)
+    results = race(contenders, options.turns)
     own = results["ours"]
     for name, result in results.items():
         print(

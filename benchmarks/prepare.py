@@ -15,6 +15,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +27,7 @@ from data_pipeline.manifest import read_manifest
 from data_pipeline.vocabulary.loading import load_vocabulary
 
 NEW_WORD_RATE = 0.04
+PARAGRAPH_END_RATE = 0.015
 FILES = 8
 DATATROVE = """
 import shutil
@@ -43,49 +46,85 @@ if __name__ == "__main__":
 """
 
 
+@dataclass(frozen=True)
+class Cost:
+    """A command's wall time, and the largest peak resident size among its processes."""
+
+    seconds: float
+    peak_gigabytes: float
+
+
 def write_corpus(texts: list[Path], folder: Path, megabytes: int) -> None:
-    counts = Counter(word for path in texts for word in path.read_text("utf-8", "ignore").split())
-    words, generator = list(counts), np.random.default_rng(0)
-    pool = np.repeat(np.array(words, object), list(counts.values()))
+    counts = Counter[str]()
+    for path in texts:
+        counts.update(path.read_text(encoding="utf-8", errors="ignore").split())
+    words = list(counts)
+    pool = np.repeat(np.array(words, dtype=object), list(counts.values()))
+    generator = np.random.default_rng(0)
     folder.mkdir()
     for number in range(FILES):
         with (folder / f"{number}.jsonl").open("wb") as file:
             while file.tell() < megabytes * 1e6 / FILES:
-                drawn = pool[generator.integers(len(pool), size=2**18)]
-                places = np.flatnonzero(generator.random(len(drawn)) < NEW_WORD_RATE)
-                pairs = generator.integers(len(words), size=(len(places), 2)).tolist()
-                drawn[places] = [
-                    str(a * b) if a % 4 == 0 else words[a][:4] + words[b][-4:] for a, b in pairs
-                ]
-                drawn[generator.random(len(drawn)) < 0.015] += "\n\n"
-                for document in np.split(drawn, np.sort(generator.integers(len(drawn), size=350))):
-                    if len(document):
-                        file.write(orjson.dumps({"text": " ".join(document.tolist())}) + b"\n")
+                for document in draw_documents(words, pool, generator):
+                    file.write(orjson.dumps({"text": document}) + b"\n")
 
 
-def measure(command: list[object]) -> tuple[float, float]:
-    """Seconds, and the largest peak resident size among its processes, in GB."""
-    start, peak = time.perf_counter(), 0
+def draw_documents(
+    words: list[str], pool: np.ndarray, generator: np.random.Generator
+) -> Iterator[str]:
+    """`pool` holds each of the `words` as often as the texts do."""
+    drawn = pool[generator.integers(len(pool), size=2**18)]
+    places = np.flatnonzero(generator.random(len(drawn)) < NEW_WORD_RATE)
+    pairs = generator.integers(len(words), size=(len(places), 2)).tolist()
+    drawn[places] = [new_word(words, first, second) for first, second in pairs]
+    ends_paragraph = generator.random(len(drawn)) < PARAGRAPH_END_RATE
+    drawn[ends_paragraph] += "\n\n"
+    cuts = np.sort(generator.integers(len(drawn), size=350))
+    for document in np.split(drawn, cuts):
+        if len(document):
+            yield " ".join(document.tolist())
+
+
+def new_word(words: list[str], first: int, second: int) -> str:
+    if first % 4 == 0:
+        return str(first * second)
+    return words[first][:4] + words[second][-4:]
+
+
+def measure(command: list[object]) -> Cost:
+    start = time.perf_counter()
+    peak = 0
     with tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log)
+        process = psutil.Popen([str(word) for word in command], stdout=log, stderr=log)
         while True:
             try:
-                process.wait(0.25)
+                process.wait(timeout=0.25)
                 break
             except psutil.TimeoutExpired:
-                peak = max(peak, *map(high_water_mark, [process, *process.children(True)]))
+                for member in [process, *process.children(recursive=True)]:
+                    peak = max(peak, high_water_mark(member))
         if process.returncode:
             log.seek(0)
             sys.exit(log.read())
-    return time.perf_counter() - start, peak / 1e9
+    return Cost(seconds=time.perf_counter() - start, peak_gigabytes=peak / 1e9)
 
 
 def high_water_mark(process: psutil.Process) -> int:
     try:
         status = Path(f"/proc/{process.pid}/status").read_text()
-        return 1024 * int(status.split("VmHWM:")[1].split()[0])
+        kilobytes = status.split("VmHWM:")[1].split()[0]
     except (OSError, IndexError):
         return 0
+    return 1024 * int(kilobytes)
+
+
+def report(who: str, cost: Cost, *, megabytes: float, tokens: int) -> None:
+    print(
+        f"{who:<14}{megabytes:,.0f} MB in {cost.seconds:.1f} s: "
+        f"{megabytes / cost.seconds:.1f} MB/s, {tokens:,} tokens, "
+        f"peak {cost.peak_gigabytes:.2f} GB a process",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -97,35 +136,34 @@ def main() -> None:
     parser.add_argument("--datatrove-python", type=Path, help="without it, only ours is measured")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        scratch, workers = Path(name), options.workers
-        corpus, tokenizer = scratch / "corpus", scratch / "tokenizer.json"
+        scratch = Path(name)
+        corpus = scratch / "corpus"
         write_corpus(options.texts, corpus, options.megabytes)
+        megabytes = sum(path.stat().st_size for path in corpus.iterdir()) / 1e6
         load_vocabulary("gpt2").save(scratch)
-        size = sum(path.stat().st_size for path in corpus.iterdir()) / 1e6
+        tokenizer = scratch / "tokenizer.json"
         os.sync()
 
-        def report(who: str, seconds: float, peak: float, tokens: int) -> None:
-            print(
-                f"{who:<14}{size:,.0f} MB in {seconds:.1f} s: {size / seconds:.1f} MB/s, "
-                f"{tokens:,} tokens, peak {peak:.2f} GB a process",
-                flush=True,
-            )
-
-        command = [sys.executable, "-m", "data_pipeline", "prepare", corpus, "--workers", workers]
-        times = []
-        for out in (scratch / f"ours-{repeat}" for repeat in range(options.repeats)):
-            seconds, peak = measure([*command, "--out", out, "--tokenizer", tokenizer])
+        command = [sys.executable, "-m", "data_pipeline", "prepare", corpus]
+        command += ["--workers", options.workers, "--tokenizer", tokenizer]
+        our_seconds = []
+        for repeat in range(options.repeats):
+            out = scratch / f"ours-{repeat}"
+            cost = measure([*command, "--out", out])
             tokens = sum(split.tokens for split in read_manifest(out).splits.values())
-            report("data-pipeline", seconds, peak, tokens)
-            times.append(seconds)
+            report("data-pipeline", cost, megabytes=megabytes, tokens=tokens)
+            our_seconds.append(cost.seconds)
             shutil.rmtree(out)
+
         if options.datatrove_python:
-            (script := scratch / "peer.py").write_text(DATATROVE)
-            arguments = [corpus, scratch / "theirs", tokenizer, FILES, workers]
-            theirs, peak = measure([options.datatrove_python, script, *arguments])
-            tokens = sum(path.stat().st_size for path in scratch.glob("theirs/*.ds")) // 2
-            report("datatrove", theirs, peak, tokens)
-            print(f"ratio to our median: {theirs / np.median(times):.1f}")
+            script = scratch / "peer.py"
+            script.write_text(DATATROVE)
+            out = scratch / "theirs"
+            arguments = [corpus, out, tokenizer, FILES, options.workers]
+            cost = measure([options.datatrove_python, script, *arguments])
+            stored_bytes = sum(path.stat().st_size for path in out.glob("*.ds"))
+            report("datatrove", cost, megabytes=megabytes, tokens=stored_bytes // 2)
+            print(f"ratio to our median: {cost.seconds / np.median(our_seconds):.1f}")
 
 
 if __name__ == "__main__":

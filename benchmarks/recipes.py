@@ -13,22 +13,24 @@ from contest import race
 
 from pretrain.batches import SyntheticRows
 from pretrain.cli.run_flags import add_run_flags, run_flags
+from pretrain.planning.plan import make_plan
 from pretrain.recipe.deepspeed_config import split_batch
-from pretrain.recipe.plan import make_plan
 from pretrain.recipe.resolve import RunFlags, resolve
-from pretrain.training.bench import typical_steps
 from pretrain.training.feed import Feed
 from pretrain.training.launch import Place
 from pretrain.training.learner import Learner
 from pretrain.training.ranks import process_group
+from pretrain.training.step_timing import typical_steps
 
 
 def contender(flags: RunFlags) -> Callable[[], int]:
     """The work returns its executed FLOPs."""
     recipe, deepspeed = resolve(flags)
-    plan, split = make_plan(recipe, needs_data=False), split_batch(recipe, 1)
-    (step,), rows = typical_steps(plan, 1), SyntheticRows(plan.network.vocab, plan.network.length)
-    work = Feed(recipe, rows, split, 0).work(step)
+    plan = make_plan(recipe, needs_data=False)
+    split = split_batch(recipe, ranks=1)
+    (step,) = typical_steps(plan, count=1)
+    rows = SyntheticRows(vocab=plan.network.vocab, length=plan.network.length)
+    work = Feed(recipe, rows, split, rank=0).work(step)
     # A group of one rank outlives this block.
     with process_group(Place(), recipe.engine.timeout_minutes) as ranks:
         learner = Learner(plan, deepspeed, split, ranks)
@@ -48,9 +50,11 @@ def main() -> None:
     options = parser.parse_args()
     options.assignments += ["budget.steps=1000"]
     contenders = {name: partial(contender, run_flags(options, name)) for name in options.recipes}
-    rates = {name: r.value / r.seconds for name, r in race(contenders, options.turns).items()}
+    results = race(contenders, options.turns)
+    rates = {name: result.value / result.seconds for name, result in results.items()}
+    first = rates[options.recipes[0]]
     for name, rate in rates.items():
-        print(f"{name:10} {rate:.3g} FLOP/s, {rate / rates[options.recipes[0]]:.0%} of the first")
+        print(f"{name:10} {rate:.3g} FLOP/s, {rate / first:.0%} of the first")
 
 
 if __name__ == "__main__":

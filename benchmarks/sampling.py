@@ -10,28 +10,29 @@ from functools import partial
 
 import dense
 import numpy as np
-from contest import race
+from contest import Contender, race
 from passes import configured, random_network
 
 from pretrain.cli.run_flags import add_run_flags
 from pretrain.device import default_device, keep_freed_memory
 from pretrain.draws import Draws
 from pretrain.network.config import NetworkConfig
-from pretrain.sampling.choice import fill
+from pretrain.noise_kinds import noise_kind
 from pretrain.sampling.process import Canvas, Process, Sampling
 
 
 def ours(config: NetworkConfig, rows: int, settings: Sampling) -> Callable[[], int]:
     """The work returns its layer executions."""
-    network, free = random_network(config).eval(), np.ones((rows, config.length), bool)
+    network = random_network(config).eval()
+    free = np.ones((rows, config.length), bool)
     if default_device().type == "cpu":
         keep_freed_memory()
 
     def work() -> int:
-        canvas, draws = Canvas(free * 0, free), Draws(0, 0, np.arange(rows), rows)
-        fill(
-            process := Process(network, canvas, draws, settings), "masked", predicts_posterior=False
-        )
+        canvas = Canvas(ids=np.zeros(free.shape, np.int64), free=free)
+        draws = Draws(seed=0, step=0, rows=np.arange(rows), batch_size=rows)
+        process = Process(network, canvas, draws, settings)
+        noise_kind("masked").fill(process)
         return int(process.position_layers.sum()) // config.length
 
     return work
@@ -39,7 +40,32 @@ def ours(config: NetworkConfig, rows: int, settings: Sampling) -> Callable[[], i
 
 def baseline(config: NetworkConfig, rows: int, steps: int) -> Callable[[], int]:
     network = random_network(config).eval()
-    return lambda: len(dense.sample(network, rows, steps)) * steps * config.layers
+
+    def work() -> int:
+        dense.sample(network, rows=rows, steps=steps)
+        return rows * steps * config.layers
+
+    return work
+
+
+def choose_contenders(
+    config: NetworkConfig, rows: int, options: argparse.Namespace
+) -> dict[str, Contender]:
+    """The first is the one that the others are compared with."""
+    if not options.adaptive:
+        settings = Sampling("ancestral", steps=options.steps, loops=1)
+        return {
+            "dense": partial(baseline, config, rows=rows, steps=options.steps),
+            "ours": partial(ours, config, rows, settings),
+        }
+    contenders = {}
+    for tolerance in [None, *options.adaptive]:
+        name = f"adaptive {tolerance}" if tolerance else f"S = {options.loops}"
+        settings = Sampling(
+            "ancestral", steps=options.steps, loops=options.loops, adaptive=tolerance
+        )
+        contenders[name] = partial(ours, config, rows, settings)
+    return contenders
 
 
 def main() -> None:
@@ -50,20 +76,11 @@ def main() -> None:
     parser.add_argument("--loops", type=int, default=12, help="the most, with --adaptive")
     parser.add_argument("--turns", type=int, default=1)
     options = parser.parse_args()
-    (config, rows), steps = configured(options), options.steps
-    if options.adaptive:
-        contenders = {
-            f"adaptive {tolerance}" if tolerance else f"S = {options.loops}": partial(
-                ours, config, rows, Sampling("ancestral", steps, options.loops, adaptive=tolerance)
-            )
-            for tolerance in [None, *options.adaptive]
-        }
-    else:
-        contenders = {
-            "dense": partial(baseline, config, rows, steps),
-            "ours": partial(ours, config, rows, Sampling("ancestral", steps, 1)),
-        }
-    print(f"{config.layers} x {config.width}, {rows} rows of {config.length}, {steps} steps")
+    config, rows = configured(options)
+    contenders = choose_contenders(config, rows, options)
+    print(
+        f"{config.layers} x {config.width}, {rows} rows of {config.length}, {options.steps} steps"
+    )
     results = race(contenders, options.turns, warm_up=default_device().type == "cuda")
     first = next(iter(results.values()))
     for name, result in results.items():

@@ -26,4 +26,5 @@ def __getattr__(name: str) -> Any:
     # Importing on first use keeps `--help` quick.
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    module = import_module(f"{__name__}.{_HOMES[name]}")
+    return getattr(module, name)

@@ -32,7 +32,7 @@ def cache_folder() -> Path:
 def builtin_corpus() -> Path:
     """The prepared folder, made on first use. Its text depends on the Python version."""
     home = cache_folder() / f"builtin-{FORMAT_VERSION}-python-{platform.python_version()}"
-    data, scratch = home / "python-docs", home / "scratch"
+    data = home / "python-docs"
     if (data / MANIFEST).exists():
         return data
     try:
@@ -44,16 +44,22 @@ def builtin_corpus() -> Path:
         ) from None
     with FileLock(home / "lock"):
         if not (data / MANIFEST).exists():
-            logger.info("preparing the built-in corpus in %s", data)
-            for unfinished in (data, scratch):
-                shutil.rmtree(unfinished, ignore_errors=True)
-            scratch.mkdir()
-            text = scratch / "python.txt"
-            text.write_text("\n\n".join(dict.fromkeys(_texts())), "utf-8", errors="replace")
-            train_tokenizer([text], scratch / "tokenizer", vocab_size=VOCAB_SIZE)
-            prepare([text], data, scratch / "tokenizer", fast=False)
-            shutil.rmtree(scratch)
+            _build(data, scratch=home / "scratch")
     return data
+
+
+def _build(data: Path, scratch: Path) -> None:
+    logger.info("preparing the built-in corpus in %s", data)
+    for unfinished in (data, scratch):
+        shutil.rmtree(unfinished, ignore_errors=True)
+    scratch.mkdir()
+    distinct_texts = dict.fromkeys(_texts())
+    text = scratch / "python.txt"
+    text.write_text("\n\n".join(distinct_texts), encoding="utf-8", errors="replace")
+    tokenizer = scratch / "tokenizer"
+    train_tokenizer([text], out=tokenizer, vocab_size=VOCAB_SIZE)
+    prepare([text], out=data, tokenizer=tokenizer, fast=False)
+    shutil.rmtree(scratch)
 
 
 def _texts() -> Iterator[str]:
@@ -75,5 +81,7 @@ def _docstrings(path: Path) -> Iterator[str]:
     except (SyntaxError, ValueError, OSError):
         return
     for node in ast.walk(tree):
-        if isinstance(node, _DOCUMENTED) and (docstring := ast.get_docstring(node)):
+        if not isinstance(node, _DOCUMENTED):
+            continue
+        if docstring := ast.get_docstring(node):
             yield docstring.replace("\0", "")

@@ -26,22 +26,26 @@ def claimed(
     After a stop on bad input the user has to change a file or a flag, so the next call may
     differ. It keeps the finished tasks that the change does not touch.
     """
-    record, stopped = out / PREPARATION, out / WORK / "stopped-on-bad-input"
-    names = {path.name for path in out.iterdir()} if out.exists() else set()
-    if names and names.isdisjoint([LOCK, PREPARATION]):
-        raise UserError(f"{out} holds other files; choose a new or empty folder for --out")
+    _refuse_foreign_folder(out)
+    record = out / PREPARATION
+    stopped = out / WORK / "stopped-on-bad-input"
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / LOCK):
         finished = (out / MANIFEST).exists()
         earlier = read_json(record) if record.exists() else {}
         if earlier != identity:
-            if finished or (earlier and not stopped.exists()):
+            under_way = bool(earlier) and not stopped.exists()
+            if finished or under_way:
+                changes = _changes(earlier=earlier, now=identity)
                 raise UserError(
-                    f"{out} was prepared with other settings: {_changes(earlier, identity)}. "
+                    f"{out} was prepared with other settings: {changes}. "
                     "Choose another --out, or delete that folder"
                 )
-            stricter = earlier.get("skip_malformed") and not identity["skip_malformed"]
-            _keep_only(out, [] if stricter else jobs)
+            if earlier.get("skip_malformed") and not identity["skip_malformed"]:
+                # A finished task may have skipped a record that is now an error.
+                _keep_only(out, jobs=[])
+            else:
+                _keep_only(out, jobs)
             vocabulary.save(out)
             write_json(record, identity)
             stopped.unlink(missing_ok=True)
@@ -55,16 +59,25 @@ def claimed(
         raise
 
 
+def _refuse_foreign_folder(out: Path) -> None:
+    if not out.exists():
+        return
+    names = {path.name for path in out.iterdir()}
+    if names and names.isdisjoint([LOCK, PREPARATION]):
+        raise UserError(f"{out} holds other files; choose a new or empty folder for --out")
+
+
 def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> str:
     wording = {
         "inputs": "the inputs differ in name, size or modification time",
         "tokenizer": "the tokenizer differs",
     }
-    return "; ".join(
-        wording.get(key, f"{key} was {earlier.get(key)!r}, not {value!r}")
-        for key, value in now.items()
-        if earlier.get(key) != value
-    )
+    changes = []
+    for key, value in now.items():
+        before = earlier.get(key)
+        if before != value:
+            changes.append(wording.get(key, f"{key} was {before!r}, not {value!r}"))
+    return "; ".join(changes)
 
 
 def _keep_only(out: Path, jobs: Sequence[Job]) -> None:
@@ -75,7 +88,8 @@ def _keep_only(out: Path, jobs: Sequence[Job]) -> None:
     names = set(finished.values())
     for split in SPLITS:
         for shard in (out / split).glob("*.arrow"):
-            if shard.name.partition("-")[0] not in names:
+            job_name = shard.name.partition("-")[0]
+            if job_name not in names:
                 shard.unlink()
     for backend in (TokenizersBackend, SentencePieceBackend):
         (out / backend.file).unlink(missing_ok=True)

@@ -34,30 +34,22 @@ def build_parser() -> Parser:
         added.set_defaults(handler=handler)
         return added
 
-    _prepare_flags(command("prepare", _prepare, "tokenize inputs into a folder of shards"))
+    prepare = command("prepare", _prepare, "tokenize inputs into a folder of shards")
+    _prepare_flags(prepare)
 
     train = command("train-tokenizer", _train_tokenizer, "train a tokenizer on inputs")
-    train.add_argument("inputs", nargs="+", metavar="INPUT", help=_INPUTS)
-    train.add_argument("--out", required=True, type=Path, metavar="DIR")
-    train.add_argument("--kind", choices=["bpe", "sentencepiece"], default="bpe")
-    train.add_argument(
-        "--vocab-size", required=True, type=positive, metavar="N", help="with EOS and the mask"
-    )
-    train.add_argument(
-        "--sample-bytes", type=positive, metavar="N", help="text to train on (default 256 MiB)"
-    )
-    _reading_flags(train)
+    _train_tokenizer_flags(train)
 
     sudoku = command("sudoku", _sudoku, "prepare Sudoku puzzles, from a table or generated")
     sudoku.add_argument("table", nargs="?", type=Path, metavar="CSV", help="default: generate them")
     sudoku.add_argument("--clues", type=positive, metavar="N", help="in a generated puzzle (40)")
+    _toy_flags(sudoku)
+
     moons = command("moons", _moons, "prepare the quantized two-moons toy")
+    _toy_flags(moons)
+
     markov = command("markov", _markov, "prepare walks on a Markov chain of known likelihood")
-    for toy in (sudoku, moons, markov):
-        toy.add_argument("--out", required=True, type=Path, metavar="DIR")
-        toy.add_argument("--count", type=positive, metavar="N", help="rows to generate")
-        toy.add_argument("--val-last", type=positive, metavar="N", help="rows to hold out")
-        toy.add_argument("--seed", type=natural, metavar="N")
+    _toy_flags(markov)
 
     inspect = command("inspect", _inspect, "show a prepared folder's counts and samples")
     inspect.add_argument("folder", type=Path, metavar="DIR")
@@ -82,15 +74,41 @@ def _prepare_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--parse-special", action="store_true", help="read '<|endoftext|>' in text as that token")
     _reading_flags(parser)
+    _validation_flags(parser)
+    _scale_flags(parser)
+
+
+def _validation_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("validation split (one of)").add_argument
     add("--val-fraction", type=float, metavar="X", help="by content (0.05; 0.005 from 100 MB)")
     add("--val-last", type=positive, metavar="N", help="the last N documents")
     add("--validation", action="extend", nargs="+", metavar="INPUT", help="inputs of its own")
+
+
+def _scale_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("scale").add_argument
     add("--workers", type=positive, default=_cores(), metavar="N", help="default: the cores, to 16")
     add("--task", type=_share, metavar="I/N", help="do share I (from 0) of N, as in a Slurm array")
     add("--task-bytes", type=positive, metavar="N", help="input for one task (default 64 MiB)")
     add("--no-fast", dest="fast", action="store_false", help="use only the reference tokenizer")
+
+
+def _train_tokenizer_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help=_INPUTS)
+    add("--out", required=True, type=Path, metavar="DIR")
+    add("--kind", choices=["bpe", "sentencepiece"], default="bpe")
+    add("--vocab-size", required=True, type=positive, metavar="N", help="with EOS and the mask")
+    add("--sample-bytes", type=positive, metavar="N", help="text to train on (default 256 MiB)")
+    _reading_flags(parser)
+
+
+def _toy_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", required=True, type=Path, metavar="DIR")
+    add("--count", type=positive, metavar="N", help="rows to generate")
+    add("--val-last", type=positive, metavar="N", help="rows to hold out")
+    add("--seed", type=natural, metavar="N")
 
 
 def _reading_flags(parser: argparse.ArgumentParser) -> None:
@@ -111,25 +129,32 @@ def _cores() -> int:
 
 
 def _share(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)):
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form I/N, such as 0/8")
     return int(match[1]), int(match[2])
 
 
 def _unescape(text: str) -> str:
-    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), text)
+    escapes = {"n": "\n", "t": "\t", "\\": "\\"}
+    return re.sub(r"\\([nt\\])", lambda match: escapes[match[1]], text)
 
 
 def _given(options: argparse.Namespace) -> dict[str, Any]:
-    return {k: v for k, v in vars(options).items() if v not in (None, []) and k != "handler"}
+    """The flags that have a value. The others are left to the function's own defaults."""
+    given = {name: value for name, value in vars(options).items() if value not in (None, [])}
+    del given["handler"]
+    return given
 
 
 def _prepare(options: argparse.Namespace) -> None:
     given = _given(options)
-    keywords = (
-        preset_keywords(given.pop("preset"), given) if options.preset else with_reading(given)
-    )
-    if not {"inputs", "tokenizer"} <= keywords.keys():
+    if options.preset is not None:
+        del given["preset"]
+        keywords = preset_keywords(options.preset, given)
+    else:
+        keywords = with_reading(given)
+    if "inputs" not in keywords or "tokenizer" not in keywords:
         raise UserError("give at least one INPUT and --tokenizer, or a --preset")
     manifest = data_pipeline.prepare(**keywords)
     if manifest is None:
@@ -140,7 +165,9 @@ def _prepare(options: argparse.Namespace) -> None:
 
 
 def _train_tokenizer(options: argparse.Namespace) -> None:
-    size = data_pipeline.train_tokenizer(**with_reading(_given(options))).info.vocab_size
+    keywords = with_reading(_given(options))
+    vocabulary = data_pipeline.train_tokenizer(**keywords)
+    size = vocabulary.info.vocab_size
     if size < options.vocab_size:
         logger.warning("the text supports only %d of the %d tokens", size, options.vocab_size)
     print(f"{options.out}: a {options.kind} tokenizer of {size:,} tokens")
@@ -149,23 +176,27 @@ def _train_tokenizer(options: argparse.Namespace) -> None:
 def _sudoku(options: argparse.Namespace) -> None:
     from data_pipeline.toys.sudoku import prepare_sudoku
 
-    if options.table and (options.count or options.clues or options.seed):
+    generating = (options.count, options.clues, options.seed)
+    if options.table and any(flag is not None for flag in generating):
         raise UserError(
             "--count, --clues and --seed are for generated puzzles; drop them or the file"
         )
-    _print_counts(options.out, prepare_sudoku(**_given(options)).model_dump())
+    manifest = prepare_sudoku(**_given(options))
+    _print_counts(options.out, manifest.model_dump())
 
 
 def _moons(options: argparse.Namespace) -> None:
     from data_pipeline.toys.moons import prepare_moons
 
-    _print_counts(options.out, prepare_moons(**_given(options)).model_dump())
+    manifest = prepare_moons(**_given(options))
+    _print_counts(options.out, manifest.model_dump())
 
 
 def _markov(options: argparse.Namespace) -> None:
     from data_pipeline.toys.markov import prepare_markov
 
-    _print_counts(options.out, prepare_markov(**_given(options)).model_dump())
+    manifest = prepare_markov(**_given(options))
+    _print_counts(options.out, manifest.model_dump())
 
 
 def _print_counts(folder: Path, facts: dict[str, Any]) -> None:
@@ -178,7 +209,9 @@ def _print_counts(folder: Path, facts: dict[str, Any]) -> None:
     print(f"{folder}: {facts['layout']}, vocabulary {tokenizer['vocab_size']:,} ({special})")
     for name, split in facts["splits"].items():
         counts = f"  {name:<11}{split['documents']:>13,} documents {split['tokens']:>16,} tokens"
-        print(counts + f" {split['text_bytes']:>18,} bytes of text" * bool(split["text_bytes"]))
+        if split["text_bytes"]:
+            counts += f" {split['text_bytes']:>18,} bytes of text"
+        print(counts)
     tokens = sum(split["tokens"] for split in facts["splits"].values())
     unknown = facts["unknown_tokens"]
     print(f"  unknown tokens: {unknown:,} ({unknown / max(tokens, 1):.3%})")
@@ -197,10 +230,10 @@ def _inspect(options: argparse.Namespace) -> None:
     for name, split in facts["splits"].items():
         if lengths := split["lengths"]:
             print(
-                "\n{name}, {shards:,} shards. Tokens a document, over {of_documents:,}: "
-                "min {min:,}, median {median:,}, 95% {p95:,}, max {max:,}".format(
-                    name=name, shards=split["shards"], **lengths
-                )
+                f"\n{name}, {split['shards']:,} shards. "
+                f"Tokens a document, over {lengths['of_documents']:,}: "
+                f"min {lengths['min']:,}, median {lengths['median']:,}, "
+                f"95% {lengths['p95']:,}, max {lengths['max']:,}"
             )
         for sample in split["samples"]:
             print(f"  {sample!r}")

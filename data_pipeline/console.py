@@ -11,7 +11,11 @@ from typing import NoReturn
 
 from data_pipeline.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 USER_ERROR = 2
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
 _PATH_MISTAKES = (
     FileNotFoundError,
     FileExistsError,
@@ -19,6 +23,8 @@ _PATH_MISTAKES = (
     NotADirectoryError,
     PermissionError,
 )
+
+Update = Callable[[int, str], None]
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,7 +46,8 @@ def positive(text: str) -> int:
 
 def at_most(limit: int, kind: Callable[[str], int]) -> Callable[[str], int]:
     def bounded(text: str) -> int:
-        if (number := kind(text)) > limit:
+        number = kind(text)
+        if number > limit:
             raise argparse.ArgumentTypeError(f"{number:,} is over the limit of {limit:,}")
         return number
 
@@ -49,7 +56,11 @@ def at_most(limit: int, kind: Callable[[str], int]) -> Callable[[str], int]:
 
 def printable(text: str) -> str:
     """A model's or a corpus's text, with the characters that a terminal would obey spelled out."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+    def spelled_out(found: re.Match[str]) -> str:
+        return ascii(found[0]).strip("'")
+
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", spelled_out, text)
 
 
 class _Messages(logging.Handler):
@@ -62,10 +73,10 @@ class _Messages(logging.Handler):
 
 def show_messages() -> None:
     for package in ("data_pipeline", "pretrain"):
-        logger = logging.getLogger(package)
-        logger.handlers = [_Messages()]
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+        package_logger = logging.getLogger(package)
+        package_logger.handlers = [_Messages()]
+        package_logger.setLevel(logging.INFO)
+        package_logger.propagate = False
 
 
 def run_command(parser: Parser, arguments: Sequence[str] | None) -> int:
@@ -73,39 +84,48 @@ def run_command(parser: Parser, arguments: Sequence[str] | None) -> int:
     show_messages()
     try:
         options = parser.parse_args(arguments)
-        return options.handler(options) or 0
+        status = options.handler(options)
+        return 0 if status is None else status
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return USER_ERROR
     except BrokenPipeError:
-        return 141
+        return _BROKEN_PIPE
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         print(f"error: {place}{error.strerror or error}", file=sys.stderr)
         return USER_ERROR if isinstance(error, _PATH_MISTAKES) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
-        return 130
+        return _INTERRUPTED
 
 
 @contextmanager
 def progress(
     title: str, total: int, done: int = 0, *, line_seconds: float = 10.0, transient: bool = False
-) -> Iterator[Callable[[int, str], None]]:
+) -> Iterator[Update]:
     """Yields `update(done, note)`: a bar on a terminal, a line now and then in a log."""
-    logger = logging.getLogger(__name__)
-    if not (sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)):
-        last = time.monotonic()
+    if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
+        with _progress_bar(title, total=total, done=done, transient=transient) as update:
+            yield update
+    else:
+        yield _progress_lines(title, total, line_seconds)
 
-        def line(done: int, note: str) -> None:
-            nonlocal last
-            if time.monotonic() - last >= line_seconds:
-                last = time.monotonic()
-                logger.info("%s %d/%d  %s", title, done, total, note)
 
-        yield line
-        return
+def _progress_lines(title: str, total: int, line_seconds: float) -> Update:
+    last = time.monotonic()
 
+    def update(done: int, note: str) -> None:
+        nonlocal last
+        if time.monotonic() - last >= line_seconds:
+            last = time.monotonic()
+            logger.info("%s %d/%d  %s", title, done, total, note)
+
+    return update
+
+
+@contextmanager
+def _progress_bar(title: str, *, total: int, done: int, transient: bool) -> Iterator[Update]:
     from rich.console import Console
     from rich.progress import (
         BarColumn,

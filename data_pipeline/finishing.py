@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,17 @@ from data_pipeline.manifest import (
 from data_pipeline.shards import read_shard, write_shard
 from data_pipeline.stored import read_json, write_json
 
+# By a training shard's file name: which of its documents go to validation.
 Choice = dict[str, NDArray[np.bool_]]
+
+
+@dataclass(frozen=True)
+class _Arrangement:
+    """The final shards of each split, and the renames (from, to) that put them in place."""
+
+    train: list[ShardInfo]
+    validation: list[ShardInfo]
+    moves: list[tuple[str, str]]
 
 
 def journal_path(out: Path) -> Path:
@@ -33,60 +44,51 @@ def journal_path(out: Path) -> Path:
 def write_journal(
     out: Path,
     receipts: Sequence[Receipt],
+    *,
     layout: Layout,
     tokenizer: TokenizerInfo,
     settings: dict[str, Any],
-    *,
     fill_splits: bool,
 ) -> None:
     """Decide the manifest and the renames that lead to it, changing no finished shard yet.
 
     `fill_splits` mends a split that came out empty because the corpus is very small.
     """
-    train, validation = ([s for r in receipts for s in r.shards[split]] for split in SPLITS)
-    skipped = sum((Counter(receipt.skipped) for receipt in receipts), Counter[str]())
+    train = []
+    validation = []
+    skipped = Counter[str]()
+    for receipt in receipts:
+        train += receipt.shards["train"]
+        validation += receipt.shards["validation"]
+        skipped += Counter(receipt.skipped)
     if not train and not validation:
         counts = ", ".join(f"{count:,} {what}" for what, count in skipped.items())
         raise UserError(
             f"the inputs hold no text (skipped: {counts or 'nothing'}); "
             "check the files and --text-field"
         )
-    choice: Choice = {}
-    moves: list[tuple[str, str]] = []
-    kept: list[ShardInfo] = []
+
+    arrangement = _Arrangement(train=train, validation=validation, moves=[])
     if settings["val_last"]:
-        choice = _last_documents(train, settings["val_last"])
+        arrangement = _hold_out(out, arrangement, _last_documents(train, settings["val_last"]))
     elif fill_splits and not validation:
-        choice = _copies_of_last_document(out, train)
+        arrangement = _hold_out(out, arrangement, _copies_of_last_document(out, train))
     elif fill_splits and not train:
-        moves = [(s.file, s.file.replace("validation/", "train/")) for s in validation]
-        kept = [
-            s.model_copy(update={"file": to}) for s, (_, to) in zip(validation, moves, strict=True)
-        ]
-        validation = []
-    for shard in train:
-        held_out = choice.get(shard.file)
-        moved = shard.file.replace("train/", "validation/")
-        if held_out is None:
-            kept.append(shard)
-        elif held_out.all():
-            moves.append((shard.file, moved))
-            validation.append(shard.model_copy(update={"file": moved}))
-        else:
-            documents = read_shard(out / shard.file)
-            kept.append(write_shard(out / WORK, shard.file, documents.select(~held_out)))
-            validation.append(write_shard(out / WORK, moved, documents.select(held_out)))
-            moves += [(f"{WORK}/{name}", name) for name in (shard.file, moved)]
+        arrangement = _all_for_training(validation)
+
     manifest = Manifest(
         layout=layout,
         tokenizer=tokenizer,
-        splits={"train": SplitInfo.of(kept), "validation": SplitInfo.of(validation)},
+        splits={
+            "train": SplitInfo.of(arrangement.train),
+            "validation": SplitInfo.of(arrangement.validation),
+        },
         unknown_tokens=sum(receipt.unknown_tokens for receipt in receipts),
         skipped=dict(sorted(skipped.items())),
         text_fields=sorted({field for receipt in receipts for field in receipt.text_fields}),
         settings=settings,
     )
-    write_json(journal_path(out), {"moves": moves, "manifest": manifest.model_dump()})
+    write_json(journal_path(out), {"moves": arrangement.moves, "manifest": manifest.model_dump()})
 
 
 def replay_journal(out: Path) -> None:
@@ -101,6 +103,38 @@ def replay_journal(out: Path) -> None:
     shutil.rmtree(out / WORK, ignore_errors=True)
 
 
+def _hold_out(out: Path, before: _Arrangement, choice: Choice) -> _Arrangement:
+    """A shard chosen whole is renamed. One chosen in part is written anew, as two, under WORK."""
+    train = []
+    validation = list(before.validation)
+    moves = list(before.moves)
+    for shard in before.train:
+        held_out = choice.get(shard.file)
+        moved = shard.file.replace("train/", "validation/")
+        if held_out is None:
+            train.append(shard)
+        elif held_out.all():
+            validation.append(shard.model_copy(update={"file": moved}))
+            moves.append((shard.file, moved))
+        else:
+            documents = read_shard(out / shard.file)
+            train.append(write_shard(out / WORK, shard.file, documents.select(~held_out)))
+            validation.append(write_shard(out / WORK, moved, documents.select(held_out)))
+            moves.append((f"{WORK}/{shard.file}", shard.file))
+            moves.append((f"{WORK}/{moved}", moved))
+    return _Arrangement(train=train, validation=validation, moves=moves)
+
+
+def _all_for_training(validation: Sequence[ShardInfo]) -> _Arrangement:
+    train = []
+    moves = []
+    for shard in validation:
+        moved = shard.file.replace("validation/", "train/")
+        train.append(shard.model_copy(update={"file": moved}))
+        moves.append((shard.file, moved))
+    return _Arrangement(train=train, validation=[], moves=moves)
+
+
 def _last_documents(train: Sequence[ShardInfo], count: int) -> Choice:
     total = sum(shard.documents for shard in train)
     if count >= total:
@@ -108,10 +142,13 @@ def _last_documents(train: Sequence[ShardInfo], count: int) -> Choice:
             f"--val-last {count:,} leaves nothing to train on: there are {total:,} documents"
         )
     choice = {}
+    wanted = count
     for shard in reversed(train):
-        if count > 0:
-            choice[shard.file] = np.arange(shard.documents) >= shard.documents - count
-        count -= shard.documents
+        if wanted <= 0:
+            break
+        first_held_out = shard.documents - wanted
+        choice[shard.file] = np.arange(shard.documents) >= first_held_out
+        wanted -= shard.documents
     return choice
 
 
@@ -120,10 +157,10 @@ def _copies_of_last_document(out: Path, train: Sequence[ShardInfo]) -> Choice:
     shards = {shard.file: read_shard(out / shard.file) for shard in train}
     final = shards[train[-1].file]
     last = final[len(final) - 1]
-    choice = {
-        file: np.array([np.array_equal(documents[i], last) for i in range(len(documents))])
-        for file, documents in shards.items()
-    }
+    choice = {}
+    for file, documents in shards.items():
+        is_copy = [np.array_equal(documents[index], last) for index in range(len(documents))]
+        choice[file] = np.array(is_copy)
     if all(copies.all() for copies in choice.values()):
         return {}
     return {file: copies for file, copies in choice.items() if copies.any()}

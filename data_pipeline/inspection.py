@@ -8,7 +8,7 @@ import numpy as np
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import SPLITS, Manifest, read_manifest
+from data_pipeline.manifest import SPLITS, Manifest, ShardInfo, read_manifest
 from data_pipeline.shards import Split, content_problem
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 
@@ -21,38 +21,43 @@ def inspect(folder: str | Path, samples: int = 3) -> dict[str, Any]:
     folder = Path(folder)
     manifest = read_manifest(folder)
     vocabulary = load_vocabulary(folder)
-    return {
-        **manifest.model_dump(exclude={"splits"}),
-        "fingerprint": manifest.fingerprint,
-        "splits": {
-            name: _describe(Split(folder, info), vocabulary, samples)
-            for name, info in manifest.splits.items()
-        },
+    facts = manifest.model_dump(exclude={"splits"})
+    facts["fingerprint"] = manifest.fingerprint
+    facts["splits"] = {
+        name: _describe(Split(folder, info), vocabulary, samples)
+        for name, info in manifest.splits.items()
     }
+    return facts
 
 
-def _spread(count: int, most: int) -> list[int]:
-    return [count * index // min(count, most) for index in range(min(count, most))]
+def _spread(count: int, *, most: int) -> list[int]:
+    """At most `most` evenly spaced indices below `count`."""
+    taken = min(count, most)
+    return [count * index // taken for index in range(taken)]
 
 
 def _describe(split: Split, vocabulary: Vocabulary, samples: int) -> dict[str, Any]:
     info = split.info
-    lengths = None
-    if info.documents:
-        measured = np.concatenate(
-            [split.shard(index).lengths for index in _spread(len(info.shards), MEASURED_SHARDS)]
-        )
-        quantiles = np.quantile(measured, [0, 0.5, 0.95, 1], method="nearest").tolist()
-        lengths = dict(zip(("min", "median", "p95", "max"), quantiles, strict=True))
-        lengths["of_documents"] = len(measured)
+    facts = info.model_dump(exclude={"shards"})
+    facts["shards"] = len(info.shards)
+    facts["lengths"] = _length_quantiles(split) if info.documents else None
+    facts["samples"] = []
+    for index in _spread(info.documents, most=samples):
+        ids, _ = split.document(index)
+        facts["samples"].append(vocabulary.decode(ids[:SAMPLE_TOKENS]))
+    return facts
+
+
+def _length_quantiles(split: Split) -> dict[str, int]:
+    numbers = _spread(len(split.info.shards), most=MEASURED_SHARDS)
+    lengths = np.concatenate([split.shard(number).lengths for number in numbers])
+    shortest, median, p95, longest = np.quantile(lengths, [0, 0.5, 0.95, 1], method="nearest")
     return {
-        **info.model_dump(exclude={"shards"}),
-        "shards": len(info.shards),
-        "lengths": lengths,
-        "samples": [
-            vocabulary.decode(split.document(index)[0][:SAMPLE_TOKENS])
-            for index in _spread(info.documents, samples)
-        ],
+        "min": int(shortest),
+        "median": int(median),
+        "p95": int(p95),
+        "max": int(longest),
+        "of_documents": len(lengths),
     }
 
 
@@ -62,20 +67,33 @@ def verify(folder: str | Path) -> list[str]:
     manifest = read_manifest(folder)
     shards = [shard for split in manifest.splits.values() for shard in split.shards]
     problems = tokenizer_problems(folder, manifest)
-    with ThreadPoolExecutor(4) as pool, progress("shards", len(shards)) as update:
-        vocab_size = manifest.tokenizer.vocab_size
+    problems += _content_problems(folder, shards, manifest.tokenizer.vocab_size)
+    problems += _stray_shards(folder, shards)
+    return problems
+
+
+def _content_problems(folder: Path, shards: list[ShardInfo], vocab_size: int) -> list[str]:
+    problems = []
+    with ThreadPoolExecutor(max_workers=4) as pool, progress("shards", len(shards)) as update:
         found = pool.map(lambda shard: content_problem(folder, shard, vocab_size), shards)
-        for done, problem in enumerate(found, 1):
-            problems += [problem] if problem else []
+        for done, problem in enumerate(found, start=1):
+            if problem:
+                problems.append(problem)
             update(done, "")
+    return problems
+
+
+def _stray_shards(folder: Path, shards: list[ShardInfo]) -> list[str]:
     present = {path for split in SPLITS for path in (folder / split).glob("*.arrow")}
-    strays = sorted(present - {folder / shard.file for shard in shards})
-    return problems + [f"{path} is not in the manifest" for path in strays]
+    listed = {folder / shard.file for shard in shards}
+    return [f"{path} is not in the manifest" for path in sorted(present - listed)]
 
 
 def tokenizer_problems(folder: Path, manifest: Manifest) -> list[str]:
     try:
-        same = load_vocabulary(folder).info == manifest.tokenizer
+        vocabulary = load_vocabulary(folder)
     except UserError as error:
         return [str(error)]
-    return [] if same else [f"{folder / manifest.tokenizer.file} is not the manifest's tokenizer"]
+    if vocabulary.info != manifest.tokenizer:
+        return [f"{folder / manifest.tokenizer.file} is not the manifest's tokenizer"]
+    return []

@@ -38,7 +38,7 @@ class Receipt(BaseModel):
     fallback: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """Task `number`, which sends about `val_fraction` of its documents to validation."""
 
@@ -67,16 +67,17 @@ class Job:
     def run(self, vocabulary: Vocabulary, note: Callable[[int], None]) -> None:
         """`note` is told how many bytes of text have been read so far."""
         with FileLock(self.out / WORK / f"{self.name}.lock"):
-            if not (self.receipt.exists() or (self.out / MANIFEST).exists()):
-                write_bytes(
-                    self.receipt, self._tokenize(vocabulary, note).model_dump_json().encode()
-                )
+            if self.receipt.exists() or (self.out / MANIFEST).exists():
+                return
+            receipt = self._tokenize(vocabulary, note)
+            write_bytes(self.receipt, receipt.model_dump_json().encode())
 
     def _tokenize(self, vocabulary: Vocabulary, note: Callable[[int], None]) -> Receipt:
         fallback = None
         if self.fast:
             try:
-                return self._write(vocabulary.info, fast_encoder(vocabulary.backend).encode, note)
+                encoder = fast_encoder(vocabulary.backend)
+                return self._write(vocabulary.info, encoder.encode, note)
             except NotFastError as reason:
                 fallback = str(reason)
         receipt = self._write(vocabulary.info, vocabulary.backend.encode, note)
@@ -86,28 +87,40 @@ class Job:
         self, tokenizer: TokenizerInfo, encode: Encode, note: Callable[[int], None]
     ) -> Receipt:
         writers = {split: _ShardWriter(self.out, f"{split}/{self.name}") for split in SPLITS}
-        tally, unknown_tokens, read = Tally(), 0, 0
+        tally = Tally()
+        unknown_tokens = 0
+        bytes_read = 0
+        eos_tokens = 1 if self.append_eos else 0
         for records in _batches(read_task(self.task, self.reading, tally)):
-            documents = _encode(records, encode, tokenizer, self.append_eos)
-            if (documents.ids == tokenizer.mask_id).any():
-                raise UserError(
-                    f"text in {self.task[0].source.name} or a file after it spells the mask "
-                    "token, which must never be data; drop --parse-special, or remove it"
-                )
-            if tokenizer.unk_id not in (None, tokenizer.eos_id):
-                unknown_tokens += int(np.count_nonzero(documents.ids == tokenizer.unk_id))
-            kept = documents.lengths > self.append_eos
-            tally.skipped["records without tokens"] += int(np.count_nonzero(~kept))
+            documents = _encode(records, encode, tokenizer, append_eos=self.append_eos)
+            self._refuse_masks(documents, tokenizer)
+            unknown_tokens += _count_unknown(documents, tokenizer)
+            has_text = documents.lengths > eos_tokens
+            tally.skipped["records without tokens"] += int(np.count_nonzero(~has_text))
             held_out = _content_draws(records) < self.val_fraction
-            writers["train"].add(documents.select(kept & ~held_out))
-            writers["validation"].add(documents.select(kept & held_out))
-            note(read := read + int(documents.text_bytes.sum()))
+            writers["train"].add(documents.select(has_text & ~held_out))
+            writers["validation"].add(documents.select(has_text & held_out))
+            bytes_read += int(documents.text_bytes.sum())
+            note(bytes_read)
         return Receipt(
             shards={split: writer.finish() for split, writer in writers.items()},
-            skipped=+tally.skipped,
+            skipped={what: count for what, count in tally.skipped.items() if count > 0},
             text_fields=sorted(tally.text_fields),
             unknown_tokens=unknown_tokens,
         )
+
+    def _refuse_masks(self, documents: Documents, tokenizer: TokenizerInfo) -> None:
+        if (documents.ids == tokenizer.mask_id).any():
+            raise UserError(
+                f"text in {self.task[0].source.name} or a file after it spells the mask "
+                "token, which must never be data; drop --parse-special, or remove it"
+            )
+
+
+def _count_unknown(documents: Documents, tokenizer: TokenizerInfo) -> int:
+    if tokenizer.unk_id is None or tokenizer.unk_id == tokenizer.eos_id:
+        return 0
+    return int(np.count_nonzero(documents.ids == tokenizer.unk_id))
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -115,10 +128,11 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         batch.append(record)
-        size += len(record.text) + len(record.prompt or b"")
+        size += record.size
         if size >= BATCH_BYTES or len(batch) >= BATCH_RECORDS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
@@ -133,21 +147,34 @@ def _content_draws(records: Sequence[Record]) -> np.ndarray:
 
 
 def _encode(
-    records: Sequence[Record], encode: Encode, tokenizer: TokenizerInfo, append_eos: bool
+    records: Sequence[Record], encode: Encode, tokenizer: TokenizerInfo, *, append_eos: bool
 ) -> Documents:
-    ids, lengths = encode([part for record in records for part in record[::-1] if part])
-    ids, prompt_lengths = ids.astype(tokenizer.dtype), None
+    parts = []
+    for text, prompt in records:
+        if prompt:
+            parts.append(prompt)
+        if text:
+            parts.append(text)
+    ids, lengths = encode(parts)
+    ids = ids.astype(tokenizer.dtype)
+    prompt_lengths = None
     if records[0].prompt is not None:
-        prompt_lengths, lengths = lengths[::2], lengths[::2] + lengths[1::2]
+        prompt_lengths = lengths[::2]
+        text_lengths = lengths[1::2]
+        lengths = prompt_lengths + text_lengths
     if append_eos:
-        ids, lengths = np.insert(ids, np.cumsum(lengths), tokenizer.eos_id or 0), lengths + 1
+        ids = np.insert(ids, np.cumsum(lengths), tokenizer.eos)
+        lengths = lengths + 1
     text_bytes = np.fromiter((len(record.text) for record in records), np.int64)
-    return Documents(ids, offsets_of(lengths), text_bytes, prompt_lengths)
+    return Documents(
+        ids=ids, offsets=offsets_of(lengths), text_bytes=text_bytes, prompt_lengths=prompt_lengths
+    )
 
 
 class _ShardWriter:
     def __init__(self, out: Path, prefix: str) -> None:
-        self._out, self._prefix = out, prefix
+        self._out = out
+        self._prefix = prefix
         self._parts: list[Documents] = []
         self._tokens = 0
         self._written: list[ShardInfo] = []
@@ -163,6 +190,8 @@ class _ShardWriter:
     def finish(self) -> list[ShardInfo]:
         if self._tokens:
             name = f"{self._prefix}-{len(self._written):05d}.arrow"
-            self._written.append(write_shard(self._out, name, Documents.join(self._parts)))
-        self._parts, self._tokens = [], 0
+            shard = write_shard(self._out, name, Documents.join(self._parts))
+            self._written.append(shard)
+        self._parts = []
+        self._tokens = 0
         return self._written

@@ -19,7 +19,8 @@ Layout = Literal["packed", "padded", "prompted", "fixed"]
 
 
 def fingerprint(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+    canonical = json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(canonical).hexdigest()[:16]
 
 
 class _Record(BaseModel):
@@ -41,6 +42,22 @@ class TokenizerInfo(_Record):
     @property
     def dtype(self) -> str:
         return "uint16" if self.vocab_size <= 2**16 else "uint32"
+
+    @property
+    def eos(self) -> int:
+        """`eos_id`, for code that cannot do without one."""
+        return self._required("end-of-text", self.eos_id)
+
+    @property
+    def mask(self) -> int:
+        """`mask_id`, for code that cannot do without one."""
+        return self._required("mask", self.mask_id)
+
+    @staticmethod
+    def _required(role: str, token: int | None) -> int:
+        if token is None:
+            raise UserError(f"the data's tokenizer has no {role} token; prepare the data again")
+        return token
 
 
 class ShardInfo(_Record):
@@ -81,7 +98,9 @@ class Manifest(_Record):
     @property
     def fingerprint(self) -> str:
         """Equal for two folders exactly when they hold the same shards for the same use."""
-        checksums = [[shard.sha256 for shard in self.splits[name].shards] for name in SPLITS]
+        checksums = []
+        for name in SPLITS:
+            checksums.append([shard.sha256 for shard in self.splits[name].shards])
         return fingerprint([self.layout, self.tokenizer.fingerprint, checksums])
 
 
@@ -97,8 +116,9 @@ def read_manifest(folder: Path) -> Manifest:
             f"the data folder {folder} {problem}; "
             "make one with `data-pipeline prepare INPUT --out DIR --tokenizer NAME`"
         )
+    content = read_versioned(path, "manifest", FORMAT_VERSION)
     try:
-        return Manifest.model_validate(read_versioned(path, "manifest", FORMAT_VERSION))
+        return Manifest.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))

@@ -57,32 +57,42 @@ def prepare(
     every n-th task from task i, and returns None while others are unfinished. More than one
     worker needs the usual `if __name__ == "__main__"` guard in the calling script.
     """
-    out, reading = Path(out), reading or ReadOptions()
-    layout = layout or ("prompted" if reading.prompt_field else "packed")
-    _check_arguments(reading, layout, val_fraction, val_last, validation, append_eos, task)
-    sources, held_out = find_sources(inputs, reading), find_sources(validation, reading)
-    # A folder of inputs may contain the validation file, which must not be trained on.
-    sources = [source for source in sources if source not in held_out]
-    if not sources and not held_out:
-        raise UserError("there is nothing to prepare; name at least one input")
-    by_default = val_fraction is None and val_last is None and not held_out
-    val_fraction = _default_fraction(sources) if by_default else val_fraction or 0.0
+    out = Path(out)
+    reading = reading or ReadOptions()
+    if not layout:
+        layout = "prompted" if reading.prompt_field else "packed"
+    _check_layout(layout, reading, append_eos=append_eos)
+    _check_split(val_fraction=val_fraction, val_last=val_last, validation=validation)
+    share, shares = task
+    if not 0 <= share < shares:
+        raise UserError(f"--task I/N counts from 0 to N - 1, so {share}/{shares} does not exist")
+
+    sources, held_out = _find_inputs(inputs, reading, validation=validation)
+    split_by_default = val_fraction is None and val_last is None and not held_out
+    if split_by_default:
+        val_fraction = _default_fraction(sources)
+    elif not val_fraction:
+        val_fraction = 0.0
     vocabulary = load_vocabulary(
         tokenizer, parse_special=parse_special, eos=eos_token, mask=mask_token
     )
-    tasks = [
-        (piece, fraction)
-        for group, fraction in ((sources, val_fraction), (held_out, 1.0))
-        for piece in cut_into_tasks(group, reading, task_bytes)
-    ]
-    digest = hashlib.sha256(vocabulary.backend.content).hexdigest()
-    tokenizer_key = fingerprint([digest, vocabulary.info.model_dump()])
-    jobs = [
-        Job(
-            out, number, pieces, reading, share, append_eos, f"{tokenizer_key}{parse_special}", fast
-        )
-        for number, (pieces, share) in enumerate(tasks)
-    ]
+    tokenizer_key = _tokenizer_key(vocabulary)
+
+    jobs: list[Job] = []
+    for group, fraction in ((sources, val_fraction), (held_out, 1.0)):
+        for pieces in cut_into_tasks(group, reading, task_bytes):
+            job = Job(
+                out=out,
+                number=len(jobs),
+                task=pieces,
+                reading=reading,
+                val_fraction=fraction,
+                append_eos=append_eos,
+                tokenizer_key=f"{tokenizer_key}{parse_special}",
+                fast=fast,
+            )
+            jobs.append(job)
+
     settings = {
         **asdict(reading),
         "val_fraction": val_fraction,
@@ -91,58 +101,87 @@ def prepare(
         "parse_special": parse_special,
         "task_bytes": task_bytes,
     }
-    files = [[astuple(source) for source in group] for group in (sources, held_out)]
     identity = {
+        **settings,
         "layout": layout,
         "tokenizer": tokenizer_key,
-        "inputs": fingerprint([files, len(jobs)]),
+        "inputs": _inputs_key(sources=sources, held_out=held_out, tasks=len(jobs)),
     }
-    with claimed(out, settings | identity, vocabulary, jobs):
-        _work(out, jobs[task[0] :: task[1]], vocabulary, workers)
+    with claimed(out, identity, vocabulary, jobs):
+        _work(out, jobs[share::shares], vocabulary, workers)
         with FileLock(out / LOCK):
             if (out / MANIFEST).exists():
                 return read_manifest(out)
-            if waiting := sum(not job.receipt.exists() for job in jobs):
-                logger.info("%d of %d tasks are left to the others", waiting, len(jobs))
+            waiting = [job for job in jobs if not job.receipt.exists()]
+            if waiting:
+                logger.info("%d of %d tasks are left to the others", len(waiting), len(jobs))
                 return None
             if not journal_path(out).exists():
                 receipts = [Receipt.model_validate_json(job.receipt.read_bytes()) for job in jobs]
                 _report_fallbacks(receipts)
                 write_journal(
-                    out, receipts, layout, vocabulary.info, settings, fill_splits=by_default
+                    out,
+                    receipts,
+                    layout=layout,
+                    tokenizer=vocabulary.info,
+                    settings=settings,
+                    fill_splits=split_by_default,
                 )
             replay_journal(out)
     return read_manifest(out)
 
 
-def _check_arguments(
-    reading: ReadOptions,
-    layout: str,
-    val_fraction: float | None,
-    val_last: int | None,
-    validation: Sequence[str | Path],
-    append_eos: bool,
-    task: tuple[int, int],
-) -> None:
+def _check_layout(layout: str, reading: ReadOptions, *, append_eos: bool) -> None:
     if layout not in TEXT_LAYOUTS:
         raise unknown("layout", layout, TEXT_LAYOUTS)
     if (layout == "prompted") != bool(reading.prompt_field):
         raise UserError("--layout prompted and --prompt-field go together")
     if not append_eos and layout != "packed":
         raise UserError("--no-eos is for the packed layout only")
-    if (val_fraction is not None) + (val_last is not None) + bool(validation) > 1:
+
+
+def _check_split(
+    *, val_fraction: float | None, val_last: int | None, validation: Sequence[str | Path]
+) -> None:
+    given = [val_fraction is not None, val_last is not None, bool(validation)]
+    if given.count(True) > 1:
         raise UserError("give only one of --val-fraction, --val-last and --validation")
     if val_fraction is not None and not 0 <= val_fraction <= 1:
         raise UserError(f"--val-fraction must lie between 0 and 1, not {val_fraction}")
     if val_last is not None and val_last < 1:
         raise UserError(f"--val-last must be at least 1, not {val_last}")
-    if not 0 <= task[0] < task[1]:
-        raise UserError(f"--task I/N counts from 0 to N - 1, so {task[0]}/{task[1]} does not exist")
+
+
+def _find_inputs(
+    inputs: Sequence[str | Path], reading: ReadOptions, *, validation: Sequence[str | Path]
+) -> tuple[list[Source], list[Source]]:
+    """The sources to split, and those that are all for validation."""
+    sources = find_sources(inputs, reading)
+    held_out = find_sources(validation, reading)
+    # A folder of inputs may contain the validation file, which must not be trained on.
+    sources = [source for source in sources if source not in held_out]
+    if not sources and not held_out:
+        raise UserError("there is nothing to prepare; name at least one input")
+    return sources, held_out
 
 
 def _default_fraction(sources: Sequence[Source]) -> float:
-    small = sum(source.size for source in sources) < SMALL_CORPUS_BYTES
-    return 0.05 if small and all(source.format != "hub" for source in sources) else 0.005
+    size_is_known = all(source.format != "hub" for source in sources)
+    size = sum(source.size for source in sources)
+    return 0.05 if size_is_known and size < SMALL_CORPUS_BYTES else 0.005
+
+
+def _tokenizer_key(vocabulary: Vocabulary) -> str:
+    digest = hashlib.sha256(vocabulary.backend.content).hexdigest()
+    return fingerprint([digest, vocabulary.info.model_dump()])
+
+
+def _inputs_key(*, sources: Sequence[Source], held_out: Sequence[Source], tasks: int) -> str:
+    files = [
+        [astuple(source) for source in sources],
+        [astuple(source) for source in held_out],
+    ]
+    return fingerprint([files, tasks])
 
 
 def _work(out: Path, jobs: Sequence[Job], vocabulary: Vocabulary, workers: int) -> None:
@@ -153,13 +192,12 @@ def _work(out: Path, jobs: Sequence[Job], vocabulary: Vocabulary, workers: int) 
     done = len(jobs) - len(pending)
     if done:
         logger.info("%d of %d tasks were finished earlier", done, len(jobs))
-    with progress("tasks", len(jobs), done) as update:
-        run_jobs(
-            pending,
-            vocabulary,
-            workers,
-            lambda n, size: update(done + n, f"{size / 1e6:,.0f} MB of text"),
-        )
+    with progress("tasks", total=len(jobs), done=done) as update:
+
+        def show(finished: int, text_bytes: int) -> None:
+            update(done + finished, f"{text_bytes / 1e6:,.0f} MB of text")
+
+        run_jobs(pending, vocabulary, workers, show)
 
 
 def _report_fallbacks(receipts: Sequence[Receipt]) -> None:
@@ -169,5 +207,8 @@ def _report_fallbacks(receipts: Sequence[Receipt]) -> None:
         advice = "" if count == len(receipts) else "; --no-fast uses it for all"
         logger.info(
             "%s, so the slower reference tokenizer did %d of %d tasks%s",
-            *(reason, count, len(receipts), advice),
+            reason,
+            count,
+            len(receipts),
+            advice,
         )

@@ -6,6 +6,8 @@ from data_pipeline.errors import unknown
 from data_pipeline.sources.records import with_reading
 
 _SPLIT_FLAGS = {"val_fraction", "val_last", "validation"}
+# A given flag, and the preset's default that does not fit with it.
+_CLASHES = {"inputs": "validation", "tokenizer": "mask_token", "separator": "documents"}
 _WEB = {"tokenizer": "gpt2", "text_field": "text", "val_last": 100_000}
 
 
@@ -66,12 +68,10 @@ def preset_keywords(name: str, given: dict[str, Any]) -> dict[str, Any]:
     """For `prepare`: the given flags over the preset's, less any default that they clash with."""
     if name not in PRESETS:
         raise unknown("preset", name, PRESETS)
-    dropped = set(_SPLIT_FLAGS) if _SPLIT_FLAGS & given.keys() else set()
-    for flag, default in (
-        ("inputs", "validation"),
-        ("tokenizer", "mask_token"),
-        ("separator", "documents"),
-    ):
+    dropped: set[str] = set()
+    if not _SPLIT_FLAGS.isdisjoint(given):
+        dropped.update(_SPLIT_FLAGS)
+    for flag, default in _CLASHES.items():
         if flag in given:
             dropped.add(default)
     kept = {key: value for key, value in PRESETS[name].items() if key not in dropped}

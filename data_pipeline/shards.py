@@ -45,23 +45,27 @@ class Documents:
         return np.diff(self.offsets)
 
     def select(self, chosen: NDArray[np.bool_]) -> "Documents":
-        edges = self.offsets[np.flatnonzero(np.diff(chosen, prepend=False, append=False))]
-        runs = [self.ids[start:end] for start, end in edges.reshape(-1, 2).tolist()]
+        # Neighbours are copied together: a run starts or ends wherever `chosen` changes.
+        changes = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
+        bounds = self.offsets[changes].reshape(-1, 2)
+        runs = [self.ids[start:end] for start, end in bounds.tolist()]
+        no_ids = self.ids[:0]  # Gives the dtype when nothing is chosen.
         return Documents(
-            np.concatenate([self.ids[:0], *runs]),
-            offsets_of(self.lengths[chosen]),
-            self.text_bytes[chosen],
-            None if self.prompt_lengths is None else self.prompt_lengths[chosen],
+            ids=np.concatenate([no_ids, *runs]),
+            offsets=offsets_of(self.lengths[chosen]),
+            text_bytes=self.text_bytes[chosen],
+            prompt_lengths=None if self.prompt_lengths is None else self.prompt_lengths[chosen],
         )
 
     @staticmethod
     def join(parts: Sequence["Documents"]) -> "Documents":
+        lengths = np.concatenate([part.lengths for part in parts])
         prompts = [part.prompt_lengths for part in parts if part.prompt_lengths is not None]
         return Documents(
-            np.concatenate([part.ids for part in parts]),
-            offsets_of(np.concatenate([part.lengths for part in parts])),
-            np.concatenate([part.text_bytes for part in parts]),
-            np.concatenate(prompts) if prompts else None,
+            ids=np.concatenate([part.ids for part in parts]),
+            offsets=offsets_of(lengths),
+            text_bytes=np.concatenate([part.text_bytes for part in parts]),
+            prompt_lengths=np.concatenate(prompts) if prompts else None,
         )
 
 
@@ -73,23 +77,27 @@ def checksum(path: Path) -> str:
 def _column(values: Array) -> pa.Array:
     # pa.array() would do, but it imports pandas, which takes longer than writing a shard.
     kind = pa.from_numpy_dtype(values.dtype)
-    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+    no_nulls = None
+    return pa.Array.from_buffers(kind, len(values), [no_nulls, pa.py_buffer(values)])
 
 
 def _values(column: pa.Array) -> Array:
     return cast(Array, np.from_dlpack(column))
 
 
-def write_shard(folder: Path, name: str, documents: Documents) -> ShardInfo:
+def _record_batch(documents: Documents) -> pa.RecordBatch:
+    offsets = _column(documents.offsets.astype(np.int32))
     columns = {
-        "input_ids": pa.ListArray.from_arrays(
-            _column(documents.offsets.astype(np.int32)), _column(documents.ids)
-        ),
+        "input_ids": pa.ListArray.from_arrays(offsets, _column(documents.ids)),
         "text_bytes": _column(documents.text_bytes.astype(np.int32)),
     }
     if documents.prompt_lengths is not None:
         columns["prompt_length"] = _column(documents.prompt_lengths.astype(np.int32))
-    batch = pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+    return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+
+
+def write_shard(folder: Path, name: str, documents: Documents) -> ShardInfo:
+    batch = _record_batch(documents)
     path = folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
@@ -118,10 +126,10 @@ def read_shard(path: Path) -> Documents:
     ids = batch["input_ids"]
     prompted = "prompt_length" in batch.schema.names
     return Documents(
-        _values(ids.values),
-        _values(ids.offsets),
-        _values(batch["text_bytes"]),
-        _values(batch["prompt_length"]) if prompted else None,
+        ids=_values(ids.values),
+        offsets=_values(ids.offsets),
+        text_bytes=_values(batch["text_bytes"]),
+        prompt_lengths=_values(batch["prompt_length"]) if prompted else None,
     )
 
 
@@ -146,9 +154,10 @@ def content_problem(folder: Path, shard: ShardInfo, vocab_size: int) -> str | No
         return problem
     path = folder / shard.file
     documents = read_shard(path)
-    if (len(documents), len(documents.ids)) != (shard.documents, shard.tokens):
+    if len(documents) != shard.documents or len(documents.ids) != shard.tokens:
         return f"{path} does not have the documents and tokens that the manifest counts"
-    if (largest := int(documents.ids.max(initial=0))) >= vocab_size:
+    largest = int(documents.ids.max(initial=0))
+    if largest >= vocab_size:
         return f"{path} holds the id {largest:,}, and the vocabulary has only {vocab_size:,}"
     return None
 
@@ -174,34 +183,43 @@ class Split:
         self.info = info
         self._first_token = offsets_of([shard.tokens for shard in info.shards])
         self._first_document = offsets_of([shard.documents for shard in info.shards])
-        self.shard = lru_cache(MAPPED_SHARDS)(self._open)
+        self.shard = lru_cache(maxsize=MAPPED_SHARDS)(self._open)
 
     def _open(self, number: int) -> Documents:
         return read_shard(self.folder / self.info.shards[number].file)
 
     def shards_of_documents(self, indices: Array) -> set[int]:
-        return set((self._first_document.searchsorted(indices, "right") - 1).tolist())
+        numbers = self._first_document.searchsorted(indices, side="right") - 1
+        return set(numbers.tolist())
 
     def shards_of_windows(self, starts: Array, length: int) -> set[int]:
         """Those that hold any of the `length` tokens from each of the stream's `starts`."""
-        firsts = self._first_token.searchsorted(starts, "right") - 1
-        ends = self._first_token.searchsorted(starts + length - 1, "right")
-        return set().union(*map(range, firsts.tolist(), ends.tolist()))
+        firsts = self._first_token.searchsorted(starts, side="right") - 1
+        ends = self._first_token.searchsorted(starts + length - 1, side="right")
+        numbers: set[int] = set()
+        for first, end in zip(firsts.tolist(), ends.tolist(), strict=True):
+            numbers.update(range(first, end))
+        return numbers
 
     def document(self, index: int) -> tuple[Array, int]:
         """A document's ids, and how many of them are its prompt."""
-        number = int(self._first_document.searchsorted(index, "right")) - 1
-        shard, row = self.shard(number), index - int(self._first_document[number])
-        return shard[row], 0 if shard.prompt_lengths is None else int(shard.prompt_lengths[row])
+        number = int(self._first_document.searchsorted(index, side="right")) - 1
+        shard = self.shard(number)
+        row = index - int(self._first_document[number])
+        if shard.prompt_lengths is None:
+            return shard[row], 0
+        return shard[row], int(shard.prompt_lengths[row])
 
     def read_into(self, out: Array, start: int) -> None:
         """Fill `out` with the stream's tokens from position `start`, across shards."""
-        number = int(self._first_token.searchsorted(start, "right")) - 1
+        number = int(self._first_token.searchsorted(start, side="right")) - 1
         start -= int(self._first_token[number])
         while len(out):
             piece = self.shard(number).ids[start : start + len(out)]
             out[: len(piece)] = piece
-            out, number, start = out[len(piece) :], number + 1, 0
+            out = out[len(piece) :]
+            number += 1
+            start = 0
 
 
 class CheckedSplit(Split):

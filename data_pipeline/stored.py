@@ -40,7 +40,8 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, content: object) -> None:
-    write_bytes(path, (json.dumps(content, indent=2) + "\n").encode())
+    text = json.dumps(content, indent=2) + "\n"
+    write_bytes(path, text.encode())
 
 
 def read_json(path: Path) -> dict[str, Any]:

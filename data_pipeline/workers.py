@@ -27,15 +27,22 @@ def run_jobs(
     jobs: Sequence[Job], vocabulary: Vocabulary, workers: int, show: Callable[[int, int], None]
 ) -> None:
     """`show(finished jobs, bytes of text)` is called as the work goes on."""
-    if min(workers, len(jobs)) > 1:
-        try:
-            _run_in_pool(jobs, pickle.dumps(vocabulary), min(workers, len(jobs)), show)
-        except BrokenProcessPool:
-            raise UserError(
-                "a worker died, perhaps for lack of memory; finished tasks are kept, so run the "
-                "command again, with fewer --workers if it recurs"
-            ) from None
+    workers = min(workers, len(jobs))
+    if workers <= 1:
+        _run_here(jobs, vocabulary, show)
         return
+    try:
+        _run_in_pool(jobs, pickle.dumps(vocabulary), workers, show)
+    except BrokenProcessPool:
+        raise UserError(
+            "a worker died, perhaps for lack of memory; finished tasks are kept, so run the "
+            "command again, with fewer --workers if it recurs"
+        ) from None
+
+
+def _run_here(
+    jobs: Sequence[Job], vocabulary: Vocabulary, show: Callable[[int, int], None]
+) -> None:
     read = [0] * len(jobs)
 
     def note(index: int, size: int) -> None:
@@ -53,16 +60,21 @@ def _run_in_pool(
     # Forking is unsafe once Arrow or a tokenizer has started threads.
     context = multiprocessing.get_context("spawn")
     # No lock guards the counts, since a killed worker would never release it.
-    read, (lifeline, held_by_parent) = context.RawArray("q", len(jobs)), context.Pipe(duplex=False)
+    read = context.RawArray("q", len(jobs))
+    lifeline, held_by_parent = context.Pipe(duplex=False)
     ended: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()
-    pool = ProcessPoolExecutor(workers, context, _start, (lifeline, read))
+    pool = ProcessPoolExecutor(
+        max_workers=workers, mp_context=context, initializer=_start, initargs=(lifeline, read)
+    )
     with pool, lifeline, held_by_parent:
         for index, job in enumerate(jobs):
-            pool.submit(_run, index, job, vocabulary).add_done_callback(ended.put)
+            future = pool.submit(_run, index, job, vocabulary)
+            future.add_done_callback(ended.put)
         finished = 0
         while finished < len(jobs):
             with suppress(queue.Empty):
-                ended.get(timeout=0.5).result()
+                future = ended.get(timeout=0.5)
+                future.result()  # Raises what the job raised.
                 finished += 1
             show(finished, sum(read))
         pool.shutdown()
@@ -73,7 +85,7 @@ def _start(lifeline: Connection, read: Any) -> None:
     _read = read
 
     def exit_with_parent() -> None:
-        lifeline.poll(None)
+        lifeline.poll(timeout=None)
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
@@ -89,4 +101,7 @@ def _unpacked(vocabulary: bytes) -> Vocabulary:
 
 
 def _run(index: int, job: Job, vocabulary: bytes) -> None:
-    job.run(_unpacked(vocabulary), partial(_read.__setitem__, index))
+    def note(size: int) -> None:
+        _read[index] = size
+
+    job.run(_unpacked(vocabulary), note)

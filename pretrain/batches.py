@@ -17,7 +17,8 @@ from pretrain.draws import Bools, Ints, permute, uniform
 # A mixture holds its weights exactly, to one row, within each run of this many rows.
 MIXTURE_PERIOD = 2**16
 # The shuffle costs little more for thousands of rows than for one. The largest batch is kept.
-_SHUFFLED_AT_ONCE, _STRETCHES_KEPT = 2**12, 2**8 + 2
+_SHUFFLED_AT_ONCE = 2**12
+_STRETCHES_KEPT = 2**8 + 2
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Batch:
 
 def opening_id(tokenizer: TokenizerInfo) -> int:
     """The token that starts a row: BOS, or EOS for a tokenizer that has none."""
-    return (tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id) or 0
+    return tokenizer.eos if tokenizer.bos_id is None else tokenizer.bos_id
 
 
 class Corpus:
@@ -49,9 +50,12 @@ class Corpus:
     def __init__(
         self, folders: Sequence[Path], weights: Sequence[float], length: int, score_frame: bool
     ) -> None:
-        self.folders, self.length, self.score_frame = list(folders), length, score_frame
+        self.folders = list(folders)
+        self.length = length
+        self.score_frame = score_frame
         self.manifests = [read_manifest(folder) for folder in folders]
-        self.tokenizer, self.layout = self.manifests[0].tokenizer, self.manifests[0].layout
+        self.tokenizer = self.manifests[0].tokenizer
+        self.layout = self.manifests[0].layout
         for folder, manifest in zip(folders, self.manifests, strict=True):
             if manifest.tokenizer.fingerprint != self.tokenizer.fingerprint:
                 problem = "were prepared with different tokenizers"
@@ -70,7 +74,9 @@ class Corpus:
                 "a packed row needs model.length of at least 3, for BOS, a token and EOS"
             )
         shares = np.array(weights or [1.0] * len(folders))
-        self.slots = np.rint(np.cumsum([0, *shares / shares.sum()]) * MIXTURE_PERIOD).astype(int)
+        # Of each period's rows, folder i has those from slots[i] up to slots[i + 1].
+        bounds = np.cumsum([0, *shares / shares.sum()])
+        self.slots = np.rint(bounds * MIXTURE_PERIOD).astype(int)
         if (np.diff(self.slots) == 0).any():
             raise UserError(f"each weight of a mixture must be at least 1/{MIXTURE_PERIOD} of all")
         self._splits: dict[str, list[CheckedSplit]] = {}
@@ -135,7 +141,11 @@ class SyntheticRows:
             file="", fingerprint="", vocab_size=self.vocab, mask_id=self.vocab - 1
         )
         return Batch(
-            (u * (self.vocab - 1)).astype(np.int64), np.ones_like(frame), frame, None, tokenizer
+            x0=(u * (self.vocab - 1)).astype(np.int64),
+            corruptible=np.ones_like(frame),
+            frame=frame,
+            attended=None,
+            tokenizer=tokenizer,
         )
 
     def corruptible_count(self, numbers: Ints) -> int:
@@ -151,7 +161,8 @@ class Rows:
     """A split of a corpus as an endless sequence of rows, shuffled anew in each epoch."""
 
     def __init__(self, corpus: Corpus, split: str, seed: int) -> None:
-        self.corpus, self._seed = corpus, seed
+        self.corpus = corpus
+        self._seed = seed
         self._counts = corpus.row_counts(split)
         self._places = lru_cache(_STRETCHES_KEPT)(self._shuffle)
         self._splits = corpus.splits(split)
@@ -210,7 +221,9 @@ class Rows:
         content = np.zeros(x0.shape, bool)
         fill = _FILLERS[corpus.layout]
         for row, marks, number in zip(x0, content, numbers.tolist(), strict=True):
-            marks[fill(row, *self._locate(number), corpus.tokenizer)] = True
+            split, index = self._locate(number)
+            filled = fill(row, split, index, corpus.tokenizer)
+            marks[filled] = True
         if x0.max(initial=0) >= corpus.tokenizer.vocab_size:
             folders = " or ".join(map(str, corpus.folders))
             raise damaged(f"a shard in {folders} now holds an id past the vocabulary")
@@ -237,22 +250,25 @@ _Filler = Callable[[Ints, Split, int, TokenizerInfo], slice | Bools]
 
 
 def _packed(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> slice:
-    row[0], row[-1] = opening_id(tokenizer), tokenizer.eos_id or 0
+    row[0] = opening_id(tokenizer)
+    row[-1] = tokenizer.eos
     split.read_into(row[1:-1], index * (len(row) - 2))
     return slice(1, -1)
 
 
 def _padded(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> slice:
     ids = split.document(index)[0][: len(row) - 1]
-    row[0], row[1 : 1 + len(ids)] = opening_id(tokenizer), ids
-    row[1 + len(ids) :] = (tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id) or 0
+    row[0] = opening_id(tokenizer)
+    row[1 : 1 + len(ids)] = ids
+    row[1 + len(ids) :] = tokenizer.eos if tokenizer.pad_id is None else tokenizer.pad_id
     return slice(1, 1 + len(ids))
 
 
 def _prompted(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> slice:
     ids, prompt_length = split.document(index)
     ids = ids[: len(row)]
-    row[: len(ids)], row[len(ids) :] = ids, tokenizer.eos_id or 0
+    row[: len(ids)] = ids
+    row[len(ids) :] = tokenizer.eos
     return slice(max(prompt_length, 1), None)
 
 

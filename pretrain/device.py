@@ -1,4 +1,4 @@
-"""Choosing, setting up and measuring the device that a process computes on."""
+"""The device that a process computes on: its set-up, its peak rate, and measuring it."""
 
 import ctypes
 import platform
@@ -13,7 +13,30 @@ import torch
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# Dense bf16 rates with float32 accumulation, from the makers' data sheets. The first name whose
+# words are part of the device's decides.
+_PEAKS = {
+    "GB200": 2500e12,
+    "B200": 2250e12,
+    "H100 PCIe": 756e12,
+    "H800 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "GH200": 989e12,
+    "H800": 989e12,
+    "A100": 312e12,
+    "L40S": 362e12,
+    "RTX 4090": 165.2e12,
+    "MI300X": 1307.4e12,
+}
+# Slices of a GPU, and slower models that share a name.
+_LESSER = re.compile(r"\b(MIG|Laptop|4090 D)\b")
+
+# Options of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def default_device() -> torch.device:
@@ -60,7 +83,8 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
     """The FLOP/s that large square matmuls sustain for about this long."""
-    side, at_once = (2048, 1) if device.type == "cpu" else (8192, 16)
+    side = 2048 if device.type == "cpu" else 8192
+    at_once = 1 if device.type == "cpu" else 16
     left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
 
     def multiply() -> None:
@@ -86,3 +110,13 @@ def device_name(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def peak_flops(name: str) -> float | None:
+    """For a `device_name`. None for a device that is not listed."""
+    if _LESSER.search(name):
+        return None
+    for listed, peak in _PEAKS.items():
+        if re.search(rf"\b{listed}\b", name):
+            return peak
+    return None

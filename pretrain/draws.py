@@ -11,6 +11,9 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+# No training step has this number, so held-out rows get noise of their own.
+EVALUATION_STEP = -1
+
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
@@ -62,7 +65,8 @@ def permute(index: Ints, size: int, *key: Coordinate) -> Ints:
     result = index.astype(np.uint64)
     outside = np.arange(len(index))
     while len(outside):
-        left, right = result[outside] >> half, result[outside] & low
+        left = result[outside] >> half
+        right = result[outside] & low
         for round_key in bits(keys[outside], np.arange(6)[:, None]):
             left, right = right, left ^ (bits(round_key ^ right) & low)
         result[outside] = (left << half) | right

@@ -29,7 +29,8 @@ class Accountant:
     @property
     def layer(self) -> int:
         """One layer's forward pass for one token: 24 d^2 + 4 L d with the usual MLP."""
-        d, matrices = self.network.width, 3 if self.network.block == "swiglu" else 2
+        d = self.network.width
+        matrices = 3 if self.network.block == "swiglu" else 2
         return 8 * d * d + 2 * matrices * d * self.network.mlp_width + 4 * self.network.length * d
 
     @property

@@ -18,12 +18,11 @@ from data_pipeline.errors import UserError
 from data_pipeline.shards import checksum
 from data_pipeline.stored import flush_to_disk
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary, load_vocabulary
-from pretrain.checkpoint import INDEX, Checkpoint, verified_index
 from pretrain.device import default_device
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
-from pretrain.limits import check_sample_count
-from pretrain.model_config import (
+from pretrain.formats.checkpoint import INDEX, Checkpoint, verified_index
+from pretrain.formats.model_config import (
     WEIGHTS,
     ModelConfig,
     check_tokenizer_files,
@@ -31,9 +30,10 @@ from pretrain.model_config import (
     write_model_config,
 )
 from pretrain.network.transformer import LoopedTransformer, frozen_network
+from pretrain.noise_kinds import NoiseKind, noise_kind
 from pretrain.objectives import objective_class
 from pretrain.objectives.interface import Objective
-from pretrain.sampling.choice import fill, settings_for
+from pretrain.sampling.limits import check_sample_count
 from pretrain.sampling.process import Canvas, Process, Sampling
 from pretrain.sampling.prompts import FREE, row_for, text_of, token_entropy
 
@@ -78,6 +78,10 @@ class Model:
         return objective_class(settings["kind"]).model_validate(settings)
 
     @property
+    def noise(self) -> NoiseKind:
+        return noise_kind(self.config.noise)
+
+    @property
     def device(self) -> torch.device:
         return self.network.embedding.weight.device
 
@@ -87,7 +91,7 @@ class Model:
         return str(self.network.embedding.weight.dtype).removeprefix("torch.")
 
     def sampling(self, **given: Any) -> Sampling:
-        return settings_for(self.config.noise, self.config.length, self.config.loops, **given)
+        return self.noise.sampling(self.config.length, trained_loops=self.config.loops, **given)
 
     def generate(
         self,
@@ -106,11 +110,12 @@ class Model:
         temperature, top_p, top_k and precision. `watch` is shown a text as it takes shape,
         and `progress` is told the number of finished samples, with a note.
         """
-        config, sampling = self.config, self.sampling(**settings)
+        config = self.config
+        sampling = self.sampling(**settings)
         if not (count >= 1 and 0 <= seed < 2**63):
             raise UserError(f"count must be at least 1 and seed at least 0, not {count} and {seed}")
         check_sample_count(count, config.length)
-        if infill and config.noise == "none":
+        if infill and self.noise.causal:
             raise UserError("an autoregressive model cannot see the text after a gap; use --prompt")
         row = row_for(self.vocabulary, config.layout, config.length, prompt, infill)
         at_once = max(1, SAMPLED_TOKENS_AT_ONCE // config.length)
@@ -128,7 +133,8 @@ class Model:
         for first in range(0, count, at_once):
             indices = range(first, min(first + at_once, count))
             updates = 0
-            samples += self.complete(np.tile(row, (len(indices), 1)), indices, sampling, seed, show)
+            rows = np.tile(row, (len(indices), 1))
+            samples += self.complete(rows, indices, sampling, seed=seed, watch=show)
         return samples
 
     def complete(
@@ -140,42 +146,55 @@ class Model:
         watch: Callable[[Ints], None] | None = None,
     ) -> list[Sample]:
         """Fill the FREE positions of rows [B, L]. Row i is sample number `indices[i]`."""
-        draws, start = Draws(seed, 0, np.array(indices), len(rows)), time.perf_counter()
-        done = Process(self.network, self._canvas(rows, draws), draws, sampling, watch)
-        fill(done, self.config.noise, predicts_posterior=self.objective.predicts_posterior)
-        seconds, network = time.perf_counter() - start, self.config.network
+        start = time.perf_counter()
+        draws = Draws(seed, step=0, rows=np.array(indices), batch_size=len(rows))
+        process = Process(
+            self.network,
+            self._canvas(rows, draws),
+            draws,
+            sampling,
+            predicts_posterior=self.objective.predicts_posterior,
+            watch=watch,
+        )
+        self.noise.fill(process)
+        seconds_a_row = (time.perf_counter() - start) / len(rows)
+        return [self._sample(process, row, seconds_a_row) for row in range(len(rows))]
+
+    def _sample(self, process: Process, row: int, seconds: float) -> Sample:
+        network = self.config.network
         accountant = Accountant(network)
-        return [
-            Sample(
-                text=self._text(ids),
-                ids=ids.tolist(),
-                entropy=token_entropy(ids),
-                precision=sampling.precision,
-                network_calls=int(done.calls[row]),
-                mean_loops=float(done.loops[row] / max(done.calls[row], 1)),
-                layer_executions=int(
-                    done.calls[row] * network.executions(0) + done.loops[row] * network.loop_layers
-                ),
-                flops=int(done.position_layers[row]) * accountant.layer
-                + int(done.positions[row]) * accountant.projection,
-                seconds=seconds / len(rows),
-                network_precision=self.network_precision,
-            )
-            for row, ids in enumerate(done.x)
-        ]
+        ids = process.x[row]
+        calls = int(process.calls[row])
+        loops = int(process.loops[row])
+        layer_flops = int(process.position_layers[row]) * accountant.layer
+        projection_flops = int(process.positions[row]) * accountant.projection
+        return Sample(
+            text=self._text(ids),
+            ids=ids.tolist(),
+            entropy=token_entropy(ids),
+            precision=process.settings.precision,
+            network_calls=calls,
+            mean_loops=loops / max(calls, 1),
+            layer_executions=calls * network.executions(loops=0) + loops * network.loop_layers,
+            flops=layer_flops + projection_flops,
+            seconds=seconds,
+            network_precision=self.network_precision,
+        )
 
     def _canvas(self, rows: Ints, draws: Draws) -> Canvas:
         """A model that was told each row's length gets one from training's, past what is given."""
-        free, positions = rows == FREE, np.arange(rows.shape[1])
+        free = rows == FREE
+        positions = np.arange(rows.shape[1])
         if not self.config.row_lengths:
             return Canvas(rows, free)
         lengths = np.array(self.config.row_lengths)
-        too_short = np.searchsorted(lengths, (positions * ~free).max(1) + 2)
+        last_given = np.where(free, 0, positions).max(1)
+        too_short = np.searchsorted(lengths, last_given + 2)
         picked = too_short + (draws.per_row("length") * (len(lengths) - too_short)).astype(int)
+        # Where what is given is longer than all of them, the row is attended whole.
         attended = positions < np.append(lengths, rows.shape[1])[picked, None]
-        return Canvas(
-            np.where(attended, rows, self.config.tokenizer.eos_id or 0), free & attended, attended
-        )
+        ids = np.where(attended, rows, self.config.tokenizer.eos)
+        return Canvas(ids, free=free & attended, attended=attended)
 
     def _text(self, ids: Ints) -> str:
         return text_of(self.vocabulary, self.config.layout, ids.tolist())
@@ -237,10 +256,9 @@ def load(
             if checksum(folder / WEIGHTS) != config.weights_sha256:
                 raise ValueError("they do not match their checksum")
     except (OSError, SafetensorError, ValueError, KeyError) as error:
-        remedy = (
-            "use another checkpoint"
-            if is_checkpoint
-            else ("delete that folder and repeat the training command, which writes it again")
-        )
+        if is_checkpoint:
+            remedy = "use another checkpoint"
+        else:
+            remedy = "delete that folder and repeat the training command, which writes it again"
         raise UserError(f"cannot load the weights in {folder} ({error}); {remedy}") from None
     return Model(config, network, folder)

@@ -1,4 +1,4 @@
-"""The base of every table in a recipe."""
+"""The base class of a table of settings. The tables are in `pretrain.recipe.schema`."""
 
 from typing import Annotated, Any
 

@@ -1,5 +1,7 @@
+import gc
 import logging
 import os
+import signal
 from pydoc_data.topics import topics
 
 import pytest
@@ -30,7 +32,12 @@ def _private_cache(tmp_path_factory):
 def _fresh_process_state():
     """Commands run in this process here, and set what they would set for their own."""
     environment = dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
     yield
+    # Each run ends with a collection, which would go through all of torch's objects again.
+    gc.freeze()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     for package in ("data_pipeline", "pretrain"):

@@ -13,7 +13,9 @@ from tests import oracle
 
 def batch_of(x0, vocab=11):
     x0 = np.array(x0)
-    tokenizer = TokenizerInfo(file="", fingerprint="", vocab_size=vocab, mask_id=vocab - 1)
+    tokenizer = TokenizerInfo(
+        file="", fingerprint="", vocab_size=vocab, mask_id=vocab - 1, eos_id=0
+    )
     return Batch(x0, np.ones(x0.shape, bool), np.zeros(x0.shape, bool), None, tokenizer)
 
 

@@ -39,7 +39,7 @@ def small_flags(data, settings=None):
 
 
 def small_plan(recipe, data, settings=None, ds_config="zero2", ranks=1):
-    from pretrain.recipe.plan import make_plan
+    from pretrain.planning.plan import make_plan
     from pretrain.recipe.resolve import RunFlags, resolve
 
     length = read_manifest(Path(data)).settings.get("length")

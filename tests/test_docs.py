@@ -7,13 +7,13 @@ import pytest
 
 import data_pipeline.cli
 import pretrain.cli.main
+from pretrain.formats.run_folder import RunFolder
 from pretrain.objectives import objective_classes
-from pretrain.recipe.layers import preset_names
-from pretrain.recipe.resolve import known_keys
-from pretrain.run_folder import RunFolder
+from pretrain.recipe.checking import known_keys
+from pretrain.recipe.precedence import preset_names
 from tests.support import ROOT, small_flags
 
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 MANUAL = "\n".join(PAGES.values())
 KEYS = {key for objective in objective_classes().values() for key in known_keys(objective)}
 
@@ -51,6 +51,7 @@ def test_links_lead_to_headings(page):
         assert anchor in {"", *headings}
 
 
+@pytest.mark.slow
 def test_the_walkthrough_adds_a_method_that_trains(tmp_path, monkeypatch, packed, request):
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGES[ROOT / "docs/new-method.md"], re.DOTALL))
     (tmp_path / "capped.py").write_text(blocks["python"])
@@ -69,3 +70,10 @@ def test_the_walkthrough_adds_a_method_that_trains(tmp_path, monkeypatch, packed
     )
     assert [line["flops"] for line in plain] == [line["flops"] for line in capped]
     assert sum(line["loss"] for line in capped) < 0.99 * sum(line["loss"] for line in plain)
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    named = set(re.findall(r"`((?:\w+/)+\w+\.py)`", MANUAL)) - {"pretrain/objectives/capped.py"}
+    roots = [ROOT, ROOT / "pretrain"]
+    assert named
+    assert [name for name in named if not any((root / name).exists() for root in roots)] == []

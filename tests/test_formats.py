@@ -9,7 +9,7 @@ import torch
 import data_pipeline
 import pretrain
 from pretrain.cli.main import main
-from pretrain.run_folder import RunFolder
+from pretrain.formats.run_folder import RunFolder
 from tests.support import ROOT, stored_ids
 
 

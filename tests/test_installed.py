@@ -6,11 +6,14 @@ import sys
 import tomllib
 import zipfile
 
+import pytest
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from packaging.version import Version
 
 from tests.support import ROOT, file_contents
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_wheel_gives_its_recipes_and_templates_to_an_empty_folder(tmp_path):

@@ -2,8 +2,9 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import IO
 
 import pyarrow as pa
@@ -61,7 +62,9 @@ def group_sizes(source: Source) -> list[int]:
             metadata = pq.read_metadata(file)
             return [metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)]
         count = pa.ipc.open_file(file).num_record_batches if _is_arrow_file(file) else 1
-        return [source.size // count] * count if count else []
+        if count == 0:
+            return []
+        return [source.size // count] * count
 
 
 def _text_columns(fields: pa.Schema | pa.StructType, prefix: str = "") -> dict[str, bool]:
@@ -83,32 +86,68 @@ def _cells(batch: pa.RecordBatch, field: str) -> list[bytes | None]:
     return list(table[field].cast(pa.large_binary()).to_pylist())
 
 
+@dataclass(frozen=True)
+class _Batches:
+    """A piece's record batches. A message calls their first row `place`, row `rows_before` + 1."""
+
+    batches: Iterable[pa.RecordBatch]
+    fields: list[str]
+    place: str
+    rows_before: int = 0
+
+
 def read_columnar(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
+    with _open(piece.source) as file:
+        if piece.source.format == "parquet":
+            batches = _parquet_batches(file, piece, options, tally)
+        elif _is_arrow_file(file):
+            batches = _arrow_file_batches(file, piece, options, tally)
+        else:
+            batches = _arrow_stream_batches(file, piece, options, tally)
+        for row, values in enumerate(_rows(batches), start=batches.rows_before + 1):
+            try:
+                yield to_record(list(values), options.encoding)
+            except ValueError as error:
+                yield Malformed(place=f"{batches.place}, row {row}", reason=str(error))
+
+
+def _parquet_batches(file: IO[bytes], piece: Piece, options: ReadOptions, tally: Tally) -> _Batches:
     import pyarrow.parquet as pq
 
     name = piece.source.name
-    with _open(piece.source) as file:
-        if piece.source.format == "parquet":
-            parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            fields = choose_fields(name, _text_columns(parquet.schema_arrow), options, tally)
-            groups = range(parquet.num_row_groups)[piece.start : piece.end]
-            row = sum(parquet.metadata.row_group(i).num_rows for i in range(piece.start))
-            batches = parquet.iter_batches(BATCH_ROWS, groups, fields, use_threads=False)
-        elif _is_arrow_file(file):
-            reader = pa.ipc.open_file(file)
-            fields = choose_fields(name, _text_columns(reader.schema), options, tally)
-            groups, row = range(reader.num_record_batches)[piece.start : piece.end], 0
-            batches = map(reader.get_batch, groups)
-            name += f", from batch {piece.start + 1}" if piece.start else ""
-        else:
-            batches, row = pa.ipc.open_stream(file), 0
-            fields = choose_fields(name, _text_columns(batches.schema), options, tally)
-        for batch in batches:
-            for start in range(0, len(batch), BATCH_ROWS):
-                part = batch.slice(start, BATCH_ROWS)
-                for values in zip(*(_cells(part, field) for field in fields), strict=True):
-                    row += 1
-                    try:
-                        yield to_record(list(values), options.encoding)
-                    except ValueError as error:
-                        yield Malformed(f"{name}, row {row}", str(error))
+    parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    fields = choose_fields(name, _text_columns(parquet.schema_arrow), options, tally)
+    groups = range(parquet.num_row_groups)[piece.start : piece.end]
+    rows_before = sum(parquet.metadata.row_group(i).num_rows for i in range(piece.start))
+    batches = parquet.iter_batches(
+        batch_size=BATCH_ROWS, row_groups=groups, columns=fields, use_threads=False
+    )
+    return _Batches(batches, fields, place=name, rows_before=rows_before)
+
+
+def _arrow_file_batches(
+    file: IO[bytes], piece: Piece, options: ReadOptions, tally: Tally
+) -> _Batches:
+    name = piece.source.name
+    reader = pa.ipc.open_file(file)
+    fields = choose_fields(name, _text_columns(reader.schema), options, tally)
+    numbers = range(reader.num_record_batches)[piece.start : piece.end]
+    place = f"{name}, from batch {piece.start + 1}" if piece.start else name
+    return _Batches(map(reader.get_batch, numbers), fields, place=place)
+
+
+def _arrow_stream_batches(
+    file: IO[bytes], piece: Piece, options: ReadOptions, tally: Tally
+) -> _Batches:
+    name = piece.source.name
+    reader = pa.ipc.open_stream(file)
+    fields = choose_fields(name, _text_columns(reader.schema), options, tally)
+    return _Batches(reader, fields, place=name)
+
+
+def _rows(batches: _Batches) -> Iterator[tuple[bytes | None, ...]]:
+    for batch in batches.batches:
+        for start in range(0, len(batch), BATCH_ROWS):
+            part = batch.slice(offset=start, length=BATCH_ROWS)
+            columns = [_cells(part, field) for field in batches.fields]
+            yield from zip(*columns, strict=True)

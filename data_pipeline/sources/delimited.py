@@ -37,27 +37,44 @@ def read_delimited(
         return
     head = list(islice(rows, SAMPLED_ROWS))
     sample = [row for _, row in head if isinstance(row, list) and len(row) == len(header)]
-    asked = {field.casefold() for field in (options.text_field, options.prompt_field) if field}
-    is_text = {
-        name: name.strip().casefold() in asked | {"text"}
-        or not (sample and all(_NUMBER.fullmatch(row[column]) for row in sample))
-        for column, name in enumerate(header)
-    }
+    is_text = _text_columns(header, sample, options)
     fields = choose_fields(stream.name, is_text, options, tally)
     if any(header.count(field) > 1 for field in fields):
         raise UserError(f"{stream.name} has two columns of one name in {header}; rename one")
     columns = [header.index(field) for field in fields]
     # Spreadsheets drop the empty cells under the unnamed columns that pad a header.
-    needed = max(column for column, name in enumerate(header) if name or column in columns) + 1
-    advice = "; for a TSV without quoting, pass --format tsv-unquoted"
+    named_columns = [column for column, name in enumerate(header) if name]
+    cells_needed = max(named_columns + columns) + 1
     for line, row in chain(head, rows):
         if isinstance(row, csv.Error):
-            hint = advice if piece.source.format == "tsv" else ""
-            yield Malformed(stream.place(line), f"bad quoting ({row}){hint}")
-        elif len(row) < needed or any(row[len(header) :]):
-            yield Malformed(stream.place(line), f"{len(row)} cells under {len(header)} headings")
+            reason = f"bad quoting ({row})"
+            if piece.source.format == "tsv":
+                reason += "; for a TSV without quoting, pass --format tsv-unquoted"
+            yield Malformed(stream.place(line), reason)
+        elif len(row) < cells_needed or any(row[len(header) :]):
+            reason = f"{len(row)} cells under {len(header)} headings"
+            yield Malformed(stream.place(line), reason)
         else:
             yield to_record([row[column] for column in columns])
+
+
+def _text_columns(
+    header: list[str], sample: list[list[str]], options: ReadOptions
+) -> dict[str, bool]:
+    """A column holds text unless it has only numbers, and even then if its name says so."""
+    text_names = {"text"} | {field.casefold() for field in options.asked_fields}
+    is_text = {}
+    for column, name in enumerate(header):
+        only_numbers = bool(sample) and all(_NUMBER.fullmatch(row[column]) for row in sample)
+        is_text[name] = name.strip().casefold() in text_names or not only_numbers
+    return is_text
+
+
+def _likeliest_delimiter(header: str, kind: str) -> str:
+    if kind != "csv":
+        return "\t"
+    outside_quotes = re.sub(r'"[^"]*"', "", header)
+    return max(",;\t|", key=outside_quotes.count)
 
 
 def rows_of(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
@@ -66,10 +83,10 @@ def rows_of(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
     start = list(islice(lines, SAMPLED_ROWS))
     first = next((line for line in start if line.strip()), "")
     if declared := re.fullmatch(r"sep=(.)\n", first):
-        delimiter, start[start.index(first)] = declared[1], "\n"
+        delimiter = declared[1]
+        start[start.index(first)] = "\n"
     else:
-        outside_quotes = re.sub(r'"[^"]*"', "", first)
-        delimiter = max(",;\t|" if kind == "csv" else "\t", key=outside_quotes.count)
+        delimiter = _likeliest_delimiter(first, kind=kind)
     csv.field_size_limit(MAX_RECORD_BYTES)
     reader = csv.reader(
         chain(start, lines),
@@ -90,11 +107,13 @@ def rows_of(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
                 raise oversized(stream.place(line)) from None
             if reader.line_num > line:
                 # Skipping this "record" would drop every row that the open quote swallowed.
-                raise UserError(
+                message = (
                     f"{stream.place(line)}: a quote opens here and is not closed properly "
                     f"({error}, line {reader.line_num}); mend the file"
-                    + (", or pass --format tsv-unquoted" if kind == "tsv" else "")
-                ) from None
+                )
+                if kind == "tsv":
+                    message += ", or pass --format tsv-unquoted"
+                raise UserError(message) from None
             yield line, error
             continue
         if "".join(row).strip():

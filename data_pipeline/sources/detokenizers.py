@@ -25,12 +25,14 @@ def _rewriting(*rules: Rule) -> Callable[[str], str]:
 
 
 def _trim_inside(left: str, right: str) -> Rule:
-    opening, closing = re.escape(left), re.escape(right)
+    opening = re.escape(left)
+    closing = re.escape(right)
     return rf"{opening}\s*([^{closing}]*?)\s*{closing}", rf"{left}\1{right}"
 
 
 def _unpad(left: str, right: str) -> Rule:
-    opening, closing = re.escape(left), re.escape(right)
+    opening = re.escape(left)
+    closing = re.escape(right)
     return rf"{opening} ([^{opening}{closing}]+) {closing}", rf"{left}\1{right}"
 
 
@@ -39,7 +41,9 @@ _WIKITEXT = (
     *(_literal(f" @{symbol}@ ", symbol) for symbol in "-,."),
     *(_literal(f" {symbol} ", f"{symbol} ") for symbol in ":;.!?,"),
     *(_trim_inside(*pair) for pair in ("()", "[]", "{}", '""', "''")),
-    *(_literal(" ".join("=" * count), "=" * count) for count in (4, 3, 2)),
+    _literal("= = = =", "===="),
+    _literal("= = =", "==="),
+    _literal("= =", "=="),
     _literal(" ° ", "°"),
     _literal(" \n", "\n"),
     _literal("\n ", "\n"),
@@ -63,7 +67,10 @@ _LM1B = (
     (r" ('\w+)", r"\1"),
     (r" (\w+) \. ", r" \1. "),
     (r" (\w+) \.$", r" \1."),
-    *(rule for mark in "?!" for rule in ((rf" \{mark} ", f"{mark} "), (rf" \{mark}$", mark))),
+    (r" \? ", "? "),
+    (r" \?$", "?"),
+    (r" ! ", "! "),
+    (r" !$", "!"),
     *(_literal(f" {symbol} ", f"{symbol} ") for symbol in ",:;"),
     _literal(" / ", "/"),
     *(_unpad(*pair) for pair in ('""', "''", "()", "[]")),

@@ -35,21 +35,25 @@ def find_sources(inputs: Sequence[str | Path], options: ReadOptions) -> list[Sou
     sources = []
     for given in map(str, inputs):
         if given.startswith(hub.PREFIX):
-            sources.append(Source(given, "hub"))
-        else:
-            files = list(_files(given, options))
-            if not files:
-                raise UserError(
-                    f"{given} holds no file of a known format; "
-                    "--format reads files whatever their names"
-                )
-            sources += [_describe(path, options) for path in files]
+            sources.append(Source(given, format="hub"))
+            continue
+        files = list(_files(given, options))
+        if not files:
+            raise UserError(
+                f"{given} holds no file of a known format; "
+                "--format reads files whatever their names"
+            )
+        sources += [_describe(path, options) for path in files]
+    _refuse_repeats(sources)
+    return sources
+
+
+def _refuse_repeats(sources: Sequence[Source]) -> None:
     seen = set()
     for source in sources:
         if source.name in seen:
             raise UserError(f"the inputs name {source.name} twice; give each file once")
         seen.add(source.name)
-    return sources
 
 
 def _suffix(path: Path) -> str:
@@ -59,7 +63,10 @@ def _suffix(path: Path) -> str:
 
 def _files(given: str, options: ReadOptions) -> Iterator[Path]:
     path = Path(given).expanduser()
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+    if path.exists():
+        matches = [path]
+    else:
+        matches = sorted(Path(name) for name in glob.glob(str(path), recursive=True))
     if not matches:
         raise UserError(f"the input {given} does not exist; for a hub data set write hf:{given}")
     for match in matches:
@@ -71,11 +78,7 @@ def _files(given: str, options: ReadOptions) -> Iterator[Path]:
 
 def _folder(folder: Path, options: ReadOptions) -> Iterator[Path]:
     if (folder / "dataset_dict.json").is_file():
-        splits = read_json(folder / "dataset_dict.json").get("splits", [])
-        if len(splits) != 1:
-            choices = ", ".join(str(folder / split) for split in splits)
-            raise UserError(f"{folder} holds several splits; name the one to read: {choices}")
-        folder /= splits[0]
+        folder = _only_split(folder)
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         # Written by `datasets.save_to_disk`, and perhaps with cache files beside the data.
         for entry in read_json(folder / "state.json")["_data_files"]:
@@ -86,16 +89,36 @@ def _folder(folder: Path, options: ReadOptions) -> Iterator[Path]:
         if path.name.startswith((".", "__MACOSX")):
             continue
         if path.is_dir():
-            # A prepared folder among the inputs is an output, as is a tokenizer's.
-            if not any((path / name).exists() for name in (PREPARATION, "tokenizer_config.json")):
+            if not _is_output(path):
                 yield from _folder(path, options)
-        elif (options.format or _suffix(path) in _SUFFIXES) and not _NOT_DATA.fullmatch(path.name):
+        elif _is_data(path, options):
             yield path
         else:
             left_out.append(path.name)
     if left_out:
-        names = ", ".join(left_out[:5]) + (", ..." if len(left_out) > 5 else "")
+        names = ", ".join(left_out[:5])
+        if len(left_out) > 5:
+            names += ", ..."
         logger.warning("left out %d of the files in %s: %s", len(left_out), folder, names)
+
+
+def _only_split(folder: Path) -> Path:
+    splits = read_json(folder / "dataset_dict.json").get("splits", [])
+    if len(splits) != 1:
+        choices = ", ".join(str(folder / split) for split in splits)
+        raise UserError(f"{folder} holds several splits; name the one to read: {choices}")
+    return folder / splits[0]
+
+
+def _is_output(folder: Path) -> bool:
+    """A prepared folder among the inputs is an output, as is a tokenizer's."""
+    return (folder / PREPARATION).exists() or (folder / "tokenizer_config.json").exists()
+
+
+def _is_data(path: Path, options: ReadOptions) -> bool:
+    if _NOT_DATA.fullmatch(path.name):
+        return False
+    return options.format is not None or _suffix(path) in _SUFFIXES
 
 
 def _describe(path: Path, options: ReadOptions) -> Source:
@@ -103,8 +126,11 @@ def _describe(path: Path, options: ReadOptions) -> Source:
         raise UserError(f"the input {path} is not a regular file; save it to one first")
     if _suffix(path) in _ARCHIVES:
         raise UserError(f"{path} is an archive; unpack it and pass the folder")
-    name, status = os.path.realpath(path), path.stat()
+    name = os.path.realpath(path)
+    status = path.stat()
     kind = options.format or _SUFFIXES.get(_suffix(path), "text")
-    if kind == "json" and not holds_array(Piece(Source(name, kind), 0), options):
-        kind = "jsonl"
-    return Source(name, kind, status.st_size, status.st_mtime_ns)
+    if kind == "json":
+        whole = Piece(Source(name, format=kind), size=0)
+        if not holds_array(whole, options):
+            kind = "jsonl"
+    return Source(name, format=kind, size=status.st_size, modified=status.st_mtime_ns)

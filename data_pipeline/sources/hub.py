@@ -32,7 +32,9 @@ def _hub_errors(name: str) -> Iterator[None]:
 def _stream(name: str) -> Any:
     from datasets import load_dataset
 
-    repository, config, split, *_ = [*name.removeprefix(PREFIX).split(":"), "", ""]
+    repository, _, rest = name.removeprefix(PREFIX).partition(":")
+    config, _, rest = rest.partition(":")
+    split, _, _ = rest.partition(":")
     repository, _, revision = repository.partition("@")
     return load_dataset(
         repository,
@@ -52,13 +54,14 @@ def read_hub(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Recor
     name = piece.source.name
     with _hub_errors(name):
         dataset = _stream(name)
-        rows = enumerate(dataset.shard(dataset.num_shards, piece.start), 1)
+        shard = dataset.shard(num_shards=dataset.num_shards, index=piece.start)
+        rows = enumerate(shard, start=1)
         head = list(islice(rows, SAMPLED_RECORDS))
         yield from to_records(
             chain(head, rows),
-            [row for _, row in head],
-            name,
-            lambda row: f"{name}, file {piece.start + 1}, row {row}",
             options,
             tally,
+            sample=[row for _, row in head],
+            name=name,
+            place=lambda row: f"{name}, file {piece.start + 1}, row {row}",
         )

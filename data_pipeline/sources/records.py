@@ -38,19 +38,32 @@ class ReadOptions:
                 raise unknown(kind, value, known)
         if self.separator == "" or (self.separator and self.documents != "passages"):
             raise UserError("--separator needs some text, and cannot go with --documents")
+        encoding = self.encoding or "utf-8"
         try:
-            codecs.lookup(self.encoding or "utf-8")
-            "".encode(self.encoding or "utf-8")
+            codecs.lookup(encoding)
+            "".encode(encoding)  # Refuses codecs that are not for text, such as base64.
         except LookupError:
             raise UserError(
                 f"unknown --encoding {self.encoding!r}; try latin-1, cp1252 or utf-16-le"
             ) from None
 
+    @property
+    def asked_fields(self) -> list[str]:
+        """The text field and then the prompt field, as far as they are named."""
+        return [name for name in (self.text_field, self.prompt_field) if name]
+
 
 def with_reading(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags as keyword arguments, with those about reading gathered into `reading`."""
-    own = {key: value for key, value in flags.items() if key in ReadOptions.__dataclass_fields__}
-    return {key: flags[key] for key in flags.keys() - own.keys()} | {"reading": ReadOptions(**own)}
+    reading = {}
+    keywords = {}
+    for key, value in flags.items():
+        if key in ReadOptions.__dataclass_fields__:
+            reading[key] = value
+        else:
+            keywords[key] = value
+    keywords["reading"] = ReadOptions(**reading)
+    return keywords
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,10 @@ class Record(NamedTuple):
     text: bytes
     prompt: bytes | None = None
 
+    @property
+    def size(self) -> int:
+        return len(self.text) + len(self.prompt or b"")
+
 
 class Malformed(NamedTuple):
     """A record that cannot be used, in a file whose other records can."""
@@ -102,33 +119,51 @@ def choose_fields(
     name: str, is_text: Mapping[str, bool], options: ReadOptions, tally: Tally
 ) -> list[str]:
     """The text field, then the prompt field if one is asked for, out of a source's fields."""
-    listing = ", ".join(is_text) or "none"
-
-    def find(wanted: str, flag: str) -> str:
-        alike = [found for found in is_text if found.strip().casefold() == wanted.casefold()]
-        if wanted not in is_text and len(alike) != 1:
-            raise UserError(f"{name} has no field {wanted!r} ({flag}); its fields are: {listing}")
-        found = wanted if wanted in is_text else alike[0]
-        if not is_text[found]:
-            raise UserError(f"the field {found!r} of {name} does not hold text; check {flag}")
-        return found
-
-    prompts = [find(options.prompt_field, "--prompt-field")] if options.prompt_field else []
+    prompts = []
+    if options.prompt_field:
+        prompts.append(
+            _find_field(name, is_text, wanted=options.prompt_field, flag="--prompt-field")
+        )
     if options.text_field:
-        chosen = find(options.text_field, "--text-field")
+        chosen = _find_field(name, is_text, wanted=options.text_field, flag="--text-field")
     else:
-        texts = [found for found, ok in is_text.items() if ok and found not in prompts]
-        usual = [found for found in texts if found.strip().casefold() in _USUAL_TEXT_FIELDS]
-        named_text = [found for found in usual if found.strip().casefold() == "text"]
-        candidates = named_text or usual or texts
-        if len(candidates) != 1:
-            raise UserError(
-                f"cannot tell which field of {name} holds the text; "
-                f"pass --text-field with one of: {', '.join(texts) or listing}"
-            )
-        chosen = candidates[0]
+        chosen = _guess_text_field(name, is_text, taken=prompts)
     tally.text_fields.add(chosen)
     return [chosen, *prompts]
+
+
+def _find_field(name: str, is_text: Mapping[str, bool], *, wanted: str, flag: str) -> str:
+    """The field of that name, or else the only one that differs in case or padding alone."""
+    alike = [found for found in is_text if found.strip().casefold() == wanted.casefold()]
+    if wanted in is_text:
+        found = wanted
+    elif len(alike) == 1:
+        found = alike[0]
+    else:
+        raise UserError(
+            f"{name} has no field {wanted!r} ({flag}); its fields are: {_listing(is_text)}"
+        )
+    if not is_text[found]:
+        raise UserError(f"the field {found!r} of {name} does not hold text; check {flag}")
+    return found
+
+
+def _guess_text_field(name: str, is_text: Mapping[str, bool], *, taken: list[str]) -> str:
+    texts = [found for found in is_text if is_text[found] and found not in taken]
+    usual = [found for found in texts if found.strip().casefold() in _USUAL_TEXT_FIELDS]
+    named_text = [found for found in usual if found.strip().casefold() == "text"]
+    candidates = named_text or usual or texts
+    if len(candidates) != 1:
+        choices = ", ".join(texts) or _listing(is_text)
+        raise UserError(
+            f"cannot tell which field of {name} holds the text; "
+            f"pass --text-field with one of: {choices}"
+        )
+    return candidates[0]
+
+
+def _listing(is_text: Mapping[str, bool]) -> str:
+    return ", ".join(is_text) or "none"
 
 
 def to_record(values: list[object], encoding: str | None = None) -> Record:

@@ -47,7 +47,10 @@ def decompressor(name: str) -> Any:
     """The function that opens this compressed file, or None. The content decides, not the name."""
     with Path(name).open("rb") as file:
         head = file.read(10)
-    return next((opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    for magic, opener in _COMPRESSIONS.items():
+        if re.match(magic, head):
+            return opener
+    return None
 
 
 @contextmanager
@@ -67,18 +70,23 @@ def open_binary(name: str) -> Iterator[IO[bytes]]:
 def _marked_encoding(name: str) -> str | None:
     with open_binary(name) as file:
         head = file.read(4)
-    return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None)
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    return None
 
 
 def _is_evidently_utf8(name: str) -> bool:
     """Valid UTF-8 beyond ASCII, which text in another encoding all but never is."""
-    decoder, beyond_ascii = codecs.getincrementaldecoder("utf-8")(), False
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    beyond_ascii = False
     with open_binary(name) as file:
         try:
             while block := file.read(BLOCK_BYTES):
                 if "\0" in decoder.decode(block):
                     return False
-                beyond_ascii |= not block.isascii()
+                if not block.isascii():
+                    beyond_ascii = True
             decoder.decode(b"", final=True)
         except UnicodeDecodeError:
             return False
@@ -89,12 +97,19 @@ def _encoding(name: str, options: ReadOptions) -> str:
     """--encoding is for the files that need it, so that one run can read a mixed folder."""
     if marked := _marked_encoding(name):
         return marked
-    return "utf-8" if options.encoding is None or _is_evidently_utf8(name) else options.encoding
+    if options.encoding is None or _is_evidently_utf8(name):
+        return "utf-8"
+    return options.encoding
 
 
 def can_seek(name: str, options: ReadOptions) -> bool:
     plain = options.encoding is None and decompressor(name) is None
     return plain and _marked_encoding(name) in (None, "utf-8-sig")
+
+
+def _holds_nothing_back(decoder: io.IncrementalNewlineDecoder) -> bool:
+    """Whether it is between characters, and is not waiting to see what follows a CR."""
+    return decoder.getstate() == (b"", 0)
 
 
 class TextStream:
@@ -107,6 +122,7 @@ class TextStream:
         self,
         piece: Piece,
         options: ReadOptions,
+        *,
         boundaries: Sequence[bytes] = (LINE_END,),
         reach: int = MAX_RECORD_BYTES,
     ) -> None:
@@ -119,7 +135,7 @@ class TextStream:
     def _align(self, offset: int, boundaries: Sequence[bytes], reach: int) -> int:
         with (
             Path(self.name).open("rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+            mmap.mmap(file.fileno(), length=0, access=mmap.ACCESS_READ) as content,
         ):
             for boundary in boundaries:
                 if match := re.compile(boundary).search(content, offset, offset + reach):
@@ -131,7 +147,8 @@ class TextStream:
     def place(self, line: int) -> str:
         """Names the piece's line `line` (from 1) by its number in the file."""
         if self._lines_before is None:
-            self._lines_before = sum(block.count(b"\n") for block in self._read(0, self._start))
+            before = self._read(start=0, end=self._start)
+            self._lines_before = sum(block.count(b"\n") for block in before)
         return f"{self.name}, line {self._lines_before + line}"
 
     def blocks(self) -> Iterator[bytes]:
@@ -139,42 +156,57 @@ class TextStream:
 
     def _read(self, start: int, end: int | None) -> Iterator[bytes]:
         encoding = self._encoding.removesuffix("-sig") if start else self._encoding
-        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
+        characters = codecs.getincrementaldecoder(encoding)()
+        decoder = io.IncrementalNewlineDecoder(characters, translate=True)
         position = start
         with open_binary(self.name) as file:
             if start:
                 file.seek(start)
             while True:
-                raw = file.read(BLOCK_BYTES if end is None else min(BLOCK_BYTES, end - position))
-                between_characters = decoder.getstate() == (b"", 0)
-                try:
-                    text = decoder.decode(raw, final=not raw)
-                except UnicodeError as error:
-                    near = position + getattr(error, "start", 0)
-                    raise UserError(
-                        f"{self.name} is not {encoding.removesuffix('-sig').upper()} text (near "
-                        f"byte {near:,}); name its encoding, such as --encoding latin-1"
-                    ) from None
-                if "\0" in text:
-                    raise UserError(
-                        f"{self.name} holds NUL bytes, so it is binary or in another encoding; "
-                        "check --format, or pass for example --encoding utf-16-le"
-                    )
+                size = BLOCK_BYTES if end is None else min(BLOCK_BYTES, end - position)
+                raw = file.read(size)
+                starts_whole = _holds_nothing_back(decoder)
+                text = self._decode(decoder, raw, position)
+                ends_whole = _holds_nothing_back(decoder)
                 # A block of whole UTF-8 characters without CR needs no encoding again.
-                whole = between_characters and decoder.getstate() == (b"", 0)
-                yield raw if encoding == "utf-8" and whole and b"\r" not in raw else text.encode()
+                if encoding == "utf-8" and starts_whole and ends_whole and b"\r" not in raw:
+                    yield raw
+                else:
+                    yield text.encode()
                 if not raw:
                     return
                 position += len(raw)
 
+    def _decode(self, decoder: io.IncrementalNewlineDecoder, raw: bytes, position: int) -> str:
+        try:
+            text = decoder.decode(raw, final=not raw)
+        except UnicodeError as error:
+            encoding = self._encoding.removesuffix("-sig").upper()
+            near = position + getattr(error, "start", 0)
+            raise UserError(
+                f"{self.name} is not {encoding} text (near byte {near:,}); "
+                "name its encoding, such as --encoding latin-1"
+            ) from None
+        if "\0" in text:
+            raise UserError(
+                f"{self.name} holds NUL bytes, so it is binary or in another encoding; "
+                "check --format, or pass for example --encoding utf-16-le"
+            )
+        return text
+
     def split(self, separator: bytes = b"\n") -> Iterator[bytes]:
         """The text between separators, without reading far past the record limit."""
-        rest, lines = b"", 1
+        rest = b""
+        lines = 1
         for block in self.blocks():
             *whole, rest = (rest + block).split(separator)
-            if len(whole[0] if whole else rest) > MAX_RECORD_BYTES:
+            first = whole[0] if whole else rest
+            if len(first) > MAX_RECORD_BYTES:
                 raise oversized(self.place(lines))
             yield from whole
-            lines += len(whole) if separator == b"\n" else block.count(b"\n")
+            if separator == b"\n":
+                lines += len(whole)
+            else:
+                lines += block.count(b"\n")
         if rest:
             yield rest

@@ -1,6 +1,7 @@
 """Sources cut into tasks, which depend on the inputs alone and never on the number of workers."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 from data_pipeline.errors import UserError
@@ -49,36 +50,51 @@ def cut_into_tasks(
 
 
 def _runs(sizes: Sequence[int], limit: int) -> Iterator[tuple[int, int]]:
-    start = total = 0
+    start = 0
+    total = 0
     for index, size in enumerate(sizes):
         if index > start and total + size > limit:
             yield start, index
-            start, total = index, 0
+            start = index
+            total = 0
         total += size
     if sizes:
         yield start, len(sizes)
 
 
-def _pieces(source: Source, options: ReadOptions, task_bytes: int) -> Iterable[Piece]:
+def _pieces(source: Source, options: ReadOptions, task_bytes: int) -> list[Piece]:
     if source.format == "hub":
-        return [Piece(source, task_bytes, i, i + 1) for i in range(hub.count_shards(source.name))]
-    whole = [Piece(source, source.size)]
-    if source.size <= task_bytes:
-        return whole
-    if source.format in ("parquet", "arrow"):
-        sizes = group_sizes(source)
-        runs = list(_runs(sizes, task_bytes))
-        return whole if len(runs) < 2 else [Piece(source, sum(sizes[a:b]), a, b) for a, b in runs]
+        shards = range(hub.count_shards(source.name))
+        return [Piece(source, size=task_bytes, start=shard, end=shard + 1) for shard in shards]
+    if source.size > task_bytes:
+        if source.format in ("parquet", "arrow"):
+            return _pieces_by_group(source, task_bytes)
+        if _can_cut_by_bytes(source, options):
+            return _pieces_by_bytes(source, options, task_bytes)
+    return [Piece(source, size=source.size)]
+
+
+def _pieces_by_group(source: Source, task_bytes: int) -> list[Piece]:
+    sizes = group_sizes(source)
+    runs = list(_runs(sizes, task_bytes))
+    if len(runs) < 2:
+        return [Piece(source, size=source.size)]
+    return [Piece(source, size=sum(sizes[start:end]), start=start, end=end) for start, end in runs]
+
+
+def _can_cut_by_bytes(source: Source, options: ReadOptions) -> bool:
     by_line = source.format == "jsonl" or (source.format == "text" and options.documents != "file")
-    if not (by_line and can_seek(source.name, options)):
-        return whole
+    return by_line and can_seek(source.name, options)
+
+
+def _pieces_by_bytes(source: Source, options: ReadOptions, task_bytes: int) -> list[Piece]:
     if source.format == "text" and options.documents == "passages" and not options.separator:
         # The search for a passage's end must not reach past the next piece's start.
         task_bytes = max(task_bytes, 2 * LONGEST_PASSAGE)
-    count = -(-source.size // task_bytes)
+    count = math.ceil(source.size / task_bytes)
     ends = [source.size * number // count for number in range(count + 1)]
     return [
-        Piece(source, end - start, start, end if end < source.size else None)
+        Piece(source, size=end - start, start=start, end=end if end < source.size else None)
         for start, end in pairwise(ends)
     ]
 
@@ -87,7 +103,8 @@ def read_task(task: Task, options: ReadOptions, tally: Tally) -> Iterator[Record
     """The task's usable records. What is left out is counted in `tally`."""
     detokenize = DETOKENIZERS[options.detokenizer] if options.detokenizer else None
     for piece in task:
-        for record in _READERS[piece.source.format](piece, options, tally):
+        read = _READERS[piece.source.format]
+        for record in read(piece, options, tally):
             if isinstance(record, Malformed):
                 if not options.skip_malformed:
                     raise UserError(
@@ -95,12 +112,14 @@ def read_task(task: Task, options: ReadOptions, tally: Tally) -> Iterator[Record
                     )
                 tally.skipped["malformed records"] += 1
                 continue
-            text, prompt = record
-            if len(text) + len(prompt or b"") > MAX_RECORD_BYTES:
+            if record.size > MAX_RECORD_BYTES:
                 raise oversized(piece.source.name)
+            text, prompt = record
             if not text or text.isspace():
                 tally.skipped["empty records"] += 1
                 continue
             if detokenize:
                 text = detokenize(text.decode()).encode()
-            yield Record(text, None if prompt is None else prompt + b"\n")
+            if prompt is not None:
+                prompt += b"\n"
+            yield Record(text, prompt)

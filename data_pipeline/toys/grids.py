@@ -19,18 +19,22 @@ def grid_vocabulary(symbols: Sequence[str]) -> Vocabulary:
     """Id 0 is the blank, which any other text reads as. The symbols follow in order."""
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-    tokenizer = Tokenizer(models.WordLevel({s: i for i, s in enumerate([BLANK, *symbols])}, BLANK))
+    ids = {symbol: index for index, symbol in enumerate([BLANK, *symbols])}
+    tokenizer = Tokenizer(models.WordLevel(ids, unk_token=BLANK))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     if all(len(symbol) == 1 for symbol in symbols):
-        each_character = pre_tokenizers.Split(Regex("."), "isolated")
+        each_character = pre_tokenizers.Split(Regex("."), behavior="isolated")
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([tokenizer.pre_tokenizer, each_character])
         tokenizer.decoder = decoders.Fuse()
-    return describe(TokenizersBackend(tokenizer.to_str().encode()), {})
+    backend = TokenizersBackend(tokenizer.to_str().encode())
+    return describe(backend, config={})
 
 
-def require_room(out: Path, count: int, held_out: int) -> None:
+def require_room(out: Path, *, count: int, held_out: int) -> None:
     if out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty; choose another --out")
+    if held_out < 1:
+        raise UserError(f"--val-last must be at least 1, not {held_out}")
     if held_out >= count:
         raise UserError(f"--val-last {held_out:,} leaves nothing of {count:,} rows to train on")
 
@@ -38,24 +42,27 @@ def require_room(out: Path, count: int, held_out: int) -> None:
 def write_grids(
     out: Path,
     vocabulary: Vocabulary,
+    *,
     answers: Array,
-    puzzles: Array | None,
+    puzzles: Array | None = None,
     held_out: int,
     task: str,
     **more_settings: object,
 ) -> Manifest:
     """A document is its puzzle, if any, and then its answer. The last rows are for validation."""
-    require_room(out, len(answers), held_out)
-    rows, length = answers if puzzles is None else np.hstack([puzzles, answers]), answers.shape[1]
+    require_room(out, count=len(answers), held_out=held_out)
+    rows = answers if puzzles is None else np.hstack([puzzles, answers])
+    length = answers.shape[1]
     splits = {}
     for name, part in (("train", rows[:-held_out]), ("validation", rows[-held_out:])):
         documents = Documents(
-            part.astype(vocabulary.info.dtype).ravel(),
-            offsets_of(np.full(len(part), rows.shape[1])),
-            np.zeros(len(part), np.int64),
-            None if puzzles is None else np.full(len(part), length),
+            ids=part.astype(vocabulary.info.dtype).ravel(),
+            offsets=offsets_of(np.full(len(part), rows.shape[1])),
+            text_bytes=np.zeros(len(part), np.int64),
+            prompt_lengths=None if puzzles is None else np.full(len(part), length),
         )
-        splits[name] = SplitInfo.of([write_shard(out, f"{name}/000000-00000.arrow", documents)])
+        shard = write_shard(out, f"{name}/000000-00000.arrow", documents)
+        splits[name] = SplitInfo.of([shard])
     vocabulary.save(out)
     settings = {"task": task, "length": length, **more_settings}
     manifest = Manifest(layout="fixed", tokenizer=vocabulary.info, splits=splits, settings=settings)

@@ -10,7 +10,8 @@ from data_pipeline.toys.grids import grid_vocabulary, write_grids
 STATES = 32
 LENGTH = 32
 # A state has a few likely successors. The floor keeps a wrong step's cost finite.
-CONCENTRATION, FLOOR = 0.1, 0.01
+CONCENTRATION = 0.1
+FLOOR = 0.01
 
 
 def prepare_markov(
@@ -18,13 +19,22 @@ def prepare_markov(
 ) -> Manifest:
     """A walk starts at a uniformly random state. State i is the token i + 1."""
     generator = np.random.default_rng(seed)
-    peaked = generator.dirichlet([CONCENTRATION] * STATES, STATES)
+    peaked = generator.dirichlet([CONCENTRATION] * STATES, size=STATES)
     transitions = (1 - FLOOR) * peaked + FLOOR / STATES
-    thresholds, walks = transitions.cumsum(1)[:, :-1], [generator.integers(STATES, size=count)]
-    while len(walks) < LENGTH:
-        walks.append((thresholds[walks[-1]] < generator.random((count, 1))).sum(1))
+    thresholds = transitions.cumsum(axis=1)[:, :-1]
+    states = generator.integers(STATES, size=count)
+    steps = [states]
+    while len(steps) < LENGTH:
+        draws = generator.random((count, 1))
+        states = np.count_nonzero(thresholds[states] < draws, axis=1)
+        steps.append(states)
+    walks = np.stack(steps, axis=1)
     vocabulary = grid_vocabulary([str(state) for state in range(STATES)])
-    rows = 1 + np.stack(walks, axis=1)
     return write_grids(
-        out, vocabulary, rows, None, val_last, "markov", transitions=transitions.tolist()
+        out,
+        vocabulary,
+        answers=1 + walks,
+        held_out=val_last,
+        task="markov",
+        transitions=transitions.tolist(),
     )

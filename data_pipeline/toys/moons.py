@@ -9,17 +9,21 @@ from data_pipeline.toys.grids import grid_vocabulary, write_grids
 
 BINS = 64
 NOISE = 0.05
-_LOW, _HIGH = np.array([-1.25, -0.75]), np.array([2.25, 1.25])
+_LOW = np.array([-1.25, -0.75])
+_HIGH = np.array([2.25, 1.25])
 
 
 def prepare_moons(
     out: Path, *, count: int = 100_000, val_last: int = 2000, seed: int = 0
 ) -> Manifest:
     generator = np.random.default_rng(seed)
-    angle = generator.uniform(0, np.pi, count)
+    angle = generator.uniform(0, np.pi, size=count)
     upper = np.stack([np.cos(angle), np.sin(angle)], axis=1)
-    points = np.where(generator.random((count, 1)) < 0.5, upper, [1, 0.5] - upper)
-    points += generator.normal(0, NOISE, points.shape)
-    bins = ((points - _LOW) / (_HIGH - _LOW) * BINS).astype(np.int64).clip(0, BINS - 1)
+    lower = [1, 0.5] - upper
+    on_upper = generator.random((count, 1)) < 0.5
+    points = np.where(on_upper, upper, lower)
+    points += generator.normal(scale=NOISE, size=points.shape)
+    scaled = (points - _LOW) / (_HIGH - _LOW) * BINS
+    bins = scaled.astype(np.int64).clip(0, BINS - 1)
     vocabulary = grid_vocabulary([str(number) for number in range(BINS)])
-    return write_grids(out, vocabulary, 1 + bins, None, val_last, "moons")
+    return write_grids(out, vocabulary, answers=1 + bins, held_out=val_last, task="moons")

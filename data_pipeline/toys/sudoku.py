@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 FEWEST_CLUES = 24
 _GRID = re.compile(r"[0-9._]{81}")
+# What is left of a grid that was cut short, or that a spreadsheet took for a number.
+_DAMAGED_GRID = re.compile(r"\d{9}|\d[eE]\+")
 
 Pair = tuple[Sequence[int], Sequence[int]]
 
@@ -34,21 +36,37 @@ def prepare_sudoku(
     val_last: int = 1000,
     seed: int = 0,
 ) -> Manifest:
-    require_room(out, val_last + 1 if table else count, val_last)
-    pairs = list(_read(table) if table else _generated(count, clues, seed))
-    # A repeated puzzle could lie in both splits.
-    distinct = list({tuple(puzzle): (puzzle, answer) for puzzle, answer in pairs}.values())
-    if len(distinct) < len(pairs):
-        logger.warning("left out %d repeated puzzles", len(pairs) - len(distinct))
+    if table:
+        # The table's length is not known yet, so only the folder can be checked.
+        require_room(out, count=val_last + 1, held_out=val_last)
+        pairs = list(_read(table))
+    else:
+        require_room(out, count=count, held_out=val_last)
+        pairs = list(_generated(count=count, clues=clues, seed=seed))
+    distinct = _without_repeats(pairs)
     if not distinct:
         raise UserError(
             f"{table} holds no puzzle; a row needs a cell of 81 digits, 0 or . for a blank"
         )
-    puzzles, answers = np.array(distinct).swapaxes(0, 1)
-    return write_grids(out, grid_vocabulary("123456789"), answers, puzzles, val_last, "sudoku")
+    return write_grids(
+        out,
+        grid_vocabulary("123456789"),
+        answers=np.array([answer for _, answer in distinct]),
+        puzzles=np.array([puzzle for puzzle, _ in distinct]),
+        held_out=val_last,
+        task="sudoku",
+    )
 
 
-def _generated(count: int, clues: int, seed: int) -> Iterator[Pair]:
+def _without_repeats(pairs: Sequence[Pair]) -> list[Pair]:
+    """A repeated puzzle could lie in both splits."""
+    by_puzzle = {tuple(puzzle): (puzzle, answer) for puzzle, answer in pairs}
+    if len(by_puzzle) < len(pairs):
+        logger.warning("left out %d repeated puzzles", len(pairs) - len(by_puzzle))
+    return list(by_puzzle.values())
+
+
+def _generated(*, count: int, clues: int, seed: int) -> Iterator[Pair]:
     if not FEWEST_CLUES <= clues <= 80:
         raise UserError(
             f"--clues must lie between {FEWEST_CLUES} and 80; read harder puzzles from a file"
@@ -61,30 +79,38 @@ def _generated(count: int, clues: int, seed: int) -> Iterator[Pair]:
 
 def _read(path: Path) -> Iterator[Pair]:
     """Cells are known by their form, so headings, their order and other columns do not matter."""
-    stream, begun = TextStream(Piece(Source(str(path), "csv"), 0), ReadOptions()), False
+    piece = Piece(Source(str(path), format="csv"), size=0)
+    stream = TextStream(piece, ReadOptions())
+    in_headings = True
     for line, row in rows_of(stream, "csv", Tally()):
         cells = [cell.strip().lstrip("'") for cell in row] if isinstance(row, list) else []
-        grids = [
-            [int(c) if c.isdigit() else 0 for c in cell] for cell in cells if _GRID.fullmatch(cell)
-        ]
-        if (
-            not grids
-            and not begun
-            and not any(re.search(r"\d{9}|\d[eE]\+", cell) for cell in cells)
-        ):
-            continue
-        begun, puzzles = True, [grid for grid in grids if 0 in grid]
-        if len(puzzles) != 1:
-            raise UserError(
-                f"{stream.place(line)}: expected one puzzle of 81 digits, with 0 or . for a blank. "
-                "A spreadsheet drops digits unless the column is text"
-            )
-        answers = [grid for grid in grids if 0 not in grid] or list(
-            islice(solutions(puzzles[0]), 2)
+        grids = [_digits(cell) for cell in cells if _GRID.fullmatch(cell)]
+        if grids or any(_DAMAGED_GRID.search(cell) for cell in cells):
+            in_headings = False
+        if not in_headings:
+            yield _pair(grids, stream.place(line))
+
+
+def _digits(cell: str) -> list[int]:
+    return [int(character) if character.isdigit() else 0 for character in cell]
+
+
+def _pair(grids: list[list[int]], place: str) -> Pair:
+    """A row's puzzle and its answer, which is worked out if the row has none."""
+    puzzles = [grid for grid in grids if 0 in grid]
+    if len(puzzles) != 1:
+        raise UserError(
+            f"{place}: expected one puzzle of 81 digits, with 0 or . for a blank. "
+            "A spreadsheet drops digits unless the column is text"
         )
-        if len(answers) != 1 or not solves(puzzles[0], answers[0]):
-            problem = (
-                "has more than one solution" if len(answers) > 1 else "has no valid solution here"
-            )
-            raise UserError(f"{stream.place(line)}: the puzzle {problem}; mend or remove the row")
-        yield puzzles[0], answers[0]
+    puzzle = puzzles[0]
+    answers = [grid for grid in grids if 0 not in grid]
+    if not answers:
+        answers = list(islice(solutions(puzzle), 2))
+    if len(answers) > 1:
+        problem = "has more than one solution"
+    elif not answers or not solves(puzzle, answer=answers[0]):
+        problem = "has no valid solution here"
+    else:
+        return puzzle, answers[0]
+    raise UserError(f"{place}: the puzzle {problem}; mend or remove the row")

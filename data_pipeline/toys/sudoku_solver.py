@@ -3,16 +3,38 @@
 import random
 from collections.abc import Iterator, Sequence
 
-_UNITS = [(cell // 9, 9 + cell % 9, 18 + cell // 27 * 3 + cell % 9 // 3) for cell in range(81)]
-_DIGITS = [[digit for digit in range(1, 10) if not used >> digit & 1] for used in range(1024)]
+
+def _units_of(cell: int) -> tuple[int, int, int]:
+    """The cell's row (0 to 8), column (9 to 17) and box (18 to 26)."""
+    row, column = divmod(cell, 9)
+    box = 3 * (row // 3) + column // 3
+    return row, 9 + column, 18 + box
+
+
+def _peers_of(cell: int) -> list[int]:
+    units = set(_UNITS[cell])
+    return [other for other in range(81) if not units.isdisjoint(_UNITS[other])]
+
+
+def _free_digits(used: int) -> list[int]:
+    """Bit d of `used` is set when the digit d is taken."""
+    return [digit for digit in range(1, 10) if not used & (1 << digit)]
+
+
+_UNITS = [_units_of(cell) for cell in range(81)]
+_PEERS = [_peers_of(cell) for cell in range(81)]
+_FREE_DIGITS = [_free_digits(used) for used in range(1024)]
 
 
 def solutions(grid: Sequence[int], order: random.Random | None = None) -> Iterator[list[int]]:
     """Every completion, by trying the cell with the fewest candidates first."""
-    cells, used = list(grid), [0] * 27
+    cells = list(grid)
+    used = [0] * 27
     for cell, digit in enumerate(cells):
-        for unit in _UNITS[cell] if digit else ():
-            if used[unit] >> digit & 1:
+        if digit == 0:
+            continue
+        for unit in _UNITS[cell]:
+            if used[unit] & (1 << digit):
                 return
             used[unit] |= 1 << digit
 
@@ -20,16 +42,20 @@ def solutions(grid: Sequence[int], order: random.Random | None = None) -> Iterat
         if not blanks:
             yield cells.copy()
             return
-        best, digits = blanks[0], _DIGITS[0]
+        best = blanks[0]
+        digits = _FREE_DIGITS[0]
         for cell in blanks:
             row, column, box = _UNITS[cell]
-            candidates = _DIGITS[used[row] | used[column] | used[box]]
+            candidates = _FREE_DIGITS[used[row] | used[column] | used[box]]
             if len(candidates) < len(digits):
-                best, digits = cell, candidates
+                best = cell
+                digits = candidates
                 if len(digits) <= 1:
                     break
         rest = [cell for cell in blanks if cell != best]
-        for digit in order.sample(digits, len(digits)) if order else digits:
+        if order is not None:
+            digits = order.sample(digits, len(digits))
+        for digit in digits:
             cells[best] = digit
             for unit in _UNITS[best]:
                 used[unit] ^= 1 << digit
@@ -42,30 +68,39 @@ def solutions(grid: Sequence[int], order: random.Random | None = None) -> Iterat
 
 def solves(puzzle: Sequence[int], answer: Sequence[int]) -> bool:
     """Every row, column and box holds 1 to 9, and every clue is kept."""
-    kept = all(
-        1 <= digit <= 9 and clue in (0, digit) for clue, digit in zip(puzzle, answer, strict=True)
-    )
-    return kept and any(solutions(answer))
+    for clue, digit in zip(puzzle, answer, strict=True):
+        if not 1 <= digit <= 9 or clue not in (0, digit):
+            return False
+    return _has_solution(answer)
+
+
+def _has_solution(grid: Sequence[int]) -> bool:
+    return next(solutions(grid), None) is not None
 
 
 def generate(clues: int, seed: str) -> tuple[list[int], list[int]]:
     """A puzzle with this many clues and one solution, and that solution."""
     chance = random.Random(seed)
     while True:
-        answer = next(solutions([0] * 81, chance))
-        puzzle, left = answer.copy(), 81
+        answer = next(solutions([0] * 81, order=chance))
+        puzzle = answer.copy()
+        left = 81
         for cell in chance.sample(range(81), 81):
             puzzle[cell] = 0
-            if _has_rival(puzzle, cell, answer[cell]):
+            if _has_rival(puzzle, cell=cell, digit=answer[cell]):
                 puzzle[cell] = answer[cell]
-            elif (left := left - 1) == clues:
+                continue
+            left -= 1
+            if left == clues:
                 return puzzle, answer
 
 
-_PEERS = [[other for other in range(81) if set(_UNITS[other]) & set(units)] for units in _UNITS]
-
-
-def _has_rival(puzzle: list[int], cell: int, digit: int) -> bool:
+def _has_rival(puzzle: list[int], *, cell: int, digit: int) -> bool:
     """Whether a solution exists with another digit in this cell."""
-    others = set(range(1, 10)) - {digit} - {puzzle[peer] for peer in _PEERS[cell]}
-    return any(any(solutions([*puzzle[:cell], other, *puzzle[cell + 1 :]])) for other in others)
+    taken = {puzzle[peer] for peer in _PEERS[cell]}
+    for other in set(range(1, 10)) - {digit} - taken:
+        rival = puzzle.copy()
+        rival[cell] = other
+        if _has_solution(rival):
+            return True
+    return False

@@ -17,6 +17,9 @@ class Encoded(NamedTuple):
     ids: Array
     lengths: Array
 
+    def by_text(self) -> list[Array]:
+        return np.split(self.ids, np.cumsum(self.lengths)[:-1])
+
 
 class Backend(Protocol):
     file: str
@@ -67,9 +70,12 @@ class TokenizersBackend:
 
     @cached_property
     def declared(self) -> dict[str, int]:
-        unknown = self.pieces.get(getattr(self._tokenizer.model, "unk_token", None) or "")
-        if type(self._tokenizer.model).__name__ == "Unigram":
+        model = self._tokenizer.model
+        if type(model).__name__ == "Unigram":
             unknown = json.loads(self.content)["model"]["unk_id"]
+        else:
+            spelling = getattr(model, "unk_token", None) or ""
+            unknown = self.pieces.get(spelling)
         return {} if unknown is None else {"unk": unknown}
 
     @cached_property
@@ -95,7 +101,7 @@ class TokenizersBackend:
         )
         lengths = np.fromiter(map(len, encodings), np.int64)
         ids = chain.from_iterable(encoding.ids for encoding in encodings)
-        return Encoded(np.fromiter(ids, np.uint32, int(lengths.sum())), lengths)
+        return Encoded(np.fromiter(ids, np.uint32, count=int(lengths.sum())), lengths)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
@@ -114,7 +120,10 @@ def _hide_special_tokens(spec: dict[str, Any]) -> None:
             spelling = f"\ufdd0{token['id']}:6f1c9d2b\ufdd1"
             hidden[token["content"]] = spelling
             token.update(content=spelling, normalized=False)
-    model = spec["model"]
+    _respell_pieces(spec["model"], hidden)
+
+
+def _respell_pieces(model: dict[str, Any], hidden: dict[str, str]) -> None:
     if isinstance(model["vocab"], list):
         model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
         return
@@ -123,10 +132,12 @@ def _hide_special_tokens(spec: dict[str, Any]) -> None:
     if model.get("unk_token") in hidden:
         model["unk_token"] = hidden[model["unk_token"]]
     if "merges" in model:
-        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        model["merges"] = [
-            [a, b] for a, b in pairs if not (a in hidden or b in hidden or a + b in hidden)
-        ]
+        kept = []
+        for merge in model["merges"]:
+            left, right = merge.split(" ") if isinstance(merge, str) else merge
+            if left not in hidden and right not in hidden and left + right not in hidden:
+                kept.append([left, right])
+        model["merges"] = kept
 
 
 class SentencePieceBackend:
@@ -137,22 +148,30 @@ class SentencePieceBackend:
     def __init__(self, content: bytes) -> None:
         from sentencepiece import SentencePieceProcessor
 
+        processor = SentencePieceProcessor(model_proto=content)
         self.content = content
-        self._processor = processor = SentencePieceProcessor(model_proto=content)
+        self._processor = processor
         self.pieces = {processor.id_to_piece(index): index for index in range(len(processor))}
         self.special = {
             piece: index for piece, index in self.pieces.items() if processor.is_control(index)
         }
-        ids = {role: getattr(processor, f"{role}_id")() for role in ("bos", "eos", "pad", "unk")}
+        ids = {
+            "bos": processor.bos_id(),
+            "eos": processor.eos_id(),
+            "pad": processor.pad_id(),
+            "unk": processor.unk_id(),
+        }
         self.declared = {role: index for role, index in ids.items() if index >= 0}
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
         rows = [np.array(self._processor.encode(text), np.uint32) for text in texts]
-        return Encoded(np.concatenate(rows), np.fromiter(map(len, rows), np.int64))
+        lengths = np.fromiter(map(len, rows), np.int64)
+        return Encoded(ids=np.concatenate(rows), lengths=lengths)
 
     def decode(self, ids: list[int]) -> str:
         # The library drops control symbols, and a reader of samples wants to see them.
-        text, start = "", 0
+        text = ""
+        start = 0
         for position, index in enumerate(ids):
             if self._processor.is_control(index):
                 text += self._processor.decode(ids[start:position])

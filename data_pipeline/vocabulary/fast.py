@@ -39,7 +39,8 @@ def fast_encoder(reference: Backend) -> "FastEncoder":
 
 class FastEncoder:
     def __init__(self, reference: Backend) -> None:
-        self.reference, self.bytes_seen = reference, 0
+        self.reference = reference
+        self.bytes_seen = 0
         try:
             import gigatoken
         except ImportError:
@@ -61,30 +62,46 @@ class FastEncoder:
         self.bytes_seen += sum(map(len, texts))
         disputed = self._disputed_characters(texts)
         if disputed is not None:
-            encoders = (
-                self.reference.encode if disputed.search(t) else self._unchecked for t in texts
-            )
-            parts = [encode([text]) for encode, text in zip(encoders, texts, strict=True)]
-            return Encoded(*map(np.concatenate, zip(*parts, strict=True)))
-        ids, lengths = self._unchecked(texts)
-        middle, offsets = len(texts) // 2, offsets_of(lengths)
-        text, got = texts[middle], ids[offsets[middle] : offsets[middle + 1]]
+            return self._encode_one_by_one(texts, disputed)
+        encoded = self._unchecked(texts)
+        self._check_middle_text(texts, encoded)
+        return encoded
+
+    def _encode_one_by_one(self, texts: Sequence[bytes], disputed: re.Pattern[bytes]) -> Encoded:
+        """The reference takes the texts that hold a disputed character."""
+        parts = []
+        for text in texts:
+            encode = self.reference.encode if disputed.search(text) else self._unchecked
+            parts.append(encode([text]))
+        return Encoded(
+            ids=np.concatenate([part.ids for part in parts]),
+            lengths=np.concatenate([part.lengths for part in parts]),
+        )
+
+    def _check_middle_text(self, texts: Sequence[bytes], encoded: Encoded) -> None:
+        middle = len(texts) // 2
+        text = texts[middle]
         if len(text) > CHECKED_BYTES:
             text = text[:CHECKED_BYTES].decode(errors="ignore").encode()
             got = self._unchecked([text]).ids
+        else:
+            offsets = offsets_of(encoded.lengths)
+            got = encoded.ids[offsets[middle] : offsets[middle + 1]]
         if not np.array_equal(got, self.reference.encode([text]).ids):
             raise NotFastError(_MISMATCH)
-        return Encoded(ids, lengths)
 
     def _unchecked(self, texts: Sequence[bytes]) -> Encoded:
         layout = self._fast.encode_batch(list(texts), parallel=False).layout
         offsets = np.asarray(layout.offsets)
-        return Encoded(np.asarray(layout.content.data)[offsets[0] : offsets[-1]], np.diff(offsets))
+        ids = np.asarray(layout.content.data)[offsets[0] : offsets[-1]]
+        return Encoded(ids=ids, lengths=np.diff(offsets))
 
     def _agreement(self, texts: Sequence[bytes]) -> list[bool]:
-        both = (encode(texts) for encode in (self._unchecked, self.reference.encode))
-        rows = (np.split(ids, np.cumsum(lengths)[:-1]) for ids, lengths in both)
-        return list(map(np.array_equal, *rows))
+        fast = self._unchecked(texts).by_text()
+        reference = self.reference.encode(texts).by_text()
+        return [
+            np.array_equal(got, expected) for got, expected in zip(fast, reference, strict=True)
+        ]
 
     def _disputed_characters(self, texts: Sequence[bytes]) -> re.Pattern[bytes] | None:
         """Finds the batch's characters on which the two disagree. Each is tried when first met.
@@ -92,14 +109,24 @@ class FastEncoder:
         The libraries follow different versions of Unicode, so a new letter is a letter to only
         one of them. Such text is too rare for a sample to find.
         """
-        joined = b"".join([*texts, bytes(7)])
-        # Eight bytes at a time, to pass over ASCII quickly.
-        words = np.frombuffer(joined, np.uint64, len(joined) // 8)
-        raw = words[words & np.uint64(0x8080808080808080) != 0].view(np.uint8)
-        characters = set(raw[raw >= 0x80].tobytes().decode())
-        if new := list(characters - self._met):
-            agreed = self._agreement([f"a{c}'s 1{c}1 {c} \n{c}.".encode() for c in new])
-            self._disputed.update(c for c, same in zip(new, agreed, strict=True) if not same)
+        characters = _beyond_ascii(texts)
+        new = list(characters - self._met)
+        if new:
+            probes = [f"a{c}'s 1{c}1 {c} \n{c}.".encode() for c in new]
+            for character, agreed in zip(new, self._agreement(probes), strict=True):
+                if not agreed:
+                    self._disputed.add(character)
             self._met.update(new)
         found = characters & self._disputed
-        return re.compile("|".join(found).encode()) if found else None
+        if not found:
+            return None
+        return re.compile("|".join(found).encode())
+
+
+def _beyond_ascii(texts: Sequence[bytes]) -> set[str]:
+    # Eight bytes at a time, to pass over ASCII quickly. The padding completes the last word.
+    joined = b"".join([*texts, bytes(7)])
+    words = np.frombuffer(joined, np.uint64, count=len(joined) // 8)
+    high_bits = words & np.uint64(0x8080808080808080)
+    raw = words[high_bits != 0].view(np.uint8)
+    return set(raw[raw >= 0x80].tobytes().decode())

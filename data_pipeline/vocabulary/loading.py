@@ -1,10 +1,13 @@
 """Find a tokenizer by path or hub name, and settle its special ids."""
 
+import codecs
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.manifest import TokenizerInfo, fingerprint
@@ -14,6 +17,7 @@ from data_pipeline.vocabulary.backends import Backend, SentencePieceBackend, Tok
 
 CONFIG = "tokenizer_config.json"
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _USUAL_SPELLINGS = {
     "bos": ("<s>", "[CLS]", "<bos>", "[BOS]", "<|begin_of_text|>", "<|startoftext|>"),
     "eos": ("<|endoftext|>", "</s>", "[SEP]", "<eos>", "[EOS]", "<|end_of_text|>"),
@@ -34,22 +38,32 @@ class Vocabulary:
         return self.backend.encode([text.encode()]).ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        added = {
-            getattr(self.info, f"{role}_id"): spelling
-            for role, spelling in ADDED_SPELLINGS.items()
-            if getattr(self.info, f"{role}_id") not in self.backend.special.values()
-        }
-        return "".join(
-            "".join(added[index] for index in run) if is_added else self.backend.decode(list(run))
-            for is_added, run in groupby(map(int, ids), added.__contains__)
-        )
+        added = self._added_spellings()
+        parts = []
+        for is_added, run in groupby(map(int, ids), key=lambda index: index in added):
+            if is_added:
+                parts += [added[index] for index in run]
+            else:
+                parts.append(self.backend.decode(list(run)))
+        return "".join(parts)
 
     def save(self, folder: Path) -> None:
         spellings = {index: piece for piece, index in self.backend.special.items()}
-        roles = {role: getattr(self.info, f"{role}_id") for role in _USUAL_SPELLINGS}
-        config = {f"{role}_token": spellings.get(index) for role, index in roles.items()}
+        config = {f"{role}_token": spellings.get(self._id_of(role)) for role in _USUAL_SPELLINGS}
         write_bytes(folder / self.backend.file, self.backend.content)
         write_json(folder / CONFIG, config)
+
+    def _id_of(self, role: str) -> Any:
+        return getattr(self.info, f"{role}_id")
+
+    def _added_spellings(self) -> dict[int, str]:
+        """By id, for the tokens that the backend does not know."""
+        added = {}
+        for role, spelling in ADDED_SPELLINGS.items():
+            index = self._id_of(role)
+            if index not in self.backend.special.values():
+                added[index] = spelling
+        return added
 
 
 def load_vocabulary(
@@ -64,12 +78,26 @@ def load_vocabulary(
     With `parse_special`, a special token's spelling in the text yields that token. `eos` and
     `mask` name special tokens for those roles.
     """
-    file, config = _locate(str(name))
+    file, config_file = _locate(str(name))
+    backend = _load_backend(file, parse_special=parse_special)
+    chosen = {}
+    if eos:
+        chosen["eos_token"] = eos
+    if mask:
+        chosen["mask_token"] = mask
+    for spelling in chosen.values():
+        if spelling not in backend.special:
+            raise unknown("special token", spelling, backend.special)
+    config = {} if config_file is None else read_json(config_file)
+    return describe(backend, config | chosen)
+
+
+def _load_backend(file: Path, *, parse_special: bool) -> Backend:
     content = file.read_bytes()
     backend: Backend
     try:
-        if file.suffix == ".json" or content.startswith((b"{", b"\xef\xbb\xbf")):
-            content = content.removeprefix(b"\xef\xbb\xbf")
+        if file.suffix == ".json" or content.startswith((b"{", codecs.BOM_UTF8)):
+            content = content.removeprefix(codecs.BOM_UTF8)
             backend = TokenizersBackend(content, parse_special=parse_special)
         else:
             backend = SentencePieceBackend(content)
@@ -79,31 +107,17 @@ def load_vocabulary(
         raise UserError(
             f"{file} is neither a tokenizer.json nor a SentencePiece model: {error}"
         ) from None
-    chosen = {key: name for key, name in (("eos_token", eos), ("mask_token", mask)) if name}
-    for spelling in chosen.values():
-        if spelling not in backend.special:
-            raise unknown("special token", spelling, backend.special)
-    return describe(backend, ({} if config is None else read_json(config)) | chosen)
+    return backend
 
 
 def describe(backend: Backend, config: dict[str, object]) -> Vocabulary:
-    """Each role goes to the token that the config names, or that the model or custom gives it."""
-    ids = dict(backend.declared)
-    for role, usual in _USUAL_SPELLINGS.items():
-        named = config.get(f"{role}_token")
-        named = named.get("content") if isinstance(named, dict) else named
-        found = [backend.special[spelling] for spelling in usual if spelling in backend.special]
-        if isinstance(named, str) and named in backend.special:
-            ids[role] = backend.special[named]
-        elif found:
-            ids.setdefault(role, found[0])
+    """The backend with its special ids settled, and new ids for the roles that it must have."""
+    ids = _own_special_ids(backend, config)
     size = max(backend.pieces.values()) + 1
-    # A mask that doubles as another special token would turn up in the data.
-    if list(ids.values()).count(ids.get("mask", -1)) > 1:
-        del ids["mask"]
     for role in ADDED_SPELLINGS:
         if role not in ids:
-            ids[role], size = size, size + 1
+            ids[role] = size
+            size += 1
     info = TokenizerInfo(
         file=backend.file,
         fingerprint=fingerprint([backend.pieces, ids["eos"], ids["mask"]]),
@@ -113,28 +127,49 @@ def describe(backend: Backend, config: dict[str, object]) -> Vocabulary:
     return Vocabulary(backend, info)
 
 
+def _own_special_ids(backend: Backend, config: dict[str, object]) -> dict[str, int]:
+    """Each role goes to the token that the config names, or that the model or custom gives it."""
+    ids = dict(backend.declared)
+    for role, usual in _USUAL_SPELLINGS.items():
+        named = config.get(f"{role}_token")
+        if isinstance(named, dict):
+            named = named.get("content")
+        found = [backend.special[spelling] for spelling in usual if spelling in backend.special]
+        if isinstance(named, str) and named in backend.special:
+            ids[role] = backend.special[named]
+        elif found:
+            ids.setdefault(role, found[0])
+    # A mask that doubles as another special token would turn up in the data.
+    others = [index for role, index in ids.items() if role != "mask"]
+    if ids.get("mask") in others:
+        del ids["mask"]
+    return ids
+
+
 def _locate(name: str) -> tuple[Path, Path | None]:
+    """The tokenizer's file, and its config if it has one."""
     path = Path(name).expanduser()
-    find: Callable[[str], Path | None]
     if path.is_file():
         config = path.with_name(CONFIG)
-        return path, config if path.name in _FILES and config.is_file() else None
+        if path.name in _FILES and config.is_file():
+            return path, config
+        return path, None
+    find: Callable[[str], Path | None]
     if path.is_dir():
-
-        def find(file: str) -> Path | None:
-            return path / file if (path / file).is_file() else None
-
-    elif re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and path.suffix not in (".json", ".model"):
-
-        def find(file: str) -> Path | None:
-            return _download(name, file)
-
+        find = partial(_find_in_folder, path)
+    elif _HUB_NAME.fullmatch(name) and path.suffix not in (".json", ".model"):
+        find = partial(_download, name)
     else:
         raise UserError(f"the tokenizer {name} does not exist; give a file, a folder or a hub name")
     for file in _FILES:
         if found := find(file):
             return found, find(CONFIG)
     raise UserError(f"{name} holds no tokenizer: it has none of {', '.join(_FILES)}")
+
+
+def _find_in_folder(folder: Path, file: str) -> Path | None:
+    path = folder / file
+    return path if path.is_file() else None
 
 
 def _download(name: str, file: str) -> Path | None:

@@ -14,6 +14,8 @@ from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, descri
 
 SAMPLE_BYTES = 256 * 2**20
 SMALLEST_VOCABULARY = 260
+LARGEST_VOCABULARY = 2**22
+SENTENCE_CHARACTERS = 4096
 
 
 def train_tokenizer(
@@ -29,10 +31,10 @@ def train_tokenizer(
     trainers = {"bpe": _byte_level_bpe, "sentencepiece": _sentencepiece}
     if kind not in trainers:
         raise unknown("tokenizer kind", kind, trainers)
-    if not SMALLEST_VOCABULARY <= vocab_size <= 2**22:
+    if not SMALLEST_VOCABULARY <= vocab_size <= LARGEST_VOCABULARY:
         raise UserError(
             f"--vocab-size must lie between {SMALLEST_VOCABULARY} (the bytes and the special "
-            f"tokens) and {2**22:,}, not {vocab_size}"
+            f"tokens) and {LARGEST_VOCABULARY:,}, not {vocab_size}"
         )
     out = Path(out)
     if out.exists() and any(out.iterdir()):
@@ -40,7 +42,8 @@ def train_tokenizer(
     texts = list(_sample(inputs, reading or ReadOptions(), sample_bytes))
     if not texts:
         raise UserError("the inputs hold no text to train a tokenizer on")
-    vocabulary = describe(trainers[kind](texts, vocab_size), {})
+    backend = trainers[kind](texts, vocab_size)
+    vocabulary = describe(backend, config={})
     out.mkdir(parents=True, exist_ok=True)
     vocabulary.save(out)
     return vocabulary
@@ -50,9 +53,10 @@ def _sample(inputs: Sequence[str | Path], reading: ReadOptions, limit: int) -> I
     """The start of every task, so that the sample spans the corpus."""
     tasks = cut_into_tasks(find_sources(inputs, reading), reading)
     taken = 0
-    for number, task in enumerate(tasks, 1):
+    for number, task in enumerate(tasks, start=1):
+        allowance = limit * number / len(tasks)
         for record in read_task(task, reading, Tally()):
-            if taken >= limit * number / len(tasks):
+            if taken >= allowance:
                 break
             text = (record.prompt or b"") + record.text
             taken += len(text)
@@ -75,24 +79,25 @@ def _byte_level_bpe(texts: Iterable[str], vocab_size: int) -> Backend:
     return TokenizersBackend(tokenizer.to_str().encode())
 
 
+def _sentences(texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        for line in text.split("\n"):
+            for start in range(0, len(line), SENTENCE_CHARACTERS):
+                yield line[start : start + SENTENCE_CHARACTERS]
+
+
 def _sentencepiece(texts: Iterable[str], vocab_size: int) -> Backend:
     from sentencepiece import SentencePieceTrainer
 
-    lines = (
-        line[start : start + 4096]
-        for text in texts
-        for line in text.split("\n")
-        for start in range(0, len(line), 4096)
-    )
     model = io.BytesIO()
     try:
         SentencePieceTrainer.train(
-            sentence_iterator=lines,
+            sentence_iterator=_sentences(texts),
             model_writer=model,
             model_type="bpe",
             vocab_size=vocab_size,
             hard_vocab_limit=False,
-            max_sentence_length=4 * 4096,
+            max_sentence_length=4 * SENTENCE_CHARACTERS,  # In bytes.
             bos_id=-1,
             eos_id=1,
             control_symbols=[ADDED_SPELLINGS["mask"]],

@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
                 if not train(entry.plan, entry.deepspeed, entry.folder, ranks, stop):
                     return STOPPED
     if ranks.main:
-        from pretrain.report.writing import write_report
+        from pretrain.report.page import write_report
 
         print(write_report([entry.folder.path for entry in entries], out / "report"))
     return 0

@@ -17,8 +17,10 @@ def run(options: argparse.Namespace) -> int:
     from pretrain.training.preflight import preflight
 
     recipe, deepspeed = resolve(run_flags(options), options.gpus)
-    folder, status = run_folder(options, recipe), 0
+    folder = run_folder(options, recipe)
+    status = 0
     for finding in preflight(recipe, deepspeed, folder, options.gpus or recipe.engine.gpus):
         print(f"{finding.level:<5}{finding.subject:<11}{finding.text}", flush=True)
-        status = USER_ERROR if finding.level == "FAIL" else status
+        if finding.level == "FAIL":
+            status = USER_ERROR
     return status

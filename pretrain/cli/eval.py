@@ -15,7 +15,8 @@ from data_pipeline.console import USER_ERROR, at_most, positive
 from data_pipeline.errors import UserError, unknown
 from pretrain.cli.job import STOPPED, training_job
 from pretrain.cli.sample import ON_CPU, add_device_flags, add_sampler_flags
-from pretrain.limits import MOST_DRAWS
+from pretrain.evaluation.tasks import TASKS
+from pretrain.sampling.limits import MOST_DRAWS
 from pretrain.training.launch import Place
 
 if TYPE_CHECKING:
@@ -29,11 +30,6 @@ logger = logging.getLogger(__name__)
 
 # One process may download and prepare a corpus while the others wait.
 TIMEOUT_MINUTES = 12 * 60
-
-TASKS = (
-    *("nll", "zero-shot", "generation", "reconstruction", "downstream", "gsm8k"),
-    *("sudoku", "moons", "markov", "loops"),
-)
 
 
 def _task(name: str) -> str:
@@ -72,7 +68,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     with training_job() as (place, stop):
         from pretrain.evaluation.processes import Failure, Processes, Stopped
-        from pretrain.evaluation.tasks import run_tasks
+        from pretrain.evaluation.running import run_tasks
         from pretrain.report.results import results_as_text
 
         processes = Processes(place.rank, place.world, stop.pending)
@@ -115,8 +111,8 @@ def _context(
 ) -> "Context":
     from pretrain.device import inference_dtype
     from pretrain.evaluation.context import Context, Options, progress_folder
+    from pretrain.formats.run_folder import RunFolder
     from pretrain.model import load
-    from pretrain.run_folder import RunFolder
 
     given = {field.name: getattr(options, field.name) for field in fields(Options)}
     chosen = Options(**{key: value for key, value in given.items() if value is not None})

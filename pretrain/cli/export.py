@@ -10,7 +10,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.export.writing import export
+    from pretrain.export.folder import export
 
     export(options.run, options.out)
     print(f"{options.out}: load it with AutoModel.from_pretrained(..., trust_remote_code=True)")

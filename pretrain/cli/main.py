@@ -40,7 +40,8 @@ def build_parser() -> Parser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in COMMANDS:
-        name, summary = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
+        name = module.__name__.rpartition(".")[2].replace("_", "-")
+        summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_flags(command)
         command.set_defaults(handler=module.run)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from data_pipeline.console import at_most, natural
-from pretrain.limits import MOST_REPORT_SAMPLES
+from pretrain.sampling.limits import MOST_REPORT_SAMPLES
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +23,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.report.writing import write_report
+    from pretrain.report.page import write_report
 
-    print(
-        write_report(
-            options.runs, options.out, options.baseline, options.samples, options.rank_together
-        )
+    text = write_report(
+        options.runs,
+        options.out,
+        baseline=options.baseline,
+        samples=options.samples,
+        together=options.rank_together,
     )
+    print(text)

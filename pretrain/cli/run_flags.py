@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pretrain.formats.run_folder import RunFolder
     from pretrain.recipe.resolve import RunFlags
     from pretrain.recipe.schema import Recipe
-    from pretrain.run_folder import RunFolder
 
 
 def add_run_flags(parser: argparse.ArgumentParser, *, recipe: bool = True) -> None:
@@ -51,11 +51,11 @@ def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFla
 
     return RunFlags(
         recipe or options.recipe,
-        options.size,
-        options.data,
-        options.flops,
-        options.ds_config,
-        options.assignments,
+        size=options.size,
+        data=options.data,
+        flops=options.flops,
+        ds_config=options.ds_config,
+        assignments=options.assignments,
     )
 
 
@@ -64,6 +64,6 @@ def default_out(name: str) -> Path:
 
 
 def run_folder(options: argparse.Namespace, recipe: "Recipe") -> "RunFolder":
-    from pretrain.run_folder import RunFolder
+    from pretrain.formats.run_folder import RunFolder
 
     return RunFolder(options.out or default_out(f"{recipe.name}-{recipe.size}"))

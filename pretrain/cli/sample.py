@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from data_pipeline.console import at_most, natural, positive, printable, progress
-from pretrain.limits import MOST_SAMPLES
+from pretrain.sampling.limits import MOST_SAMPLES
 from pretrain.training.launch import Place
 
 ON_CPU = "--device cpu"
@@ -89,7 +89,7 @@ def run(options: argparse.Namespace) -> None:
     model = load(options.run, device, inference_dtype(device, options.dtype))
     settings = {key: getattr(options, key) for key in _SETTINGS}
     sampler = model.sampling(**settings).sampler
-    if options.steps and sampler in ("top-k", "left-to-right"):
+    if options.steps and not model.noise.samplers[sampler].takes_steps:
         logger.info(
             "the %s sampler takes as many steps as it needs, so --steps has no effect", sampler
         )
@@ -112,7 +112,11 @@ def run(options: argparse.Namespace) -> None:
     for number, sample in enumerate(samples, 1):
         logger.info(
             "--- sample %d (%s): entropy %.2f, %d network calls, %.3g loops a call, %.3g FLOPs",
-            *(number, sample.precision, sample.entropy, sample.network_calls, sample.mean_loops),
+            number,
+            sample.precision,
+            sample.entropy,
+            sample.network_calls,
+            sample.mean_loops,
             sample.flops,
         )
         print(printable(sample.text), flush=True)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 import os
 import shlex
 from collections import Counter
@@ -13,14 +12,13 @@ from data_pipeline.console import Parser
 from data_pipeline.errors import UserError
 from pretrain.cli import eval
 from pretrain.cli.job import STOPPED, training_job
-from pretrain.cli.plan import add_pricing_flags, flops_per_gpu_hour
+from pretrain.cli.plan import add_pricing_flags
 from pretrain.cli.run_flags import default_out
+from pretrain.planning.assumptions import Assumptions
 from pretrain.training.launch import find_place
 
 if TYPE_CHECKING:
-    from pretrain.experiments.sweep import Point, Sweep
-
-logger = logging.getLogger(__name__)
+    from pretrain.experiments.sweep import Sweep
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -38,29 +36,34 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="plan, status and fit")
 
 
-def run(options: argparse.Namespace) -> int:
-    if options.action == "submit":
-        return _train_here(options) if options.local else _submit(options)
-    if options.action == "report":
-        return _report(options)
-    content, text = {"plan": _plan, "status": _status, "fit": _fit}[options.action](options)
-    print(json.dumps(content, indent=2) if options.json else text)
-    return 0
+def run(options: argparse.Namespace) -> int | None:
+    actions = {
+        "plan": _plan,
+        "submit": _train_here if options.local else _submit,
+        "status": _status,
+        "fit": _fit,
+        "report": _report,
+    }
+    return actions[options.action](options)
 
 
 def _read(options: argparse.Namespace) -> "Sweep":
     from pretrain.experiments.sweep import read_sweep
 
     sweep = read_sweep(
-        options.file, default_out(""), options.out, options.data, os.environ.get("DLM_DATA")
+        options.file,
+        runs=default_out(""),
+        out=options.out,
+        data=options.data,
+        site_data=os.environ.get("DLM_DATA"),
     )
     # A mistake in an evaluation should show before the training, not after it.
     for line in {line for point in sweep.points for line in point.evaluations}:
-        _evaluation(options, sweep.out, line)
+        _evaluation_flags(options, sweep.out, line)
     return sweep
 
 
-def _evaluation(options: argparse.Namespace, run: Path, line: str) -> argparse.Namespace:
+def _evaluation_flags(options: argparse.Namespace, run: Path, line: str) -> argparse.Namespace:
     parser = Parser(prog="pretrain eval", allow_abbrev=False)
     eval.add_flags(parser)
     try:
@@ -69,95 +72,34 @@ def _evaluation(options: argparse.Namespace, run: Path, line: str) -> argparse.N
         raise UserError(f"{options.file}: eval = {line!r}: {error}") from None
 
 
-def _report(options: argparse.Namespace) -> int:
-    from filelock import FileLock
-
-    from pretrain.experiments.evaluations import evaluate_due, moved_data
-    from pretrain.report.writing import write_report
-
-    if find_place().world > 1:
-        # The ranks would each take a point, and then pool their rows as if of one model.
-        raise UserError(
-            "report runs on one rank; start it without a launcher, as often as you like"
-        )
-    sweep = _read(options)
-    finished = [point for point in sweep.points if point.folder.finished]
-    if left := len(sweep.points) - len(finished):
-        logger.warning("%d unfinished points are left out; see `pretrain sweep status`", left)
-    data = {point.name: moved_data(point) for point in finished if options.data}
-
-    def evaluate(point: "Point", line: str) -> None:
-        flags = _evaluation(options, point.folder.path, line)
-        flags.data = flags.data or data.get(point.name)
-        flags.device = flags.device if options.device == "auto" else options.device
-        if eval.run(flags) == STOPPED:
-            raise SystemExit(STOPPED)
-
-    errors = evaluate_due(finished, evaluate)
-    runs = [point.folder.path for point in finished]
-    with FileLock(sweep.out / ".report.lock"):
-        print(write_report(runs, sweep.out / "report", sweep.baseline))
-    if errors:
-        raise UserError("the report lacks these evaluations:\n  " + "\n  ".join(errors))
-    return 0
+def _show(options: argparse.Namespace, content: Any, text: str) -> None:
+    print(json.dumps(content, indent=2) if options.json else text)
 
 
-def _plan(options: argparse.Namespace) -> tuple[Any, str]:
-    from pretrain.experiments.submission import plan_points
+def _plan(options: argparse.Namespace) -> None:
+    from pretrain.experiments.sweep_overview import sweep_costs
     from pretrain.report.tables import text_table
 
-    rate, points = flops_per_gpu_hour(options), list[dict[str, Any]]()
-    for name, entry in plan_points(_read(options), needs_data=False):
-        plan = entry.plan
-        points.append(
-            {
-                "name": name,
-                "parameters": plan.parameters,
-                "steps": plan.last.number,
-                "tokens": plan.tokens(plan.last.number),
-                "flops": plan.flops_to_run,
-                "gpus": plan.recipe.engine.gpus,
-                "gpu_hours": plan.flops_to_run / rate,
-            }
-        )
-    if plan.corpus is None:
-        logger.info("no data, so the vocabulary is assumed to be %s", f"{plan.network.vocab:,}")
-    flops = sum(point["flops"] for point in points)
-    cells = "{name}|{parameters:,}|{steps:,}|{tokens:.3g}|{flops:.3g}|{gpus}|{gpu_hours:,.1f}"
-    table = text_table(list(points[0]), [cells.format(**point).split("|") for point in points])
+    assumed = Assumptions(peak_flops=options.peak_flops, utilisation=options.utilisation)
+    costs = sweep_costs(_read(options), assumed)
+    formats = {
+        "name": "",
+        "parameters": ",",
+        "steps": ",",
+        "tokens": ".3g",
+        "flops": ".3g",
+        "gpus": "",
+        "gpu_hours": ",.1f",
+    }
+    rows = [[format(point[key], formats[key]) for key in formats] for point in costs["points"]]
     total = (
-        f"{len(points)} points, {flops:.3g} FLOPs, {flops / rate:,.1f} GPU-hours at an assumed "
-        f"{options.utilisation:.0%} of {options.peak_flops:.3g} FLOP/s"
+        f"{len(rows)} points, {costs['flops']:.3g} FLOPs, {costs['gpu_hours']:,.1f} GPU-hours at "
+        f"an assumed {assumed.utilisation:.0%} of {assumed.peak_flops:.3g} FLOP/s"
     )
-    return {"points": points, "flops": flops, "gpu_hours": flops / rate}, f"{table}\n{total}"
+    _show(options, costs, text=f"{text_table(list(formats), rows)}\n{total}")
 
 
-def _status(options: argparse.Namespace) -> tuple[Any, str]:
-    from pretrain.experiments.submission import statuses
-    from pretrain.report.tables import text_table
-
-    sweep = _read(options)
-    status, points, rows = statuses(sweep), [], []
-    for point in sweep.points:
-        summary = point.folder.latest_summary()
-        facts = {key: summary.get(key) for key in ("steps", "planned_steps", "val_nll", "error")}
-        points.append({"name": point.name, "status": status[point.name], **facts})
-        saved = "{steps:,}/{planned_steps:,}".format(**facts) if summary else ""
-        nll = "" if facts["val_nll"] is None else f"{facts['val_nll']:.3f}"
-        rows.append([point.name, status[point.name], saved, nll])
-    errors = [f"{point['name']}: {point['error']}" for point in points if point["error"]]
-    counts = ", ".join(f"{count} {name}" for name, count in Counter(status.values()).items())
-    table = text_table(["point", "status", "saved steps", "val NLL"], rows)
-    return points, "\n".join([table, *errors, f"{counts}, in {sweep.out}"])
-
-
-def _fit(options: argparse.Namespace) -> tuple[Any, str]:
-    from pretrain.report.scaling import write_fit
-
-    return write_fit(_read(options))
-
-
-def _submit(options: argparse.Namespace) -> int:
+def _submit(options: argparse.Namespace) -> None:
     from pretrain.experiments.submission import snapshot_due_points, submit, submitting
 
     sweep = _read(options)
@@ -168,39 +110,79 @@ def _submit(options: argparse.Namespace) -> int:
     print(
         f"{len(due)} of {len(sweep.points)} points submitted; the others are finished or under way"
     )
-    return 0
 
 
 def _train_here(options: argparse.Namespace) -> int:
     with training_job() as (place, stop):
-        from pretrain.experiments.comparison import shared_device
-        from pretrain.experiments.submission import snapshot_due_points, submitting
-        from pretrain.training.lock import InUseError
-        from pretrain.training.ranks import process_group
-        from pretrain.training.start import train
+        from pretrain.training.local_sweep import train_due_points
 
         if place.world > 1:
             raise UserError("--local runs on one rank; start it without a launcher")
-        sweep, failed, trained = _read(options), [], 0
-        with submitting(sweep):
-            due = snapshot_due_points(sweep, ranks=1)
-        with process_group(place, timeout_minutes=20, choice=shared_device(due.values())) as ranks:
-            for name, entry in due.items():
-                # Several of these commands can share a sweep.
-                if entry.folder.in_use or entry.folder.finished:
-                    continue
-                try:
-                    if not train(entry.plan, entry.deepspeed, entry.folder, ranks, stop):
-                        return STOPPED
-                    trained += 1
-                except InUseError:
-                    continue
-                except UserError as error:
-                    logger.warning("%s failed: %s", name, error)
-                    failed.append(name)
-    if failed:
+        sweep = _read(options)
+        outcome = train_due_points(sweep, place, stop)
+    if outcome.stopped:
+        return STOPPED
+    if outcome.failed:
+        names = " ".join(outcome.failed)
         raise UserError(
-            f"{len(failed)} points failed, and the others are finished: {' '.join(failed)}"
+            f"{len(outcome.failed)} points failed, and the others are finished: {names}"
         )
-    print(f"{trained} of {len(sweep.points)} points trained; the others were finished or under way")
+    share = f"{len(outcome.trained)} of {len(sweep.points)}"
+    print(f"{share} points trained; the others were finished or under way")
     return 0
+
+
+def _status(options: argparse.Namespace) -> None:
+    from pretrain.experiments.sweep_overview import sweep_progress
+    from pretrain.report.tables import text_table
+
+    sweep = _read(options)
+    points = sweep_progress(sweep)
+    rows = []
+    for point in points:
+        saved = "" if point["steps"] is None else "{steps:,}/{planned_steps:,}".format(**point)
+        nll = "" if point["val_nll"] is None else f"{point['val_nll']:.3f}"
+        rows.append([point["name"], point["status"], saved, nll])
+    table = text_table(["point", "status", "saved steps", "val NLL"], rows)
+    errors = [f"{point['name']}: {point['error']}" for point in points if point["error"]]
+    by_status = Counter(point["status"] for point in points)
+    counts = ", ".join(f"{count} {status}" for status, count in by_status.items())
+    _show(options, points, text="\n".join([table, *errors, f"{counts}, in {sweep.out}"]))
+
+
+def _fit(options: argparse.Namespace) -> None:
+    from pretrain.report.scaling_fits import write_fit
+
+    fits, text = write_fit(_read(options))
+    _show(options, fits, text)
+
+
+def _report(options: argparse.Namespace) -> None:
+    from filelock import FileLock
+
+    from pretrain.experiments.sweep_evaluations import evaluate_due, finished_points
+    from pretrain.report.page import write_report
+
+    if find_place().world > 1:
+        # The ranks would each take a point, and then pool their rows as if of one model.
+        raise UserError(
+            "report runs on one rank; start it without a launcher, as often as you like"
+        )
+
+    def evaluate(run: Path, line: str, data: Path | None) -> None:
+        flags = _evaluation_flags(options, run, line)
+        if flags.data is None:
+            flags.data = data
+        if options.device != "auto":
+            flags.device = options.device
+        if eval.run(flags) == STOPPED:
+            raise SystemExit(STOPPED)
+
+    sweep = _read(options)
+    points = finished_points(sweep)
+    errors = evaluate_due(points, evaluate, data_has_moved=bool(options.data))
+    runs = [point.folder.path for point in points]
+    with FileLock(sweep.out / ".report.lock"):
+        print(write_report(runs, sweep.out / "report", baseline=sweep.baseline))
+    if errors:
+        raise UserError("the report lacks these evaluations:\n  " + "\n  ".join(errors))

@@ -12,15 +12,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     with training_job() as (place, stop):
+        from pretrain.planning.plan import make_plan
         from pretrain.recipe.deepspeed_config import split_batch
-        from pretrain.recipe.plan import make_plan
         from pretrain.recipe.resolve import resolve
         from pretrain.training.ranks import process_group
         from pretrain.training.start import train
 
         recipe, deepspeed = resolve(run_flags(options), place.world)
         split_batch(recipe, place.world)
-        plan, folder = make_plan(recipe), run_folder(options, recipe)
+        plan = make_plan(recipe)
+        folder = run_folder(options, recipe)
         with process_group(place, recipe.engine.timeout_minutes, recipe.engine.device) as ranks:
             if not train(plan, deepspeed, folder, ranks, stop):
                 return STOPPED

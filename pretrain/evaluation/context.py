@@ -18,10 +18,10 @@ from pretrain.draws import Ints
 from pretrain.evaluation.journal import Journal
 from pretrain.evaluation.judge import Judge
 from pretrain.evaluation.processes import Processes
-from pretrain.limits import check_sample_count
+from pretrain.formats.run_folder import FORMAT_VERSION, RunFolder
 from pretrain.model import Model, Sample
-from pretrain.recipe.resolve import read_resolved
-from pretrain.run_folder import FORMAT_VERSION, RunFolder
+from pretrain.recipe.stored import read_resolved
+from pretrain.sampling.limits import check_sample_count
 from pretrain.sampling.process import Sampling
 from pretrain.sampling.prompts import token_entropy
 
@@ -66,8 +66,9 @@ def corpus_for(model: Model, run: RunFolder, folder: Path | None = None) -> Corp
                 "with --data DIR"
             )
     else:
-        folders, weights = [folder], []
-    corpus = Corpus(folders, weights, config.length, config.score_frame)
+        folders = [folder]
+        weights = []
+    corpus = Corpus(folders, weights, length=config.length, score_frame=config.score_frame)
     if corpus.tokenizer.fingerprint != config.tokenizer.fingerprint:
         raise UserError(
             f"{folders[0]} was prepared with another tokenizer than the model's; "
@@ -79,11 +80,10 @@ def corpus_for(model: Model, run: RunFolder, folder: Path | None = None) -> Corp
 
 def data_entropy(corpus: Corpus) -> float:
     """The mean entropy of some validation rows, to hold samples against."""
-    batch = Rows(corpus, "validation", 0).read(np.arange(256))
+    batch = Rows(corpus, "validation", seed=0).read(np.arange(256))
     attended = np.ones_like(batch.frame) if batch.attended is None else batch.attended
-    return float(
-        np.mean([token_entropy(x[keep]) for x, keep in zip(batch.x0, attended, strict=True)])
-    )
+    entropies = [token_entropy(row[kept]) for row, kept in zip(batch.x0, attended, strict=True)]
+    return float(np.mean(entropies))
 
 
 def progress_folder(run: RunFolder, model: Model, options: Options, tasks: Sequence[str]) -> Path:
@@ -103,9 +103,8 @@ class Context:
 
     @property
     def rows_at_once(self) -> int:
-        return self.options.batch or max(
-            1, tokens_at_once(self.model.device) // self.model.config.length
-        )
+        fitting = tokens_at_once(self.model.device) // self.model.config.length
+        return self.options.batch or max(1, fitting)
 
     @property
     def loops(self) -> Sequence[int]:
@@ -119,22 +118,35 @@ class Context:
     def judge(self) -> Judge:
         return Judge(self.options.judge, self.model.device)
 
+    def open_data_and_judge(self) -> None:
+        """Now, so that a fault in either shows before the sampling, and not after it."""
+        _ = self.corpus
+        _ = self.judge
+
     def held_out(self, default_count: int) -> tuple[Rows, int]:
         """The validation rows, in the order that all models share, and how many to use."""
-        rows = Rows(self.corpus, "validation", 0)
+        rows = Rows(self.corpus, "validation", seed=0)
         return rows, min(len(rows), self.options.count or default_count)
+
+    def check_loops(self) -> None:
+        """Refuse loop counts, or adaptive stopping, that the model cannot run."""
+        self.model.noise.check_loops(
+            self.model.config.loops, loops=max(self.loops), adaptive=self.options.adaptive
+        )
 
     def sampling(self, **settings: Any) -> Sampling:
         """The task's settings, with the user's choice of sampler over them."""
-        chosen = {
-            key: getattr(self.options, key) for key in ("sampler", "adaptive", "top_p", "precision")
-        }
-        return self.model.sampling(**settings | {k: v for k, v in chosen.items() if v is not None})
+        for key in ("sampler", "adaptive", "top_p", "precision"):
+            chosen = getattr(self.options, key)
+            if chosen is not None:
+                settings[key] = chosen
+        return self.model.sampling(**settings)
 
     def map(
         self,
         work: Callable[[list[Item]], Sequence[T]],
         items: Sequence[Item],
+        *,
         batch: int,
         name: Sequence[object],
     ) -> list[T]:
@@ -144,15 +156,15 @@ class Context:
         able to hold it, the items and the results.
         """
         journal = Journal(self.progress_folder, key=fingerprint([name, batch, list(items)]))
-        return self.processes.map(work, items, batch, journal)
+        return self.processes.map(work, items, batch=batch, journal=journal)
 
     def complete(self, rows: Ints, sampling: Sampling) -> list[Sample]:
         def work(indices: list[int]) -> list[Result]:
-            samples = self.model.complete(rows[indices], indices, sampling, self.options.seed)
+            samples = self.model.complete(rows[indices], indices, sampling, seed=self.options.seed)
             return [asdict(sample) for sample in samples]
 
         name = ["samples", asdict(sampling), hashlib.sha256(rows.tobytes()).hexdigest()]
-        found = self.map(work, range(len(rows)), self.rows_at_once, name)
+        found = self.map(work, range(len(rows)), batch=self.rows_at_once, name=name)
         return [Sample(**fields) for fields in found]
 
     def sample_count(self, default: int) -> int:

@@ -48,11 +48,16 @@ class Scorer:
         seed: int = 0,
         rows_at_once: int | None = None,
     ) -> None:
-        self._objective, self._denoiser, self._tokenizer = objective, denoiser, tokenizer
-        self._draws, self._seed, self._rows_at_once = draws, seed, rows_at_once
+        self._objective = objective
+        self._noise = objective.noise_kind
+        self._denoiser = denoiser
+        self._tokenizer = tokenizer
+        self._draws = draws
+        self._seed = seed
+        self._rows_at_once = rows_at_once
         self._device = denoiser.network.embedding.weight.device
         # A diffusion model has only ever seen EOS at a row's edge, and would expect it there.
-        self._closing = [] if objective.noise == "none" else [tokenizer.eos_id or 0]
+        self._closing = [] if self._noise.causal else [tokenizer.eos]
         self._room = denoiser.network.config.length - 1 - len(self._closing)
         self._half_room = (self._room + 1) // 2
 
@@ -63,7 +68,9 @@ class Scorer:
         return self.are_greedy([Request(context, answer)])[0]
 
     def log_likelihoods(self, requests: Sequence[Request]) -> list[float]:
-        rows = [row for owner, each in enumerate(requests) for row in self._parts(owner, each)]
+        rows: list[_Row] = []
+        for owner, request in enumerate(requests):
+            rows += self._parts(owner, request)
         totals = [0.0] * len(requests)
         for group in groups(rows, key=lambda row: (len(row.ids), self._draws_for(row))):
             for row, nll in zip(group, self._nlls(group).tolist(), strict=True):
@@ -71,8 +78,9 @@ class Scorer:
         return totals
 
     def are_greedy(self, requests: Sequence[Request]) -> list[bool]:
-        """Whether argmax decoding from the left gives each answer. Never, under uniform noise."""
-        greedy = [self._objective.noise != "uniform"] * len(requests)
+        """Whether argmax decoding from the left gives each answer, if the model can decode so."""
+        decodes_from_the_left = "left-to-right" in self._noise.samplers
+        greedy = [decodes_from_the_left for _ in requests]
         longest = max((len(request.answer) for request in requests), default=0)
         for index in range(longest):
             rows = [
@@ -101,14 +109,14 @@ class Scorer:
     def _asking_for(self, owner: int, request: Request, index: int) -> _Row:
         """The answer up to `index` is shown, and a masked model sees masks for the rest."""
         context, answer = request
-        is_masked = self._objective.noise == "masked"
-        hidden = min(len(answer) - index, self._half_room) if is_masked else 0
-        masks = [self._tokenizer.mask_id or 0] * hidden
+        masks = []
+        if self._noise.has_masks:
+            masks = [self._tokenizer.mask] * min(len(answer) - index, self._half_room)
         return self._row(owner, [*context, *answer[:index]], masks)
 
     def _draws_for(self, row: _Row) -> int:
         timeless = not self._denoiser.network.config.time_conditioning
-        is_exact = self._objective.noise == "none" or (row.size == 1 and timeless)
+        is_exact = not self._noise.likelihood_is_bound or (row.size == 1 and timeless)
         return 1 if is_exact else self._draws
 
     def _batches(self, count: int, length: int) -> Iterator[Ints]:
@@ -128,10 +136,16 @@ class Scorer:
         for numbers in self._batches(len(rows) * draws, length=x0.shape[1]):
             which, draw = np.divmod(numbers, draws)
             scored = is_answer[which]
-            batch = Batch(x0[which], scored, np.zeros_like(scored), None, self._tokenizer)
+            batch = Batch(
+                x0=x0[which],
+                corruptible=scored,
+                frame=np.zeros_like(scored),
+                attended=None,
+                tokenizer=self._tokenizer,
+            )
             noise = Draws(self._seed, step=names[which], rows=draw, batch_size=draws)
             example = to_device(self._objective.likelihood_example(batch, noise), self._device)
-            losses.append(example.loss(self._denoiser, None).by_row)
+            losses.append(example.loss(self._denoiser, target=None).by_row)
         return torch.cat(losses).double().view(len(rows), draws).mean(1).cpu().numpy()
 
     @torch.no_grad()
@@ -143,7 +157,9 @@ class Scorer:
         sigma = schedule.sigma(np.array([row.size / length for row in rows]))
         tokens: list[int] = []
         for which in self._batches(len(rows), length):
-            inputs = to_device(Inputs.of(ids[which], None, sigma[which]), self._device)
+            inputs = to_device(
+                Inputs.of(ids[which], attended=None, sigma=sigma[which]), self._device
+            )
             wanted = torch.from_numpy(length * np.arange(len(which)) + places[which])
             states = self._denoiser(inputs, wanted.to(self._device))
             tokens += self._denoiser.head.logits(states).argmax(-1).tolist()

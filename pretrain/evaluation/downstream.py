@@ -1,7 +1,9 @@
 """Downstream tasks through lm-evaluation-harness."""
 
+from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
@@ -9,35 +11,30 @@ from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.continuation import DRAWS
 from pretrain.evaluation.processes import Failure
-from pretrain.sampling.choice import check_loops
 
 # The nine of the LoopMDM paper.
 PAPER_TASKS = (
-    *("arc_easy", "arc_challenge", "boolq", "hellaswag", "openbookqa"),
-    *("piqa", "race", "social_iqa", "winogrande"),
+    "arc_easy",
+    "arc_challenge",
+    "boolq",
+    "hellaswag",
+    "openbookqa",
+    "piqa",
+    "race",
+    "social_iqa",
+    "winogrande",
 )
 _ADVICE = "Check the task's name and the network, or give local task files with --include-path"
 
 
 def evaluate(context: Context) -> Result:
-    try:
-        from lm_eval.tasks import TaskManager
-    except ImportError:
-        raise UserError(
-            "downstream needs lm-eval; in the project's folder, run: pip install '.[downstream]'"
-        ) from None
-    options, config, results, errors = context.options, context.model.config, [], {}
-    if config.layout == "fixed":
+    if context.model.config.layout == "fixed":
         raise UserError("downstream is for models of text")
-    for loops in context.loops:
-        check_loops(config.noise, config.loops, loops, options.adaptive)
-    names, local = options.harness_tasks or PAPER_TASKS, options.include_path
-    if local is not None and not local.is_dir():
-        raise UserError(f"--include-path {local} is not a folder")
-    # Indexing the harness's own thousands of tasks takes a while, so local ones are tried first.
-    manager = TaskManager(include_path=str(local), include_defaults=False) if local else None
-    if manager is None or not set(names) <= set(manager.all_tasks):
-        manager = TaskManager(include_path=local and str(local))
+    context.check_loops()
+    names = context.options.harness_tasks or PAPER_TASKS
+    manager = _task_manager(names, local=context.options.include_path)
+    results = []
+    errors = {}
     for name in names:
         for loops in context.loops:
             run = partial(_run, context, manager, name, loops)
@@ -50,15 +47,35 @@ def evaluate(context: Context) -> Result:
     return {"results": results, "errors": errors}
 
 
+def _task_manager(names: Sequence[str], local: Path | None) -> Any:
+    try:
+        from lm_eval.tasks import TaskManager
+    except ImportError:
+        raise UserError(
+            "downstream needs lm-eval; in the project's folder, run: pip install '.[downstream]'"
+        ) from None
+    if local is None:
+        return TaskManager()
+    if not local.is_dir():
+        raise UserError(f"--include-path {local} is not a folder")
+    # Indexing the harness's own thousands of tasks takes a while, so local ones are tried first.
+    manager = TaskManager(include_path=str(local), include_defaults=False)
+    if set(names) <= set(manager.all_tasks):
+        return manager
+    return TaskManager(include_path=str(local))
+
+
 def _run(context: Context, manager: Any, name: str, loops: int) -> list[Result]:
     from accelerate.utils import patch_environment
     from lm_eval import simple_evaluate
 
     from pretrain.evaluation.harness_model import HarnessModel
 
-    options, results = context.options, []
+    options = context.options
+    results = []
     # The harness gives its results only to a process that it takes for local rank 0.
-    with patch_environment(LOCAL_RANK=0):
+    # Its pool of bootstrap workers would wait for ever for one that a stop signal has ended.
+    with patch_environment(LOCAL_RANK=0, DISABLE_MULTIPROC=1):
         output = simple_evaluate(
             HarnessModel(context, loops),
             tasks=[name],
@@ -72,10 +89,11 @@ def _run(context: Context, manager: Any, name: str, loops: int) -> list[Result]:
             for key, value in output["results"][task].items()
             if "," in key
         }
+        hashes = [[document["prompt_hash"], document["doc_hash"]] for document in documents]
         protocol = {
             "harness_task": task,
             "harness_version": version("lm_eval"),
-            "data_fingerprint": fingerprint([[d["prompt_hash"], d["doc_hash"]] for d in documents]),
+            "data_fingerprint": fingerprint(hashes),
             "examples": len(documents),
             "draws": options.draws or DRAWS,
             "loops": loops,

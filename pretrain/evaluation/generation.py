@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from data_pipeline.errors import UserError
 from pretrain.evaluation.context import Context, Result, data_entropy
 from pretrain.evaluation.statistics import exponential, mean, named
 from pretrain.model import Sample
-from pretrain.sampling.process import STEPPED, Sampling
+from pretrain.sampling.process import Sampling
 from pretrain.sampling.prompts import is_collapsed, row_for, token_entropy
 
 logger = logging.getLogger(__name__)
@@ -25,16 +25,17 @@ JUDGED_TOKENS_AT_ONCE = 4096
 
 def grid(context: Context, default_steps: Sequence[int], **fixed: float) -> list[Sampling]:
     """Every distinct combination. A sampler that sets its own pace has no number of steps."""
-    options, found = context.options, dict[Sampling, None]()
-    temperatures: Sequence[float | None] = [*options.temperatures] or [None]
-    for steps, loops, temperature in itertools.product(
-        options.steps or default_steps, context.loops, temperatures
-    ):
+    options = context.options
+    step_counts = options.steps or default_steps
+    temperatures: Sequence[float | None] = options.temperatures or [None]
+    found = []
+    for steps, loops, temperature in itertools.product(step_counts, context.loops, temperatures):
         sampling = context.sampling(loops=loops, temperature=temperature, **fixed)
-        if sampling.sampler in STEPPED:
-            sampling = context.sampling(steps=steps, loops=loops, temperature=temperature, **fixed)
-        found[sampling] = None
-    return list(found)
+        if context.model.noise.samplers[sampling.sampler].takes_steps:
+            sampling = replace(sampling, steps=steps)
+        if sampling not in found:
+            found.append(sampling)
+    return found
 
 
 def require_text(context: Context, task: str) -> None:
@@ -51,8 +52,10 @@ def judged_text(context: Context, ids: Sequence[int]) -> str:
 
 def _written(context: Context, ids: Sequence[int]) -> Sequence[int]:
     config = context.model.config
-    ends = config.layout == "padded" and config.tokenizer.eos_id in ids[1:]
-    return ids[: ids.index(config.tokenizer.eos_id, 1) + 1] if ends else ids
+    eos = config.tokenizer.eos_id
+    if config.layout == "padded" and eos in ids[1:]:
+        return ids[: ids.index(eos, 1) + 1]
+    return ids
 
 
 def texts_at_once(context: Context) -> int:
@@ -63,10 +66,12 @@ def texts_at_once(context: Context) -> int:
 def quality_and_cost(context: Context, samples: Sequence[Sample]) -> Result:
     texts = [judged_text(context, sample.ids) for sample in samples]
     score = partial(context.judge.scores, length=context.model.config.length)
-    nlls, counts = np.array(context.map(score, texts, texts_at_once(context), ["judge"])).T
+    scores = context.map(score, texts, batch=texts_at_once(context), name=["judge"])
+    nlls, counts = np.array(scores).T
     if not counts.any():
         raise UserError("the samples are empty, so the judge has nothing to score")
-    return named("perplexity", exponential(mean(nlls, counts))) | entropy_and_cost(context, samples)
+    perplexity = exponential(mean(nlls, counts))
+    return named("perplexity", perplexity) | entropy_and_cost(context, samples)
 
 
 def entropy_and_cost(context: Context, samples: Sequence[Sample]) -> Result:
@@ -92,11 +97,13 @@ def protocol_of(context: Context, sampling: Sampling, count: int) -> Result:
 
 def evaluate(context: Context) -> Result:
     require_text(context, "generation")
-    model, count, results = context.model, context.sample_count(SAMPLES), []
-    settings, _, _ = grid(context, STEPS), context.corpus, context.judge  # Fail before sampling.
-    rows = np.tile(
-        row_for(model.vocabulary, model.config.layout, model.config.length, ""), (count, 1)
-    )
+    model = context.model
+    count = context.sample_count(SAMPLES)
+    settings = grid(context, STEPS)
+    context.open_data_and_judge()
+    empty_row = row_for(model.vocabulary, model.config.layout, model.config.length, prompt="")
+    rows = np.tile(empty_row, (count, 1))
+    results = []
     for sampling in settings:
         samples = context.complete(rows, sampling)
         values = quality_and_cost(context, samples)
@@ -104,7 +111,9 @@ def evaluate(context: Context) -> Result:
             logger.warning(
                 "collapsed samples at %d steps: their entropy is %.2f and the data's %.2f, so the "
                 "perplexity flatters them",
-                *(sampling.steps, values["entropy"], values["data_entropy"]),
+                sampling.steps,
+                values["entropy"],
+                values["data_entropy"],
             )
         protocol = protocol_of(context, sampling, count) | {"judge": context.options.judge}
         texts = [sample.text for sample in samples[:KEPT_TEXTS]]

@@ -1,8 +1,9 @@
 """GSM8K: the model writes a Python program for each question, and the program is run."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -18,39 +19,42 @@ from pretrain.evaluation.statistics import mean, named
 from pretrain.sampling.process import Sampling
 from pretrain.sampling.prompts import FREE, row_for, text_of
 
-POSITIONS_A_STEP = (2, 3)
+_FINAL_NUMBER = re.compile(r"####\s*(-?\d[\d,]*(\.\d+)?)\s*$")
 
 
 def read_questions(source: str, count: int | None) -> list[tuple[str, str]]:
     """Each question, and the number after the #### of its answer."""
-    reading, pairs = (
-        ReadOptions(text_field="answer", prompt_field="question"),
-        list[tuple[str, str]](),
-    )
+    reading = ReadOptions(text_field="answer", prompt_field="question")
     tasks = cut_into_tasks(find_sources([source], reading), reading)
-    for answer, question in islice(
-        (r for task in tasks for r in read_task(task, reading, Tally())), count
-    ):
-        if not (number := re.search(r"####\s*(-?\d[\d,]*(\.\d+)?)\s*$", answer.decode())):
+    records = chain.from_iterable(read_task(task, reading, Tally()) for task in tasks)
+    pairs: list[tuple[str, str]] = []
+    for answer, prompt in islice(records, count):
+        number = _FINAL_NUMBER.search(answer.decode())
+        if number is None:
             raise UserError(f"{source}: answer {len(pairs) + 1} does not end in '#### NUMBER'")
-        pairs.append(((question or b"").decode().removesuffix("\n"), number[1]))
+        question = "" if prompt is None else prompt.decode().removesuffix("\n")
+        pairs.append((question, number[1]))
     if not pairs:
         raise UserError(f"{source} holds no question")
     return pairs
 
 
-def _decodings(context: Context) -> list[Sampling]:
-    choices: dict[str, list[Result]] = {
-        "masked": [{"sampler": "top-k", "top_k": k} for k in POSITIONS_A_STEP],
-        "uniform": [{"sampler": "greedy"}],
-        "none": [{"temperature": 0.0}],
-    }
-    own = [{}] if context.options.sampler else choices[context.model.config.noise]
-    return [context.sampling(loops=loops, **choice) for choice in own for loops in context.loops]
+def _decodings(context: Context) -> Iterator[Sampling]:
+    """The published ones for this kind of model, unless the user names a sampler."""
+    decodings = [{}] if context.options.sampler else context.model.noise.gsm8k_decodings
+    for decoding in decodings:
+        for loops in context.loops:
+            yield context.sampling(loops=loops, **decoding)
+
+
+def _run_programs(texts: list[str]) -> list[str | None]:
+    programs = map(extract_program, texts)
+    return [run_program(program) if program else None for program in programs]
 
 
 def evaluate(context: Context) -> Result:
-    model, options = context.model, context.options
+    model = context.model
+    options = context.options
     if model.config.layout != "prompted":
         raise UserError(
             "gsm8k needs a model that was trained on prompts, such as the tinygsm recipe"
@@ -60,10 +64,13 @@ def evaluate(context: Context) -> Result:
             "gsm8k runs the Python that the model writes, in a process with limits but no "
             "isolation; if you accept that, pass --run-generated-code"
         )
-    pairs, rows = read_questions(options.questions, options.count), dict[int, Ints]()
+    pairs = read_questions(options.questions, options.count)
+    rows: dict[int, Ints] = {}
     for index, (question, _) in enumerate(pairs):
         if len(model.vocabulary.encode(question + "\n")) < model.config.length:
-            rows[index] = row_for(model.vocabulary, "prompted", model.config.length, question)
+            rows[index] = row_for(
+                model.vocabulary, "prompted", model.config.length, prompt=question
+            )
     results = []
     for sampling in _decodings(context):
         samples = context.complete(np.array(list(rows.values())), sampling) if rows else []
@@ -71,10 +78,7 @@ def evaluate(context: Context) -> Result:
             text_of(model.vocabulary, "prompted", np.array(sample.ids)[row == FREE].tolist())
             for sample, row in zip(samples, rows.values(), strict=True)
         ]
-        programs = list(map(extract_program, texts))
-        returned = context.map(
-            lambda part: [p and run_program(p) for p in part], programs, batch=1, name=["programs"]
-        )
+        returned = context.map(_run_programs, texts, batch=1, name=["programs"])
         answers = dict(zip(rows, returned, strict=True))
         right = [is_correct(answers.get(index), number) for index, (_, number) in enumerate(pairs)]
         values = {

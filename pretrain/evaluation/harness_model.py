@@ -30,9 +30,11 @@ class HarnessModel(LM):
 
     def __init__(self, context: Context, loops: int) -> None:
         super().__init__()
-        model, options = context.model, context.options
-        self._context, self._loops = context, loops
-        self._sampler = "greedy" if model.config.noise == "uniform" else "left-to-right"
+        model = context.model
+        options = context.options
+        self._context = context
+        self._loops = loops
+        self._sampler = model.noise.answering_sampler
         stop = None if options.adaptive is None else AdaptiveStop(options.adaptive)
         self._scorer = Scorer(
             model.objective,
@@ -59,7 +61,9 @@ class HarnessModel(LM):
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         writings = [self._writing(*request.args) for request in requests]
         context = self._context
-        return context.map(self._write, writings, context.rows_at_once, ["writing", self._loops])
+        return context.map(
+            self._write, writings, batch=context.rows_at_once, name=["writing", self._loops]
+        )
 
     def _encode(self, text: str) -> list[int]:
         return list(self._context.model.vocabulary.encode(text).tolist())
@@ -83,7 +87,7 @@ class HarnessModel(LM):
         lengths = [len(context) + len(answer) for context, answer in requests]
         order = np.argsort(lengths, kind="stable")
         ordered = [requests[number] for number in order]
-        results = self._context.map(work, ordered, batch, [name, self._loops])
+        results = self._context.map(work, ordered, batch=batch, name=[name, self._loops])
         return [results[place] for place in np.argsort(order)]
 
     def _writing(self, prompt: str, settings: dict[str, Any]) -> _Writing:
@@ -101,7 +105,8 @@ class HarnessModel(LM):
         )
 
     def _write(self, writings: list[_Writing]) -> list[str]:
-        model, options = self._context.model, self._context.options
+        model = self._context.model
+        options = self._context.options
         config = model.config
         texts = [""] * len(writings)
         for numbers in groups(range(len(writings)), key=lambda n: writings[n].temperature):
@@ -111,10 +116,13 @@ class HarnessModel(LM):
                 loops=self._loops,
                 adaptive=options.adaptive,
             )
-            prompts = [writings[number].prompt for number in numbers]
-            rows = [row_for(model.vocabulary, config.layout, config.length, p) for p in prompts]
+            rows = [
+                row_for(model.vocabulary, config.layout, config.length, writings[number].prompt)
+                for number in numbers
+            ]
             # Each is sample number 0, so that its draws do not depend on the other requests.
-            samples = model.complete(np.array(rows), [0] * len(rows), sampling, options.seed)
+            indices = [0] * len(rows)
+            samples = model.complete(np.array(rows), indices, sampling, seed=options.seed)
             for number, sample in zip(numbers, samples, strict=True):
                 texts[number] = self._answer(writings[number], sample.ids)
         return texts
@@ -126,7 +134,8 @@ class HarnessModel(LM):
         else:
             start = 1 + len(self._encode(writing.prompt))
         ids = row[start : start + writing.room]
-        if (eos := model.config.tokenizer.eos_id) in ids:
+        eos = model.config.tokenizer.eos
+        if eos in ids:
             ids = ids[: ids.index(eos)]
         text = model.vocabulary.decode(ids)
         for stop in filter(None, writing.until):

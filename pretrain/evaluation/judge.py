@@ -27,13 +27,13 @@ class Judge:
                 "--judge with a causal model's hub name, or with a local folder"
             ) from None
         # transformers loads BERT here too, and it would see the tokens that it is to predict.
-        if not getattr(model.config, "is_decoder", True) and hasattr(
-            model.config, "type_vocab_size"
-        ):
+        is_decoder = getattr(model.config, "is_decoder", True)
+        if hasattr(model.config, "type_vocab_size") and not is_decoder:
             raise UserError(
                 f"the judge {name!r} is not a causal model; pass one, such as gpt2-large"
             )
-        self._model, self._device = model.to(device).eval(), device
+        self._model = model.to(device).eval()
+        self._device = device
         self._context = getattr(model.config, "max_position_embeddings", None) or 2**31
 
     def _ids(self, text: str, length: int) -> list[int]:
@@ -41,7 +41,9 @@ class Judge:
         ids: list[int] = self._tokenizer(text, truncation=True, max_length=most)["input_ids"]
         eos = self._tokenizer.eos_token_id
         # Padding with EOS would score one of them, if the text has none of its own.
-        return [*ids, eos] if eos is not None and eos not in ids and len(ids) < most else ids
+        if eos is not None and eos not in ids and len(ids) < most:
+            ids.append(eos)
+        return ids
 
     def _padded(self, rows: Sequence[list[int]]) -> Tensor:
         tensors = [torch.tensor(row or [0]) for row in rows]

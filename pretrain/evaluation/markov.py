@@ -16,7 +16,8 @@ STEPS = (1, 2, 4, 8, 16, 32)
 def true_nlls(transitions: Floats, walks: Ints) -> Floats:
     """Nats a token for each walk. A token that is no state costs as much as the rarest step."""
     size = len(transitions)
-    valid, states = (walks >= 1) & (walks <= size), (walks - 1).clip(0, size - 1)
+    valid = (walks >= 1) & (walks <= size)
+    states = (walks - 1).clip(0, size - 1)
     chances = transitions[states[:, :-1], states[:, 1:]]
     chances = np.where(valid[:, :-1] & valid[:, 1:], chances, transitions.min())
     return (np.log(size) - np.log(chances).sum(1)) / walks.shape[1]
@@ -25,8 +26,11 @@ def true_nlls(transitions: Floats, walks: Ints) -> Floats:
 def evaluate(context: Context) -> Result:
     """`data_perplexity` is that of held-out walks, which a perfect model's samples would match."""
     transitions = np.array(require_task(context, "markov")["transitions"])
-    rows, count, results = context.held_out(WALKS)[0], context.sample_count(WALKS), []
-    real = exponential(mean(true_nlls(transitions, rows.read(np.arange(len(rows))).x0))).value
+    rows, _ = context.held_out(WALKS)
+    count = context.sample_count(WALKS)
+    held_out_walks = rows.read(np.arange(len(rows))).x0
+    real = exponential(mean(true_nlls(transitions, held_out_walks))).value
+    results = []
     for sampling in grid(context, STEPS):
         samples = context.complete(np.full((count, context.corpus.length), FREE), sampling)
         nlls = true_nlls(transitions, np.array([sample.ids for sample in samples]))

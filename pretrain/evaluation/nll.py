@@ -14,13 +14,12 @@ from data_pipeline.builtin import cache_folder
 from data_pipeline.manifest import MANIFEST
 from data_pipeline.presets import ZERO_SHOT, preset_keywords
 from pretrain.batches import Batch, Corpus
-from pretrain.draws import Draws, Floats, Ints
+from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.processes import Failure
 from pretrain.evaluation.statistics import exponential, mean, named
 from pretrain.network.blocks import AdaptiveStop
 from pretrain.objectives.interface import Denoiser, Objective, to_device
-from pretrain.sampling.choice import check_loops
 
 logger = logging.getLogger(__name__)
 
@@ -30,53 +29,61 @@ DRAWS = 8
 
 @torch.no_grad()
 def row_nlls(
-    objective: Objective, denoiser: Denoiser, batch: Batch, numbers: Ints, draws: int, seed: int
+    objective: Objective, denoiser: Denoiser, batch: Batch, numbers: Ints, *, draws: int, seed: int
 ) -> tuple[Floats, Floats]:
     """Each row's NLL and loop count, averaged over draws that depend on its number alone.
 
     The draws are stratified within a row. So rows stay independent, and their spread is the error.
     """
-    totals, device = np.zeros((2, len(numbers))), denoiser.network.embedding.weight.device
+    device = denoiser.network.embedding.weight.device
+    nlls = np.zeros(len(numbers))
+    loops = np.zeros(len(numbers))
     for draw in range(draws):
-        example = objective.likelihood_example(
-            batch, Draws(seed, -1, numbers * draws + draw, draws)
-        )
-        totals[0] += to_device(example, device).loss(denoiser, None).by_row.cpu().numpy()
-        totals[1] += denoiser.loops if denoiser.stop is None else denoiser.stop.loops.cpu().numpy()
-    return totals[0] / draws, totals[1] / draws
+        noise = Draws(seed, step=EVALUATION_STEP, rows=numbers * draws + draw, batch_size=draws)
+        example = to_device(objective.likelihood_example(batch, noise), device)
+        nlls += example.loss(denoiser, target=None).by_row.cpu().numpy()
+        loops += denoiser.loops if denoiser.stop is None else denoiser.stop.loops.cpu().numpy()
+    return nlls / draws, loops / draws
 
 
 def evaluate(context: Context) -> Result:
     """The last loop count's figures are also given at the top level."""
-    config, adaptive = context.model.config, context.options.adaptive
-    for loops in context.loops:
-        check_loops(config.noise, config.loops, loops, adaptive)
-    results = [_measure(context, loops, None) for loops in context.loops]
+    context.check_loops()
+    results = [_measure(context, loops=loops, adaptive=None) for loops in context.loops]
+    adaptive = context.options.adaptive
     if adaptive is not None:
-        results.append(_measure(context, max(context.loops), adaptive))
+        results.append(_measure(context, loops=max(context.loops), adaptive=adaptive))
     return results[-1] | {"results": results}
 
 
-def _measure(context: Context, loops: int, adaptive: float | None) -> Result:
-    model, options, corpus = context.model, context.options, context.corpus
-    (rows, count), bound = context.held_out(ROWS), model.config.noise != "none"
+def _measure(context: Context, *, loops: int, adaptive: float | None) -> Result:
+    model = context.model
+    options = context.options
+    corpus = context.corpus
+    rows, count = context.held_out(ROWS)
+    bound = model.noise.likelihood_is_bound
     draws = (options.draws or DRAWS) if bound else 1
-    denoiser = Denoiser(model.network, loops, None if adaptive is None else AdaptiveStop(adaptive))
+    stop = None if adaptive is None else AdaptiveStop(adaptive)
+    denoiser = Denoiser(model.network, loops, stop)
 
     def measure(chosen: list[int]) -> list[list[float]]:
-        batch = rows.read(numbers := np.array(chosen))
-        nlls, used = row_nlls(model.objective, denoiser, batch, numbers, draws, options.seed)
-        counts = batch.corruptible.sum(1), (batch.corruptible & ~batch.frame).sum(1)
-        return np.stack([nlls, used, *counts], axis=1).tolist()
+        numbers = np.array(chosen)
+        batch = rows.read(numbers)
+        nlls, used = row_nlls(
+            model.objective, denoiser, batch, numbers, draws=draws, seed=options.seed
+        )
+        tokens = batch.corruptible.sum(1)
+        content = (batch.corruptible & ~batch.frame).sum(1)
+        return np.stack([nlls, used, tokens, content], axis=1).tolist()
 
     name = ["nll", corpus.fingerprint, loops, adaptive]
-    measured = context.map(measure, range(count), context.rows_at_once, name)
+    measured = context.map(measure, range(count), batch=context.rows_at_once, name=name)
     nlls, used, tokens, content = np.array(measured).T
     nll = mean(nlls, tokens)
     values = {
         "data": ", ".join(folder.name for folder in corpus.folders),
         "bound": bound,
-        "given_length": bool(model.config.row_lengths) or None,
+        "given_length": True if model.config.row_lengths else None,
         "nll": nll.value,
         "stderr": nll.stderr,
         **named("perplexity", exponential(nll)),
@@ -94,9 +101,8 @@ def _measure(context: Context, loops: int, adaptive: float | None) -> Result:
         "loops": loops,
         "adaptive": adaptive,
     }
-    return context.keep(
-        "nll", protocol, values, {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist()}
-    )
+    details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist()}
+    return context.keep("nll", protocol, values, details)
 
 
 def _bytes_per_token(corpus: Corpus) -> float | None:
@@ -111,7 +117,8 @@ def evaluate_zero_shot(context: Context) -> Result:
     """The seven corpora. One that is not yet in the suite's folder is prepared from the hub."""
     tokenizer = context.model.config.tokenizer.fingerprint
     suite = context.options.suite or cache_folder() / "zero-shot" / tokenizer
-    results, errors = [], {}
+    results = []
+    errors = {}
     for name in ZERO_SHOT:
         outcome = context.processes.attempt(partial(_evaluate_preset, context, name, suite / name))
         if isinstance(outcome, Failure):

@@ -68,6 +68,7 @@ class Processes:
         self,
         work: Callable[[list[Item]], Sequence[T]],
         items: Sequence[Item],
+        *,
         batch: int,
         journal: Journal,
     ) -> list[T]:
@@ -85,7 +86,9 @@ class Processes:
                     raise Stopped
                 own = self._work_for_a_round(work, batches, left[self._rank :: self._world])
                 reports = self._exchange(journal.key, (own, self._stop_requested()))
-                found = {number: results for each, _ in reports for number, results in each.items()}
+                found: dict[int, list[Any]] = {}
+                for theirs, _ in reports:
+                    found |= theirs
                 if self.main:
                     journal.add(found)
                 done |= found

@@ -18,6 +18,9 @@ SECONDS = 1
 MEMORY_BYTES = 512 * 2**20
 OUTPUT_BYTES = 4096
 DROPPED_LINES = 50
+# Slurm sends these to every process of a job. They say nothing about the program.
+_STOP_STATUSES = (-signal.SIGUSR1, -signal.SIGTERM, -signal.SIGINT)
+_ATTEMPTS = 5
 
 _RUNNER = f"""
 import builtins, math, resource, signal, sys
@@ -48,18 +51,29 @@ def extract_program(text: str) -> str | None:
     fenced = re.search(r"```(?:python)?\s*(.*?)```", text, re.DOTALL)
     _, found, rest = (fenced[1] if fenced else text).partition("def ")
     lines = (found + rest).splitlines()
-    for end in range(len(lines), max(len(lines) - DROPPED_LINES, 0), -1):
+    fewest = max(len(lines) - DROPPED_LINES, 0)
+    for end in range(len(lines), fewest, -1):
+        source = "\n".join(lines[:end])
         with (
             contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError),
             warnings.catch_warnings(action="ignore"),
         ):
-            compile(source := "\n".join(lines[:end]), "program", "exec")
+            compile(source, "program", "exec")
             return source
     return None
 
 
 def run_program(source: str) -> str | None:
     """What `simple_math_problem()` returns, as text, or None after any failure."""
+    for _ in range(_ATTEMPTS):
+        status, printed = _run_once(source)
+        if status not in _STOP_STATUSES:
+            break
+    return printed if status == 0 else None
+
+
+def _run_once(source: str) -> tuple[int, str]:
+    """The exit status, and the output."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
         with subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _RUNNER],
@@ -76,16 +90,13 @@ def run_program(source: str) -> str | None:
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
         output.seek(0)
-        return (
-            None
-            if process.returncode
-            else output.read(OUTPUT_BYTES).decode(errors="replace").strip()
-        )
+        return process.returncode, output.read(OUTPUT_BYTES).decode(errors="replace").strip()
 
 
 def is_correct(returned: str | None, expected: str) -> bool:
     """Integers must be equal, and floats within 0.001."""
-    truth, returned = Fraction(expected.replace(",", "")), (returned or "").replace(",", "")
+    truth = Fraction(expected.replace(",", ""))
+    returned = (returned or "").replace(",", "")
     try:
         if re.fullmatch(r"-?\d+", returned):
             return int(returned) == truth

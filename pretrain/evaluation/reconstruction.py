@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data_pipeline.errors import UserError
-from pretrain.draws import Draws
+from pretrain.draws import EVALUATION_STEP, Draws
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.generation import (
     grid,
@@ -31,11 +31,11 @@ CLUSTERINGS = 5
 
 def bleu2(candidate: Sequence[int], reference: Sequence[int]) -> float:
     """100 sqrt(p1 p2), from clipped n-gram precisions. Equal lengths need no brevity penalty."""
-    words, pairs = (
-        Counter(candidate) & Counter(reference),
-        Counter(pairwise(candidate)) & Counter(pairwise(reference)),
-    )
-    return 100 * math.sqrt(words.total() / len(candidate) * pairs.total() / (len(candidate) - 1))
+    words = Counter(candidate) & Counter(reference)
+    pairs = Counter(pairwise(candidate)) & Counter(pairwise(reference))
+    p1 = words.total() / len(candidate)
+    p2 = pairs.total() / (len(candidate) - 1)
+    return 100 * math.sqrt(p1 * p2)
 
 
 def _import_mauve() -> Any:
@@ -54,7 +54,8 @@ def _mauve(context: Context, real: Sequence[Sequence[int]], made: Sequence[Seque
     def features(rows: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         texts = [judged_text(context, ids) for ids in rows]
         work = partial(context.judge.features, length=context.model.config.length)
-        return np.array(context.map(work, texts, texts_at_once(context), ["features"]), np.float32)
+        found = context.map(work, texts, batch=texts_at_once(context), name=["features"])
+        return np.array(found, np.float32)
 
     p = features(real)
     q = features(made)
@@ -65,19 +66,21 @@ def _mauve(context: Context, real: Sequence[Sequence[int]], made: Sequence[Seque
 
 
 def evaluate(context: Context) -> Result:
-    if context.model.config.noise == "none" or context.corpus.layout != "packed":
+    if context.model.noise.causal or context.corpus.layout != "packed":
         raise UserError("reconstruction needs a diffusion model and packed text")
-    (rows, count), settings, results = (
-        context.held_out(ROWS),
-        grid(context, STEPS, start=CORRUPTED),
-        [],
-    )
+    rows, count = context.held_out(ROWS)
+    settings = grid(context, STEPS, start=CORRUPTED)
     if count < 2:
         raise UserError("reconstruction needs at least two rows; raise --count, or add data")
-    _import_mauve(), context.judge
-    batch = rows.read(numbers := np.arange(count))
-    u = Draws(context.options.seed, -1, numbers, count).per_position("corruption", batch.length)
-    damaged, real = np.where(~batch.frame & (u < CORRUPTED), FREE, batch.x0), batch.x0.tolist()
+    _import_mauve()
+    context.open_data_and_judge()
+    numbers = np.arange(count)
+    batch = rows.read(numbers)
+    draws = Draws(context.options.seed, step=EVALUATION_STEP, rows=numbers, batch_size=count)
+    u = draws.per_position("corruption", batch.length)
+    damaged = np.where(~batch.frame & (u < CORRUPTED), FREE, batch.x0)
+    real = batch.x0.tolist()
+    results = []
     for sampling in settings:
         samples = context.complete(damaged, sampling)
         made = [sample.ids for sample in samples]

@@ -16,10 +16,12 @@ class Mean(NamedTuple):
 def mean(sums: ArrayLike, counts: ArrayLike = 1) -> Mean:
     """sum(sums) / sum(counts), with the error of a ratio for rows of unequal length."""
     totals, weights = np.broadcast_arrays(np.asarray(sums, float), np.asarray(counts, float))
-    value, rows = totals.sum() / weights.sum(), len(totals)
+    value = totals.sum() / weights.sum()
+    rows = len(totals)
     if rows < 2:
         return Mean(float(value), None)
-    spread = np.sqrt(((totals - value * weights) ** 2).sum() * rows / (rows - 1))
+    residuals = totals - value * weights
+    spread = np.sqrt((residuals**2).sum() * rows / (rows - 1))
     return Mean(float(value), float(spread / weights.sum()))
 
 

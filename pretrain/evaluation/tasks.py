@@ -1,48 +1,47 @@
-"""The tasks by name. One that fails does not stop the others."""
+"""The one table of evaluation tasks. The commands, sweeps and reports all read it.
 
-import logging
-from collections.abc import Callable, Sequence
-from functools import partial
+A new task is a row here, and a function that takes a `Context`. It stores each result with
+`context.keep`, and returns them all as {"results": [...]}.
 
-from pretrain.evaluation import (
-    downstream,
-    generation,
-    gsm8k,
-    loops,
-    markov,
-    nll,
-    reconstruction,
-    toys,
-)
-from pretrain.evaluation.context import Context, Result
-from pretrain.evaluation.processes import Failure
+The functions are named as text, so that a command can check its arguments
+before it spends seconds on importing torch.
+"""
 
-logger = logging.getLogger(__name__)
+from dataclasses import dataclass
+from typing import NamedTuple
 
-TASKS: dict[str, Callable[[Context], Result]] = {
-    "nll": nll.evaluate,
-    "zero-shot": nll.evaluate_zero_shot,
-    "generation": generation.evaluate,
-    "reconstruction": reconstruction.evaluate,
-    "downstream": downstream.evaluate,
-    "gsm8k": gsm8k.evaluate,
-    "sudoku": toys.evaluate_sudoku,
-    "moons": toys.evaluate_moons,
-    "markov": markov.evaluate,
-    "loops": loops.evaluate,
+
+class Measure(NamedTuple):
+    """A key of a task's results, and what an axis calls it."""
+
+    key: str
+    label: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    # As "module:function", within `pretrain.evaluation`.
+    function: str
+    # Whether it stores results under its own name, each of which is one row of a table.
+    has_table: bool = True
+    # What the report plots against the loop count.
+    by_loops: Measure | None = None
+    # Whether its results have a perplexity and a cost, for the plots at equal inference cost.
+    has_frontier: bool = False
+
+
+TASKS = {
+    "nll": Task(function="nll:evaluate", by_loops=Measure("nll", "NLL (nats a token)")),
+    # It stores one `nll` result for each corpus.
+    "zero-shot": Task(function="nll:evaluate_zero_shot", has_table=False),
+    "generation": Task(function="generation:evaluate", has_frontier=True),
+    "reconstruction": Task(function="reconstruction:evaluate"),
+    "downstream": Task(function="downstream:evaluate"),
+    "gsm8k": Task(function="gsm8k:evaluate"),
+    "sudoku": Task(
+        function="toys:evaluate_sudoku", by_loops=Measure("solved", "share of puzzles solved")
+    ),
+    "moons": Task(function="toys:evaluate_moons"),
+    "markov": Task(function="markov:evaluate", has_frontier=True),
+    "loops": Task(function="loops:evaluate", has_table=False),
 }
-
-
-def run_tasks(context: Context, names: Sequence[str]) -> tuple[dict[str, Result], dict[str, str]]:
-    """The results, and the error of each task or part of a task that failed."""
-    results, errors = {}, {}
-    for name in dict.fromkeys(names):
-        logger.info("evaluating %s", name)
-        outcome = context.processes.attempt(partial(TASKS[name], context))
-        if isinstance(outcome, Failure):
-            errors[name] = outcome.text
-            continue
-        for part, text in outcome.pop("errors", {}).items():
-            errors[f"{name} {part}"] = text
-        results[name] = outcome
-    return results, errors

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from pretrain.device import DeviceChoice
+from pretrain.formats.run_folder import RunFolder
+from pretrain.planning.identity import check_folder
+from pretrain.planning.plan import Plan, make_plan
+from pretrain.recipe.checking import known_keys
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
-from pretrain.recipe.identity import check_folder
-from pretrain.recipe.layers import assignment_layer
-from pretrain.recipe.plan import Plan, make_plan
-from pretrain.recipe.resolve import RunFlags, known_keys, resolve
+from pretrain.recipe.precedence import assignment_layer
+from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.recipe.schema import Recipe
-from pretrain.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +30,10 @@ def plan_comparison(runs: Sequence[RunFlags], out: Path, ranks: int) -> list[Ent
     entries: list[Entry] = []
     for flags in _narrowed(runs):
         # A number of steps is the first recipe's, and the others get its FLOPs.
-        by_steps = entries and entries[0].plan.recipe.budget.steps
-        recipe, deepspeed = resolve(flags, ranks, entries[0].plan.last.flops if by_steps else None)
+        flops = None
+        if entries and entries[0].plan.recipe.budget.steps:
+            flops = entries[0].plan.last.flops
+        recipe, deepspeed = resolve(flags, ranks, flops=flops)
         split_batch(recipe, ranks)
         entries.append(Entry(make_plan(recipe), deepspeed, RunFolder(out / recipe.name)))
     _require_equal_terms([entry.plan for entry in entries])
@@ -67,14 +70,14 @@ def applicable_keys(runs: Sequence[RunFlags], keys: Sequence[Iterable[str]]) -> 
         (recipe, size): resolve(RunFlags(recipe, size, assignments=["model.layers=1024"]))[0]
         for recipe, size in {(flags.recipe, flags.size) for flags in runs}
     }
+
+    def applies(key: str, flags: RunFlags) -> bool:
+        # A key that no recipe takes is kept, so that it gets its error.
+        is_known = any(_takes(recipe, key) for recipe in distinct.values())
+        return _takes(distinct[flags.recipe, flags.size], key) or not is_known
+
     return [
-        {
-            key
-            for key in own
-            if _takes(distinct[flags.recipe, flags.size], key)
-            or not any(_takes(other, key) for other in distinct.values())
-        }
-        for flags, own in zip(runs, keys, strict=True)
+        {key for key in own if applies(key, flags)} for flags, own in zip(runs, keys, strict=True)
     ]
 
 
@@ -97,7 +100,7 @@ def _require_equal_terms(plans: Sequence[Plan]) -> None:
             "budget": plan.budget_flops,
             "budget.convention": plan.recipe.budget.convention,
             "seed": plan.recipe.seed,
-            "data": plan.corpus and plan.corpus.fingerprint,
+            "data": None if plan.corpus is None else plan.corpus.fingerprint,
             "model.length": plan.recipe.model.length,
             "data.score_frame": plan.recipe.data.score_frame,
             "validation.rows": plan.recipe.validation.rows,

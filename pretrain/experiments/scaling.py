@@ -5,7 +5,7 @@ Across budgets, N* = k C^a and L* = E + A C^-alpha.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -74,12 +74,10 @@ def fit_scaling(runs: Sequence[Run]) -> ScalingFit:
         estimates = {name: Estimate(value, None, None) for name, value in laws.items()}
     else:
         resampled = _bootstrap(usable, flops, sizes, losses, laws)
-        estimates = {
-            name: Estimate(
-                value, *np.quantile([each[name] for each in resampled], [0.025, 0.975]).tolist()
-            )
-            for name, value in laws.items()
-        }
+        estimates = {}
+        for name, value in laws.items():
+            low, high = np.quantile([each[name] for each in resampled], [0.025, 0.975]).tolist()
+            estimates[name] = Estimate(value, low, high)
     if len(usable) < BUDGETS_FOR_A_FLOOR:
         # The slope holds among these budgets. Followed further, it would pass through the floor.
         estimates["loss_slope"] = estimates.pop("loss_exponent")
@@ -96,24 +94,27 @@ def fit_scaling(runs: Sequence[Run]) -> ScalingFit:
 def _vertex(log_sizes: Floats, losses: Floats) -> tuple[Floats, float, float]:
     """The parabola, and its lowest point within the range of the sizes."""
     parabola = np.polyfit(log_sizes, losses, 2)
-    ends = [log_sizes.min(), log_sizes.max()]
-    candidates = [*ends, np.clip(-parabola[1] / (2 * parabola[0] or 1), *ends)]
+    curvature, slope, _ = parabola
+    candidates = [log_sizes.min(), log_sizes.max()]
+    if curvature > 0:
+        candidates.append(np.clip(-slope / (2 * curvature), log_sizes.min(), log_sizes.max()))
     best = min(candidates, key=lambda x: float(np.polyval(parabola, x)))
     return parabola, float(np.exp(best)), float(np.polyval(parabola, best))
 
 
 def _isoflop(flops: float, runs: Sequence[Run]) -> IsoFlop:
     sizes, _, losses = np.array(sorted(runs)).T
-    points, distinct = (flops, sizes.tolist(), losses.tolist()), np.unique(sizes)
+    curve = IsoFlop(flops, parameters=sizes.tolist(), losses=losses.tolist())
+    distinct = np.unique(sizes)
     if len(distinct) < 3:
-        return IsoFlop(*points, problem=f"too few sizes ({len(distinct)}); a parabola needs 3")
+        return replace(curve, problem=f"too few sizes ({len(distinct)}); a parabola needs 3")
     parabola, size, loss = _vertex(np.log(sizes), losses)
     measured = distinct[np.argmin([losses[sizes == each].mean() for each in distinct])]
     for edge, direction in ((distinct[0], "smaller"), (distinct[-1], "larger")):
         if np.isclose([measured, size], edge).any():
             problem = f"the minimum lies at the edge of the grid; add {direction} sizes"
-            return IsoFlop(*points, parabola.tolist(), problem=problem)
-    return IsoFlop(*points, parabola.tolist(), size, loss)
+            return replace(curve, parabola=parabola.tolist(), problem=problem)
+    return replace(curve, parabola=parabola.tolist(), best_parameters=size, best_loss=loss)
 
 
 def _laws(flops: Floats, sizes: Floats, losses: Floats) -> dict[str, float]:
@@ -136,7 +137,8 @@ def _laws(flops: Floats, sizes: Floats, losses: Floats) -> dict[str, float]:
 
 def _predict(laws: dict[str, float], flops: Floats) -> tuple[Floats, Floats]:
     """The best size and its loss at each budget."""
-    scale, floor = flops / PREDICTED_FLOPS, laws["loss_floor"]
+    scale = flops / PREDICTED_FLOPS
+    floor = laws["loss_floor"]
     return (
         laws["predicted_parameters"] * scale ** laws["size_exponent"],
         floor + (laws["predicted_loss"] - floor) * scale ** -laws["loss_exponent"],
@@ -158,21 +160,19 @@ def _bootstrap(
     logs = [np.log(curve.parameters) for curve in curves]
     smooth = [np.polyval(curve.parabola or [], x) for curve, x in zip(curves, logs, strict=True)]
     within = np.concatenate([curve.losses for curve in curves]) - np.concatenate(smooth)
-    (law_sizes, law_losses), count = _predict(laws, flops), len(curves)
-    loss_terms, results = 2 + (count >= BUDGETS_FOR_A_FLOOR), []
+    law_sizes, law_losses = _predict(laws, flops)
+    count = len(curves)
+    loss_terms = 3 if count >= BUDGETS_FOR_A_FLOOR else 2
+    results = []
     for _ in range(RESAMPLES):
         optima = [
-            _vertex(x, y + resample(within, 3 * count, len(x)))[1:]
+            _vertex(x, y + resample(within, fitted=3 * count, count=len(x)))[1:]
             for x, y in zip(logs, smooth, strict=True)
         ]
         new_sizes, new_losses = np.array(optima).T
-        new_sizes *= (
-            law_sizes / sizes * np.exp(resample(np.log(sizes / law_sizes), 2, count).clip(-9, 9))
-        )
-        new_losses *= (
-            law_losses
-            / losses
-            * np.exp(resample(np.log(losses / law_losses), loss_terms, count).clip(-9, 9))
-        )
+        size_noise = resample(np.log(sizes / law_sizes), fitted=2, count=count)
+        loss_noise = resample(np.log(losses / law_losses), fitted=loss_terms, count=count)
+        new_sizes *= law_sizes / sizes * np.exp(size_noise.clip(-9, 9))
+        new_losses *= law_losses / losses * np.exp(loss_noise.clip(-9, 9))
         results.append(_laws(flops, new_sizes, new_losses.clip(min=1e-9)))
     return results

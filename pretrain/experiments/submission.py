@@ -16,11 +16,12 @@ from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json, write_bytes, write_json
 from pretrain.experiments.comparison import Entry
 from pretrain.experiments.sweep import Point, Sweep
+from pretrain.planning.identity import check_folder
+from pretrain.planning.plan import make_plan
 from pretrain.recipe.deepspeed_config import split_batch
-from pretrain.recipe.identity import check_folder
-from pretrain.recipe.plan import make_plan
-from pretrain.recipe.resolve import differences, read_resolved, resolve, to_toml
-from pretrain.shipped_files import shipped_folder
+from pretrain.recipe.resolve import resolve
+from pretrain.recipe.shipped_files import shipped_folder
+from pretrain.recipe.stored import differences, read_resolved, to_toml
 
 # Slurm's default MaxArraySize allows indices up to 1000.
 ARRAY_SIZE = 1000
@@ -49,9 +50,11 @@ def statuses(sweep: Sweep) -> dict[str, str]:
     """finished, running, queued, stopped, failed or missing, for each point."""
     jobs = _recorded_jobs(sweep)
     waiting = any(point.name in jobs and not point.folder.finished for point in sweep.points)
-    queue, found = _queue() if waiting else {}, {}
+    queue = _queue() if waiting else {}
+    found = {}
     for point in sweep.points:
-        folder, in_queue = point.folder, queue.get(jobs.get(point.name, ""))
+        folder = point.folder
+        in_queue = queue.get(jobs.get(point.name, ""))
         if folder.finished:
             status = "finished"
         elif folder.in_use or in_queue == "RUNNING":
@@ -74,7 +77,8 @@ def submitting(sweep: Sweep) -> FileLock:
 
 def snapshot_due_points(sweep: Sweep, ranks: int | None = None) -> dict[str, Entry]:
     """Check every point, then freeze the settings of those that are neither done nor under way."""
-    status, snapshots = statuses(sweep), sweep.out / "snapshots"
+    status = statuses(sweep)
+    snapshots = sweep.out / "snapshots"
     entries = dict(plan_points(sweep, ranks))
     for name, entry in entries.items():
         check_folder(entry.folder, entry.plan)
@@ -104,7 +108,8 @@ def submit(
 
     arrays = []
     for (gpus, size), group in groupby(sorted(due, key=resources), resources):
-        per_node, names = min(gpus, sweep.slurm.gpus_per_node), list(group)
+        per_node = min(gpus, sweep.slurm.gpus_per_node)
+        names = list(group)
         if gpus % per_node:
             raise UserError(
                 f"engine.gpus = {gpus} does not fill nodes of slurm.gpus_per_node = {per_node}"
@@ -114,11 +119,13 @@ def submit(
             f"--job-name={sweep.name}-{size}",
             f"--nodes={gpus // per_node}",
             f"--ntasks-per-node={per_node}",
-            *([] if _names_gpus(own) else [f"--gpus-per-node={per_node}"]),
-            *own,
         ]
+        if not _names_gpus(own):
+            flags.append(f"--gpus-per-node={per_node}")
+        flags += own
         arrays += [(flags, names[i : i + ARRAY_SIZE]) for i in range(0, len(names), ARRAY_SIZE)]
-    out, jobs = sweep.out.absolute(), _recorded_jobs(sweep)
+    out = sweep.out.absolute()
+    jobs = _recorded_jobs(sweep)
     (out / "logs").mkdir(exist_ok=True)
     for flags, names in arrays:
         place = [f"--array=0-{len(names) - 1}", f"--chdir={out}", "--output=logs/%A_%a.out"]

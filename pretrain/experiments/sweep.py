@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,11 @@ from pydantic import ValidationError, field_validator
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.manifest import fingerprint
 from pretrain.experiments.comparison import applicable_keys
-from pretrain.recipe.layers import Setting, flatten, read_toml
+from pretrain.formats.run_folder import RunFolder
+from pretrain.recipe.precedence import Setting, flatten, read_toml
 from pretrain.recipe.resolve import RunFlags
-from pretrain.run_folder import RunFolder
+from pretrain.recipe.shipped_files import shipped_folder
 from pretrain.settings import Count, Settings
-from pretrain.shipped_files import shipped_folder
 
 MAX_POINTS = 10_000
 _SCALE_KEYS = {"size", "budget.flops", "budget.steps", "model.layers", "model.width"}
@@ -81,8 +81,46 @@ def read_sweep(
     `out` and `data` replace the file's. `runs` and `site_data` serve where it has none.
     """
     path = _find(name)
+    file = _read_file(path)
+    if out is None:
+        out = path.parent / Path(file.out).expanduser() if file.out else runs / path.stem
+    if not data and file.data:
+        data = [str(path.parent / Path(file.data).expanduser())]
+    if not data and site_data:
+        data = [site_data]
+    shared = RunFlags(data=data, ds_config=_beside(path, file.ds_config))
+
+    evaluations = [_evaluations(path, grid.pop("eval", [])) for grid in file.grid]
+    axes = [_axes(grid) for grid in file.grid]
+    _check_counts(path, [math.prod(map(len, each.values())) for each in axes])
+    grids = [list(_cells(each)) for each in axes]
+    scale_keys = _scale_keys([cell for cells in grids for cell in cells])
+    points: dict[str, Point] = {}
+    for cells, lines in zip(grids, evaluations, strict=True):
+        for flags, varied in _runs(path, cells, fixed=file.set, shared=shared):
+            label = _label(flags.recipe, varied)
+            of_method = {key: varied[key] for key in varied.keys() - scale_keys}
+            point = Point(
+                name=label,
+                method=_label(flags.recipe, of_method),
+                flags=flags,
+                folder=RunFolder(out / label),
+            )
+            if points.setdefault(label, point) != point:
+                raise UserError(f"{path}: two different points would share the folder {label}")
+            points[label].evaluations.extend(lines)
+    return Sweep(
+        name=path.stem,
+        out=out,
+        points=list(points.values()),
+        slurm=file.slurm,
+        baseline=file.baseline,
+    )
+
+
+def _read_file(path: Path) -> SweepFile:
     try:
-        file = SweepFile.model_validate(read_toml(path))
+        return SweepFile.model_validate(read_toml(path))
     except ValidationError as error:
         problem = error.errors()[-1]
         key = ".".join(map(str, problem["loc"]))
@@ -91,50 +129,39 @@ def read_sweep(
             raise UserError(f"{path}: {unknown('key', key, known)}") from None
         raise UserError(f"{path}: {key}: {problem['msg']}") from None
 
-    def beside(value: str) -> str:
-        is_file = value.endswith((".toml", ".json")) and (path.parent / value).exists()
-        return str(path.parent / value) if is_file else value
 
-    out = out or (path.parent / Path(file.out).expanduser() if file.out else runs / path.stem)
-    data = data or ([str(path.parent / Path(file.data).expanduser())] if file.data else [])
-    data = data or ([site_data] if site_data else [])
-    points: dict[str, Point] = {}
-    evaluations = [grid.pop("eval", []) for grid in file.grid]
-    axes = [_axes(grid) for grid in file.grid]
-    _check_counts(path, [math.prod(map(len, each.values())) for each in axes])
-    grids = [list(_cells(each)) for each in axes]
-    scale_keys = _scale_keys([cell for cells in grids for cell in cells])
-    for cells, lines in zip(grids, evaluations, strict=True):
-        lines = lines if isinstance(lines, list) else [lines]
-        if not all(isinstance(line, str) for line in lines):
-            raise UserError(f'{path}: eval takes tasks and flags, as in ["nll --loops 1 4"]')
-        values = [_values(flatten(file.set)) | _values(cell) for cell in cells]
-        bare = [
-            RunFlags(beside(str(each.pop("recipe", "loopmdm"))), each.get("size"))
-            for each in values
-        ]
-        for cell, own, flags, keys in zip(
-            cells, values, bare, applicable_keys(bare, values), strict=True
-        ):
-            varied = {key: value for key, value in _values(cell).items() if key in keys}
-            method = {key: varied[key] for key in varied.keys() - scale_keys}
-            point = _label(flags.recipe, varied)
-            settings = {key: Setting(own[key], str(path)) for key in own if key in keys}
-            flags = RunFlags(
-                flags.recipe, data=data, ds_config=beside(file.ds_config), settings=settings
-            )
-            new = Point(point, _label(flags.recipe, method), flags, RunFolder(out / point))
-            if points.setdefault(point, new) != new:
-                raise UserError(f"{path}: two different points would share the folder {point}")
-            points[point].evaluations.extend(lines)
-    return Sweep(path.stem, out, list(points.values()), file.slurm, file.baseline)
+def _beside(path: Path, value: str) -> str:
+    """A file that lies beside the sweep file, or else the value as it is."""
+    is_file = value.endswith((".toml", ".json")) and (path.parent / value).exists()
+    return str(path.parent / value) if is_file else value
+
+
+def _evaluations(path: Path, given: Any) -> list[str]:
+    lines = given if isinstance(given, list) else [given]
+    if not all(isinstance(line, str) for line in lines):
+        raise UserError(f'{path}: eval takes tasks and flags, as in ["nll --loops 1 4"]')
+    return lines
+
+
+def _runs(
+    path: Path, cells: Sequence[dict[str, Any]], *, fixed: dict[str, Any], shared: RunFlags
+) -> Iterator[tuple[RunFlags, dict[str, Any]]]:
+    """For each cell of one grid: its run, and those of the cell's values that apply to it."""
+    values = [_values(flatten(fixed)) | _values(cell) for cell in cells]
+    bare = []
+    for own in values:
+        recipe = _beside(path, str(own.pop("recipe", "loopmdm")))
+        bare.append(RunFlags(recipe, size=own.get("size")))
+    applicable = applicable_keys(bare, values)
+    for cell, own, flags, keys in zip(cells, values, bare, applicable, strict=True):
+        settings = {key: Setting(own[key], str(path)) for key in own if key in keys}
+        varied = {key: value for key, value in _values(cell).items() if key in keys}
+        yield replace(shared, recipe=flags.recipe, settings=settings), varied
 
 
 def _find(name: str) -> Path:
-    path, shipped = (
-        Path(name).expanduser(),
-        {p.stem: p for p in shipped_folder("sweeps").glob("*.toml")},
-    )
+    path = Path(name).expanduser()
+    shipped = {p.stem: p for p in shipped_folder("sweeps").glob("*.toml")}
     if path.is_file():
         return path
     if path.parent not in (Path(), Path("sweeps")):
@@ -189,9 +216,11 @@ def _label(recipe: str, values: dict[str, Any]) -> str:
             return f"{value:g}".replace("e+", "e")
         return "-".join(map(text, value)) if isinstance(value, list) else str(value)
 
-    pairs = sorted(values.items())
-    label = ",".join(
-        [Path(recipe).stem, *(f"{key.removeprefix('budget.')}={text(v)}" for key, v in pairs)]
-    )
+    parts = [Path(recipe).stem]
+    for key, value in sorted(values.items()):
+        parts.append(f"{key.removeprefix('budget.')}={text(value)}")
+    label = ",".join(parts)
     safe = re.sub(r"[^\w.,=-]", "_", label, flags=re.ASCII)
-    return safe if safe == label and len(label) <= 200 else f"{safe[:180]}-{fingerprint(label)}"
+    if safe == label and len(label) <= 200:
+        return label
+    return f"{safe[:180]}-{fingerprint(label)}"

@@ -3,15 +3,9 @@
 import html
 
 from data_pipeline.errors import UserError
-from pretrain.checkpoint import INDEX, verified_index
+from pretrain.formats.checkpoint import INDEX, verified_index
+from pretrain.formats.run_folder import RunFolder
 from pretrain.model import Model
-from pretrain.run_folder import RunFolder
-
-_USE = {
-    "masked": "Put the mask token where tokens are to be predicted. Its own logit is removed.",
-    "uniform": "Also pass `sigma`, the noise level -log(alpha), as a tensor with one value a row.",
-    "none": "The logits at each position predict the next token, and `generate` works.",
-}
 
 
 def _ledger(model: Model) -> dict[str, str]:
@@ -20,11 +14,13 @@ def _ledger(model: Model) -> dict[str, str]:
         summary = RunFolder.around(model.folder).summary()
     except UserError:
         return {}
-    steps, nlls = summary["steps"], summary["val_nll_by_loops"]
+    steps = summary["steps"]
+    nlls = summary["val_nll_by_loops"]
     facts = {"Recipe": f"{summary['name']} at size {summary['size']}, seed {summary['seed']}"}
     if (model.folder / INDEX).exists():
         # A checkpoint's last validation may be of an earlier step, so none is shown.
-        steps, nlls = verified_index(model.folder).ledger.step, {}
+        steps = verified_index(model.folder).ledger.step
+        nlls = {}
     facts["Steps"] = f"{steps:,} of {summary['planned_steps']:,}"
     facts["Tokens"] = f"{steps * summary['tokens'] // max(summary['steps'], 1):,}"
     facts["Data fingerprint"] = summary["data_fingerprint"]
@@ -33,15 +29,17 @@ def _ledger(model: Model) -> dict[str, str]:
 
 
 def model_card(model: Model) -> str:
-    config, network = model.config, model.config.network
+    config = model.config
+    network = model.config.network
     last = network.loop_start + network.loop_layers - 1
+    loops = "none"
+    if config.loops > 1:
+        loops = f"layers {network.loop_start} to {last}, {config.loops} times"
     facts = {
         "Objective": config.objective["kind"],
         "Parameters": f"{sum(p.numel() for p in model.network.parameters()):,}",
         "Network": f"{network.layers} layers of width {network.width}, {config.length} tokens",
-        "Loops": f"layers {network.loop_start} to {last}, {config.loops} times"
-        if config.loops > 1
-        else "none",
+        "Loops": loops,
         "Training FLOPs": f"{config.flops:.4g} ({config.convention}), with those of any teacher",
         **_ledger(model),
     }
@@ -69,6 +67,6 @@ model = AutoModel.from_pretrained(folder, trust_remote_code=True)
 logits = model(**tokenizer("Some text", return_tensors="pt")).logits
 ```
 
-{_USE[config.noise]} `loops=` sets the loop count.
+{model.noise.usage} `loops=` sets the loop count.
 The tokenizer adds no token by itself. Training rows had the {config.layout} layout.
 """

@@ -14,7 +14,8 @@ class DlmConfig(PretrainedConfig):
     model_type = "dlm-pretrain"
 
     def __init__(self, network: dict[str, Any] | None = None, loops: int = 1, **more: Any) -> None:
-        self.network, self.loops = network, loops
+        self.network = network
+        self.loops = loops
         super().__init__(**more)
 
 

@@ -7,17 +7,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .activation import gelu
-from .cache import KeyValueCache
-from .compiling import call_compiled
+from .block_context import BlockContext
+from .compile_once import call_compiled
 from .config import CONDITIONING_WIDTH, NetworkConfig
-from .layers import Attention, Linear, Norm, at, widen, zeroed
-from .rotary import Rotation
+from .sublayers import Attention, Linear, Norm, at, widen, zeroed
 
 LoopObserver = Callable[[int, Tensor], None]
 
 
 class AdaptiveStop:
-    """Ends a sequence's looping once |Hk - Hk-1| / |Hk| < tolerance, over all its positions.
+    """Asks that a sequence stop looping once |Hk - Hk-1| / |Hk| < tolerance, over its positions.
 
     After a forward pass, `loops` [B] holds the number that each sequence took.
     """
@@ -58,46 +57,37 @@ class Block(nn.Module):
         self.mlp_norm = Norm(config)
         self.mlp = FeedForward(config)
         self.dropout = nn.Dropout(config.dropout)
-        self.modulation = (
-            zeroed(Linear(CONDITIONING_WIDTH, 6 * config.width)) if config.modulated else None
-        )
-        self.timed, self.compiled = config.time_conditioning, False
+        self.modulation = None
+        if config.modulated:
+            self.modulation = zeroed(Linear(CONDITIONING_WIDTH, 6 * config.width))
+        self.timed = config.time_conditioning
+        self.compiled = False
 
-    def forward(
-        self,
-        h: Tensor,
-        g: Tensor | None,
-        rotary: Rotation,
-        attended: Tensor | None,
-        cache: KeyValueCache | None,
-        wanted: Tensor | None,
-    ) -> Tensor:
+    def forward(self, h: Tensor, context: BlockContext, wanted: Tensor | None = None) -> Tensor:
         """With `wanted` [N], all that follows the attention runs at those positions alone."""
-        arguments = (h, g, rotary, attended, cache, wanted)
         if not self.compiled:
-            return self._compute(*arguments)
-        # A target network sees only some rows of each micro-batch.
-        by_row = [] if self.training else [h, attended, g if self.timed else None]
-        varying = [x for x in (wanted, *by_row) if x is not None]
-        return call_compiled(Block._compute, self, *arguments, varying=varying)
+            return self._compute(h, context, wanted)
+        varying = [wanted]
+        if not self.training:
+            # A target network sees only some rows of each micro-batch.
+            varying += [h, context.attended]
+            if self.timed:
+                varying.append(context.g)
+        return call_compiled(
+            Block._compute, self, h, context, wanted, varying=[x for x in varying if x is not None]
+        )
 
-    def _compute(
-        self,
-        h: Tensor,
-        g: Tensor | None,
-        rotary: Rotation,
-        attended: Tensor | None,
-        cache: KeyValueCache | None,
-        wanted: Tensor | None,
-    ) -> Tensor:
-        context = (rotary, attended, cache, wanted)
+    def _compute(self, h: Tensor, context: BlockContext, wanted: Tensor | None) -> Tensor:
         if self.modulation is None:
-            h = at(h, wanted) + self.dropout(self.attention(self.attention_norm(h), *context))
+            mixed = self.attention(self.attention_norm(h), context, wanted)
+            h = at(h, wanted) + self.dropout(mixed)
             return h + self.dropout(self.mlp(self.mlp_norm(h)))
-        shift1, scale1, gate1, shift2, scale2, gate2 = widen(self.modulation(g)).chunk(6, dim=-1)
-        mixed = self.attention(self.attention_norm(h, (shift1, scale1)), *context)
+        modulation = widen(self.modulation(context.g))
+        shift1, scale1, gate1, shift2, scale2, gate2 = modulation.chunk(6, dim=-1)
+        mixed = self.attention(self.attention_norm(h, (shift1, scale1)), context, wanted)
         h = at(h, wanted).addcmul(gate1, self.dropout(mixed))
-        return h.addcmul(gate2, self.dropout(self.mlp(self.mlp_norm(h, (shift2, scale2)))))
+        transformed = self.mlp(self.mlp_norm(h, (shift2, scale2)))
+        return h.addcmul(gate2, self.dropout(transformed))
 
 
 class Stack(nn.ModuleDict):
@@ -114,26 +104,31 @@ class Stack(nn.ModuleDict):
     def forward(
         self,
         h: Tensor,
-        g: Tensor | None,
-        rotary: Rotation,
-        attended: Tensor | None,
-        cache: KeyValueCache | None,
+        context: BlockContext,
+        *,
         repeats: int = 1,
         observer: LoopObserver | None = None,
         disturb: Callable[[int, Tensor], Tensor] | None = None,
         wanted: Tensor | None = None,
     ) -> Tensor:
-        """`wanted` is for the last block of a stack that does not repeat."""
+        """`disturb` acts before each repeat, and `observer` sees the result of each.
+
+        `wanted` is for the last block of a stack that does not repeat.
+        """
         for repeat in range(1, repeats + 1):
             if disturb is not None:
                 h = disturb(repeat, h)
             for number, block in enumerate(self.values(), 1):
-                arguments = (h, g, rotary, attended, cache, wanted if number == len(self) else None)
-                if self.recompute and h.requires_grad:
-                    # The reentrant form reduces a shared block's gradient twice under ZeRO.
-                    h = checkpoint(block, *arguments, use_reentrant=False)
-                else:
-                    h = block(*arguments)
+                is_last = number == len(self)
+                h = self._run(block, h, context, wanted=wanted if is_last else None)
             if observer is not None:
                 observer(repeat, h)
         return h
+
+    def _run(
+        self, block: nn.Module, h: Tensor, context: BlockContext, wanted: Tensor | None
+    ) -> Tensor:
+        if self.recompute and h.requires_grad:
+            # The reentrant form reduces a shared block's gradient twice under ZeRO.
+            return checkpoint(block, h, context, wanted, use_reentrant=False)
+        return block(h, context, wanted)

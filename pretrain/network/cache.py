@@ -20,7 +20,8 @@ class KeyValueCache:
         if self._end and positions != 1:
             raise ValueError("after the first call, a cache takes one position at a time")
         self._execution = 0
-        self._start, self._end = self._end, self._end + positions
+        self._start = self._end
+        self._end += positions
         return self._start
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ class AbsolutePositions(nn.Module):
         index = torch.arange(start, start + h.shape[1], device=h.device)
         if not self.sudoku:
             return h + self.weight[index]
-        row, column = index // 9, index % 9
+        row = index // 9
+        column = index % 9
         box = row // 3 * 3 + column // 3
         return h + self.weight[row] + self.weight[9 + column] + self.weight[18 + box]

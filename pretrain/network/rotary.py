@@ -1,11 +1,16 @@
 """Rotary positions: channel k of a head turns together with channel k + head_width / 2."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-Rotation = tuple[Tensor, Tensor]
+
+class Rotation(NamedTuple):
+    """The cosine and the sine [L, 1, head_width / 2] of each position's angles."""
+
+    cos: Tensor
+    sin: Tensor
 
 
 def frequencies(count: int, like: Tensor) -> Tensor:
@@ -13,19 +18,20 @@ def frequencies(count: int, like: Tensor) -> Tensor:
 
 
 def rotation(h: Tensor, head_width: int, start: int) -> Rotation:
-    """Cosines and sines [L, 1, head_width / 2] for the positions of h [B, L, d], from `start`."""
+    """For the positions of h [B, L, d], which are numbered from `start`."""
     positions = torch.arange(start, start + h.shape[1], device=h.device, dtype=h.dtype)
     phases = positions[:, None, None] * frequencies(head_width // 2, h)
-    return phases.cos(), phases.sin()
+    return Rotation(cos=phases.cos(), sin=phases.sin())
 
 
 def split_heads(qkv: Tensor, rotary: Rotation) -> tuple[Tensor, Tensor, Tensor]:
     """Turned queries, turned keys, and values [B, H, L, D], from qkv [B, L, 3, H, D]."""
-    if qkv.dtype == rotary[0].dtype and not torch.compiler.is_compiling():
+    if qkv.dtype == rotary.cos.dtype and not torch.compiler.is_compiling():
         q, k, v = _Split.apply(qkv, *rotary)
     else:
         q, k, v = qkv.unbind(2)
-        q, k = _turned(q, *rotary), _turned(k, *rotary)
+        q = _turned(q, *rotary)
+        k = _turned(k, *rotary)
     return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
@@ -35,7 +41,8 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _turn_into(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    (first, second), (out_first, out_second) = x.chunk(2, dim=-1), out.chunk(2, dim=-1)
+    first, second = x.chunk(2, dim=-1)
+    out_first, out_second = out.chunk(2, dim=-1)
     torch.mul(x, torch.cat([cos, cos], dim=-1), out=out)
     out_first.addcmul_(second, sin, value=-1)
     out_second.addcmul_(first, sin)

@@ -7,17 +7,18 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from .block_context import BlockContext
 from .blocks import AdaptiveStop, Block, LoopObserver, Stack
 from .cache import KeyValueCache
 from .config import CONDITIONING_WIDTH, NetworkConfig
-from .layers import Linear, NoiseEmbedding, Norm, at, widen, zeroed
 from .positions import AbsolutePositions
-from .rotary import Rotation, rotation
+from .rotary import rotation
+from .sublayers import Linear, NoiseEmbedding, Norm, at, widen, zeroed
 from .vocabulary_head import VocabularyHead
 
 
 class LoopedTransformer(nn.Module):
-    """Maps tokens to hidden states. `output` turns chosen states into logits or a loss.
+    """Maps tokens to hidden states. `output` turns chosen states into logits.
 
     With `loops=1` this is the plain network, wherever the loop block lies.
     """
@@ -25,25 +26,24 @@ class LoopedTransformer(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         self.config = config
-        width, loop_end = config.width, config.loop_start + config.loop_layers
+        width = config.width
+        loop_end = config.loop_start + config.loop_layers
         self.embedding = nn.Embedding(config.vocab, width)
         nn.init.uniform_(self.embedding.weight, -(width**-0.5), width**-0.5)
         self.positions = None if config.positions == "rotary" else AbsolutePositions(config)
         conditioned = config.modulated or config.time_conditioning
         self.noise_embedding = NoiseEmbedding() if conditioned else None
         # Blocks without modulation learn the noise level from a shift of their input.
-        self.noise_shift = (
-            zeroed(Linear(CONDITIONING_WIDTH, width))
-            if conditioned and not config.modulated
-            else None
-        )
+        self.noise_shift = None
+        if conditioned and not config.modulated:
+            self.noise_shift = zeroed(Linear(CONDITIONING_WIDTH, width))
         self.head_blocks = Stack(config, range(config.loop_start))
         self.mid_blocks = Stack(config, range(config.loop_start, loop_end))
         self.tail_blocks = Stack(config, range(loop_end, config.layers))
         self.final_norm = Norm(config)
-        self.final_modulation = (
-            zeroed(Linear(CONDITIONING_WIDTH, 2 * width)) if config.modulated else None
-        )
+        self.final_modulation = None
+        if config.modulated:
+            self.final_modulation = zeroed(Linear(CONDITIONING_WIDTH, 2 * width))
         self.output = VocabularyHead(config, self.embedding.weight)
         if config.unit_init:
             self._start_at_unit_variance()
@@ -54,7 +54,8 @@ class LoopedTransformer(nn.Module):
         Adam's first steps grow a vector that all positions share, and each loop adds it again.
         It drowns small embeddings, and a small looped model then stays at the unigram loss.
         """
-        summed = 1 if self.positions is None else 4 if self.positions.sudoku else 2
+        # The input is the sum of a token's vector and this many position vectors.
+        summed = 1 + {"rotary": 0, "learned": 1, "sudoku": 3}[self.config.positions]
         nn.init.normal_(self.embedding.weight, std=summed**-0.5)
         if self.positions is not None:
             nn.init.normal_(self.positions.weight, std=summed**-0.5)
@@ -75,36 +76,56 @@ class LoopedTransformer(nn.Module):
         """Hidden states [B, L, d] of ids [B, L] or embeddings [B, L, d].
 
         `attended` [B, L] is false at padding. `sigma` [B] is the noise level, which counts only
-        with time conditioning on. `observer(k, Hk)` is called after each loop. With `stop`,
-        `loops` is the most that a sequence may take. With `wanted`, positions [N] of the flattened
-        batch, the result is their states [N, d] alone, which saves most of the last block.
+        with time conditioning on. `observer(k, Hk)` is called after each loop, unless `stop`
+        is given. With `stop`, `loops` is the most that a sequence may take.
+
+        With `wanted`, positions [N] of the flattened batch, the result is their states [N, d]
+        alone, which saves most of the last block.
         """
         h = widen(x if x.is_floating_point() else self.embedding(x))
-        spread = None
-        if self.config.mask_noise:
-            spread = (
-                x.eq(self.config.mask_id or 0)[..., None]
-                * h.detach().square().mean(-1, True).sqrt()
-            )
+        spread = self._mask_noise_spread(x, h)
         start = 0 if cache is None else cache.advance(h.shape[1])
         if self.positions is not None:
             h = self.positions(h, start)
         g = self._conditioning(h, sigma)
         if self.noise_shift is not None:
             h = h + self.noise_shift(g)
-        rotary = rotation(h, self.config.width // self.config.heads, start)
-        context = (g, rotary, attended, cache)
-        h = self.head_blocks(h, *context)
+        rotary = rotation(h, head_width=self.config.width // self.config.heads, start=start)
+        context = BlockContext(g=g, rotary=rotary, attended=attended, cache=cache)
+
+        # H0 = head(x)
+        h = self.head_blocks(h, context)
+
+        # Hk = mid(Hk-1), with the same weights for every k
         if stop is None:
             disturb = None if spread is None else partial(self._disturb, spread)
-            h = self.mid_blocks(h, *context, loops, observer, disturb)
+            h = self.mid_blocks(h, context, repeats=loops, observer=observer, disturb=disturb)
         else:
-            h = self._loop_until_settled(h, g, rotary, attended, spread, loops, stop)
-        early, late = (wanted, None) if self.config.skips_unwanted else (None, wanted)
-        h = self.tail_blocks(h, *context, wanted=early)
-        modulation = self.final_modulation and widen(self.final_modulation(g)).chunk(2, dim=-1)
-        h = at(self.final_norm(h, modulation), late)
+            h = self._loop_until_settled(h, context, spread=spread, loops=loops, stop=stop)
+
+        # output = tail(HS)
+        if self.config.skips_unwanted:
+            h = self.tail_blocks(h, context, wanted=wanted)
+            h = self._normalise(h, g)
+        else:
+            h = self.tail_blocks(h, context)
+            h = at(self._normalise(h, g), wanted)
         return h if wanted is None else h.squeeze(0)
+
+    def _normalise(self, h: Tensor, g: Tensor | None) -> Tensor:
+        if self.final_modulation is None:
+            return self.final_norm(h)
+        shift, scale = widen(self.final_modulation(g)).chunk(2, dim=-1)
+        return self.final_norm(h, (shift, scale))
+
+    def _mask_noise_spread(self, ids: Tensor, embedded: Tensor) -> Tensor | None:
+        """The noise's deviation [B, L, 1]: the mask embedding's own size, and 0 elsewhere."""
+        if not self.config.mask_noise:
+            return None
+        if self.config.mask_id is None:
+            raise ValueError("mask noise needs a mask token")
+        size = embedded.detach().square().mean(-1, keepdim=True).sqrt()
+        return torch.where(ids[..., None] == self.config.mask_id, size, 0)
 
     def _disturb(self, spread: Tensor, loop: int, h: Tensor) -> Tensor:
         """Noise at masked positions. In evaluation it depends on the loop and position alone."""
@@ -116,28 +137,27 @@ class LoopedTransformer(nn.Module):
     def _loop_until_settled(
         self,
         h: Tensor,
-        g: Tensor | None,
-        rotary: Rotation,
-        attended: Tensor | None,
+        context: BlockContext,
+        *,
         spread: Tensor | None,
         loops: int,
         stop: AdaptiveStop,
     ) -> Tensor:
         """A sequence that has settled leaves the batch, and costs nothing more."""
-        h, active = h.clone(), torch.arange(len(h), device=h.device)
-        g = None if g is None else g.expand(len(h), -1, -1)
+        h = h.clone()
+        active = torch.arange(len(h), device=h.device)
+        if context.g is not None:
+            context = context._replace(g=context.g.expand(len(h), -1, -1))
         stop.loops = torch.zeros_like(active)
         for loop in range(1, loops + 1):
-            own_g, seen, own_spread = (
-                None if x is None else x[active] for x in (g, attended, spread)
-            )
+            own = context.of_rows(active)
             before = h[active]
-            start = before if own_spread is None else self._disturb(own_spread, loop, before)
-            h[active] = after = self.mid_blocks(start, own_g, rotary, seen, None)
+            start = before if spread is None else self._disturb(spread[active], loop, before)
+            after = self.mid_blocks(start, own)
+            h[active] = after
             stop.loops[active] = loop
-            counted = 1 if seen is None else seen[..., None]
-            change, size = ((x * counted).flatten(1).norm(dim=1) for x in (after - before, after))
-            active = active[change >= stop.tolerance * size]
+            change = _row_norms(after - before, own.attended)
+            active = active[change >= stop.tolerance * _row_norms(after, own.attended)]
             if not len(active):
                 break
         return h
@@ -182,6 +202,13 @@ class LoopedTransformer(nn.Module):
                 shapes = f"{tuple(stored[name].shape)}, not {tuple(own[name].shape)}"
                 raise ValueError(f"the tensor {name} has the shape {shapes}")
             own[name].copy_(stored[name])
+
+
+def _row_norms(h: Tensor, attended: Tensor | None) -> Tensor:
+    """The norm [B] of each sequence's states, without those at padding."""
+    if attended is not None:
+        h = torch.where(attended[..., None], h, 0)
+    return h.flatten(1).norm(dim=1)
 
 
 def count_parameters(config: NetworkConfig) -> int:

@@ -27,10 +27,15 @@ def _grid() -> tuple[Floats, Floats]:
 
 def transformation(gamma: Floats, size: int) -> tuple[Floats, Floats]:
     """The diffusion transformation operator: the alpha of argmax w, and d alpha / d gamma."""
-    (z, log_cdf), mu = _grid(), np.exp(-gamma / 2)[:, None]
+    z, log_cdf = _grid()
+    mu = np.exp(-gamma / 2)[:, None]
     density = np.exp(-((z - mu) ** 2) / 2 + (size - 1) * log_cdf) * _SPACING / np.sqrt(2 * np.pi)
-    p, d_p = density.sum(1), (density * -mu * (z - mu) / 2).sum(1)
-    return (size * p - 1) / (size - 1), size * d_p / (size - 1)
+    # The chance that x0's entry is the largest, and its derivative.
+    p = density.sum(1)
+    d_p = (density * -mu * (z - mu) / 2).sum(1)
+    alpha = (size * p - 1) / (size - 1)
+    d_alpha = size * d_p / (size - 1)
+    return alpha, d_alpha
 
 
 @cache
@@ -38,13 +43,15 @@ def carried_over(gamma: float, size: int) -> float:
     """The gamma that gives `size` tokens the alpha that this one gives GPT-2's."""
     if size == REFERENCE_SIZE:
         return gamma
-    goal, low, high = transformation(np.array([gamma]), REFERENCE_SIZE)[0], -5.0, 30.0
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (
-            (middle, high) if transformation(np.array([middle]), size)[0] > goal else (low, middle)
-        )
-    return low
+    # Every command imports this file, and scipy takes half a second.
+    from scipy.optimize import bisect
+
+    def alpha(level: float, tokens: int) -> float:
+        alphas, _ = transformation(np.array([level]), tokens)
+        return float(alphas[0])
+
+    goal = alpha(gamma, REFERENCE_SIZE)
+    return float(bisect(lambda level: alpha(level, size) - goal, -5.0, 30.0, xtol=1e-14))
 
 
 def _normal(u: Floats) -> Floats:
@@ -61,16 +68,16 @@ class Latent:
     @classmethod
     def draw(cls, x0: Ints, alphabet: Alphabet, draws: Draws, others: int) -> "Latent":
         length = x0.shape[1]
-        tokens, xi, log_cdf = (
-            [x0],
-            [_normal(draws.per_position("latent", length))],
-            np.zeros(x0.shape),
-        )
+        tokens = [x0]
+        xi = [_normal(draws.per_position("latent", length))]
+        log_cdf = np.zeros(x0.shape)
         for rank in range(1, min(others + 1, alphabet.size)):
             # The largest of n uniforms below c is c U^(1 / n).
             log_cdf += np.log(draws.per_position(f"latent {rank}", length)) / (alphabet.size - rank)
             xi.append(-_normal(-np.expm1(log_cdf)))
-            tokens.append(alphabet.draw(draws.per_position(f"rival {rank}", length), tokens))
+            tokens.append(
+                alphabet.draw(draws.per_position(f"rival {rank}", length), excluded=tokens)
+            )
         return cls(np.stack(tokens, -1), np.stack(xi, -1))
 
     def entries(self, gamma: Floats) -> Floats:
@@ -79,9 +86,8 @@ class Latent:
         return entries
 
     def argmax(self, gamma: Floats) -> Ints:
-        return np.take_along_axis(self.tokens, self.entries(gamma).argmax(-1)[..., None], -1)[
-            ..., 0
-        ]
+        largest = self.entries(gamma).argmax(-1, keepdims=True)
+        return np.take_along_axis(self.tokens, largest, -1)[..., 0]
 
     def softmax(self, gamma: Floats, temperature: float) -> Floats:
         """softmax(w / temperature) over the drawn entries."""

@@ -26,5 +26,7 @@ def corrupt_exactly(corruptible: Bools, k: Ints, u: Floats) -> tuple[Bools, Floa
     the bound's 1 / t is absorbed.
     """
     u = np.where(corruptible, u, np.inf)
-    rate = np.minimum(np.take_along_axis(np.sort(u, axis=1), k[:, None] - 1, axis=1), 1.0)
-    return u <= rate, np.minimum(rate[:, 0] / (1 - EPSILON), 1.0)
+    kth_smallest = np.take_along_axis(np.sort(u, axis=1), k[:, None] - 1, axis=1)
+    rate = np.minimum(kth_smallest, 1.0)
+    t = np.minimum(rate[:, 0] / (1 - EPSILON), 1.0)
+    return u <= rate, t

@@ -23,7 +23,7 @@ class Alphabet(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.vocab - (self.mask_id is not None)
+        return self.vocab if self.mask_id is None else self.vocab - 1
 
     def draw(self, u: Floats, excluded: list[Ints] | None = None) -> Ints:
         """Uniform tokens, leaving out at each position the distinct `excluded` ones too."""
@@ -31,7 +31,8 @@ class Alphabet(NamedTuple):
         # An insertion sort at all positions at once. np.sort would take them one by one.
         for gap in excluded or []:
             for index, other in enumerate(gaps):
-                gaps[index], gap = np.minimum(other, gap), np.maximum(other, gap)
+                gaps[index] = np.minimum(other, gap)
+                gap = np.maximum(other, gap)
             gaps.append(gap)
         tokens = (u * (self.vocab - len(gaps))).astype(np.int64)
         for skipped in gaps:
@@ -48,7 +49,8 @@ def bridge(
     x0: Ints, xt: Ints, alpha_t: Floats, alpha_s: Floats, size: int, u: Floats, random: Ints
 ) -> Ints:
     """x_s ~ q(. | x_t, x_0), as a choice among keeping x_t, jumping to x_0, and a random token."""
-    alpha_t, alpha_s = alpha_t[:, None], alpha_s[:, None]
+    alpha_t = alpha_t[:, None]
+    alpha_s = alpha_s[:, None]
     r = alpha_t / alpha_s
     keep = size * alpha_t * (xt == x0) + r - alpha_t
     jump = alpha_s - alpha_t
@@ -58,7 +60,9 @@ def bridge(
 
 def posterior(x: Tensor, xt: Tensor, alpha_t: float, alpha_s: float, alphabet: Alphabet) -> Tensor:
     """q(x_s | x_t, x) [N, V] for a distribution x [N, V] over clean tokens and x_t [N]."""
-    r, size, at = alpha_t / alpha_s, alphabet.size, xt[:, None]
+    r = alpha_t / alpha_s
+    size = alphabet.size
+    at = xt[:, None]
     weights = alpha_s * x + (1 - alpha_s) / size
     if alphabet.mask_id is not None:
         weights[:, alphabet.mask_id] = 0

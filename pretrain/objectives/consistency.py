@@ -6,146 +6,141 @@ With M the scored positions, delta = t - s, and x_s drawn from the exact bridge:
     anchor row:       w(t)        sum_M D(f(x_t), x0)
 
 A fraction kappa of the rows are anchors, which has the expectation of weighting the two losses.
-This file has what masked and uniform CDLM share: the schedules, the times and the loss.
+`Consistency.example` is one step's loss. The masked and the uniform subclass supply `corrupt`,
+`bridge` and w(t). The trainer divides by the batch's tokens, and moves the target after the update.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import Field, model_validator
 from torch import Tensor
 
 from pretrain.batches import Batch
-from pretrain.draws import Bools, Draws, Floats
+from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.flops import Passes
-from pretrain.network import losses
-from pretrain.network.vocabulary_head import Loss
+from pretrain.losses import divergences
+from pretrain.losses.fused import Loss
 from pretrain.noise import schedule
-from pretrain.objectives.interface import Denoiser, Inputs, Moment, Objective, Scored, stage
-from pretrain.settings import Count, Fraction
+from pretrain.objectives.consistency_schedules import ConsistencySchedules
+from pretrain.objectives.interface import Denoiser, Inputs, Moment, Scored
+from pretrain.settings import Fraction
 
-STAGES = 5
-
-StepSize = Annotated[float, Field(gt=0)]
 Divergence = Literal["jsd", "forward_kl", "cross_entropy", "reverse_kl"]
 
 
 class _Forms(NamedTuple):
-    against_token: Callable[..., losses.PositionLoss]
-    against_target: Callable[..., losses.PositionLoss]
+    against_token: Callable[..., divergences.PositionLoss]
+    against_target: Callable[..., divergences.PositionLoss]
 
 
 # Forward KL is KL(target || online), which against a token is cross-entropy.
 _DIVERGENCES = {
-    "jsd": _Forms(losses.OneHotJSD, losses.JSD),
-    "forward_kl": _Forms(losses.CrossEntropy, losses.ForwardKL),
-    "cross_entropy": _Forms(losses.CrossEntropy, losses.ForwardKL),
-    "reverse_kl": _Forms(losses.SmoothedReverseKL, losses.ReverseKL),
+    "jsd": _Forms(divergences.OneHotJSD, divergences.JSD),
+    "forward_kl": _Forms(divergences.CrossEntropy, divergences.ForwardKL),
+    "cross_entropy": _Forms(divergences.CrossEntropy, divergences.ForwardKL),
+    "reverse_kl": _Forms(divergences.SmoothedReverseKL, divergences.ReverseKL),
 }
 
 
 class Times(NamedTuple):
-    """Each row's t and s. The rows that are not `paired` are anchors, and have s = 0."""
+    """Each row's t and s [B]. The rows that are not `paired` are anchors, and have s = 0."""
 
     paired: Bools
     t: Floats
     s: Floats
 
 
+class Noisy(NamedTuple):
+    """Noisy ids [B, L], and the positions at which they leave the clean token in doubt."""
+
+    ids: Ints
+    in_doubt: Bools
+
+
 @dataclass(frozen=True)
 class ConsistencyExample:
-    """x_t for all rows and x_s for the consistency rows, with M in three parts.
-
-    A position `revealed` in x_s has its true token as the target, so only the `open` ones need
-    the target's projection. `in_xs` is where those lie in the flattened x_s.
-    """
+    """x_t for all rows and x_s for the consistency rows, with M in three parts."""
 
     xt: Inputs
     xs: Inputs
+    # In anchor rows.
     anchored: Scored
+    # In consistency rows, where x_s shows the clean token, so that the target would predict it.
     revealed: Scored
+    # The rest, which need the target network. `in_xs` is where they lie in the flattened x_s.
     open: Scored
     in_xs: Tensor
-    divergence: Divergence
-    anchor: Divergence
+    finish: Callable[["ConsistencyExample", Denoiser, Denoiser], Loss]
 
     @property
     def projected(self) -> Passes:
-        return Passes(len(self.anchored) + len(self.revealed) + len(self.open), len(self.open))
+        scored = len(self.anchored) + len(self.revealed) + len(self.open)
+        return Passes(with_gradient=scored, forward_only=len(self.open))
 
     def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
         assert target is not None
-        anchor, divergence = _DIVERGENCES[self.anchor], _DIVERGENCES[self.divergence]
-        terms = [
-            self.anchored.term(anchor.against_token(self.anchored.tokens)),
-            self.revealed.term(divergence.against_token(self.revealed.tokens)),
-        ]
-        if len(self.xs.ids):
-            log_p = target.log_probabilities(target.states(self.xs, self.in_xs))
-            terms.append(self.open.term(divergence.against_target(log_p)))
-        return online.score(self.xt, terms)
+        return self.finish(self, online, target)
 
 
-class Consistency(Objective):
+class Consistency(ConsistencySchedules):
     uses_target = True
 
-    kappa: Fraction = 0.4
-    delta_min: StepSize = 1 / 8
-    delta_max: StepSize = 5 / 8
-    delta_schedule: Literal["random", "staged", "increasing", "decreasing"] = "random"
     divergence: Divergence = "jsd"
     anchor: Divergence = "jsd"
     # The anchor is cross-entropy for this fraction of the run, whatever `anchor` says.
     warm: Fraction = 0.0
-    # From `late_from` on, kappa and delta_max move linearly to their late values, and the target
-    # is no longer an average but a hard copy, taken `late_copies` times.
-    late_from: Fraction = 1.0
-    late_kappa: Fraction = 0.2
-    late_delta_max: StepSize = 3 / 8
-    late_copies: Count = 5
 
-    @model_validator(mode="after")
-    def _steps_fit(self) -> Self:
-        for key in ["delta_max", *["late_delta_max"] * (self.late_from < 1)]:
-            if getattr(self, key) > 1:
-                raise ValueError(f"objective.{key} is above 1, which would give s = t - delta < 0")
-            if getattr(self, key) < self.delta_min:
-                raise ValueError(f"objective.{key} is below objective.delta_min")
-        return self
+    def example(self, batch: Batch, draws: Draws, moment: Moment) -> ConsistencyExample:
+        """Parts 1 to 3 run now, on the host. `finish` gets the result once it is on the device."""
+        # 1. Draw the times s < t.
+        paired, t, s = self.times(draws, moment)
+        delta = t - s
+        weights = np.where(paired, 1 / delta, self.anchor_weight(t))
 
-    def _late(self, progress: float) -> float:
-        """How far the late phase has come, from 0 to 1."""
-        return (
-            (progress - self.late_from) / (1 - self.late_from) if progress > self.late_from else 0
+        # 2. Corrupt: x_t ~ q(. | x0).
+        xt = self.corrupt(batch, draws, t)
+
+        # 3. Bridge: x_s ~ q(. | x_t, x0).
+        xs = self.bridge(batch, draws, xt, t=t, s=s)
+        anchored = xt.in_doubt & ~paired[:, None]
+        revealed = xt.in_doubt & ~xs.in_doubt & paired[:, None]
+        still_open = xs.in_doubt & paired[:, None]
+
+        def finish(rows: ConsistencyExample, online: Denoiser, target: Denoiser) -> Loss:
+            # 4. Predict online: f(x_t), on all of M.
+            scored = (rows.anchored, rows.revealed, rows.open)
+            states = online(rows.xt, torch.cat([part.positions for part in scored]))
+
+            # 5. Predict with the target, without a gradient: f_target(x_s).
+            has_pairs = len(rows.xs.ids) > 0
+            if has_pairs:
+                log_p = target.log_probabilities(target.states(rows.xs, rows.in_xs))
+
+            # 6. Compare.
+            anchor = _DIVERGENCES["cross_entropy" if moment.progress < self.warm else self.anchor]
+            divergence = _DIVERGENCES[self.divergence]
+            terms = [
+                rows.anchored.term(anchor.against_token(rows.anchored.tokens)),
+                rows.revealed.term(divergence.against_token(rows.revealed.tokens)),
+            ]
+            if has_pairs:
+                terms.append(rows.open.term(divergence.against_target(log_p)))
+            return online.compare(rows.xt, states, terms)
+
+        at_s = Inputs.of(xs.ids, batch.attended, schedule.sigma(s))
+        return ConsistencyExample(
+            xt=Inputs.of(xt.ids, batch.attended, schedule.sigma(t)),
+            xs=at_s.select(torch.from_numpy(paired)),
+            anchored=Scored.of(anchored, weights, batch.x0),
+            revealed=Scored.of(revealed, weights, batch.x0),
+            open=Scored.of(still_open, weights, batch.x0),
+            in_xs=torch.from_numpy(np.flatnonzero(still_open[paired])),
+            finish=finish,
         )
-
-    def target_decay(self, before: float, after: float, rate: float) -> float:
-        if after < self.late_from or self.late_from == 1:
-            return rate
-        stages = {stage(self._late(progress), self.late_copies) for progress in (before, after)}
-        return 0.0 if before < self.late_from or len(stages) > 1 else 1.0
-
-    def anchors(self, rows: int, moment: Moment) -> int:
-        """kappa * rows, rounded at random so that the mean is exact."""
-        kappa = self.kappa + (self.late_kappa - self.kappa) * self._late(moment.progress)
-        return min(int(kappa * rows + moment.coin), rows)
-
-    def passes(self, rows: int, moment: Moment) -> Passes:
-        return Passes(rows, rows - self.anchors(rows, moment))
-
-    def step_sizes(self, u: Floats, progress: float) -> Floats:
-        most = self.delta_max + (self.late_delta_max - self.delta_max) * self._late(progress)
-        heights: dict[str, Floats | float] = {
-            "random": u,
-            "staged": stage(progress, STAGES) / (STAGES - 1),
-            "increasing": progress,
-            "decreasing": 1 - progress,
-        }
-        height = np.broadcast_to(heights[self.delta_schedule], u.shape)
-        return self.delta_min + (most - self.delta_min) * height
 
     def times(self, draws: Draws, moment: Moment) -> Times:
         """Anchors draw t as MDLM does, and the others t ~ U[delta, 1]; each group is stratified."""
@@ -154,26 +149,19 @@ class Consistency(Objective):
         delta = self.step_sizes(draws.per_row("delta"), moment.progress)
         s = (1 - delta) * draws.stratified("time", range(anchors, draws.batch_size))
         anchor_t = schedule.training_time(draws.stratified("time", range(anchors)))
-        return Times(paired, np.where(paired, s + delta, anchor_t), np.where(paired, s, 0.0))
+        return Times(paired, t=np.where(paired, s + delta, anchor_t), s=np.where(paired, s, 0.0))
 
-    def pair(
-        self,
-        batch: Batch,
-        moment: Moment,
-        paired: Bools,
-        inputs: tuple[Inputs, Inputs],
-        weights: Floats,
-        scored: Bools,
-        open_at_s: Bools,
-    ) -> ConsistencyExample:
-        (xt, xs), rows = inputs, paired[:, None]
-        return ConsistencyExample(
-            xt,
-            xs.select(torch.from_numpy(paired)),
-            anchored=Scored.of(scored & ~rows, weights, batch.x0),
-            revealed=Scored.of(scored & ~open_at_s & rows, weights, batch.x0),
-            open=Scored.of(open_at_s & rows, weights, batch.x0),
-            in_xs=torch.from_numpy(np.flatnonzero(open_at_s[paired])),
-            divergence=self.divergence,
-            anchor="cross_entropy" if moment.progress < self.warm else self.anchor,
-        )
+    def passes(self, rows: int, moment: Moment) -> Passes:
+        return Passes(with_gradient=rows, forward_only=rows - self.anchors(rows, moment))
+
+    @abstractmethod
+    def corrupt(self, batch: Batch, draws: Draws, t: Floats) -> Noisy:
+        """x_t ~ q(. | x0). The positions that it leaves in doubt are M."""
+
+    @abstractmethod
+    def bridge(self, batch: Batch, draws: Draws, xt: Noisy, *, t: Floats, s: Floats) -> Noisy:
+        """x_s ~ q(. | x_t, x0)."""
+
+    @abstractmethod
+    def anchor_weight(self, t: Floats) -> Floats:
+        """w(t)."""

@@ -12,8 +12,8 @@ from pydantic import Field, model_validator
 from pretrain.batches import Batch
 from pretrain.draws import Draws, Floats
 from pretrain.flops import Passes
-from pretrain.network.losses import ReverseKL
-from pretrain.network.vocabulary_head import Loss
+from pretrain.losses.divergences import ReverseKL
+from pretrain.losses.fused import Loss
 from pretrain.noise import gaussian, schedule
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.duo import Gamma, GaussianLevels
@@ -29,7 +29,7 @@ class DcdExample:
 
     @property
     def projected(self) -> Passes:
-        return Passes(len(self.scored), len(self.scored))
+        return Passes(with_gradient=len(self.scored), forward_only=len(self.scored))
 
     def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
         assert target is not None
@@ -52,10 +52,11 @@ class Dcd(Distillation, GaussianLevels):
         return self
 
     def passes(self, rows: int, moment: Moment) -> Passes:
-        return Passes(rows, rows)
+        return Passes(with_gradient=rows, forward_only=rows)
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
-        alphabet, delta = alphabet_of(batch), self.delta * self.doubling(moment.progress)
+        alphabet = alphabet_of(batch)
+        delta = self.delta * self.doubling(moment.progress)
         t = np.minimum(schedule.training_time(draws.stratified("time")) + delta, 1)
         latent = gaussian.Latent.draw(batch.x0, alphabet, draws, others=1)
 
@@ -64,9 +65,8 @@ class Dcd(Distillation, GaussianLevels):
             ids = np.where(batch.corruptible, latent.argmax(gamma), batch.x0)
             return Inputs.of(ids, batch.attended, -np.log(alpha))
 
-        return DcdExample(
-            at(t), at(t - delta), Scored.of(batch.corruptible, np.ones(len(t)), batch.x0)
-        )
+        scored = Scored.of(batch.corruptible, np.ones(len(t)), batch.x0)
+        return DcdExample(xt=at(t), xs=at(t - delta), scored=scored)
 
 
 OBJECTIVE = Dcd

@@ -37,7 +37,8 @@ class GaussianLevels(UniformObjective):
 
     def levels(self, t: Floats, size: int) -> tuple[Floats, Floats, Floats]:
         """gamma, alpha and d alpha / d t at the times t."""
-        low, high = (gaussian.carried_over(end, size) for end in (self.gamma_min, self.gamma_max))
+        low = gaussian.carried_over(self.gamma_min, size)
+        high = gaussian.carried_over(self.gamma_max, size)
         gamma = low + t * (high - low)
         alpha, d_alpha = gaussian.transformation(gamma, size)
         return gamma, alpha, d_alpha * (high - low)
@@ -52,14 +53,16 @@ class Duo(GaussianLevels):
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
         if moment.progress >= self.curriculum:
             return self.likelihood_example(batch, draws)
-        alphabet, t = alphabet_of(batch), schedule.training_time(draws.stratified("time"))
+        alphabet = alphabet_of(batch)
+        t = schedule.training_time(draws.stratified("time"))
         gamma, alpha, d_alpha = self.levels(t, alphabet.size)
-        latent = gaussian.Latent.draw(batch.x0, alphabet, draws, RIVALS)
+        latent = gaussian.Latent.draw(batch.x0, alphabet, draws, others=RIVALS)
         mixture = latent.softmax(gamma, self.temperature)
+        # A position that takes no noise has all its weight on the first entry, which is x0.
         mixture[~batch.corruptible] = np.arange(mixture.shape[-1]) == 0
         inputs = Inputs.of(latent.tokens, batch.attended, -np.log(alpha))
         inputs = replace(inputs, mixture=torch.from_numpy(mixture).float())
-        return BoundExample.of(batch, inputs, latent.argmax(gamma), alpha, d_alpha)
+        return BoundExample.of(batch, inputs, xt=latent.argmax(gamma), alpha=alpha, d_alpha=d_alpha)
 
 
 OBJECTIVE = Duo

@@ -1,4 +1,4 @@
-"""What a method provides, and what it is given. It never sees ranks or the loop count."""
+"""What a method provides, and what it is given. The trainer chooses the ranks and the loops."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,12 +12,13 @@ from torch import Tensor
 from pretrain.batches import Batch
 from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.flops import Passes
-from pretrain.model_config import Noise
+from pretrain.losses.divergences import CrossEntropy, PositionLoss
+from pretrain.losses.fused import Loss, Term, fused_loss, log_probabilities
 from pretrain.network.blocks import AdaptiveStop
-from pretrain.network.layers import widen
-from pretrain.network.losses import CrossEntropy, PositionLoss
+from pretrain.network.sublayers import widen
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.network.vocabulary_head import Loss, Term, VocabularyHead
+from pretrain.network.vocabulary_head import VocabularyHead
+from pretrain.noise_kinds import NoiseKind, noise_kind
 from pretrain.settings import Settings
 
 
@@ -48,14 +49,18 @@ class Inputs:
     @classmethod
     def of(cls, ids: Ints, attended: Bools | None, sigma: Floats | None = None) -> "Inputs":
         return cls(
-            torch.from_numpy(ids),
-            None if attended is None else torch.from_numpy(attended),
-            None if sigma is None else torch.from_numpy(sigma).float(),
+            ids=torch.from_numpy(ids),
+            attended=None if attended is None else torch.from_numpy(attended),
+            sigma=None if sigma is None else torch.from_numpy(sigma).float(),
         )
 
     def select(self, rows: Tensor) -> "Inputs":
-        attended, sigma = (None if x is None else x[rows] for x in (self.attended, self.sigma))
-        return Inputs(self.ids[rows], attended, sigma)
+        return Inputs(
+            ids=self.ids[rows],
+            attended=None if self.attended is None else self.attended[rows],
+            sigma=None if self.sigma is None else self.sigma[rows],
+            mixture=None if self.mixture is None else self.mixture[rows],
+        )
 
 
 @dataclass(frozen=True)
@@ -69,8 +74,12 @@ class Scored:
     @classmethod
     def of(cls, where: Bools, row_weights: Floats, tokens: Ints) -> "Scored":
         positions = np.flatnonzero(where)
-        columns = (positions, row_weights[positions // where.shape[1]], tokens.ravel()[positions])
-        return cls(*map(torch.from_numpy, columns))
+        rows = positions // where.shape[1]
+        return cls(
+            positions=torch.from_numpy(positions),
+            weights=torch.from_numpy(row_weights[rows]),
+            tokens=torch.from_numpy(tokens.ravel()[positions]),
+        )
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -104,10 +113,16 @@ class Denoiser:
     def score(self, inputs: Inputs, terms: Sequence[Term]) -> Loss:
         """The sum of the terms, with no more of the network run than their positions need."""
         positions = torch.cat([term.positions for term in terms])
+        return self.compare(inputs, self(inputs, positions), terms)
+
+    def compare(self, inputs: Inputs, states: Tensor, terms: Sequence[Term]) -> Loss:
+        """The second half of `score`: `states` [N, d] are at the terms' positions, in order."""
+        positions = torch.cat([term.positions for term in terms])
+        # The head sees each state as a row of its own, so the terms point into `states`.
         places = torch.arange(len(positions), device=positions.device)
         parts = places.split([len(term.positions) for term in terms])
         moved = [term._replace(positions=part) for term, part in zip(terms, parts, strict=True)]
-        total, each = self.head(self(inputs, positions)[:, None], moved)
+        total, each = fused_loss(self.head, states[:, None], moved)
         rows, length = inputs.ids.shape[:2]
         by_position = each.new_zeros(rows * length).index_add_(0, positions, each)
         return Loss(total, by_position.view(rows, length).sum(1))
@@ -119,7 +134,7 @@ class Denoiser:
 
     def log_probabilities(self, states: Tensor) -> Callable[[slice], Tensor]:
         """As a loss's target: the states are projected a chunk at a time, when it asks."""
-        return lambda chunk: self.head.log_probabilities(states[chunk])
+        return lambda chunk: log_probabilities(self.head, states[chunk])
 
     @property
     def head(self) -> VocabularyHead:
@@ -134,7 +149,7 @@ class Example(Protocol):
         """The positions that go through a vocabulary projection."""
 
     def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
-        """A sum, not a mean. Must call `online.score` exactly once."""
+        """A sum, not a mean. Must call `online.score`, or `online.compare`, exactly once."""
 
 
 @dataclass(frozen=True)
@@ -157,8 +172,13 @@ class Objective(Settings):
 
     kind: str
 
-    noise: ClassVar[Noise]
+    # The name of one of `pretrain.noise_kinds`.
+    noise: ClassVar[str]
     uses_target: ClassVar[bool] = False
+
+    @property
+    def noise_kind(self) -> NoiseKind:
+        return noise_kind(self.noise)
 
     def passes(self, rows: int, moment: Moment) -> Passes:
         """The rows of a global batch that go through a network. The budget is charged for them."""
@@ -189,9 +209,9 @@ class Objective(Settings):
 def to_device(value: Any, device: torch.device) -> Any:
     """An example with its tensors on the device, without waiting for the copies."""
     if isinstance(value, Tensor):
-        return (value.pin_memory() if device.type == "cuda" else value).to(
-            device, non_blocking=True
-        )
+        if device.type == "cuda":
+            value = value.pin_memory()
+        return value.to(device, non_blocking=True)
     if is_dataclass(value) and not isinstance(value, type):
         moved = {part.name: to_device(getattr(value, part.name), device) for part in fields(value)}
         return replace(value, **moved)

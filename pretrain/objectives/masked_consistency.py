@@ -1,20 +1,29 @@
 """Masked CDLM: M is the positions masked in x_t, and an anchor's weight is 1 / t."""
 
+import numpy as np
+
 from pretrain.batches import Batch
-from pretrain.draws import Draws
+from pretrain.draws import Bools, Draws, Floats
 from pretrain.noise import masked
-from pretrain.objectives.consistency import Consistency
-from pretrain.objectives.interface import Example, Moment
-from pretrain.objectives.masked_diffusion import MaskedObjective, masked_inputs
+from pretrain.objectives.consistency import Consistency, Noisy
+from pretrain.objectives.masked_diffusion import MaskedObjective
 
 
 class MaskedConsistency(Consistency, MaskedObjective):
-    def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
-        paired, t, s = self.times(draws, moment)
-        mask_t = masked.corrupt(batch.corruptible, t, draws.per_position("noise", batch.length))
-        mask_s = masked.bridge(mask_t, t, s, draws.per_position("bridge", batch.length))
-        inputs = masked_inputs(batch, mask_t, t), masked_inputs(batch, mask_s, s)
-        return self.pair(batch, moment, paired, inputs, 1 / (t - s), mask_t, mask_s)
+    def corrupt(self, batch: Batch, draws: Draws, t: Floats) -> Noisy:
+        u = draws.per_position("noise", batch.length)
+        return _with_masks(batch, masked.corrupt(batch.corruptible, t, u))
+
+    def bridge(self, batch: Batch, draws: Draws, xt: Noisy, *, t: Floats, s: Floats) -> Noisy:
+        u = draws.per_position("bridge", batch.length)
+        return _with_masks(batch, masked.bridge(xt.in_doubt, t=t, s=s, u=u))
+
+    def anchor_weight(self, t: Floats) -> Floats:
+        return 1 / t
+
+
+def _with_masks(batch: Batch, mask: Bools) -> Noisy:
+    return Noisy(ids=np.where(mask, batch.tokenizer.mask, batch.x0), in_doubt=mask)
 
 
 OBJECTIVE = MaskedConsistency

@@ -19,13 +19,14 @@ from pretrain.objectives.interface import (
 
 
 def masked_inputs(batch: Batch, mask: Bools, t: Floats) -> Inputs:
-    xt = np.where(mask, batch.tokenizer.mask_id or 0, batch.x0)
+    xt = np.where(mask, batch.tokenizer.mask, batch.x0)
     return Inputs.of(xt, batch.attended, schedule.sigma(t))
 
 
 def masked_at_random_times(batch: Batch, draws: Draws) -> tuple[Bools, Floats]:
     t = schedule.training_time(draws.stratified("time"))
-    return masked.corrupt(batch.corruptible, t, draws.per_position("noise", batch.length)), t
+    mask = masked.corrupt(batch.corruptible, t, u=draws.per_position("noise", batch.length))
+    return mask, t
 
 
 def nelbo(batch: Batch, mask: Bools, t: Floats) -> TokenPrediction:
@@ -35,12 +36,10 @@ def nelbo(batch: Batch, mask: Bools, t: Floats) -> TokenPrediction:
 def exact_count(batch: Batch, draws: Draws, row_weights: Floats) -> TokenPrediction:
     """Mask exactly k ~ U{1..n} of a row's n tokens, and weigh the mean loss over those k."""
     k = 1 + (draws.stratified("time") * batch.corruptible.sum(1)).astype(np.int64)
-    mask, t = masked.corrupt_exactly(
-        batch.corruptible, k, draws.per_position("noise", batch.length)
-    )
-    return TokenPrediction(
-        masked_inputs(batch, mask, t), Scored.of(mask, row_weights / k, batch.x0)
-    )
+    u = draws.per_position("noise", batch.length)
+    mask, t = masked.corrupt_exactly(batch.corruptible, k, u)
+    scored = Scored.of(mask, row_weights / k, batch.x0)
+    return TokenPrediction(masked_inputs(batch, mask, t), scored)
 
 
 class MaskedObjective(Objective):
@@ -53,7 +52,7 @@ class MaskedObjective(Objective):
 
         With 1 / t, most of the variance is in how many tokens a small t happens to mask.
         """
-        return exact_count(batch, draws, batch.corruptible.sum(1).astype(float))
+        return exact_count(batch, draws, row_weights=batch.corruptible.sum(1).astype(float))
 
 
 class MaskedDiffusion(MaskedObjective):
@@ -65,8 +64,9 @@ class MaskedDiffusion(MaskedObjective):
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
         if self.masking == "exact_count":
-            return exact_count(batch, draws, np.ones(len(batch.x0)))
-        return nelbo(batch, *masked_at_random_times(batch, draws))
+            return exact_count(batch, draws, row_weights=np.ones(len(batch.x0)))
+        mask, t = masked_at_random_times(batch, draws)
+        return nelbo(batch, mask, t)
 
 
 OBJECTIVE = MaskedDiffusion

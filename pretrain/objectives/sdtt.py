@@ -16,8 +16,8 @@ from torch import Tensor
 from pretrain.batches import Batch
 from pretrain.draws import Draws
 from pretrain.flops import Passes
-from pretrain.network.losses import ReverseKL
-from pretrain.network.vocabulary_head import Loss
+from pretrain.losses.divergences import ReverseKL
+from pretrain.losses.fused import Loss
 from pretrain.noise import masked
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Denoiser, Example, Inputs, Moment, Scored
@@ -44,19 +44,21 @@ class SdttExample:
 
     @property
     def projected(self) -> Passes:
-        return Passes(len(self.scored), len(self.scored) + len(self.revealed))
+        scored = len(self.scored)
+        return Passes(with_gradient=scored, forward_only=scored + len(self.revealed))
 
     def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
         assert target is not None
+        # The teacher's first step draws the revealed tokens.
         positions = self.scored.positions[self.revealed]
-        first = target.states(self.xt, positions)
-        ids = self.xs.ids.flatten().index_copy(
-            0, positions, draw_tokens(target.head, first, self.u)
-        )
-        states = target.states(
-            replace(self.xs, ids=ids.view_as(self.xs.ids)), self.scored.positions
-        )
-        log_p = target.log_probabilities(states.index_copy_(0, self.revealed, first))
+        first_states = target.states(self.xt, positions)
+        drawn = draw_tokens(target.head, first_states, self.u)
+        ids = self.xs.ids.flatten().index_copy(0, positions, drawn)
+        xs = replace(self.xs, ids=ids.view_as(self.xs.ids))
+        # Its second step predicts the others.
+        states = target.states(xs, self.scored.positions)
+        states.index_copy_(0, self.revealed, first_states)
+        log_p = target.log_probabilities(states)
         return online.score(self.xt, [self.scored.term(ReverseKL(log_p))])
 
 
@@ -66,21 +68,25 @@ class Sdtt(Distillation, MaskedObjective):
     delta: Annotated[float, Field(gt=0, le=1)] | None = None
 
     def passes(self, rows: int, moment: Moment) -> Passes:
-        return Passes(rows, 2 * rows)
+        return Passes(with_gradient=rows, forward_only=2 * rows)
 
     def denominator(self, tokens: int, whole: Callable[[], Batch], draws: Draws) -> int:
-        return int(masked_at_random_times(whole(), draws)[0].sum())
+        mask, _ = masked_at_random_times(whole(), draws)
+        return int(mask.sum())
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
         mask, t = masked_at_random_times(batch, draws)
-        s = np.maximum(t - (self.delta or 1 / batch.length) * self.doubling(moment.progress), 0)
-        revealed = mask & ~masked.bridge(mask, t, s, draws.per_position("bridge", batch.length))
+        first_delta = 1 / batch.length if self.delta is None else self.delta
+        delta = first_delta * self.doubling(moment.progress)
+        s = np.maximum(t - delta, 0)
+        still_masked = masked.bridge(mask, t=t, s=s, u=draws.per_position("bridge", batch.length))
+        revealed = mask & ~still_masked
         return SdttExample(
-            masked_inputs(batch, mask, t),
-            masked_inputs(batch, mask, s),
-            Scored.of(mask, np.ones(len(t)), batch.x0),
-            torch.from_numpy(np.flatnonzero(revealed[mask])),
-            torch.from_numpy(draws.per_position("token", batch.length)[revealed]),
+            xt=masked_inputs(batch, mask, t),
+            xs=masked_inputs(batch, mask, s),
+            scored=Scored.of(mask, np.ones(len(t)), batch.x0),
+            revealed=torch.from_numpy(np.flatnonzero(revealed[mask])),
+            u=torch.from_numpy(draws.per_position("token", batch.length)[revealed]),
         )
 
 

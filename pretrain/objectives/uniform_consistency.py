@@ -3,10 +3,9 @@
 import numpy as np
 
 from pretrain.batches import Batch
-from pretrain.draws import Draws
+from pretrain.draws import Draws, Floats
 from pretrain.noise import schedule, uniform
-from pretrain.objectives.consistency import Consistency
-from pretrain.objectives.interface import Example, Inputs, Moment
+from pretrain.objectives.consistency import Consistency, Noisy
 from pretrain.objectives.uniform_diffusion import UniformObjective, alphabet_of, corrupted
 
 LARGEST_ANCHOR_WEIGHT = 8
@@ -20,21 +19,24 @@ class UniformConsistency(Consistency, UniformObjective):
     def predicts_posterior(self) -> bool:
         return self.leave_one_out
 
-    def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
-        paired, t, s = self.times(draws, moment)
-        alphabet, alpha_t, alpha_s = alphabet_of(batch), schedule.alpha(t), schedule.alpha(s)
-        xt = corrupted(batch, draws, alpha_t)
-        u = draws.per_position("bridge", batch.length)
-        random = alphabet.draw(draws.per_position("second replacement", batch.length))
-        xs = uniform.bridge(batch.x0, xt, alpha_t, alpha_s, alphabet.size, u, random)
-        inputs = (
-            Inputs.of(xt, batch.attended, schedule.sigma(t)),
-            Inputs.of(np.where(batch.corruptible, xs, xt), batch.attended, schedule.sigma(s)),
+    def corrupt(self, batch: Batch, draws: Draws, t: Floats) -> Noisy:
+        return Noisy(ids=corrupted(batch, draws, schedule.alpha(t)), in_doubt=batch.corruptible)
+
+    def bridge(self, batch: Batch, draws: Draws, xt: Noisy, *, t: Floats, s: Floats) -> Noisy:
+        alphabet = alphabet_of(batch)
+        xs = uniform.bridge(
+            x0=batch.x0,
+            xt=xt.ids,
+            alpha_t=schedule.alpha(t),
+            alpha_s=schedule.alpha(s),
+            size=alphabet.size,
+            u=draws.per_position("bridge", batch.length),
+            random=alphabet.draw(draws.per_position("second replacement", batch.length)),
         )
-        weights = np.where(paired, 1 / (t - s), np.minimum(1 / t, LARGEST_ANCHOR_WEIGHT))
-        return self.pair(
-            batch, moment, paired, inputs, weights, batch.corruptible, batch.corruptible
-        )
+        return Noisy(ids=np.where(batch.corruptible, xs, xt.ids), in_doubt=batch.corruptible)
+
+    def anchor_weight(self, t: Floats) -> Floats:
+        return np.minimum(1 / t, LARGEST_ANCHOR_WEIGHT)
 
 
 OBJECTIVE = UniformConsistency

@@ -10,8 +10,8 @@ from torch import Tensor
 from pretrain.batches import Batch
 from pretrain.draws import Draws, Floats, Ints
 from pretrain.flops import Passes
-from pretrain.network.uniform_loss import UniformBound
-from pretrain.network.vocabulary_head import Loss
+from pretrain.losses.fused import Loss
+from pretrain.losses.uniform_bound import UniformBound
 from pretrain.noise import schedule, uniform
 from pretrain.objectives.interface import Denoiser, Example, Inputs, Moment, Objective, Scored
 
@@ -23,7 +23,7 @@ def alphabet_of(batch: Batch) -> uniform.Alphabet:
 def corrupted(batch: Batch, draws: Draws, alpha: Floats) -> Ints:
     random = alphabet_of(batch).draw(draws.per_position("replacement", batch.length))
     u = draws.per_position("noise", batch.length)
-    return uniform.corrupt(batch.x0, batch.corruptible, alpha, u, random)
+    return uniform.corrupt(batch.x0, batch.corruptible, alpha=alpha, u=u, random=random)
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,15 @@ class BoundExample:
         *,
         leave_one_out: bool = False,
     ) -> Self:
-        size, where = alphabet_of(batch).size, batch.corruptible
+        size = alphabet_of(batch).size
+        where = batch.corruptible
         return cls(
-            inputs,
-            Scored.of(where, -d_alpha / (size * alpha), batch.x0),
-            torch.from_numpy(xt[where]),
-            torch.from_numpy(np.repeat(alpha, where.sum(1))),
-            size,
-            leave_one_out,
+            inputs=inputs,
+            scored=Scored.of(where, -d_alpha / (size * alpha), batch.x0),
+            xt=torch.from_numpy(xt[where]),
+            alpha=torch.from_numpy(np.repeat(alpha, where.sum(1))),
+            size=size,
+            leave_one_out=leave_one_out,
         )
 
     @property
@@ -78,7 +79,12 @@ class UniformObjective(Objective):
         xt = corrupted(batch, draws, alpha)
         inputs = Inputs.of(xt, batch.attended, schedule.sigma(t))
         return BoundExample.of(
-            batch, inputs, xt, alpha, uniform.D_ALPHA, leave_one_out=self.predicts_posterior
+            batch,
+            inputs,
+            xt=xt,
+            alpha=alpha,
+            d_alpha=uniform.D_ALPHA,
+            leave_one_out=self.predicts_posterior,
         )
 
 

@@ -1,1 +1,1 @@
-"""From presets, files and flags to the settings of a run, and from its budget to its steps."""
+"""What the user wrote: presets, files and flags, merged into the settings of a run."""

@@ -3,15 +3,16 @@
 import copy
 import json
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
 from pretrain.recipe.deepspeed_keys import SCHEDULERS, SETTINGS, check_keys, quote
-from pretrain.recipe.layers import Layer, Setting, flatten, read_settings_text
+from pretrain.recipe.precedence import Layer, Setting, flatten, read_settings_text
 from pretrain.recipe.schema import Recipe
-from pretrain.shipped_files import shipped_folder
+from pretrain.recipe.shipped_files import shipped_folder
 
 logger = logging.getLogger(__name__)
 
@@ -37,20 +38,21 @@ def split_batch(recipe: Recipe, ranks: int) -> BatchSplit:
     given = {"batch.micro": batch.micro, "batch.accumulation": batch.accumulation}
     unit = ranks * (batch.micro or 1) * (batch.accumulation or 1)
     if batch.size % unit or (batch.micro and batch.accumulation and batch.size != unit):
-        factors = [f"{ranks} rank{'s' * (ranks > 1)}"]
+        factors = ["1 rank" if ranks == 1 else f"{ranks} ranks"]
         factors += [f"{key} = {value}" for key, value in given.items() if value]
         raise UserError(
             f"batch.size = {batch.size} cannot be shared by {' with '.join(factors)}; "
             f"make it a multiple of {unit}, or change the others"
         )
     rows = batch.size // ranks
-    most = max(1, (batch.micro_tokens or USUAL_MICRO_TOKENS) // recipe.model.length)
-    micro = batch.micro or (
-        rows // batch.accumulation
-        if batch.accumulation
-        else max(size for size in range(1, min(rows, most) + 1) if rows % size == 0)
-    )
-    return BatchSplit(ranks, rows // micro, micro)
+    if batch.micro:
+        micro = batch.micro
+    elif batch.accumulation:
+        micro = rows // batch.accumulation
+    else:
+        most = max(1, (batch.micro_tokens or USUAL_MICRO_TOKENS) // recipe.model.length)
+        micro = max(size for size in range(1, min(rows, most) + 1) if rows % size == 0)
+    return BatchSplit(ranks=ranks, accumulation=rows // micro, micro=micro)
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,15 @@ class DeepSpeedFile:
         return DeepSpeedFile(self.name, self.content | {"zero_optimization": zero})
 
     def layer(self, ranks: int) -> Layer:
-        flat, layer = flatten(self.content), Layer()
-        for path in (path for path in SETTINGS if path in flat):
-            key, setting = SETTINGS[path], Setting(flat[path], self._quote(path, flat[path]))
-            if layer.setdefault(key, setting) is not setting and layer[key].value != setting.value:
+        flat = flatten(self.content)
+        layer = Layer()
+        for path, key in SETTINGS.items():
+            if path not in flat:
+                continue
+            setting = Setting(flat[path], self._quote(path, flat[path]))
+            if key not in layer:
+                layer[key] = setting
+            elif layer[key].value != setting.value:
                 raise UserError(f"{layer[key].origin} contradicts {setting.origin}; keep one")
         if scheduler := flat.get("scheduler.type"):
             origin = self._quote("scheduler.type", scheduler)
@@ -121,7 +128,11 @@ class DeepSpeedFile:
         bf16 = self.content.get("bf16", {}).get("enabled", bf16_device and not fp16)
         if fp16 and bf16:
             raise UserError(f'{self.name} enables both "bf16" and "fp16"; keep one')
-        precision = "bfloat16" if bf16 else "float16" if fp16 else "float32"
+        precision = "float32"
+        if bf16:
+            precision = "bfloat16"
+        elif fp16:
+            precision = "float16"
         self._check_gradient_types(precision)
         return precision
 
@@ -142,10 +153,8 @@ class DeepSpeedFile:
         config = copy.deepcopy(self.content)
         for table in ("optimizer", "scheduler"):
             config.pop(table, None)
-        if (
-            config.pop("activation_checkpointing", None)
-            and not recipe.engine.activation_checkpointing
-        ):
+        checkpointing = config.pop("activation_checkpointing", None)
+        if checkpointing and not recipe.engine.activation_checkpointing:
             logger.warning(
                 '"activation_checkpointing" in %s only tunes a checkpointing that is not used '
                 "here; to recompute activations, pass --set engine.activation_checkpointing=true",
@@ -182,7 +191,9 @@ class DeepSpeedFile:
 
 def bucket_elements(parameters: int) -> int:
     """Several buckets let the reduction overlap the backward pass, but small ones are slow."""
-    return -(-min(parameters, max(parameters // 4, 2**25), 2**27) // 1024) * 1024
+    quarter_or_more = max(parameters // 4, 2**25)
+    elements = min(quarter_or_more, 2**27, parameters)
+    return math.ceil(elements / 1024) * 1024
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Every setting of a run. docs/training.md describes the keys."""
 
+import math
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
 
@@ -187,23 +188,25 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        loop, layers = self.loop, self.model.layers
+        loop = self.loop
+        layers = self.model.layers
         if loop.start + loop.layers > layers:
             raise ValueError(
                 f"the loop block (loop.start = {loop.start}, loop.layers = {loop.layers}) lies "
                 f"outside the network, whose layers are 0 to {layers - 1} (model.layers = "
                 f"{layers}); move or shorten it"
             )
-        if self.model.time_conditioning and self.objective.noise == "none":
+        noise = self.objective.noise_kind
+        if self.model.time_conditioning and noise.causal:
             raise ValueError(
                 "model.time_conditioning needs a diffusion objective, which has a time"
             )
-        if self.objective.noise == "uniform" and not self.model.time_conditioning:
+        if noise.needs_time and not self.model.time_conditioning:
             raise ValueError(
-                "uniform noise needs model.time_conditioning = true: without masks, nothing else "
-                "tells the network how noisy its input is"
+                f"{noise.name} noise needs model.time_conditioning = true: without masks, nothing "
+                "else tells the network how noisy its input is"
             )
-        if loop.mask_noise and self.objective.noise != "masked":
+        if loop.mask_noise and not noise.has_masks:
             raise ValueError(
                 "loop.mask_noise disturbs masked positions, and this objective has none"
             )
@@ -212,7 +215,7 @@ class Recipe(Settings):
     def network(self, vocab: int, mask_id: int | None) -> NetworkConfig:
         model = self.model
         # Three SwiGLU matrices of 8d/3 cost what the DiT's two of 4d do.
-        usual = 4 * model.width if model.block == "dit" else 8 * -(-model.width // 3)
+        usual = 4 * model.width if model.block == "dit" else 8 * math.ceil(model.width / 3)
         return NetworkConfig(
             **model.model_dump(exclude={"vocab", "mlp_width"}),
             vocab=vocab,
@@ -221,5 +224,5 @@ class Recipe(Settings):
             loop_start=self.loop.start,
             loop_layers=self.loop.layers,
             mask_noise=self.loop.mask_noise,
-            causal=self.objective.noise == "none",
+            causal=self.objective.noise_kind.causal,
         )

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pretrain.evaluation.statistics import Mean
+from pretrain.noise_kinds import takes_steps
 from pretrain.report.plots import Curve, Plot, line_plot, panel_plot
 from pretrain.report.results import by_protocol, by_run, protocol_note, told_apart
 from pretrain.report.seeds import Labelled, Result
 from pretrain.report.tables import Cell, Table
-from pretrain.sampling.process import STEPPED
 
 LEVELS = 5
 _COSTS = {"flops": "inference FLOPs a sample", "seconds": "seconds a sample"}
@@ -27,11 +27,13 @@ def frontier(results: Sequence[Result], cost: str) -> list[Result]:
 
 
 def _curve(label: str, colour: int, results: Sequence[Result], x: str) -> Curve:
-    columns = (
-        [result[key] or 0.0 for result in results] for key in (x, "perplexity", "perplexity_stderr")
+    return Curve(
+        label,
+        colour,
+        x=[result[x] for result in results],
+        y=[result["perplexity"] for result in results],
+        errors=[result["perplexity_stderr"] or 0.0 for result in results],
     )
-    xs, ys, errors = columns
-    return Curve(label, colour, xs, ys, errors)
 
 
 def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot]:
@@ -40,9 +42,9 @@ def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot
     if not costs:
         return
     rows: list[dict[str, Cell]] = []
-    for level in np.unique(
-        np.geomspace(min(costs), max(costs), LEVELS).clip(min(costs), max(costs))
-    ):
+    # Rounding must not put the first level under the cheapest result.
+    levels = np.geomspace(min(costs), max(costs), LEVELS).clip(min(costs), max(costs))
+    for level in np.unique(levels):
         for label, results in frontiers.items():
             if affordable := [result for result in results if result[cost] <= level]:
                 best = affordable[-1]
@@ -61,9 +63,8 @@ def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot
         "The best of the evaluated loops x steps, at temperature 1 and without collapse.",
         protocol_note(members[0][1]),
     ]
-    notes += ["Seconds compare only if all runs were evaluated alike, on one machine."] * (
-        cost == "seconds"
-    )
+    if cost == "seconds":
+        notes.append("Seconds compare only if all runs were evaluated alike, on one machine.")
     curves = [
         _curve(label, i, results, cost)
         for i, (label, results) in enumerate(frontiers.items())
@@ -82,7 +83,7 @@ def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot
 
 def _steps(result: Result) -> int | None:
     protocol = result["protocol"]
-    return protocol["steps"] if protocol["sampler"] in STEPPED else None
+    return protocol["steps"] if takes_steps(protocol["sampler"]) else None
 
 
 def _entropy_curves(members: Sequence[Labelled], steps: int) -> Iterator[Curve]:

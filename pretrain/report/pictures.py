@@ -25,7 +25,8 @@ SHOWN_CHARACTERS = 400
 
 def _sampled(run: Run, count: int) -> dict[str, Cell]:
     model = load(run.folder.path)
-    config, real = model.config, None
+    config = model.config
+    real = None
     try:
         corpus = corpus_for(model, run.folder)
     except UserError:
@@ -34,10 +35,11 @@ def _sampled(run: Run, count: int) -> dict[str, Cell]:
     else:
         real = data_entropy(corpus) if config.layout == "packed" else None
     if config.layout in ("prompted", "fixed"):
-        batch = Rows(corpus, "validation", 0).read(np.arange(count))
+        batch = Rows(corpus, "validation", seed=0).read(np.arange(count))
         rows = np.where(batch.corruptible, FREE, batch.x0)
     else:
-        rows = np.tile(row_for(model.vocabulary, config.layout, config.length, ""), (count, 1))
+        empty_row = row_for(model.vocabulary, config.layout, config.length, prompt="")
+        rows = np.tile(empty_row, (count, 1))
     samples = model.complete(rows, range(count), model.sampling(steps=SAMPLING_STEPS), seed=0)
     entropy = mean([sample.entropy for sample in samples])
     return {
@@ -60,9 +62,11 @@ def samples_table(group: Group, count: int) -> Table:
 def _panels(members: Sequence[Labelled], key: str) -> tuple[Figure, list[tuple[Axes, str, Result]]]:
     """A row of panels for each run, and a column for each value of the protocol's `key`."""
     members = told_apart(members, key)
-    labels, values = list(dict(members)), sorted({result["protocol"][key] for _, result in members})
+    labels = list(dict(members))
+    values = sorted({result["protocol"][key] for _, result in members})
     figure = Figure(figsize=(max(4, 2.1 * len(values)), 2.3 * len(labels)), layout="constrained")
-    grid, panels = figure.subplots(len(labels), len(values), squeeze=False), {}
+    grid = figure.subplots(len(labels), len(values), squeeze=False)
+    panels = {}
     for axes in grid.flat:
         axes.set_axis_off()
     for label, result in members:
@@ -75,28 +79,36 @@ def _panels(members: Sequence[Labelled], key: str) -> tuple[Figure, list[tuple[A
     return figure, list(panels.values())
 
 
+def _draw_grid(axes: Axes, grids: Result) -> None:
+    cells = zip(grids["puzzle"], grids["solution"], grids["answer"], strict=True)
+    for cell, (clue, truth, digit) in enumerate(cells):
+        row, column = divmod(cell, 9)
+        if clue:
+            colour = "black"
+        elif digit == truth:
+            colour = "tab:blue"
+        else:
+            colour = "tab:red"
+        axes.text(
+            column + 0.5,
+            row + 0.55,
+            str(digit) if digit < 10 else "?",
+            color=colour,
+            weight="normal" if digit == truth else "bold",
+            ha="center",
+            va="center",
+            size=8,
+        )
+    for lines in (axes.hlines, axes.vlines):
+        lines(range(10), 0, 9, "grey", linewidths=[1.4, 0.3, 0.3])
+    axes.set(xlim=(-0.1, 9.1), ylim=(9.1, -0.1), aspect=1)
+
+
 def sudoku_plots(results: Sequence[Labelled]) -> Iterator[Plot]:
     for members in by_protocol(results):
         figure, panels = _panels(members, "loops")
         for axes, title, grids in panels:
-            for cell, (clue, truth, digit) in enumerate(
-                zip(grids["puzzle"], grids["solution"], grids["answer"], strict=True)
-            ):
-                colour = "black" if clue else "tab:blue" if digit == truth else "tab:red"
-                weight = "normal" if digit == truth else "bold"
-                axes.text(
-                    cell % 9 + 0.5,
-                    cell // 9 + 0.55,
-                    digit if digit < 10 else "?",
-                    color=colour,
-                    weight=weight,
-                    ha="center",
-                    va="center",
-                    size=8,
-                )
-            for lines in (axes.hlines, axes.vlines):
-                lines(range(10), 0, 9, "grey", linewidths=[1.4, 0.3, 0.3])
-            axes.set(xlim=(-0.1, 9.1), ylim=(9.1, -0.1), aspect=1)
+            _draw_grid(axes, grids)
             axes.set_title(title, size=8)
         note = (
             "The first held-out puzzle. Clues are black, right cells blue, and wrong ones bold red."
@@ -105,9 +117,8 @@ def sudoku_plots(results: Sequence[Labelled]) -> Iterator[Plot]:
 
 
 def moons_plots(results: Sequence[Labelled]) -> Iterator[Plot]:
-    for members in by_protocol(
-        [pair for pair in results if pair[1]["protocol"]["temperature"] == 1]
-    ):
+    uncooled = [(label, each) for label, each in results if each["protocol"]["temperature"] == 1]
+    for members in by_protocol(uncooled):
         figure, panels = _panels(members, "steps")
         for axes, title, details in panels:
             x, y = np.array(details["points"]).T

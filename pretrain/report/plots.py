@@ -1,6 +1,7 @@
 """Plots, as pictures and for a terminal."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-_COLUMNS, _LINES = 64, 14
+_COLUMNS = 64
+_LINES = 14
 _MARKERS = "o^sxD"
 
 
@@ -55,13 +57,19 @@ def panel_plot(
 ) -> bytes:
     """Panels by title, with one legend: beside them, or below if it would squeeze them."""
     names = {curve.label for curves in panels.values() for curve in curves}
-    rows, columns = -(-len(panels) // 3), min(len(panels), 3)
+    rows = math.ceil(len(panels) / 3)
+    columns = min(len(panels), 3)
     long_names = max(map(len, names), default=0) > 32
-    below, abreast = columns > 1 or long_names, 3 if columns > 1 and not long_names else 1
-    height = (4.2 if columns == 1 else 2.8 * rows) + 0.2 * len(names) / abreast * below
-    figure, legend = Figure(figsize=(8.5, height), layout="constrained"), dict[str, Any]()
+    below = columns > 1 or long_names
+    abreast = 3 if columns > 1 and not long_names else 1
+    height = 4.2 if columns == 1 else 2.8 * rows
+    if below:
+        height += 0.2 * len(names) / abreast
+    figure = Figure(figsize=(8.5, height), layout="constrained")
+    legend: dict[str, Any] = {}
     for number, (title, curves) in enumerate(panels.items(), 1):
-        axes, dashes = figure.add_subplot(rows, columns, number), ["--", "-.", ":"]
+        axes = figure.add_subplot(rows, columns, number)
+        dashes = ["--", "-.", ":"]
         for index, curve in enumerate(curves):
             legend[literal(curve.label)] = axes.errorbar(
                 curve.x,
@@ -76,7 +84,8 @@ def panel_plot(
                 markersize=4,
             )
         if level is not None:
-            legend[level[0]] = axes.axhline(level[1], color="grey", linestyle=":")
+            level_name, level_y = level
+            legend[level_name] = axes.axhline(level_y, color="grey", linestyle=":")
         axes.set(title=title, **labels)
         if axes.get_yscale() == "log":
             axes.yaxis.set_major_formatter(LogFormatter())
@@ -94,9 +103,11 @@ def text_plot(curves: Sequence[Curve]) -> str:
     curves = [curve for curve in curves if curve.main and len(curve.y)]
     if not curves:
         return ""
-    low, high = (pick(y for curve in curves for y in curve.y) for pick in (min, max))
+    low = min(min(curve.y) for curve in curves)
+    high = max(max(curve.y) for curve in curves)
     end = max(curve.x[-1] for curve in curves)
-    grid, legend = np.full((_LINES, _COLUMNS + 1), " "), list[str]()
+    grid = np.full((_LINES, _COLUMNS + 1), " ")
+    legend: list[str] = []
     for letter, curve in zip("abcdefghijklmnopqrstuvwxyz", curves, strict=False):
         at = np.array(curve.x) / end * _COLUMNS
         columns = np.arange(round(at[0]), round(at[-1]) + 1)

@@ -8,9 +8,9 @@ import numpy as np
 
 from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.statistics import Mean, mean
+from pretrain.noise_kinds import takes_steps
 from pretrain.report.seeds import Labelled, Result, error_key
 from pretrain.report.tables import Cell, Table
-from pretrain.sampling.process import STEPPED
 
 # The settings that a table compares. Results that differ in any other part of their protocol do not
 # share a table.
@@ -40,7 +40,7 @@ def _settings(protocol: Mapping[str, Any]) -> dict[str, Cell]:
     sampler = protocol.get("sampler")
     idle = {
         "top_k": sampler != "top-k",
-        "steps": sampler not in STEPPED,
+        "steps": sampler is None or not takes_steps(sampler),
         "top_p": protocol.get("top_p") == 1,
     }
     return {key.replace("_", " "): protocol.get(key) for key in _COMPARED if not idle.get(key)}
@@ -58,12 +58,16 @@ def by_protocol(results: Sequence[Labelled]) -> list[list[Labelled]]:
 
 
 def by_run(members: Sequence[Labelled]) -> dict[str, list[Result]]:
-    return {name: [r for label, r in members if label == name] for name in dict(members)}
+    runs: dict[str, list[Result]] = {}
+    for label, result in members:
+        runs.setdefault(label, []).append(result)
+    return runs
 
 
 def told_apart(members: Sequence[Labelled], *along: str) -> list[Labelled]:
     """With longer labels where needed, so that results of one label differ only `along` these."""
-    runs, relabelled = by_run(members), []
+    runs = by_run(members)
+    relabelled = []
     for label, result in members:
         others = [_settings(each["protocol"]) for each in runs[label]]
         differing = (
@@ -83,7 +87,7 @@ def protocol_note(result: Result) -> str:
 
 
 def task_title(task: str, result: Result) -> str:
-    return task + f" on {result.get('data')}" * ("data" in result)
+    return f"{task} on {result['data']}" if "data" in result else task
 
 
 def _paired(row: Labelled, baseline: Labelled) -> Mean:
@@ -91,7 +95,8 @@ def _paired(row: Labelled, baseline: Labelled) -> Mean:
 
     The seeds' spread does so only between two results of the same runs.
     """
-    ours, theirs = row[1]["details"], baseline[1]["details"]
+    ours = row[1]["details"]
+    theirs = baseline[1]["details"]
     gap, over_rows = mean(np.subtract(ours["row_nlls"], theirs["row_nlls"]), ours["row_tokens"])
     nlls = [each["seed_nlls"] for each in (ours, theirs) if "seed_nlls" in each]
     if not nlls:
@@ -103,26 +108,33 @@ def _paired(row: Labelled, baseline: Labelled) -> Mean:
 
 def _reference(members: Sequence[Labelled], label: str, loops: int) -> Labelled | None:
     """The baseline's result nearest to its trained loop count, with the most draws."""
-    fixed = [p for p in members if p[0] == label and p[1]["protocol"]["adaptive"] is None]
-    return min(
-        fixed,
-        key=lambda p: (abs(p[1]["protocol"]["loops"] - loops), -p[1]["protocol"]["draws"]),
-        default=None,
-    )
+
+    def distance(result: Result) -> tuple[int, int]:
+        return abs(result["protocol"]["loops"] - loops), -result["protocol"]["draws"]
+
+    own = by_run(members).get(label, [])
+    fixed = [result for result in own if result["protocol"]["adaptive"] is None]
+    return (label, min(fixed, key=distance)) if fixed else None
+
+
+def _in_table_order(members: Sequence[Labelled]) -> list[Labelled]:
+    """Runs keep their order. A run's results go by their settings, with unset ones last."""
+
+    def settings(result: Result) -> list[tuple[bool, Any]]:
+        values = [result["protocol"].get(key) for key in _COMPARED]
+        return [(value is None, value) for value in values]
+
+    runs = by_run(members)
+    return [(label, result) for label in runs for result in sorted(runs[label], key=settings)]
 
 
 def result_tables(
     task: str, results: Sequence[Labelled], baseline: tuple[str, int] | None = None
 ) -> Iterator[Table]:
     """`baseline` is the label and S_max of the run that NLL differences are taken from."""
-    for number, members in enumerate(sets := by_protocol(results), 1):
-        order = list(dict.fromkeys(label for label, _ in members))
-        members.sort(
-            key=lambda pair: (
-                order.index(pair[0]),
-                [(v is None, v) for v in map(pair[1]["protocol"].get, _COMPARED)],
-            )
-        )
+    sets = by_protocol(results)
+    for number, unsorted in enumerate(sets, 1):
+        members = _in_table_order(unsorted)
         reference = _reference(members, *baseline) if task == "nll" and baseline else None
         rows: list[dict[str, Cell]] = []
         for label, result in members:
@@ -145,16 +157,13 @@ def result_tables(
             notes.append(
                 f"The data's entropy is {first['data_entropy']:.2f}. Costs are for one sample."
             )
-        yield Table(
-            task + f"-{number}" * (len(sets) > 1),
-            task_title(task, first),
-            rows,
-            notes,
-        )
+        name = f"{task}-{number}" if len(sets) > 1 else task
+        yield Table(name, task_title(task, first), rows, notes)
 
 
 def loop_tables(label: str, result: Result) -> Iterator[Table]:
-    prefix, token = f"{label}: " * bool(label), result["one_token"]
+    prefix = f"{label}: " if label else ""
+    token = result["one_token"]
     title = f"{prefix}NLL gain of {result['protocol']['loops']} loops over one, by noise level"
     yield Table(
         "loops-by-time", title, list(map(cells_of, result["by_time"])), [protocol_note(result)]

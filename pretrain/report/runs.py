@@ -10,11 +10,11 @@ from typing import Any
 
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.manifest import fingerprint
-from pretrain.model_config import find_model
-from pretrain.recipe.resolve import read_resolved, result_settings
+from pretrain.formats.model_config import find_model
+from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.schema import Recipe
+from pretrain.recipe.stored import read_resolved, result_settings
 from pretrain.report.seeds import Labelled, Result, over_seeds
-from pretrain.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -94,8 +94,13 @@ class Group:
     apart: str
 
     def results(self, task: str, *, trials: bool = False) -> list[Labelled]:
-        shown = [each for m in self.methods for each in (m, *(m.trials if trials else ()))]
-        return [pair for method in shown for pair in method.results(task)]
+        found: list[Labelled] = []
+        for method in self.methods:
+            found += method.results(task)
+            if trials:
+                for trial in method.trials:
+                    found += trial.results(task)
+        return found
 
 
 def find_runs(paths: Sequence[Path]) -> list[Run]:
@@ -177,28 +182,30 @@ def _labelled(methods: Sequence[Method]) -> Iterator[Method]:
 
 
 def _named(method: Method, keys: Sequence[str]) -> Method:
-    detail = f" ({_describe(method.runs[0].settings, keys)})" * bool(keys)
-    return replace(method, label=method.label + detail)
+    if not keys:
+        return method
+    return replace(method, label=f"{method.label} ({_describe(method.runs[0].settings, keys)})")
 
 
 def group_runs(runs: Sequence[Run], baseline: str | None, *, together: bool) -> list[Group]:
-    if baseline is not None and baseline not in (names := {run.recipe.name for run in runs}):
+    names = {run.recipe.name for run in runs}
+    if baseline is not None and baseline not in names:
         raise unknown("baseline", baseline, names)
-    varying, sets = _varying([run.terms for run in runs]), dict[str, list[Run]]()
+    varying = _varying([run.terms for run in runs])
+    sets: dict[str, list[Run]] = {}
     for run in runs:
         sets.setdefault("" if together else repr(run.terms), []).append(run)
     groups = []
     for members in sets.values():
         methods = _methods(members)
         named = [m for m in methods if m.runs[0].recipe.name == (baseline or "mdlm")]
-        if together:
-            apart = f"NOT MATCHED: these runs differ in {', '.join(varying)}." * bool(varying)
+        if not varying:
+            apart = ""
+        elif together:
+            apart = f"NOT MATCHED: these runs differ in {', '.join(varying)}."
         else:
-            apart = (
-                f"Ranked apart from the other runs: {_describe(members[0].terms, varying)}."
-                * bool(varying)
-            )
+            apart = f"Ranked apart from the other runs: {_describe(members[0].terms, varying)}."
         # Of several settings of the baseline, one with fewer seeds may only have been lucky.
         best = min(named or methods[:1], key=lambda m: (-len(m.runs), m.val_nll))
-        groups.append(Group(methods, best, apart))
+        groups.append(Group(methods, baseline=best, apart=apart))
     return groups

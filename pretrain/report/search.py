@@ -12,21 +12,20 @@ def search_table(group: Group) -> Table:
     for method in searched:
         tried = (method, *method.trials)
         shared = set.intersection(*({run.recipe.seed for run in each.runs} for each in tried))
-        nlls = {
-            each.lr: mean(
-                [
-                    run.summary["val_nll"]
-                    for run in each.runs
-                    if not shared or run.recipe.seed in shared
-                ]
-            )
-            for each in tried
-        }
+        nlls = {}
+        for each in tried:
+            runs = [run for run in each.runs if not shared or run.recipe.seed in shared]
+            nlls[each.lr] = mean([run.summary["val_nll"] for run in runs])
         best = min(nlls, key=lambda lr: nlls[lr].value)
-        edge = {min(nlls): "the lowest rate is the best", max(nlls): "the highest rate is the best"}
-        warnings = [edge[best]] if best in edge else []
-        warnings += [f"{best:g} did better than the chosen rate"] * (best != method.lr)
-        warnings += ["the rates share no seed, so chance is part of their gaps"] * (not shared)
+        warnings = []
+        if best == max(nlls):
+            warnings.append("the highest rate is the best")
+        elif best == min(nlls):
+            warnings.append("the lowest rate is the best")
+        if best != method.lr:
+            warnings.append(f"{best:g} did better than the chosen rate")
+        if not shared:
+            warnings.append("the rates share no seed, so chance is part of their gaps")
         rows.append(
             {
                 "method": method.label,

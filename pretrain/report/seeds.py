@@ -29,9 +29,11 @@ def over_seeds(label: str, by_seed: Mapping[int, Sequence[Result]]) -> Iterator[
             sets.setdefault(fingerprint(result["protocol"]), {})[seed] = result
     fullest = max(sets.values(), key=len, default={}).keys()
     for each in sets.values():
-        own = f", seed {' + '.join(map(str, each))}" * (each.keys() != fullest)
-        first, *others = each.values()
-        yield label + own, _mean_of([first, *others]) if others else first
+        own_label = label
+        if each.keys() != fullest:
+            own_label += f", seed {' + '.join(map(str, each))}"
+        alike = list(each.values())
+        yield own_label, _mean_of(alike) if len(alike) > 1 else alike[0]
 
 
 def _mean_of(results: Sequence[Result]) -> Result:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tabulate import tabulate
+
 from data_pipeline.console import printable
 from pretrain.evaluation.statistics import Mean
 
@@ -24,11 +26,8 @@ _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 
 def text_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Aligned columns, the first on the left. No cell is ever cut to fit a terminal."""
-    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in (headings, ["-" * width for width in widths], *rows)
-    )
+    alignments = ["left"] + ["right" for _ in headings[1:]]
+    return tabulate(rows, headings, colalign=alignments, disable_numparse=True)
 
 
 def shown(cell: Cell) -> str:
@@ -38,9 +37,18 @@ def shown(cell: Cell) -> str:
         return f"{cell.value:.{decimals}f}{error}"
     if isinstance(cell, bool):
         return "yes" if cell else "no"
+    if isinstance(cell, int) and cell < 10**12:
+        return f"{cell:,}"
     if isinstance(cell, int | float):
-        return f"{cell:,}" if isinstance(cell, int) and cell < 10**12 else f"{cell:.4g}"
+        return f"{cell:.4g}"
     return printable(cell or "")
+
+
+def _no_formula(cell: Cell) -> Cell:
+    """A spreadsheet would run text that starts with one of these signs."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{cell}"
+    return cell
 
 
 @dataclass(frozen=True)
@@ -54,9 +62,8 @@ class Table:
 
     @property
     def headings(self) -> list[str]:
-        return list(
-            dict.fromkeys(key for row in self.rows for key, cell in row.items() if cell is not None)
-        )
+        filled = [key for row in self.rows for key, cell in row.items() if cell is not None]
+        return list(dict.fromkeys(filled))
 
     def _grid(self) -> list[list[str]]:
         headings = self.headings
@@ -92,29 +99,36 @@ class Table:
             key for row in self.rows for key, cell in row.items() if isinstance(cell, Mean)
         }
 
-        def spread(key: str, cell: Cell) -> list[object]:
-            if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
-                cell = f"'{cell}"  # A spreadsheet would run it as a formula.
-            return list(cell) if isinstance(cell, Mean) else [cell, *[None] * (key in with_error)]
-
-        out, headings = io.StringIO(), self.headings
+        headings = self.headings
+        out = io.StringIO()
         writer = csv.writer(out)
-        writer.writerow(
-            name for key in headings for name in [key, *[f"{key} stderr"] * (key in with_error)]
-        )
-        writer.writerows(
-            [part for key in headings for part in spread(key, row.get(key))] for row in self.rows
-        )
+        names = []
+        for key in headings:
+            names.append(key)
+            if key in with_error:
+                names.append(f"{key} stderr")
+        writer.writerow(names)
+        for row in self.rows:
+            fields = []
+            for key in headings:
+                cell = row.get(key)
+                value, error = cell if isinstance(cell, Mean) else (cell, None)
+                fields.append(_no_formula(value))
+                if key in with_error:
+                    fields.append(error)
+            writer.writerow(fields)
         return out.getvalue()
 
     def html(self) -> str:
-        words = [any(isinstance(row.get(key), str) for row in self.rows) for key in self.headings]
+        attributes = []
+        for key in self.headings:
+            has_words = any(isinstance(row.get(key), str) for row in self.rows)
+            attributes.append(' class="words"' if has_words else "")
 
         def line(tag: str, row: list[str]) -> str:
-            classes = (' class="words"' * is_words for is_words in words)
             cells = (
-                f"<{tag}{c}>{html.escape(text)}</{tag}>"
-                for c, text in zip(classes, row, strict=True)
+                f"<{tag}{attribute}>{html.escape(text)}</{tag}>"
+                for attribute, text in zip(attributes, row, strict=True)
             )
             return f"<tr>{''.join(cells)}</tr>"
 

@@ -8,14 +8,12 @@ from pretrain.sampling.process import Process
 
 def decode_with_cache(process: Process) -> None:
     u = process.draws.per_position("token", process.length)
-    cache, seen, columns = (
-        KeyValueCache(process.length),
-        0,
-        np.flatnonzero(process.free.any(axis=0)),
-    )
-    for column in range(columns[0], columns[-1] + 1):
-        states, seen = process.next_states(slice(seen, column), cache), column
+    cache = KeyValueCache(process.length)
+    free_columns = np.flatnonzero(process.free.any(axis=0))
+    seen = 0
+    for column in range(free_columns[0], free_columns[-1] + 1):
+        states = process.next_states(slice(seen, column), cache)
+        seen = column
         tokens = process.draw(states, u[:, column])
-        process.commit(
-            process.free & (np.arange(process.length) == column), tokens[process.free[:, column]]
-        )
+        in_column = np.arange(process.length) == column
+        process.commit(process.free & in_column, tokens[process.free[:, column]])

@@ -13,34 +13,42 @@ from pretrain.sampling.process import FINAL_TIME, Process
 from pretrain.sampling.tokens import distribution, draw_in_float32
 
 
-def reveal_first(process: Process) -> None:
-    times, draws = process.settings.times, process.draws
-    # One more "step" after the last fills what is left, by argmax.
-    reveal_step = (
-        np.searchsorted(-times, -times[0] * draws.per_position("reveal", process.length)) - 1
-    )
-    u = draws.per_position("token", process.length)
+def sample_masked(process: Process) -> None:
+    if process.settings.precision == "float64":
+        _reveal_first(process)
+    else:
+        _joint_float32(process)
+
+
+def _reveal_first(process: Process) -> None:
+    times = process.settings.times
+    reveal_time = times[0] * process.draws.per_position("reveal", process.length)
+    reveal_step = np.searchsorted(-times, -reveal_time) - 1
+    u = process.draws.per_position("token", process.length)
     for step in np.unique(reveal_step[process.free]):
         revealed = process.free & (reveal_step == step)
         states = process.states(revealed, times[step])
-        process.commit(revealed, process.draw(states, u[revealed], greedy=step == len(times) - 1))
+        # One more "step" after the last fills what is left, by argmax.
+        is_extra = step == len(times) - 1
+        process.commit(revealed, process.draw(states, u[revealed], greedy=is_extra))
 
 
-def joint_float32(process: Process) -> None:
+def _joint_float32(process: Process) -> None:
     """The references' sampler: one float32 draw over the tokens and the mask together."""
-    settings, head = process.settings, process.network.output
+    settings = process.settings
+    head = process.network.output
     for step, (t, s) in enumerate(pairwise(settings.times)):
         masked = process.free & (process.x == head.mask_id)
         if not masked.any():
             return
+        states_by_row = process.states(masked, t).split(masked.sum(1).tolist())
         tokens = []
-        for row, states in enumerate(process.states(masked, t).split(masked.sum(1).tolist())):
-            weights = distribution(head, states, settings.temperature, settings.top_p).float() * (
-                t - s
-            )
+        for row, states in enumerate(states_by_row):
+            f = distribution(head, states, temperature=settings.temperature, top_p=settings.top_p)
+            weights = f.float() * (t - s)
             weights[:, head.mask_id] = s
-            tokens.append(draw_in_float32(weights, process.draws, row, step))
+            tokens.append(draw_in_float32(weights, process.draws, row=row, step=step))
         process.commit(masked, np.concatenate(tokens))
-    if (left := process.free & (process.x == head.mask_id)).any():
-        states = process.states(left, FINAL_TIME)
-        process.commit(left, process.draw(states, np.full(len(states), 0.5), greedy=True))
+    left = process.free & (process.x == head.mask_id)
+    if left.any():
+        process.commit(left, process.likeliest(process.states(left, FINAL_TIME)))

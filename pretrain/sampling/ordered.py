@@ -2,9 +2,10 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pretrain.draws import Bools, Floats
-from pretrain.network.vocabulary_head import chunks
+from pretrain.losses.chunks import chunks
 from pretrain.sampling.process import Process
 
 
@@ -13,35 +14,36 @@ def _time(process: Process, masked: Bools) -> Floats:
     return masked.sum(1) / np.maximum(process.free.sum(1), 1)
 
 
+def _confidence(process: Process, states: Tensor) -> Floats:
+    """log max_j f_j for each of the hidden states."""
+    parts = [
+        process.network.output.logits(states[chunk]).double().log_softmax(1).amax(1)
+        for chunk in chunks(len(states), process.device)
+    ]
+    return torch.cat(parts).cpu().numpy()
+
+
 def most_confident_first(process: Process) -> None:
     """Each step commits the `top_k` masked positions with the largest max_j f_j."""
-    masked, u = process.free.copy(), process.draws.per_position("token", process.length)
+    masked = process.free.copy()
+    u = process.draws.per_position("token", process.length)
     while masked.any():
-        states, confidence = (
-            process.states(masked, _time(process, masked)),
-            np.full(masked.shape, -np.inf),
-        )
-        confidence[masked] = (
-            torch.cat(
-                [
-                    process.network.output.logits(states[chunk]).double().log_softmax(1).amax(1)
-                    for chunk in chunks(len(states), process.device)
-                ]
-            )
-            .cpu()
-            .numpy()
-        )
-        rank = np.argsort(np.argsort(-confidence, axis=1, kind="stable"), axis=1)
+        states = process.states(masked, _time(process, masked))
+        confidence = np.full(masked.shape, -np.inf)
+        confidence[masked] = _confidence(process, states)
+        order = np.argsort(-confidence, axis=1, kind="stable")
+        rank = np.argsort(order, axis=1)
         chosen = masked & (rank < process.settings.top_k)
-        process.commit(chosen, process.draw(states[process.tensor(chosen[masked])], u[chosen]))
+        chosen_states = states[process.tensor(chosen[masked])]
+        process.commit(chosen, process.draw(chosen_states, u[chosen]))
         masked &= ~chosen
 
 
 def leftmost_first(process: Process) -> None:
-    masked, u = process.free.copy(), process.draws.per_position("token", process.length)
+    masked = process.free.copy()
+    u = process.draws.per_position("token", process.length)
     while masked.any():
         chosen = masked & (masked.cumsum(1) == 1)
-        process.commit(
-            chosen, process.draw(process.states(chosen, _time(process, masked)), u[chosen])
-        )
+        states = process.states(chosen, _time(process, masked))
+        process.commit(chosen, process.draw(states, u[chosen]))
         masked &= ~chosen

@@ -19,9 +19,6 @@ from pretrain.sampling.tokens import draw_tokens
 FINAL_TIME = 1e-5
 MAX_LOOPS = 1024
 
-# The samplers that take a number of steps. The others set their own pace.
-STEPPED = ("ancestral", "greedy")
-
 
 @dataclass(frozen=True)
 class Sampling:
@@ -70,7 +67,10 @@ class Canvas:
 
 
 class Process:
-    """A sampler fills `x`. For each row, this counts the calls and the work that they took."""
+    """A sampler fills `x`. For each row, this counts the calls and the work that they took.
+
+    `predicts_posterior` is the objective's, and `watch` is shown `x` after each change.
+    """
 
     def __init__(
         self,
@@ -78,15 +78,27 @@ class Process:
         canvas: Canvas,
         draws: Draws,
         settings: Sampling,
+        *,
+        predicts_posterior: bool = False,
         watch: Callable[[Ints], None] | None = None,
     ) -> None:
-        self.network, self.draws, self.settings = network, draws, settings
-        self.free, self._attended, self._watch = canvas.free, canvas.attended, watch
-        self.x: Ints = np.where(canvas.free, network.config.mask_id or 0, canvas.ids)
-        self.length, self.device = self.x.shape[1], network.embedding.weight.device
-        self.calls, self.loops, self.positions, self.position_layers = np.zeros(
-            (4, len(self.x)), np.int64
-        )
+        self.network = network
+        self.draws = draws
+        self.settings = settings
+        self.free = canvas.free
+        self._attended = canvas.attended
+        self._watch = watch
+        self.predicts_posterior = predicts_posterior
+        self.x: Ints = canvas.ids.copy()
+        # Without a mask token, a sampler writes each free position before the network reads it.
+        if network.config.mask_id is not None:
+            self.x[canvas.free] = network.config.mask_id
+        self.length = self.x.shape[1]
+        self.device = network.embedding.weight.device
+        self.calls = np.zeros(len(self.x), np.int64)
+        self.loops = np.zeros_like(self.calls)
+        self.positions = np.zeros_like(self.calls)
+        self.position_layers = np.zeros_like(self.calls)
 
     def tensor(self, array: Ints | Floats | Bools) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
@@ -105,9 +117,8 @@ class Process:
             stop=stop,
             wanted=self.tensor(np.flatnonzero(where[rows])),
         )
-        self._count(
-            rows, self.length, self.settings.loops if stop is None else stop.loops.cpu().numpy()
-        )
+        loops = self.settings.loops if stop is None else stop.loops.cpu().numpy()
+        self._count(rows, positions=self.length, loops=loops)
         return hidden
 
     def next_states(self, columns: slice, cache: KeyValueCache) -> Tensor:
@@ -115,7 +126,9 @@ class Process:
         hidden = self.network(
             self.tensor(self.x[:, columns]), loops=self.settings.loops, cache=cache
         )
-        self._count(np.ones(len(self.x), bool), hidden.shape[1], self.settings.loops)
+        self._count(
+            np.ones(len(self.x), bool), positions=hidden.shape[1], loops=self.settings.loops
+        )
         return hidden[:, -1]
 
     def _count(self, rows: Bools, positions: int, loops: Ints | int) -> None:
@@ -131,6 +144,9 @@ class Process:
             self.network.output, states, self.tensor(u), temperature, self.settings.top_p
         )
         return tokens.cpu().numpy()
+
+    def likeliest(self, states: Tensor) -> Ints:
+        return self.draw(states, u=np.full(len(states), 0.5), greedy=True)
 
     def commit(self, where: Bools, tokens: Ints) -> None:
         self.x[where] = tokens

@@ -34,15 +34,17 @@ def row_for(
         else:
             ids = [opening_id(info), *vocabulary.encode(prompt).tolist()]
         for index, part in enumerate(_GAP.split(infill)):
-            ids += [FREE] * int(part) if index % 2 else vocabulary.encode(part).tolist()
+            is_gap = index % 2 == 1
+            ids += [FREE] * int(part) if is_gap else vocabulary.encode(part).tolist()
     except UnicodeEncodeError:
         raise UserError("the prompt is not valid UTF-8 text") from None
-    closing = [info.eos_id] if layout == "packed" else []
+    closing = [info.eos] if layout == "packed" else []
     room = length - len(ids) - len(closing)
-    if room < (FREE not in ids):
+    least_room = 0 if FREE in ids else 1
+    if room < least_room:
         raise UserError(
             f"the prompt leaves no room in the model's {length} tokens; "
-            f"shorten it by at least {(FREE not in ids) - room}"
+            f"shorten it by at least {least_room - room}"
         )
     return np.array([*ids, *[FREE] * room, *closing])
 
@@ -60,8 +62,12 @@ def text_of(vocabulary: Vocabulary, layout: Layout, ids: Sequence[int]) -> str:
     """A row without its frame and its filler."""
     if layout == "packed":
         return vocabulary.decode(ids[1:-1])
-    ids, eos = ids[layout == "padded" :], vocabulary.info.eos_id
-    return vocabulary.decode(ids[: ids.index(eos)] if eos in ids and layout != "fixed" else ids)
+    if layout == "padded":
+        ids = ids[1:]
+    eos = vocabulary.info.eos_id
+    if layout != "fixed" and eos in ids:
+        ids = ids[: ids.index(eos)]
+    return vocabulary.decode(ids)
 
 
 def token_entropy(ids: Ints) -> float:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pretrain.draws import Draws, Ints, torch_seed
-from pretrain.network.vocabulary_head import VocabularyHead, chunks
+from pretrain.losses.chunks import chunks
+from pretrain.network.vocabulary_head import VocabularyHead
 
 
 def distribution(
@@ -20,11 +21,14 @@ def distribution(
         return torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1.0)
     if head.mask_id is not None:
         logits[:, head.mask_id] = -torch.inf
-    f = (logits if temperature == 1 else logits.div_(temperature)).softmax(1)
+    if temperature != 1:
+        logits.div_(temperature)
+    f = logits.softmax(1)
     if top_p == 1:
         return f
     ordered, order = f.sort(dim=1, descending=True, stable=True)
-    f.scatter_(1, order, ordered * (ordered.cumsum(1) - ordered < top_p))
+    mass_before = ordered.cumsum(1) - ordered
+    f.scatter_(1, order, torch.where(mass_before < top_p, ordered, 0))
     return f.div_(f.sum(1, keepdim=True))
 
 
@@ -39,7 +43,8 @@ def draw_tokens(
 ) -> Tensor:
     tokens = torch.empty(len(u), dtype=torch.int64, device=states.device)
     for chunk in chunks(len(u), states.device):
-        tokens[chunk] = invert(distribution(head, states[chunk], temperature, top_p), u[chunk])
+        f = distribution(head, states[chunk], temperature=temperature, top_p=top_p)
+        tokens[chunk] = invert(f, u[chunk])
     return tokens
 
 

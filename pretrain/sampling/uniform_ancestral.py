@@ -1,61 +1,65 @@
 """The ancestral sampler for uniform noise: T steps of x_s ~ q(. | x_t, f), and a last call."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 from torch import Tensor
 
 from pretrain.draws import Ints
-from pretrain.network.vocabulary_head import chunks
+from pretrain.losses.chunks import chunks
 from pretrain.noise import schedule, uniform
 from pretrain.sampling.process import Process
 from pretrain.sampling.tokens import distribution, draw_in_float32, invert
 
 
-def sample_uniform(process: Process, *, predicts_posterior: bool, greedy: bool) -> None:
+def sample_uniform(process: Process, *, greedy: bool) -> None:
     """With `greedy`, the last call takes the argmax of f.
 
     A network that predicts p(x0 | x_t) only copies its input near t = 0, so for it the argmax
     replaces the last real step.
     """
-    config, free, times = process.network.config, process.free, process.settings.times
-    alphabet = uniform.Alphabet(config.vocab, config.mask_id)
-    process.commit(free, alphabet.draw(process.draws.per_position("start", process.length))[free])
+    free = process.free
+    times = process.settings.times
+    noise = _alphabet(process).draw(process.draws.per_position("start", process.length))
+    process.commit(free, noise[free])
     alphas = [*schedule.alpha(times).tolist(), 1.0]
-    calls = len(times) - (greedy and predicts_posterior)
+    calls = len(times) - 1 if greedy and process.predicts_posterior else len(times)
     for step in range(calls):
         states = process.states(free, times[step])
         if greedy and step == calls - 1:
-            tokens = process.draw(states, np.full(len(states), 0.5), greedy=True)
+            tokens = process.likeliest(states)
         else:
-            tokens = _step(process, states, step, alphas, alphabet, predicts_posterior)
+            tokens = _step(process, states, step, alpha_t=alphas[step], alpha_s=alphas[step + 1])
         process.commit(free, tokens)
 
 
-def _step(
-    process: Process,
-    states: Tensor,
-    step: int,
-    alphas: list[float],
-    alphabet: uniform.Alphabet,
-    predicts_posterior: bool,
-) -> Ints:
-    settings, free, xt = process.settings, process.free, process.tensor(process.x[process.free])
+def _alphabet(process: Process) -> uniform.Alphabet:
+    return uniform.Alphabet(process.network.config.vocab, process.network.config.mask_id)
 
-    def weights(part: slice) -> Tensor:
-        f = distribution(process.network.output, states[part], settings.temperature, settings.top_p)
-        if predicts_posterior:
-            f = uniform.leave_own_token_out(f, xt[part], alphas[step], alphabet.size)
-        return uniform.posterior(f, xt[part], alphas[step], alphas[step + 1], alphabet)
 
+def _step(process: Process, states: Tensor, step: int, *, alpha_t: float, alpha_s: float) -> Ints:
+    """x_s at the free positions."""
+    settings = process.settings
+    alphabet = _alphabet(process)
+    xt = process.tensor(process.x[process.free])
+
+    def posterior(part: slice) -> Tensor:
+        head = process.network.output
+        f = distribution(head, states[part], temperature=settings.temperature, top_p=settings.top_p)
+        if process.predicts_posterior:
+            f = uniform.leave_own_token_out(f, xt[part], alpha=alpha_t, size=alphabet.size)
+        return uniform.posterior(f, xt[part], alpha_t=alpha_t, alpha_s=alpha_s, alphabet=alphabet)
+
+    tokens = []
     if settings.precision == "float32":
-        ends = np.cumsum([0, *free.sum(1)])
-        rows = (weights(slice(ends[row], ends[row + 1])) for row in range(len(free)))
-        return np.concatenate(
-            [draw_in_float32(w, process.draws, row, step) for row, w in enumerate(rows)]
-        )
-    u = process.tensor(
-        replace(process.draws, step=step).per_position("token", process.length)[free]
-    )
-    parts = chunks(len(u), process.device)
-    return np.concatenate([invert(weights(part), u[part]).cpu().numpy() for part in parts])
+        row_ends = np.cumsum([0, *process.free.sum(1)])
+        for row, (start, end) in enumerate(pairwise(row_ends)):
+            weights = posterior(slice(start, end))
+            tokens.append(draw_in_float32(weights, process.draws, row=row, step=step))
+    else:
+        draws = replace(process.draws, step=step)
+        u = process.tensor(draws.per_position("token", process.length)[process.free])
+        for part in chunks(len(u), process.device):
+            tokens.append(invert(posterior(part), u[part]).cpu().numpy())
+    return np.concatenate(tokens)

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from data_pipeline.errors import UserError
 from pretrain.device import seconds_of
-from pretrain.recipe.plan import Plan
+from pretrain.planning.plan import Plan
 from pretrain.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,8 @@ def choose_attention(plan: Plan, dtype: torch.dtype, ranks: Ranks) -> str:
     if asked == "auto":
         by_trial = ranks.device.type == "cuda" and not plan.recipe.deterministic
         return fastest_attention(plan, dtype, ranks) if by_trial else DEFAULT
-    if math.isinf(ranks.sum([AttentionTrial(plan, dtype, ranks.device).seconds(asked)])[0]):
+    (seconds,) = ranks.sum([AttentionTrial(plan, dtype, ranks.device).seconds(asked)])
+    if math.isinf(seconds):
         raise UserError(
             f"engine.attention = {asked} cannot compute this model's attention in {dtype} on "
             f"this {ranks.device.type} device; use auto"

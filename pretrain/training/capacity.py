@@ -7,10 +7,9 @@ import torch
 
 from pretrain.batches import RowSource
 from pretrain.objectives.interface import Denoiser, to_device
-from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
-from pretrain.recipe.memory import estimate_memory
-from pretrain.recipe.plan import Plan
-from pretrain.recipe.step_layout import (
+from pretrain.planning.memory import estimate_memory
+from pretrain.planning.plan import Plan
+from pretrain.planning.step_layout import (
     GPU_RESERVE,
     Fits,
     StepLayout,
@@ -18,6 +17,7 @@ from pretrain.recipe.step_layout import (
     fits_by_estimate,
     usable_memory,
 )
+from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.training.feed import Feed
 from pretrain.training.learner import initial_network, precision_on
 from pretrain.training.ranks import Ranks
@@ -42,7 +42,8 @@ def search_layout(
 
 def fits_by_trial(plan: Plan, rows: RowSource, ranks: Ranks) -> Fits:
     """Runs the deepest pass, with ballast in place of the engine's state."""
-    recipe, device = plan.recipe, ranks.device
+    recipe = plan.recipe
+    device = ranks.device
 
     def attempt(layout: StepLayout) -> None:
         parts = estimate_memory(plan, layout.deepspeed, layout.split, device.type)

@@ -7,8 +7,7 @@ import numpy as np
 from pretrain.batches import Rows
 from pretrain.draws import Draws
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.recipe.plan import Plan
-from pretrain.sampling.choice import fill, settings_for
+from pretrain.planning.plan import Plan
 from pretrain.sampling.process import Canvas, Process
 from pretrain.sampling.prompts import is_collapsed, token_entropy
 from pretrain.training.ranks import Ranks
@@ -26,32 +25,41 @@ def sample_entropies(
 
     By default this is for the methods that learn from a network's output, which can collapse.
     """
-    recipe, objective = plan.recipe, plan.recipe.objective
-    count = (
-        SAMPLES * objective.uses_target
-        if recipe.validation.samples is None
-        else recipe.validation.samples
-    )
+    recipe = plan.recipe
+    objective = recipe.objective
+    count = recipe.validation.samples
+    if count is None:
+        count = SAMPLES if objective.uses_target else 0
     if not count:
         return {}
     assert plan.corpus is not None
-    rows, sums = Rows(plan.corpus, "validation", 0), np.zeros(2)
-    settings = settings_for(objective.noise, recipe.model.length, recipe.loop.max, steps=STEPS)
-    mine = np.arange(ranks.rank, count, ranks.world)
-    for numbers in (mine[start : start + SAMPLES] for start in range(0, len(mine), SAMPLES)):
+    rows = Rows(plan.corpus, "validation", seed=0)
+    noise = objective.noise_kind
+    settings = noise.sampling(recipe.model.length, trained_loops=recipe.loop.max, steps=STEPS)
+    own = np.arange(ranks.rank, count, ranks.world)
+    sampled_sum = 0.0
+    real_sum = 0.0
+    for start in range(0, len(own), SAMPLES):
+        numbers = own[start : start + SAMPLES]
         batch = rows.read(numbers)
-        canvas = Canvas(batch.x0, batch.corruptible & ~batch.frame, batch.attended)
-        process = Process(network, canvas, Draws(0, 0, numbers, count), settings)
-        fill(process, objective.noise, predicts_posterior=objective.predicts_posterior)
+        canvas = Canvas(batch.x0, free=batch.corruptible & ~batch.frame, attended=batch.attended)
+        draws = Draws(seed=0, step=0, rows=numbers, batch_size=count)
+        process = Process(
+            network, canvas, draws, settings, predicts_posterior=objective.predicts_posterior
+        )
+        noise.fill(process)
         for sampled, real, free in zip(process.x, batch.x0, canvas.free, strict=True):
-            sums += token_entropy(sampled[free]), token_entropy(real[free])
-    sampled_mean, real_mean = (total / count for total in ranks.sum(sums.tolist()))
+            sampled_sum += token_entropy(sampled[free])
+            real_sum += token_entropy(real[free])
+    sampled_mean, real_mean = np.divide(ranks.sum([sampled_sum, real_sum]), count).tolist()
     logger.info("step %d: sample entropy %.2f (data %.2f)", step, sampled_mean, real_mean)
     if is_collapsed(sampled_mean, real_mean):
         logger.warning(
             "COLLAPSE at step %d: the samples' entropy is %.2f and the data's %.2f. The model is "
             "repeating itself, and its generative perplexity will look better than it is. For "
             "CDLM, try mcdlm-warm, a larger objective.warm or a larger objective.kappa",
-            *(step, sampled_mean, real_mean),
+            step,
+            sampled_mean,
+            real_mean,
         )
     return {"sample_entropy": sampled_mean, "data_entropy": real_mean}

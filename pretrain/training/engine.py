@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from pydantic import ValidationError
@@ -30,8 +31,12 @@ def _import_deepspeed(device: torch.device) -> Any:
     with contextlib.redirect_stdout(sys.__stderr__):
         import deepspeed
     logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
-    # Otherwise every start on a CPU compiles a shared-memory extension, for minutes.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # No native op is used. DeepSpeed would probe for each at every start, and on a CPU it would
+    # spend minutes on compiling one.
+    deepspeed.ops.__compatible_ops__ = {}
+    # ZeRO imports DeepSpeed's own Muon, which is not used, and takes seconds to set up a compiler.
+    with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+        import deepspeed.runtime.zero.muon.original_muon
     warnings.filterwarnings(
         "ignore", category=FutureWarning, module=r"torch\.distributed|deepspeed"
     )
@@ -71,12 +76,11 @@ class Engine:
         self._ranks = ranks
         weights = network.weights()
         shapes = {name: weight.shape for name, weight in weights.items()}
+        matrices = [weight for weight in weights.values() if weight.ndim > 1]
+        vectors = [weight for weight in weights.values() if weight.ndim == 1]
         groups: list[dict[str, Any]] = [
-            {"params": [weight for weight in weights.values() if weight.ndim > 1]},
-            {
-                "params": [weight for weight in weights.values() if weight.ndim == 1],
-                "weight_decay": 0.0,
-            },
+            {"params": matrices},
+            {"params": vectors, "weight_decay": 0.0},
         ]
         self._adamw = torch.optim.AdamW(
             groups,
@@ -120,7 +124,8 @@ class Engine:
     def _locate_masters(
         self, weights: dict[str, nn.Parameter]
     ) -> tuple[Sharded, dict[str, Fragment]]:
-        zero, fragments = self._engine.optimizer, {}
+        zero = self._engine.optimizer
+        fragments = {}
         sharded: dict[str, Any] = weights
         if self._engine.zero_optimization_stage() == 3:
             for name, weight in sharded.items():
@@ -128,14 +133,21 @@ class Engine:
                 start = self._ranks.rank * size
                 if start < weight.ds_numel:
                     fragments[name] = Fragment(
-                        group, offset, start, min(size, weight.ds_numel - start)
+                        group=group,
+                        offset=offset,
+                        start=start,
+                        size=min(size, weight.ds_numel - start),
                     )
             return list(zero.fp32_partitioned_groups_flat), fragments
         for name, weight in sharded.items():
             if (mapping := weight._hp_mapping) is not None:
-                flat, own = mapping.hp_fragment_address, mapping.lp_fragment_address
+                flat = mapping.hp_fragment_address
+                own = mapping.lp_fragment_address
                 fragments[name] = Fragment(
-                    mapping.param_group_index, flat.start, own.start, own.numel
+                    group=mapping.param_group_index,
+                    offset=flat.start,
+                    start=own.start,
+                    size=own.numel,
                 )
         return [group["params"][0] for group in self._adamw.param_groups], fragments
 
@@ -177,7 +189,7 @@ class Engine:
             engine.step()
         applied = bool(engine.was_step_applied())
         norm = float(engine.get_global_grad_norm()) if applied else float("nan")
-        return Update(total.item(), norm, applied)
+        return Update(loss_sum=total.item(), grad_norm=norm, applied=applied)
 
     def close(self) -> None:
         self._engine.destroy()

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pretrain.batches import RowSource
 from pretrain.draws import Draws
 from pretrain.objectives.interface import Example, Moment
+from pretrain.planning.plan import Step
 from pretrain.recipe.deepspeed_config import BatchSplit
-from pretrain.recipe.plan import Step
 from pretrain.recipe.schema import Recipe
 
 
@@ -30,7 +30,8 @@ class Work:
 
 class Feed:
     def __init__(self, recipe: Recipe, rows: RowSource, split: BatchSplit, rank: int) -> None:
-        self._recipe, self._rows = recipe, rows
+        self._recipe = recipe
+        self._rows = rows
         # A row's place in the batch sets its time. Dealing rows round-robin therefore gives
         # every micro-batch about the same number of masked positions.
         hands = split.ranks * split.accumulation
@@ -39,40 +40,38 @@ class Feed:
         ]
 
     def work(self, step: Step) -> Work:
-        recipe, size = self._recipe, self._recipe.batch.size
+        objective = self._recipe.objective
+        size = self._recipe.batch.size
         first = (step.number - 1) * size
+        everyone = np.arange(size)
+        draws = Draws(self._recipe.seed, step=step.number, rows=everyone, batch_size=size)
         examples = [
-            recipe.objective.example(
-                self._rows.read(first + rows),
-                Draws(recipe.seed, step.number, rows, size),
-                step.moment,
-            )
+            objective.example(self._rows.read(first + rows), replace(draws, rows=rows), step.moment)
             for rows in self._micro_batches
         ]
-        everyone = np.arange(size)
-        tokens = recipe.objective.denominator(
+        tokens = objective.denominator(
             self._rows.corruptible_count(first + everyone),
             lambda: self._rows.read(first + everyone),
-            Draws(recipe.seed, step.number, everyone, size),
+            draws,
         )
-        return Work(step, examples, max(1, tokens))
+        return Work(step, examples, tokens=max(1, tokens))
 
     def rehearsal(self) -> list[Example]:
         """Two micro-batches at most: the second shows the memory that accumulation takes."""
-        recipe, size = self._recipe, self._recipe.batch.size
-        return [
-            recipe.objective.example(
-                self._rows.read(rows), Draws(0, 0, rows, size), Moment(0.0, 0.5)
-            )
-            for rows in self._micro_batches[:2]
-        ]
+        start = Moment(progress=0.0, coin=0.5)
+        examples = []
+        for rows in self._micro_batches[:2]:
+            draws = Draws(seed=0, step=0, rows=rows, batch_size=self._recipe.batch.size)
+            examples.append(self._recipe.objective.example(self._rows.read(rows), draws, start))
+        return examples
 
     def ahead(self, steps: Iterable[Step]) -> Iterator[Work]:
         with ThreadPoolExecutor(1, "feed") as thread:
-            ready: Future[Work] | None = None
+            current: Future[Work] | None = None
             for step in steps:
-                ready, current = thread.submit(self.work, step), ready
+                following = thread.submit(self.work, step)
                 if current is not None:
                     yield current.result()
-            if ready is not None:
-                yield ready.result()
+                current = following
+            if current is not None:
+                yield current.result()

@@ -28,12 +28,19 @@ def find_place() -> Place:
     if "RANK" in env and "WORLD_SIZE" in env:
         world = int(env["WORLD_SIZE"])
         local_world = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or world)
-        return Place(int(env["RANK"]), world, int(env.get("LOCAL_RANK", 0)), local_world)
+        return Place(
+            rank=int(env["RANK"]),
+            world=world,
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            local_world=local_world,
+        )
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have this.
     if "SLURM_STEP_NUM_TASKS" in env:
         # Slurm gives each task its own cores, so there is nothing to divide among local ranks.
         return Place(
-            int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_LOCALID"])
+            rank=int(env["SLURM_PROCID"]),
+            world=int(env["SLURM_STEP_NUM_TASKS"]),
+            local_rank=int(env["SLURM_LOCALID"]),
         )
     return Place()
 

@@ -11,10 +11,10 @@ from pretrain.device import prefers_bf16
 from pretrain.draws import torch_seed
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Example
+from pretrain.planning.plan import Plan, Step
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
-from pretrain.recipe.plan import Plan, Step
 from pretrain.training.attention import DEFAULT, attention_backend
-from pretrain.training.compilation import compiles
+from pretrain.training.compile_choice import compiles
 from pretrain.training.engine import MOMENTS, Engine, Update
 from pretrain.training.partition import Replica
 from pretrain.training.ranks import Ranks
@@ -46,12 +46,16 @@ class Learner:
         attention: str = DEFAULT,
     ) -> None:
         self._attention = attention
-        self._plan, self._ranks, self._stored, recipe = plan, ranks, stored, plan.recipe
+        self._plan = plan
+        self._ranks = ranks
+        self._stored = stored
+        recipe = plan.recipe
         self.precision = precision_on(ranks.device, deepspeed)
         self.compiled = compiles(recipe, ranks.device)
-        if self.precision == "float16" and recipe.objective.noise == "uniform":
+        if self.precision == "float16" and not recipe.objective.noise_kind.fits_float16:
             raise UserError(
-                f"uniform noise overflows fp16; enable bf16, or neither, in {deepspeed.name}"
+                f"{recipe.objective.noise} noise overflows fp16; enable bf16, or neither, "
+                f"in {deepspeed.name}"
             )
         network = initial_network(plan, ranks.device)
         if stored is not None:
@@ -60,7 +64,8 @@ class Learner:
             network.recompute_activations()
         config = deepspeed.filled(recipe, split, self.precision, plan.parameters)
         self._engine = Engine(network, recipe.optimizer, config, ranks)
-        self.partition, self.state = self._engine.partition, self._engine.state()
+        self.partition = self._engine.partition
+        self.state = self._engine.state()
         self._target = None
         self.state["ema"] = [weights.clone() for weights in self.state["weights"]]
         if recipe.objective.uses_target:
@@ -75,7 +80,7 @@ class Learner:
 
     def rehearse(self, examples: Sequence[Example], loops: int) -> None:
         """Take a step that changes no weight, to meet the run's peak memory at its start."""
-        self._update(examples, 0, loops, self._plan.recipe.model.length, 0.0)
+        self._update(examples, step=0, loops=loops, tokens=self._plan.recipe.model.length, lr=0.0)
         for name in MOMENTS:
             for moment in self.state[name]:
                 moment.zero_()
@@ -83,7 +88,8 @@ class Learner:
 
     def restore(self, updates: int) -> None:
         """Take up the stored state. The network already has the weights, in its own precision."""
-        stored, self._stored = self._stored, None
+        stored = self._stored
+        self._stored = None
         assert stored is not None
         for part, sharded in self.state.items():
             self.partition.scatter(sharded, partial(stored, part))
@@ -93,25 +99,26 @@ class Learner:
             self._target.fill(self.state["target"])
 
     def learn(self, examples: Sequence[Example], step: Step, tokens: int, lr: float) -> Update:
-        update, recipe = (
-            self._update(examples, step.number, step.loops, tokens, lr),
-            self._plan.recipe,
-        )
+        recipe = self._plan.recipe
+        update = self._update(examples, step=step.number, loops=step.loops, tokens=tokens, lr=lr)
         if update.applied:
             self.updates += 1
-            self._average("ema", min(recipe.ema.eval, (1 + self.updates) / (10 + self.updates)))
+            # An early average forgets faster, or it would stay near the initial weights.
+            early_decay = (1 + self.updates) / (10 + self.updates)
+            self._average("ema", decay=min(recipe.ema.eval, early_decay))
         if self._target is not None:
             rate = recipe.ema.target if update.applied else 1.0
-            decay = recipe.objective.target_decay(step.moment.progress, step.progress, rate)
+            decay = recipe.objective.target_decay(step.moment.progress, step.progress_after, rate)
             if decay < 1:
                 self._average("target", decay)
                 self._target.fill(self.state["target"])
         return update
 
     def _update(
-        self, examples: Sequence[Example], step: int, loops: int, tokens: int, lr: float
+        self, examples: Sequence[Example], *, step: int, loops: int, tokens: int, lr: float
     ) -> Update:
-        seed, ranks = self._plan.recipe.seed, self._ranks
+        seed = self._plan.recipe.seed
+        ranks = self._ranks
         on_gpu = ranks.device.type == "cuda"
         generator = (
             torch.cuda.default_generators[ranks.device.index] if on_gpu else torch.default_generator
@@ -134,14 +141,13 @@ class Learner:
 
     def averaged_network(self) -> LoopedTransformer:
         """A plain copy with the evaluation average, in the training precision."""
-        return Replica(self._plan.network, self.partition, self._engine.dtype).fill(
-            self.state["ema"]
-        )
+        replica = Replica(self._plan.network, self.partition, self._engine.dtype)
+        return replica.fill(self.state["ema"])
 
     def averaged_weights(self) -> dict[str, Tensor]:
         """The evaluation average in float32 on rank 0, and nothing on the others."""
         gathered = {
-            name: self.partition.gather(self.state["ema"], name, 0)
+            name: self.partition.gather(self.state["ema"], name, to=0)
             for name in self.partition.shapes
         }
         return {name: tensor for name, tensor in gathered.items() if tensor is not None}

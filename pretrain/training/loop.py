@@ -17,29 +17,29 @@ from data_pipeline.errors import UserError
 from data_pipeline.shards import DamagedDataError
 from data_pipeline.stored import write_bytes
 from pretrain.batches import Rows
-from pretrain.checkpoint import Checkpoint, Index, Ledger
-from pretrain.hardware import peak_flops
-from pretrain.likelihood import HeldOut
+from pretrain.device import peak_flops
+from pretrain.formats.checkpoint import Checkpoint, Index, Ledger
+from pretrain.formats.model_config import check_tokenizer_files, read_model_config
+from pretrain.formats.run_folder import RunFolder
 from pretrain.model import describe_model, load, save_model
-from pretrain.model_config import check_tokenizer_files, read_model_config
+from pretrain.planning.identity import origin_of
+from pretrain.planning.plan import Plan, Step
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
-from pretrain.recipe.identity import origin_of
-from pretrain.recipe.plan import Plan, Step
-from pretrain.recipe.resolve import to_toml
-from pretrain.run_folder import RunFolder
-from pretrain.training.checkpoints import newest_sound_checkpoint
+from pretrain.recipe.stored import to_toml
 from pretrain.training.collapse import sample_entropies
 from pretrain.training.engine import MOMENTS
 from pretrain.training.feed import Feed, Work
 from pretrain.training.learner import Learner, Stored
 from pretrain.training.metrics import Metrics
 from pretrain.training.ranks import Ranks
+from pretrain.training.resumption import newest_sound_checkpoint
 from pretrain.training.save_schedule import SaveSchedule
 from pretrain.training.saving import Saver
 from pretrain.training.shard_checks import ShardChecks
 from pretrain.training.stopping import StopRequest
 from pretrain.training.summary import write_summary
-from pretrain.training.tuning import tune, tune_as_released
+from pretrain.training.tuning import Tuning, tune, tune_as_released
+from pretrain.training.validation import HeldOut
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,11 @@ FP16_SEARCH_STEPS = 32
 def _initial_state(run: str | Path) -> Stored:
     """A trained model as the weights and both averages, with the optimizer starting afresh."""
     weights = load(run, "cpu").network.weights()
-    return lambda part, name: weights[name] * (part not in MOMENTS)
+
+    def stored(part: str, name: str) -> torch.Tensor:
+        return torch.zeros_like(weights[name]) if part in MOMENTS else weights[name]
+
+    return stored
 
 
 class Trainer:
@@ -65,10 +69,14 @@ class Trainer:
         stop: StopRequest,
     ) -> None:
         assert plan.corpus is not None
-        self.plan, self.recipe, self.corpus = plan, plan.recipe, plan.corpus
-        self.folder, self.ranks, self.stop = folder, ranks, stop
+        self.plan = plan
+        self.recipe = plan.recipe
+        self.corpus = plan.corpus
+        self.folder = folder
+        self.ranks = ranks
+        self.stop = stop
         ranks.on_main(self.corpus.require_sound_tokenizer)
-        self.rows = Rows(self.corpus, "train", self.recipe.seed)
+        self.rows = Rows(self.corpus, "train", seed=self.recipe.seed)
         self.shard_checks = ShardChecks(ranks)
         self._damage: DamagedDataError | None = None
         self.held_out = HeldOut(self.corpus, self.recipe.validation.rows, self.shard_checks.require)
@@ -77,7 +85,8 @@ class Trainer:
 
         checkpoint = newest_sound_checkpoint(folder.checkpoints, ranks)
         self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
-        self._start_learner(deepspeed, checkpoint)
+        tuning = self._tune(deepspeed, checkpoint)
+        self._start_learner(tuning, checkpoint)
         if checkpoint:
             logger.info("resuming from %s", checkpoint.folder)
             self._mend_description(checkpoint)
@@ -92,7 +101,7 @@ class Trainer:
             "precision": self.learner.precision,
         }
         # The run's own files come last, so that a refused start leaves the folder free.
-        ranks.on_main(lambda: write_bytes(folder.recipe_file, to_toml(self.recipe).encode()))
+        ranks.on_main(lambda: write_bytes(folder.recipe_file, to_toml(tuning.recipe).encode()))
         self._summarize("running", self.ledger)
         self.metrics = Metrics(folder, self.recipe, self.ledger.step) if ranks.main else None
         self._logged = self.ledger.model_copy()
@@ -109,24 +118,32 @@ class Trainer:
             on_saved=lambda ledger: self._summarize("running", ledger),
         )
 
-    def _start_learner(self, deepspeed: DeepSpeedFile, checkpoint: Checkpoint | None) -> None:
-        plan, recipe, ranks = self.plan, self.recipe, self.ranks
+    def _tune(self, deepspeed: DeepSpeedFile, checkpoint: Checkpoint | None) -> Tuning:
         # The memory trials and the rehearsal read the first step's rows.
-        self.shard_checks.require(self.rows, np.arange(recipe.batch.size))
+        self.shard_checks.require(self.rows, np.arange(self.recipe.batch.size))
         earlier = checkpoint.index.choices if checkpoint else None
         if checkpoint and earlier is None:
-            tuning = tune_as_released(plan, deepspeed, self.rows, ranks, self.folder)
-        else:
-            tuning = tune(plan, deepspeed, self.rows, ranks, earlier)
+            return tune_as_released(self.plan, deepspeed, self.rows, self.ranks, self.folder)
+        return tune(self.plan, deepspeed, self.rows, self.ranks, earlier)
+
+    def _start_learner(self, tuning: Tuning, checkpoint: Checkpoint | None) -> None:
+        recipe = self.recipe
         self.split = tuning.layout.split
         self.choices = tuning.choices
-        self.feed = Feed(recipe, self.rows, self.split, ranks.rank)
+        self.feed = Feed(recipe, self.rows, self.split, rank=self.ranks.rank)
 
-        stored: Stored | None = checkpoint.tensor if checkpoint else None
-        if not checkpoint and (plan.teacher or plan.initial):
+        stored: Stored | None = None
+        if checkpoint:
+            stored = checkpoint.tensor
+        elif self.plan.teacher or self.plan.initial:
             stored = _initial_state(recipe.init_from or self.folder.teacher.path)
         self.learner = Learner(
-            plan, tuning.layout.deepspeed, self.split, ranks, stored, self.choices.attention
+            self.plan,
+            tuning.layout.deepspeed,
+            self.split,
+            self.ranks,
+            stored=stored,
+            attention=self.choices.attention,
         )
         if recipe.loop.deepest > 1:
             self.learner.rehearse(self.feed.rehearsal(), recipe.loop.deepest)
@@ -135,7 +152,8 @@ class Trainer:
 
     def run(self) -> bool:
         """Train until the budget is spent (True) or a stop is requested (False)."""
-        plan, ledger = self.plan, self.ledger
+        plan = self.plan
+        ledger = self.ledger
         self._announce()
         stopping, _ = self._agree()
         steps = () if stopping else self._steps_with_sound_data()
@@ -160,7 +178,8 @@ class Trainer:
         if self._damage is not None:
             raise self._damage
         if ledger.step < plan.last.number:
-            reason = self.facts["stopped_by"] = self.stop.reason or "a signal"
+            reason = self.stop.reason or "a signal"
+            self.facts["stopped_by"] = reason
             self._summarize("stopped", ledger)
             logger.info(
                 "stopped by %s after step %d; the same command resumes", reason, ledger.step
@@ -182,24 +201,28 @@ class Trainer:
         """They end before a damaged shard, so that the work up to there can still be saved."""
         steps = islice(self.plan.steps(), self.ledger.step, None)
         try:
-            yield from self.shard_checks.ahead(self.rows, steps, self.recipe.batch.size)
+            for step in self.shard_checks.ahead(self.rows, steps, self.recipe.batch.size):
+                if self._validation_is_due(step):
+                    self.shard_checks.require(*self.held_out.unigram_rows())
+                yield step
         except DamagedDataError as error:
             self._damage = error
 
     def _learn(self, work: Work) -> dict[str, Any]:
         """Take the step and charge for it, whether or not its update is applied."""
-        step, ledger = work.step, self.ledger
+        step = work.step
+        ledger = self.ledger
         lr = self.plan.learning_rate(step.moment.progress)
-        update = self.learner.learn(work.examples, step, work.tokens, lr)
+        update = self.learner.learn(work.examples, step, tokens=work.tokens, lr=lr)
         loss_sum, all_projections = self.ranks.sum([update.loss_sum, work.projections])
-        ledger.step, ledger.flops, ledger.updates = step.number, step.flops, self.learner.updates
+        ledger.step = step.number
+        ledger.flops = step.flops
+        ledger.updates = self.learner.updates
         ledger.executed_flops += self.plan.accountant.executed(
-            step.passes, step.loops, int(all_projections)
+            step.passes, step.loops, projections=int(all_projections)
         )
         ledger.skipped_in_a_row = 0 if update.applied else ledger.skipped_in_a_row + 1
-        if not update.applied:
-            logger.warning("step %d is skipped: its loss or gradient is not finite", step.number)
-        return {
+        record = {
             "step": step.number,
             "loss": loss_sum / work.tokens,
             "lr": lr,
@@ -208,8 +231,11 @@ class Trainer:
             "flops": step.flops,
             "executed_flops": ledger.executed_flops,
             "grad_norm": update.grad_norm,
-            **({} if update.applied else {"skipped": True}),
         }
+        if not update.applied:
+            logger.warning("step %d is skipped: its loss or gradient is not finite", step.number)
+            record["skipped"] = True
+        return record
 
     def _guard(self) -> None:
         allowance = FP16_SEARCH_STEPS if self.learner.precision == "float16" else 0
@@ -224,13 +250,15 @@ class Trainer:
     def _agree(self) -> tuple[bool, bool]:
         """Whether to stop, and whether the clock asks for a checkpoint: the same on all ranks."""
         overdue = self.ranks.main and self.saves.is_overdue()
-        votes = self.ranks.sum([self.stop.pending(), overdue])
-        return votes[0] > 0, votes[1] > 0
+        stop_votes, save_votes = self.ranks.sum([self.stop.pending(), overdue])
+        return stop_votes > 0, save_votes > 0
 
     def _validation_is_due(self, step: Step) -> bool:
         """At even fractions of the FLOPs, so that the curves of matched runs line up."""
-        count, start = self.recipe.validation.count, self.plan.inherited_flops
-        after, total = step.flops - start, self.plan.last.flops - start
+        count = self.recipe.validation.count
+        start = self.plan.inherited_flops
+        after = step.flops - start
+        total = self.plan.last.flops - start
         before = after - self.plan.accountant.charged(step.passes, step.loops)
         return after * count // total > before * count // total
 
@@ -239,22 +267,21 @@ class Trainer:
         return regular or "val_nll" in record or "skipped" in record
 
     def _validate(self) -> dict[str, Any]:
-        loops, ranks, network = (
-            self.plan.validation_loops,
-            self.ranks,
-            self.learner.averaged_network(),
-        )
+        loops = self.plan.validation_loops
+        ranks = self.ranks
+        network = self.learner.averaged_network()
         sums = self.held_out.nll_sums(
             self.recipe.objective,
             network,
             loops,
             # Without activations to keep, more rows fit than in training.
-            max(self.split.micro, 4096 // self.recipe.model.length),
-            slice(ranks.rank, None, ranks.world),
+            micro=max(self.split.micro, 4096 // self.recipe.model.length),
+            share=slice(ranks.rank, None, ranks.world),
         )
         nlls = [total / self.held_out.tokens for total in ranks.sum(sums.tolist())]
         self.ledger.val_nll_by_loops = dict(zip(map(str, loops), nlls, strict=True))
-        unigram = self.facts["unigram_nll"] = self._unigram_nll
+        unigram = self._unigram_nll
+        self.facts["unigram_nll"] = unigram
         logger.info(
             "step %d: validation NLL %.3f (unigram %.3f)", self.ledger.step, nlls[-1], unigram
         )
@@ -268,11 +295,13 @@ class Trainer:
         return self.ranks.on_main(self.held_out.unigram_nll)
 
     def _log(self, record: dict[str, Any]) -> None:
-        now, then = self.ledger, self._logged
+        now = self.ledger
+        then = self._logged
         seconds = now.seconds - then.seconds
         record["tokens_per_second"] = self.plan.tokens(now.step - then.step) / seconds
         on_gpu = self.ranks.device.type == "cuda" and self.learner.precision != "float32"
-        if peak := on_gpu and peak_flops(torch.cuda.get_device_name()):
+        peak = peak_flops(torch.cuda.get_device_name()) if on_gpu else None
+        if peak is not None:
             rate = (now.executed_flops - then.executed_flops) / seconds
             record["mfu"] = rate / (peak * self.ranks.world)
         if self.metrics is not None:
@@ -326,15 +355,24 @@ class Trainer:
         )
 
     def _announce(self) -> None:
-        plan, split = self.plan, self.split
+        plan = self.plan
+        split = self.split
         logger.info(
             "%s at %s: %s parameters, %s steps, %.3g FLOPs, into %s",
-            *(self.recipe.name, self.recipe.size, f"{plan.parameters:,}", f"{plan.last.number:,}"),
-            *(plan.last.flops, self.folder.path),
+            self.recipe.name,
+            self.recipe.size,
+            f"{plan.parameters:,}",
+            f"{plan.last.number:,}",
+            plan.last.flops,
+            self.folder.path,
         )
         logger.info(
             "ZeRO-%d in %s on %s: %d ranks x %d micro-batches x %d rows; %s epochs",
-            *(self.facts["zero_stage"], self.learner.precision, self.ranks.device.type),
-            *(split.ranks, split.accumulation, split.micro),
+            self.facts["zero_stage"],
+            self.learner.precision,
+            self.ranks.device.type,
+            split.ranks,
+            split.accumulation,
+            split.micro,
             ", ".join(f"{epochs:.2f}" for epochs in plan.epochs),
         )

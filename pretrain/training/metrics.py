@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from data_pipeline.stored import flush_to_disk, write_bytes
+from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.schema import Recipe
-from pretrain.run_folder import RunFolder
 from pretrain.training.wandb_mirror import WandbMirror
 
 

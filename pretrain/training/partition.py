@@ -4,6 +4,7 @@ Anything else with one number per parameter (Adam's moments, an average) is kept
 layout. It is then as small as ZeRO's own state, and one piece of code saves and restores it all.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -61,9 +62,10 @@ class Replica:
     def __init__(self, config: NetworkConfig, partition: Partition, dtype: torch.dtype) -> None:
         device = partition.ranks.device
         self.network: LoopedTransformer = frozen_network(config, device, dtype)
-        self._partition, self._weights = partition, self.network.weights()
+        self._partition = partition
+        self._weights = self.network.weights()
         # One buffer makes a refresh one collective. Each tensor starts on a 128-byte boundary.
-        sizes = [-(-weight.numel() // 64) * 64 for weight in self._weights.values()]
+        sizes = [math.ceil(weight.numel() / 64) * 64 for weight in self._weights.values()]
         self._buffer = torch.zeros(sum(sizes), device=device, dtype=dtype)
         for weight, part in zip(self._weights.values(), self._buffer.split(sizes), strict=True):
             weight.data = part[: weight.numel()].view_as(weight)

@@ -14,15 +14,15 @@ import torch
 
 from data_pipeline.errors import UserError
 from pretrain.batches import Rows, Shard
-from pretrain.checkpoint import committed
-from pretrain.hardware import USUAL_GPU_BYTES
+from pretrain.formats.checkpoint import committed
+from pretrain.formats.run_folder import RunFolder
+from pretrain.planning.assumptions import Assumptions
+from pretrain.planning.identity import check_folder
+from pretrain.planning.memory import checkpoint_bytes, estimate_memory
+from pretrain.planning.plan import Plan, make_plan
+from pretrain.planning.step_layout import expected_layout, usable_memory
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
-from pretrain.recipe.identity import check_folder
-from pretrain.recipe.memory import checkpoint_bytes, estimate_memory
-from pretrain.recipe.plan import Plan, make_plan
 from pretrain.recipe.schema import Recipe
-from pretrain.recipe.step_layout import expected_layout, usable_memory
-from pretrain.run_folder import RunFolder
 from pretrain.training.device_choice import TRAIN_ON_CPU, require_promised_gpu
 from pretrain.training.engine import TESTED_DEEPSPEED
 from pretrain.training.wandb_mirror import wandb_has_login
@@ -84,10 +84,8 @@ def _torch(recipe: Recipe) -> tuple[bool, str]:
         # On a login node, engine.device = "cuda" speaks of the job's nodes.
         require_promised_gpu(recipe.engine.device, TRAIN_ON_CPU)
     if torch.cuda.is_available():
-        return (
-            True,
-            f"{torch.__version__}, {torch.cuda.device_count()} x {torch.cuda.get_device_name()}",
-        )
+        gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+        return True, f"{torch.__version__}, {gpus}"
     if torch.version.cuda is None:
         return False, f"{torch.__version__} is a CPU build; a GPU job needs a CUDA build"
     return False, f"{torch.__version__} sees no GPU here, which is usual on a login node"
@@ -113,7 +111,9 @@ def _batch(recipe: Recipe, gpus: int) -> tuple[bool, str]:
 
 def _data(plan: Plan) -> tuple[bool, str]:
     assert plan.corpus is not None
-    train, validation = (len(Rows(plan.corpus, split, 0)) for split in ("train", "validation"))
+    # Opening the rows checks that each shard is there.
+    train = len(Rows(plan.corpus, "train", seed=0))
+    validation = len(Rows(plan.corpus, "validation", seed=0))
     epochs = max(plan.epochs)
     return epochs < MANY_EPOCHS, (
         f"{train:,} training and {validation:,} validation rows, with every shard in place; "
@@ -140,16 +140,21 @@ def _shards(plan: Plan) -> tuple[bool, str]:
 
 def _memory(plan: Plan, deepspeed: DeepSpeedFile, gpus: int) -> tuple[bool, str]:
     if plan.recipe.engine.device == "cpu":
-        device_type, total = "cpu", usable_memory("cpu")
+        device_type = "cpu"
+        total = usable_memory("cpu")
         whose = f"a rank, of this machine's {total / 1e9:.0f}"
     elif torch.cuda.is_available():
-        device_type, total = "cuda", torch.cuda.get_device_properties().total_memory
+        device_type = "cuda"
+        total = torch.cuda.get_device_properties().total_memory
         whose = f"a GPU, of {total / 1e9:.0f}"
     else:
-        device_type, total = "cuda", USUAL_GPU_BYTES
+        device_type = "cuda"
+        total = Assumptions.gpu_bytes
         whose = f"a GPU, of an assumed {total / 1e9:.0f}"
     room = usable_memory(device_type, gpu_bytes=total)
-    deepspeed, split = expected_layout(plan, deepspeed, gpus, device_type, room)
+    deepspeed, split = expected_layout(
+        plan, deepspeed, ranks=gpus, device_type=device_type, room=room
+    )
     needed = sum(estimate_memory(plan, deepspeed, split, device_type).values())
     text = (
         f"about {needed / 1e9:.1f} GB {whose}, under ZeRO-{deepspeed.stage} with micro-batches "
@@ -177,7 +182,5 @@ def _output(plan: Plan, folder: RunFolder) -> tuple[bool, str]:
     space = f"checkpoints need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free"
     if needed > free:
         raise UserError(f"{space} in {existing}; free some, or lower checkpoint.keep")
-    return (
-        True,
-        f"{folder.path} {f'resumes from {saved[0].name}' if saved else 'starts anew'}; {space}",
-    )
+    start = f"resumes from {saved[0].name}" if saved else "starts anew"
+    return True, f"{folder.path} {start}; {space}"

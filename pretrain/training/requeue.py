@@ -4,7 +4,7 @@ import logging
 
 from data_pipeline.console import USER_ERROR
 from data_pipeline.stored import read_json, write_json
-from pretrain.run_folder import RunFolder
+from pretrain.formats.run_folder import RunFolder
 from pretrain.training.stopping import STOP_FILE
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,10 @@ def should_requeue(folder: RunFolder, job: str, status: int) -> bool:
     record = folder.path / ".attempts.json"
     earlier = read_json(record) if record.exists() else {}
     # FLOPs, unlike steps, go on rising when a student takes over from its teacher.
-    before, now = earlier.get("flops", 0), summary.get("flops", 0)
-    idle = 0 if now > before else 1 + (earlier["idle"] if earlier.get("job") == job else 0)
+    before = earlier.get("flops", 0)
+    now = summary.get("flops", 0)
+    idle_before = earlier["idle"] if earlier.get("job") == job else 0
+    idle = 0 if now > before else idle_before + 1
     folder.path.mkdir(parents=True, exist_ok=True)
     write_json(record, {"job": job, "flops": max(before, now), "idle": idle})
     if idle >= MAX_IDLE_ATTEMPTS:

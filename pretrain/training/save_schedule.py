@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 
-from pretrain.checkpoint import Index, Ledger
+from pretrain.formats.checkpoint import Index, Ledger
 from pretrain.recipe.schema import CheckpointSettings
 from pretrain.training.partition import Sharded
 from pretrain.training.saving import SaveError, Saver
@@ -36,7 +36,8 @@ class SaveSchedule:
 
     def is_overdue(self) -> bool:
         """By this rank's clock."""
-        return 0 < 60 * self._settings.every_minutes <= time.monotonic() - self._begun_at
+        interval = 60 * self._settings.every_minutes
+        return interval > 0 and time.monotonic() - self._begun_at >= interval
 
     def after_step(self, number: int, *, overdue: bool) -> None:
         every = self._settings.every_steps

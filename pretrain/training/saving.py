@@ -23,7 +23,7 @@ from torch import Tensor
 
 from data_pipeline.shards import checksum
 from data_pipeline.stored import flush_to_disk
-from pretrain.checkpoint import Index, Part, committed, write_index
+from pretrain.formats.checkpoint import Index, Part, committed, write_index
 from pretrain.model import save_tensors
 from pretrain.training.partition import Partition, Sharded
 
@@ -81,7 +81,8 @@ class Saver:
         assert self._save is None
         ranks = self._ranks
         name = ranks.on_main(lambda: f".partial-{index.ledger.step}-{uuid.uuid4().hex}")
-        self._save = save = _Save(index, self._root / name)
+        save = _Save(index, self._root / name)
+        self._save = save
         groups = _group_into_parts(state, self._partition)
         most_held = _PARTS_HELD[ranks.device.type]
         for first in range(0, len(groups), ranks.world):
@@ -90,7 +91,8 @@ class Saver:
             tensors = {}
             for writer, keys in enumerate(groups[first : first + ranks.world]):
                 for part, weight in keys:
-                    if (tensor := self._partition.gather(state[part], weight, writer)) is not None:
+                    tensor = self._partition.gather(state[part], weight, to=writer)
+                    if tensor is not None:
                         tensors[f"{part}/{weight}"] = tensor
             if tensors:
                 path = save.folder / f"part-{first + ranks.rank:05d}.safetensors"
@@ -98,7 +100,8 @@ class Saver:
 
     def advance(self, *, wait: bool) -> Index | None:
         """Take the save as far as it has come, or with `wait` to its end. Returns it there."""
-        if (save := self._save) is None:
+        save = self._save
+        if save is None:
             return None
         try:
             if save.commit is None:
@@ -113,6 +116,7 @@ class Saver:
         except OSError as error:
             self._save = None
             futures.wait(save.writes)
+            # No rank may still be writing when the folder goes.
             self._ranks.each(lambda: None)
             self._ranks.on_main(self._remove_leftovers)
             raise SaveError(f"step {save.index.ledger.step} was not saved: {error}") from None

@@ -1,18 +1,23 @@
 """Checking shards before their first use. The ranks share the work, and do it in threads."""
 
+import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
 
 from pretrain.batches import Rows, Shard
 from pretrain.draws import Ints
-from pretrain.recipe.plan import Step
+from pretrain.planning.plan import Step
 from pretrain.training.ranks import Ranks
 
+logger = logging.getLogger(__name__)
+
 STEPS_AHEAD = 8
+# A longer wait for shards is announced.
+QUIET_SECONDS = 5
 _THREADS = 4
 
 
@@ -67,6 +72,11 @@ class ShardChecks:
 
     def _finish_oldest(self) -> None:
         shards, own = self._rounds.popleft()
+        if wait(own, timeout=QUIET_SECONDS).not_done:
+            logger.info(
+                "waiting for the checksums of %d shards; a job reads each shard once for this",
+                len(shards),
+            )
         if shards:
             self._ranks.each(lambda: [future.result() for future in own])
         for shard in shards:

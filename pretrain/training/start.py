@@ -10,11 +10,11 @@ import torch
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import write_json
+from pretrain.formats.run_folder import RunFolder
+from pretrain.planning.identity import check_folder
+from pretrain.planning.plan import Plan
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
-from pretrain.recipe.identity import check_folder
-from pretrain.recipe.plan import Plan
 from pretrain.recipe.schema import Recipe
-from pretrain.run_folder import RunFolder
 from pretrain.training.lock import locked
 from pretrain.training.loop import Trainer
 from pretrain.training.ranks import Ranks
@@ -41,7 +41,9 @@ def _warn_if_nothing_was_learned(folder: RunFolder) -> None:
             "%s ended WORSE THAN THE UNIGRAM MODEL: its validation NLL is %.3f, and counting "
             "tokens gives %.3f. It has diverged (lower optimizer.lr), or it is too short "
             "(raise --flops)",
-            *(folder.path, summary["val_nll"], summary["unigram_nll"]),
+            folder.path,
+            summary["val_nll"],
+            summary["unigram_nll"],
         )
 
 

@@ -1,5 +1,6 @@
 """Requests to stop. A signal only raises a flag, and the loop acts on it between steps."""
 
+import atexit
 import logging
 import os
 import signal
@@ -37,6 +38,18 @@ class StopRequest:
         return self.reason is not None
 
 
+def _release_signals() -> None:
+    """In a forked child. A library that ends its workers with TERM would wait for them for ever."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if isinstance(getattr(handler, "__self__", None), StopRequest):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # Or one Ctrl-C would be counted once for each process.
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_release_signals)
+
+
 @contextmanager
 def catching_signals() -> Iterator[StopRequest]:
     """Enter this before importing torch: until then, USR1 would end the process.
@@ -49,8 +62,14 @@ def catching_signals() -> Iterator[StopRequest]:
         with _exiting_at_second_ctrl_c():
             yield request
     finally:
+        # Once one rank has exited, srun sends TERM to the others. Dying of it on the way out
+        # would replace their exit status, which decides whether the job is requeued.
+        if request.reason is not None:
+            earlier = {signal.SIGINT: earlier[signal.SIGINT]}
         for number, handler in earlier.items():
             signal.signal(number, handler)
+        atexit.register(signal.signal, signal.SIGUSR1, signal.SIG_IGN)
+        atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
 
 
 @contextmanager

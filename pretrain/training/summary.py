@@ -3,14 +3,16 @@
 from typing import Any
 
 from data_pipeline.stored import write_json
-from pretrain.checkpoint import Ledger
-from pretrain.recipe.plan import Plan
-from pretrain.run_folder import FORMAT_VERSION, RunFolder
+from pretrain.formats.checkpoint import Ledger
+from pretrain.formats.run_folder import FORMAT_VERSION, RunFolder
+from pretrain.planning.identity import origin_of
+from pretrain.planning.plan import Plan
 from pretrain.training.metrics import finite_or_null
 
 
 def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **facts: Any) -> None:
-    recipe, corpus = plan.recipe, plan.corpus
+    recipe = plan.recipe
+    corpus = plan.corpus
     assert corpus is not None
     summary = {
         "format_version": FORMAT_VERSION,
@@ -28,13 +30,13 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "flops": ledger.flops,
         "own_flops": ledger.flops - plan.inherited_flops,
         "inherited_flops": plan.inherited_flops,
-        "initial_weights_sha256": plan.initial and plan.initial.weights_sha256,
+        "initial_weights_sha256": origin_of(plan).initial_weights_sha256,
         "budget_flops": plan.budget_flops,
         "convention": recipe.budget.convention,
         "executed_flops": ledger.executed_flops,
         "seconds": ledger.seconds,
         "val_nll": ledger.val_nll_by_loops.get(str(recipe.loop.max)),
-        "val_nll_is_bound": recipe.objective.noise != "none",
+        "val_nll_is_bound": recipe.objective.noise_kind.likelihood_is_bound,
         "val_nll_is_given_length": plan.is_given_lengths,
         "val_nll_by_loops": ledger.val_nll_by_loops,
         "inference_flops_by_loops": {

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from pretrain.batches import RowSource
-from pretrain.checkpoint import Choices
 from pretrain.device import device_name
+from pretrain.formats.checkpoint import Choices
+from pretrain.formats.run_folder import RunFolder
+from pretrain.planning.plan import Plan
+from pretrain.planning.step_layout import StepLayout, leanest_layout, splits_to_try
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
-from pretrain.recipe.plan import Plan
-from pretrain.recipe.resolve import read_resolved
-from pretrain.recipe.step_layout import StepLayout, leanest_layout, splits_to_try
-from pretrain.run_folder import RunFolder
+from pretrain.recipe.schema import Recipe
+from pretrain.recipe.stored import read_resolved
 from pretrain.training.attention import attention_backend, choose_attention
 from pretrain.training.capacity import search_layout
 from pretrain.training.learner import precision_on
@@ -23,8 +24,11 @@ from pretrain.training.ranks import Ranks
 
 
 class Tuning(NamedTuple):
+    """`recipe` is the one to store: with it, the same search would come out the same."""
+
     layout: StepLayout
     choices: Choices
+    recipe: Recipe
 
 
 def tune(
@@ -38,7 +42,9 @@ def tune(
             accumulation=plan.recipe.batch.size // (ranks.world * earlier.micro_batch),
             micro=earlier.micro_batch,
         )
-        return Tuning(StepLayout(deepspeed.at_stage(earlier.zero_stage), split), earlier)
+        return Tuning(
+            StepLayout(deepspeed.at_stage(earlier.zero_stage), split), earlier, plan.recipe
+        )
 
     dtype = getattr(torch, precision_on(ranks.device, deepspeed))
     attention = choose_attention(plan, dtype, ranks)
@@ -54,7 +60,7 @@ def tune(
         micro_batch=layout.split.micro,
         attention=attention,
     )
-    return Tuning(layout, choices)
+    return Tuning(layout, choices, plan.recipe)
 
 
 def tune_as_released(
@@ -73,7 +79,8 @@ def tune_as_released(
 
 def _conditions(plan: Plan, deepspeed: DeepSpeedFile, ranks: Ranks) -> dict[str, Any]:
     """Each of these changes what fits, or what is fastest."""
-    recipe, device = plan.recipe, ranks.device
+    recipe = plan.recipe
+    device = ranks.device
     names = ranks.each(lambda: device_name(device) if device.type == "cuda" else "cpu")
     return {
         "ranks": ranks.world,

@@ -12,9 +12,9 @@ from typing import Any, Literal
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json, write_json
-from pretrain.recipe.layers import flatten
+from pretrain.formats.run_folder import RunFolder
+from pretrain.recipe.precedence import flatten
 from pretrain.recipe.schema import Recipe
-from pretrain.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

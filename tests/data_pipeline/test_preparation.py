@@ -44,6 +44,7 @@ def test_one_book_gives_both_splits_and_loses_nothing(packed, prose):
     )
 
 
+@pytest.mark.slow
 def test_datasets_opens_the_shards(packed, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     import datasets
@@ -146,6 +147,7 @@ def workers_of(process):
     return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
 
 
+@pytest.mark.slow
 def test_workers_array_tasks_and_the_fast_encoder_give_the_same_bytes(tmp_path, large):
     command, expected = large
     assert start(command[:-1], tmp_path / "two", "--workers", "2").wait() == 0
@@ -160,6 +162,7 @@ def test_workers_array_tasks_and_the_fast_encoder_give_the_same_bytes(tmp_path, 
 
 
 @pytest.mark.parametrize("victim", ["parent", "worker"])
+@pytest.mark.slow
 def test_after_kill_9_a_rerun_redoes_only_unfinished_tasks(tmp_path, large, victim):
     command, expected = large
     process = start(command, tmp_path, "--workers", "2")
@@ -180,6 +183,7 @@ def test_after_kill_9_a_rerun_redoes_only_unfinished_tasks(tmp_path, large, vict
     assert not list(tmp_path.glob("**/*.tmp"))
 
 
+@pytest.mark.slow
 def test_a_failed_write_is_an_error_and_not_a_finished_folder(tmp_path, large):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -264,6 +268,7 @@ def test_a_newer_manifest_is_refused_by_name(tmp_path):
         read_manifest(tmp_path)
 
 
+@pytest.mark.slow
 def test_ten_thousand_shards_are_read_within_the_usual_limit_of_open_files(tmp_path, packed):
     first = read_manifest(packed).splits["validation"].shards[0]
     shards = [first.model_copy(update={"file": f"{n}.arrow"}) for n in range(10_000)]

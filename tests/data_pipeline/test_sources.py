@@ -160,6 +160,7 @@ def test_folders_and_globs_go_in_name_order(tmp_path, caplog):
         read(tmp_path / "c*")
 
 
+@pytest.mark.slow
 def test_saved_and_streamed_data_sets(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     import datasets

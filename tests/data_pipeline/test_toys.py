@@ -87,3 +87,13 @@ def test_moons_lie_on_two_half_circles(moons):
     distances = [abs(np.hypot(*(points - centre).T) - 1) for centre in ([0, 0], [1, 0.5])]
     assert np.min(distances, axis=0).max() < 0.25
     assert 0.4 < (distances[0] < distances[1]).mean() < 0.6
+
+
+def test_a_zero_or_an_empty_name_is_not_taken_for_an_absent_flag(tmp_path, capsys):
+    out = str(tmp_path / "out")
+    assert main(["sudoku", "puzzles.csv", "--seed", "0", "--out", out]) == 2
+    assert "for generated puzzles" in capsys.readouterr().err
+    assert main(["prepare", "in.txt", "--tokenizer", "x", "--preset", "", "--out", out]) == 2
+    assert "unknown preset" in capsys.readouterr().err
+    with pytest.raises(UserError, match="at least 1"):
+        prepare_sudoku(tmp_path / "out", count=3, val_last=0)

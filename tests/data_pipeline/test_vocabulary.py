@@ -10,6 +10,8 @@ from data_pipeline import UserError
 from data_pipeline.vocabulary.loading import load_vocabulary
 from tests.support import from_hub, stored_ids, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = "def f(x):\n\tif x:\n        return  'naïve 中文 🙂'   \r\n\n\n end "
 # Letters since Unicode 17, which not every regular expression library knows.
 NEW_LETTERS = "a\ua7ce's \U00033477'll"

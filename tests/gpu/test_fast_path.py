@@ -15,16 +15,17 @@ from torch._dynamo.utils import counters
 from pretrain.batches import SyntheticRows
 from pretrain.draws import Draws
 from pretrain.objectives.interface import Denoiser, Moment, to_device
+from pretrain.planning.plan import make_plan
 from pretrain.recipe.deepspeed_config import split_batch
-from pretrain.recipe.plan import make_plan
 from pretrain.recipe.resolve import RunFlags, resolve
-from pretrain.sampling.choice import fill, settings_for
 from pretrain.sampling.process import Canvas, Process
 from pretrain.training.feed import Feed
 from pretrain.training.launch import Place
 from pretrain.training.learner import Learner
 from pretrain.training.ranks import process_group
 from tests import oracle
+
+pytestmark = pytest.mark.slow
 
 SHAPE = ["model.vocab=301", "model.length=32", "model.width=64", "model.heads=2", "batch.size=8"]
 ROWS = SyntheticRows(301, 32)
@@ -132,11 +133,11 @@ def test_a_compiled_run_never_recompiles_and_follows_the_eager_one(
 @pytest.mark.parametrize("recipe", ["loopmdm", "udlm", "ar"])
 def test_a_gpu_samples_what_a_cpu_does(recipe):
     plan, batch, samples = planned(recipe)[0], ROWS.read(np.arange(4)), []
-    noise, network = plan.recipe.objective.noise, oracle.random_network(plan.network).eval()
-    settings = replace(settings_for(noise, 32, plan.recipe.loop.max), steps=8)
+    noise, network = plan.recipe.objective.noise_kind, oracle.random_network(plan.network).eval()
+    settings = replace(noise.sampling(32, plan.recipe.loop.max), steps=8)
     for device in ("cpu", "cuda"):
         canvas, draws = Canvas(batch.x0, ~batch.frame), Draws(0, 0, np.arange(4), 4)
         process = Process(network.to(device), canvas, draws, settings)
-        fill(process, noise, predicts_posterior=False)
+        noise.fill(process)
         samples.append(process.x)
     np.testing.assert_array_equal(*samples)

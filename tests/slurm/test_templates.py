@@ -7,8 +7,10 @@ import shutil
 import pytest
 
 from data_pipeline.manifest import read_manifest
-from pretrain.run_folder import RunFolder
+from pretrain.formats.run_folder import RunFolder
 from tests.support import ROOT, SMALL, assignments, exit_codes, small_flags, start_ranks, wait_until
+
+pytestmark = pytest.mark.slow
 
 TWO_NODES = ["--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1"]
 ONE_GPU = ["--nodes=1", "--ntasks-per-node=1", "--gpus-per-node=1"]

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import signal
+import subprocess
 
 import numpy as np
 import pytest
@@ -89,6 +91,7 @@ def test_an_autoregressive_answer_is_exact_and_a_long_one_is_scored_in_parts():
     assert [scorer.is_greedy([4], [token]) for token in (best, (best + 1) % 10)] == [True, False]
 
 
+@pytest.mark.slow
 def test_the_judges_perplexity_is_transformers_own_loss():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -110,6 +113,7 @@ def test_the_judges_perplexity_is_transformers_own_loss():
         )
 
 
+@pytest.mark.slow
 def test_a_judge_that_is_absent_or_sees_ahead_is_refused(tmp_path):
     from transformers import BertConfig, BertForMaskedLM, BertTokenizer
 
@@ -146,11 +150,27 @@ def test_bleu2_clips_repeated_words():
         ("return '1234' + ' ' * 10**6", False),
     ],
 )
+@pytest.mark.slow
 def test_generated_programs_are_scored_within_limits(body, right):
     program = extract_program(
         f"Sure:\n```python\ndef simple_math_problem():\n    {body}\n```\nDone."
     )
     assert is_correct(run_program(program), "1,234") == right
+
+
+@pytest.mark.parametrize("stop", [signal.SIGUSR1, signal.SIGTERM])
+def test_a_program_that_a_stop_signal_ends_is_run_again(monkeypatch, stop):
+    signals = [stop]
+
+    class Signalled(subprocess.Popen):
+        def communicate(self, *arguments, **options):
+            if signals:
+                self.send_signal(signals.pop())
+            return super().communicate(*arguments, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", Signalled)
+    assert run_program("def simple_math_problem(): return 7") == "7"
+    assert not signals
 
 
 def test_text_without_a_program_is_wrong():
@@ -175,6 +195,7 @@ def test_requests_score_together_as_they_do_alone(recipe):
     assert greedy[-10:] == [score == max(alone[-10:]) for score in alone[-10:]]
 
 
+@pytest.mark.slow
 def test_the_judge_scores_texts_together_as_it_does_alone():
     from_hub("distilgpt2", "config.json")
     judge = Judge("distilgpt2", torch.device("cpu"))

@@ -10,11 +10,13 @@ import pytest
 import data_pipeline
 from data_pipeline.presets import ZERO_SHOT, preset_keywords
 from data_pipeline.toys.markov import prepare_markov
-from pretrain.cli.eval import TASKS
+from pretrain.evaluation.tasks import TASKS
+from pretrain.formats.run_folder import RunFolder
 from pretrain.model import Model
-from pretrain.run_folder import RunFolder
 from tests.pretrain.evaluation.commands import run_on_two_processes
 from tests.support import error_of, from_hub, output_of, status_of, write_harness_tasks, write_jsonl
+
+pytestmark = pytest.mark.slow
 
 FAULTS = {
     "before the harness asks": "lm_eval.simple_evaluate",
@@ -110,8 +112,8 @@ def test_the_harness_scores_ignore_the_batch(commands, capsys):
 def test_the_harness_writes_with_adaptive_loops_when_asked(commands, monkeypatch, capsys):
     complete, loops = Model.complete, []
 
-    def watched(*arguments):
-        samples = complete(*arguments)
+    def watched(*arguments, **options):
+        samples = complete(*arguments, **options)
         loops.extend(sample.mean_loops for sample in samples)
         return samples
 
@@ -130,11 +132,11 @@ def test_a_stopped_evaluation_resumes_and_repeats_no_finished_batch(
     command = ["eval", run.path, *commands["moons"][2:], "--steps", 1, 2]
     complete, batches = Model.complete, []
 
-    def signalled(model, rows, indices, sampling, *more):
+    def signalled(model, rows, indices, sampling, seed):
         batches.append((sampling.steps, indices[0]))
         if len(batches) == 4:
             os.kill(os.getpid(), signal.SIGINT)
-        return complete(model, rows, indices, sampling, *more)
+        return complete(model, rows, indices, sampling, seed)
 
     monkeypatch.setattr(Model, "complete", signalled)
     assert (status_of(*command), len(run.results())) == (75, 1)

@@ -6,22 +6,31 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import data_pipeline
+import pretrain
 from data_pipeline.manifest import read_manifest
 from data_pipeline.presets import ZERO_SHOT, preset_keywords
+from data_pipeline.toys.sudoku import prepare_sudoku
 from pretrain.batches import Corpus, Rows
+from pretrain.draws import Draws
+from pretrain.formats.run_folder import RunFolder
 from pretrain.model import Model
-from pretrain.run_folder import RunFolder
+from pretrain.objectives.interface import Inputs
 from pretrain.sampling.prompts import FREE
+from tests import oracle
 from tests.support import (
     error_of,
     from_hub,
     output_of,
     status_of,
+    stored_ids,
     write_harness_tasks,
     write_jsonl,
 )
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -109,9 +118,9 @@ def test_perfect_reconstruction_scores_perfectly(trained, judge, packed, monkeyp
     (real,) = output_of(capsys, *command)["results"]
     complete, truth = Model.complete, Rows(Corpus([packed], [], 16, False), "validation", 0)
 
-    def cheat(self, rows, indices, *more):
+    def cheat(self, rows, indices, sampling, seed):
         assert 0.3 < (rows == FREE).mean() < 0.6
-        return complete(self, truth.read(np.array(indices)).x0, indices, *more)
+        return complete(self, truth.read(np.array(indices)).x0, indices, sampling, seed)
 
     monkeypatch.setattr(Model, "complete", cheat)
     (perfect,) = output_of(capsys, *command)["results"]
@@ -129,6 +138,19 @@ def test_downstream_runs_through_the_real_harness(trained, tmp_path, capsys, rec
     assert (choice["acc"], choice["protocol"]["examples"], written["exact_match"]) == (1, 4, 0)
     assert "acc_norm_stderr" in choice
     assert rolling["bits_per_byte"] > 1
+
+
+def test_the_harness_bootstraps_without_workers_that_a_signal_could_end(
+    trained, tmp_path, capsys, monkeypatch
+):
+    write_harness_tasks(tmp_path, questions=2)
+    task = json.loads((tmp_path / "rolling.yaml").read_text())
+    task |= {"task": "cloze", "output_type": "loglikelihood"}
+    (tmp_path / "cloze.yaml").write_text(json.dumps(task))
+    monkeypatch.setattr("multiprocessing.Pool", None)
+    flags = ["--harness-tasks", "cloze", "--include-path", tmp_path, "--json"]
+    (result,) = output_of(capsys, "eval", trained("ar"), "downstream", *flags)["results"]
+    assert result["perplexity_stderr"] > 0
 
 
 def test_gsm8k_runs_programs_only_when_allowed(trained, tmp_path, monkeypatch, capsys):
@@ -152,13 +174,13 @@ def test_gsm8k_runs_programs_only_when_allowed(trained, tmp_path, monkeypatch, c
         (3, 0, 1),
     ]
 
-    def always_three(self, rows, indices, *more):
+    def always_three(self, rows, indices, sampling, seed):
         program = self.vocabulary.encode("def simple_math_problem(): return 3").tolist()
         for row in (rows := rows.copy()):
             row[row == FREE] = (program + [self.config.tokenizer.eos_id] * 64)[
                 : (row == FREE).sum()
             ]
-        return complete(self, rows, indices, *more)
+        return complete(self, rows, indices, sampling, seed)
 
     complete = Model.complete
     monkeypatch.setattr(Model, "complete", always_three)
@@ -166,10 +188,54 @@ def test_gsm8k_runs_programs_only_when_allowed(trained, tmp_path, monkeypatch, c
     assert (result["accuracy"], result["programs_that_ran"]) == (pytest.approx(1 / 3), 2)
 
 
-def test_sudoku_is_scored_for_each_loop_count(trained, capsys):
-    results = output_of(capsys, "eval", trained("sudoku"), "sudoku", "--json")["results"]
+def test_a_model_that_knows_one_grid_solves_just_the_puzzles_of_that_grid(
+    trained, tmp_path, capsys
+):
+    row, column = np.divmod(np.arange(81), 9)
+    known = 1 + (3 * row + row // 3 + column) % 9
+    other = 1 + known % 9
+    generator = np.random.default_rng(0)
+    lines = ["quizzes,solutions"]
+    for grid in [known] * 103 + [other]:
+        puzzle = np.where(generator.permutation(81) < 30, 0, grid)
+        lines.append(",".join("".join(map(str, cells)) for cells in (puzzle, grid)))
+    (tmp_path / "puzzles.csv").write_text("\n".join(lines))
+    prepare_sudoku(tmp_path / "data", table=tmp_path / "puzzles.csv", val_last=4)
+    run = trained("sudoku", tmp_path / "data", budget__flops=5e9)
+    results = output_of(capsys, "eval", run, "sudoku", "--json")["results"]
     assert [result["protocol"]["loops"] for result in results] == [1, 2, 3, 4, 5, 6]
-    assert all(r["solved"] == 0 and 10 < r["wrong_cells"] <= 21 for r in results)
+    assert (results[-1]["solved"], results[-1]["wrong_cells"]) == (3 / 4, 30 / 4)
+
+
+def test_off_support_is_the_share_of_points_in_no_training_bin(trained, moons, capsys):
+    run = trained("moons")
+    command = ["eval", run, "moons", "--steps", 3, "--count", 200, "--json"]
+    (result,) = output_of(capsys, *command)["results"]
+    (stored,) = (r for r in RunFolder(run).results() if r["protocol"] == result["protocol"])
+    support = stored_ids(moons, ["train"])
+    outside = sum(point not in support for point in stored["details"]["points"])
+    assert 0 < outside < 200
+    assert result["off_support"] == pytest.approx(outside / 200)
+
+
+@torch.no_grad()
+def test_nll_gain_is_the_dense_difference_between_one_loop_and_all(trained, packed, capsys):
+    run = trained("loopmdm")
+    result = output_of(capsys, "eval", run, "loops", "--count", 12, "--loops", 3, "--json")
+    model = pretrain.load(run, "cpu")
+    batch = Rows(Corpus([packed], [], 16, False), "validation", 0).read(np.arange(12))
+    u = Draws(0, -1, np.arange(12), 12).per_position("noise", 16)
+    assert [row["t"] for row in result["by_time"]] == [0.1, 0.3, 0.5, 0.7, 0.9]
+    for row in result["by_time"]:
+        mask = batch.corruptible & (u < 0.999 * row["t"])
+        inputs = Inputs.of(np.where(mask, batch.tokenizer.mask, batch.x0), None)
+        once, looped = (
+            oracle.probabilities(model.network, inputs, loops).numpy()[mask, batch.x0[mask]]
+            for loops in (1, 3)
+        )
+        gain = np.log(looped / once).mean()
+        assert abs(gain) > 1e-4
+        assert row["nll_gain"] == pytest.approx(gain, abs=5e-6)
 
 
 def test_one_failed_task_keeps_the_others_results(trained, tmp_path, capsys):

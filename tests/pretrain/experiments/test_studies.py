@@ -10,13 +10,11 @@ import pytest
 
 from data_pipeline.cli import main as data_pipeline
 from data_pipeline.manifest import read_manifest
-from pretrain.cli import eval as eval_command
 from pretrain.cli.main import main
 from pretrain.evaluation.markov import true_nlls
-from pretrain.evaluation.tasks import TASKS
-from pretrain.experiments.evaluations import evaluate_due
 from pretrain.experiments.sweep import read_sweep
-from pretrain.run_folder import RunFolder
+from pretrain.experiments.sweep_evaluations import evaluate_due
+from pretrain.formats.run_folder import RunFolder
 from pretrain.training.lock import locked
 from tests.support import error_of, stored_ids, wait_until
 
@@ -60,6 +58,7 @@ def test_the_walks_follow_the_chain_in_the_manifest(chain):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, packed, tmp_path, capsys):
     (file := tmp_path / "study.toml").write_text(SWEEP.format(data=chain))
     runs = [RunFolder(tmp_path / f"out/mdlm,optimizer.lr=0.002,seed={seed}") for seed in (1, 2)]
@@ -100,8 +99,8 @@ def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, packed,
     # Neither of two commands can finish its point until the other has begun one.
     points, begun = read_sweep(str(file), tmp_path).points, []
 
-    def evaluate(point, _line):
-        begun.append(point.folder.path)
+    def evaluate(run, _line, _data):
+        begun.append(run)
         wait_until(lambda: len(begun) > 1, seconds=30)
 
     with ThreadPoolExecutor() as pool:
@@ -130,7 +129,3 @@ def test_a_report_on_several_ranks_is_refused(monkeypatch, capsys):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "one rank" in error_of(capsys, "sweep", "report", "study-markov")
-
-
-def test_the_command_offers_every_task():
-    assert list(eval_command.TASKS) == list(TASKS)

@@ -7,8 +7,8 @@ from data_pipeline import UserError
 from pretrain.cli.main import main
 from pretrain.experiments.scaling import Run, fit_scaling
 from pretrain.experiments.sweep import read_sweep
+from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.resolve import resolve
-from pretrain.run_folder import RunFolder
 from tests.support import ROOT, SMALL, assignments, output_of
 
 
@@ -35,6 +35,7 @@ def test_the_fit_recovers_known_exponents():
     assert fit.estimates["predicted_loss"].value == pytest.approx(best.loss, abs=0.005)
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_under_noise():
     fits = [fit_scaling(chinchilla([0.2, 0.5, 1, 2, 5], noise=0.004, seed=n)) for n in range(8)]
     for name, value in TRUE.items():
@@ -43,6 +44,7 @@ def test_intervals_cover_the_truth_under_noise():
         assert max(high - low for _, low, high in intervals) < 0.4 * value
 
 
+@pytest.mark.slow
 def test_intervals_stay_honest_on_the_smallest_grid(monkeypatch):
     monkeypatch.setattr("pretrain.experiments.scaling.RESAMPLES", 100)
     grids = (chinchilla([0.2, 1, 5], [1e17, 1e18, 1e19], 0.004, seed) for seed in range(40))
@@ -58,6 +60,7 @@ def test_three_budgets_give_a_slope_and_predict_no_loss():
     assert [fit.line[0].loss, fit.line[-1].loss] == pytest.approx([first, last], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_curve_has_all_seeds_of_the_best_rate_however_the_file_is_written(
     tmp_path, packed, capsys
 ):
@@ -136,6 +139,7 @@ def test_bad_sweep_files_are_refused(tmp_path, text, message):
         sweep_of(tmp_path, text)
 
 
+@pytest.mark.slow
 def test_a_local_sweep_costs_what_was_planned_and_refuses_changed_points(tmp_path, packed, capsys):
     file = tmp_path / "sweep.toml"
     settings = "\n".join(assignments(SMALL))

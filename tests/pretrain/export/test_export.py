@@ -4,14 +4,17 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
 import data_pipeline
 import pretrain
-from pretrain.checkpoint import committed
 from pretrain.cli.main import main
+from pretrain.formats.checkpoint import committed
 from tests.support import error_of
+
+pytestmark = pytest.mark.slow
 
 TEXT = "def f(x):\n    return the value"
 LOADER = """

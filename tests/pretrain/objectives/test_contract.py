@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pretrain.network.config import CONDITIONING_WIDTH
 from pretrain.objectives.interface import Denoiser, Moment
-from pretrain.recipe.layers import preset_names
+from pretrain.recipe.precedence import preset_names
 from tests import oracle
 from tests.examples import assert_fused_is_dense, example_of, networks
 from tests.support import small_plan

@@ -4,8 +4,9 @@ import pytest
 
 from data_pipeline import UserError
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
-from pretrain.recipe.layers import preset_names
-from pretrain.recipe.resolve import RunFlags, differences, read_resolved, resolve, to_toml
+from pretrain.recipe.precedence import preset_names
+from pretrain.recipe.resolve import RunFlags, resolve
+from pretrain.recipe.stored import differences, read_resolved, to_toml
 
 
 def recipe_of(*assignments, **flags):

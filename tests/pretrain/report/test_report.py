@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import shutil
 from html.parser import HTMLParser
 
@@ -7,13 +8,13 @@ import numpy as np
 import pytest
 
 from pretrain.evaluation.statistics import Mean
+from pretrain.formats.run_folder import RunFolder
 from pretrain.report.by_loops import loop_curves
 from pretrain.report.frontiers import entropy_panels, frontier
 from pretrain.report.results import result_tables
 from pretrain.report.seeds import over_seeds
 from pretrain.report.tables import Table
-from pretrain.report.training import flops_to_reach
-from pretrain.run_folder import RunFolder
+from pretrain.report.training_results import flops_to_reach
 from tests.support import error_of, from_hub, small_flags, status_of
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "@x", "a|b_c\\input{x}%\n", "\x1b[2J"]
@@ -84,7 +85,7 @@ def test_entropy_lines_join_only_temperatures():
         panels = entropy_panels(members)
         return {title: [(c.label, c.x) for c in curves] for title, curves in panels.items()}
 
-    ar = "ar", result(5, sampler="autoregressive")
+    ar = "ar", result(5, sampler="left-to-right")
     warm = [("a", result(2)), ("a", result(3, loops=2)), ("a", result(4, steps=8)), ar]
     assert drawn(warm) == {
         "steps: 4": [("a, loops = 1", [2]), ("a, loops = 2", [3]), ("ar", [5])],
@@ -159,6 +160,26 @@ def test_seeds_are_averaged_and_unmatched_runs_are_kept_apart(trained, tmp_path)
     assert "NOT MATCHED: these runs differ in budget." in page.texts
 
 
+def test_the_multiplier_is_the_baselines_flops_over_those_that_reach_its_nll(trained, tmp_path):
+    baseline = RunFolder(trained("mdlm")).summary()
+    run = RunFolder(shutil.copytree(trained("loopmdm"), tmp_path / "loopmdm"))
+    # Above the goal by these nats at 1/8, 3/8 and all of the baseline's FLOPs.
+    gaps = {"4": [0.1, -0.1, -0.2], "2": [0.5, 0.1, -0.4], "1": [-0.1, -0.2, -0.3]}
+    lines = [
+        {
+            "flops": baseline["flops"] * share,
+            "val_nll_by_loops": {s: baseline["val_nll"] + gaps[s][index] for s in gaps},
+        }
+        for index, share in enumerate([1 / 8, 3 / 8, 1])
+    ]
+    run.metrics_file.write_text("\n".join(map(json.dumps, lines)))
+    tables, _ = report(tmp_path / "out", trained("mdlm"), run.path, "--samples", 0)
+    found = {row["S"]: row["multiplier"] for row in tables["matched"] if row["method"] == "loopmdm"}
+    assert (float(found["4"]), float(found["2"])) == pytest.approx((4, 2))
+    assert found["1"] == "at least 8.00"
+
+
+@pytest.mark.slow
 def test_learning_rates_with_fewer_seeds_are_shown_as_a_search(trained, tmp_path):
     first, slow = trained("mdlm"), trained("mdlm", optimizer__lr=1e-4)
     tables, page = report(tmp_path, first, slow, "--samples", 0)
@@ -185,6 +206,7 @@ def test_learning_rates_with_fewer_seeds_are_shown_as_a_search(trained, tmp_path
     assert "0.02 did better than the chosen rate" in tables["search"][0]["warning"]
 
 
+@pytest.mark.slow
 def test_looped_seeds_of_equal_steps_are_averaged_only_on_request(packed, tmp_path):
     for seed in (0, 1):
         flags = small_flags(packed, {"budget.steps": 5, "seed": seed})
@@ -194,6 +216,7 @@ def test_looped_seeds_of_equal_steps_are_averaged_only_on_request(packed, tmp_pa
     assert {row["seeds"] for row in tables["matched"]} == {"2"}
 
 
+@pytest.mark.slow
 def test_a_full_report_is_self_contained_and_pairs_its_errors(trained, tmp_path):
     from_hub("distilgpt2", "config.json")
     runs = {}

@@ -6,10 +6,10 @@ import torch
 
 from data_pipeline import UserError
 from pretrain.draws import Draws
+from pretrain.noise_kinds import noise_kind
 from pretrain.objectives.interface import Inputs
-from pretrain.sampling.choice import fill, settings_for
 from pretrain.sampling.process import Canvas, Process
-from pretrain.sampling.tokens import distribution, draw_tokens
+from pretrain.sampling.tokens import distribution, draw_in_float32, draw_tokens
 from tests import oracle
 from tests.exact import ExactDenoiser
 
@@ -23,10 +23,11 @@ def sample(network, noise, rows, length=2, given=0, posterior=False, watch=None,
         network,
         canvas,
         Draws(0, 0, rows, len(rows)),
-        settings_for(noise, length, 2, **settings),
-        watch,
+        noise_kind(noise).sampling(length, 2, **settings),
+        predicts_posterior=posterior,
+        watch=watch,
     )
-    fill(process, noise, predicts_posterior=posterior)
+    noise_kind(noise).fill(process)
     return process
 
 
@@ -158,6 +159,22 @@ def test_a_token_rarer_than_float32_resolves_can_be_drawn():
     ).tolist() == [0, 1]
 
 
+@pytest.mark.parametrize(("x", "share"), [(0.1, 0.951), (1, 0.582), (4, 0.075)])
+def test_the_float32_draw_gives_a_rare_token_only_a_share_of_its_chance(monkeypatch, x, share):
+    """Uniforms lie on a grid of spacing e. A weight of e / x then gets x / (exp(x) - 1) of it."""
+    spacing = 2.0**-24
+    assert not (torch.rand(1000, dtype=torch.float32).double() % spacing).any()
+    # Every uniform with which the rare token could win, against evenly spread ones of its rival.
+    rival = (torch.arange(2000).double() + 0.5) / 2000
+    own = 1 - spacing * torch.arange(1, 201).double()
+    u = torch.cartesian_prod(rival, own)
+    monkeypatch.setattr(torch, "rand", lambda shape, dtype, **_: u.to(dtype))
+    weights = torch.tensor([1, spacing / x]).double().expand_as(u)
+    wins = draw_in_float32(weights, Draws(0, 0, np.arange(1), 1), row=0, step=0).sum()
+    chance = spacing * wins / len(rival)
+    assert chance / (spacing / x) == pytest.approx(share, abs=0.005)
+
+
 @pytest.mark.parametrize(
     ("noise", "settings", "message"),
     [
@@ -173,4 +190,4 @@ def test_a_token_rarer_than_float32_resolves_can_be_drawn():
 )
 def test_settings_that_do_not_fit_are_refused(noise, settings, message):
     with pytest.raises(UserError, match=message):
-        settings_for(noise, 16, 4, **settings)
+        noise_kind(noise).sampling(16, 4, **settings)

@@ -1,5 +1,6 @@
 """Runs a list of trainings in one launch: `python scenarios.py FILE` on every rank."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from data_pipeline import UserError
-from pretrain.run_folder import RunFolder
+from pretrain.formats.run_folder import RunFolder
 from pretrain.training.launch import find_place
 from pretrain.training.ranks import process_group
 from pretrain.training.start import train
@@ -53,6 +54,7 @@ def run_scenarios(scenarios):
                     (folder.path / ".written").write_text(json.dumps(stop.written))
             except UserError as error:
                 print(f"{out}: {error}", file=sys.stderr)
+            gc.freeze()
 
 
 if __name__ == "__main__":

@@ -12,8 +12,9 @@ from pretrain.flops import Passes
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.recipe.deepspeed_config import BatchSplit
 from pretrain.training import capacity
-from pretrain.training.bench import fitting_layout, typical_steps
+from pretrain.training.bench import fitting_layout
 from pretrain.training.ranks import Ranks
+from pretrain.training.step_timing import typical_steps
 from pretrain.training.tuning import tune
 from tests.support import (
     ROOT,
@@ -25,6 +26,8 @@ from tests.support import (
     start_ranks,
     status_of,
 )
+
+pytestmark = pytest.mark.slow
 
 ALONE = Ranks(0, 1, torch.device("cpu"), None)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import threading
 
@@ -13,11 +14,13 @@ import pretrain
 from data_pipeline import UserError, shards
 from data_pipeline.manifest import read_manifest
 from pretrain.batches import Corpus, Rows
-from pretrain.checkpoint import committed, verified_index
-from pretrain.run_folder import RunFolder
+from pretrain.formats.checkpoint import committed, verified_index
+from pretrain.formats.run_folder import RunFolder
 from pretrain.training import loop
 from tests.pretrain.training.scenarios import run_on_ranks, run_scenarios, scenario
 from tests.support import ROOT, error_of, file_contents, small_flags, status_of, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def train(data, out, settings=None):
@@ -94,6 +97,21 @@ def test_two_ranks_save_their_work_before_a_shard_that_one_finds_damaged(many_sh
     path.write_bytes(sound)
     run_scenarios([scenario(run.path, "mdlm", many_shards, settings)])
     assert [line["step"] for line in run.metrics()] == [*range(1, 41)]
+
+
+def test_work_is_saved_before_a_damaged_shard_that_only_the_unigram_model_reads(
+    many_shards, tmp_path
+):
+    rows = Rows(Corpus([many_shards], [], 16, True), "train", 0)
+    unused = min(rows.shards - set(rows.shards_under(np.arange(2 * 6))), key=lambda s: s.number)
+    path = many_shards / unused.split.info.shards[unused.number].file
+    sound = path.read_bytes()
+    path.write_bytes(sound[:-20] + bytes([sound[-20] ^ 1]) + sound[-19:])
+    run = RunFolder(tmp_path / "run")
+    settings = {"batch.size": 2, "budget.steps": 6, "validation.count": 1}
+    run_scenarios([scenario(run.path, "mdlm", many_shards, settings)])
+    assert path.name in run.summary()["error"]
+    assert [folder.name for folder in committed(run.checkpoints)] == ["step-00000005"]
 
 
 @pytest.fixture
@@ -191,6 +209,20 @@ def test_the_first_releases_run_resumes_without_its_summary(released):
     assert status_of("train", *flags) == 0
     expected = json.loads((released / "expected.json").read_text())
     assert run.summary()["val_nll"] == pytest.approx(expected["val_nll"], rel=1e-4)
+
+
+def test_the_first_releases_micro_batch_survives_a_start_that_saves_nothing(released, monkeypatch):
+    run = RunFolder(released / "run")
+    recipe = released / "recipe.toml"
+    stored = run.recipe_file.read_text()
+    recipe.write_text(re.sub(r"micro_tokens = .*", "", stored))
+    run.recipe_file.write_text(re.sub(r"micro_tokens = .*", "micro_tokens = 1", stored))
+    command = ["train", "--recipe", recipe, "--data", released / "data", "--out", run.path]
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.Trainer, "run", lambda trainer: False)
+        assert status_of(*command) == 75
+    assert status_of(*command) == 0
+    assert run.summary()["micro_batch"] == 1
 
 
 def test_a_model_without_checkpoints_or_summary_is_not_trained_over(packed, tmp_path, capsys):

@@ -1,18 +1,22 @@
 """Finding the other ranks, the device, and the layout of a step."""
 
+import multiprocessing
 import os
+import signal
 import socket
 import subprocess
+import time
 
 import pytest
 import torch
 
-from pretrain.checkpoint import committed, verified_index
-from pretrain.hardware import peak_flops
-from pretrain.run_folder import RunFolder
+from pretrain.device import peak_flops
+from pretrain.formats.checkpoint import committed, verified_index
+from pretrain.formats.run_folder import RunFolder
 from pretrain.training import attention, capacity, launch
 from pretrain.training.ranks import Ranks
 from pretrain.training.requeue import should_requeue
+from pretrain.training.stopping import catching_signals
 from tests.pretrain.training.scenarios import run_scenarios, scenario
 from tests.support import error_of, exit_codes, small_flags, small_plan, start_ranks, status_of
 
@@ -61,6 +65,7 @@ def test_a_node_that_cannot_be_found_is_no_mistake_of_the_user(address_with):
 @pytest.mark.parametrize(
     "given", ["SLURM_GPUS_ON_NODE=8", "SLURM_JOB_GPUS=0", "CUDA_VISIBLE_DEVICES=0,1"]
 )
+@pytest.mark.slow
 def test_a_job_that_was_given_gpus_refuses_the_cpu(
     trained, packed, tmp_path, monkeypatch, capsys, given
 ):
@@ -79,6 +84,7 @@ def test_a_job_that_was_given_gpus_refuses_the_cpu(
     assert not should_requeue(RunFolder(tmp_path / "other"), "1", 2)
 
 
+@pytest.mark.slow
 def test_a_taken_port_gets_one_line(packed, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -93,11 +99,24 @@ def test_a_taken_port_gets_one_line(packed, tmp_path):
     assert "--master_port" in line
 
 
+def test_term_ends_a_forked_worker_and_does_not_stop_the_job():
+    processes = multiprocessing.get_context("fork")
+    with catching_signals() as stop:
+        ready = processes.Event()
+        worker = processes.Process(target=lambda: (ready.set(), time.sleep(10)))
+        worker.start()
+        ready.wait(10)
+        worker.terminate()
+        worker.join()
+    assert (worker.exitcode, stop.pending()) == (-signal.SIGTERM, False)
+
+
 def chosen(folder):
     choices = verified_index(committed(folder / "checkpoints")[0]).choices
     return choices.zero_stage, choices.micro_batch
 
 
+@pytest.mark.slow
 def test_auto_takes_the_lowest_stage_then_the_largest_micro_batch_and_keeps_them(
     packed, tmp_path, monkeypatch
 ):
@@ -134,6 +153,7 @@ def test_the_trial_takes_the_fastest_kernel_that_is_right(packed, monkeypatch):
 
 
 @without_gpu
+@pytest.mark.slow
 def test_a_named_attention_kernel_is_used_or_refused(packed, tmp_path, capsys):
     def command(name):
         settings = {"budget.steps": 1, "validation.count": 1, "engine.attention": name}

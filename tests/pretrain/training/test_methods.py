@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import pretrain
-from pretrain.checkpoint import Checkpoint, committed, verified_index
 from pretrain.cli.main import main
-from pretrain.run_folder import RunFolder
+from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
+from pretrain.formats.run_folder import RunFolder
 from tests.support import small_flags
+
+pytestmark = pytest.mark.slow
 
 
 def train(recipe, data, out, settings=None, *more):

@@ -13,15 +13,17 @@ import psutil
 import pytest
 import torch
 
-from pretrain.checkpoint import Checkpoint, committed, verified_index
 from pretrain.cli.main import main
+from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
+from pretrain.formats.run_folder import RunFolder
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import TokenPrediction
-from pretrain.run_folder import RunFolder
 from pretrain.training import lock
 from pretrain.training.requeue import should_requeue
 from tests.pretrain.training.scenarios import run_on_ranks, run_scenarios, scenario
 from tests.support import ROOT, exit_codes, file_contents, small_flags, start_ranks, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def command(data, out, settings, *more):
@@ -92,13 +94,14 @@ def test_a_run_that_ends_worse_than_the_unigram_model_says_so(tmp_path, packed, 
         assert ("WORSE THAN THE UNIGRAM" in capsys.readouterr().err) == (name == "diverged")
 
 
-def test_a_signal_during_start_up_is_not_lost(tmp_path, packed):
+def test_a_signal_during_start_up_is_not_lost_and_none_spoils_the_exit_status(tmp_path, packed):
     (process,) = start_ranks(
         1, "-m", "pretrain", *command(packed, tmp_path, {"budget.steps": 100_000})
     )
     wait_until(lambda: any("libtorch" in m.path for m in psutil.Process(process.pid).memory_maps()))
     process.send_signal(signal.SIGUSR1)
-    assert exit_codes([process], 60) == [75]
+    wait_until(lambda: process.terminate() or process.poll() is not None)
+    assert process.returncode == 75
     assert RunFolder(tmp_path).summary()["steps"] == 0
 
 

@@ -9,20 +9,24 @@ import torch
 
 import pretrain
 from pretrain.batches import Rows
-from pretrain.checkpoint import Checkpoint, committed, verified_index
 from pretrain.draws import Draws
-from pretrain.recipe.layers import preset_names
-from pretrain.run_folder import RunFolder
+from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
+from pretrain.formats.run_folder import RunFolder
+from pretrain.recipe.precedence import preset_names
 from pretrain.training.learner import initial_network
 from tests import oracle
 from tests.pretrain.training.scenarios import run_on_ranks, scenario
 from tests.support import file_contents, output_of, small_plan
 
+pytestmark = pytest.mark.slow
+
 # A large epsilon makes Adam's update follow the gradient's scale, so a wrong scale shows.
 EXACT = {
     "budget.steps": 6,
+    "validation.count": 1,
+    "validation.samples": 0,
     "batch.size": 12,
-    "batch.micro": 2,
+    "batch.micro": 3,
     "loop.max": 3,
     "optimizer.lr": 0.05,
     "optimizer.eps": 0.01,
@@ -74,9 +78,10 @@ TRAFFIC_CASES = [
 
 # Step 3 of 7, where the runs stop, is in the middle of a distillation's first round.
 NOISY = {"budget.steps": 7, "batch.micro": 2, "model.dropout": 0.2}
-ROUNDS = {recipe: {"objective.rounds": 2} for recipe in ("sdtt", "mcdlm-sdtt", "dcd")}
+OWN = {recipe: {"objective.rounds": 2} for recipe in ("sdtt", "mcdlm-sdtt", "dcd")}
+OWN |= {recipe: {"model.layers": 4} for recipe in preset_names("recipe") if "tinygsm" in recipe}
 RESUME_CASES = (
-    {recipe: (recipe, "zero2", NOISY | ROUNDS.get(recipe, {})) for recipe in preset_names("recipe")}
+    {recipe: (recipe, "zero2", NOISY | OWN.get(recipe, {})) for recipe in preset_names("recipe")}
     | {
         "mask-noise": (
             "loopmdm",
@@ -157,7 +162,7 @@ def train_in_plain_pytorch(plan):
         adamw.step()
         eval_rate = min(recipe.ema.eval, (1 + step.number) / (10 + step.number))
         target_rate = recipe.objective.target_decay(
-            step.moment.progress, step.progress, recipe.ema.target
+            step.moment.progress, step.progress_after, recipe.ema.target
         )
         for average, rate in ((ema, eval_rate), (target, target_rate)):
             for old, new in zip(average.parameters(), parameters, strict=True):

@@ -6,9 +6,11 @@ import shutil
 import pytest
 import wandb
 
-from pretrain.run_folder import RunFolder
+from pretrain.formats.run_folder import RunFolder
 from tests.pretrain.training.scenarios import run_scenarios, scenario
 from tests.pretrain.training.wandb_server import wandb_server
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

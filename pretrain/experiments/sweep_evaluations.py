@@ -1,0 +1,92 @@
+"""The evaluations that a sweep file asks for. Each is done once for each set of weights."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import write_bytes
+from pretrain.experiments.sweep import Point, Sweep
+from pretrain.formats.model_config import find_model
+from pretrain.planning.plan import make_plan
+from pretrain.recipe.resolve import resolve
+
+logger = logging.getLogger(__name__)
+
+# Given a run, the arguments of `pretrain eval RUN` and any new place of the run's data, it stores
+# the results in the run.
+Evaluate = Callable[[Path, str, Path | None], None]
+
+_NO_WAIT = 0
+_NO_TIMEOUT = -1
+
+
+def _moved_data(point: Point) -> Path | None:
+    """The point's data, once it is known to be what the run trained on. None for a mixture."""
+    corpus = make_plan(resolve(point.flags)[0]).corpus
+    if corpus is None or corpus.fingerprint != point.folder.summary()["data_fingerprint"]:
+        raise UserError(
+            f"{point.name} was trained on other data; to evaluate on this, put --data in `eval`"
+        )
+    return corpus.folders[0] if len(corpus.folders) == 1 else None
+
+
+def finished_points(sweep: Sweep) -> list[Point]:
+    finished = [point for point in sweep.points if point.folder.finished]
+    if left := len(sweep.points) - len(finished):
+        logger.warning("%d unfinished points are left out; see `pretrain sweep status`", left)
+    return finished
+
+
+def evaluate_due(
+    points: Sequence[Point], evaluate: Evaluate, *, data_has_moved: bool = False
+) -> list[str]:
+    """Returns what failed, and why.
+
+    Several commands can share the work. A point that another holds is put off, then waited for.
+    """
+    data = {point.name: _moved_data(point) if data_has_moved else None for point in points}
+    errors: list[str] = []
+    waiting = [point for point in points if point.evaluations]
+    for timeout in (_NO_WAIT, _NO_TIMEOUT):
+        todo = waiting
+        waiting = []
+        for point in todo:
+            lock = FileLock(point.folder.evaluations / ".lock")
+            try:
+                lock.acquire(timeout)
+            except Timeout:
+                waiting.append(point)
+                continue
+            try:
+                errors += _evaluate_point(point, evaluate, data[point.name])
+            finally:
+                lock.release()
+    return errors
+
+
+def _evaluate_point(point: Point, evaluate: Evaluate, data: Path | None) -> Iterator[str]:
+    weights = find_model(point.folder.path)[1].weights_sha256
+    folder = point.folder.evaluations
+    for line in point.evaluations:
+        # It names the line's results, so that deleting one brings the evaluation back.
+        receipt = folder / f".done-{fingerprint([line, weights])}"
+        if receipt.exists() and all((folder / n).exists() for n in receipt.read_text().split()):
+            continue
+        logger.info("%s: %s", point.name, line)
+        before = _versions(folder)
+        try:
+            evaluate(point.folder.path, line, data)
+        except UserError as error:
+            yield f"{point.name}: {error}"
+        else:
+            names = sorted(name for name, *_ in _versions(folder) - before)
+            write_bytes(receipt, "\n".join(names).encode())
+
+
+def _versions(folder: Path) -> set[tuple[str, int, int]]:
+    stats = {path.name: path.stat() for path in folder.glob("*.json")}
+    return {(name, stat.st_ino, stat.st_mtime_ns) for name, stat in stats.items()}

@@ -1,0 +1,108 @@
+"""config.json of a trained model."""
+
+import tomllib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import Layout, TokenizerInfo, fingerprint
+from data_pipeline.shards import checksum
+from data_pipeline.stored import read_versioned, write_json
+from pretrain.flops import Convention
+from pretrain.formats.run_folder import RunFolder
+from pretrain.network.config import NetworkConfig
+
+FORMAT_VERSION = 1
+WEIGHTS = "model.safetensors"
+MODEL_CONFIG = "config.json"
+
+
+class ModelConfig(BaseModel):
+    """`flops` is all the training behind the weights, with that of any model they began as."""
+
+    format_version: int = FORMAT_VERSION
+    network: NetworkConfig
+    objective: dict[str, Any]
+    noise: str
+    loops: int
+    layout: Layout
+    score_frame: bool
+    tokenizer: TokenizerInfo
+    flops: int
+    convention: Convention
+    weights_sha256: str = ""
+    # By file name. The first release stored none.
+    tokenizer_sha256: dict[str, str] = {}
+    # Of some training rows, for a diffusion model of padded rows, which is told each row's length.
+    row_lengths: list[int] = []
+
+    @property
+    def length(self) -> int:
+        return self.network.length
+
+
+def find_model(run: str | Path) -> tuple[Path, ModelConfig]:
+    """The model's folder and config, from a finished run's folder or from its `model/`."""
+    folder = Path(run)
+    if not (folder / MODEL_CONFIG).is_file():
+        folder = RunFolder(folder).finished_model()
+    return folder, read_model_config(folder)
+
+
+def write_model_config(folder: Path, config: ModelConfig) -> None:
+    content = config.model_dump(mode="json")
+    write_json(folder / MODEL_CONFIG, content | {"checksum": fingerprint(content)})
+
+
+def read_model_config(folder: Path) -> ModelConfig:
+    path = folder / MODEL_CONFIG
+    content = read_versioned(path, "model", FORMAT_VERSION)
+    stored_checksum = content.pop("checksum", None)
+    try:
+        config = ModelConfig.model_validate(content)
+    except ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(f"{path} is damaged ({where}); restore it") from None
+    if stored_checksum is None and not config.tokenizer_sha256:
+        _check_against_recipe(folder, config)
+    elif stored_checksum != fingerprint(content):
+        raise UserError(f"{path} is damaged (it does not match its checksum); restore it")
+    return config
+
+
+def check_tokenizer_files(folder: Path, config: ModelConfig) -> None:
+    for name, sha256 in config.tokenizer_sha256.items():
+        if not (folder / name).is_file() or checksum(folder / name) != sha256:
+            raise UserError(
+                f"the tokenizer in {folder} is not the model's ({name} is damaged or missing); "
+                "restore it from the run's data"
+            )
+
+
+def _check_against_recipe(folder: Path, config: ModelConfig) -> None:
+    """The first release stored no checksum. Inside its run, the recipe vouches for a config."""
+    run = RunFolder.holding(folder)
+    if run is None:
+        return
+    try:
+        recipe = tomllib.loads(run.recipe_file.read_text())
+    except (OSError, ValueError):
+        return
+    loop = recipe.get("loop", {})
+    expected = recipe.get("model", {}) | {
+        "loop_start": loop.get("start"),
+        "loop_layers": loop.get("layers"),
+        "mask_noise": loop.get("mask_noise"),
+        "loops": loop.get("max"),
+        "kind": recipe.get("objective", {}).get("kind"),
+    }
+    found = asdict(config.network) | {"loops": config.loops, "kind": config.objective.get("kind")}
+    for key, value in found.items():
+        if expected.get(key) not in (None, value):
+            raise UserError(
+                f"{folder / MODEL_CONFIG} is damaged (it has {key} = {value}, and "
+                f"{run.recipe_file} has {expected[key]}); restore it"
+            )

@@ -1,0 +1,139 @@
+"""Divergences between the prediction q and a goal p, with their gradients in closed form.
+
+A formula takes one chunk of log-probabilities log q [n, V], and that chunk's part of whatever
+else it needs. It may overwrite any vocabulary-wide argument.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+SMOOTHING = 1e-4
+
+
+class Gradient(NamedTuple):
+    """d loss / d logits = scale [n] * direction [n, V]. Apart, they save a pass over V."""
+
+    direction: Tensor
+    scale: Tensor | float = 1.0
+
+
+# The losses [n], and a function that computes their gradient if it is wanted.
+Scores = tuple[Tensor, Callable[[], Gradient]]
+
+
+class PositionLoss(Protocol):
+    @property
+    def formula(self) -> Callable[..., Scores]:
+        """A plain function of log q and the arguments, so that it can be compiled."""
+
+    def arguments(self, chunk: slice) -> tuple[Tensor | int, ...]:
+        """For a slice of the loss's own positions. Each tensor has a row for each of them."""
+
+
+@dataclass(frozen=True)
+class _AgainstTokens:
+    tokens: Tensor
+
+    def arguments(self, chunk: slice) -> tuple[Tensor]:
+        return (self.tokens[chunk, None],)
+
+
+@dataclass(frozen=True)
+class _AgainstTarget:
+    """`target(chunk)` is log p."""
+
+    target: Callable[[slice], Tensor]
+
+    def arguments(self, chunk: slice) -> tuple[Tensor]:
+        return (self.target(chunk),)
+
+
+def add_at(x: Tensor, tokens: Tensor, amounts: Tensor) -> Tensor:
+    """Add amounts [n, 1] to x [n, V] at tokens [n, 1]."""
+    if torch.compiler.is_compiling():
+        # A comparison fuses with its neighbours, where a scatter would need x in memory.
+        return x + amounts * (torch.arange(x.shape[1], device=x.device) == tokens)
+    return x.scatter_add_(1, tokens, amounts)
+
+
+def _towards_token(log_q: Tensor, tokens: Tensor) -> Tensor:
+    """q - onehot(tokens)."""
+    return add_at(log_q.exp_(), tokens, log_q.new_full(tokens.shape, -1))
+
+
+class CrossEntropy(_AgainstTokens):
+    """-log q[token]."""
+
+    @staticmethod
+    def formula(log_q: Tensor, tokens: Tensor) -> Scores:
+        values = -log_q.gather(1, tokens)[:, 0]
+        return values, lambda: Gradient(_towards_token(log_q, tokens))
+
+
+class OneHotJSD(_AgainstTokens):
+    """JSD(onehot(token), q) = log 2 + (c log c - (1 + c) log(1 + c)) / 2, with c = q[token].
+
+    Its gradient is that of cross-entropy times c log(1 + 1/c) / 2.
+    """
+
+    @staticmethod
+    def formula(log_q: Tensor, tokens: Tensor) -> Scores:
+        log_c = log_q.gather(1, tokens)[:, 0]
+        c = log_c.exp()
+        scale = c * (c.log1p() - log_c) / 2
+        values = math.log(2) - scale - c.log1p() / 2
+        return values, lambda: Gradient(_towards_token(log_q, tokens), scale)
+
+
+class ForwardKL(_AgainstTarget):
+    """KL(p || q). The gradient is q - p."""
+
+    @staticmethod
+    def formula(log_q: Tensor, log_p: Tensor) -> Scores:
+        p = log_p.exp()
+        values = log_p.sub_(log_q).mul_(p).sum(1)
+        return values, lambda: Gradient(log_q.exp_().sub_(p))
+
+
+class ReverseKL(_AgainstTarget):
+    """KL(q || p). The gradient is q (log(q / p) - KL(q || p))."""
+
+    @staticmethod
+    def formula(log_q: Tensor, log_p: Tensor) -> Scores:
+        r = log_q - log_p
+        q = log_q.exp_()
+        values = r.mul_(q).sum(1)
+        return values, lambda: Gradient(r.addcmul_(q, -values[:, None]))
+
+
+class SmoothedReverseKL(_AgainstTokens):
+    """KL(q || p) for a p that puts all but `SMOOTHING` on the token. A one-hot p gives infinity."""
+
+    @staticmethod
+    def formula(log_q: Tensor, tokens: Tensor) -> Scores:
+        log_p = torch.full_like(log_q, math.log(SMOOTHING / (log_q.shape[1] - 1)))
+        log_p.scatter_(1, tokens, math.log1p(-SMOOTHING))
+        return ReverseKL.formula(log_q, log_p)
+
+
+class JSD(_AgainstTarget):
+    """KL(p || a) / 2 + KL(q || a) / 2 with a = (p + q) / 2.
+
+    With r = log(q / a), the gradient is q (r - KL(q || a)) / 2.
+    """
+
+    @staticmethod
+    def formula(log_q: Tensor, log_p: Tensor) -> Scores:
+        log_a = torch.logaddexp(log_p, log_q).sub_(math.log(2))
+        from_p = (log_p - log_a).mul_(log_p.exp_()).sum(1)
+        r = log_a.neg_().add_(log_q)
+        q = log_q.exp_()
+        q_r = r.mul_(q)
+        from_q = q_r.sum(1)
+        values = (from_p + from_q) / 2
+        return values, lambda: Gradient(q_r.addcmul_(q, -from_q[:, None]), scale=0.5)

@@ -1,0 +1,169 @@
+"""The vocabulary projection, fused with a loss and its gradient.
+
+No batch x length x vocabulary tensor is ever built: only scored positions are projected, a chunk
+at a time, and each chunk's gradient is folded into the weights' before the next one starts.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pretrain.losses.chunks import chunks
+from pretrain.losses.divergences import Gradient, PositionLoss, Scores
+from pretrain.network.compile_once import call_compiled
+from pretrain.network.vocabulary_head import VocabularyHead, clean_logits
+
+
+class Term(NamedTuple):
+    """sum_i weights[i] * loss(i), over `positions` [N] of the flattened batch."""
+
+    positions: Tensor
+    weights: Tensor
+    loss: PositionLoss
+
+
+class Loss(NamedTuple):
+    """The weighted sum, which carries the gradient, and its parts by row [B], which do not."""
+
+    total: Tensor
+    by_row: Tensor
+
+
+def fused_loss(head: VocabularyHead, hidden: Tensor, terms: Sequence[Term]) -> Loss:
+    """The sum of the terms over hidden states [B, L, d].
+
+    Call this exactly once per micro-batch, even if no term has a position: ZeRO's collectives
+    hang or abort when one rank leaves a module out.
+    """
+    return head(hidden, partial(_sum_terms, terms=terms))
+
+
+def log_probabilities(head: VocabularyHead, states: Tensor) -> Tensor:
+    """log f [N, V] for hidden states [N, d], without a gradient."""
+    return _log_softmax(head.logits(states).detach())
+
+
+@dataclass(frozen=True)
+class _Request:
+    """All that the autograd function needs besides its differentiable inputs."""
+
+    head: VocabularyHead
+    terms: Sequence[Term]
+    differentiate: bool
+
+
+def _sum_terms(head: VocabularyHead, hidden: Tensor, terms: Sequence[Term]) -> Loss:
+    request = _Request(head, terms, differentiate=torch.is_grad_enabled() and hidden.requires_grad)
+    total, by_row = _FusedLoss.apply(hidden, head.weight, head.bias, request)
+    return Loss(total, by_row)
+
+
+class _FusedLoss(torch.autograd.Function):
+    """Computes the gradients during the forward pass, while each chunk's logits still exist."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, request: _Request
+    ) -> tuple[Tensor, Tensor]:
+        rows, length, _ = hidden.shape
+        states = hidden.flatten(0, 1)
+        projection = request.head.projection()
+        losses = states.new_zeros(rows * length)
+        if request.differentiate:
+            d_states = torch.zeros_like(states)
+            d_weight = states.new_zeros(weight.shape)
+            d_bias = None if bias is None else states.new_zeros(bias.shape)
+        for term in request.terms:
+            for chunk in chunks(len(term.positions), hidden.device):
+                positions = term.positions[chunk]
+                weights = term.weights[chunk].to(states.dtype)
+                h = states.index_select(0, positions)
+                values, gradient = _score(request, projection.raw_logits(h), term.loss, chunk)
+                losses.index_add_(0, positions, weights * values)
+                if gradient is None:
+                    continue
+                direction = gradient.direction
+                scale = (weights * gradient.scale)[:, None]
+                if d_bias is not None:
+                    d_bias += (direction.T @ scale[:, 0].to(direction.dtype))[: len(d_bias)]
+                d_states.index_add_(0, positions, scale * (direction @ projection.weight))
+                _add_product(d_weight, direction.T, scale * h)
+                # Or the next chunk's logits would be made beside these.
+                del gradient, direction
+        if request.differentiate:
+            ctx.save_for_backward(d_states.view_as(hidden), d_weight, d_bias)
+        by_row = losses.view(rows, length).sum(1)
+        ctx.mark_non_differentiable(by_row)
+        return by_row.sum(), by_row
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = (None if saved is None else saved.mul_(d_total) for saved in ctx.saved_tensors)
+        return *gradients, None
+
+
+class _Constants(NamedTuple):
+    """What is the same for all chunks of a term, and so part of a compiled graph."""
+
+    formula: Callable[..., Scores]
+    vocab: int
+    mask_id: int | None
+    differentiate: bool
+
+
+def _score(
+    request: _Request, raw: Tensor, loss: PositionLoss, chunk: slice
+) -> tuple[Tensor, Gradient | None]:
+    head = request.head
+    constants = _Constants(
+        formula=loss.formula,
+        vocab=len(head.weight),
+        mask_id=head.mask_id,
+        differentiate=request.differentiate,
+    )
+    arguments = loss.arguments(chunk)
+    if not head.compiled:
+        return _between_matmuls(constants, raw, *arguments)
+    # Detached, a slice is no view, whose whole tensor's size would be part of the graph.
+    detached = [x.detach() if isinstance(x, Tensor) else x for x in (raw, *arguments)]
+    varying = [x for x in detached if isinstance(x, Tensor)]
+    return call_compiled(_between_matmuls, constants, *detached, varying=varying)
+
+
+def _between_matmuls(
+    constants: _Constants, raw: Tensor, *arguments: Tensor | int
+) -> tuple[Tensor, Gradient | None]:
+    """A chunk's losses and their gradient, whose direction has the type and shape of `raw`."""
+    if torch.compiler.is_compiling():
+        # A graph would store what a formula writes over its inputs. The copies compile away.
+        raw = raw.clone()
+        arguments = tuple(x.clone() if isinstance(x, Tensor) else x for x in arguments)
+    log_q = _log_softmax(clean_logits(raw, vocab=constants.vocab, mask_id=constants.mask_id))
+    values, gradient = constants.formula(log_q, *arguments)
+    if not constants.differentiate:
+        return values, None
+    direction, scale = gradient()
+    direction = direction.to(raw.dtype)
+    padding = raw.shape[1] - constants.vocab
+    if padding:
+        direction = F.pad(direction, (0, padding))
+    return values, Gradient(direction, scale)
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or logits.is_cuda:
+        return logits.log_softmax(1)
+    return torch.log_softmax(logits, 1, out=logits)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, without the rows that padding added."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += (left @ right.to(left.dtype))[: len(total)]

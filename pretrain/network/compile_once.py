@@ -1,0 +1,34 @@
+"""Compiling a function once, whatever the number of positions that it is given."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# One graph for each kind of call, such as online or target, and first or last block.
+_MOST_GRAPHS = 32
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
+    # This optimisation makes one graph for fewer than 4,096 positions, and another for more.
+    options: dict[str, Any] = {"triton.mix_order_reduction": False}
+    known = torch._inductor.list_options()
+    supported = {name: value for name, value in options.items() if name in known}
+    return torch.compile(function, dynamic=False, options=supported)
+
+
+def call_compiled(function: Callable[..., Any], *arguments: Any, varying: Iterable[Tensor]) -> Any:
+    """The first dimension of the `varying` arguments may change from call to call.
+
+    torch would make graphs of their own for the sizes 0 and 1, so those run uncompiled.
+    """
+    for tensor in varying:
+        if len(tensor) < 2:
+            return function(*arguments)
+        torch._dynamo.mark_dynamic(tensor, 0)
+    return _compiled(function)(*arguments)

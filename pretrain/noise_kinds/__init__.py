@@ -1,0 +1,29 @@
+"""One file for each kind of noise, which sets NOISE. An objective names its kind in `noise`."""
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+
+from data_pipeline.errors import unknown
+from pretrain.noise_kinds.kind import NoiseKind
+
+__all__ = ["NoiseKind", "noise_kind", "noise_kinds", "takes_steps"]
+
+
+@cache
+def noise_kinds() -> dict[str, NoiseKind]:
+    names = [found.name for found in pkgutil.iter_modules(__path__)]
+    modules = [import_module(f"{__name__}.{name}") for name in names]
+    return {module.NOISE.name: module.NOISE for module in modules if "NOISE" in vars(module)}
+
+
+def noise_kind(name: str) -> NoiseKind:
+    if name not in noise_kinds():
+        raise unknown("noise", name, noise_kinds())
+    return noise_kinds()[name]
+
+
+def takes_steps(sampler: str) -> bool:
+    """Whether the sampler of this name takes a number of steps. The others set their own pace."""
+    kinds = noise_kinds().values()
+    return any(kind.samplers[sampler].takes_steps for kind in kinds if sampler in kind.samplers)

@@ -1,0 +1,100 @@
+"""What the rest of the code asks about a kind of noise.
+
+The corruption itself is in `pretrain.noise`, where an objective calls it. All kinds share the
+schedule in `pretrain.noise.schedule`, and so the sigma that a network is given for a time.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+
+from data_pipeline.errors import UserError
+from pretrain.sampling.process import Process, Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampler:
+    run: Callable[[Process], None]
+    # Whether it takes a number of steps. Otherwise it sets its own pace.
+    takes_steps: bool
+    default_temperature: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoiseKind:
+    # Model configs store it.
+    name: str
+    # For messages, such as "a masked model".
+    model_phrase: str
+    # For the card of an exported model: how to call it.
+    usage: str
+
+    # Whether the network reads left to right, where diffusion sees the whole row.
+    causal: bool = False
+    # Whether a noisy position holds the mask token.
+    has_masks: bool = False
+    # Whether the network must be told the noise level.
+    needs_time: bool = False
+    # Whether `likelihood_example` gives an upper bound on the NLL, and not the NLL itself.
+    likelihood_is_bound: bool = True
+    # Whether the loss's gradient stays within float16's range.
+    fits_float16: bool = True
+    # The vocabulary-wide tensors that the likelihood's loss holds at once, for each position.
+    logit_copies: int = 3
+
+    # By name. The first is the default.
+    samplers: Mapping[str, Sampler]
+    # The sampler for a question that has one right answer.
+    answering_sampler: str
+    # The settings of `Sampling` under which GSM8K is reported.
+    gsm8k_decodings: Sequence[Mapping[str, Any]]
+
+    def sampling(self, length: int, trained_loops: int, **given: Any) -> Sampling:
+        """The given settings over a model's defaults. None counts as not given."""
+        given = {key: value for key, value in given.items() if value is not None}
+        name = given.setdefault("sampler", next(iter(self.samplers)))
+        sampler = self._sampler(name)
+        defaults: dict[str, Any] = {
+            "steps": length,
+            "loops": trained_loops,
+            "temperature": sampler.default_temperature,
+        }
+        settings = Sampling(**defaults | given)
+        self.check_loops(trained_loops, loops=settings.loops, adaptive=settings.adaptive)
+        if settings.precision == "float32" and not sampler.takes_steps:
+            raise UserError("the float32 draw is a mode of the ancestral and greedy samplers only")
+        if "top_k" in given and name != "top-k":
+            raise UserError(
+                "--top-k is the positions a step of --sampler top-k; to cut the vocabulary, use "
+                "--top-p"
+            )
+        return settings
+
+    def check_loops(self, trained_loops: int, *, loops: int, adaptive: float | None) -> None:
+        if trained_loops == 1 and (loops > 1 or adaptive is not None):
+            raise UserError(
+                "this model was trained without loops; leave --loops and --adaptive out"
+            )
+        if self.causal and adaptive is not None:
+            raise UserError(
+                "adaptive stopping looks at the whole sequence, which an autoregressive model "
+                "must not"
+            )
+
+    @torch.no_grad()
+    def fill(self, process: Process) -> None:
+        """Run the process's sampler."""
+        if process.free.any():
+            self._sampler(process.settings.sampler).run(process)
+
+    def _sampler(self, name: str) -> Sampler:
+        if name in self.samplers:
+            return self.samplers[name]
+        if nearest := get_close_matches(name, self.samplers, n=1):
+            raise UserError(f"unknown sampler {name!r}; did you mean {nearest[0]!r}?")
+        raise UserError(
+            f"the {name} sampler does not fit {self.model_phrase}; use {' or '.join(self.samplers)}"
+        )

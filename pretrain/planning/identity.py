@@ -1,0 +1,120 @@
+"""Whether a folder is free for a planned run, or holds that same run."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from data_pipeline.errors import UserError
+from pretrain.batches import Corpus
+from pretrain.formats.checkpoint import Origin, committed, read_index
+from pretrain.formats.model_config import read_model_config
+from pretrain.formats.run_folder import RunFolder
+from pretrain.planning.plan import Plan
+from pretrain.recipe.schema import Recipe
+from pretrain.recipe.stored import differences, read_resolved
+
+logger = logging.getLogger(__name__)
+
+
+def origin_of(plan: Plan) -> Origin:
+    assert plan.corpus is not None
+    return Origin(
+        data_fingerprint=plan.corpus.fingerprint,
+        initial_weights_sha256=_initial_weights(plan),
+    )
+
+
+def _initial_weights(plan: Plan) -> str | None:
+    return None if plan.initial is None else plan.initial.weights_sha256
+
+
+def check_folder(folder: RunFolder, plan: Plan) -> None:
+    """Refuse a folder that holds anything but this run. Reads only."""
+    path = folder.path
+    if path.exists() and not path.is_dir():
+        raise UserError(f"--out {path} is a file; name a folder")
+    summary = folder.readable_summary()
+    if not (summary or folder.can_rebuild_summary or _holds_no_learning(folder)):
+        _check_unused(folder, plan)
+        return
+    stored = read_resolved(folder.recipe_file)
+    changes = differences(stored, plan.recipe)
+    if summary:
+        changes += _other_origin(Origin.model_validate(summary), summary["data"], plan)
+    elif folder.can_rebuild_summary:
+        changes += _other_origin_by_checkpoints(folder, stored, plan)
+    if changes:
+        listing = "".join(f"\n  {change}" for change in changes)
+        raise UserError(
+            f"{path} holds a different run; choose another --out, or restore these:{listing}"
+        )
+
+
+def _holds_no_learning(folder: RunFolder) -> bool:
+    """A run has begun here, and starting it again would lose nothing."""
+    begun = folder.recipe_file.is_file() and folder.lock_file.exists()
+    has_more = folder.summary_file.exists() or folder.metrics_file.exists()
+    return begun and has_more and not folder.model.exists()
+
+
+def _check_unused(folder: RunFolder, plan: Plan) -> None:
+    path = folder.path
+    if folder.model.is_dir() and folder.recipe_file.is_file():
+        raise UserError(
+            f"{path} holds a model, but neither a sound summary.json nor a checkpoint to rebuild "
+            "it from; restore one, or choose another --out"
+        )
+    if plan.teacher is not None:
+        check_folder(folder.teacher, plan.teacher)
+    # Logs are often sent into the folder before the run starts.
+    others = sorted(
+        entry.name
+        for entry in (path.iterdir() if path.exists() else ())
+        if not entry.name.startswith(".")
+        and entry.suffix not in (".log", ".out", ".err")
+        and entry != folder.stop_file
+    )
+    if plan.teacher is not None:
+        others = [name for name in others if name != folder.teacher.path.name]
+    if others and not (others == [folder.recipe_file.name] and folder.lock_file.exists()):
+        raise UserError(
+            f"{path} holds files that are not a run ({others[0]}); "
+            "choose a new or empty folder for --out"
+        )
+
+
+def _other_origin(origin: Origin, data: list[str], plan: Plan) -> list[str]:
+    changes = []
+    if plan.corpus is not None and origin.data_fingerprint != plan.corpus.fingerprint:
+        changes.append(
+            f"the data was {', '.join(data)} ({origin.data_fingerprint}), and is "
+            f"now {', '.join(map(str, plan.corpus.folders))} ({plan.corpus.fingerprint})"
+        )
+    if origin.initial_weights_sha256 != _initial_weights(plan):
+        changes.append("init_from names other weights than the run began with")
+    return changes
+
+
+def _other_origin_by_checkpoints(folder: RunFolder, stored: Recipe, plan: Plan) -> list[str]:
+    checkpoints = committed(folder.checkpoints)
+    for checkpoint in checkpoints:
+        with suppress(UserError, FileNotFoundError):
+            if origin := read_index(checkpoint).origin:
+                return _other_origin(origin, stored.data.folders, plan)
+    # The first release's checkpoints have no origin. The tokenizer and the old folders remain.
+    if plan.corpus is None:
+        return []
+    for checkpoint in checkpoints:
+        with suppress(UserError, FileNotFoundError):
+            if read_model_config(checkpoint).tokenizer != plan.corpus.tokenizer:
+                return ["the data has another tokenizer than the run began with"]
+    with suppress(UserError, OSError):
+        if folders := [Path(name) for name in stored.data.folders]:
+            before = Corpus(folders, stored.data.weights, stored.model.length, score_frame=True)
+            origin = origin_of(plan).model_copy(update={"data_fingerprint": before.fingerprint})
+            return _other_origin(origin, stored.data.folders, plan)
+    logger.warning(
+        "%s has lost its summary, so only the tokenizer shows that the data is the same as before",
+        folder.path,
+    )
+    return []

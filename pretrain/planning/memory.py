@@ -1,0 +1,90 @@
+"""An estimate of one rank's peak memory, from the sizes of the tensors that a step holds."""
+
+from pretrain.losses.chunks import chunk_lengths
+from pretrain.planning.plan import Plan
+from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile, bucket_elements
+
+# What the process holds before any tensor: Python and torch, or a CUDA context and NCCL.
+_RUNTIME_BYTES = {"cpu": 0.5e9, "cuda": 2e9}
+_ZERO3_LIVE_PARAMETERS = 1e9
+_LOGIT_COPIES_WITH_TARGET = 6
+
+
+def activation_bytes(plan: Plan, precision: str, device: str) -> int:
+    """What one layer execution keeps for the backward pass, for one token."""
+    network = plan.network
+    size = 4 if precision == "float32" else 2
+    d = network.width
+    inner = network.mlp_width
+    # Each of the two branches keeps its float32 input, and the matmul's copy of its norm.
+    kept = 2 * (4 + size) * d
+    # Queries, keys, values and attention's output. In half precision the values are a view, which
+    # keeps the whole projection.
+    kept += (4 if size == 4 else 6) * size * d
+    kept += (4 if network.block == "swiglu" else 2) * size * inner
+    if network.modulated:
+        # A gate keeps its branch's output, and a scale for each row keeps the plain norm.
+        kept += 2 * size * d
+        if network.time_conditioning:
+            kept += 2 * 4 * d
+    elif network.block == "swiglu" and device == "cpu":
+        kept += 2 * 4 * d
+    if network.dropout:
+        kept += 2 * (size if device == "cpu" else 1) * d
+    return kept
+
+
+def estimate_memory(
+    plan: Plan, deepspeed: DeepSpeedFile, split: BatchSplit, device: str = "cuda"
+) -> dict[str, int]:
+    """Bytes by purpose at the deepest loop count. Offloading to the CPU is not counted off."""
+    recipe = plan.recipe
+    network = plan.network
+    count = plan.parameters
+    precision = deepspeed.precision(bf16_device=device == "cuda")
+    size = 4 if precision == "float32" else 2
+    share = count / split.ranks
+    stage = deepspeed.stage
+
+    tokens = split.micro * recipe.model.length
+    per_layer = activation_bytes(plan, precision, device)
+    executions = network.executions(recipe.loop.deepest)
+    if recipe.engine.activation_checkpointing:
+        activations = tokens * (4 * network.width * executions + 2 * per_layer)
+    else:
+        activations = tokens * per_layer * (executions + 1)
+    chunk = min(tokens, max(chunk_lengths(device)))
+    logit_copies = recipe.objective.noise_kind.logit_copies
+    if recipe.objective.uses_target:
+        logit_copies = max(logit_copies, _LOGIT_COPIES_WITH_TARGET)
+    loss = 4 * network.vocab * (chunk * logit_copies + network.width)
+
+    gathered = min(count, _ZERO3_LIVE_PARAMETERS) + share if stage == 3 else count
+    # The step flattens its share of the gradients into a second tensor.
+    gradients = 4 * share
+    if stage == 1:
+        # A rank holds all gradients, and in half precision their float32 sums beside them.
+        gradients += size * count
+        if size == 2:
+            gradients += 4 * count
+    else:
+        gradients += 4 * share
+    averages = 4 * share
+    if recipe.objective.uses_target:
+        averages += 4 * share + size * count
+    parts = {
+        "weights": size * gathered,
+        "gradients": gradients + size * bucket_elements(count),
+        "optimizer": 12 * share,
+        "averages": averages,
+        # Validation's copy of the network exists only while no activations do.
+        "activations": max(activations + loss, size * count),
+        "runtime": _RUNTIME_BYTES[device],
+    }
+    return {name: int(value) for name, value in parts.items()}
+
+
+def checkpoint_bytes(plan: Plan) -> int:
+    """The weights, Adam's two moments, the evaluation average and any target, in float32."""
+    copies = 5 if plan.recipe.objective.uses_target else 4
+    return 4 * plan.parameters * copies

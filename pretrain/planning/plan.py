@@ -1,0 +1,269 @@
+"""The plan of a run: every step's loop count, cost and learning rate, known before it starts."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import count, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from data_pipeline.errors import UserError
+from pretrain.batches import Corpus, Rows
+from pretrain.draws import uniform
+from pretrain.flops import Accountant, Passes
+from pretrain.formats.model_config import ModelConfig, find_model
+from pretrain.network.config import NetworkConfig
+from pretrain.network.transformer import count_parameters
+from pretrain.objectives.interface import Moment
+from pretrain.planning.initial_model import check_initial_model
+from pretrain.planning.loop_counts import loop_counts
+from pretrain.recipe.schema import Recipe
+
+logger = logging.getLogger(__name__)
+
+ASSUMED_VOCAB = 50_258
+MAX_STEPS = 20_000_000
+_DRAWN_AT_ONCE = 4096
+
+
+class Step(NamedTuple):
+    """Step `number`, counted from 1. `flops` is the total that is spent once it is done.
+
+    That total includes what the run's initial model cost.
+    """
+
+    number: int
+    loops: int
+    moment: Moment
+    passes: Passes
+    flops: int
+    progress_after: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    network: NetworkConfig
+    corpus: Corpus | None
+    teacher: "Plan | None" = None
+    initial: ModelConfig | None = None
+
+    @property
+    def inherited_flops(self) -> int:
+        """The cost of the teacher or of `init_from`, which counts against the budget."""
+        if self.teacher is not None:
+            return self.teacher.last.flops
+        return 0 if self.initial is None else self.initial.flops
+
+    @cached_property
+    def accountant(self) -> Accountant:
+        return Accountant(self.network, self.recipe.budget.convention)
+
+    @cached_property
+    def parameters(self) -> int:
+        return count_parameters(self.network)
+
+    def steps(self) -> Iterator[Step]:
+        """Every step that fits in the budget, up to the first that does not."""
+        recipe = self.recipe
+        inherited = self.inherited_flops
+        charged = cache(self.accountant.charged)
+        most_flops = recipe.budget.flops
+        most_steps = recipe.budget.steps
+        spent = inherited
+        progress = 0.0
+        for number, (loops, coin) in enumerate(islice(self._draws(), most_steps), 1):
+            moment = Moment(progress, coin)
+            passes = recipe.objective.passes(recipe.batch.size, moment)
+            spent += charged(passes, loops)
+            if most_flops and spent > most_flops:
+                return
+            if most_flops:
+                progress = (spent - inherited) / (most_flops - inherited)
+            elif most_steps:
+                progress = number / most_steps
+            yield Step(number, loops, moment, passes, flops=spent, progress_after=progress)
+
+    def _draws(self) -> Iterator[tuple[int, float]]:
+        """Each step's loop count, and the objective's coin."""
+        seed = self.recipe.seed
+        for first in count(1, _DRAWN_AT_ONCE):
+            numbers = np.arange(first, first + _DRAWN_AT_ONCE)
+            loops = loop_counts(self.recipe.loop, seed, numbers)
+            yield from zip(loops.tolist(), uniform(seed, "coin", numbers).tolist(), strict=True)
+
+    @cached_property
+    def last(self) -> Step:
+        self._check_length()
+        final = deque(self.steps(), maxlen=1)
+        if final:
+            return final[0]
+        if self.inherited_flops:
+            raise UserError(
+                f"the budget of {self.budget_flops:.4g} FLOPs is the total, and the initial "
+                f"model has used {self.inherited_flops:.4g}, which leaves under one step; "
+                "raise --flops, or set budget.steps"
+            )
+        loops, coin = next(self._draws())
+        passes = self.recipe.objective.passes(self.recipe.batch.size, Moment(0.0, coin))
+        raise UserError(
+            f"the budget of {self.budget_flops:,} FLOPs is under one step: the first costs "
+            f"{self.accountant.charged(passes, loops):,}; raise --flops, or lower batch.size"
+        )
+
+    def _check_length(self) -> None:
+        """By estimate, since it would take minutes to go through the steps of a mistyped budget."""
+        recipe = self.recipe
+        passes = recipe.objective.passes(recipe.batch.size, Moment(progress=0.0, coin=0.5))
+        cheapest = self.accountant.charged(passes, loops=1)
+        dearest = self.accountant.charged(passes, loops=recipe.loop.max)
+        typical = (cheapest + dearest) // 2
+        about = recipe.budget.steps or (self.budget_flops - self.inherited_flops) // typical
+        if about > MAX_STEPS:
+            raise UserError(
+                f"the budget is about {about:,} steps, over the limit of {MAX_STEPS:,}; "
+                "lower it, or choose a larger --size or batch.size"
+            )
+
+    @property
+    def budget_flops(self) -> int:
+        return self.recipe.budget.flops or self.last.flops
+
+    @property
+    def flops_to_run(self) -> int:
+        """What starting this run would spend: with a teacher to train, without `init_from`'s."""
+        return self.last.flops - (self.initial.flops if self.initial else 0)
+
+    def tokens(self, steps: int) -> int:
+        return steps * self.recipe.batch.size * self.recipe.model.length
+
+    @property
+    def epochs(self) -> list[float]:
+        return self.corpus.epochs(self.last.number * self.recipe.batch.size) if self.corpus else []
+
+    @cached_property
+    def _warmup(self) -> float:
+        steps = self.recipe.optimizer.warmup_steps
+        if steps is None:
+            return self.recipe.optimizer.warmup
+        return next((step.moment.progress for step in islice(self.steps(), steps, None)), 1.0)
+
+    def learning_rate(self, progress: float) -> float:
+        """A linear warm-up, then constant, cosine, or constant with a linear decay at the end."""
+        settings = self.recipe.optimizer
+        warmup = self._warmup
+        if progress < warmup:
+            return settings.lr * progress / warmup
+        decay_from = max(warmup, 1 - settings.decay)
+        if settings.schedule == "cosine":
+            height = (1 + math.cos(math.pi * (progress - warmup) / (1 - warmup))) / 2
+        elif settings.schedule == "wsd" and progress > decay_from:
+            height = (1 - progress) / (1 - decay_from)
+        else:
+            return settings.lr
+        return settings.lr * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * height)
+
+    @property
+    def validation_loops(self) -> list[int]:
+        most = self.recipe.loop.max
+        return sorted({1, max(most // 4, 1), (most + 1) // 2, most})
+
+    def model_config(self, flops: int | None = None) -> ModelConfig:
+        """The config of the model that this run makes, at its end or after `flops`."""
+        assert self.corpus is not None
+        recipe = self.recipe
+        return ModelConfig(
+            network=self.network,
+            objective=recipe.objective.model_dump(),
+            noise=recipe.objective.noise,
+            loops=recipe.loop.max,
+            layout=self.corpus.layout,
+            score_frame=recipe.data.score_frame,
+            tokenizer=self.corpus.tokenizer,
+            flops=flops or self.last.flops,
+            convention=recipe.budget.convention,
+            row_lengths=self._row_lengths,
+        )
+
+    @property
+    def is_given_lengths(self) -> bool:
+        """Padding is not attended, so a diffusion model sees where each row ends."""
+        padded = self.corpus is not None and self.corpus.layout == "padded"
+        return padded and not self.recipe.objective.noise_kind.causal
+
+    @cached_property
+    def _row_lengths(self) -> list[int]:
+        if self.corpus is None or not self.is_given_lengths:
+            return []
+        batch = Rows(self.corpus, "train", seed=0).read(np.arange(1024))
+        return sorted((batch.corruptible | batch.frame).sum(1).tolist())
+
+
+def make_plan(recipe: Recipe, *, needs_data: bool = True) -> Plan:
+    """Open the recipe's data and check that the run is possible. `tiny` has built-in data."""
+    folders = [Path(folder) for folder in recipe.data.folders]
+    if not folders and recipe.size == "tiny" and (needs_data or recipe.model.vocab is None):
+        from data_pipeline.builtin import builtin_corpus
+
+        folders = [builtin_corpus()]
+    initial = find_model(recipe.init_from)[1] if recipe.init_from else None
+    if folders:
+        corpus = Corpus(
+            folders,
+            recipe.data.weights,
+            length=recipe.model.length,
+            score_frame=recipe.data.score_frame,
+        )
+        _check_data(recipe, corpus)
+        vocab = corpus.tokenizer.vocab_size
+        mask_id = corpus.tokenizer.mask_id
+    elif needs_data:
+        raise UserError(
+            f"the size {recipe.size} needs --data DIR, a folder made by `data-pipeline`; "
+            "the built-in corpus is for `tiny` only"
+        )
+    else:
+        corpus = None
+        vocab = recipe.model.vocab or (initial.network.vocab if initial else ASSUMED_VOCAB)
+        mask_id = vocab - 1
+    teacher = make_plan(recipe.teacher, needs_data=needs_data) if recipe.teacher else None
+    plan = Plan(recipe, recipe.network(vocab, mask_id), corpus, teacher=teacher, initial=initial)
+    start = teacher.model_config() if teacher and corpus else initial
+    if start is not None:
+        check_initial_model(recipe, plan.network, corpus.tokenizer if corpus else None, start)
+    if recipe.teacher and recipe.teacher.optimizer.lr == recipe.optimizer.lr:
+        logger.warning(
+            "the teacher is pretrained with the student's optimizer.lr = %g; "
+            "teacher.optimizer.lr sets its own",
+            recipe.optimizer.lr,
+        )
+    if recipe.teacher and recipe.teacher.batch.size == recipe.batch.size:
+        logger.info("the teacher has the student's batch.size; teacher.batch.size sets its own")
+    # An impossible budget is refused here.
+    _ = plan.last
+    return plan
+
+
+def _check_data(recipe: Recipe, corpus: Corpus) -> None:
+    folder = corpus.folders[0]
+    tokenizer = corpus.tokenizer
+    if recipe.model.vocab not in (None, tokenizer.vocab_size):
+        raise UserError(
+            f"model.vocab = {recipe.model.vocab} does not match the vocabulary of {folder}, "
+            f"which has {tokenizer.vocab_size} ids with the mask; leave model.vocab unset"
+        )
+    if recipe.objective.noise_kind.has_masks and tokenizer.mask_id is None:
+        raise UserError(f"{folder} has no mask token, which {recipe.name} needs; prepare it again")
+    if recipe.objective.noise_kind.causal and corpus.layout == "fixed":
+        raise UserError(
+            f"{folder} has clues all over its rows, which an autoregressive model cannot see; "
+            "use a diffusion recipe, and sample it with --sampler left-to-right"
+        )
+    rows = recipe.batch.size if len(corpus.folders) == 1 else 1
+    corpus.require("train", rows, "add data, or lower batch.size or model.length")
+    corpus.require("validation", 1, "prepare it with a larger --val-fraction or --val-last")

@@ -1,0 +1,84 @@
+"""All that a run would cost, as `pretrain plan` shows it."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+from pretrain.planning.assumptions import Assumptions
+from pretrain.planning.measurement import read_measurement, warn_of_differences
+from pretrain.planning.memory import estimate_memory
+from pretrain.planning.plan import make_plan
+from pretrain.planning.step_layout import expected_layout, usable_memory
+from pretrain.planning.traffic import bytes_per_step
+from pretrain.recipe.resolve import RunFlags, resolve
+from pretrain.recipe.schema import Recipe
+
+logger = logging.getLogger(__name__)
+
+
+def quote(
+    flags: RunFlags, *, gpus: int | None, assumed: Assumptions, bench: Path | None
+) -> dict[str, Any]:
+    """With `bench`, a saved `pretrain bench --json`, the hours are at its measured rate."""
+    recipe, deepspeed = resolve(flags, gpus)
+    plan = make_plan(recipe, needs_data=False)
+    measured = None if bench is None else read_measurement(bench, plan)
+    device_type = "cuda" if measured is None else measured.device_type
+    if recipe.engine.device == "cpu":
+        device_type = "cpu"
+    layout = expected_layout(
+        plan,
+        deepspeed,
+        ranks=gpus or _usual_ranks(recipe),
+        device_type=device_type,
+        room=usable_memory(device_type, gpu_bytes=assumed.gpu_bytes),
+    )
+    flops_per_gpu_hour = assumed.flops_per_gpu_hour
+    if bench is not None and measured is not None:
+        warn_of_differences(bench, measured, plan, layout)
+        flops_per_gpu_hour = 3600 * measured.flops_per_second / measured.ranks
+    if plan.corpus is None:
+        vocab = f"{plan.network.vocab:,}"
+        logger.info("no --data, so the vocabulary is assumed to be %s (model.vocab)", vocab)
+    last = plan.last
+    tokens = plan.tokens(last.number)
+    memory = estimate_memory(plan, layout.deepspeed, layout.split, device_type)
+    sent = bytes_per_step(plan, layout, device_type)
+    return {
+        "recipe": recipe.name,
+        "size": recipe.size,
+        "vocab": plan.network.vocab,
+        "vocab_assumed": plan.corpus is None,
+        "parameters": plan.parameters,
+        "steps": last.number,
+        "tokens": tokens,
+        "epochs": max(plan.epochs, default=None),
+        "flops": last.flops,
+        "inherited_flops": plan.inherited_flops,
+        "budget_flops": plan.budget_flops,
+        "convention": recipe.budget.convention,
+        "flops_per_token": (last.flops - plan.inherited_flops) // tokens,
+        "gpu_hours": plan.flops_to_run / flops_per_gpu_hour,
+        "measured_on": measured.device if measured else None,
+        "utilisation": None if measured else assumed.utilisation,
+        "peak_flops": None if measured else assumed.peak_flops,
+        "gpus": layout.split.ranks,
+        "micro_batch": layout.split.micro,
+        "accumulation": layout.split.accumulation,
+        "zero_stage": layout.deepspeed.stage,
+        "device_type": device_type,
+        "precision": layout.deepspeed.precision(bf16_device=device_type == "cuda"),
+        "communication_bytes_per_step": sent,
+        "bandwidth_bytes_per_second": assumed.bytes_per_second,
+        "communication_seconds_per_step": sent / assumed.bytes_per_second,
+        "memory_bytes": sum(memory.values()),
+        "memory_bytes_by_purpose": memory,
+    }
+
+
+def _usual_ranks(recipe: Recipe) -> int:
+    """A batch too small for the size's usual GPUs is still worth pricing, on fewer."""
+    batch = recipe.batch
+    rows_to_share = batch.size // (batch.micro or 1) // (batch.accumulation or 1)
+    return math.gcd(recipe.engine.gpus, rows_to_share)

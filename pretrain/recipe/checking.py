@@ -1,0 +1,132 @@
+"""From merged settings to a checked recipe. An error names the key, and where its value is from."""
+
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from data_pipeline.errors import UserError, unknown
+from pretrain.objectives import objective_class
+from pretrain.objectives.distillation import Distillation
+from pretrain.objectives.interface import Objective
+from pretrain.recipe.precedence import Layer, Setting
+from pretrain.recipe.schema import Recipe
+
+# The tables that a teacher cannot set for itself.
+FROM_STUDENT = ("budget", "data")
+
+
+def known_keys(objective: type[Objective]) -> list[str]:
+    keys = []
+    for name, entry in Recipe.model_fields.items():
+        table = objective if name == "objective" else entry.annotation
+        if isinstance(table, type) and issubclass(table, BaseModel):
+            keys += [f"{name}.{key}" for key in table.model_fields]
+        elif name != "teacher":
+            keys.append(name)
+    return keys
+
+
+def split_teacher(settings: Layer) -> tuple[Layer, Layer]:
+    """The student's settings, and the teacher's without their prefix."""
+    student: Layer = {}
+    teacher: Layer = {}
+    for key, setting in settings.items():
+        if key.startswith("teacher."):
+            teacher[key.removeprefix("teacher.")] = setting
+        else:
+            student[key] = setting
+    return student, teacher
+
+
+def validate(settings: Layer) -> Recipe:
+    settings, teacher = split_teacher(settings)
+    objective = objective_class(str(settings["objective.kind"].value))
+    _check_keys(settings, known_keys(objective))
+    tables = _tables(settings)
+    try:
+        tables["objective"] = objective.model_validate(tables["objective"])
+    except ValidationError as invalid:
+        raise _explained(invalid, settings, prefix="objective.") from None
+    try:
+        recipe = Recipe.model_validate(tables)
+    except ValidationError as invalid:
+        raise _explained(invalid, settings, prefix="") from None
+    if not teacher:
+        return recipe
+    return recipe.model_copy(update={"teacher": _teacher_of(recipe, teacher)})
+
+
+def _check_keys(settings: Layer, keys: list[str]) -> None:
+    for key, setting in settings.items():
+        if key in keys:
+            continue
+        containing = [known for known in keys if key in known.split(".")]
+        if not containing:
+            raise UserError(f"{setting.origin}: {unknown('key', key, keys)}")
+        guesses = " or ".join(map(repr, containing))
+        raise UserError(f"{setting.origin}: unknown key {key!r}; did you mean {guesses}?")
+
+
+def _tables(settings: Layer) -> dict[str, Any]:
+    """Nested as the schema is, with absolute paths."""
+    tables: dict[str, Any] = {}
+    for key, setting in settings.items():
+        table, _, name = key.rpartition(".")
+        if table:
+            tables.setdefault(table, {})[name] = setting.value
+        else:
+            tables[name] = setting.value
+    loop_is_placed = settings["loop.start"].explicit or settings["loop.layers"].explicit
+    if tables["loop"]["max"] == 1 and not loop_is_placed:
+        # A plain network is the same wherever the loop lies.
+        tables["loop"].update(start=0, layers=1)
+    folders = tables.get("data", {}).get("folders")
+    if isinstance(folders, list):
+        tables["data"]["folders"] = [_absolute(str(folder)) for folder in folders]
+    if isinstance(tables.get("init_from"), str):
+        tables["init_from"] = _absolute(tables["init_from"])
+    return tables
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _explained(invalid: ValidationError, settings: Layer, prefix: str) -> UserError:
+    problem = invalid.errors()[0]
+    key = prefix + ".".join(part for part in problem["loc"] if isinstance(part, str))
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if key not in settings:
+        return UserError(reason)
+    setting = settings[key]
+    return UserError(f"{key} cannot be {setting.value!r} ({setting.origin}): {reason}")
+
+
+def _teacher_of(student: Recipe, settings: Layer) -> Recipe:
+    objective = student.objective
+    budget = student.budget
+    for key, setting in settings.items():
+        if student.init_from or not isinstance(objective, Distillation):
+            raise UserError(
+                f"{setting.origin}: teacher.{key} is for a distillation without init_from"
+            )
+        if key.partition(".")[0] in FROM_STUDENT:
+            raise UserError(
+                f"{setting.origin}: a teacher has the student's data, and "
+                "objective.teacher_share of its budget"
+            )
+    assert isinstance(objective, Distillation)
+    share = Fraction(objective.teacher_share).limit_denominator(10**6)
+    if budget.flops:
+        part = {"flops": max(1, int(budget.flops * share))}
+    else:
+        assert budget.steps is not None
+        part = {"steps": max(1, round(budget.steps * share / (1 - share)))}
+    teacher = validate(settings | {"budget.convention": Setting(budget.convention, "")})
+    if isinstance(teacher.objective, Distillation):
+        raise UserError("objective.teacher is itself a distillation; train it, and use init_from")
+    return teacher.model_copy(
+        update={"budget": teacher.budget.model_copy(update=part), "data": student.data}
+    )

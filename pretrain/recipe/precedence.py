@@ -1,0 +1,133 @@
+"""Settings come in layers of dotted keys: a size, recipes that extend each other, flags."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from data_pipeline.errors import UserError, unknown
+
+PRESETS = Path(__file__).parent
+MAX_FILE_BYTES = 2**20
+
+
+class Setting(NamedTuple):
+    """A value, where it comes from in the user's terms, and whether the user chose it."""
+
+    value: Any
+    origin: str
+    explicit: bool = True
+
+
+Layer = dict[str, Setting]
+
+
+def read_settings_text(path: Path) -> str:
+    """A small text file as editors save it: UTF-8 or UTF-16, with or without a mark."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"{path} is over 1 MiB, so it is not a settings file")
+    content = path.read_bytes()
+    try:
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_settings_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from None
+
+
+def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tables.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def preset_names(kind: str) -> list[str]:
+    return sorted(path.stem for path in (PRESETS / f"{kind}s").glob("*.toml"))
+
+
+def _preset(kind: str, name: str) -> Path:
+    if name not in preset_names(kind):
+        raise unknown(kind, name, preset_names(kind))
+    return PRESETS / f"{kind}s" / f"{name}.toml"
+
+
+def size_layer(name: str, convention: str) -> Layer:
+    values = flatten(read_toml(_preset("size", name)))
+    # A default budget that stands for a number of steps has a value in each convention.
+    under_blocks = values.pop("budget.flops_under_blocks", values["budget.flops"])
+    if convention == "blocks":
+        values["budget.flops"] = under_blocks
+    return {
+        key: Setting(value, f"the size {name}", explicit=False) for key, value in values.items()
+    }
+
+
+def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -> list[Layer]:
+    """A shipped recipe or a file, after all that it extends. A file extends `mdlm` by default."""
+    file = base / Path(name).expanduser()
+    means_a_file = file.is_file() or bool(file.suffix) or "/" in name
+    shipped = name in preset_names("recipe") or not means_a_file
+    if shipped:
+        file = _preset("recipe", name)
+    elif not file.is_file():
+        raise UserError(f"the recipe file {file} does not exist")
+    if file.resolve() in seen:
+        raise UserError(f"the recipe {file} extends itself; break the circle of `extends`")
+    values = {"name": file.stem} | flatten(read_toml(file))
+    parent = values.pop("extends", None if shipped else "mdlm")
+    if isinstance(folders := values.get("data.folders"), list):
+        values["data.folders"] = [str(file.parent / Path(str(f)).expanduser()) for f in folders]
+    if isinstance(start := values.get("init_from"), str):
+        values["init_from"] = str(file.parent / Path(start).expanduser())
+    origin = f"the recipe {name}" if shipped else str(file)
+    layer = {key: Setting(value, origin, explicit=not shipped) for key, value in values.items()}
+    if parent is None:
+        return [layer]
+    return [*recipe_layers(str(parent), file.parent, (*seen, file.resolve())), layer]
+
+
+def assignment_layer(assignments: Sequence[str]) -> Layer:
+    """`--set KEY=VALUE` flags. A value is TOML if it can be, and otherwise plain text."""
+    layer = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not key:
+            raise UserError(f"--set takes KEY=VALUE, such as optimizer.lr=1e-3, not {assignment!r}")
+        try:
+            value = tomllib.loads(f"v = {text}")["v"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            value = text
+        if key == "budget.flops":
+            # A float would round a budget with more than 17 digits.
+            value = text.strip("\"'")
+        layer[key] = Setting(value, f"--set {assignment}")
+    return layer
+
+
+def data_layer(entries: Sequence[str]) -> Layer:
+    """`--data DIR` flags, each with an optional weight: DIR=WEIGHT."""
+    if not entries:
+        return {}
+    folders = []
+    weights = []
+    for entry in entries:
+        folder, equals, weight = entry.rpartition("=")
+        weighted = equals and not Path(entry).expanduser().exists()
+        folders.append(folder if weighted else entry)
+        weights.append(weight if weighted else None)
+    if len(entries) > 1 and None in weights:
+        raise UserError("give each folder of a mixture a weight: --data web=3 --data books=1")
+    values = {"data.folders": folders, "data.weights": weights if len(entries) > 1 else []}
+    return {key: Setting(value, "--data") for key, value in values.items()}

@@ -1,0 +1,75 @@
+"""A resolved recipe as a run stores it, and the settings in which two recipes differ."""
+
+from pathlib import Path
+from typing import Any
+
+from pretrain.recipe.checking import FROM_STUDENT, validate
+from pretrain.recipe.precedence import flatten, recipe_layers
+from pretrain.recipe.schema import Recipe
+
+# These change how a run is carried out or watched, so a resumed run may change them. The data and
+# the initial model are compared by their fingerprints, wherever they lie.
+_OPERATIONAL = (
+    "name",
+    "size",
+    "deterministic",
+    "validation.count",
+    "data.folders",
+    "data.weights",
+    "batch.micro",
+    "batch.accumulation",
+    "batch.micro_tokens",
+    "model.vocab",
+    "validation.samples",
+    "init_from",
+    "objective.teacher",
+    "checkpoint",
+    "log",
+    "engine",
+)
+
+
+def _values(recipe: Recipe) -> dict[str, Any]:
+    values = recipe.model_dump(mode="json", exclude_none=True)
+    if recipe.optimizer.warmup_steps is not None:
+        del values["optimizer"]["warmup"]
+    if recipe.teacher is not None:
+        teacher = _values(recipe.teacher)
+        values["teacher"] = {
+            table: teacher[table] for table in teacher if table not in FROM_STUDENT
+        }
+    return values
+
+
+def _is_operational(key: str) -> bool:
+    own = key.removeprefix("teacher.")
+    table = own.partition(".")[0]
+    return own in _OPERATIONAL or table in _OPERATIONAL
+
+
+def to_toml(recipe: Recipe) -> str:
+    import tomli_w
+
+    return tomli_w.dumps(_values(recipe))
+
+
+def read_resolved(path: Path) -> Recipe:
+    """A run's recipe.toml. No preset is consulted, so a later change to one cannot alter it."""
+    return validate(recipe_layers(str(path.absolute()))[-1])
+
+
+def result_settings(recipe: Recipe) -> dict[str, Any]:
+    """The settings that decide the result, by dotted key."""
+    return {
+        key: value for key, value in flatten(_values(recipe)).items() if not _is_operational(key)
+    }
+
+
+def differences(before: Recipe, now: Recipe) -> list[str]:
+    old = result_settings(before)
+    new = result_settings(now)
+    return [
+        f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key)
+    ]

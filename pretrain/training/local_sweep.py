@@ -1,0 +1,49 @@
+"""A sweep's points, trained one after another in this process."""
+
+import logging
+from dataclasses import dataclass, field
+
+from data_pipeline.errors import UserError
+from pretrain.experiments.comparison import shared_device
+from pretrain.experiments.submission import snapshot_due_points, submitting
+from pretrain.experiments.sweep import Sweep
+from pretrain.training.launch import Place
+from pretrain.training.lock import InUseError
+from pretrain.training.ranks import process_group
+from pretrain.training.start import train
+from pretrain.training.stopping import StopRequest
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Outcome:
+    """`trained` and `failed` hold names of points."""
+
+    trained: list[str] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)
+    stopped: bool = False
+
+
+def train_due_points(sweep: Sweep, place: Place, stop: StopRequest) -> Outcome:
+    """Several processes can share a sweep, because each skips the points that another holds."""
+    with submitting(sweep):
+        due = snapshot_due_points(sweep, ranks=1)
+    outcome = Outcome()
+    with process_group(place, timeout_minutes=20, choice=shared_device(due.values())) as ranks:
+        for name, entry in due.items():
+            if entry.folder.in_use or entry.folder.finished:
+                continue
+            try:
+                finished = train(entry.plan, entry.deepspeed, entry.folder, ranks, stop)
+            except InUseError:
+                continue
+            except UserError as error:
+                logger.warning("%s failed: %s", name, error)
+                outcome.failed.append(name)
+                continue
+            if not finished:
+                outcome.stopped = True
+                break
+            outcome.trained.append(name)
+    return outcome

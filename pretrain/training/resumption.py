@@ -1,0 +1,49 @@
+"""Find the checkpoint to resume from, on all ranks together."""
+
+import logging
+import shutil
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from data_pipeline.errors import UserError
+from data_pipeline.stored import NewerFormatError
+from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
+from pretrain.training.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+def newest_sound_checkpoint(root: Path, ranks: Ranks) -> Checkpoint | None:
+    """Checks every byte. Damaged checkpoints are set aside if an older one is sound."""
+    damaged: dict[Path, str] = {}
+    for folder in ranks.on_main(lambda: committed(root)):
+        try:
+            verify = partial(verified_index, folder, rank=ranks.rank, world=ranks.world)
+            index = ranks.each(verify)[0]
+        except NewerFormatError:
+            raise
+        except (UserError, FileNotFoundError) as problem:
+            damaged[folder] = str(problem)
+            continue
+        ranks.on_main(partial(_set_aside, damaged, sound=folder))
+        return Checkpoint(folder, index)
+    if damaged:
+        raise UserError(
+            f"every checkpoint is damaged ({'; '.join(damaged.values())}); restore one, "
+            f"or delete {root} to start the run again"
+        )
+    return None
+
+
+def _set_aside(damaged: Mapping[Path, str], sound: Path) -> None:
+    for folder, problem in damaged.items():
+        aside = folder.with_name(f"damaged-{folder.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        folder.rename(aside)
+        logger.warning(
+            "DAMAGED CHECKPOINT: %s. It is now %s, and the run falls back to %s",
+            problem,
+            aside.name,
+            sound.name,
+        )

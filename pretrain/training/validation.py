@@ -1,0 +1,78 @@
+"""Held-out likelihood on fixed rows and fixed noise, the same for every run and every seed."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from pretrain.batches import Corpus, Rows
+from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.objectives.interface import Denoiser, Objective, to_device
+
+UNIGRAM_TOKENS = 2**22
+_SEED = 0
+
+
+class HeldOut:
+    """At most `most_rows` validation rows. A small split is repeated whole, with fresh noise.
+
+    `check(rows, numbers)` is called before rows are read, so that ranks can share the checking.
+    """
+
+    def __init__(
+        self, corpus: Corpus, most_rows: int, check: Callable[[Rows, Ints], None] | None = None
+    ) -> None:
+        self._rows = Rows(corpus, "validation", _SEED)
+        available = len(self._rows) if len(corpus.folders) == 1 else most_rows
+        repeats = most_rows // available
+        self.count = repeats * available if repeats else most_rows
+        if check is not None:
+            check(self._rows, np.arange(self.count))
+        self.tokens = sum(self._rows.corruptible_count(part) for part in _parts(self.count, 256))
+        self._corpus = corpus
+
+    @torch.no_grad()
+    def nll_sums(
+        self,
+        objective: Objective,
+        network: LoopedTransformer,
+        loops: Sequence[int],
+        micro: int,
+        share: slice = slice(None),
+    ) -> Floats:
+        """For each loop count, the NLL summed over a share of the rows."""
+        device = network.embedding.weight.device
+        sums = torch.zeros(len(loops), dtype=torch.float64, device=device)
+        for numbers in _parts(self.count, micro)[share]:
+            draws = Draws(_SEED, step=EVALUATION_STEP, rows=numbers, batch_size=self.count)
+            batch = self._rows.read(numbers)
+            example = to_device(objective.likelihood_example(batch, draws), device)
+            for index, count in enumerate(loops):
+                loss = example.loss(Denoiser(network, loops=count), target=None)
+                sums[index] += loss.by_row.double().sum()
+        return sums.cpu().numpy()
+
+    def unigram_rows(self) -> tuple[Rows, Ints]:
+        """The training rows whose tokens the unigram model counts."""
+        train = Rows(self._corpus, "train", _SEED)
+        return train, np.arange(min(len(train), UNIGRAM_TOKENS // self._corpus.length))
+
+    def unigram_nll(self) -> float:
+        """The NLL of training-token frequencies (plus one) on these rows. The frame is free."""
+        size = self._corpus.tokenizer.vocab_size
+        train, numbers = self.unigram_rows()
+        counts = 1 + _token_counts(train, len(numbers), size)
+        held_out = _token_counts(self._rows, self.count, size)
+        return float(held_out @ -np.log(counts / counts.sum()) / self.tokens)
+
+
+def _parts(count: int, size: int) -> list[Ints]:
+    return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _token_counts(rows: Rows, count: int, vocab: int) -> Ints:
+    counts = np.zeros(vocab, np.int64)
+    for batch in map(rows.read, _parts(count, 256)):
+        counts += np.bincount(batch.x0[batch.corruptible & ~batch.frame], minlength=vocab)
+    return counts
