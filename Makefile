@@ -14,8 +14,9 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/pretrain compare --out runs/demo
 
+# Many tests wait for a process or for Slurm, so three workers keep two cores busy.
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 3 --dist loadfile
 
 test-quick: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow'

@@ -45,7 +45,7 @@ def fused_loss(head: VocabularyHead, hidden: Tensor, terms: Sequence[Term]) -> L
 
 def log_probabilities(head: VocabularyHead, states: Tensor) -> Tensor:
     """log f [N, V] for hidden states [N, d], without a gradient."""
-    return _log_softmax(head.logits(states).detach())
+    return head.logits(states).detach().log_softmax(1)
 
 
 @dataclass(frozen=True)
@@ -143,8 +143,8 @@ def _between_matmuls(
         # A graph would store what a formula writes over its inputs. The copies compile away.
         raw = raw.clone()
         arguments = tuple(x.clone() if isinstance(x, Tensor) else x for x in arguments)
-    log_q = _log_softmax(clean_logits(raw, vocab=constants.vocab, mask_id=constants.mask_id))
-    values, gradient = constants.formula(log_q, *arguments)
+    logits = clean_logits(raw, vocab=constants.vocab, mask_id=constants.mask_id)
+    values, gradient = constants.formula(logits.log_softmax(1), *arguments)
     if not constants.differentiate:
         return values, None
     direction, scale = gradient()
@@ -153,12 +153,6 @@ def _between_matmuls(
     if padding:
         direction = F.pad(direction, (0, padding))
     return values, Gradient(direction, scale)
-
-
-def _log_softmax(logits: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or logits.is_cuda:
-        return logits.log_softmax(1)
-    return torch.log_softmax(logits, 1, out=logits)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .activation import gelu
 from .block_context import BlockContext
 from .compile_once import call_compiled
 from .config import CONDITIONING_WIDTH, NetworkConfig
@@ -41,7 +40,7 @@ class FeedForward(nn.Module):
         if self.gated:
             gate, value = self.up(x).chunk(2, dim=-1)
             return self.down(F.silu(gate) * value)
-        return self.down(gelu(self.up(x)))
+        return self.down(F.gelu(self.up(x), approximate="tanh"))
 
 
 class Block(nn.Module):

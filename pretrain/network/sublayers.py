@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .block_context import BlockContext
 from .config import CONDITIONING_WIDTH, NetworkConfig
-from .rotary import Rotation, frequencies, split_heads
+from .rotary import Rotation, frequencies, turned
 
 
 def widen(x: Tensor) -> Tensor:
@@ -72,7 +72,10 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, rotary: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values [B, H, L, D]."""
-        return split_heads(self.qkv(x).unflatten(-1, (3, self.heads, -1)), rotary)
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        q = turned(q, rotary)
+        k = turned(k, rotary)
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def forward(self, x: Tensor, context: BlockContext, wanted: Tensor | None) -> Tensor:
         q, k, v = self.project(x, context.rotary)

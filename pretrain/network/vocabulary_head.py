@@ -13,6 +13,8 @@ from .sublayers import widen
 # Finite, so that a removed token's 0 * log 0 is 0 and not NaN.
 REMOVED_LOGIT = -1e6
 VOCABULARY_MULTIPLE = 64
+STRIP_WIDTH = 512
+FEWEST_ROWS_FOR_STRIPS = 64
 
 T = TypeVar("T")
 
@@ -27,13 +29,15 @@ class Projection(NamedTuple):
         """In the weight's type, and with the padding's columns."""
         h = h.to(self.weight.dtype)
         differentiated = torch.is_grad_enabled() and (h.requires_grad or self.weight.requires_grad)
-        if differentiated or not h.is_cpu or h.ndim != 2 or len(h) < 64:
-            return F.linear(h, self.weight, self.bias)
-        # MKL writes a very wide result much faster in strips.
+        if h.is_cpu and h.ndim == 2 and len(h) >= FEWEST_ROWS_FOR_STRIPS and not differentiated:
+            return self._in_strips(h)
+        return F.linear(h, self.weight, self.bias)
+
+    def _in_strips(self, h: Tensor) -> Tensor:
+        """MKL writes a very wide result faster in strips. `benchmarks/cpu_paths.py` measures it."""
         raw = h.new_empty(len(h), len(self.weight))
-        starts = range(0, max(len(self.weight) - 128, 1), 512)
-        for start, end in zip(starts, [*starts[1:], len(self.weight)], strict=True):
-            strip = slice(start, end)
+        for start in range(0, len(self.weight), STRIP_WIDTH):
+            strip = slice(start, start + STRIP_WIDTH)
             if self.bias is None:
                 torch.mm(h, self.weight[strip].T, out=raw[:, strip])
             else:

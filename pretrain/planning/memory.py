@@ -18,9 +18,8 @@ def activation_bytes(plan: Plan, precision: str, device: str) -> int:
     inner = network.mlp_width
     # Each of the two branches keeps its float32 input, and the matmul's copy of its norm.
     kept = 2 * (4 + size) * d
-    # Queries, keys, values and attention's output. In half precision the values are a view, which
-    # keeps the whole projection.
-    kept += (4 if size == 4 else 6) * size * d
+    # Turned queries and keys, attention's output, and the whole projection that the values are in.
+    kept += 6 * size * d
     kept += (4 if network.block == "swiglu" else 2) * size * inner
     if network.modulated:
         # A gate keeps its branch's output, and a scale for each row keeps the plain norm.

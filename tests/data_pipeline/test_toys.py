@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import data_pipeline
+from data_pipeline import UserError
 from data_pipeline.cli import main
+from data_pipeline.toys.sudoku import prepare_sudoku
 from data_pipeline.toys.sudoku_solver import generate, solves
 from tests.support import stored_ids
 
