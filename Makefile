@@ -16,7 +16,7 @@ demo: $(READY)
 
 # Many tests wait for a process or for Slurm, so three workers keep two cores busy.
 test: $(READY)
-	$(BIN)/python -m pytest -n 3 --dist loadfile
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 test-quick: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow'

@@ -27,6 +27,7 @@ SETTINGS = [
     "batch.size=8",
     "batch.micro=2",
     "validation.rows=16",
+    "validation.count=4",
     "log.every_steps=1",
     "checkpoint.every_steps=3",
 ]

@@ -11,7 +11,7 @@ import data_pipeline
 from data_pipeline import ReadOptions
 from data_pipeline.toys.moons import prepare_moons
 from data_pipeline.toys.sudoku import prepare_sudoku
-from tests.support import write_jsonl
+from tests.support import ROOT, write_jsonl
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -23,23 +23,34 @@ os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 
+# These take longest, or mostly wait, so they must not be left for the end.
+FIRST = ("test_templates.py", "test_two_ranks.py", "test_processes.py", "test_survival.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in FIRST)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
+def clean_environment(tmp_path_factory):
     os.environ["DLM_PRETRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["PYTHONPATH"] = str(ROOT)
+    return dict(os.environ)
 
 
 @pytest.fixture(autouse=True)
-def _fresh_process_state():
+def _fresh_process_state(clean_environment):
     """Commands run in this process here, and set what they would set for their own."""
-    environment = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(clean_environment)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
     yield
     # Each run ends with a collection, which would go through all of torch's objects again.
     gc.freeze()
     for number, handler in handlers.items():
         signal.signal(number, handler)
-    for name in os.environ.keys() - environment.keys():
-        del os.environ[name]
+    os.environ.clear()
+    os.environ.update(clean_environment)
     for package in ("data_pipeline", "pretrain"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [], True

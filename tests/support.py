@@ -2,8 +2,6 @@
 
 import json
 import os
-import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -101,38 +99,6 @@ def stored_ids(folder, splits=SPLITS):
 def file_contents(folder, pattern="**/*"):
     files = (path for path in sorted(folder.glob(pattern)) if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def start_ranks(world, *arguments, **options):
-    """Start `python ARGUMENTS` once for each rank, as a launcher would."""
-    shared = os.environ | {
-        "WORLD_SIZE": str(world),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "PYTHONPATH": str(ROOT),
-    }
-    return [
-        subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-            **options,
-        )
-        for rank in range(world)
-    ]
-
-
-def exit_codes(processes, seconds=600):
-    try:
-        return [process.wait(seconds) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
 
 
 def wait_until(condition, seconds=120, pause=0.02):

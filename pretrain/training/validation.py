@@ -10,7 +10,7 @@ from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Objective, to_device
 
-UNIGRAM_TOKENS = 2**22
+COUNTED_TOKENS = 2**22
 _SEED = 0
 
 
@@ -56,7 +56,7 @@ class HeldOut:
     def unigram_rows(self) -> tuple[Rows, Ints]:
         """The training rows whose tokens the unigram model counts."""
         train = Rows(self._corpus, "train", _SEED)
-        return train, np.arange(min(len(train), UNIGRAM_TOKENS // self._corpus.length))
+        return train, np.arange(min(len(train), COUNTED_TOKENS // self._corpus.length))
 
     def unigram_nll(self) -> float:
         """The NLL of training-token frequencies (plus one) on these rows. The frame is free."""

@@ -13,7 +13,8 @@ def trained(tmp_path_factory, packed, data_for):
         if key not in runs:
             runs[key] = tmp_path_factory.mktemp(recipe)
             length = {"sudoku": 81, "moons": 2}.get(recipe, 16)
-            own = {"budget.flops": 4e8, "model.length": length, "optimizer.lr": 0.02}
+            flops = 4e7 if recipe == "moons" else 4e8
+            own = {"budget.flops": flops, "model.length": length, "optimizer.lr": 0.02}
             own |= {name.replace("__", "."): value for name, value in settings.items()}
             flags = [*small_flags(data, own), "--out", runs[key]]
             assert status_of("train", "--recipe", recipe, *flags) == 0

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import BIN, ROOT, free_port, unavailable, wait_until
+from tests.ranks import free_port
+from tests.support import BIN, ROOT, unavailable, wait_until
 
 
 def configuration(home):
@@ -86,7 +87,7 @@ class Cluster:
 
 
 @pytest.fixture(scope="session")
-def cluster(_private_cache):
+def cluster(clean_environment):
     absent = [
         tool for tool in ("slurmctld", "slurmd", "sbatch", "munged") if not shutil.which(tool)
     ]

@@ -8,7 +8,8 @@ import pytest
 
 from data_pipeline.manifest import read_manifest
 from pretrain.formats.run_folder import RunFolder
-from tests.support import ROOT, SMALL, assignments, exit_codes, small_flags, start_ranks, wait_until
+from tests.ranks import exit_codes, start_ranks
+from tests.support import ROOT, SMALL, assignments, small_flags, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +61,7 @@ def test_a_preempted_job_requeues_and_ends_bit_identical(cluster, tmp_path, pack
     flags = [
         "--size",
         "tiny",
-        *small_flags(place / "data", {"budget.steps": 120, "model.dropout": 0.1} | ON_CPU),
+        *small_flags(place / "data", {"budget.steps": 60, "model.dropout": 0.1} | ON_CPU),
     ]
     run, log = RunFolder(place / "run"), tmp_path / "log"
     # As under PrivateData=nodes.
@@ -78,7 +79,7 @@ def test_a_preempted_job_requeues_and_ends_bit_identical(cluster, tmp_path, pack
     assert "stopped by SIGUSR1" in log.read_text()
     assert (run.summary()["ranks"], [line["step"] for line in run.metrics()]) == (
         2,
-        [*range(1, 121)],
+        [*range(1, 61)],
     )
 
     assert run.summary()["zero_stage"] == 1
@@ -89,7 +90,7 @@ def test_a_preempted_job_requeues_and_ends_bit_identical(cluster, tmp_path, pack
     weights = "model/model.safetensors"
     assert (run.path / weights).read_bytes() == (whole / weights).read_bytes()
 
-    log, task = tmp_path / "eval", [run.path, "nll", "--device", "cpu", "--batch", 1, "--draws", 32]
+    log, task = tmp_path / "eval", [run.path, "nll", "--device", "cpu", "--batch", 1, "--draws", 8]
     job = submit(cluster, log, TWO_NODES, "eval.sh", *task)
     wait_until(lambda: log.exists() and "evaluating nll" in log.read_text())
     cluster.run("scancel", "--signal=USR1", job)

@@ -17,7 +17,8 @@ import data_pipeline
 import pretrain
 from pretrain.cli.main import main
 from pretrain.formats.run_folder import RunFolder
-from tests.support import BIN, ROOT, error_of, file_contents, free_port, output_of, small_flags
+from tests.ranks import free_port
+from tests.support import BIN, ROOT, error_of, file_contents, output_of, small_flags
 
 pytestmark = pytest.mark.slow
 
@@ -243,8 +244,8 @@ def test_a_mixture_trains_and_its_weights_belong_to_the_run(
 def test_the_deepspeed_launcher_learns_the_built_in_corpus_on_two_ranks(tmp_path):
     launcher = [BIN / "deepspeed", "--num_accelerators", "2", "--master_port", str(free_port())]
     entry = [ROOT / "pretrain/run.py", "--ds_config", ROOT / "ds_configs/zero2.json"]
-    flags = ["--recipe", "ar", "--flops", "2e11", "--set", "validation.count=1"]
-    flags += ["--set=batch.size=32", "--set=optimizer.lr=8e-3", "--set=validation.rows=128"]
+    flags = ["--recipe", "ar", "--flops", "4e11", "--set", "validation.count=1"]
+    flags += ["--set=validation.rows=128"]
     result = subprocess.run(
         [*launcher, *entry, *flags], cwd=tmp_path, capture_output=True, text=True
     )

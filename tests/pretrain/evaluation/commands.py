@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from unittest import mock
 
 from pretrain.cli.main import main
-from tests.support import exit_codes, free_port, start_ranks
+from tests.ranks import exit_codes, free_port, start_ranks
 
 
 def run_on_two_processes(commands, folder):

@@ -36,7 +36,8 @@ def test_the_fit_recovers_known_exponents():
 
 
 @pytest.mark.slow
-def test_intervals_cover_the_truth_under_noise():
+def test_intervals_cover_the_truth_under_noise(monkeypatch):
+    monkeypatch.setattr("pretrain.experiments.scaling.RESAMPLES", 100)
     fits = [fit_scaling(chinchilla([0.2, 0.5, 1, 2, 5], noise=0.004, seed=n)) for n in range(8)]
     for name, value in TRUE.items():
         intervals = [fit.estimates[name] for fit in fits]

@@ -9,11 +9,13 @@ import psutil
 
 from data_pipeline import UserError
 from pretrain.formats.run_folder import RunFolder
+from pretrain.training import validation
 from pretrain.training.launch import find_place
 from pretrain.training.ranks import process_group
 from pretrain.training.start import train
 from pretrain.training.stopping import StopRequest
-from tests.support import exit_codes, small_plan, start_ranks
+from tests.ranks import exit_codes, start_ranks
+from tests.support import small_plan
 
 
 class StopAfter(StopRequest):
@@ -58,4 +60,6 @@ def run_scenarios(scenarios):
 
 
 if __name__ == "__main__":
+    # Counting the whole corpus for the controls would take as long as the steps.
+    validation.COUNTED_TOKENS = 4096
     run_scenarios(json.loads(Path(sys.argv[1]).read_text()))

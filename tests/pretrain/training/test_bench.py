@@ -16,16 +16,8 @@ from pretrain.training.bench import fitting_layout
 from pretrain.training.ranks import Ranks
 from pretrain.training.step_timing import typical_steps
 from pretrain.training.tuning import tune
-from tests.support import (
-    ROOT,
-    error_of,
-    exit_codes,
-    output_of,
-    small_flags,
-    small_plan,
-    start_ranks,
-    status_of,
-)
+from tests.ranks import exit_codes, start_ranks
+from tests.support import ROOT, error_of, output_of, small_flags, small_plan, status_of
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,8 @@ from pretrain.training.ranks import Ranks
 from pretrain.training.requeue import should_requeue
 from pretrain.training.stopping import catching_signals
 from tests.pretrain.training.scenarios import run_scenarios, scenario
-from tests.support import error_of, exit_codes, small_flags, small_plan, start_ranks, status_of
+from tests.ranks import exit_codes, start_ranks
+from tests.support import error_of, small_flags, small_plan, status_of
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="torch sees a GPU")
 
@@ -93,7 +94,7 @@ def test_a_taken_port_gets_one_line(packed, tmp_path):
             "from pretrain.cli.main import main; sys.exit(main())"
         )
         command = ["-c", script, "train", *small_flags(packed), "--flops", "1e9", "--out", tmp_path]
-        (process,) = start_ranks(1, *command, stderr=subprocess.PIPE, text=True)
+        (process,) = start_ranks(1, *command, afresh=True, stderr=subprocess.PIPE, text=True)
         assert exit_codes([process], 120) == [2]
     (line,) = process.stderr.read().splitlines()
     assert "--master_port" in line

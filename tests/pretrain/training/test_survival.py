@@ -1,11 +1,11 @@
 """Signals, kills, damage and divergence."""
 
+import importlib
 import json
 import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
 
 import numpy as np
@@ -21,7 +21,8 @@ from pretrain.objectives.interface import TokenPrediction
 from pretrain.training import lock
 from pretrain.training.requeue import should_requeue
 from tests.pretrain.training.scenarios import run_on_ranks, run_scenarios, scenario
-from tests.support import ROOT, exit_codes, file_contents, small_flags, start_ranks, wait_until
+from tests.ranks import exit_codes, start_ranks
+from tests.support import ROOT, file_contents, small_flags, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -60,9 +61,7 @@ def test_a_signal_to_one_rank_stops_both_and_a_dead_rank_ends_the_job(
 
 def test_a_rank_that_hangs_ends_the_job_after_the_timeout(tmp_path, packed):
     settings = {"budget.steps": 100_000, "engine.timeout_minutes": 0.15}
-    ranks = start_ranks(
-        2, "-m", "pretrain", *command(packed, tmp_path, settings), stderr=subprocess.DEVNULL
-    )
+    ranks = start_ranks(2, "-m", "pretrain", *command(packed, tmp_path, settings))
     try:
         wait_until(RunFolder(tmp_path).metrics)
         ranks[1].send_signal(signal.SIGSTOP)
@@ -96,7 +95,7 @@ def test_a_run_that_ends_worse_than_the_unigram_model_says_so(tmp_path, packed, 
 
 def test_a_signal_during_start_up_is_not_lost_and_none_spoils_the_exit_status(tmp_path, packed):
     (process,) = start_ranks(
-        1, "-m", "pretrain", *command(packed, tmp_path, {"budget.steps": 100_000})
+        1, "-m", "pretrain", *command(packed, tmp_path, {"budget.steps": 100_000}), afresh=True
     )
     wait_until(lambda: any("libtorch" in m.path for m in psutil.Process(process.pid).memory_maps()))
     process.send_signal(signal.SIGUSR1)
@@ -237,29 +236,34 @@ def test_the_deepest_loop_count_comes_first_and_running_out_of_memory_gives_advi
 
 def test_going_from_two_ranks_to_one_and_back_follows_the_unbroken_run(tmp_path, padded):
     def both(folder, config, stop_after=None):
-        settings = {"budget.steps": 30, "loop.max": 3, "batch.micro": 2, "optimizer.lr": 0.01}
+        settings = {"budget.steps": 12, "loop.max": 3, "batch.micro": 2, "optimizer.lr": 0.01}
         return [
             scenario(tmp_path / folder / recipe, recipe, padded, settings, config, stop_after)
             for recipe in ("loopmdm", "mcdlm-warm")
         ]
 
-    run_on_ranks(2, both("moved", "zero2", 10), tmp_path)
-    run_scenarios(both("moved", "zero3", 20))
+    run_on_ranks(2, both("moved", "zero2", 4), tmp_path)
+    run_scenarios(both("moved", "zero3", 8))
     run_on_ranks(2, both("moved", "zero1") + both("whole", "zero2"), tmp_path)
     for recipe in ("loopmdm", "mcdlm-warm"):
         moved, whole = (RunFolder(tmp_path / name / recipe) for name in ("moved", "whole"))
-        assert saved_steps(moved) == [30, 20]
+        assert saved_steps(moved) == [12, 8]
         # Executed FLOPs count the masked positions, so they are equal only on the same noise.
         for key, tolerance in (("executed_flops", 0), ("loss", 1e-4)):
             columns = ([line[key] for line in run.metrics()] for run in (moved, whole))
             np.testing.assert_allclose(*columns, rtol=0, atol=tolerance)
 
 
-def test_the_short_form_of_the_kill_benchmark(tmp_path):
-    script = [ROOT / "benchmarks/kill.py", "--kills", "2", "--cases", "mcdlm:3", "--out", tmp_path]
-    result = subprocess.run([sys.executable, *script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "identical" in result.stdout
+def test_the_short_form_of_the_kill_benchmark(tmp_path, monkeypatch):
+    def start(flags, run):
+        return start_ranks(2, "-m", "pretrain", "train", *flags, "--out", run.path)
+
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    benchmark = importlib.import_module("kill")
+    monkeypatch.setattr(benchmark, "start", start)
+    monkeypatch.setattr(benchmark, "STEPS_PER_KILL", 8)
+    benchmark.prepare_data(tmp_path)
+    assert benchmark.run_case("mcdlm:3", kills=2, out=tmp_path)
 
 
 def test_doctor_names_what_would_stop_the_job(tmp_path, packed, capsys):

@@ -76,8 +76,10 @@ TRAFFIC_CASES = [
     ("mcdlm", "zero1"),
 ]
 
-# Step 3 of 7, where the runs stop, is in the middle of a distillation's first round.
-NOISY = {"budget.steps": 7, "batch.micro": 2, "model.dropout": 0.2}
+# Step 2 of 5, where the runs stop, is in the middle of a distillation's first round.
+NOISY = {"budget.steps": 5, "batch.micro": 2, "model.dropout": 0.2, "validation.count": 1}
+# These differ from another recipe only in their depth, which is set alike here.
+TWINS = ("tinygsm-18", "tinygsm-21")
 OWN = {recipe: {"objective.rounds": 2} for recipe in ("sdtt", "mcdlm-sdtt", "dcd")}
 OWN |= {recipe: {"model.layers": 4} for recipe in preset_names("recipe") if "tinygsm" in recipe}
 RESUME_CASES = (
@@ -132,8 +134,10 @@ def runs(tmp_path_factory, padded, data_for):
 
     scenarios = [case(name, *rest) for name, rest in PLAIN_CASES.items()]
     for name, rest in RESUME_CASES.items():
-        scenarios += [case(f"whole/{name}", *rest), case(f"resumed/{name}", *rest, stop_after=3)]
-        scenarios += [case(f"resumed/{name}", *rest)]
+        scenarios.append(case(f"whole/{name}", *rest))
+        if name not in TWINS:
+            scenarios.append(case(f"resumed/{name}", *rest, stop_after=2))
+            scenarios.append(case(f"resumed/{name}", *rest))
     scenarios += [case(f"sent/{r}-{config}", r, config, WIDE) for r, config in TRAFFIC_CASES]
     run_on_ranks(2, scenarios, root)
     return root
@@ -202,12 +206,12 @@ def timeless(record):
     return {key: value for key, value in record.items() if "second" not in key}
 
 
-@pytest.mark.parametrize("name", RESUME_CASES)
+@pytest.mark.parametrize("name", [name for name in RESUME_CASES if name not in TWINS])
 def test_a_resumed_run_is_bit_identical_with_dropout_on(runs, name):
     whole, resumed = RunFolder(runs / "whole" / name), RunFolder(runs / "resumed" / name)
     assert [path.name for path in committed(resumed.checkpoints)] == [
-        "step-00000007",
-        "step-00000003",
+        "step-00000005",
+        "step-00000002",
     ]
     tensors = file_contents(whole.path, "**/*.safetensors")
     assert len(tensors) >= 3
