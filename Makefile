@@ -12,11 +12,10 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/pretrain compare --out runs/demo
+	$(BIN)/pretrain compare --preset tuned --out runs/demo
 
-# Many tests wait for a process or for Slurm, so three workers keep two cores busy.
 test: $(READY)
-	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-quick: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow'

@@ -51,6 +51,9 @@ def build_parser() -> Parser:
     markov = command("markov", _markov, "prepare walks on a Markov chain of known likelihood")
     _toy_flags(markov)
 
+    chains = command("chains", _chains, "prepare little programs whose variables form a chain")
+    _toy_flags(chains)
+
     inspect = command("inspect", _inspect, "show a prepared folder's counts and samples")
     inspect.add_argument("folder", type=Path, metavar="DIR")
     inspect.add_argument("--json", action="store_true")
@@ -196,6 +199,13 @@ def _markov(options: argparse.Namespace) -> None:
     from data_pipeline.toys.markov import prepare_markov
 
     manifest = prepare_markov(**_given(options))
+    _print_counts(options.out, manifest.model_dump())
+
+
+def _chains(options: argparse.Namespace) -> None:
+    from data_pipeline.toys.chains import prepare_chains
+
+    manifest = prepare_chains(**_given(options))
     _print_counts(options.out, manifest.model_dump())
 
 

@@ -7,6 +7,8 @@ from pretrain.network.config import NetworkConfig
 
 Convention = Literal["dense", "blocks"]
 
+NEWTON_SCHULZ_STEPS = 5
+
 
 class Passes(NamedTuple):
     """How many rows, or positions, go through a network with and without a gradient."""
@@ -36,6 +38,14 @@ class Accountant:
     @property
     def projection(self) -> int:
         return 2 * self.network.width * self.network.vocab
+
+    @property
+    def muon(self) -> int:
+        """Orthogonalising every block's matrices once. Like any optimizer's work, it is free."""
+        a_step = sum(
+            4 * short**2 * long + 2 * short**3 for short, long in self.network.block_matrices
+        )
+        return self.network.layers * NEWTON_SCHULZ_STEPS * a_step
 
     def blocks(self, loops: int) -> int:
         return self.network.executions(loops) * self.layer

@@ -9,6 +9,7 @@ from hypothesis import settings
 
 import data_pipeline
 from data_pipeline import ReadOptions
+from data_pipeline.toys.chains import prepare_chains
 from data_pipeline.toys.moons import prepare_moons
 from data_pipeline.toys.sudoku import prepare_sudoku
 from tests.support import ROOT, write_jsonl
@@ -116,7 +117,14 @@ def moons(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def data_for(sudoku, moons, prompted):
+def chains(tmp_path_factory):
+    out = tmp_path_factory.mktemp("chains")
+    prepare_chains(out, count=8000, val_last=200)
+    return out
+
+
+@pytest.fixture(scope="session")
+def data_for(sudoku, moons, chains, prompted):
     """A task recipe's own data, and `otherwise` for the rest."""
-    tasks = {"sudoku": sudoku, "moons": moons, "tinygsm": prompted}
+    tasks = {"sudoku": sudoku, "moons": moons, "chains": chains, "tinygsm": prompted}
     return lambda recipe, otherwise: tasks.get(recipe.partition("-")[0], otherwise)

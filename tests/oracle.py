@@ -82,13 +82,17 @@ def consistency(objective, batch, example, moment, network, target, loops):
     anchors = len(f) - len(example.xs.ids)
     anchor = "cross_entropy" if moment.progress < objective.warm else objective.anchor
     anchored = divergence(anchor, one_hot(batch.x0, f), f, to_token=scored)
-    total = (scored * anchored * weight[:, None])[:anchors].sum()
+    anchor_losses = (scored * anchored * weight[:, None]).sum(1)
     if anchors == len(f):
-        return total
+        return anchor_losses.sum()
     goal = probabilities(target, example.xs, loops).detach()
     goal = torch.where(visible[..., None], one_hot(example.xs.ids, f), goal)
     paired = divergence(objective.divergence, goal, f[anchors:], to_token=visible)
-    return total + (scored[anchors:] * paired / (t[anchors:] - time_of(example.xs))[:, None]).sum()
+    agreement = (scored[anchors:] * paired / (t[anchors:] - time_of(example.xs))[:, None]).sum()
+    if objective.anchor_rows == "split":
+        return anchor_losses[:anchors].sum() + agreement
+    kappa = objective.kappa_at(moment.progress)
+    return kappa * anchor_losses.sum() + (1 - kappa) * agreement
 
 
 masked_consistency = uniform_consistency = consistency

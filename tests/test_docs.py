@@ -10,7 +10,7 @@ import pretrain.cli.main
 from pretrain.formats.run_folder import RunFolder
 from pretrain.objectives import objective_classes
 from pretrain.recipe.checking import known_keys
-from pretrain.recipe.precedence import preset_names
+from pretrain.recipe.precedence import shipped_names
 from tests.support import ROOT, small_flags
 
 PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
@@ -35,7 +35,7 @@ def test_the_manual_has_every_key_and_recipe_and_no_others():
         name for name in named if name.rpartition(".")[2] in ("py", "md", "safetensors", "json")
     }
     assert named - files == {key for key in KEYS if "." in key}
-    assert all(f"`{name}`" in MANUAL for name in [*preset_names("recipe"), *preset_names("size")])
+    assert all(f"`{name}`" in MANUAL for name in [*shipped_names("recipe"), *shipped_names("size")])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

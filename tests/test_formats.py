@@ -10,7 +10,8 @@ import data_pipeline
 import pretrain
 from pretrain.cli.main import main
 from pretrain.formats.run_folder import RunFolder
-from tests.support import ROOT, stored_ids
+from pretrain.recipe.precedence import flatten, read_toml
+from tests.support import ROOT, assignments, error_of, status_of, stored_ids
 
 
 @pytest.fixture(params=sorted(path.name for path in ROOT.glob("tests/fixtures/v*")))
@@ -45,3 +46,28 @@ def test_a_stopped_run_resumes_to_the_end_that_it_would_have_had(stored):
     assert [line["loss"] for line in run.metrics()] == pytest.approx(expected["losses"], rel=1e-4)
     assert run.summary()["val_nll"] == pytest.approx(expected["val_nll"], rel=1e-4)
     assert run.summary()["flops"] == expected["flops"]
+
+
+def test_a_run_of_a_recipe_that_was_corrected_since_resumes_by_its_old_command(stored, capsys):
+    folder, expected = stored
+    run = RunFolder(folder / "run")
+    settings = flatten(read_toml(run.recipe_file))
+    own = {
+        key: settings[key] for key in settings if key.partition(".")[0] not in ("objective", "data")
+    }
+    own |= {key: settings[key] for key in ("objective.warm", "data.score_frame")}
+    flags = [f"--set={pair}" for pair in assignments(own)]
+    command = [
+        "train",
+        "--recipe",
+        "loopcdlm",
+        *flags,
+        "--data",
+        folder / "data",
+        "--out",
+        run.path,
+    ]
+    assert "different run" in error_of(capsys, *command, "--set", "objective.kappa=0.5")
+    assert status_of(*command) == 0
+    assert "goes on under its stored settings" in capsys.readouterr().err
+    assert run.summary()["val_nll"] == pytest.approx(expected["val_nll"], rel=1e-4)

@@ -64,6 +64,11 @@ def _describe(facts: dict[str, Any]) -> str:
     ]
     if facts["mfu"]:
         lines.append("MFU       {mfu:.1%}")
+    if facts["muon"]:
+        lines.append(
+            "Muon      {muon[share_of_step]:.1%} of the step's time; it adds "
+            "{muon[share_of_flops]:.1%} to the FLOPs, which the budget is not charged"
+        )
     if facts["sampling"]:
         lines.append(
             "sampling  {sampling[seconds]:.3g} s for a row, in {sampling[network_calls]} calls"

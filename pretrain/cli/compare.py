@@ -3,9 +3,9 @@
 import argparse
 
 from pretrain.cli.job import STOPPED, training_job
-from pretrain.cli.run_flags import add_run_flags, default_out, run_flags
+from pretrain.cli.run_flags import add_run_flags, default_name, default_out, run_flags
 
-DEFAULT_RECIPES = ("mdlm", "loopmdm", "mcdlm-warm", "ar")
+DEFAULT_RECIPES = ("mdlm", "loopmdm", "mcdlm", "ar")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,8 @@ def run(options: argparse.Namespace) -> int:
         from pretrain.training.start import train
 
         flags = [run_flags(options, recipe) for recipe in options.recipes]
-        out = options.out or default_out(f"compare-{options.size or 'tiny'}")
+        name = default_name("compare", options.size or "tiny", options.preset or "paper")
+        out = options.out or default_out(name)
         entries = plan_comparison(flags, out, place.world)
         timeout = entries[0].plan.recipe.engine.timeout_minutes
         with process_group(place, timeout, shared_device(entries)) as ranks:

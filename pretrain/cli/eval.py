@@ -56,7 +56,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="noise draws for each row or answer",
     )
     add("--batch", type=positive, metavar="N", help="rows at once; changes no result")
-    add("--judge", metavar="NAME_OR_PATH", help="a causal model; default: gpt2-large")
+    add("--judge", metavar="NAME_OR_PATH", help="a causal model or an ar run; default: gpt2-large")
     add("--suite", type=Path, metavar="DIR", help="zero-shot: where its prepared corpora lie")
     add("--harness-tasks", nargs="+", metavar="NAME", help="downstream; default: the paper's nine")
     add("--include-path", type=Path, metavar="DIR", help="downstream: local task files")

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pretrain.formats.run_folder import RunFolder
     from pretrain.recipe.resolve import RunFlags
-    from pretrain.recipe.schema import Recipe
 
 
 def add_run_flags(parser: argparse.ArgumentParser, *, recipe: bool = True) -> None:
@@ -16,6 +15,7 @@ def add_run_flags(parser: argparse.ArgumentParser, *, recipe: bool = True) -> No
     if recipe:
         add("--recipe", default="loopmdm", metavar="NAME_OR_FILE", help="default: loopmdm")
     add("--size", help="tiny (the default), 170m, 1b...")
+    add("--preset", metavar="NAME", help="paper (the default), or tuned: the best training we know")
     add(
         "--data",
         action="append",
@@ -52,6 +52,7 @@ def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFla
     return RunFlags(
         recipe or options.recipe,
         size=options.size,
+        preset=options.preset,
         data=options.data,
         flops=options.flops,
         ds_config=options.ds_config,
@@ -63,7 +64,15 @@ def default_out(name: str) -> Path:
     return Path(os.environ.get("DLM_RUNS") or "runs", name)
 
 
-def run_folder(options: argparse.Namespace, recipe: "Recipe") -> "RunFolder":
-    from pretrain.formats.run_folder import RunFolder
+def default_name(name: str, size: str, preset: str) -> str:
+    return f"{name}-{size}" if preset == "paper" else f"{name}-{size}-{preset}"
 
-    return RunFolder(options.out or default_out(f"{recipe.name}-{recipe.size}"))
+
+def run_folder(options: argparse.Namespace, ranks: int | None) -> "RunFolder":
+    from pretrain.formats.run_folder import RunFolder
+    from pretrain.recipe.resolve import resolve
+
+    if options.out is not None:
+        return RunFolder(options.out)
+    recipe, _ = resolve(run_flags(options), ranks)
+    return RunFolder(default_out(default_name(recipe.name, recipe.size, recipe.preset)))

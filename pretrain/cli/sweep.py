@@ -27,6 +27,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("file", metavar="FILE", help="a sweep file, or the name of a shipped one")
     add("--data", action="append", default=[], metavar="DIR", help="replaces the file's data")
     add("--out", type=Path, metavar="DIR", help="replaces the file's out")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        dest="assignments",
+        metavar="KEY=VALUE",
+        help="for every point, in place of the file's value; repeatable",
+    )
     add("--local", action="store_true", help="submit: train here, one point after another")
     add(
         "--sbatch", action="append", default=[], metavar="OPTION", help="submit: --sbatch=--qos=low"
@@ -55,6 +63,7 @@ def _read(options: argparse.Namespace) -> "Sweep":
         runs=default_out(""),
         out=options.out,
         data=options.data,
+        assignments=options.assignments,
         site_data=os.environ.get("DLM_DATA"),
     )
     # A mistake in an evaluation should show before the training, not after it.
@@ -173,6 +182,8 @@ def _report(options: argparse.Namespace) -> None:
         flags = _evaluation_flags(options, run, line)
         if flags.data is None:
             flags.data = data
+        if flags.judge in (point.name for point in sweep.points):
+            flags.judge = str(sweep.out / flags.judge)
         if options.device != "auto":
             flags.device = options.device
         if eval.run(flags) == STOPPED:

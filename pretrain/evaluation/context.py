@@ -16,7 +16,7 @@ from pretrain.batches import Corpus, Rows
 from pretrain.device import tokens_at_once
 from pretrain.draws import Ints
 from pretrain.evaluation.journal import Journal
-from pretrain.evaluation.judge import Judge
+from pretrain.evaluation.judge import Judge, load_judge
 from pretrain.evaluation.processes import Processes
 from pretrain.formats.run_folder import FORMAT_VERSION, RunFolder
 from pretrain.model import Model, Sample
@@ -116,7 +116,7 @@ class Context:
 
     @cached_property
     def judge(self) -> Judge:
-        return Judge(self.options.judge, self.model.device)
+        return load_judge(self.options.judge, self.model.device)
 
     def open_data_and_judge(self) -> None:
         """Now, so that a fault in either shows before the sampling, and not after it."""

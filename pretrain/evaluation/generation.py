@@ -41,7 +41,7 @@ def grid(context: Context, default_steps: Sequence[int], **fixed: float) -> list
 def require_text(context: Context, task: str) -> None:
     if context.model.config.layout not in ("packed", "padded"):
         raise UserError(
-            f"{task} is for models of free text; this one has gsm8k, sudoku, moons or markov"
+            f"{task} is for models of free text; this one has a task of its own, such as sudoku"
         )
 
 
@@ -115,7 +115,7 @@ def evaluate(context: Context) -> Result:
                 values["entropy"],
                 values["data_entropy"],
             )
-        protocol = protocol_of(context, sampling, count) | {"judge": context.options.judge}
+        protocol = protocol_of(context, sampling, count) | {"judge": context.judge.name}
         texts = [sample.text for sample in samples[:KEPT_TEXTS]]
         results.append(context.keep("generation", protocol, values, {"texts": texts}))
     return {"results": results}

@@ -1,6 +1,8 @@
 """A causal language model that scores generated text."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -8,42 +10,30 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from data_pipeline.errors import UserError
+from pretrain.batches import opening_id
+from pretrain.formats.model_config import is_our_model
+from pretrain.model import load
 
 
-class Judge:
-    """It computes in float32. Padding follows a text, so no token of the text can see it."""
+class Judge(ABC):
+    """It computes in float32. Padding follows a text, so no token of the text can see it.
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-        from transformers.utils import logging
+    `name` goes into a result's protocol.
+    """
 
-        logging.disable_progress_bar()
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(name)
-            model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"cannot load the judge {name!r} ({str(error).strip().splitlines()[0]}); pass "
-                "--judge with a causal model's hub name, or with a local folder"
-            ) from None
-        # transformers loads BERT here too, and it would see the tokens that it is to predict.
-        is_decoder = getattr(model.config, "is_decoder", True)
-        if hasattr(model.config, "type_vocab_size") and not is_decoder:
-            raise UserError(
-                f"the judge {name!r} is not a causal model; pass one, such as gpt2-large"
-            )
-        self._model = model.to(device).eval()
-        self._device = device
-        self._context = getattr(model.config, "max_position_embeddings", None) or 2**31
+    name: str
+    _eos: int | None
+    _device: torch.device
 
+    @abstractmethod
     def _ids(self, text: str, length: int) -> list[int]:
-        most = min(length, self._context)
-        ids: list[int] = self._tokenizer(text, truncation=True, max_length=most)["input_ids"]
-        eos = self._tokenizer.eos_token_id
-        # Padding with EOS would score one of them, if the text has none of its own.
-        if eos is not None and eos not in ids and len(ids) < most:
-            ids.append(eos)
-        return ids
+        """At most `length` of them."""
+
+    @abstractmethod
+    def _logits(self, ids: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _states(self, ids: Tensor) -> Tensor: ...
 
     def _padded(self, rows: Sequence[list[int]]) -> Tensor:
         tensors = [torch.tensor(row or [0]) for row in rows]
@@ -57,8 +47,8 @@ class Judge:
         """The summed NLL and the count of targets: all after the first, but only a first EOS."""
         rows = [self._ids(text, length) for text in texts]
         ids = self._padded(rows)
-        all_logits = self._model(ids, attention_mask=torch.ones_like(ids)).logits
-        eos = -1 if self._tokenizer.eos_token_id is None else self._tokenizer.eos_token_id
+        all_logits = self._logits(ids)
+        eos = -1 if self._eos is None else self._eos
         scores = []
         for row, padded, logits in zip(rows, ids, all_logits, strict=True):
             own = padded[: len(row)]
@@ -74,5 +64,87 @@ class Judge:
         """The last layer's state at each text's last token, which is what MAUVE clusters."""
         rows = [self._ids(text, length) for text in texts]
         ids = self._padded(rows)
-        states = self._model.base_model(ids, attention_mask=torch.ones_like(ids)).last_hidden_state
+        states = self._states(ids)
         return [own[len(row) - 1].tolist() for own, row in zip(states, rows, strict=True)]
+
+
+def load_judge(name: str, device: torch.device) -> Judge:
+    """One of our own runs, or else a transformers model by its folder or hub name."""
+    return RunJudge(Path(name), device) if is_our_model(Path(name)) else HubJudge(name, device)
+
+
+class HubJudge(Judge):
+    def __init__(self, name: str, device: torch.device) -> None:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers.utils import logging
+
+        logging.disable_progress_bar()
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(name)
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"cannot load the judge {name!r} ({str(error).strip().splitlines()[0]}); pass "
+                "--judge with a causal model's hub name or folder, or with an `ar` run"
+            ) from None
+        # transformers loads BERT here too, and it would see the tokens that it is to predict.
+        is_decoder = getattr(model.config, "is_decoder", True)
+        if hasattr(model.config, "type_vocab_size") and not is_decoder:
+            raise UserError(
+                f"the judge {name!r} is not a causal model; pass one, such as gpt2-large"
+            )
+        self.name = name
+        self._eos = self._tokenizer.eos_token_id
+        self._device = device
+        self._model = model.to(device).eval()
+        self._context = getattr(model.config, "max_position_embeddings", None) or 2**31
+
+    def _ids(self, text: str, length: int) -> list[int]:
+        most = min(length, self._context)
+        ids: list[int] = self._tokenizer(text, truncation=True, max_length=most)["input_ids"]
+        # Padding with EOS would score one of them, if the text has none of its own.
+        if self._eos is not None and self._eos not in ids and len(ids) < most:
+            ids.append(self._eos)
+        return ids
+
+    def _logits(self, ids: Tensor) -> Tensor:
+        return self._model(ids, attention_mask=torch.ones_like(ids)).logits
+
+    def _states(self, ids: Tensor) -> Tensor:
+        outputs = self._model.base_model(ids, attention_mask=torch.ones_like(ids))
+        return outputs.last_hidden_state
+
+
+class RunJudge(Judge):
+    """An `ar` run. Its weights name it, so results compare wherever its folder lies."""
+
+    def __init__(self, run: Path, device: torch.device) -> None:
+        self._model = load(run, device)
+        config = self._model.config
+        if not self._model.noise.causal or config.layout not in ("packed", "padded"):
+            raise UserError(
+                f"the judge {run} is not a causal model of free text; pass a run of the recipe ar"
+            )
+        self.name = f"ar run {config.weights_sha256[:12]}"
+        self._eos = config.tokenizer.eos
+        self._device = device
+
+    def _ids(self, text: str, length: int) -> list[int]:
+        """As a training row: it opens with BOS, and the position of the closing EOS is left out."""
+        config = self._model.config
+        vocabulary = self._model.vocabulary
+        opening = opening_id(config.tokenizer)
+        eos = config.tokenizer.eos
+        documents = text.removeprefix(vocabulary.decode([opening])).split(vocabulary.decode([eos]))
+        ids = [opening]
+        for document in documents:
+            ids += [*vocabulary.encode(document).tolist(), eos]
+        # The text may stop anywhere, so no EOS of our own follows its last part.
+        ids.pop()
+        return ids[: min(length, config.length - 1)]
+
+    def _logits(self, ids: Tensor) -> Tensor:
+        return self._model.network.output.logits(self._states(ids))
+
+    def _states(self, ids: Tensor) -> Tensor:
+        return self._model.network(ids, loops=self._model.config.loops)

@@ -90,6 +90,6 @@ def evaluate(context: Context) -> Result:
             **named("bleu2", mean(list(map(bleu2, made, real)))),
             **named("mauve", _mauve(context, real, made)),
         }
-        protocol = protocol_of(context, sampling, count) | {"judge": context.options.judge}
+        protocol = protocol_of(context, sampling, count) | {"judge": context.judge.name}
         results.append(context.keep("reconstruction", protocol, values))
     return {"results": results}

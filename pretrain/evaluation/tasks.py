@@ -41,6 +41,9 @@ TASKS = {
     "sudoku": Task(
         function="toys:evaluate_sudoku", by_loops=Measure("solved", "share of puzzles solved")
     ),
+    "chains": Task(
+        function="chains:evaluate", by_loops=Measure("accuracy", "share of values that are right")
+    ),
     "moons": Task(function="toys:evaluate_moons"),
     "markov": Task(function="markov:evaluate", has_frontier=True),
     "loops": Task(function="loops:evaluate", has_table=False),

@@ -11,6 +11,7 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.identity import check_folder
 from pretrain.planning.plan import Plan, make_plan
 from pretrain.recipe.checking import known_keys
+from pretrain.recipe.corrections import resolve_for_folder
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.precedence import assignment_layer
 from pretrain.recipe.resolve import RunFlags, resolve
@@ -33,9 +34,10 @@ def plan_comparison(runs: Sequence[RunFlags], out: Path, ranks: int) -> list[Ent
         flops = None
         if entries and entries[0].plan.recipe.budget.steps:
             flops = entries[0].plan.last.flops
-        recipe, deepspeed = resolve(flags, ranks, flops=flops)
+        folder = RunFolder(out / resolve(flags, ranks)[0].name)
+        recipe, deepspeed = resolve_for_folder(folder, flags, ranks, flops=flops)
         split_batch(recipe, ranks)
-        entries.append(Entry(make_plan(recipe), deepspeed, RunFolder(out / recipe.name)))
+        entries.append(Entry(make_plan(recipe), deepspeed, folder))
     _require_equal_terms([entry.plan for entry in entries])
     for entry in entries:
         check_folder(entry.folder, entry.plan)

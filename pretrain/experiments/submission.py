@@ -18,8 +18,8 @@ from pretrain.experiments.comparison import Entry
 from pretrain.experiments.sweep import Point, Sweep
 from pretrain.planning.identity import check_folder
 from pretrain.planning.plan import make_plan
+from pretrain.recipe.corrections import resolve_for_folder
 from pretrain.recipe.deepspeed_config import split_batch
-from pretrain.recipe.resolve import resolve
 from pretrain.recipe.shipped_files import shipped_folder
 from pretrain.recipe.stored import differences, read_resolved, to_toml
 
@@ -30,7 +30,7 @@ ACTIVE = ("queued", "running")
 
 def plan_point(point: Point, ranks: int | None = None, *, needs_data: bool = True) -> Entry:
     try:
-        recipe, deepspeed = resolve(point.flags, ranks)
+        recipe, deepspeed = resolve_for_folder(point.folder, point.flags, ranks)
         split_batch(recipe, ranks or recipe.engine.gpus)
         return Entry(make_plan(recipe, needs_data=needs_data), deepspeed, point.folder)
     except UserError as error:

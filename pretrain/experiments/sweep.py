@@ -14,13 +14,14 @@ from data_pipeline.errors import UserError, unknown
 from data_pipeline.manifest import fingerprint
 from pretrain.experiments.comparison import applicable_keys
 from pretrain.formats.run_folder import RunFolder
-from pretrain.recipe.precedence import Setting, flatten, read_toml
+from pretrain.recipe.precedence import Setting, assignment_layer, flatten, read_toml
 from pretrain.recipe.resolve import RunFlags
 from pretrain.recipe.shipped_files import shipped_folder
 from pretrain.settings import Count, Settings
 
 MAX_POINTS = 10_000
-_SCALE_KEYS = {"size", "budget.flops", "budget.steps", "model.layers", "model.width"}
+_BUDGET_KEYS = {"budget.flops", "budget.steps"}
+_SCALE_KEYS = {"size", *_BUDGET_KEYS, "model.layers", "model.width"}
 # Part of the scale if any table sets them together with it, and otherwise part of the method.
 _FOLLOW_SCALE = {"model.heads", "model.mlp_width", "optimizer.lr", "batch.size"}
 
@@ -75,10 +76,12 @@ def read_sweep(
     out: Path | None = None,
     data: Sequence[str] = (),
     site_data: str | None = None,
+    assignments: Sequence[str] = (),
 ) -> Sweep:
     """A file, whose paths are relative to it, or a shipped sweep.
 
-    `out` and `data` replace the file's. `runs` and `site_data` serve where it has none.
+    `out`, `data` and `assignments` replace the file's. `runs` and `site_data` serve where it has
+    none.
     """
     path = _find(name)
     file = _read_file(path)
@@ -95,9 +98,16 @@ def read_sweep(
     _check_counts(path, [math.prod(map(len, each.values())) for each in axes])
     grids = [list(_cells(each)) for each in axes]
     scale_keys = _scale_keys([cell for cells in grids for cell in cells])
+    overrides = _values({key: each.value for key, each in assignment_layer(assignments).items()})
+    for key in overrides:
+        if any(key in _values(cell) for cells in grids for cell in cells):
+            raise UserError(f"{path} varies {key}, so --set would make several points the same")
+    fixed = _values(flatten(file.set))
+    if overrides.keys() & _BUDGET_KEYS:
+        fixed = {key: value for key, value in fixed.items() if key not in _BUDGET_KEYS}
     points: dict[str, Point] = {}
     for cells, lines in zip(grids, evaluations, strict=True):
-        for flags, varied in _runs(path, cells, fixed=file.set, shared=shared):
+        for flags, varied in _runs(path, cells, fixed=fixed | overrides, shared=shared):
             label = _label(flags.recipe, varied)
             of_method = {key: varied[key] for key in varied.keys() - scale_keys}
             point = Point(
@@ -147,7 +157,7 @@ def _runs(
     path: Path, cells: Sequence[dict[str, Any]], *, fixed: dict[str, Any], shared: RunFlags
 ) -> Iterator[tuple[RunFlags, dict[str, Any]]]:
     """For each cell of one grid: its run, and those of the cell's values that apply to it."""
-    values = [_values(flatten(fixed)) | _values(cell) for cell in cells]
+    values = [fixed | _values(cell) for cell in cells]
     bare = []
     for own in values:
         recipe = _beside(path, str(own.pop("recipe", "loopmdm")))

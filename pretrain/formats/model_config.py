@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import Layout, TokenizerInfo, fingerprint
 from data_pipeline.shards import checksum
-from data_pipeline.stored import read_versioned, write_json
+from data_pipeline.stored import read_json, read_versioned, write_json
 from pretrain.flops import Convention
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
@@ -42,6 +42,14 @@ class ModelConfig(BaseModel):
     @property
     def length(self) -> int:
         return self.network.length
+
+
+def is_our_model(path: Path) -> bool:
+    """Whether this is a run, or the model or a checkpoint of one. An export is not."""
+    if RunFolder(path).has_begun:
+        return True
+    config = path / MODEL_CONFIG
+    return config.is_file() and "format_version" in read_json(config)
 
 
 def find_model(run: str | Path) -> tuple[Path, ModelConfig]:

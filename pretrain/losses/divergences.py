@@ -7,6 +7,7 @@ else it needs. It may overwrite any vocabulary-wide argument.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple, Protocol
 
 import torch
@@ -137,3 +138,41 @@ class JSD(_AgainstTarget):
         from_q = q_r.sum(1)
         values = (from_p + from_q) / 2
         return values, lambda: Gradient(q_r.addcmul_(q, -from_q[:, None]), scale=0.5)
+
+
+@dataclass(frozen=True)
+class Plus:
+    """first + ratio * second, at the same positions, so that they are projected only once."""
+
+    first: PositionLoss
+    second: PositionLoss
+    ratios: Tensor
+
+    @property
+    def formula(self) -> Callable[..., Scores]:
+        return _sum_of(self.first.formula, self.second.formula)
+
+    def arguments(self, chunk: slice) -> tuple[Tensor | int, ...]:
+        (first,) = self.first.arguments(chunk)
+        (second,) = self.second.arguments(chunk)
+        return first, second, self.ratios[chunk]
+
+
+@cache
+def _sum_of(first: Callable[..., Scores], second: Callable[..., Scores]) -> Callable[..., Scores]:
+    """Made once for each pair, or every call would be compiled anew."""
+
+    def formula(log_q: Tensor, for_first: Tensor, for_second: Tensor, ratios: Tensor) -> Scores:
+        ratios = ratios.to(log_q.dtype)
+        first_values, first_gradient = first(log_q.clone(), for_first)
+        second_values, second_gradient = second(log_q, for_second)
+
+        def gradient() -> Gradient:
+            direction, scale = first_gradient()
+            other, other_scale = second_gradient()
+            direction.mul_((torch.ones_like(ratios) * scale)[:, None])
+            return Gradient(direction.addcmul_(other, (ratios * other_scale)[:, None]))
+
+        return first_values + ratios * second_values, gradient
+
+    return formula

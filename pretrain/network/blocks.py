@@ -107,16 +107,16 @@ class Stack(nn.ModuleDict):
         *,
         repeats: int = 1,
         observer: LoopObserver | None = None,
-        disturb: Callable[[int, Tensor], Tensor] | None = None,
+        prepare: Callable[[int, Tensor], Tensor] | None = None,
         wanted: Tensor | None = None,
     ) -> Tensor:
-        """`disturb` acts before each repeat, and `observer` sees the result of each.
+        """`prepare` makes the input of each repeat, and `observer` sees the result of each.
 
         `wanted` is for the last block of a stack that does not repeat.
         """
         for repeat in range(1, repeats + 1):
-            if disturb is not None:
-                h = disturb(repeat, h)
+            if prepare is not None:
+                h = prepare(repeat, h)
             for number, block in enumerate(self.values(), 1):
                 is_last = number == len(self)
                 h = self._run(block, h, context, wanted=wanted if is_last else None)

@@ -24,7 +24,10 @@ class NetworkConfig:
     tie_embeddings: bool = False
     attention_bias: bool = False
     local_init: bool = False
+    neighbour_init: bool = False
     unit_init: bool = False
+    qk_norm: bool = False
+    injection: bool = False
     mask_id: int | None = None
     mask_noise: bool = False
     length: int = 1024
@@ -42,6 +45,13 @@ class NetworkConfig:
         A looped block cannot, and a block modulated row by row would gain nothing.
         """
         return self.loop_start + self.loop_layers < self.layers and not self.time_conditioning
+
+    @property
+    def block_matrices(self) -> list[tuple[int, int]]:
+        """The shapes of one block's linear maps, with fused ones apart and the short side first."""
+        attention = [(self.width, self.width)] * 4
+        mlp = (min(self.width, self.mlp_width), max(self.width, self.mlp_width))
+        return attention + [mlp] * (3 if self.block == "swiglu" else 2)
 
     def executions(self, loops: int) -> int:
         """Layers that a token passes through: n_head + S * n_mid + n_tail."""

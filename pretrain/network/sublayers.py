@@ -11,6 +11,9 @@ from .block_context import BlockContext
 from .config import CONDITIONING_WIDTH, NetworkConfig
 from .rotary import Rotation, frequencies, turned
 
+# With `neighbour_init`, the attention logit that a head's own neighbour starts with.
+NEIGHBOUR_SCORE = 9.0
+
 
 def widen(x: Tensor) -> Tensor:
     """Half precision becomes float32; float64 stays, so that tests can be exact."""
@@ -58,6 +61,30 @@ def at(x: Tensor, wanted: Tensor | None) -> Tensor:
     return x if wanted is None else x.flatten(0, 1).index_select(0, wanted)[None]
 
 
+def _normalised(x: Tensor, gain: Tensor | None) -> Tensor:
+    """RMSNorm of each head's channels, if there is a gain."""
+    if gain is None:
+        return x
+    return F.rms_norm(widen(x), gain.shape, widen(gain), eps=1e-6).to(x.dtype)
+
+
+def _neighbour_biases(config: NetworkConfig, like: Tensor) -> Tensor:
+    """Query and key biases [2d] with which each head starts by attending to one nearby position.
+
+    The query's bias is the key's, turned as by that offset, so the rotary score peaks there.
+    """
+    head = torch.arange(config.heads, device=like.device)[:, None]
+    # -1, -2, -3... in a causal network, and otherwise 1, -1, 2, -2...
+    offsets = -(head + 1) if config.causal else (head // 2 + 1) * (1 - 2 * (head % 2))
+    head_width = config.width // config.heads
+    rates = frequencies(head_width // 2, like)
+    # The slow channels cannot tell neighbours apart, and are left to the content.
+    is_fast = rates > 0.05
+    amplitudes = is_fast * (NEIGHBOUR_SCORE * head_width**0.5 / is_fast.sum()).sqrt()
+    angles = torch.stack([offsets * rates, torch.zeros_like(offsets) * rates])
+    return torch.cat([amplitudes * angles.cos(), amplitudes * angles.sin()], dim=-1).flatten()
+
+
 class Attention(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
@@ -65,7 +92,14 @@ class Attention(nn.Module):
         self.causal = config.causal
         self.qkv = Linear(config.width, 3 * config.width, bias=config.attention_bias)
         self.out = Linear(config.width, config.width, bias=config.attention_bias)
-        if config.local_init:
+        # With QK-norm, one gain for the queries' channels and one for the keys'. Heads share them.
+        head_width = config.width // config.heads
+        self.query_gain = nn.Parameter(torch.ones(head_width)) if config.qk_norm else None
+        self.key_gain = nn.Parameter(torch.ones(head_width)) if config.qk_norm else None
+        if config.neighbour_init:
+            with torch.no_grad():
+                self.qkv.bias[: 2 * config.width] = _neighbour_biases(config, like=self.qkv.bias)
+        elif config.local_init:
             # Equal query and key biases make the rotary score peak at distance zero. Without
             # that preference a small model sits at the unigram loss for hundreds of steps.
             nn.init.ones_(self.qkv.bias[: 2 * config.width])
@@ -73,8 +107,8 @@ class Attention(nn.Module):
     def project(self, x: Tensor, rotary: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values [B, H, L, D]."""
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        q = turned(q, rotary)
-        k = turned(k, rotary)
+        q = turned(_normalised(q, self.query_gain), rotary)
+        k = turned(_normalised(k, self.key_gain), rotary)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def forward(self, x: Tensor, context: BlockContext, wanted: Tensor | None) -> Tensor:

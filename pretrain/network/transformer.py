@@ -20,7 +20,8 @@ from .vocabulary_head import VocabularyHead
 class LoopedTransformer(nn.Module):
     """Maps tokens to hidden states. `output` turns chosen states into logits.
 
-    With `loops=1` this is the plain network, wherever the loop block lies.
+    With `loops=1` this is the plain network, wherever the loop block lies. `loops=0` leaves that
+    block out.
     """
 
     def __init__(self, config: NetworkConfig) -> None:
@@ -98,8 +99,8 @@ class LoopedTransformer(nn.Module):
 
         # Hk = mid(Hk-1), with the same weights for every k
         if stop is None:
-            disturb = None if spread is None else partial(self._disturb, spread)
-            h = self.mid_blocks(h, context, repeats=loops, observer=observer, disturb=disturb)
+            prepare = partial(self._loop_input, h0=h, spread=spread)
+            h = self.mid_blocks(h, context, repeats=loops, observer=observer, prepare=prepare)
         else:
             h = self._loop_until_settled(h, context, spread=spread, loops=loops, stop=stop)
 
@@ -127,6 +128,15 @@ class LoopedTransformer(nn.Module):
         size = embedded.detach().square().mean(-1, keepdim=True).sqrt()
         return torch.where(ids[..., None] == self.config.mask_id, size, 0)
 
+    def _loop_input(self, loop: int, h: Tensor, *, h0: Tensor, spread: Tensor | None) -> Tensor:
+        """Hk-1, or with injection (Hk-1 + H0) / 2.
+
+        The mean shows each loop the input afresh, and keeps the state from growing with k.
+        """
+        if self.config.injection and loop > 1:
+            h = (h + h0) / 2
+        return h if spread is None else self._disturb(spread, loop, h)
+
     def _disturb(self, spread: Tensor, loop: int, h: Tensor) -> Tensor:
         """Noise at masked positions. In evaluation it depends on the loop and position alone."""
         if self.training:
@@ -136,7 +146,7 @@ class LoopedTransformer(nn.Module):
 
     def _loop_until_settled(
         self,
-        h: Tensor,
+        h0: Tensor,
         context: BlockContext,
         *,
         spread: Tensor | None,
@@ -144,7 +154,7 @@ class LoopedTransformer(nn.Module):
         stop: AdaptiveStop,
     ) -> Tensor:
         """A sequence that has settled leaves the batch, and costs nothing more."""
-        h = h.clone()
+        h = h0.clone()
         active = torch.arange(len(h), device=h.device)
         if context.g is not None:
             context = context._replace(g=context.g.expand(len(h), -1, -1))
@@ -152,7 +162,8 @@ class LoopedTransformer(nn.Module):
         for loop in range(1, loops + 1):
             own = context.of_rows(active)
             before = h[active]
-            start = before if spread is None else self._disturb(spread[active], loop, before)
+            own_spread = None if spread is None else spread[active]
+            start = self._loop_input(loop, before, h0=h0[active], spread=own_spread)
             after = self.mid_blocks(start, own)
             h[active] = after
             stop.loops[active] = loop

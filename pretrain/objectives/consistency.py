@@ -2,10 +2,11 @@
 
 With M the scored positions, delta = t - s, and x_s drawn from the exact bridge:
 
-    consistency row:  (1 / delta) sum_M D(f(x_t), stopgrad f_target(x_s))
-    anchor row:       w(t)        sum_M D(f(x_t), x0)
+    consistency loss:  (1 / delta) sum_M D(f(x_t), stopgrad f_target(x_s))
+    anchor loss:       w(t)        sum_M D(f(x_t), x0)
+    loss = (1 - kappa) consistency + kappa anchor
 
-A fraction kappa of the rows are anchors, which has the expectation of weighting the two losses.
+Rows are either shared by both losses, or split between them in the ratio of those weights.
 `Consistency.example` is one step's loss. The masked and the uniform subclass supply `corrupt`,
 `bridge` and w(t). The trainer divides by the batch's tokens, and moves the target after the update.
 """
@@ -23,7 +24,8 @@ from pretrain.batches import Batch
 from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.flops import Passes
 from pretrain.losses import divergences
-from pretrain.losses.fused import Loss
+from pretrain.losses.divergences import PositionLoss
+from pretrain.losses.fused import Loss, Term
 from pretrain.noise import schedule
 from pretrain.objectives.consistency_schedules import ConsistencySchedules
 from pretrain.objectives.interface import Denoiser, Inputs, Moment, Scored
@@ -33,8 +35,8 @@ Divergence = Literal["jsd", "forward_kl", "cross_entropy", "reverse_kl"]
 
 
 class _Forms(NamedTuple):
-    against_token: Callable[..., divergences.PositionLoss]
-    against_target: Callable[..., divergences.PositionLoss]
+    against_token: Callable[..., PositionLoss]
+    against_target: Callable[..., PositionLoss]
 
 
 # Forward KL is KL(target || online), which against a token is cross-entropy.
@@ -47,7 +49,7 @@ _DIVERGENCES = {
 
 
 class Times(NamedTuple):
-    """Each row's t and s [B]. The rows that are not `paired` are anchors, and have s = 0."""
+    """Each row's t and s [B]. The rows that are not `paired` have only an anchor, and s = 0."""
 
     paired: Bools
     t: Floats
@@ -63,23 +65,32 @@ class Noisy(NamedTuple):
 
 @dataclass(frozen=True)
 class ConsistencyExample:
-    """x_t for all rows and x_s for the consistency rows, with M in three parts."""
+    """x_t for all rows and x_s for the paired rows, with M in three parts."""
 
     xt: Inputs
     xs: Inputs
-    # In anchor rows.
+    # In the rows that have only an anchor.
     anchored: Scored
-    # In consistency rows, where x_s shows the clean token, so that the target would predict it.
+    # In paired rows, where x_s shows the clean token, so that the target would predict it.
     revealed: Scored
     # The rest, which need the target network. `in_xs` is where they lie in the flattened x_s.
     open: Scored
     in_xs: Tensor
+    # For each row [B], the anchor's weight over the consistency loss's. None unless rows have both.
+    anchor_ratios: Tensor | None
     finish: Callable[["ConsistencyExample", Denoiser, Denoiser], Loss]
 
     @property
     def projected(self) -> Passes:
         scored = len(self.anchored) + len(self.revealed) + len(self.open)
         return Passes(with_gradient=scored, forward_only=len(self.open))
+
+    def paired_term(self, part: Scored, consistency: PositionLoss, anchor: _Forms) -> Term:
+        """The consistency loss on a part of M, and the anchor loss too if the rows have both."""
+        if self.anchor_ratios is None:
+            return part.term(consistency)
+        ratios = self.anchor_ratios[part.positions // self.xt.ids.shape[1]]
+        return part.term(divergences.Plus(consistency, anchor.against_token(part.tokens), ratios))
 
     def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
         assert target is not None
@@ -97,9 +108,14 @@ class Consistency(ConsistencySchedules):
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> ConsistencyExample:
         """Parts 1 to 3 run now, on the host. `finish` gets the result once it is on the device."""
         # 1. Draw the times s < t.
-        paired, t, s = self.times(draws, moment)
+        paired, t, s = self.draw_pairs(draws, moment)
         delta = t - s
+        kappa = self.kappa_at(moment.progress)
         weights = np.where(paired, 1 / delta, self.anchor_weight(t))
+        anchor_ratios = None
+        if self.anchor_rows == "shared" and 0 < kappa < 1:
+            weights = (1 - kappa) / delta
+            anchor_ratios = torch.from_numpy(kappa * self.anchor_weight(t) / weights)
 
         # 2. Corrupt: x_t ~ q(. | x0).
         xt = self.corrupt(batch, draws, t)
@@ -125,10 +141,12 @@ class Consistency(ConsistencySchedules):
             divergence = _DIVERGENCES[self.divergence]
             terms = [
                 rows.anchored.term(anchor.against_token(rows.anchored.tokens)),
-                rows.revealed.term(divergence.against_token(rows.revealed.tokens)),
+                rows.paired_term(
+                    rows.revealed, divergence.against_token(rows.revealed.tokens), anchor
+                ),
             ]
             if has_pairs:
-                terms.append(rows.open.term(divergence.against_target(log_p)))
+                terms.append(rows.paired_term(rows.open, divergence.against_target(log_p), anchor))
             return online.compare(rows.xt, states, terms)
 
         at_s = Inputs.of(xs.ids, batch.attended, schedule.sigma(s))
@@ -139,16 +157,23 @@ class Consistency(ConsistencySchedules):
             revealed=Scored.of(revealed, weights, batch.x0),
             open=Scored.of(still_open, weights, batch.x0),
             in_xs=torch.from_numpy(np.flatnonzero(still_open[paired])),
+            anchor_ratios=anchor_ratios,
             finish=finish,
         )
 
-    def times(self, draws: Draws, moment: Moment) -> Times:
-        """Anchors draw t as MDLM does, and the others t ~ U[delta, 1]; each group is stratified."""
+    def draw_pairs(self, draws: Draws, moment: Moment) -> Times:
+        """Unpaired rows draw t as MDLM does, and paired ones t >= delta. Both are stratified."""
         anchors = self.anchors(draws.batch_size, moment)
         paired = draws.rows >= anchors
         delta = self.step_sizes(draws.per_row("delta"), moment.progress)
-        s = (1 - delta) * draws.stratified("time", range(anchors, draws.batch_size))
-        anchor_t = schedule.training_time(draws.stratified("time", range(anchors)))
+        u = draws.stratified("time", range(anchors, draws.batch_size))
+        if self.anchor_rows == "shared" and self.times != "uniform":
+            # These rows carry the anchor, so they take its times, as far as those are above delta.
+            below = self.time_cdf(delta)
+            s = np.maximum(self.time_quantile(below + (1 - below) * u) - delta, 0)
+        else:
+            s = (1 - delta) * u
+        anchor_t = self.draw_times(draws, range(anchors))
         return Times(paired, t=np.where(paired, s + delta, anchor_t), s=np.where(paired, s, 0.0))
 
     def passes(self, rows: int, moment: Moment) -> Passes:

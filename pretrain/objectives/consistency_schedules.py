@@ -1,4 +1,4 @@
-"""How CDLM's settings move during a run: the share of anchors, the step size and the target."""
+"""How CDLM's settings move during a run: the anchor's weight, the step size and the target."""
 
 from typing import Annotated, Literal, Self
 
@@ -6,7 +6,8 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from pretrain.draws import Floats
-from pretrain.objectives.interface import Moment, Objective, stage
+from pretrain.objectives.interface import Moment, stage
+from pretrain.objectives.training_times import TrainingTimes
 from pretrain.settings import Count, Fraction
 
 STAGES = 5
@@ -14,9 +15,11 @@ STAGES = 5
 StepSize = Annotated[float, Field(gt=0)]
 
 
-class ConsistencySchedules(Objective):
-    # The share of a batch's rows that are anchors.
+class ConsistencySchedules(TrainingTimes):
     kappa: Fraction = 0.4
+    # "shared": every row has both losses, and kappa is the anchor's weight.
+    # "split": a share kappa of the rows have only the anchor loss, and the rest only the other.
+    anchor_rows: Literal["split", "shared"] = "split"
     delta_min: StepSize = 1 / 8
     delta_max: StepSize = 5 / 8
     delta_schedule: Literal["random", "staged", "increasing", "decreasing"] = "random"
@@ -45,9 +48,15 @@ class ConsistencySchedules(Objective):
             return 0
         return (progress - self.late_from) / (1 - self.late_from)
 
+    def kappa_at(self, progress: float) -> float:
+        return self.kappa + (self.late_kappa - self.kappa) * self._late(progress)
+
     def anchors(self, rows: int, moment: Moment) -> int:
-        """kappa * rows, rounded at random so that the mean is exact."""
-        kappa = self.kappa + (self.late_kappa - self.kappa) * self._late(moment.progress)
+        """The rows that have no consistency loss, and so need no pass of the target network."""
+        kappa = self.kappa_at(moment.progress)
+        if self.anchor_rows == "shared":
+            return rows if kappa == 1 else 0
+        # Rounded at random, so that the mean is exact.
         return min(int(kappa * rows + moment.coin), rows)
 
     def step_sizes(self, u: Floats, progress: float) -> Floats:

@@ -12,8 +12,9 @@ from pydantic import Field, model_validator
 
 from pretrain.batches import Batch
 from pretrain.draws import Draws, Floats
-from pretrain.noise import gaussian, schedule
+from pretrain.noise import gaussian
 from pretrain.objectives.interface import Example, Inputs, Moment
+from pretrain.objectives.training_times import TrainingTimes
 from pretrain.objectives.uniform_diffusion import BoundExample, UniformObjective, alphabet_of
 from pretrain.settings import Fraction
 
@@ -44,17 +45,17 @@ class GaussianLevels(UniformObjective):
         return gamma, alpha, d_alpha * (high - low)
 
 
-class Duo(GaussianLevels):
+class Duo(TrainingTimes, GaussianLevels):
     gamma_min: Gamma = -3.55
     gamma_max: Gamma = -1.85
     curriculum: Fraction = 0.5
     temperature: Annotated[float, Field(gt=0, le=0.01)] = 0.001
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
+        t = self.draw_times(draws)
         if moment.progress >= self.curriculum:
-            return self.likelihood_example(batch, draws)
+            return self.bound_at(batch, draws, t)
         alphabet = alphabet_of(batch)
-        t = schedule.training_time(draws.stratified("time"))
         gamma, alpha, d_alpha = self.levels(t, alphabet.size)
         latent = gaussian.Latent.draw(batch.x0, alphabet, draws, others=RIVALS)
         mixture = latent.softmax(gamma, self.temperature)

@@ -16,6 +16,7 @@ from pretrain.objectives.interface import (
     Scored,
     TokenPrediction,
 )
+from pretrain.objectives.training_times import TrainingTimes
 
 
 def masked_inputs(batch: Batch, mask: Bools, t: Floats) -> Inputs:
@@ -23,19 +24,28 @@ def masked_inputs(batch: Batch, mask: Bools, t: Floats) -> Inputs:
     return Inputs.of(xt, batch.attended, schedule.sigma(t))
 
 
+def masked_at(batch: Batch, draws: Draws, t: Floats) -> Bools:
+    return masked.corrupt(batch.corruptible, t, u=draws.per_position("noise", batch.length))
+
+
 def masked_at_random_times(batch: Batch, draws: Draws) -> tuple[Bools, Floats]:
+    """The times are uniform."""
     t = schedule.training_time(draws.stratified("time"))
-    mask = masked.corrupt(batch.corruptible, t, u=draws.per_position("noise", batch.length))
-    return mask, t
+    return masked_at(batch, draws, t), t
 
 
 def nelbo(batch: Batch, mask: Bools, t: Floats) -> TokenPrediction:
     return TokenPrediction(masked_inputs(batch, mask, t), Scored.of(mask, 1 / t, batch.x0))
 
 
-def exact_count(batch: Batch, draws: Draws, row_weights: Floats) -> TokenPrediction:
-    """Mask exactly k ~ U{1..n} of a row's n tokens, and weigh the mean loss over those k."""
-    k = 1 + (draws.stratified("time") * batch.corruptible.sum(1)).astype(np.int64)
+def exact_count(
+    batch: Batch, draws: Draws, *, share: Floats, row_weights: Floats
+) -> TokenPrediction:
+    """Mask exactly k of a row's n tokens, and weigh the mean loss over those k.
+
+    A uniform `share` gives k ~ U{1..n}.
+    """
+    k = 1 + (share * batch.corruptible.sum(1)).astype(np.int64)
     u = draws.per_position("noise", batch.length)
     mask, t = masked.corrupt_exactly(batch.corruptible, k, u)
     scored = Scored.of(mask, row_weights / k, batch.x0)
@@ -52,10 +62,11 @@ class MaskedObjective(Objective):
 
         With 1 / t, most of the variance is in how many tokens a small t happens to mask.
         """
-        return exact_count(batch, draws, row_weights=batch.corruptible.sum(1).astype(float))
+        tokens = batch.corruptible.sum(1).astype(float)
+        return exact_count(batch, draws, share=draws.stratified("time"), row_weights=tokens)
 
 
-class MaskedDiffusion(MaskedObjective):
+class MaskedDiffusion(TrainingTimes, MaskedObjective):
     # "exact_count" is TinyGSM's loss, in which every row weighs the same whatever its length.
     masking: Literal["independent", "exact_count"] = "independent"
 
@@ -64,9 +75,10 @@ class MaskedDiffusion(MaskedObjective):
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
         if self.masking == "exact_count":
-            return exact_count(batch, draws, row_weights=np.ones(len(batch.x0)))
-        mask, t = masked_at_random_times(batch, draws)
-        return nelbo(batch, mask, t)
+            share = self.time_quantile(draws.stratified("time"))
+            return exact_count(batch, draws, share=share, row_weights=np.ones(len(batch.x0)))
+        t = self.draw_times(draws)
+        return nelbo(batch, masked_at(batch, draws, t), t)
 
 
 OBJECTIVE = MaskedDiffusion

@@ -14,6 +14,7 @@ from pretrain.losses.fused import Loss
 from pretrain.losses.uniform_bound import UniformBound
 from pretrain.noise import schedule, uniform
 from pretrain.objectives.interface import Denoiser, Example, Inputs, Moment, Objective, Scored
+from pretrain.objectives.training_times import TrainingTimes
 
 
 def alphabet_of(batch: Batch) -> uniform.Alphabet:
@@ -74,7 +75,9 @@ class UniformObjective(Objective):
     noise = "uniform"
 
     def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
-        t = schedule.training_time(draws.stratified("time"))
+        return self.bound_at(batch, draws, t=schedule.training_time(draws.stratified("time")))
+
+    def bound_at(self, batch: Batch, draws: Draws, t: Floats) -> Example:
         alpha = schedule.alpha(t)
         xt = corrupted(batch, draws, alpha)
         inputs = Inputs.of(xt, batch.attended, schedule.sigma(t))
@@ -88,9 +91,9 @@ class UniformObjective(Objective):
         )
 
 
-class UniformDiffusion(UniformObjective):
+class UniformDiffusion(TrainingTimes, UniformObjective):
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
-        return self.likelihood_example(batch, draws)
+        return self.bound_at(batch, draws, t=self.draw_times(draws))
 
 
 OBJECTIVE = UniformDiffusion

@@ -17,12 +17,14 @@ _SHAPE = (
     "block",
     "tie_embeddings",
     "attention_bias",
+    "qk_norm",
     "positions",
 )
 _LOOP = {
     "loop_start": "loop.start",
     "loop_layers": "loop.layers",
     "mask_noise": "loop.mask_noise",
+    "injection": "loop.injection",
 }
 
 
@@ -65,7 +67,9 @@ def check_initial_model(
         needed["budget.convention"] = model.convention
     if needed:
         flags = " ".join(f"--set {key}={str(value).lower()}" for key, value in needed.items())
-        raise UserError(f"{name} does not fit this recipe; choose its --size, or pass {flags}")
+        raise UserError(
+            f"{name} does not fit this recipe; choose its --size and --preset, or pass {flags}"
+        )
     if theirs.modulated != network.modulated:
         raise UserError(
             f"{name} and {recipe.name} have different tensors: DiT blocks have modulation layers "

@@ -28,9 +28,18 @@ def activation_bytes(plan: Plan, precision: str, device: str) -> int:
             kept += 2 * 4 * d
     elif network.block == "swiglu" and device == "cpu":
         kept += 2 * 4 * d
+    if network.qk_norm:
+        # Each of the two norms keeps its float32 result before the gain.
+        kept += 2 * 4 * d
     if network.dropout:
         kept += 2 * (size if device == "cpu" else 1) * d
     return kept
+
+
+def block_matrix_elements(plan: Plan) -> int:
+    return plan.network.layers * sum(
+        rows * columns for rows, columns in plan.network.block_matrices
+    )
 
 
 def estimate_memory(
@@ -71,13 +80,17 @@ def estimate_memory(
     averages = 4 * share
     if recipe.objective.uses_target:
         averages += 4 * share + size * count
+    # Muon holds its direction, what it sends, what it receives, and the matrices that it owns.
+    muon = 0.0
+    if recipe.optimizer.kind == "muon":
+        muon = 4 * 4 * block_matrix_elements(plan) / split.ranks
     parts = {
         "weights": size * gathered,
         "gradients": gradients + size * bucket_elements(count),
         "optimizer": 12 * share,
         "averages": averages,
-        # Validation's copy of the network exists only while no activations do.
-        "activations": max(activations + loss, size * count),
+        # Validation's copy of the network, and Muon's tensors, exist only while no activations do.
+        "activations": max(activations + loss, size * count, muon),
         "runtime": _RUNTIME_BYTES[device],
     }
     return {name: int(value) for name, value in parts.items()}

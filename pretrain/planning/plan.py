@@ -170,8 +170,11 @@ class Plan:
 
     @property
     def validation_loops(self) -> list[int]:
+        """S = 0 leaves the looped block out, which shows whether it has a job at all."""
         most = self.recipe.loop.max
-        return sorted({1, max(most // 4, 1), (most + 1) // 2, most})
+        if most == 1:
+            return [1]
+        return sorted({0, 1, max(most // 4, 1), (most + 1) // 2, most})
 
     def model_config(self, flops: int | None = None) -> ModelConfig:
         """The config of the model that this run makes, at its end or after `flops`."""

@@ -7,6 +7,7 @@ rank, and an all-reduce sends twice that.
 import torch
 
 from pretrain.network.transformer import LoopedTransformer
+from pretrain.planning.memory import block_matrix_elements
 from pretrain.planning.plan import Plan
 from pretrain.planning.step_layout import StepLayout
 
@@ -32,6 +33,10 @@ def bytes_per_step(plan: Plan, layout: StepLayout, device_type: str) -> int:
         # gloo has no reduce-scatter of its own, and makes an all-reduce of it.
         reduced = 2 * gradients if device_type == "cpu" else gradients
         sent = split.accumulation * reduced + weight_size * _zero3_gathered(plan, layout)
+        if plan.recipe.optimizer.kind == "muon":
+            # A rank's float32 share of each matrix goes to its owner and back. Under the other
+            # stages, all but a matrix or two lie on one rank already.
+            sent += 2 * 4 * block_matrix_elements(plan) // split.ranks
     if _target_follows_each_step(plan):
         sent += 2 * weights
     return sent * (split.ranks - 1) // split.ranks

@@ -1,4 +1,4 @@
-"""Settings come in layers of dotted keys: a size, recipes that extend each other, flags."""
+"""Settings come in layers of dotted keys: a size, a preset, recipes and flags."""
 
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError, unknown
 
-PRESETS = Path(__file__).parent
+SHIPPED = Path(__file__).parent
 MAX_FILE_BYTES = 2**20
 
 
@@ -53,18 +53,18 @@ def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def preset_names(kind: str) -> list[str]:
-    return sorted(path.stem for path in (PRESETS / f"{kind}s").glob("*.toml"))
+def shipped_names(kind: str) -> list[str]:
+    return sorted(path.stem for path in (SHIPPED / f"{kind}s").glob("*.toml"))
 
 
-def _preset(kind: str, name: str) -> Path:
-    if name not in preset_names(kind):
-        raise unknown(kind, name, preset_names(kind))
-    return PRESETS / f"{kind}s" / f"{name}.toml"
+def _shipped(kind: str, name: str) -> Path:
+    if name not in shipped_names(kind):
+        raise unknown(kind, name, shipped_names(kind))
+    return SHIPPED / f"{kind}s" / f"{name}.toml"
 
 
 def size_layer(name: str, convention: str) -> Layer:
-    values = flatten(read_toml(_preset("size", name)))
+    values = flatten(read_toml(_shipped("size", name)))
     # A default budget that stands for a number of steps has a value in each convention.
     under_blocks = values.pop("budget.flops_under_blocks", values["budget.flops"])
     if convention == "blocks":
@@ -74,18 +74,37 @@ def size_layer(name: str, convention: str) -> Layer:
     }
 
 
-def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -> list[Layer]:
-    """A shipped recipe or a file, after all that it extends. A file extends `mdlm` by default."""
+def preset_layer(name: str, *, size: str, noise: str) -> Layer:
+    tables = read_toml(_shipped("preset", name))
+    of_size = tables.pop("for_size", {}).get(size, {})
+    of_noise = tables.pop("for_noise", {}).get(noise, {})
+    values = flatten(tables) | flatten(of_size) | flatten(of_noise)
+    return {
+        key: Setting(value, f"the preset {name}", explicit=False) for key, value in values.items()
+    }
+
+
+def recipe_layers(
+    name: str, base: Path = Path(), seen: tuple[Path, ...] = (), *, corrected: bool = True
+) -> list[Layer]:
+    """A shipped recipe or a file, after all that it extends. A file extends `mdlm` by default.
+
+    A shipped recipe that has been corrected keeps its old values in the table `released`.
+    """
     file = base / Path(name).expanduser()
     means_a_file = file.is_file() or bool(file.suffix) or "/" in name
-    shipped = name in preset_names("recipe") or not means_a_file
+    shipped = name in shipped_names("recipe") or not means_a_file
     if shipped:
-        file = _preset("recipe", name)
+        file = _shipped("recipe", name)
     elif not file.is_file():
         raise UserError(f"the recipe file {file} does not exist")
     if file.resolve() in seen:
         raise UserError(f"the recipe {file} extends itself; break the circle of `extends`")
-    values = {"name": file.stem} | flatten(read_toml(file))
+    tables = read_toml(file)
+    released = tables.pop("released", {}) if shipped else {}
+    values = {"name": file.stem} | flatten(tables)
+    if not corrected:
+        values |= flatten(released)
     parent = values.pop("extends", None if shipped else "mdlm")
     if isinstance(folders := values.get("data.folders"), list):
         values["data.folders"] = [str(file.parent / Path(str(f)).expanduser()) for f in folders]
@@ -95,7 +114,10 @@ def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -
     layer = {key: Setting(value, origin, explicit=not shipped) for key, value in values.items()}
     if parent is None:
         return [layer]
-    return [*recipe_layers(str(parent), file.parent, (*seen, file.resolve())), layer]
+    inherited = recipe_layers(
+        str(parent), file.parent, (*seen, file.resolve()), corrected=corrected
+    )
+    return [*inherited, layer]
 
 
 def assignment_layer(assignments: Sequence[str]) -> Layer:

@@ -9,13 +9,14 @@ from pydantic import TypeAdapter, ValidationError
 from data_pipeline.errors import UserError
 from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
-from pretrain.recipe.checking import FROM_STUDENT, split_teacher, validate
+from pretrain.recipe.checking import FROM_STUDENT, known_keys, split_teacher, validate
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.precedence import (
     Layer,
     Setting,
     assignment_layer,
     data_layer,
+    preset_layer,
     recipe_layers,
     size_layer,
 )
@@ -37,12 +38,15 @@ class RunFlags:
     ds_config: str = "zero2"
     assignments: Sequence[str] = ()
     settings: Layer = field(default_factory=dict)
+    preset: str | None = None
 
     def layer(self) -> Layer:
         layer = self.settings | assignment_layer(self.assignments)
         named = data_layer(self.data)
         if self.size is not None:
             named["size"] = Setting(self.size, f"--size {self.size}")
+        if self.preset is not None:
+            named["preset"] = Setting(self.preset, f"--preset {self.preset}")
         if self.flops is not None:
             named["budget.flops"] = Setting(self.flops, f"--flops {self.flops}")
         for key in named.keys() & layer.keys():
@@ -51,16 +55,19 @@ class RunFlags:
 
 
 def resolve(
-    flags: RunFlags, ranks: int | None = 1, flops: int | None = None
+    flags: RunFlags, ranks: int | None = 1, flops: int | None = None, *, corrected: bool = True
 ) -> tuple[Recipe, DeepSpeedFile]:
-    """Later wins: size, recipe, the user's file, flags.
+    """Later wins: size, preset, recipe, the user's file, flags.
 
     Concrete values in the DeepSpeed file replace presets, and must agree with the user's own.
     `ranks=None` stands for the recipe's `engine.gpus`. `flops` replaces any other budget.
+    Without `corrected`, the shipped recipes are as they were released.
     """
-    merged = _over_size([*recipe_layers(flags.recipe), flags.layer()])
+    merged = _over_size([*recipe_layers(flags.recipe, corrected=corrected), flags.layer()])
     deepspeed = DeepSpeedFile.read(flags.ds_config)
-    from_deepspeed = deepspeed.layer(ranks or validate(_with_teacher(merged)).engine.gpus)
+    from_deepspeed = deepspeed.layer(
+        ranks or validate(_with_teacher(merged, corrected)).engine.gpus
+    )
     chosen = {key: setting for key, setting in merged.items() if setting.explicit}
     for key, setting in from_deepspeed.items():
         if key in chosen:
@@ -70,18 +77,20 @@ def resolve(
     layers = [merged, from_deepspeed]
     if flops is not None:
         layers.append({"budget.flops": Setting(flops, "the comparison")})
-    return validate(_with_teacher(_merge(layers))), deepspeed
+    return validate(_with_teacher(_merge(layers), corrected)), deepspeed
 
 
 def _over_size(layers: Sequence[Layer]) -> Layer:
-    """Merge the layers over the size that they name. `scale.KEY` multiplies the size's value."""
+    """Merge the layers over the size and preset that they name. `scale.KEY` multiplies those."""
     defaults = {
         "size": Setting("tiny", "the default", explicit=False),
+        "preset": Setting("paper", "the default", explicit=False),
         "budget.convention": Setting("dense", "the default", explicit=False),
     }
     layers = [defaults, *layers]
     chosen = _merge(layers)
     base = size_layer(str(chosen["size"].value), convention=str(chosen["budget.convention"].value))
+    base = _merge([base, _preset_for(chosen)])
     if "data.folders" in chosen:
         base.pop("model.vocab", None)  # A size's vocabulary is only for planning without data.
     scaled = {key.removeprefix("scale."): chosen[key] for key in chosen if key.startswith("scale.")}
@@ -92,10 +101,19 @@ def _over_size(layers: Sequence[Layer]) -> Layer:
                 f"scale.{key} ({factor.origin}) must be a number, for a number of the size"
             )
         base[key] = Setting(type(value)(value * factor.value), factor.origin, explicit=False)
-    return _without_table(_merge([base, *layers]), "scale")
+    return _without_table(_merge([base, chosen]), "scale")
 
 
-def _with_teacher(settings: Layer) -> Layer:
+def _preset_for(chosen: Layer) -> Layer:
+    """Without the `objective.*` keys that the chosen method does not have."""
+    objective = objective_class(str(chosen["objective.kind"].value))
+    keys = known_keys(objective)
+    size = str(chosen["size"].value)
+    layer = preset_layer(str(chosen["preset"].value), size=size, noise=objective.noise)
+    return {key: setting for key, setting in layer.items() if key in keys}
+
+
+def _with_teacher(settings: Layer, corrected: bool) -> Layer:
     """Add the `teacher.*` keys: the teacher's recipe, under what the user chose for the student."""
     objective = objective_class(str(settings["objective.kind"].value))
     if "init_from" in settings or not issubclass(objective, Distillation):
@@ -104,12 +122,13 @@ def _with_teacher(settings: Layer) -> Layer:
     shared = {
         key: setting
         for key, setting in own.items()
-        if key == "size"
+        if key in ("size", "preset")
         or (setting.explicit and key.partition(".")[0] not in ("name", "objective"))
     }
     named = own.get("objective.teacher", Setting(objective.model_fields["teacher"].default, ""))
     # A resolved recipe spells its teacher out, and no longer needs the file that it came from.
-    layers = recipe_layers("mdlm" if "objective.kind" in given else str(named.value))
+    name = "mdlm" if "objective.kind" in given else str(named.value)
+    layers = recipe_layers(name, corrected=corrected)
     teacher = _over_size([*layers, shared, given])
     return settings | {
         f"teacher.{key}": setting

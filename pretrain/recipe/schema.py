@@ -58,7 +58,9 @@ class ModelSettings(Settings):
     tie_embeddings: bool = False
     attention_bias: bool = False
     local_init: bool = False
+    neighbour_init: bool = False
     unit_init: bool = False
+    qk_norm: bool = False
     positions: Literal["rotary", "learned", "sudoku"] = "rotary"
 
     @model_validator(mode="after")
@@ -70,10 +72,11 @@ class ModelSettings(Settings):
             )
         if self.positions == "sudoku" and self.length != 81:
             raise ValueError('model.positions = "sudoku" needs model.length = 81')
-        if self.local_init and not self.attention_bias:
-            raise ValueError(
-                "model.local_init sets attention biases, so it needs model.attention_bias"
-            )
+        for key in ("local_init", "neighbour_init"):
+            if getattr(self, key) and not self.attention_bias:
+                raise ValueError(
+                    f"model.{key} sets attention biases, so it needs model.attention_bias"
+                )
         if self.unit_init and self.tie_embeddings:
             raise ValueError(
                 "model.unit_init gives the input and output tables different scales, so it "
@@ -88,6 +91,7 @@ class LoopSettings(Settings):
     max: Annotated[int, Field(ge=1, le=512)]
     counts: Literal["uniform", "fixed", "lognormal_poisson"] = "uniform"
     mask_noise: bool = False
+    injection: bool = False
 
     @property
     def deepest(self) -> int:
@@ -102,7 +106,14 @@ class BatchSettings(Settings):
 
 
 class OptimizerSettings(Settings):
+    kind: Literal["adamw", "muon"] = "adamw"
     lr: Positive
+    # The rates of the input and output tables, as multiples of `lr`.
+    embedding_lr_ratio: Positive = 1.0
+    output_lr_ratio: Positive = 1.0
+    # The width at which the rates are as stated. Unset, they are so at any width.
+    base_width: Count | None = None
+    momentum: Rate = 0.95
     schedule: Literal["constant", "cosine", "wsd"] = "constant"
     warmup: Fraction = 0.0025
     warmup_steps: Interval | None = None
@@ -168,6 +179,7 @@ class EngineSettings(Settings):
 class Recipe(Settings):
     name: Annotated[str, AfterValidator(folder_name)]
     size: str
+    preset: str = "paper"
     seed: Interval = 0
     deterministic: bool = False
     init_from: str | None = None
@@ -224,5 +236,6 @@ class Recipe(Settings):
             loop_start=self.loop.start,
             loop_layers=self.loop.layers,
             mask_noise=self.loop.mask_noise,
+            injection=self.loop.injection,
             causal=self.objective.noise_kind.causal,
         )

@@ -12,6 +12,7 @@ from pretrain.recipe.schema import Recipe
 _OPERATIONAL = (
     "name",
     "size",
+    "preset",
     "deterministic",
     "validation.count",
     "data.folders",

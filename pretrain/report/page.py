@@ -11,6 +11,7 @@ from data_pipeline.console import printable
 from data_pipeline.errors import UserError
 from pretrain.evaluation.tasks import TASKS
 from pretrain.report.by_loops import loop_plots
+from pretrain.report.equal_entropy import equal_entropy_table
 from pretrain.report.frontiers import open_questions
 from pretrain.report.pictures import moons_plots, samples_table, sudoku_plots
 from pretrain.report.plots import Plot, text_plot
@@ -59,6 +60,7 @@ def _items(group: Group, samples: int) -> Iterator[Table | Plot]:
         if task.by_loops is not None:
             yield from loop_plots(name, task.by_loops, group)
         if task.has_frontier:
+            yield equal_entropy_table(group, name)
             with_frontier += group.results(name)
     yield from open_questions(with_frontier, baseline)
     yield from sudoku_plots(group.results("sudoku"))

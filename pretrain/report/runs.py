@@ -146,12 +146,12 @@ def _varying(tables: Sequence[dict[str, Any]]) -> list[str]:
 
 def _methods(runs: Sequence[Run]) -> list[Method]:
     methods: list[Method] = []
+    several_presets = len({run.recipe.preset for run in runs}) > 1
     for run in runs:
-        alike = (
-            m for m in methods if (m.label, m.runs[0].settings) == (run.recipe.name, run.settings)
-        )
+        label = f"{run.recipe.name}, {run.recipe.preset}" if several_presets else run.recipe.name
+        alike = (m for m in methods if (m.label, m.runs[0].settings) == (label, run.settings))
         if (method := next(alike, None)) is None:
-            methods.append(Method(run.recipe.name, [run]))
+            methods.append(Method(label, [run]))
         elif any(other.recipe.seed == run.recipe.seed for other in method.runs):
             logger.warning("%s repeats another run's settings and seed; left out", run.folder.path)
         else:

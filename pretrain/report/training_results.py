@@ -13,7 +13,9 @@ from pretrain.report.tables import Cell, Table
 
 
 def _loop_counts(method: Method) -> list[str]:
-    return list(reversed(method.runs[0].summary["val_nll_by_loops"]))
+    """The deepest first. Runs of version 0.1.0 have no S = 0, so a method may lack it."""
+    tables = [run.summary["val_nll_by_loops"] for run in method.runs]
+    return [loops for loops in reversed(tables[0]) if all(loops in table for table in tables)]
 
 
 def _history(run: Run, loops: str) -> tuple[list[float], list[float]]:
@@ -98,6 +100,11 @@ def matched_table(group: Group) -> Table:
 def _matched_notes(group: Group) -> Iterator[str]:
     unigram = group.baseline.runs[0].summary["unigram_nll"]
     yield f"val NLL is in nats a token, with S loops; the unigram model has {unigram:.3f}."
+    bigram = group.baseline.runs[0].summary.get("bigram_nll")
+    if bigram is not None:
+        yield f"The bigram model, a table of counts, has {bigram:.3f}."
+    if any("0" in _loop_counts(method) for method in group.methods):
+        yield "S = 0 leaves the looped block out. If that costs little, the loops have no job."
     unlearned = [method.label for method in group.methods if method.val_nll >= unigram]
     if unlearned:
         yield f"NO BETTER THAN UNIGRAM: {', '.join(unlearned)}. Their ranks say little."
@@ -125,7 +132,7 @@ def _matched_notes(group: Group) -> Iterator[str]:
 def nll_curves(group: Group) -> list[Curve]:
     curves = []
     for colour, method in enumerate(group.methods):
-        counts = _loop_counts(method)
+        counts = [loops for loops in _loop_counts(method) if loops != "0"]
         for loops in counts:
             histories = [_history(run, loops) for run in method.runs]
             x, _ = histories[0]

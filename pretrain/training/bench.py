@@ -60,6 +60,7 @@ def bench(
         stopwatch = Stopwatch(plan=plan, learner=learner, rows=rows, split=split, ranks=ranks)
         speed = stopwatch.measure(seconds)
         memory = max(ranks.each(lambda: peak_memory_bytes(device)))
+        muon = _time_muon(plan, learner, ranks, speed["seconds_per_step"])
         sampling = None
         if sample_steps:
             sampling = _time_sampling(plan, learner.averaged_network(), rows, steps=sample_steps)
@@ -68,6 +69,7 @@ def bench(
     return {
         "recipe": recipe.name,
         "size": recipe.size,
+        "preset": recipe.preset,
         "parameters": plan.parameters,
         "vocab": plan.network.vocab,
         "synthetic_rows": plan.corpus is None,
@@ -84,6 +86,7 @@ def bench(
         **speed,
         "mfu": speed["executed_flops_per_second"] / (peak * ranks.world) if peak else None,
         "peak_memory_bytes": memory,
+        "muon": muon,
         "sampling": sampling,
         "save_seconds": saving.get("blocking"),
         "save_background_seconds": saving.get("background"),
@@ -111,6 +114,21 @@ def fitting_layout(
         f"{plan.recipe.loop.deepest} loops; try a smaller batch.micro or --size, "
         "--set engine.activation_checkpointing=true, or --ds_config zero3 on more ranks"
     )
+
+
+def _time_muon(
+    plan: Plan, learner: Learner, ranks: Ranks, step_seconds: float
+) -> dict[str, float] | None:
+    """Its share of a timed step's seconds, and its FLOPs over those that a step is charged."""
+    if learner.muon is None:
+        return None
+    turns = [seconds_of(learner.muon.rehearse, ranks.device) for _ in range(3)]
+    seconds = max(ranks.each(lambda: min(turns)))
+    return {
+        "seconds": seconds,
+        "share_of_step": seconds / step_seconds,
+        "share_of_flops": plan.accountant.muon * plan.last.number / plan.last.flops,
+    }
 
 
 def _time_saving(learner: Learner, ranks: Ranks, near: Path) -> dict[str, float]:

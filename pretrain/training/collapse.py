@@ -57,7 +57,8 @@ def sample_entropies(
         logger.warning(
             "COLLAPSE at step %d: the samples' entropy is %.2f and the data's %.2f. The model is "
             "repeating itself, and its generative perplexity will look better than it is. For "
-            "CDLM, try mcdlm-warm, a larger objective.warm or a larger objective.kappa",
+            "CDLM, use objective.anchor=cross_entropy with an objective.kappa above 0, as the "
+            "recipe mcdlm does",
             step,
             sampled_mean,
             real_mean,

@@ -18,6 +18,8 @@ from data_pipeline.errors import UserError
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Example, to_device
 from pretrain.recipe.schema import OptimizerSettings
+from pretrain.training.muon import Muon
+from pretrain.training.parameter_groups import parameter_groups
 from pretrain.training.partition import Fragment, Partition, Sharded
 from pretrain.training.ranks import Ranks
 
@@ -76,14 +78,8 @@ class Engine:
         self._ranks = ranks
         weights = network.weights()
         shapes = {name: weight.shape for name, weight in weights.items()}
-        matrices = [weight for weight in weights.values() if weight.ndim > 1]
-        vectors = [weight for weight in weights.values() if weight.ndim == 1]
-        groups: list[dict[str, Any]] = [
-            {"params": matrices},
-            {"params": vectors, "weight_decay": 0.0},
-        ]
         self._adamw = torch.optim.AdamW(
-            groups,
+            parameter_groups(weights, settings, network.config),
             lr=settings.lr,
             betas=settings.betas,
             eps=settings.eps,
@@ -120,6 +116,11 @@ class Engine:
             # Made now, not at the first update, so that a checkpoint has somewhere to go.
             moments = {name: torch.zeros_like(master.detach()) for name in MOMENTS}
             self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
+        self.muon = None
+        if settings.kind == "muon":
+            self.muon = Muon(
+                self._adamw, self._masters, self.partition, network.config, settings.momentum
+            )
 
     def _locate_masters(
         self, weights: dict[str, nn.Parameter]
@@ -175,7 +176,7 @@ class Engine:
         """One optimizer step on this rank's micro-batches, out of `tokens` on all ranks."""
         engine = self._engine
         for group in self._adamw.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_ratio"]
         total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
         for index, example in enumerate(examples):
             reseed(index)

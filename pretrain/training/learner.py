@@ -65,6 +65,7 @@ class Learner:
         config = deepspeed.filled(recipe, split, self.precision, plan.parameters)
         self._engine = Engine(network, recipe.optimizer, config, ranks)
         self.partition = self._engine.partition
+        self.muon = self._engine.muon
         self.state = self._engine.state()
         self._target = None
         self.state["ema"] = [weights.clone() for weights in self.state["weights"]]

@@ -90,8 +90,10 @@ class Trainer:
         if checkpoint:
             logger.info("resuming from %s", checkpoint.folder)
             self._mend_description(checkpoint)
+        earlier = ranks.on_main(folder.readable_summary)
         self.facts: dict[str, Any] = {
-            "unigram_nll": ranks.on_main(lambda: folder.readable_summary().get("unigram_nll")),
+            "unigram_nll": earlier.get("unigram_nll"),
+            "bigram_nll": earlier.get("bigram_nll"),
             "validation_tokens": self.held_out.tokens,
             "ranks": ranks.world,
             "zero_stage": self.choices.zero_stage,
@@ -185,7 +187,7 @@ class Trainer:
                 "stopped by %s after step %d; the same command resumes", reason, ledger.step
             )
             return False
-        self.facts["unigram_nll"] = self._unigram_nll
+        self.facts |= self._control_nlls
         self._save_model()
         self._summarize("finished", ledger)
         return True
@@ -203,7 +205,7 @@ class Trainer:
         try:
             for step in self.shard_checks.ahead(self.rows, steps, self.recipe.batch.size):
                 if self._validation_is_due(step):
-                    self.shard_checks.require(*self.held_out.unigram_rows())
+                    self.shard_checks.require(*self.held_out.counted_rows())
                 yield step
         except DamagedDataError as error:
             self._damage = error
@@ -280,19 +282,22 @@ class Trainer:
         )
         nlls = [total / self.held_out.tokens for total in ranks.sum(sums.tolist())]
         self.ledger.val_nll_by_loops = dict(zip(map(str, loops), nlls, strict=True))
-        unigram = self._unigram_nll
-        self.facts["unigram_nll"] = unigram
+        self.facts |= self._control_nlls
         logger.info(
-            "step %d: validation NLL %.3f (unigram %.3f)", self.ledger.step, nlls[-1], unigram
+            "step %d: validation NLL %.3f (unigram %.3f, bigram %.3f)",
+            self.ledger.step,
+            nlls[-1],
+            self.facts["unigram_nll"],
+            self.facts["bigram_nll"],
         )
         entropies = sample_entropies(self.plan, network, ranks, self.ledger.step)
         return {"val_nll": nlls[-1], "val_nll_by_loops": self.ledger.val_nll_by_loops, **entropies}
 
     @cached_property
-    def _unigram_nll(self) -> float:
+    def _control_nlls(self) -> dict[str, float]:
         """Not needed at the start, which would otherwise wait for thousands of shards."""
-        self.shard_checks.require(*self.held_out.unigram_rows())
-        return self.ranks.on_main(self.held_out.unigram_nll)
+        self.shard_checks.require(*self.held_out.counted_rows())
+        return self.ranks.on_main(self.held_out.control_nlls)
 
     def _log(self, record: dict[str, Any]) -> None:
         now = self.ledger

@@ -19,6 +19,7 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "status": status,
         "name": recipe.name,
         "size": recipe.size,
+        "preset": recipe.preset,
         "seed": recipe.seed,
         "length": recipe.model.length,
         "score_frame": recipe.data.score_frame,

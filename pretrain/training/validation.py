@@ -9,6 +9,7 @@ from pretrain.batches import Corpus, Rows
 from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Objective, to_device
+from pretrain.training.count_models import CountModels, Pairs
 
 COUNTED_TOKENS = 2**22
 _SEED = 0
@@ -53,26 +54,24 @@ class HeldOut:
                 sums[index] += loss.by_row.double().sum()
         return sums.cpu().numpy()
 
-    def unigram_rows(self) -> tuple[Rows, Ints]:
-        """The training rows whose tokens the unigram model counts."""
+    def counted_rows(self) -> tuple[Rows, Ints]:
+        """The training rows that the unigram and the bigram model count."""
         train = Rows(self._corpus, "train", _SEED)
         return train, np.arange(min(len(train), COUNTED_TOKENS // self._corpus.length))
 
-    def unigram_nll(self) -> float:
-        """The NLL of training-token frequencies (plus one) on these rows. The frame is free."""
-        size = self._corpus.tokenizer.vocab_size
-        train, numbers = self.unigram_rows()
-        counts = 1 + _token_counts(train, len(numbers), size)
-        held_out = _token_counts(self._rows, self.count, size)
-        return float(held_out @ -np.log(counts / counts.sum()) / self.tokens)
+    def control_nlls(self) -> dict[str, float]:
+        """Their NLLs on these rows. The frame is free, as it nearly is for a network."""
+        train, numbers = self.counted_rows()
+        training = map(train.read, _parts(len(numbers), 256))
+        models = CountModels(training, vocab=self._corpus.tokenizer.vocab_size)
+        unigram = 0.0
+        bigram = 0.0
+        for part in _parts(self.count, 256):
+            pairs = Pairs.of(self._rows.read(part))
+            unigram += models.unigram_nll(pairs)
+            bigram += models.bigram_nll(pairs)
+        return {"unigram_nll": unigram / self.tokens, "bigram_nll": bigram / self.tokens}
 
 
 def _parts(count: int, size: int) -> list[Ints]:
     return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
-
-
-def _token_counts(rows: Rows, count: int, vocab: int) -> Ints:
-    counts = np.zeros(vocab, np.int64)
-    for batch in map(rows.read, _parts(count, 256)):
-        counts += np.bincount(batch.x0[batch.corruptible & ~batch.frame], minlength=vocab)
-    return counts

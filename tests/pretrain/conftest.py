@@ -12,7 +12,7 @@ def trained(tmp_path_factory, packed, data_for):
         data, key = data or data_for(recipe, packed), (recipe, data, *settings.items())
         if key not in runs:
             runs[key] = tmp_path_factory.mktemp(recipe)
-            length = {"sudoku": 81, "moons": 2}.get(recipe, 16)
+            length = {"sudoku": 81, "moons": 2, "chains": 32}.get(recipe, 16)
             flops = 4e7 if recipe == "moons" else 4e8
             own = {"budget.flops": flops, "model.length": length, "optimizer.lr": 0.02}
             own |= {name.replace("__", "."): value for name, value in settings.items()}

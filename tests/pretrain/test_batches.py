@@ -83,6 +83,9 @@ def test_unigram_nll_is_that_of_the_training_frequencies(packed):
     train, held_out = (np.concatenate(stored_ids(packed, [s])) for s in ("train", "validation"))
     counts = 1 + np.bincount(train[: len(train) // 14 * 14], minlength=301)
     expected = -np.log(counts / counts.sum())[held_out[: len(held_out) // 14 * 14]].mean()
-    assert HeldOut(Corpus([packed], [], 16, False), 2000).unigram_nll() == pytest.approx(expected)
-    framed = HeldOut(Corpus([packed], [], 16, True), 2000).unigram_nll()
+    bare, framed = (
+        HeldOut(Corpus([packed], [], 16, score_frame), 2000).control_nlls()["unigram_nll"]
+        for score_frame in (False, True)
+    )
+    assert bare == pytest.approx(expected)
     assert framed == pytest.approx(expected * 14 / 16)

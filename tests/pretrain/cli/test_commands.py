@@ -35,7 +35,7 @@ def comparison(tmp_path_factory, packed):
     return out, command, result.stdout
 
 
-@pytest.mark.parametrize("name", ["mdlm", "loopmdm", "mcdlm-warm", "ar"])
+@pytest.mark.parametrize("name", ["mdlm", "loopmdm", "mcdlm", "ar"])
 def test_compared_runs_spend_one_budget_as_planned(comparison, name, capsys):
     folder = RunFolder(comparison[0] / name)
     summary, plan = (
@@ -47,7 +47,9 @@ def test_compared_runs_spend_one_budget_as_planned(comparison, name, capsys):
     one_more = ["--set", f"budget.steps={plan['steps'] + 1}", "--json"]
     longer = output_of(capsys, "plan", "--recipe", folder.recipe_file, *one_more)
     assert summary["flops"] == folder.metrics()[-1]["flops"] <= 3 * 10**8 < longer["flops"]
-    assert list(summary["val_nll_by_loops"]) == (["1", "2", "3"] if name == "loopmdm" else ["1"])
+    assert list(summary["val_nll_by_loops"]) == (
+        ["0", "1", "2", "3"] if name == "loopmdm" else ["1"]
+    )
     assert f"{summary['val_nll']:.3f}" in comparison[2]
 
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import torch
 
+import pretrain
 from data_pipeline import UserError
 from pretrain.evaluation.continuation import Request, Scorer
-from pretrain.evaluation.judge import Judge
+from pretrain.evaluation.judge import load_judge
 from pretrain.evaluation.nll import row_nlls
 from pretrain.evaluation.programs import extract_program, is_correct, run_program
 from pretrain.evaluation.reconstruction import bleu2
@@ -96,7 +97,10 @@ def test_the_judges_perplexity_is_transformers_own_loss():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from_hub("distilgpt2", "config.json")
-    judge, text = Judge("distilgpt2", torch.device("cpu")), "The cat sat on the mat, and slept."
+    judge, text = (
+        load_judge("distilgpt2", torch.device("cpu")),
+        "The cat sat on the mat, and slept.",
+    )
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained("distilgpt2"),
         AutoTokenizer.from_pretrained("distilgpt2"),
@@ -118,13 +122,13 @@ def test_a_judge_that_is_absent_or_sees_ahead_is_refused(tmp_path):
     from transformers import BertConfig, BertForMaskedLM, BertTokenizer
 
     with pytest.raises(UserError, match=r"cannot load the judge.*--judge"):
-        Judge(str(tmp_path / "absent"), torch.device("cpu"))
+        load_judge(str(tmp_path / "absent"), torch.device("cpu"))
     BertForMaskedLM(
         BertConfig(vocab_size=9, hidden_size=12, num_hidden_layers=1, intermediate_size=8)
     ).save_pretrained(tmp_path)
     BertTokenizer().save_pretrained(tmp_path)
     with pytest.raises(UserError, match="not a causal model"):
-        Judge(str(tmp_path), torch.device("cpu"))
+        load_judge(str(tmp_path), torch.device("cpu"))
 
 
 def test_bleu2_clips_repeated_words():
@@ -198,8 +202,22 @@ def test_requests_score_together_as_they_do_alone(recipe):
 @pytest.mark.slow
 def test_the_judge_scores_texts_together_as_it_does_alone():
     from_hub("distilgpt2", "config.json")
-    judge = Judge("distilgpt2", torch.device("cpu"))
+    judge = load_judge("distilgpt2", torch.device("cpu"))
     texts = ["A", "", "The cat sat on the mat, and slept.", "One<|endoftext|>two<|endoftext|>"]
     for measure in (judge.scores, judge.features):
         alone = [measure([text], 99)[0] for text in texts]
         np.testing.assert_allclose(measure(texts, 99), alone, rtol=1e-4, atol=1e-4)
+
+
+def test_an_ar_run_judges_by_its_own_likelihood(trained):
+    run = trained("ar")
+    model = pretrain.load(run, "cpu")
+    eos = model.config.tokenizer.eos
+    ids = torch.tensor([eos, *model.vocabulary.encode("the value").tolist()])
+    f = oracle.probabilities(model.network, Inputs(ids[None], None, None), 1)[0]
+    expected = -f[range(len(ids) - 1), ids[1:]].log().sum().item()
+    judge = load_judge(str(run), torch.device("cpu"))
+    scores = judge.scores([model.vocabulary.decode(ids.tolist()), "a longer text than that"], 16)
+    assert scores[0] == (pytest.approx(expected, rel=1e-5), len(ids) - 1)
+    with pytest.raises(UserError, match="not a causal model"):
+        load_judge(str(trained("mdlm")), torch.device("cpu"))

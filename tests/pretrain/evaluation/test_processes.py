@@ -52,6 +52,7 @@ def commands(tmp_path_factory, trained, padded, tokenizer, prose):
         "reconstruction": [looped, *judged],
         "gsm8k": [prompted, "--questions", sums, "--run-generated-code", "--loops", 1],
         "sudoku": [trained("sudoku"), "--loops", 2],
+        "chains": [trained("chains"), "--loops", 2],
         "moons": [trained("moons"), "--steps", 2],
         "markov": [trained("mdlm", root / "markov", model__length=32), "--steps", 2],
     }

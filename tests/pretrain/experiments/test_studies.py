@@ -15,6 +15,7 @@ from pretrain.evaluation.markov import true_nlls
 from pretrain.experiments.sweep import read_sweep
 from pretrain.experiments.sweep_evaluations import evaluate_due
 from pretrain.formats.run_folder import RunFolder
+from pretrain.recipe.resolve import resolve
 from pretrain.training.lock import locked
 from tests.support import error_of, stored_ids, wait_until
 
@@ -129,3 +130,10 @@ def test_a_report_on_several_ranks_is_refused(monkeypatch, capsys):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "one rank" in error_of(capsys, "sweep", "report", "study-markov")
+
+
+def test_set_changes_every_point_and_may_not_merge_them(tmp_path, capsys):
+    (file := tmp_path / "study.toml").write_text(SWEEP.format(data="none"))
+    points = read_sweep(str(file), tmp_path, assignments=["budget.steps=3"]).points
+    assert {resolve(point.flags)[0].budget.steps for point in points} == {3}
+    assert "varies seed" in error_of(capsys, "sweep", "plan", file, "--set", "seed=4")

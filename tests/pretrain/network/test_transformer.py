@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pretrain.network.blocks import AdaptiveStop
 from pretrain.network.cache import KeyValueCache
 from pretrain.network.config import NetworkConfig
+from pretrain.network.rotary import rotation
 from pretrain.network.transformer import LoopedTransformer, count_parameters, frozen_network
 from tests.oracle import random_network
 
@@ -230,3 +231,39 @@ def test_wanted_positions_get_the_states_and_gradients_of_a_whole_pass(shape, po
     torch.testing.assert_close(*results)
     leaves = [weight for name, weight in network.weights().items() if not name.startswith("output")]
     torch.testing.assert_close(*(torch.autograd.grad(h.square().sum(), leaves) for h in results))
+
+
+def test_injection_averages_the_heads_output_into_each_later_loop():
+    network, seen = random_network(injection=True), []
+    network.mid_blocks["1"].register_forward_hook(lambda _, given, h: seen.append((given[0], h)))
+    fixed = network(IDS, loops=3)
+    (h0, h1), (second, h2), (third, _) = seen
+    torch.testing.assert_close((second, third), ((h1 + h0) / 2, (h2 + h0) / 2))
+    torch.testing.assert_close(network(IDS, loops=3, stop=AdaptiveStop(1e-9)), fixed)
+
+
+def test_no_loops_is_the_network_without_its_looped_block():
+    network, shorter = random_network(), random_network(layers=2)
+    kept = {n.replace(".2.", ".1."): w for n, w in network.weights().items() if ".1." not in n}
+    shorter.load_weights(kept)
+    torch.testing.assert_close(network(IDS, loops=0), shorter(IDS))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("qk_norm", [False, True])
+def test_qk_norm_makes_attention_ignore_the_size_of_queries_and_keys(qk_norm):
+    network = random_network(qk_norm=qk_norm)
+    before = network(IDS)
+    network.weights()["blocks.0.attention.qkv.weight"][:16] *= 5
+    assert torch.allclose(network(IDS), before, atol=1e-3) == qk_norm
+
+
+@pytest.mark.parametrize(("causal", "offsets"), [(False, [1, -1, 2, -2]), (True, [-1, -2, -3, -4])])
+def test_each_head_starts_at_its_own_neighbour(causal, offsets):
+    config = NetworkConfig(11, 1, 64, 4, 8, causal=causal, attention_bias=True, neighbour_init=True)
+    x = torch.zeros(1, 20, 64)
+    attention = LoopedTransformer(config).mid_blocks["0"].attention
+    q, k, _ = attention.project(x, rotation(x, head_width=16, start=0))
+    best = (q @ k.mT / 4)[0, :, 10].max(-1)
+    assert (best.indices - 10).tolist() == offsets
+    assert best.values.tolist() == pytest.approx([9] * 4)

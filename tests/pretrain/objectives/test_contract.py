@@ -8,12 +8,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pretrain.network.config import CONDITIONING_WIDTH
 from pretrain.objectives.interface import Denoiser, Moment
-from pretrain.recipe.precedence import preset_names
+from pretrain.recipe.precedence import shipped_names
 from tests import oracle
 from tests.examples import assert_fused_is_dense, example_of, networks
 from tests.support import small_plan
 
-pytestmark = pytest.mark.parametrize("recipe", preset_names("recipe"))
+pytestmark = pytest.mark.parametrize("recipe", shipped_names("recipe"))
 
 
 @pytest.mark.parametrize(

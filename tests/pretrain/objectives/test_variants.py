@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
+import torch
+from scipy import stats
 
 from data_pipeline import UserError
+from pretrain.draws import Draws
 from pretrain.objectives.interface import Moment
 from tests import oracle
-from tests.examples import assert_fused_is_dense, example_of, objective_of
+from tests.examples import assert_fused_is_dense, batch_of, example_of, objective_of
 from tests.support import small_plan
 
 
@@ -12,9 +15,42 @@ from tests.support import small_plan
 @pytest.mark.parametrize(
     ("divergence", "anchor"), [("forward_kl", "reverse_kl"), ("reverse_kl", "forward_kl")]
 )
-def test_other_divergences_match_their_dense_formulas(packed, recipe, divergence, anchor):
-    settings = {"objective.divergence": divergence, "objective.anchor": anchor}
+@pytest.mark.parametrize("rows", ["shared", "split"])
+def test_other_divergences_match_their_dense_formulas(packed, recipe, divergence, anchor, rows):
+    settings = {
+        "objective.divergence": divergence,
+        "objective.anchor": anchor,
+        "objective.anchor_rows": rows,
+    }
     assert_fused_is_dense(small_plan(recipe, packed, settings)[0], 0.5)
+
+
+@pytest.mark.parametrize(("kappa", "forwards"), [(0, 32), (0.4, 32), (1, 24)])
+def test_shared_rows_all_pay_for_the_target_unless_nothing_uses_it(packed, kappa, forwards):
+    plan, _ = small_plan("mcdlm", packed, {"objective.kappa": kappa, "preset": "tuned"})
+    assert plan.recipe.objective.passes(8, Moment(0.5, 0.5)).forwards == forwards
+    assert_fused_is_dense(plan, 0.5)
+
+
+@pytest.mark.parametrize("recipe", ["mdlm", "udlm", "duo", "mcdlm", "mcdlm-jsd"])
+def test_training_times_follow_their_beta_and_validation_stays_uniform(recipe):
+    batch, draws = batch_of(np.zeros((2000, 4), int)), Draws(0, 1, np.arange(2000), 2000)
+    anchors_only = ["kappa=1"] if "cdlm" in recipe else []
+    plain, skewed = (objective_of(recipe, *anchors_only, f"times={t}") for t in ("uniform", [2, 5]))
+    example = skewed.example(batch, draws, Moment(0.9, 0.5))
+    t = oracle.time_of(example.xt if anchors_only else example.inputs)
+    assert stats.kstest(t, stats.beta(2, 5).cdf).statistic < 0.005
+    first, second = (each.likelihood_example(batch, draws) for each in (plain, skewed))
+    torch.testing.assert_close(first.inputs.sigma, second.inputs.sigma)
+    torch.testing.assert_close(first.scored.weights, second.scored.weights)
+
+
+def test_shared_rows_take_the_anchors_times_above_their_step():
+    objective = objective_of("mcdlm", "times=bell", "delta_min=0.4", "delta_max=0.4")
+    _, t, s = objective.draw_pairs(Draws(0, 1, np.arange(2000), 2000), Moment(0.5, 0.5))
+    np.testing.assert_allclose(t - s, 0.4)
+    bell = stats.beta(3, 3)
+    assert stats.kstest(t, lambda x: 1 - bell.sf(x) / bell.sf(0.4)).statistic < 0.002
 
 
 @pytest.mark.parametrize(
@@ -43,8 +79,8 @@ def test_the_ppl_recipe_follows_its_three_late_schedules():
     copies, decays = copies_after(objective, 150)
     assert copies == [100, 110, 120, 130, 140]
     assert (set(decays[:99]), set(decays[99:])) == ({0.9}, {0, 1})
-    for progress, anchors, most in ((0.6, 400, 5 / 8), (5 / 6, 300, 4 / 8), (1.0, 200, 3 / 8)):
-        assert objective.anchors(1000, Moment(progress, 0.5)) == anchors
+    for progress, kappa, most in ((0.6, 0.4, 5 / 8), (5 / 6, 0.3, 4 / 8), (1.0, 0.2, 3 / 8)):
+        assert objective.kappa_at(progress) == pytest.approx(kappa)
         assert objective.step_sizes(np.array([0.0, 1.0]), progress) == pytest.approx([1 / 8, most])
 
 

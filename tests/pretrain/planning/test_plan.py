@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from pretrain.flops import Passes
 from pretrain.planning.plan import make_plan
-from pretrain.recipe.precedence import preset_names
+from pretrain.recipe.precedence import shipped_names
 from pretrain.recipe.resolve import RunFlags, resolve
 
 PAPER_BUDGET = 854_443_008 * 512 * 1024 * 10**6
@@ -25,7 +25,12 @@ def test_the_papers_baseline_is_a_million_steps():
 
 @pytest.mark.parametrize(
     ("recipe", "convention", "steps"),
-    [("loopmdm", "dense", 599_444), ("loopmdm", "blocks", 521_739), ("mcdlm", "dense", 833_333)],
+    [
+        ("loopmdm", "dense", 599_444),
+        ("loopmdm", "blocks", 521_739),
+        ("mcdlm", "dense", 750_000),
+        ("mcdlm-jsd", "dense", 833_333),
+    ],
 )
 @pytest.mark.slow
 def test_matched_runs_get_the_expected_steps(recipe, convention, steps):
@@ -87,9 +92,11 @@ def test_a_warm_up_in_steps_ends_at_that_step():
     assert rates[4] < rates[5] == rates[6] == 1
 
 
-@pytest.mark.parametrize("size", preset_names("size"))
+@pytest.mark.parametrize("size", shipped_names("size"))
 def test_a_size_gives_every_recipe_the_same_budget(size):
-    budgets = {resolve(RunFlags(recipe, size))[0].budget.flops for recipe in preset_names("recipe")}
+    budgets = {
+        resolve(RunFlags(recipe, size))[0].budget.flops for recipe in shipped_names("recipe")
+    }
     assert len(budgets) == 1
 
 

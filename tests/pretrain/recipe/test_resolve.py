@@ -4,7 +4,7 @@ import pytest
 
 from data_pipeline import UserError
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
-from pretrain.recipe.precedence import preset_names
+from pretrain.recipe.precedence import shipped_names
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.recipe.stored import differences, read_resolved, to_toml
 
@@ -23,7 +23,7 @@ def test_later_wins_size_recipe_file_flags(tmp_path, encoding):
     assert (recipe.objective.warm, recipe.objective.kappa) == (0.8, 0.2)
 
 
-@pytest.mark.parametrize("name", preset_names("recipe"))
+@pytest.mark.parametrize("name", shipped_names("recipe"))
 def test_a_resolved_recipe_reads_back_unchanged(tmp_path, name):
     recipe = recipe_of("optimizer.warmup_steps=7", recipe=name, size="1b", data=["some 'data'"])
     (tmp_path / "recipe.toml").write_text(to_toml(recipe))

@@ -4,12 +4,13 @@ import gc
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 from data_pipeline import UserError
 from pretrain.formats.run_folder import RunFolder
-from pretrain.training import validation
+from pretrain.training import engine, validation
 from pretrain.training.launch import find_place
 from pretrain.training.ranks import process_group
 from pretrain.training.start import train
@@ -41,7 +42,7 @@ def scenario(out, recipe, data, settings, ds_config="zero2", stop_after=None):
 def run_on_ranks(world, scenarios, folder):
     path = folder / "scenarios.json"
     path.write_text(json.dumps(scenarios))
-    assert exit_codes(start_ranks(world, __file__, path)) == [0] * world
+    assert exit_codes(start_ranks(world, __file__, path), seconds=1800) == [0] * world
 
 
 def run_scenarios(scenarios):
@@ -51,7 +52,11 @@ def run_scenarios(scenarios):
             folder = RunFolder(Path(out))
             stop = StopAfter(folder, stop_after)
             try:
-                train(plan, deepspeed, folder, ranks, stop)
+                with mock.patch.object(engine, "Partition", wraps=engine.Partition) as made:
+                    train(plan, deepspeed, folder, ranks, stop)
+                if made.called:
+                    _, fragments, _ = made.call_args.args
+                    (folder.path / f".held-{ranks.rank}").write_text(json.dumps(list(fragments)))
                 if ranks.main:
                     (folder.path / ".written").write_text(json.dumps(stop.written))
             except UserError as error:

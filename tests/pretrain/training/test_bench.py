@@ -26,6 +26,7 @@ ALONE = Ranks(0, 1, torch.device("cpu"), None)
 
 def test_two_ranks_count_the_tokens_and_flops_of_both(packed, tmp_path):
     flags = ["--recipe", "mdlm", *small_flags(packed), "--ds_config", "zero3", "--seconds", "1"]
+    flags += ["--set", "optimizer.kind=muon"]
     ranks = start_ranks(
         2, "-m", "pretrain", "bench", *flags, "--json", stdout=subprocess.PIPE, cwd=tmp_path
     )
@@ -43,6 +44,10 @@ def test_two_ranks_count_the_tokens_and_flops_of_both(packed, tmp_path):
     half_masked = accountant.executed(Passes(8), 1, 3 * 8 * 14 // 2)
     assert facts["executed_flops_per_second"] == pytest.approx(half_masked * steps_a_second, 0.06)
     assert min(facts["save_seconds"], facts["save_background_seconds"]) > 0
+    assert facts["muon"]["seconds"] > 0
+    # In each of 3 layers, 5 steps on four 16 x 16 matrices and two 16 x 64 ones.
+    muon = 3 * 5 * (4 * 6 * 16**3 + 2 * (4 * 16 * 16 * 64 + 2 * 16**3))
+    assert facts["muon"]["share_of_flops"] == pytest.approx(muon / accountant.charged(Passes(8), 1))
     assert facts["sampling"]["network_calls"] in range(1, 9)
 
 

@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
 import pretrain
+from data_pipeline.toys.grids import grid_vocabulary, write_grids
 from pretrain.cli.main import main
 from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
 from pretrain.formats.run_folder import RunFolder
@@ -102,19 +104,23 @@ def test_a_comparison_first_trains_the_teacher_on_two_thirds(tmp_path, packed):
     assert 2.8e8 < own["flops"] == own["own_flops"] + taught["flops"] <= own["budget_flops"] == 3e8
 
 
-def test_the_alarm_sounds_when_cdlm_collapses_and_not_for_mdlm(tmp_path, packed, capsys):
+def test_cdlm_keeps_its_entropy_and_the_alarm_sounds_when_a_jsd_anchor_loses_it(
+    tmp_path, packed, capsys
+):
     settings = {
         "budget.steps": 120,
         "model.length": 32,
-        "optimizer.lr": 0.05,
         "validation.count": 1,
         "validation.samples": 16,
     }
-    for recipe, collapses in (("mcdlm", True), ("mdlm", False)):
-        assert train(recipe, packed, tmp_path / recipe, settings) == 0
+    training = {"mcdlm-jsd": {"optimizer.lr": 0.05}, "mcdlm": {"preset": "tuned"}}
+    for recipe, collapses in (("mcdlm-jsd", True), ("mcdlm", False)):
+        assert train(recipe, packed, tmp_path / recipe, settings | training[recipe]) == 0
         assert ("COLLAPSE" in capsys.readouterr().err) == collapses
         last = RunFolder(tmp_path / recipe).metrics()[-1]
         assert (last["sample_entropy"] < 0.9 * last["data_entropy"]) == collapses
+    # Keeping the entropy is easy for a model that has learned nothing.
+    assert last["val_nll"] < RunFolder(tmp_path / "mcdlm").summary()["unigram_nll"]
 
 
 def test_infilling_keeps_the_given_text(teacher, capsys):
@@ -149,3 +155,30 @@ def test_a_model_of_padded_rows_is_labelled_and_samples_at_the_datas_lengths(tra
     assert all(
         sample.text.startswith("a b c d e") for sample in model.generate(9, prompt="a b c d e")
     )
+
+
+def test_one_looped_layer_beats_the_plain_one_at_equal_flops_where_depth_pays(tmp_path):
+    """Bits alternate with their running parity, which takes one more step for each hidden link."""
+    bits = np.random.default_rng(0).integers(2, size=(4000, 6))
+    answers = np.stack([1 + bits, 3 + bits.cumsum(1) % 2], axis=2).reshape(-1, 12)
+    puzzles = np.where(answers > 2, 0, answers)
+    data = tmp_path / "data"
+    vocabulary = grid_vocabulary("01EO")
+    write_grids(data, vocabulary, answers=answers, puzzles=puzzles, held_out=512, task="parity")
+    settings = {
+        "preset": "tuned",
+        "model.layers": 1,
+        "model.width": 32,
+        "model.heads": 4,
+        "model.length": 12,
+        "loop.start": 0,
+        "batch.size": 64,
+        "validation.rows": 512,
+        "validation.count": 1,
+    }
+    nlls = {}
+    for most in (1, 3):
+        out = tmp_path / str(most)
+        assert train("loopmdm", data, out, settings | {"loop.max": most}, "--flops=1.4e10") == 0
+        nlls[most] = RunFolder(out).summary()["val_nll_by_loops"]
+    assert nlls[3]["3"] < 0.8 * min(nlls[1]["1"], nlls[3]["1"], nlls[3]["0"])

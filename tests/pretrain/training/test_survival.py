@@ -238,8 +238,8 @@ def test_going_from_two_ranks_to_one_and_back_follows_the_unbroken_run(tmp_path,
     def both(folder, config, stop_after=None):
         settings = {"budget.steps": 12, "loop.max": 3, "batch.micro": 2, "optimizer.lr": 0.01}
         return [
-            scenario(tmp_path / folder / recipe, recipe, padded, settings, config, stop_after)
-            for recipe in ("loopmdm", "mcdlm-warm")
+            scenario(tmp_path / folder / recipe, recipe, padded, settings | own, config, stop_after)
+            for recipe, own in (("loopmdm", {"preset": "tuned"}), ("mcdlm-warm", {}))
         ]
 
     run_on_ranks(2, both("moved", "zero2", 4), tmp_path)

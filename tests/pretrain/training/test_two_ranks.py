@@ -1,6 +1,5 @@
 """Real DeepSpeed on two ranks. One launch trains every case, and the tests read the folders."""
 
-import copy
 import json
 
 import numpy as np
@@ -8,13 +7,11 @@ import pytest
 import torch
 
 import pretrain
-from pretrain.batches import Rows
-from pretrain.draws import Draws
 from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
 from pretrain.formats.run_folder import RunFolder
-from pretrain.recipe.precedence import preset_names
+from pretrain.recipe.precedence import shipped_names
 from pretrain.training.learner import initial_network
-from tests import oracle
+from tests.plain_training import train_in_plain_pytorch
 from tests.pretrain.training.scenarios import run_on_ranks, scenario
 from tests.support import file_contents, output_of, small_plan
 
@@ -36,7 +33,16 @@ EXACT = {
     "ema.eval": 0.3,
     "engine.activation_checkpointing": True,
 }
-CLIP = {"loopmdm": {"optimizer.clip": 0.8}, "mcdlm": {"optimizer.clip": 0.007}}
+CLIP = {"loopmdm": {"optimizer.clip": 0.8}, "mcdlm-jsd": {"optimizer.clip": 0.007}}
+MUON = EXACT | {
+    "preset": "tuned",
+    "optimizer.lr": 0.004,
+    "optimizer.clip": 1.3,
+    "optimizer.embedding_lr_ratio": 4,
+    "model.qk_norm": True,
+    "loop.injection": True,
+}
+MATRICES = ("qkv.weight", "out.weight", "up.weight", "down.weight")
 TIED = {"model.block": "swiglu", "model.tie_embeddings": True, "batch.size": 4, "batch.micro": 1}
 PLAIN_CASES = {
     f"{recipe}-zero{stage}": (recipe, f"zero{stage}", EXACT | CLIP[recipe])
@@ -51,8 +57,11 @@ PLAIN_CASES = {
         "zero2",
         EXACT | {"objective.late_from": 0.3, "objective.late_copies": 2},
     ),
-    "offload": ("loopmdm", "offload", EXACT),
-    "sharded": ("loopmdm", "sharded", EXACT),
+    "muon-zero1": ("loopmdm", "zero1", MUON),
+    "muon-zero2": ("loopmdm", "zero2", MUON),
+    "muon-zero3": ("loopmdm", "zero3", MUON),
+    "muon-offload": ("loopmdm", "offload", MUON),
+    "muon-sharded": ("loopmdm", "sharded", MUON),
 }
 # The accepted keys that choose how gradients travel, each away from its default.
 OTHER_ROUTES = [
@@ -79,12 +88,14 @@ TRAFFIC_CASES = [
 # Step 2 of 5, where the runs stop, is in the middle of a distillation's first round.
 NOISY = {"budget.steps": 5, "batch.micro": 2, "model.dropout": 0.2, "validation.count": 1}
 # These differ from another recipe only in their depth, which is set alike here.
-TWINS = ("tinygsm-18", "tinygsm-21")
+TWINS = ("tinygsm-18", "tinygsm-21", "sudoku-deep", "chains-deep")
 OWN = {recipe: {"objective.rounds": 2} for recipe in ("sdtt", "mcdlm-sdtt", "dcd")}
-OWN |= {recipe: {"model.layers": 4} for recipe in preset_names("recipe") if "tinygsm" in recipe}
+OWN |= {recipe: {"model.layers": 4} for recipe in shipped_names("recipe") if "tinygsm" in recipe}
+OWN |= {"sudoku-deep": {"model.layers": 1}, "chains-deep": {"model.layers": 2}}
 RESUME_CASES = (
-    {recipe: (recipe, "zero2", NOISY | OWN.get(recipe, {})) for recipe in preset_names("recipe")}
+    {recipe: (recipe, "zero2", NOISY | OWN.get(recipe, {})) for recipe in shipped_names("recipe")}
     | {
+        "tuned": ("loopcdlm", "bf16-2", NOISY | {"preset": "tuned"}),
         "mask-noise": (
             "loopmdm",
             "zero3",
@@ -143,38 +154,6 @@ def runs(tmp_path_factory, padded, data_for):
     return root
 
 
-def train_in_plain_pytorch(plan):
-    recipe, size = plan.recipe, plan.recipe.batch.size
-    network, rows = initial_network(plan, torch.device("cpu")), Rows(plan.corpus, "train", 0)
-    ema, target = copy.deepcopy(network), copy.deepcopy(network).eval()
-    settings, parameters = recipe.optimizer, list(network.parameters())
-    groups = [
-        {"params": [p], "weight_decay": settings.weight_decay * (p.ndim > 1)} for p in parameters
-    ]
-    adamw, lines = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps), []
-    for step in plan.steps():
-        batch = rows.read((step.number - 1) * size + np.arange(size))
-        draws = Draws(0, step.number, np.arange(size), size)
-        example = recipe.objective.example(batch, draws, step.moment)
-        arguments = (batch, example, step.moment, network, target, step.loops)
-        loss = oracle.dense_loss(recipe.objective, *arguments) / batch.corruptible.sum()
-        adamw.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip)
-        for group in adamw.param_groups:
-            group["lr"] = plan.learning_rate(step.moment.progress)
-        adamw.step()
-        eval_rate = min(recipe.ema.eval, (1 + step.number) / (10 + step.number))
-        target_rate = recipe.objective.target_decay(
-            step.moment.progress, step.progress_after, recipe.ema.target
-        )
-        for average, rate in ((ema, eval_rate), (target, target_rate)):
-            for old, new in zip(average.parameters(), parameters, strict=True):
-                old.data = rate * old.data + (1 - rate) * new.data
-        lines.append((loss.item(), norm.item()))
-    return {"weights": network, "ema": ema, "target": target}, lines
-
-
 @pytest.mark.parametrize("name", PLAIN_CASES)
 def test_updates_match_plain_pytorch(runs, padded, name):
     recipe, _, settings = PLAIN_CASES[name]
@@ -200,6 +179,12 @@ def test_updates_match_plain_pytorch(runs, padded, name):
         assert max((stored[key] - start[key]).abs().max() for key in start) > 1e-2
     saved = pretrain.load(folder.path).network.weights()
     torch.testing.assert_close(saved, networks["ema"].weights(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_some_of_muons_matrices_lay_on_both_ranks(runs, stage):
+    held = [json.loads((runs / f"muon-zero{stage}/.held-{rank}").read_text()) for rank in (0, 1)]
+    assert [name for name in {*held[0]} & {*held[1]} if name.endswith(MATRICES)]
 
 
 def timeless(record):
@@ -241,7 +226,7 @@ def test_bf16_stays_close_to_float32(runs, config):
         )
 
 
-@pytest.mark.parametrize("recipe", preset_names("recipe"))
+@pytest.mark.parametrize("recipe", shipped_names("recipe"))
 def test_every_recipe_logs_its_plan_and_gives_a_model_that_samples(runs, padded, data_for, recipe):
     plan = small_plan(recipe, data_for(recipe, padded), RESUME_CASES[recipe][2])[0]
     folder = RunFolder(runs / "whole" / recipe)

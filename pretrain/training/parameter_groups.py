@@ -1,0 +1,56 @@
+"""Which optimizer trains each weight, at what multiple of the learning rate, and with what decay.
+
+With `optimizer.base_width`, one learning rate serves every width. An update's effect on a layer's
+output grows with the width under Adam, and with its square root under Muon, so those rates fall so.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from pretrain.network.config import NetworkConfig
+from pretrain.recipe.schema import OptimizerSettings
+
+_BLOCK_MATRIX = re.compile(r"blocks\.\d+\.(attention|mlp)\.\w+\.weight")
+
+
+class Treatment(NamedTuple):
+    by_muon: bool
+    lr_ratio: float
+    weight_decay: float
+
+
+def treatment(
+    name: str, weight: nn.Parameter, settings: OptimizerSettings, network: NetworkConfig
+) -> Treatment:
+    if weight.ndim == 1:
+        return Treatment(by_muon=False, lr_ratio=1.0, weight_decay=0.0)
+    narrowing = 1.0 if settings.base_width is None else settings.base_width / network.width
+    by_muon = False
+    if _BLOCK_MATRIX.fullmatch(name):
+        by_muon = settings.kind == "muon"
+        lr_ratio = math.sqrt(narrowing) if by_muon else narrowing
+    elif name == ("embedding.weight" if network.tie_embeddings else "output.weight"):
+        lr_ratio = settings.output_lr_ratio * narrowing
+    elif name in ("embedding.weight", "positions.weight"):
+        lr_ratio = settings.embedding_lr_ratio
+    else:
+        # The conditioning layers, whose inputs have one width in all networks.
+        lr_ratio = 1.0
+    return Treatment(by_muon=by_muon, lr_ratio=lr_ratio, weight_decay=settings.weight_decay)
+
+
+def parameter_groups(
+    weights: Mapping[str, nn.Parameter], settings: OptimizerSettings, network: NetworkConfig
+) -> list[dict[str, Any]]:
+    """Weights that are treated alike share a group, since ZeRO flattens and sends each apart."""
+    matrices_first = sorted(weights, key=lambda name: weights[name].ndim == 1)
+    groups: dict[tuple[Treatment, int], list[nn.Parameter]] = {}
+    for name in matrices_first:
+        weight = weights[name]
+        key = (treatment(name, weight, settings, network), weight.ndim)
+        groups.setdefault(key, []).append(weight)
+    return [{"params": members, **own._asdict()} for (own, _), members in groups.items()]

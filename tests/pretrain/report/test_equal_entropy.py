@@ -1,0 +1,29 @@
+import math
+
+import pytest
+
+from pretrain.report.equal_entropy import perplexity_ratio
+
+
+def result(entropy, perplexity):
+    errors = {"entropy_stderr": 0.0, "perplexity_stderr": 0.1 * perplexity}
+    return {"entropy": entropy, "perplexity": perplexity, **errors}
+
+
+CURVE = [result(4.0, 400), result(2.0, 10), result(3.0, 100)]
+
+
+def test_a_cooled_baseline_is_no_better_than_the_baseline():
+    ratio = perplexity_ratio([result(3.5, 200)], [CURVE])
+    assert ratio == pytest.approx((1, 0.1 * math.sqrt(2)))
+
+
+def test_the_error_is_over_the_seeds_of_both():
+    worse = [result(each["entropy"], 4 * each["perplexity"]) for each in CURVE]
+    ratio = perplexity_ratio([result(3.5, 100), result(3.5, 400)], [CURVE, worse])
+    assert ratio == pytest.approx((0.5, 0.5 * math.log(2) * math.sqrt(2)))
+
+
+@pytest.mark.parametrize("entropy", [1.9, 4.1])
+def test_nothing_is_extrapolated(entropy):
+    assert perplexity_ratio([result(entropy, 50)], [CURVE]) is None
