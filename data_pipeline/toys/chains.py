@@ -1,7 +1,7 @@
-"""Little programs in which each variable depends on another, so that an answer needs depth.
+"""Little programs in which each variable depends on the one before, so that an answer needs depth.
 
-A statement is four tokens: `c= a +3 7` says that c = a + 3, modulo 10, and that c is 7. The first
-variable comes from a digit. The statements are shuffled, and the values are the answer.
+A statement is four tokens: `c= a *2 4` says that c = a * 2, modulo 5, and that c is 4. The first
+variable comes from a digit. The values are the answer.
 """
 
 from pathlib import Path
@@ -14,22 +14,24 @@ from data_pipeline.toys.grids import grid_vocabulary, write_grids
 
 STATEMENTS = 8
 NAMES = "abcdefghijkl"
-ADDENDS = 3
+MODULUS = 5
+# Each is x -> factor * x + addend. They do not commute, so counting them gives no answer.
+OPERATIONS = {"+1": (1, 1), "+2": (1, 2), "*2": (2, 0), "*3": (3, 0)}
 
 # The places of a statement's tokens.
-TARGET, SOURCE, ADDEND, VALUE = range(4)
+TARGET, SOURCE, OPERATION, VALUE = range(4)
 
 _SYMBOLS = [
-    *(str(digit) for digit in range(10)),
+    *(str(digit) for digit in range(MODULUS)),
     *NAMES,
     *(f"{name}=" for name in NAMES),
-    *(f"+{addend}" for addend in range(1, ADDENDS + 1)),
+    *OPERATIONS,
 ]
 # Id 0 is the blank.
 _FIRST_DIGIT = 1
-_FIRST_SOURCE = _FIRST_DIGIT + 10
+_FIRST_SOURCE = _FIRST_DIGIT + MODULUS
 _FIRST_TARGET = _FIRST_SOURCE + len(NAMES)
-_FIRST_ADDEND = _FIRST_TARGET + len(NAMES)
+_FIRST_OPERATION = _FIRST_TARGET + len(NAMES)
 
 
 def prepare_chains(
@@ -37,15 +39,14 @@ def prepare_chains(
 ) -> Manifest:
     generator = np.random.default_rng(seed)
     names = generator.random((count, len(NAMES))).argsort(1)[:, :STATEMENTS]
-    start = generator.integers(10, size=(count, 1))
-    addends = generator.integers(1, ADDENDS + 1, size=(count, STATEMENTS))
-    chain = np.empty((count, STATEMENTS, 4), np.int64)
-    chain[..., TARGET] = _FIRST_TARGET + names
-    chain[..., SOURCE] = np.hstack([_FIRST_DIGIT + start, _FIRST_SOURCE + names[:, :-1]])
-    chain[..., ADDEND] = _FIRST_ADDEND + addends - 1
-    chain[..., VALUE] = _FIRST_DIGIT + (start + addends.cumsum(1)) % 10
-    order = generator.random((count, STATEMENTS)).argsort(1)
-    answers = np.take_along_axis(chain, order[..., None], axis=1)
+    start = generator.integers(MODULUS, size=count)
+    operations = generator.integers(len(OPERATIONS), size=(count, STATEMENTS))
+    answers = np.empty((count, STATEMENTS, 4), np.int64)
+    answers[..., TARGET] = _FIRST_TARGET + names
+    answers[:, 0, SOURCE] = _FIRST_DIGIT + start
+    answers[:, 1:, SOURCE] = _FIRST_SOURCE + names[:, :-1]
+    answers[..., OPERATION] = _FIRST_OPERATION + operations
+    answers[..., VALUE] = _FIRST_DIGIT + _run(start, operations)
     puzzles = answers.copy()
     puzzles[..., VALUE] = 0
     return write_grids(
@@ -58,15 +59,16 @@ def prepare_chains(
     )
 
 
-def values_in_chain_order(programs: Array) -> Array:
-    """The value tokens [B, STATEMENTS] of rows of ids. Column k needs k + 1 additions."""
-    statements = programs.reshape(len(programs), STATEMENTS, 4)
-    sources = statements[..., SOURCE]
-    rows = np.arange(len(programs))
-    current = statements[rows, (sources < _FIRST_SOURCE).argmax(1)]
+def _run(start: Array, operations: Array) -> Array:
+    factors, addends = np.array(list(OPERATIONS.values())).T
+    value = start
     values = []
-    for _ in range(STATEMENTS):
-        values.append(current[:, VALUE])
-        name = current[:, TARGET] - _FIRST_TARGET + _FIRST_SOURCE
-        current = statements[rows, (sources == name[:, None]).argmax(1)]
+    for operation in operations.T:
+        value = (factors[operation] * value + addends[operation]) % MODULUS
+        values.append(value)
     return np.stack(values, axis=1)
+
+
+def value_tokens(programs: Array) -> Array:
+    """[B, STATEMENTS], of rows of ids. Column k needs k + 1 operations."""
+    return programs.reshape(len(programs), STATEMENTS, 4)[..., VALUE]

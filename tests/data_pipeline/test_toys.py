@@ -4,7 +4,7 @@ import pytest
 import data_pipeline
 from data_pipeline import UserError
 from data_pipeline.cli import main
-from data_pipeline.toys.chains import values_in_chain_order
+from data_pipeline.toys.chains import value_tokens
 from data_pipeline.toys.sudoku import prepare_sudoku
 from data_pipeline.toys.sudoku_solver import generate, solves
 from data_pipeline.vocabulary.loading import load_vocabulary
@@ -103,18 +103,15 @@ def test_a_zero_or_an_empty_name_is_not_taken_for_an_absent_flag(tmp_path, capsy
         prepare_sudoku(tmp_path / "out", count=3, val_last=0)
 
 
-def test_each_program_computes_its_values_and_they_are_found_in_the_chains_order(chains):
+def test_each_program_computes_its_values(chains):
     vocabulary = load_vocabulary(chains)
     for ids in stored_ids(chains, ["validation"])[:20]:
         words = vocabulary.decode(ids[32:]).split()
-        statements = {words[i + 1]: words[i : i + 4] for i in range(0, 32, 4)}
-        (source,) = filter(str.isdigit, statements)
-        value, values = int(source), []
-        while source in statements:
-            target, _, addend, written = statements[source]
-            value = (value + int(addend)) % 10
-            assert written == str(value)
-            values.append(written)
-            source = target.rstrip("=")
+        variables = {}
+        for place in range(0, 32, 4):
+            target, source, operation, written = words[place : place + 4]
+            variables[target.rstrip("=")] = eval(source + operation, {}, variables) % 5
+            assert written == str(variables[target.rstrip("=")])
+        values = vocabulary.decode(value_tokens(np.array([ids[32:]]))[0]).split()
+        assert values == list(map(str, variables.values()))
         assert len(values) == 8
-        assert vocabulary.decode(values_in_chain_order(np.array([ids[32:]]))[0]).split() == values
