@@ -54,6 +54,12 @@ def at_most(limit: int, kind: Callable[[str], int]) -> Callable[[str], int]:
     return bounded
 
 
+def markdown_text(text: str) -> str:
+    """On one line, and with no sign that Markdown or HTML would act on."""
+    escaped = re.sub(r"([\\|*_`\[\]<>&$~@#]|:(?=//)|(?<=www)\.)", r"\\\1", text)
+    return re.sub(r"\r\n?|\n", "<br>", escaped)
+
+
 def printable(text: str) -> str:
     """A model's or a corpus's text, with the characters that a terminal would obey spelled out."""
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.inspection import tokenizer_problems
-from data_pipeline.manifest import Layout, TokenizerInfo, fingerprint, read_manifest
+from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, fingerprint, read_manifest
 from data_pipeline.shards import CheckedSplit, Split, damaged
 from pretrain.draws import Bools, Ints, permute, uniform
 
@@ -90,6 +90,13 @@ class Corpus:
             ]
         return self._splits[name]
 
+    def parts(self) -> list["Corpus"]:
+        """Each folder by itself."""
+        parts = [Corpus([folder], [], self.length, self.score_frame) for folder in self.folders]
+        for number, part in enumerate(parts):
+            part._splits = {name: [self.splits(name)[number]] for name in SPLITS}
+        return parts
+
     @property
     def fingerprint(self) -> str:
         each = [manifest.fingerprint for manifest in self.manifests]
@@ -158,10 +165,14 @@ class Shard(NamedTuple):
 
 
 class Rows:
-    """A split of a corpus as an endless sequence of rows, shuffled anew in each epoch."""
+    """A split of a corpus as an endless sequence of rows, shuffled anew in each epoch.
 
-    def __init__(self, corpus: Corpus, split: str, seed: int) -> None:
+    The sequence leaves out its `first` rows.
+    """
+
+    def __init__(self, corpus: Corpus, split: str, seed: int, first: int = 0) -> None:
         self.corpus = corpus
+        self._first = first
         self._seed = seed
         self._counts = corpus.row_counts(split)
         self._places = lru_cache(_STRETCHES_KEPT)(self._shuffle)
@@ -200,7 +211,7 @@ class Rows:
 
     def _shuffle(self, stretch: int) -> Ints:
         """The source and the row [n, 2] of each of a stretch of row numbers."""
-        numbers = stretch * _SHUFFLED_AT_ONCE + np.arange(_SHUFFLED_AT_ONCE)
+        numbers = self._first + stretch * _SHUFFLED_AT_ONCE + np.arange(_SHUFFLED_AT_ONCE)
         sources = np.zeros(len(numbers), np.int64)
         if len(self._splits) > 1:
             # Shuffled, or a row's place in the batch, and so its time, would tell its source.

@@ -216,7 +216,7 @@ def save_model(
 ) -> None:
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
+    partial.mkdir(parents=True)
     save_tensors(partial / WEIGHTS, weights)
     describe_model(config, tokenizer_folder, partial, checksum(partial / WEIGHTS))
     shutil.rmtree(folder, ignore_errors=True)

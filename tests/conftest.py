@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import shutil
 import signal
 from pydoc_data.topics import topics
 
@@ -12,7 +13,7 @@ from data_pipeline import ReadOptions
 from data_pipeline.toys.chains import prepare_chains
 from data_pipeline.toys.moons import prepare_moons
 from data_pipeline.toys.sudoku import prepare_sudoku
-from tests.support import ROOT, write_jsonl
+from tests.support import ROOT, unavailable, write_jsonl
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -128,3 +129,18 @@ def data_for(sudoku, moons, chains, prompted):
     """A task recipe's own data, and `otherwise` for the rest."""
     tasks = {"sudoku": sudoku, "moons": moons, "chains": chains, "tinygsm": prompted}
     return lambda recipe, otherwise: tasks.get(recipe.partition("-")[0], otherwise)
+
+
+@pytest.fixture
+def browser_page():
+    """A page in Chromium, which must show no error and open no dialog."""
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or unavailable("chromium is not on PATH")
+    problems = []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.on("pageerror", problems.append)
+        page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+        yield page
+    assert problems == []

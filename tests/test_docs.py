@@ -19,7 +19,8 @@ KEYS = {key for objective in objective_classes().values() for key in known_keys(
 
 
 @pytest.mark.parametrize(
-    "line", re.findall(r"^ *((?:pretrain|data-pipeline) .*)", MANUAL, re.MULTILINE)
+    "line",
+    re.findall(r"^ *((?:pretrain|data-pipeline) .*)", MANUAL.replace("\\\n", ""), re.MULTILINE),
 )
 def test_each_command_parses(line):
     program, *arguments = shlex.split(line.partition(" > ")[0], comments=True)

@@ -1,4 +1,4 @@
-"""Evaluate a finished run or a checkpoint. Results are kept in the run's eval/ folder."""
+"""Evaluate a finished run, a milestone or a checkpoint. Results go into the run's eval/ folder."""
 
 import argparse
 import json
@@ -7,11 +7,12 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from data_pipeline.console import USER_ERROR, at_most, positive
+from data_pipeline.console import USER_ERROR, at_most, natural, positive
 from data_pipeline.errors import UserError, unknown
 from pretrain.cli.job import STOPPED, training_job
 from pretrain.cli.sample import ON_CPU, add_device_flags, add_sampler_flags
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     import torch
 
     from pretrain.device import DeviceChoice
-    from pretrain.evaluation.context import Context
+    from pretrain.evaluation.context import Context, Options
     from pretrain.evaluation.processes import Processes
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ logger = logging.getLogger(__name__)
 TIMEOUT_MINUTES = 12 * 60
 
 
-def _task(name: str) -> str:
+def task_name(name: str) -> str:
     if name not in TASKS:
         raise unknown("task", name, TASKS)
     return name
@@ -41,12 +42,14 @@ def _task(name: str) -> str:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN")
-    add("tasks", nargs="+", type=_task, metavar="TASK", help=", ".join(TASKS))
+    add("tasks", nargs="+", type=task_name, metavar="TASK", help=", ".join(TASKS))
     add("--data", type=Path, metavar="DIR", help="prepared data; default: the run's own")
     add("--loops", type=positive, nargs="+", metavar="S", help="default: the run's loop.max")
     add("--steps", type=positive, nargs="+", metavar="T")
     add("--temperatures", "--temperature", type=float, nargs="+", metavar="X")
     add_sampler_flags(parser)
+    add("--seeds", type=natural, nargs="+", metavar="N", help="evaluate once with each")
+    add("--milestones", action="store_true", help="the run's milestones too; it may be unfinished")
     add_device_flags(parser)
     add("--count", type=positive, metavar="N", help="rows, samples or questions")
     add(
@@ -56,29 +59,52 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="noise draws for each row or answer",
     )
     add("--batch", type=positive, metavar="N", help="rows at once; changes no result")
-    add("--judge", metavar="NAME_OR_PATH", help="a causal model or an ar run; default: gpt2-large")
-    add("--suite", type=Path, metavar="DIR", help="zero-shot: where its prepared corpora lie")
-    add("--harness-tasks", nargs="+", metavar="NAME", help="downstream; default: the paper's nine")
-    add("--include-path", type=Path, metavar="DIR", help="downstream: local task files")
-    add("--questions", metavar="INPUT", help="gsm8k: its test file; default: from the hub")
+    add_source_flags(parser)
     add("--run-generated-code", action="store_true", help="gsm8k: allow the programs to run")
     add("--json", action="store_true", help="one task's result, or an object of several by name")
 
 
+def add_source_flags(parser: argparse.ArgumentParser) -> None:
+    """What the tasks read besides the model. `prefetch` has these too."""
+    add = parser.add_argument
+    add("--judge", metavar="NAME_OR_PATH", help="a causal model or an ar run; default: gpt2-large")
+    add("--suite", type=Path, metavar="DIR", help="where the prepared --corpora lie")
+    add(
+        "--corpora",
+        nargs="+",
+        metavar="NAME",
+        help="zero-shot and reconstruction: presets, or folders in --suite",
+    )
+    add("--harness-tasks", nargs="+", metavar="NAME", help="downstream; default: the paper's nine")
+    add("--include-path", type=Path, metavar="DIR", help="downstream: local task files")
+    add("--questions", metavar="INPUT", help="gsm8k: its test file; default: from the hub")
+
+
+def task_options(options: argparse.Namespace) -> "Options":
+    from pretrain.evaluation.context import Options
+
+    given = {field.name: getattr(options, field.name, None) for field in fields(Options)}
+    return Options(**{key: value for key, value in given.items() if value is not None})
+
+
 def run(options: argparse.Namespace) -> int:
     with training_job() as (place, stop):
-        from pretrain.evaluation.processes import Failure, Processes, Stopped
-        from pretrain.evaluation.running import run_tasks
+        from pretrain.evaluation.processes import Processes, Stopped
+        from pretrain.evaluation.running import merge_results, run_tasks
         from pretrain.report.results import results_as_text
 
         processes = Processes(place.rank, place.world, stop.pending)
+        results: dict[str, Any] = {}
+        errors: dict[str, str] = {}
+        journals = []
         # Libraries print, and standard output is for the results.
         with redirect_stdout(sys.stderr), _device(place, options.device) as device:
-            context = processes.attempt(lambda: _context(options, processes, device))
-            if isinstance(context, Failure):
-                raise UserError(context.text)
             try:
-                results, errors = run_tasks(context, options.tasks)
+                for context in _contexts(options, processes, device):
+                    found, failed = run_tasks(context, options.tasks)
+                    results = merge_results(results, found)
+                    errors |= failed
+                    journals.append(context.progress_folder)
             except Stopped:
                 logger.info("stopped by %s; the same command resumes", stop.reason or "a signal")
                 return STOPPED
@@ -89,7 +115,8 @@ def run(options: argparse.Namespace) -> int:
             print(json.dumps(single, indent=2) if options.json else results_as_text(results))
         if errors:
             raise UserError("\n  ".join(f"{name}: {error}" for name, error in errors.items()))
-        shutil.rmtree(context.progress_folder, ignore_errors=True)
+        for folder in journals:
+            shutil.rmtree(folder, ignore_errors=True)
     return 0
 
 
@@ -106,17 +133,24 @@ def _device(place: Place, choice: "DeviceChoice") -> Iterator["torch.device"]:
         yield ranks.device
 
 
-def _context(
+def _contexts(
     options: argparse.Namespace, processes: "Processes", device: "torch.device"
-) -> "Context":
+) -> Iterator["Context"]:
+    """One for each model and seed."""
     from pretrain.device import inference_dtype
-    from pretrain.evaluation.context import Context, Options, progress_folder
+    from pretrain.evaluation.context import Context, progress_folder
     from pretrain.formats.run_folder import RunFolder
     from pretrain.model import load
 
-    given = {field.name: getattr(options, field.name) for field in fields(Options)}
-    chosen = Options(**{key: value for key, value in given.items() if value is not None})
-    model = load(options.run, device, inference_dtype(device, options.dtype))
-    folder = RunFolder.around(model.folder)
-    progress = progress_folder(folder, model, chosen, options.tasks)
-    return Context(folder, model, processes, progress, chosen)
+    paths = [options.run]
+    if options.milestones:
+        paths = processes.require(partial(processes.on_main, RunFolder(options.run).kept_models))
+    for path in paths:
+        model = processes.require(
+            partial(load, path, device, inference_dtype(device, options.dtype))
+        )
+        folder = processes.require(partial(RunFolder.around, model.folder))
+        for seed in options.seeds or [options.seed]:
+            chosen = replace(task_options(options), seed=seed)
+            progress = progress_folder(folder, model, chosen, options.tasks)
+            yield Context(folder, model, processes, progress, chosen)

@@ -83,7 +83,14 @@ def _describe(facts: dict[str, Any]) -> str:
     unit = "GPU" if facts["device_type"] == "cuda" else "rank"
     epochs = "unknown without --data" if facts["epochs"] is None else f"{facts['epochs']:,.2f}"
     flops = "{flops:.6g} of a budget of {budget_flops:.6g} ({convention})".format(**facts)
-    if facts["inherited_flops"]:
+    rows = "unknown without --data"
+    if facts["padding_share"] is not None:
+        rows = "{cut_rows_share:.1%} are cut; {padding_share:.1%} of positions are padding".format(
+            **facts
+        )
+    if facts["parent_flops"]:
+        flops += f", {facts['parent_flops']:.6g} of them spent by the run that it continues"
+    elif facts["inherited_flops"]:
         flops += f", {facts['inherited_flops']:.6g} of them the initial model's"
     if facts["measured_on"]:
         hours_heading = f"{unit}-hours"
@@ -104,6 +111,7 @@ def _describe(facts: dict[str, Any]) -> str:
         "steps": f"{facts['steps']:,}",
         "tokens": f"{facts['tokens']:,}",
         "epochs": epochs,
+        "rows": rows,
         "FLOPs": flops,
         "a token": f"{facts['flops_per_token']:,} FLOPs to train on",
         hours_heading: f"{facts['gpu_hours']:,.4g} at {rate}",

@@ -1,4 +1,4 @@
-"""Write one HTML page on finished runs, with its tables and plots also as files."""
+"""Write one HTML page on runs, finished or not, with its tables and plots also as files."""
 
 import argparse
 from pathlib import Path

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 def add_run_flags(parser: argparse.ArgumentParser, *, recipe: bool = True) -> None:
     add = parser.add_argument_group("run flags").add_argument
     if recipe:
-        add("--recipe", default="loopmdm", metavar="NAME_OR_FILE", help="default: loopmdm")
+        add(
+            "--recipe",
+            metavar="NAME_OR_FILE",
+            help="default: loopmdm, or with continue_from the settings of that run",
+        )
     add("--size", help="tiny (the default), 170m, 1b...")
     add("--preset", metavar="NAME", help="paper (the default), or tuned: the best training we know")
     add(
@@ -50,7 +54,7 @@ def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFla
     from pretrain.recipe.resolve import RunFlags
 
     return RunFlags(
-        recipe or options.recipe,
+        recipe or options.recipe or _default_recipe(options),
         size=options.size,
         preset=options.preset,
         data=options.data,
@@ -58,6 +62,16 @@ def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFla
         ds_config=options.ds_config,
         assignments=options.assignments,
     )
+
+
+def _default_recipe(options: argparse.Namespace) -> str:
+    from pretrain.planning.continuation import recipe_to_continue
+    from pretrain.recipe.precedence import assignment_layer
+
+    source = assignment_layer(options.assignments).get("continue_from")
+    if source is None:
+        return "loopmdm"
+    return str(recipe_to_continue(Path(str(source.value)).expanduser(), options.out))
 
 
 def default_out(name: str) -> Path:

@@ -35,6 +35,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="for every point, in place of the file's value; repeatable",
     )
+    add(
+        "--only",
+        action="append",
+        default=[],
+        metavar="PART",
+        help="the points with this in their name, such as corpus=lm1b or mdlm,seed=0; repeatable",
+    )
+    add(
+        "--eval-flags",
+        default="",
+        metavar="FLAGS",
+        help="report: added to every eval line, as in --eval-flags='--count 8'",
+    )
     add("--local", action="store_true", help="submit: train here, one point after another")
     add(
         "--sbatch", action="append", default=[], metavar="OPTION", help="submit: --sbatch=--qos=low"
@@ -64,6 +77,8 @@ def _read(options: argparse.Namespace) -> "Sweep":
         out=options.out,
         data=options.data,
         assignments=options.assignments,
+        only=options.only,
+        eval_flags=options.eval_flags,
         site_data=os.environ.get("DLM_DATA"),
     )
     # A mistake in an evaluation should show before the training, not after it.
@@ -105,6 +120,8 @@ def _plan(options: argparse.Namespace) -> None:
         f"{len(rows)} points, {costs['flops']:.3g} FLOPs, {costs['gpu_hours']:,.1f} GPU-hours at "
         f"an assumed {assumed.utilisation:.0%} of {assumed.peak_flops:.3g} FLOP/s"
     )
+    if saved := costs["flops_saved"]:
+        total += f"\nshared trunks save {saved:.3g} FLOPs, {saved / (saved + costs['flops']):.0%}"
     _show(options, costs, text=f"{text_table(list(formats), rows)}\n{total}")
 
 
@@ -192,8 +209,17 @@ def _report(options: argparse.Namespace) -> None:
     sweep = _read(options)
     points = finished_points(sweep)
     errors = evaluate_due(points, evaluate, data_has_moved=bool(options.data))
-    runs = [point.folder.path for point in points]
+    runs = [point.folder.path for point in sweep.points if point.folder.path.exists()]
+    if not runs:
+        raise UserError(f"no point in {sweep.out} has begun; run `pretrain sweep submit` first")
     with FileLock(sweep.out / ".report.lock"):
-        print(write_report(runs, sweep.out / "report", baseline=sweep.baseline))
+        text = write_report(
+            runs,
+            sweep.out / "report",
+            baseline=sweep.file.baseline,
+            unequal_budgets=sweep.file.unequal_budgets,
+            published=sweep.file.published,
+        )
+    print(text)
     if errors:
         raise UserError("the report lacks these evaluations:\n  " + "\n  ".join(errors))

@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> int:
         folder = run_folder(options, place.world)
         recipe, deepspeed = resolve_for_folder(folder, run_flags(options), place.world)
         split_batch(recipe, place.world)
-        plan = make_plan(recipe)
+        plan = make_plan(recipe, folder)
         with process_group(place, recipe.engine.timeout_minutes, recipe.engine.device) as ranks:
             if not train(plan, deepspeed, folder, ranks, stop):
                 return STOPPED

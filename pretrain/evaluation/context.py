@@ -48,6 +48,7 @@ class Options:
     seed: int = 0
     judge: str = "gpt2-large"
     suite: Path | None = None
+    corpora: Sequence[str] = ()
     harness_tasks: Sequence[str] = ()
     include_path: Path | None = None
     questions: str = "hf:openai/gsm8k:main:test"
@@ -185,7 +186,14 @@ class Context:
             "seed": self.options.seed,
         } | protocol
         weights = self.model.config.weights_sha256
-        result = {"task": task, **values, "protocol": protocol, "weights_sha256": weights}
+        result = {
+            "task": task,
+            **values,
+            "step": self.run.steps_behind(self.model.folder),
+            "training_flops": self.model.config.flops,
+            "protocol": protocol,
+            "weights_sha256": weights,
+        }
         if self.processes.main:
             self.run.evaluations.mkdir(exist_ok=True)
             path = self.run.evaluations / f"{task}-{fingerprint([protocol, weights])}.json"

@@ -1,6 +1,6 @@
 """Downstream tasks through lm-evaluation-harness."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
-from pretrain.evaluation.context import Context, Result
+from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.continuation import DRAWS
 from pretrain.evaluation.processes import Failure
 
@@ -45,6 +45,19 @@ def evaluate(context: Context) -> Result:
                 break
             results += outcome
     return {"results": results, "errors": errors}
+
+
+def prefetch(options: Options, tokenizer: str | Path) -> Iterator[str]:
+    """Loading a task puts its data into the cache of `datasets`."""
+    names = options.harness_tasks or PAPER_TASKS
+    manager = _task_manager(names, local=options.include_path)
+    for name in names:
+        try:
+            manager.load([name])
+        except Exception as error:
+            # The harness passes on the errors of `datasets` and the hub.
+            raise UserError(f"cannot load {name} ({error}). {_ADVICE}") from None
+        yield f"the task {name} loads"
 
 
 def _task_manager(names: Sequence[str], local: Path | None) -> Any:

@@ -2,14 +2,17 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import torch
 
 from data_pipeline.errors import UserError
-from pretrain.evaluation.context import Context, Result, data_entropy
+from pretrain.evaluation.context import Context, Options, Result, data_entropy
+from pretrain.evaluation.judge import load_judge
 from pretrain.evaluation.statistics import exponential, mean, named
 from pretrain.model import Sample
 from pretrain.sampling.process import Sampling
@@ -93,6 +96,11 @@ def protocol_of(context: Context, sampling: Sampling, count: int) -> Result:
         "length": context.model.config.length,
         "data_fingerprint": context.corpus.fingerprint,
     }
+
+
+def prefetch_judge(options: Options, tokenizer: str | Path) -> Iterator[str]:
+    load_judge(options.judge, torch.device("cpu"))
+    yield f"the judge {options.judge} loads"
 
 
 def evaluate(context: Context) -> Result:

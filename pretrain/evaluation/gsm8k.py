@@ -4,16 +4,20 @@ import re
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
 
+from data_pipeline.builtin import cache_folder
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
+from data_pipeline.sources import hub
 from data_pipeline.sources.discovery import find_sources
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import cut_into_tasks, read_task
+from data_pipeline.stored import read_json, write_json
 from pretrain.draws import Ints
-from pretrain.evaluation.context import Context, Result
+from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.programs import extract_program, is_correct, run_program
 from pretrain.evaluation.statistics import mean, named
 from pretrain.sampling.process import Sampling
@@ -22,8 +26,25 @@ from pretrain.sampling.prompts import FREE, row_for, text_of
 _FINAL_NUMBER = re.compile(r"####\s*(-?\d[\d,]*(\.\d+)?)\s*$")
 
 
+def _prefetched(source: str) -> Path:
+    return cache_folder() / "questions" / f"{fingerprint(source)}.json"
+
+
+def prefetch(options: Options, tokenizer: str | Path) -> Iterator[str]:
+    """The hub's data is streamed, and so would be in no cache."""
+    source = options.questions
+    pairs = read_questions(source, count=None)
+    if source.startswith(hub.PREFIX):
+        _prefetched(source).parent.mkdir(parents=True, exist_ok=True)
+        write_json(_prefetched(source), {"pairs": pairs})
+    yield f"{source} has {len(pairs):,} questions"
+
+
 def read_questions(source: str, count: int | None) -> list[tuple[str, str]]:
     """Each question, and the number after the #### of its answer."""
+    if _prefetched(source).exists():
+        stored = read_json(_prefetched(source))["pairs"]
+        return [(question, number) for question, number in stored[:count]]
     reading = ReadOptions(text_field="answer", prompt_field="question")
     tasks = cut_into_tasks(find_sources([source], reading), reading)
     records = chain.from_iterable(read_task(task, reading, Tally()) for task in tasks)

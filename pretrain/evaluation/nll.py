@@ -1,27 +1,20 @@
 """Held-out likelihood: exact for an autoregressive model, and a bound for diffusion."""
 
-import logging
 import math
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from data_pipeline import prepare
-from data_pipeline.builtin import cache_folder
-from data_pipeline.manifest import MANIFEST
-from data_pipeline.presets import ZERO_SHOT, preset_keywords
+from data_pipeline.presets import ZERO_SHOT
 from pretrain.batches import Batch, Corpus
 from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
-from pretrain.evaluation.context import Context, Result
-from pretrain.evaluation.processes import Failure
+from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.statistics import exponential, mean, named
+from pretrain.evaluation.suite import fetch_corpora, over_corpora
 from pretrain.network.blocks import AdaptiveStop
 from pretrain.objectives.interface import Denoiser, Objective, to_device
-
-logger = logging.getLogger(__name__)
 
 ROWS = 4096
 DRAWS = 8
@@ -114,26 +107,8 @@ def _bytes_per_token(corpus: Corpus) -> float | None:
 
 
 def evaluate_zero_shot(context: Context) -> Result:
-    """The seven corpora. One that is not yet in the suite's folder is prepared from the hub."""
-    tokenizer = context.model.config.tokenizer.fingerprint
-    suite = context.options.suite or cache_folder() / "zero-shot" / tokenizer
-    results = []
-    errors = {}
-    for name in ZERO_SHOT:
-        outcome = context.processes.attempt(partial(_evaluate_preset, context, name, suite / name))
-        if isinstance(outcome, Failure):
-            advice = f"Local files can stand in: data-pipeline prepare FILE --preset {name}"
-            errors[name] = f"{outcome.text}. {advice}"
-        else:
-            results += outcome["results"]
-    return {"results": results, "errors": errors}
+    return over_corpora(context, context.options.corpora or ZERO_SHOT, evaluate)
 
 
-def _evaluate_preset(context: Context, name: str, folder: Path) -> Result:
-    def prepare_if_absent() -> None:
-        if not (folder / MANIFEST).exists():
-            logger.info("preparing %s in %s", name, folder)
-            prepare(**preset_keywords(name, {"out": folder, "tokenizer": context.model.folder}))
-
-    context.processes.on_main(prepare_if_absent)
-    return evaluate(replace(context, options=replace(context.options, data=folder)))
+def prefetch_zero_shot(options: Options, tokenizer: str | Path) -> Iterator[str]:
+    return fetch_corpora(options, tokenizer, options.corpora or ZERO_SHOT)

@@ -60,6 +60,13 @@ class Processes:
         except _HeardOfFailure as heard:
             return heard.failure
 
+    def require(self, work: Callable[[], T]) -> T:
+        """As `attempt`, for work without which the command cannot go on."""
+        outcome = self.attempt(work)
+        if isinstance(outcome, Failure):
+            raise UserError(outcome.text)
+        return outcome
+
     def on_main(self, work: Callable[[], T]) -> T:
         """Within an attempt. Every process gets the result."""
         return self._exchange("main", work() if self.main else None)[0]

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,17 @@ from numpy.typing import NDArray
 
 from data_pipeline.errors import UserError
 from pretrain.draws import EVALUATION_STEP, Draws
-from pretrain.evaluation.context import Context, Result
+from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.generation import (
     grid,
     judged_text,
+    prefetch_judge,
     protocol_of,
     quality_and_cost,
     texts_at_once,
 )
 from pretrain.evaluation.statistics import Mean, mean, named
+from pretrain.evaluation.suite import fetch_corpora, over_corpora
 from pretrain.sampling.prompts import FREE
 
 ROWS = 32
@@ -65,7 +68,19 @@ def _mauve(context: Context, real: Sequence[Sequence[int]], made: Sequence[Seque
     )
 
 
+def prefetch(options: Options, tokenizer: str | Path) -> Iterator[str]:
+    _import_mauve()
+    yield from prefetch_judge(options, tokenizer)
+    yield from fetch_corpora(options, tokenizer, options.corpora)
+
+
 def evaluate(context: Context) -> Result:
+    if context.options.corpora:
+        return over_corpora(context, context.options.corpora, _reconstruct)
+    return _reconstruct(context)
+
+
+def _reconstruct(context: Context) -> Result:
     if context.model.noise.causal or context.corpus.layout != "packed":
         raise UserError("reconstruction needs a diffusion model and packed text")
     rows, count = context.held_out(ROWS)

@@ -22,29 +22,62 @@ class Measure(NamedTuple):
 class Task:
     # As "module:function", within `pretrain.evaluation`.
     function: str
+    # The same, for one that gets all that the task needs from the network.
+    prefetch: str | None = None
     # Whether it stores results under its own name, each of which is one row of a table.
     has_table: bool = True
-    # What the report plots against the loop count.
-    by_loops: Measure | None = None
+    # What the report follows over training.
+    measure: Measure | None = None
+    # Whether the report plots that against the loop count too.
+    by_loops: bool = False
     # Whether its results have a perplexity and a cost, for the plots at equal inference cost.
     has_frontier: bool = False
 
 
+_PERPLEXITY = Measure("perplexity", "generative perplexity")
+
 TASKS = {
-    "nll": Task(function="nll:evaluate", by_loops=Measure("nll", "NLL (nats a token)")),
+    "nll": Task(
+        function="nll:evaluate", measure=Measure("nll", "NLL (nats a token)"), by_loops=True
+    ),
     # It stores one `nll` result for each corpus.
-    "zero-shot": Task(function="nll:evaluate_zero_shot", has_table=False),
-    "generation": Task(function="generation:evaluate", has_frontier=True),
-    "reconstruction": Task(function="reconstruction:evaluate"),
-    "downstream": Task(function="downstream:evaluate"),
-    "gsm8k": Task(function="gsm8k:evaluate"),
+    "zero-shot": Task(
+        function="nll:evaluate_zero_shot", prefetch="nll:prefetch_zero_shot", has_table=False
+    ),
+    "generation": Task(
+        function="generation:evaluate",
+        prefetch="generation:prefetch_judge",
+        measure=_PERPLEXITY,
+        has_frontier=True,
+    ),
+    "reconstruction": Task(
+        function="reconstruction:evaluate",
+        prefetch="reconstruction:prefetch",
+        measure=Measure("bleu2", "BLEU-2"),
+    ),
+    "downstream": Task(
+        function="downstream:evaluate",
+        prefetch="downstream:prefetch",
+        measure=Measure("acc", "accuracy"),
+    ),
+    "gsm8k": Task(
+        function="gsm8k:evaluate",
+        prefetch="gsm8k:prefetch",
+        measure=Measure("accuracy", "accuracy"),
+    ),
     "sudoku": Task(
-        function="toys:evaluate_sudoku", by_loops=Measure("solved", "share of puzzles solved")
+        function="toys:evaluate_sudoku",
+        measure=Measure("solved", "share of puzzles solved"),
+        by_loops=True,
     ),
     "chains": Task(
-        function="chains:evaluate", by_loops=Measure("accuracy", "share of values that are right")
+        function="chains:evaluate",
+        measure=Measure("accuracy", "share of values that are right"),
+        by_loops=True,
     ),
-    "moons": Task(function="toys:evaluate_moons"),
-    "markov": Task(function="markov:evaluate", has_frontier=True),
+    "moons": Task(
+        function="toys:evaluate_moons", measure=Measure("off_support", "share off the support")
+    ),
+    "markov": Task(function="markov:evaluate", measure=_PERPLEXITY, has_frontier=True),
     "loops": Task(function="loops:evaluate", has_table=False),
 }

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from data_pipeline.errors import UserError
 from pretrain.device import DeviceChoice
@@ -19,12 +20,36 @@ from pretrain.recipe.schema import Recipe
 
 logger = logging.getLogger(__name__)
 
+_FIXED_LENGTH = ("sudoku", "moons")
+
+
+class Branch(NamedTuple):
+    """The point `trunk` of a sweep, and its checkpoint after `flops`, which may be yet to come."""
+
+    trunk: str
+    checkpoint: Path
+    flops: int
+
 
 @dataclass(frozen=True)
 class Entry:
+    """With a `branch`, the plan has all steps from the first, and is made again for training."""
+
     plan: Plan
     deepspeed: DeepSpeedFile
     folder: RunFolder
+    branch: Branch | None = None
+
+    @property
+    def flops_to_run(self) -> int:
+        return self.plan.flops_to_run - (self.branch.flops if self.branch else 0)
+
+    @property
+    def waits_for(self) -> str | None:
+        """The trunk, until it has saved the checkpoint."""
+        if self.branch is None or self.branch.checkpoint.exists():
+            return None
+        return self.branch.trunk
 
 
 def plan_comparison(runs: Sequence[RunFlags], out: Path, ranks: int) -> list[Entry]:
@@ -37,7 +62,7 @@ def plan_comparison(runs: Sequence[RunFlags], out: Path, ranks: int) -> list[Ent
         folder = RunFolder(out / resolve(flags, ranks)[0].name)
         recipe, deepspeed = resolve_for_folder(folder, flags, ranks, flops=flops)
         split_batch(recipe, ranks)
-        entries.append(Entry(make_plan(recipe), deepspeed, folder))
+        entries.append(Entry(make_plan(recipe, folder), deepspeed, folder))
     _require_equal_terms([entry.plan for entry in entries])
     for entry in entries:
         check_folder(entry.folder, entry.plan)
@@ -75,7 +100,7 @@ def applicable_keys(runs: Sequence[RunFlags], keys: Sequence[Iterable[str]]) -> 
 
     def applies(key: str, flags: RunFlags) -> bool:
         # A key that no recipe takes is kept, so that it gets its error.
-        is_known = any(_takes(recipe, key) for recipe in distinct.values())
+        is_known = key == "model.length" or any(_takes(recipe, key) for recipe in distinct.values())
         return _takes(distinct[flags.recipe, flags.size], key) or not is_known
 
     return [
@@ -86,6 +111,9 @@ def applicable_keys(runs: Sequence[RunFlags], keys: Sequence[Iterable[str]]) -> 
 def _takes(recipe: Recipe, key: str) -> bool:
     if key.startswith("loop."):
         return recipe.loop.max > 1
+    if key == "model.length":
+        # A Sudoku or a point has a length of its own.
+        return recipe.size not in _FIXED_LENGTH
     if key.startswith("teacher.") or key == "init_from":
         return recipe.teacher is not None
     return key in known_keys(type(recipe.objective))

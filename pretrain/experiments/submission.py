@@ -11,39 +11,18 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json, write_bytes, write_json
 from pretrain.experiments.comparison import Entry
-from pretrain.experiments.sweep import Point, Sweep
+from pretrain.experiments.sweep import Sweep
+from pretrain.experiments.sweep_plans import plan_points
 from pretrain.planning.identity import check_folder
-from pretrain.planning.plan import make_plan
-from pretrain.recipe.corrections import resolve_for_folder
-from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.shipped_files import shipped_folder
 from pretrain.recipe.stored import differences, read_resolved, to_toml
 
 # Slurm's default MaxArraySize allows indices up to 1000.
 ARRAY_SIZE = 1000
 ACTIVE = ("queued", "running")
-
-
-def plan_point(point: Point, ranks: int | None = None, *, needs_data: bool = True) -> Entry:
-    try:
-        recipe, deepspeed = resolve_for_folder(point.folder, point.flags, ranks)
-        split_batch(recipe, ranks or recipe.engine.gpus)
-        return Entry(make_plan(recipe, needs_data=needs_data), deepspeed, point.folder)
-    except UserError as error:
-        raise UserError(f"the point {point.name}: {error}") from None
-
-
-def plan_points(
-    sweep: Sweep, ranks: int | None = None, *, needs_data: bool = True
-) -> Iterator[tuple[str, Entry]]:
-    with progress("planning point", len(sweep.points), transient=True) as show:
-        for done, point in enumerate(sweep.points):
-            show(done, "")
-            yield point.name, plan_point(point, ranks, needs_data=needs_data)
 
 
 def statuses(sweep: Sweep) -> dict[str, str]:
@@ -79,7 +58,7 @@ def snapshot_due_points(sweep: Sweep, ranks: int | None = None) -> dict[str, Ent
     """Check every point, then freeze the settings of those that are neither done nor under way."""
     status = statuses(sweep)
     snapshots = sweep.out / "snapshots"
-    entries = dict(plan_points(sweep, ranks))
+    entries = plan_points(sweep, ranks)
     for name, entry in entries.items():
         check_folder(entry.folder, entry.plan)
         if status[name] == "queued":
@@ -101,20 +80,28 @@ def snapshot_due_points(sweep: Sweep, ranks: int | None = None) -> dict[str, Ent
 def submit(
     sweep: Sweep, due: dict[str, Entry], options: Sequence[str]
 ) -> Iterator[tuple[str, list[str]]]:
-    """One job array for each size and GPU count. Yields its id and its points."""
+    """One job array for each size and GPU count, then one for each trunk's branches.
 
-    def resources(name: str) -> tuple[int, str]:
-        return due[name].plan.recipe.engine.gpus, due[name].plan.recipe.size
+    Yields an array's id and its points.
+    """
+    slurm = sweep.file.slurm
+    jobs = _recorded_jobs(sweep)
+    trunks = {name: entry.waits_for or "" for name, entry in due.items()}
+
+    def resources(name: str) -> tuple[str, int, str]:
+        return trunks[name], due[name].plan.recipe.engine.gpus, due[name].plan.recipe.size
 
     arrays = []
-    for (gpus, size), group in groupby(sorted(due, key=resources), resources):
-        per_node = min(gpus, sweep.slurm.gpus_per_node)
+    for (trunk, gpus, size), group in groupby(sorted(due, key=resources), resources):
+        if trunk and trunk not in due and trunk not in jobs:
+            raise UserError(f"the trunk {trunk} is training outside Slurm; submit once it is done")
+        per_node = min(gpus, slurm.gpus_per_node)
         names = list(group)
         if gpus % per_node:
             raise UserError(
                 f"engine.gpus = {gpus} does not fill nodes of slurm.gpus_per_node = {per_node}"
             )
-        own = [*sweep.slurm.options, *sweep.slurm.by_size.get(size, []), *options]
+        own = [*slurm.options, *slurm.by_size.get(size, []), *options]
         flags = [
             f"--job-name={sweep.name}-{size}",
             f"--nodes={gpus // per_node}",
@@ -123,12 +110,14 @@ def submit(
         if not _names_gpus(own):
             flags.append(f"--gpus-per-node={per_node}")
         flags += own
-        arrays += [(flags, names[i : i + ARRAY_SIZE]) for i in range(0, len(names), ARRAY_SIZE)]
+        for first in range(0, len(names), ARRAY_SIZE):
+            arrays.append((trunk, flags, names[first : first + ARRAY_SIZE]))
     out = sweep.out.absolute()
-    jobs = _recorded_jobs(sweep)
     (out / "logs").mkdir(exist_ok=True)
-    for flags, names in arrays:
+    for trunk, flags, names in arrays:
         place = [f"--array=0-{len(names) - 1}", f"--chdir={out}", "--output=logs/%A_%a.out"]
+        if trunk:
+            place += [f"--dependency=afterok:{jobs[trunk]}", "--kill-on-invalid-dep=yes"]
         job = _sbatch([*place, *flags, str(_templates() / "sweep.sh"), str(out), *names])
         jobs |= {name: f"{job}_{index}" for index, name in enumerate(names)}
         write_json(out / "jobs.json", jobs)

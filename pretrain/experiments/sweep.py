@@ -1,52 +1,26 @@
-"""A sweep file: grids over recipes, sizes, budgets, seeds and any other key."""
+"""The points of a sweep: grids over recipes, sizes, budgets, seeds and any other key."""
 
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
-
-from pydantic import ValidationError, field_validator
+from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.manifest import fingerprint
 from pretrain.experiments.comparison import applicable_keys
+from pretrain.experiments.sweep_file import SweepFile, find_sweep, read_sweep_file
 from pretrain.formats.run_folder import RunFolder
-from pretrain.recipe.precedence import Setting, assignment_layer, flatten, read_toml
-from pretrain.recipe.resolve import RunFlags
-from pretrain.recipe.shipped_files import shipped_folder
-from pretrain.settings import Count, Settings
+from pretrain.recipe.precedence import Setting, assignment_layer, flatten
+from pretrain.recipe.resolve import RIVALS, RunFlags
 
 MAX_POINTS = 10_000
 _BUDGET_KEYS = {"budget.flops", "budget.steps"}
 _SCALE_KEYS = {"size", *_BUDGET_KEYS, "model.layers", "model.width"}
 # Part of the scale if any table sets them together with it, and otherwise part of the method.
 _FOLLOW_SCALE = {"model.heads", "model.mlp_width", "optimizer.lr", "batch.size"}
-
-
-class SlurmSettings(Settings):
-    """sbatch options for every point, and more for the points of one size."""
-
-    gpus_per_node: Count = 8
-    options: list[str] = []
-    by_size: dict[str, list[str]] = {}
-
-
-class SweepFile(Settings):
-    out: str | None = None
-    data: str | None = None
-    ds_config: str = "auto"
-    baseline: str | None = None
-    set: dict[str, Any] = {}
-    grid: list[dict[str, Any]]
-    slurm: SlurmSettings = SlurmSettings()
-
-    @field_validator("grid", mode="before")
-    @classmethod
-    def _one_or_several(cls, value: Any) -> Any:
-        return [value] if isinstance(value, dict) else value
 
 
 @dataclass(frozen=True)
@@ -66,8 +40,16 @@ class Sweep:
     name: str
     out: Path
     points: list[Point]
-    slurm: SlurmSettings
-    baseline: str | None
+    file: SweepFile
+    # A point that has begun keeps its own values of these keys.
+    corrected: set[str]
+
+
+class _Run(NamedTuple):
+    """`varied` has those of its cell's values that apply to it."""
+
+    flags: RunFlags
+    varied: dict[str, Any]
 
 
 def read_sweep(
@@ -77,14 +59,16 @@ def read_sweep(
     data: Sequence[str] = (),
     site_data: str | None = None,
     assignments: Sequence[str] = (),
+    only: Sequence[str] = (),
+    eval_flags: str = "",
 ) -> Sweep:
     """A file, whose paths are relative to it, or a shipped sweep.
 
     `out`, `data` and `assignments` replace the file's. `runs` and `site_data` serve where it has
-    none.
+    none. `only` has parts of the points' names, and `eval_flags` go at the end of each eval line.
     """
-    path = _find(name)
-    file = _read_file(path)
+    path = find_sweep(name)
+    file = read_sweep_file(path)
     if out is None:
         out = path.parent / Path(file.out).expanduser() if file.out else runs / path.stem
     if not data and file.data:
@@ -99,45 +83,67 @@ def read_sweep(
     grids = [list(_cells(each)) for each in axes]
     scale_keys = _scale_keys([cell for cells in grids for cell in cells])
     overrides = _values({key: each.value for key, each in assignment_layer(assignments).items()})
-    for key in overrides:
-        if any(key in _values(cell) for cells in grids for cell in cells):
-            raise UserError(f"{path} varies {key}, so --set would make several points the same")
-    fixed = _values(flatten(file.set))
-    if overrides.keys() & _BUDGET_KEYS:
-        fixed = {key: value for key, value in fixed.items() if key not in _BUDGET_KEYS}
+    replaced = _with_rivals(overrides)
     points: dict[str, Point] = {}
+    # For each point, its name without --set.
+    plain_names: dict[str, str] = {}
     for cells, lines in zip(grids, evaluations, strict=True):
-        for flags, varied in _runs(path, cells, fixed=fixed | overrides, shared=shared):
-            label = _label(flags.recipe, varied)
-            of_method = {key: varied[key] for key in varied.keys() - scale_keys}
+        for flags, varied in _runs(path, file, cells, overrides=overrides, shared=shared):
+            named = {key: varied[key] for key in varied.keys() - replaced}
+            label = _label(flags.recipe, named)
+            plain_name = _label(flags.recipe, varied)
+            if plain_names.setdefault(label, plain_name) != plain_name:
+                keys = " and ".join(sorted(replaced & _varied_keys(grids)))
+                raise UserError(
+                    f"{path} varies {keys}, so --set would make several points the same"
+                )
             point = Point(
                 name=label,
-                method=_label(flags.recipe, of_method),
+                method=_label(flags.recipe, {key: named[key] for key in named.keys() - scale_keys}),
                 flags=flags,
                 folder=RunFolder(out / label),
             )
             if points.setdefault(label, point) != point:
                 raise UserError(f"{path}: two different points would share the folder {label}")
-            points[label].evaluations.extend(lines)
+            points[label].evaluations.extend(f"{line} {eval_flags}".strip() for line in lines)
     return Sweep(
         name=path.stem,
         out=out,
-        points=list(points.values()),
-        slurm=file.slurm,
-        baseline=file.baseline,
+        points=_chosen(points, only),
+        file=file,
+        corrected=set(file.corrected) - replaced,
     )
 
 
-def _read_file(path: Path) -> SweepFile:
-    try:
-        return SweepFile.model_validate(read_toml(path))
-    except ValidationError as error:
-        problem = error.errors()[-1]
-        key = ".".join(map(str, problem["loc"]))
-        if problem["type"] == "extra_forbidden":
-            known = [*SweepFile.model_fields, *(f"slurm.{k}" for k in SlurmSettings.model_fields)]
-            raise UserError(f"{path}: {unknown('key', key, known)}") from None
-        raise UserError(f"{path}: {key}: {problem['msg']}") from None
+def _chosen(points: dict[str, Point], only: Sequence[str]) -> list[Point]:
+    """Those whose name has, between its commas, all the parts of any entry."""
+    wanted = [set(entry.split(",")) for entry in only]
+    parts = {name: set(name.split(",")) for name in points}
+    for entry, own in zip(only, wanted, strict=True):
+        if not any(own <= each for each in parts.values()):
+            raise unknown("part of a point's name", entry, set().union(*parts.values()))
+    return [
+        point
+        for name, point in points.items()
+        if not only or any(own <= parts[name] for own in wanted)
+    ]
+
+
+def _varied_keys(grids: Sequence[Sequence[dict[str, Any]]]) -> set[str]:
+    return {key for cells in grids for cell in cells for key in _values(cell)}
+
+
+def _with_rivals(keys: Iterable[str]) -> set[str]:
+    """A budget in FLOPs replaces one in steps, and so on."""
+    return {each for key in keys for each in (key, RIVALS.get(key, key))}
+
+
+def _layered(*tables: dict[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for table in tables:
+        replaced = _with_rivals(table)
+        merged = {key: merged[key] for key in merged if key not in replaced} | table
+    return merged
 
 
 def _beside(path: Path, value: str) -> str:
@@ -154,31 +160,33 @@ def _evaluations(path: Path, given: Any) -> list[str]:
 
 
 def _runs(
-    path: Path, cells: Sequence[dict[str, Any]], *, fixed: dict[str, Any], shared: RunFlags
-) -> Iterator[tuple[RunFlags, dict[str, Any]]]:
-    """For each cell of one grid: its run, and those of the cell's values that apply to it."""
-    values = [fixed | _values(cell) for cell in cells]
+    path: Path,
+    file: SweepFile,
+    cells: Sequence[dict[str, Any]],
+    *,
+    overrides: dict[str, Any],
+    shared: RunFlags,
+) -> Iterator[_Run]:
+    """One for each cell of a grid. Later wins: `set`, `for_size`, the cell, --set."""
+    fixed = _values(flatten(file.set))
+    values = []
     bare = []
-    for own in values:
+    for cell in map(_values, cells):
+        size = (fixed | cell | overrides).get("size")
+        of_size = _values(flatten(file.for_size.get(str(size), {})))
+        own = _layered(fixed, of_size, cell, overrides)
         recipe = _beside(path, str(own.pop("recipe", "loopmdm")))
-        bare.append(RunFlags(recipe, size=own.get("size")))
+        values.append(own)
+        bare.append(RunFlags(recipe, size=size))
     applicable = applicable_keys(bare, values)
     for cell, own, flags, keys in zip(cells, values, bare, applicable, strict=True):
+        data = shared.data
+        if corpus := own.pop("corpus", None):
+            data = [str(Path(folder, str(corpus))) for folder in data]
         settings = {key: Setting(own[key], str(path)) for key in own if key in keys}
-        varied = {key: value for key, value in _values(cell).items() if key in keys}
-        yield replace(shared, recipe=flags.recipe, settings=settings), varied
-
-
-def _find(name: str) -> Path:
-    path = Path(name).expanduser()
-    shipped = {p.stem: p for p in shipped_folder("sweeps").glob("*.toml")}
-    if path.is_file():
-        return path
-    if path.parent not in (Path(), Path("sweeps")):
-        raise UserError(f"the sweep file {name} does not exist")
-    if path.stem not in shipped:
-        raise unknown("sweep", name, shipped)
-    return shipped[path.stem]
+        replaced = _with_rivals(overrides.keys() & keys)
+        varied = {key: value for key, value in _values(cell).items() if key in keys | replaced}
+        yield _Run(replace(shared, recipe=flags.recipe, data=data, settings=settings), varied)
 
 
 def _axes(grid: dict[str, Any]) -> dict[str, list[Any]]:

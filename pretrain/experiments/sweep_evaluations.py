@@ -26,7 +26,7 @@ _NO_TIMEOUT = -1
 
 def _moved_data(point: Point) -> Path | None:
     """The point's data, once it is known to be what the run trained on. None for a mixture."""
-    corpus = make_plan(resolve(point.flags)[0]).corpus
+    corpus = make_plan(resolve(point.flags)[0], point.folder).corpus
     if corpus is None or corpus.fingerprint != point.folder.summary()["data_fingerprint"]:
         raise UserError(
             f"{point.name} was trained on other data; to evaluate on this, put --data in `eval`"
@@ -37,7 +37,7 @@ def _moved_data(point: Point) -> Path | None:
 def finished_points(sweep: Sweep) -> list[Point]:
     finished = [point for point in sweep.points if point.folder.finished]
     if left := len(sweep.points) - len(finished):
-        logger.warning("%d unfinished points are left out; see `pretrain sweep status`", left)
+        logger.warning("%d unfinished points are not evaluated; see `pretrain sweep status`", left)
     return finished
 
 

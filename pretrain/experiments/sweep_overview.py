@@ -3,31 +3,39 @@
 import logging
 from typing import Any
 
-from pretrain.experiments.submission import plan_points, statuses
+from pretrain.experiments.submission import statuses
 from pretrain.experiments.sweep import Sweep
+from pretrain.experiments.sweep_plans import plan_points
 from pretrain.planning.assumptions import Assumptions
 
 logger = logging.getLogger(__name__)
 
 
 def sweep_costs(sweep: Sweep, assumed: Assumptions) -> dict[str, Any]:
-    plans = {name: entry.plan for name, entry in plan_points(sweep, needs_data=False)}
-    for vocab in sorted({plan.network.vocab for plan in plans.values() if plan.corpus is None}):
+    entries = plan_points(sweep, needs_data=False)
+    plans = [entry.plan for entry in entries.values()]
+    for vocab in sorted({plan.network.vocab for plan in plans if plan.corpus is None}):
         logger.info("no data, so the vocabulary is assumed to be %s", f"{vocab:,}")
     points = [
         {
             "name": name,
-            "parameters": plan.parameters,
-            "steps": plan.last.number,
-            "tokens": plan.tokens(plan.last.number),
-            "flops": plan.flops_to_run,
-            "gpus": plan.recipe.engine.gpus,
-            "gpu_hours": plan.flops_to_run / assumed.flops_per_gpu_hour,
+            "parameters": entry.plan.parameters,
+            "steps": entry.plan.last.number,
+            "tokens": entry.plan.tokens(entry.plan.last.number),
+            "flops": entry.flops_to_run,
+            "gpus": entry.plan.recipe.engine.gpus,
+            "gpu_hours": entry.flops_to_run / assumed.flops_per_gpu_hour,
         }
-        for name, plan in plans.items()
+        for name, entry in entries.items()
     ]
-    flops = sum(plan.flops_to_run for plan in plans.values())
-    return {"points": points, "flops": flops, "gpu_hours": flops / assumed.flops_per_gpu_hour}
+    flops = sum(entry.flops_to_run for entry in entries.values())
+    starts = (entry.branch or entry.plan.parent for entry in entries.values())
+    return {
+        "points": points,
+        "flops": flops,
+        "flops_saved": sum(start.flops for start in starts if start),
+        "gpu_hours": flops / assumed.flops_per_gpu_hour,
+    }
 
 
 def sweep_progress(sweep: Sweep) -> list[dict[str, Any]]:

@@ -1,25 +1,23 @@
 """The model card, from what the run recorded."""
 
-import html
-
+from data_pipeline.console import markdown_text
 from data_pipeline.errors import UserError
-from pretrain.formats.checkpoint import INDEX, verified_index
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.run_folder import RunFolder, step_of
 from pretrain.model import Model
 
 
 def _ledger(model: Model) -> dict[str, str]:
     """Nothing for a model that was moved out of its run's folder."""
     try:
-        summary = RunFolder.around(model.folder).summary()
+        run = RunFolder.around(model.folder)
+        summary = run.summary()
     except UserError:
         return {}
-    steps = summary["steps"]
+    steps = run.steps_behind(model.folder)
     nlls = summary["val_nll_by_loops"]
     facts = {"Recipe": f"{summary['name']} at size {summary['size']}, seed {summary['seed']}"}
-    if (model.folder / INDEX).exists():
-        # A checkpoint's last validation may be of an earlier step, so none is shown.
-        steps = verified_index(model.folder).ledger.step
+    if step_of(model.folder) is not None:
+        # The run's last validation may be of another step, so none is shown.
         nlls = {}
     facts["Steps"] = f"{steps:,} of {summary['planned_steps']:,}"
     facts["Tokens"] = f"{steps * summary['tokens'] // max(summary['steps'], 1):,}"
@@ -43,9 +41,7 @@ def model_card(model: Model) -> str:
         "Training FLOPs": f"{config.flops:.4g} ({config.convention}), with those of any teacher",
         **_ledger(model),
     }
-    rows = "".join(
-        f"| {key} | {html.escape(value).replace('|', '&#124;')} |\n" for key, value in facts.items()
-    )
+    rows = "".join(f"| {key} | {markdown_text(value)} |\n" for key, value in facts.items())
     return f"""\
 ---
 library_name: transformers

@@ -1,6 +1,5 @@
 """The checkpoint format: whole float32 tensors by name, for any rank count and ZeRO stage."""
 
-import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from data_pipeline.shards import checksum
 from data_pipeline.stored import read_versioned, write_json
+from pretrain.formats.run_folder import step_folders
 
 FORMAT_VERSION = 1
 INDEX = "checkpoint.json"
@@ -28,6 +28,9 @@ class Ledger(BaseModel):
     skipped_in_a_row: int = 0
     seconds: float = 0.0
     val_nll_by_loops: dict[str, float] = {}
+    val_nll_by_corpus: dict[str, float] = {}
+    # The NLL at S_max of some equal shares of the validation rows, for a report's intervals.
+    val_nll_by_block: list[float] = []
 
 
 class Part(BaseModel):
@@ -36,11 +39,35 @@ class Part(BaseModel):
     tensors: list[str]
 
 
+class Position(BaseModel):
+    """A place in the order of the training rows that a seed gives."""
+
+    seed: int
+    row: int
+
+
+class Parent(BaseModel):
+    """The checkpoint that a run goes on from. `source` is the recipe's `continue_from`."""
+
+    source: str
+    checkpoint: str
+    weights_sha256: str
+    step: int
+    flops: int
+    inherited_flops: int
+    initial_weights_sha256: str | None
+    # Equal for parents that differ in their seed alone.
+    history: str
+
+
 class Origin(BaseModel):
     """What a run began with, besides its recipe. The summary has it too, but can be lost."""
 
     data_fingerprint: str
     initial_weights_sha256: str | None
+    # Where step 1 reads. Unset, that is row 0 under the run's own seed.
+    position: Position | None = None
+    parent: Parent | None = None
 
 
 class Choices(BaseModel):
@@ -60,6 +87,8 @@ class Index(BaseModel):
     parts: list[Part]
     origin: Origin | None = None
     choices: Choices | None = None
+    # The share of the budget for which this checkpoint is kept for good.
+    branch_point: float | None = None
 
     @property
     def weights_sha256(self) -> str:
@@ -75,6 +104,9 @@ class Checkpoint:
         self._files = {key: part.file for part in index.parts for key in part.tensors}
         self._open = cache(lambda file: safe_open(folder / file, "pt"))
 
+    def has(self, part: str) -> bool:
+        return any(key.startswith(f"{part}/") for key in self._files)
+
     def tensor(self, part: str, name: str) -> Tensor:
         """Mapped from the file, so a rank reads only the pages of its own share."""
         key = f"{part}/{name}"
@@ -83,8 +115,7 @@ class Checkpoint:
 
 def committed(root: Path) -> list[Path]:
     """Newest first."""
-    found = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8}", path.name)]
-    return sorted(found, reverse=True)
+    return step_folders(root)[::-1]
 
 
 def read_index(folder: Path) -> Index:

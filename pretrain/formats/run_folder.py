@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,26 +13,44 @@ from data_pipeline.stored import NewerFormatError, read_versioned
 FORMAT_VERSION = 1
 
 
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_of(folder: Path) -> int | None:
+    """Of a checkpoint or a milestone."""
+    found = re.fullmatch(r"step-(\d{8})", folder.absolute().name)
+    return int(found[1]) if found else None
+
+
+def step_folders(root: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(path for path in root.glob("step-*") if step_of(path) is not None)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
 
     @classmethod
     def around(cls, model: Path) -> "RunFolder":
-        """The run that a `model/` folder or a checkpoint belongs to."""
-        parent = model.absolute().parent
-        run = cls(parent.parent if parent.name == "checkpoints" else parent)
+        """The run that a `model/` folder, a milestone or a checkpoint belongs to."""
+        run = cls.holding(model) or cls(model.absolute().parent)
         if not run.has_begun:
             raise UserError(f"{model} is not inside the folder of its run; move it back there")
         return run
 
     @classmethod
     def holding(cls, model: Path) -> "RunFolder | None":
-        """The folder in which `model` has the place of a run's `model/` or checkpoint."""
+        """The folder in which `model` has the place of a run's model, milestone or checkpoint."""
         model = model.absolute()
-        if model.parent.name == "checkpoints":
+        if model.parent.name in ("checkpoints", "milestones"):
             return cls(model.parent.parent)
         return cls(model.parent) if model.name == "model" else None
+
+    def steps_behind(self, model: Path) -> int:
+        """The steps that one of this run's models was trained for."""
+        return step_of(model) or self.summary()["steps"]
 
     @property
     def recipe_file(self) -> Path:
@@ -56,6 +75,10 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def milestones(self) -> Path:
+        return self.path / "milestones"
 
     @property
     def evaluations(self) -> Path:
@@ -136,10 +159,20 @@ class RunFolder:
 
     def results(self) -> list[dict[str, Any]]:
         """What `pretrain eval` has stored."""
-        return [
-            read_versioned(path, "evaluation", FORMAT_VERSION)
-            for path in sorted(self.evaluations.glob("*.json"))
-        ]
+        return [read_result(path) for path in self.result_files()]
+
+    def result_files(self) -> list[Path]:
+        return sorted(self.evaluations.glob("*.json"))
+
+    def kept_models(self) -> list[Path]:
+        """The milestones, and the final model if there is one."""
+        milestones = step_folders(self.milestones)
+        if self.summary() and not milestones:
+            raise UserError(
+                f"{self.path} has no milestone; a run keeps them if it is trained with, say, "
+                "--set 'checkpoint.milestones=[0.25, 0.5]'"
+            )
+        return [*milestones, self.model] if self.finished else milestones
 
     def finished_model(self) -> Path:
         status = self.summary()["status"]
@@ -147,6 +180,10 @@ class RunFolder:
             state = "has lost its model" if status == "finished" else f"is {status}, not finished"
             raise UserError(
                 f"the run in {self.path} {state}; repeat its training command, "
-                f"or name a folder in {self.checkpoints}"
+                f"or name a folder in {self.checkpoints} or {self.milestones}"
             )
         return self.model
+
+
+def read_result(path: Path) -> dict[str, Any]:
+    return read_versioned(path, "evaluation", FORMAT_VERSION)

@@ -17,6 +17,10 @@ from pretrain.objectives.interface import (
 class Autoregressive(Objective):
     noise = "none"
 
+    @property
+    def has_schedule(self) -> bool:
+        return False
+
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
         return self.likelihood_example(batch, draws)
 

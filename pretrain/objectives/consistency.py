@@ -105,6 +105,10 @@ class Consistency(ConsistencySchedules):
     # The anchor is cross-entropy for this fraction of the run, whatever `anchor` says.
     warm: Fraction = 0.0
 
+    @property
+    def has_schedule(self) -> bool:
+        return self.late_from < 1 or self.delta_schedule != "random" or 0 < self.warm < 1
+
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> ConsistencyExample:
         """Parts 1 to 3 run now, on the host. `finish` gets the result once it is on the device."""
         # 1. Draw the times s < t.

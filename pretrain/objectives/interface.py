@@ -189,6 +189,11 @@ class Objective(Settings):
         """Whether f has already weighed a position's own noisy token, under uniform noise."""
         return False
 
+    @property
+    def has_schedule(self) -> bool:
+        """Whether the loss may change with a run's progress. Then budgets cannot share a trunk."""
+        return True
+
     def denominator(self, tokens: int, whole: Callable[[], Batch], draws: Draws) -> int:
         """What the summed loss is divided by: usually the global batch's corruptible `tokens`."""
         return tokens

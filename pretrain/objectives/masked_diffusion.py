@@ -70,6 +70,10 @@ class MaskedDiffusion(TrainingTimes, MaskedObjective):
     # "exact_count" is TinyGSM's loss, in which every row weighs the same whatever its length.
     masking: Literal["independent", "exact_count"] = "independent"
 
+    @property
+    def has_schedule(self) -> bool:
+        return False
+
     def denominator(self, tokens: int, whole: Callable[[], Batch], draws: Draws) -> int:
         return draws.batch_size if self.masking == "exact_count" else tokens
 

@@ -92,6 +92,10 @@ class UniformObjective(Objective):
 
 
 class UniformDiffusion(TrainingTimes, UniformObjective):
+    @property
+    def has_schedule(self) -> bool:
+        return False
+
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
         return self.bound_at(batch, draws, t=self.draw_times(draws))
 

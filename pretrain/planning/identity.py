@@ -6,7 +6,7 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from pretrain.batches import Corpus
-from pretrain.formats.checkpoint import Origin, committed, read_index
+from pretrain.formats.checkpoint import Origin, Parent, committed, read_index
 from pretrain.formats.model_config import read_model_config
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import Plan
@@ -21,10 +21,14 @@ def origin_of(plan: Plan) -> Origin:
     return Origin(
         data_fingerprint=plan.corpus.fingerprint,
         initial_weights_sha256=_initial_weights(plan),
+        position=plan.position,
+        parent=plan.parent,
     )
 
 
 def _initial_weights(plan: Plan) -> str | None:
+    if plan.parent is not None:
+        return plan.parent.initial_weights_sha256
     return None if plan.initial is None else plan.initial.weights_sha256
 
 
@@ -33,6 +37,8 @@ def check_folder(folder: RunFolder, plan: Plan) -> None:
     path = folder.path
     if path.exists() and not path.is_dir():
         raise UserError(f"--out {path} is a file; name a folder")
+    if plan.parent and Path(plan.parent.checkpoint).resolve().is_relative_to(path.resolve()):
+        raise UserError(f"{path} is the run that continue_from names; choose a new --out")
     summary = folder.readable_summary()
     if not (summary or folder.can_rebuild_summary or _holds_no_learning(folder)):
         _check_unused(folder, plan)
@@ -92,7 +98,18 @@ def _other_origin(origin: Origin, data: list[str], plan: Plan) -> list[str]:
         )
     if origin.initial_weights_sha256 != _initial_weights(plan):
         changes.append("init_from names other weights than the run began with")
+    if not _same_parent(origin.parent, plan.parent):
+        began_from = origin.parent.checkpoint if origin.parent else "unset"
+        changes.append(f"continue_from was {began_from}")
+    elif origin.position != plan.position and not changes:
+        changes.append("the run began at another row of the data")
     return changes
+
+
+def _same_parent(recorded: Parent | None, planned: Parent | None) -> bool:
+    if recorded is None or planned is None:
+        return recorded is planned
+    return recorded.source == planned.source or recorded.weights_sha256 == planned.weights_sha256
 
 
 def _other_origin_by_checkpoints(folder: RunFolder, stored: Recipe, plan: Plan) -> list[str]:

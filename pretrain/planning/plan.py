@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import count, islice
@@ -16,12 +16,15 @@ from data_pipeline.errors import UserError
 from pretrain.batches import Corpus, Rows
 from pretrain.draws import uniform
 from pretrain.flops import Accountant, Passes
+from pretrain.formats.checkpoint import Parent, Position
 from pretrain.formats.model_config import ModelConfig, find_model
+from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
 from pretrain.objectives.interface import Moment
 from pretrain.planning.initial_model import check_initial_model
 from pretrain.planning.loop_counts import loop_counts
+from pretrain.planning.starting_point import position_after, starting_point
 from pretrain.recipe.schema import Recipe
 
 logger = logging.getLogger(__name__)
@@ -52,10 +55,14 @@ class Plan:
     corpus: Corpus | None
     teacher: "Plan | None" = None
     initial: ModelConfig | None = None
+    position: Position | None = None
+    parent: Parent | None = None
 
     @property
     def inherited_flops(self) -> int:
         """The cost of the teacher or of `init_from`, which counts against the budget."""
+        if self.parent is not None:
+            return self.parent.inherited_flops
         if self.teacher is not None:
             return self.teacher.last.flops
         return 0 if self.initial is None else self.initial.flops
@@ -69,33 +76,61 @@ class Plan:
         return count_parameters(self.network)
 
     def steps(self) -> Iterator[Step]:
-        """Every step that fits in the budget, up to the first that does not."""
+        """Every step that fits in the budget, from the first after the parent's."""
+        if self.parent is None:
+            return self._steps_after(done=0, spent=self.inherited_flops)
+        return self._steps_after(done=self.parent.step, spent=self.parent.flops)
+
+    def _steps_after(self, *, done: int, spent: int) -> Iterator[Step]:
         recipe = self.recipe
         inherited = self.inherited_flops
         charged = cache(self.accountant.charged)
         most_flops = recipe.budget.flops
         most_steps = recipe.budget.steps
-        spent = inherited
-        progress = 0.0
-        for number, (loops, coin) in enumerate(islice(self._draws(), most_steps), 1):
+        if most_flops and spent >= most_flops:
+            return
+
+        def progress_at(number: int, spent: int) -> float:
+            if most_flops:
+                return (spent - inherited) / (most_flops - inherited)
+            assert most_steps is not None
+            return number / most_steps
+
+        progress = progress_at(done, spent)
+        for number, (loops, coin) in enumerate(self._draws(first=done + 1), done + 1):
+            if most_steps and number > most_steps:
+                return
             moment = Moment(progress, coin)
             passes = recipe.objective.passes(recipe.batch.size, moment)
             spent += charged(passes, loops)
             if most_flops and spent > most_flops:
                 return
-            if most_flops:
-                progress = (spent - inherited) / (most_flops - inherited)
-            elif most_steps:
-                progress = number / most_steps
+            progress = progress_at(number, spent)
             yield Step(number, loops, moment, passes, flops=spent, progress_after=progress)
 
-    def _draws(self) -> Iterator[tuple[int, float]]:
+    def _draws(self, first: int) -> Iterator[tuple[int, float]]:
         """Each step's loop count, and the objective's coin."""
         seed = self.recipe.seed
-        for first in count(1, _DRAWN_AT_ONCE):
-            numbers = np.arange(first, first + _DRAWN_AT_ONCE)
+        for start in count(first, _DRAWN_AT_ONCE):
+            numbers = np.arange(start, start + _DRAWN_AT_ONCE)
             loops = loop_counts(self.recipe.loop, seed, numbers)
             yield from zip(loops.tolist(), uniform(seed, "coin", numbers).tolist(), strict=True)
+
+    def first_steps_past(self, shares: Sequence[float]) -> dict[int, float]:
+        """The step in which the run reaches each share of its budget. A share of 1 is the last.
+
+        A share that the parent had already reached has none.
+        """
+        left = sorted(set(shares))
+        found = {}
+        for step in self.steps():
+            if not left:
+                break
+            while left and (left[0] <= step.progress_after or step.number == self.last.number):
+                share = left.pop(0)
+                if share > step.moment.progress:
+                    found[step.number] = share
+        return found
 
     @cached_property
     def last(self) -> Step:
@@ -103,13 +138,19 @@ class Plan:
         final = deque(self.steps(), maxlen=1)
         if final:
             return final[0]
+        if self.parent is not None:
+            raise UserError(
+                f"the budget is the total, and {self.parent.checkpoint} has already taken "
+                f"{self.parent.step:,} steps and {self.parent.flops:.4g} FLOPs, which leaves under "
+                "one step; raise --flops or budget.steps"
+            )
         if self.inherited_flops:
             raise UserError(
                 f"the budget of {self.budget_flops:.4g} FLOPs is the total, and the initial "
                 f"model has used {self.inherited_flops:.4g}, which leaves under one step; "
                 "raise --flops, or set budget.steps"
             )
-        loops, coin = next(self._draws())
+        loops, coin = next(self._draws(first=1))
         passes = self.recipe.objective.passes(self.recipe.batch.size, Moment(0.0, coin))
         raise UserError(
             f"the budget of {self.budget_flops:,} FLOPs is under one step: the first costs "
@@ -136,27 +177,41 @@ class Plan:
 
     @property
     def flops_to_run(self) -> int:
-        """What starting this run would spend: with a teacher to train, without `init_from`'s."""
-        return self.last.flops - (self.initial.flops if self.initial else 0)
+        """What starting this run would spend: with a teacher to train, without an earlier run's."""
+        earlier = self.parent or self.initial
+        return self.last.flops - (earlier.flops if earlier else 0)
 
     def tokens(self, steps: int) -> int:
         return steps * self.recipe.batch.size * self.recipe.model.length
 
     @property
     def epochs(self) -> list[float]:
-        return self.corpus.epochs(self.last.number * self.recipe.batch.size) if self.corpus else []
+        """With the rows that the models before this one saw of the same data."""
+        return self.corpus.epochs(self.final_position.row) if self.corpus else []
+
+    @property
+    def final_position(self) -> Position:
+        return position_after(self.recipe, self.position, steps=self.last.number)
+
+    def training_rows(self) -> Rows:
+        """Step n reads the n-th batch of these."""
+        assert self.corpus is not None
+        start = position_after(self.recipe, self.position, steps=0)
+        return Rows(self.corpus, "train", seed=start.seed, first=start.row)
 
     @cached_property
-    def _warmup(self) -> float:
+    def warmup(self) -> float:
+        """As a share of the budget."""
         steps = self.recipe.optimizer.warmup_steps
         if steps is None:
             return self.recipe.optimizer.warmup
-        return next((step.moment.progress for step in islice(self.steps(), steps, None)), 1.0)
+        later = islice(self._steps_after(done=0, spent=self.inherited_flops), steps, None)
+        return next((step.moment.progress for step in later), 1.0)
 
     def learning_rate(self, progress: float) -> float:
         """A linear warm-up, then constant, cosine, or constant with a linear decay at the end."""
         settings = self.recipe.optimizer
-        warmup = self._warmup
+        warmup = self.warmup
         if progress < warmup:
             return settings.lr * progress / warmup
         decay_from = max(warmup, 1 - settings.decay)
@@ -207,8 +262,11 @@ class Plan:
         return sorted((batch.corruptible | batch.frame).sum(1).tolist())
 
 
-def make_plan(recipe: Recipe, *, needs_data: bool = True) -> Plan:
-    """Open the recipe's data and check that the run is possible. `tiny` has built-in data."""
+def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool = True) -> Plan:
+    """Open the recipe's data and check that the run is possible. `tiny` has built-in data.
+
+    `run` is the folder that it will train in, and may have begun in.
+    """
     folders = [Path(folder) for folder in recipe.data.folders]
     if not folders and recipe.size == "tiny" and (needs_data or recipe.model.vocab is None):
         from data_pipeline.builtin import builtin_corpus
@@ -234,8 +292,22 @@ def make_plan(recipe: Recipe, *, needs_data: bool = True) -> Plan:
         corpus = None
         vocab = recipe.model.vocab or (initial.network.vocab if initial else ASSUMED_VOCAB)
         mask_id = vocab - 1
-    teacher = make_plan(recipe.teacher, needs_data=needs_data) if recipe.teacher else None
-    plan = Plan(recipe, recipe.network(vocab, mask_id), corpus, teacher=teacher, initial=initial)
+    teacher = None
+    after_teacher = None
+    if recipe.teacher is not None:
+        teacher = make_plan(recipe.teacher, run.teacher if run else None, needs_data=needs_data)
+        if recipe.teacher.model.length == recipe.model.length:
+            after_teacher = teacher.final_position
+    position, parent = starting_point(recipe, corpus, run, after_teacher)
+    plan = Plan(
+        recipe,
+        recipe.network(vocab, mask_id),
+        corpus,
+        teacher=teacher,
+        initial=initial,
+        position=position,
+        parent=parent,
+    )
     start = teacher.model_config() if teacher and corpus else initial
     if start is not None:
         check_initial_model(recipe, plan.network, corpus.tokenizer if corpus else None, start)

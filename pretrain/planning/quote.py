@@ -9,6 +9,7 @@ from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.measurement import read_measurement, warn_of_differences
 from pretrain.planning.memory import estimate_memory
 from pretrain.planning.plan import make_plan
+from pretrain.planning.row_use import RowUse, row_use
 from pretrain.planning.step_layout import expected_layout, usable_memory
 from pretrain.planning.traffic import bytes_per_step
 from pretrain.recipe.resolve import RunFlags, resolve
@@ -41,6 +42,11 @@ def quote(
     if plan.corpus is None:
         vocab = f"{plan.network.vocab:,}"
         logger.info("no --data, so the vocabulary is assumed to be %s (model.vocab)", vocab)
+    rows: dict[str, float | None] = dict.fromkeys(RowUse().facts)
+    if plan.corpus is not None:
+        use = row_use(plan.corpus)
+        use.warn()
+        rows |= use.facts
     last = plan.last
     tokens = plan.tokens(last.number)
     memory = estimate_memory(plan, layout.deepspeed, layout.split, device_type)
@@ -54,7 +60,9 @@ def quote(
         "steps": last.number,
         "tokens": tokens,
         "epochs": max(plan.epochs, default=None),
+        **rows,
         "flops": last.flops,
+        "parent_flops": plan.parent.flops if plan.parent else 0,
         "inherited_flops": plan.inherited_flops,
         "budget_flops": plan.budget_flops,
         "convention": recipe.budget.convention,

@@ -10,7 +10,7 @@ from data_pipeline.errors import UserError, unknown
 from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Objective
-from pretrain.recipe.precedence import Layer, Setting
+from pretrain.recipe.precedence import STARTS, Layer, Setting
 from pretrain.recipe.schema import Recipe
 
 # The tables that a teacher cannot set for itself.
@@ -85,8 +85,9 @@ def _tables(settings: Layer) -> dict[str, Any]:
     folders = tables.get("data", {}).get("folders")
     if isinstance(folders, list):
         tables["data"]["folders"] = [_absolute(str(folder)) for folder in folders]
-    if isinstance(tables.get("init_from"), str):
-        tables["init_from"] = _absolute(tables["init_from"])
+    for key in STARTS:
+        if isinstance(tables.get(key), str):
+            tables[key] = _absolute(tables[key])
     return tables
 
 

@@ -9,6 +9,8 @@ from data_pipeline.errors import UserError, unknown
 
 SHIPPED = Path(__file__).parent
 MAX_FILE_BYTES = 2**20
+# The keys that name an earlier run.
+STARTS = ("init_from", "continue_from")
 
 
 class Setting(NamedTuple):
@@ -108,8 +110,9 @@ def recipe_layers(
     parent = values.pop("extends", None if shipped else "mdlm")
     if isinstance(folders := values.get("data.folders"), list):
         values["data.folders"] = [str(file.parent / Path(str(f)).expanduser()) for f in folders]
-    if isinstance(start := values.get("init_from"), str):
-        values["init_from"] = str(file.parent / Path(start).expanduser())
+    for key in STARTS:
+        if isinstance(start := values.get(key), str):
+            values[key] = str(file.parent / Path(start).expanduser())
     origin = f"the recipe {name}" if shipped else str(file)
     layer = {key: Setting(value, origin, explicit=not shipped) for key, value in values.items()}
     if parent is None:

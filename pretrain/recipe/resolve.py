@@ -12,6 +12,7 @@ from pretrain.objectives.distillation import Distillation
 from pretrain.recipe.checking import FROM_STUDENT, known_keys, split_teacher, validate
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.precedence import (
+    STARTS,
     Layer,
     Setting,
     assignment_layer,
@@ -23,8 +24,12 @@ from pretrain.recipe.precedence import (
 from pretrain.recipe.schema import Recipe
 
 # Setting one of a pair replaces whichever of the two an earlier layer set.
-_ALTERNATIVES = (("budget.flops", "budget.steps"), ("optimizer.warmup", "optimizer.warmup_steps"))
-_RIVALS = dict(_ALTERNATIVES) | {second: first for first, second in _ALTERNATIVES}
+_ALTERNATIVES = (
+    ("budget.flops", "budget.steps"),
+    ("optimizer.warmup", "optimizer.warmup_steps"),
+    ("init_from", "continue_from"),
+)
+RIVALS = dict(_ALTERNATIVES) | {second: first for first, second in _ALTERNATIVES}
 
 
 @dataclass(frozen=True)
@@ -72,8 +77,8 @@ def resolve(
     for key, setting in from_deepspeed.items():
         if key in chosen:
             _require_agreement(key, chosen[key], setting)
-        if key in _RIVALS and _RIVALS[key] in chosen:
-            raise _contradiction(chosen[_RIVALS[key]], setting)
+        if key in RIVALS and RIVALS[key] in chosen:
+            raise _contradiction(chosen[RIVALS[key]], setting)
     layers = [merged, from_deepspeed]
     if flops is not None:
         layers.append({"budget.flops": Setting(flops, "the comparison")})
@@ -116,7 +121,7 @@ def _preset_for(chosen: Layer) -> Layer:
 def _with_teacher(settings: Layer, corrected: bool) -> Layer:
     """Add the `teacher.*` keys: the teacher's recipe, under what the user chose for the student."""
     objective = objective_class(str(settings["objective.kind"].value))
-    if "init_from" in settings or not issubclass(objective, Distillation):
+    if not settings.keys().isdisjoint(STARTS) or not issubclass(objective, Distillation):
         return settings
     own, given = split_teacher(settings)
     shared = {

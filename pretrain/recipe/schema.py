@@ -22,6 +22,7 @@ from pretrain.settings import Count, Fraction, Rate, Settings
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Interval = Annotated[int, Field(ge=0, lt=2**63)]
+Shares = Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(max_length=1000)]
 
 
 def exact_flops(value: Any) -> int:
@@ -158,6 +159,9 @@ class CheckpointSettings(Settings):
     every_steps: Interval = 0
     every_minutes: NonNegative = 30.0
     keep: Count = 2
+    # Shares of the budget at which a model, or a whole checkpoint, is kept for good.
+    milestones: Shares = []
+    branch_points: Shares = []
 
 
 class LogSettings(Settings):
@@ -183,6 +187,7 @@ class Recipe(Settings):
     seed: Interval = 0
     deterministic: bool = False
     init_from: str | None = None
+    continue_from: str | None = None
     objective: SerializeAsAny[Objective]
     model: ModelSettings
     loop: LoopSettings

@@ -23,6 +23,7 @@ _OPERATIONAL = (
     "model.vocab",
     "validation.samples",
     "init_from",
+    "continue_from",
     "objective.teacher",
     "checkpoint",
     "log",
@@ -66,11 +67,20 @@ def result_settings(recipe: Recipe) -> dict[str, Any]:
     }
 
 
+def without_seeds(recipe: Recipe) -> dict[str, Any]:
+    settings = result_settings(recipe)
+    return {key: value for key, value in settings.items() if not key.endswith("seed")}
+
+
 def differences(before: Recipe, now: Recipe) -> list[str]:
+    return list(differences_by_key(before, now).values())
+
+
+def differences_by_key(before: Recipe, now: Recipe) -> dict[str, str]:
     old = result_settings(before)
     new = result_settings(now)
-    return [
-        f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
+    return {
+        key: f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
         for key in sorted(old.keys() | new.keys())
         if old.get(key) != new.get(key)
-    ]
+    }

@@ -14,8 +14,8 @@ import numpy as np
 
 from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.statistics import Mean, exponential, mean
+from pretrain.report.groups import Group, Method
 from pretrain.report.results import shared_protocol
-from pretrain.report.runs import Group, Method
 from pretrain.report.seeds import Result
 from pretrain.report.tables import Cell, Table
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pretrain.evaluation.statistics import Mean
-from pretrain.noise_kinds import takes_steps
+from pretrain.report.palette import Palette
 from pretrain.report.plots import Curve, Plot, line_plot, panel_plot
-from pretrain.report.results import by_protocol, by_run, protocol_note, told_apart
+from pretrain.report.results import by_protocol, by_run, protocol_note, steps_of, told_apart
 from pretrain.report.seeds import Labelled, Result
 from pretrain.report.tables import Cell, Table
 
@@ -26,17 +26,16 @@ def frontier(results: Sequence[Result], cost: str) -> list[Result]:
     return best
 
 
-def _curve(label: str, colour: int, results: Sequence[Result], x: str) -> Curve:
+def _curve(label: str, results: Sequence[Result], x: str) -> Curve:
     return Curve(
         label,
-        colour,
         x=[result[x] for result in results],
         y=[result["perplexity"] for result in results],
         errors=[result["perplexity_stderr"] or 0.0 for result in results],
     )
 
 
-def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot]:
+def _equal_cost(members: Sequence[Labelled], cost: str, palette: Palette) -> Iterator[Table | Plot]:
     frontiers = {label: frontier(results, cost) for label, results in by_run(members).items()}
     costs = [result[cost] for results in frontiers.values() for result in results]
     if not costs:
@@ -65,33 +64,29 @@ def _equal_cost(members: Sequence[Labelled], cost: str) -> Iterator[Table | Plot
     ]
     if cost == "seconds":
         notes.append("Seconds compare only if all runs were evaluated alike, on one machine.")
-    curves = [
-        _curve(label, i, results, cost)
-        for i, (label, results) in enumerate(frontiers.items())
-        if results
-    ]
+    curves = [_curve(label, results, cost) for label, results in frontiers.items() if results]
     title = f"The best generative perplexity for the {_COSTS[cost]}"
     yield Table(f"equal-{cost}", title, rows, notes)
     yield Plot(
         f"equal-{cost}",
         title,
         line_plot(
-            curves, xlabel=_COSTS[cost], ylabel="generative perplexity", xscale="log", yscale="log"
+            curves,
+            palette,
+            xlabel=_COSTS[cost],
+            ylabel="generative perplexity",
+            xscale="log",
+            yscale="log",
         ),
     )
-
-
-def _steps(result: Result) -> int | None:
-    protocol = result["protocol"]
-    return protocol["steps"] if takes_steps(protocol["sampler"]) else None
 
 
 def _entropy_curves(members: Sequence[Labelled], steps: int) -> Iterator[Curve]:
     """A line joins the results that differ in temperature alone."""
     runs = by_run(told_apart(members, "temperature", "steps"))
-    for colour, (label, results) in enumerate(runs.items()):
-        if shown := [result for result in results if _steps(result) in (steps, None)]:
-            yield _curve(label, colour, sorted(shown, key=lambda r: r["entropy"]), "entropy")
+    for label, results in runs.items():
+        if shown := [result for result in results if steps_of(result) in (steps, None)]:
+            yield _curve(label, sorted(shown, key=lambda r: r["entropy"]), "entropy")
 
 
 def entropy_panels(members: Sequence[Labelled]) -> dict[str, list[Curve]]:
@@ -99,13 +94,13 @@ def entropy_panels(members: Sequence[Labelled]) -> dict[str, list[Curve]]:
 
     A sampler that sets its own pace is shown in all.
     """
-    counts = sorted({steps for _, result in members if (steps := _steps(result))})
+    counts = sorted({steps for _, result in members if (steps := steps_of(result))})
     panels = {f"steps: {n or 'any'}": list(_entropy_curves(members, n)) for n in counts or [0]}
     swept = {title: curves for title, curves in panels.items() if any(len(c.x) > 1 for c in curves)}
     return swept or panels
 
 
-def _entropy_plot(members: Sequence[Labelled], baseline: str) -> Plot:
+def _entropy_plot(members: Sequence[Labelled], baseline: str, palette: Palette) -> Plot:
     panels = entropy_panels(members)
     swept = len({r["protocol"]["temperature"] for r in by_run(members).get(baseline, [])}) > 1
     notes = [
@@ -115,13 +110,19 @@ def _entropy_plot(members: Sequence[Labelled], baseline: str) -> Plot:
         f"The data's entropy is {members[0][1]['data_entropy']:.2f}.",
     ]
     png = panel_plot(
-        panels, xlabel="sample entropy (nats)", ylabel="generative perplexity", yscale="log"
+        panels,
+        palette,
+        xlabel="sample entropy (nats)",
+        ylabel="generative perplexity",
+        yscale="log",
     )
     return Plot("perplexity-entropy", "Generative perplexity against entropy", png, notes)
 
 
-def open_questions(results: Sequence[Labelled], baseline: str) -> Iterator[Table | Plot]:
+def open_questions(
+    results: Sequence[Labelled], baseline: str, palette: Palette
+) -> Iterator[Table | Plot]:
     for members in by_protocol(results):
         for cost in _COSTS:
-            yield from _equal_cost(members, cost)
-        yield _entropy_plot(members, baseline)
+            yield from _equal_cost(members, cost, palette)
+        yield _entropy_plot(members, baseline, palette)

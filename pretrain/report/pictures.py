@@ -12,9 +12,11 @@ from pretrain.batches import Rows
 from pretrain.evaluation.context import corpus_for, data_entropy
 from pretrain.evaluation.statistics import mean
 from pretrain.model import load
+from pretrain.report.groups import Group
+from pretrain.report.palette import COLOURS
 from pretrain.report.plots import Plot, literal, png_of
 from pretrain.report.results import by_protocol, told_apart
-from pretrain.report.runs import Group, Run
+from pretrain.report.runs import Run
 from pretrain.report.seeds import Labelled, Result
 from pretrain.report.tables import Cell, Table
 from pretrain.sampling.prompts import FREE, is_collapsed, row_for
@@ -51,18 +53,24 @@ def _sampled(run: Run, count: int) -> dict[str, Cell]:
 
 
 def samples_table(group: Group, count: int) -> Table:
-    rows = [{"method": method.label, **_sampled(method.runs[0], count)} for method in group.methods]
+    rows: list[dict[str, Cell]] = []
+    for method in group.ranking[:COLOURS]:
+        try:
+            rows.append({"method": method.label, **_sampled(method.runs[0], count)})
+        except UserError as error:
+            rows.append({"method": method.label, "sample": f"({error})"})
     note = (
-        f"The first of {count} float64 samples from each method's first run, with "
+        f"The first of {count} float64 samples from each leading method's first run, with "
         f"{SAMPLING_STEPS} steps for diffusion."
     )
     return Table("samples", "Samples", rows, [note])
 
 
 def _panels(members: Sequence[Labelled], key: str) -> tuple[Figure, list[tuple[Axes, str, Result]]]:
-    """A row of panels for each run, and a column for each value of the protocol's `key`."""
+    """A row of panels for each of the first runs, and a column for each value of `key`."""
     members = told_apart(members, key)
-    labels = list(dict(members))
+    labels = list(dict(members))[:COLOURS]
+    members = [(label, result) for label, result in members if label in labels]
     values = sorted({result["protocol"][key] for _, result in members})
     figure = Figure(figsize=(max(4, 2.1 * len(values)), 2.3 * len(labels)), layout="constrained")
     grid = figure.subplots(len(labels), len(values), squeeze=False)

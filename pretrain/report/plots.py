@@ -2,25 +2,32 @@
 
 import io
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
+from pretrain.report.palette import COLOURS, Palette
+
 _COLUMNS = 64
 _LINES = 14
 _MARKERS = "o^sxD"
+_DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 4)))
+_MOST_IN_LEGEND = 24
+_LONGEST_LABEL = 90
+MOST_PANELS = 12
 
 
 @dataclass(frozen=True)
 class Curve:
-    """Curves of one `colour` belong together. Those that are not `main` are drawn thin."""
+    """The label starts with the method's. Curves that are not `main` are drawn thin."""
 
     label: str
-    colour: int
     x: Sequence[float]
     y: Sequence[float]
     errors: Sequence[float] | None = None
@@ -47,55 +54,98 @@ def png_of(figure: Figure) -> bytes:
 
 
 def line_plot(
-    curves: Sequence[Curve], level: tuple[str, float] | None = None, **labels: str
+    curves: Sequence[Curve], palette: Palette, levels: Mapping[str, float] = {}, **labels: str
 ) -> bytes:
-    return panel_plot({"": curves}, level, **labels)
+    return panel_plot({"": curves}, palette, levels, **labels)
+
+
+def _styles(curves: Sequence[Curve], palette: Palette) -> dict[str, dict[str, Any]]:
+    """By label, for the curves that get a colour. Those of one method differ in their dashes."""
+    foremost = palette.foremost(curve.label for curve in curves)
+    chosen = {curve.label: curve for curve in curves if palette.place(curve.label) in foremost}
+    # If the legend cannot hold all, every method's first curve comes before any second one.
+    drawn = Counter[int]()
+    turns = {}
+    for label in sorted(chosen, key=lambda label: not chosen[label].main):
+        turns[label] = drawn[palette.place(label)]
+        drawn[palette.place(label)] += 1
+    styles = {}
+    for label in sorted(sorted(turns, key=turns.__getitem__)[:_MOST_IN_LEGEND], key=palette.place):
+        place = palette.place(label)
+        main = chosen[label].main
+        marker = _MARKERS[(place // COLOURS + turns[label] // len(_DASHES)) % len(_MARKERS)]
+        styles[label] = {
+            "color": f"C{place % COLOURS}",
+            "linestyle": _DASHES[turns[label] % len(_DASHES)],
+            "marker": marker if main else "",
+            "linewidth": 1.8 if main else 1.0,
+        }
+    return styles
 
 
 def panel_plot(
-    panels: Mapping[str, Sequence[Curve]], level: tuple[str, float] | None = None, **labels: str
+    panels: Mapping[str, Sequence[Curve]],
+    palette: Palette,
+    levels: Mapping[str, float] = {},
+    **labels: str,
 ) -> bytes:
     """Panels by title, with one legend: beside them, or below if it would squeeze them."""
-    names = {curve.label for curves in panels.values() for curve in curves}
+    panels = dict(islice(panels.items(), MOST_PANELS))
+    styles = _styles([curve for curves in panels.values() for curve in curves], palette)
     rows = math.ceil(len(panels) / 3)
     columns = min(len(panels), 3)
-    long_names = max(map(len, names), default=0) > 32
+    long_names = max(map(len, styles), default=0) > 32
     below = columns > 1 or long_names
     abreast = 3 if columns > 1 and not long_names else 1
     height = 4.2 if columns == 1 else 2.8 * rows
     if below:
-        height += 0.2 * len(names) / abreast
+        height += 0.18 * (len(styles) + len(levels)) / abreast
     figure = Figure(figsize=(8.5, height), layout="constrained")
-    legend: dict[str, Any] = {}
+    coloured: dict[str, Any] = {}
+    grey: dict[str, Any] = {}
+    level_lines: dict[str, Any] = {}
     for number, (title, curves) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, number)
-        dashes = ["--", "-.", ":"]
-        for index, curve in enumerate(curves):
-            legend[literal(curve.label)] = axes.errorbar(
-                curve.x,
-                curve.y,
-                curve.errors,
-                fmt="-" if curve.main else dashes[index % len(dashes)],
-                # There are ten colours.
-                marker=_MARKERS[curve.colour // 10 % len(_MARKERS)] if curve.main else "",
-                color=f"C{curve.colour}",
-                linewidth=1.8 if curve.main else 1.0,
-                elinewidth=0.8,
-                markersize=4,
-            )
-        if level is not None:
-            level_name, level_y = level
-            legend[level_name] = axes.axhline(level_y, color="grey", linestyle=":")
-        axes.set(title=title, **labels)
+        for curve in curves:
+            if curve.label in styles:
+                coloured[curve.label] = axes.errorbar(
+                    curve.x,
+                    curve.y,
+                    curve.errors,
+                    elinewidth=0.8,
+                    markersize=4,
+                    **styles[curve.label],
+                )
+            else:
+                (grey[curve.label],) = axes.plot(
+                    curve.x, curve.y, ".-", color="0.8", linewidth=0.7, markersize=2, zorder=1
+                )
+        for (name, y), dashes in zip(levels.items(), (":", "--"), strict=False):
+            level_lines[name] = axes.axhline(y, color="0.4", linestyle=dashes, linewidth=1)
+        axes.set(title=literal(title), **labels)
         if axes.get_yscale() == "log":
             axes.yaxis.set_major_formatter(LogFormatter())
             axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.4)))
         axes.grid(alpha=0.25)
+    entries = [(label, coloured[label]) for label in styles]
+    if grey:
+        entries.append((f"{len(grey)} other curves", next(iter(grey.values()))))
+    entries += level_lines.items()
     place: Any = "outside lower center" if below else "outside right upper"
     figure.legend(
-        legend.values(), legend, loc=place, ncols=abreast, frameon=False, fontsize="small"
+        [line for _, line in entries],
+        [literal(_shortened(label)) for label, _ in entries],
+        loc=place,
+        ncols=abreast,
+        frameon=False,
+        fontsize="small",
     )
     return png_of(figure)
+
+
+def _shortened(label: str) -> str:
+    half = _LONGEST_LABEL // 2
+    return label if len(label) <= _LONGEST_LABEL else f"{label[:half]}…{label[-half:]}"
 
 
 def text_plot(curves: Sequence[Curve]) -> str:
@@ -108,7 +158,7 @@ def text_plot(curves: Sequence[Curve]) -> str:
     end = max(curve.x[-1] for curve in curves)
     grid = np.full((_LINES, _COLUMNS + 1), " ")
     legend: list[str] = []
-    for letter, curve in zip("abcdefghijklmnopqrstuvwxyz", curves, strict=False):
+    for letter, curve in zip("abcdefghij", curves, strict=False):
         at = np.array(curve.x) / end * _COLUMNS
         columns = np.arange(round(at[0]), round(at[-1]) + 1)
         depth = (high - np.interp(columns, at, curve.y)) / (high - low or 1)

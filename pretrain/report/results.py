@@ -15,7 +15,9 @@ from pretrain.report.tables import Cell, Table
 # The settings that a table compares. Results that differ in any other part of their protocol do not
 # share a table.
 _COMPARED = ("sampler", "steps", "loops", "adaptive", "temperature", "top_p", "top_k", "draws")
+_ASSUMED: dict[str, list[Any]] = {"sampler": [None, "ancestral"], "temperature": [None, 1]}
 _NOT_SHOWN = (
+    "trained_loops",
     "task",
     "format_version",
     "weights_sha256",
@@ -44,6 +46,30 @@ def _settings(protocol: Mapping[str, Any]) -> dict[str, Cell]:
         "top_p": protocol.get("top_p") == 1,
     }
     return {key.replace("_", " "): protocol.get(key) for key in _COMPARED if not idle.get(key)}
+
+
+def steps_of(result: Result) -> int | None:
+    """None for a sampler that sets its own pace."""
+    protocol = result["protocol"]
+    return protocol["steps"] if "sampler" in protocol and takes_steps(protocol["sampler"]) else None
+
+
+def share_text(share: float) -> str:
+    return f"{100 * share:.4g}%"
+
+
+def row_label(label: str, result: Result, along: Sequence[str] = ()) -> str:
+    """With every setting that a reader would not assume, except those `along` the row."""
+    protocol = result["protocol"]
+    parts = [label]
+    if protocol.get("loops", 1) > 1 or result.get("trained_loops", 1) > 1:
+        parts.append(f"S = {protocol['loops']}")
+    for key, value in _settings(protocol).items():
+        if key not in ("loops", "draws", *along) and value not in _ASSUMED.get(key, [None]):
+            parts.append(f"{key} = {value}")
+    if "share" in result and "share" not in along:
+        parts.append(f"at {share_text(result['share'])}")
+    return ", ".join(parts)
 
 
 def shared_protocol(result: Result) -> Result:
@@ -117,11 +143,12 @@ def _reference(members: Sequence[Labelled], label: str, loops: int) -> Labelled 
     return (label, min(fixed, key=distance)) if fixed else None
 
 
-def _in_table_order(members: Sequence[Labelled]) -> list[Labelled]:
+def in_table_order(members: Sequence[Labelled]) -> list[Labelled]:
     """Runs keep their order. A run's results go by their settings, with unset ones last."""
 
     def settings(result: Result) -> list[tuple[bool, Any]]:
         values = [result["protocol"].get(key) for key in _COMPARED]
+        values.append(result.get("share"))
         return [(value is None, value) for value in values]
 
     runs = by_run(members)
@@ -134,7 +161,7 @@ def result_tables(
     """`baseline` is the label and S_max of the run that NLL differences are taken from."""
     sets = by_protocol(results)
     for number, unsorted in enumerate(sets, 1):
-        members = _in_table_order(unsorted)
+        members = in_table_order(unsorted)
         reference = _reference(members, *baseline) if task == "nll" and baseline else None
         rows: list[dict[str, Cell]] = []
         for label, result in members:
@@ -148,6 +175,8 @@ def result_tables(
                 "A row with several seeds has their mean, and its errors are over them. They leave "
                 "out the noise of the rows and draws, which the seeds share."
             )
+        if any("evaluation_seeds" in result for _, result in members):
+            notes.append("A single run's errors are over its evaluation seeds, if it has several.")
         if reference:
             notes.append(
                 f"The baseline is {reference[0]} at S = {reference[1]['protocol']['loops']}. A "

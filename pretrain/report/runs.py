@@ -1,36 +1,54 @@
-"""The runs of a report, gathered into methods and into groups that may be ranked together."""
+"""The runs of a report, as far as they have come and can be read."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-from data_pipeline.errors import UserError, unknown
-from data_pipeline.manifest import fingerprint
+from data_pipeline.errors import UserError
 from pretrain.formats.model_config import find_model
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.run_folder import RunFolder, read_result, step_folders, step_of
 from pretrain.recipe.schema import Recipe
-from pretrain.recipe.stored import read_resolved, result_settings
-from pretrain.report.seeds import Labelled, Result, over_seeds
+from pretrain.recipe.stored import read_resolved, without_seeds
+from pretrain.report.seeds import Result
 
-logger = logging.getLogger(__name__)
-
-_LR = "optimizer.lr"
-
-
-def without_seeds(recipe: Recipe) -> dict[str, Any]:
-    return {k: v for k, v in result_settings(recipe).items() if not k.endswith("seed")}
+_SUMMARY_KEYS = (
+    "status",
+    "steps",
+    "planned_steps",
+    "tokens",
+    "flops",
+    "own_flops",
+    "inherited_flops",
+    "initial_weights_sha256",
+    "budget_flops",
+    "convention",
+    "data",
+    "data_fingerprint",
+    "val_nll",
+    "val_nll_by_loops",
+    "val_nll_is_bound",
+    "val_nll_is_given_length",
+    "inference_flops_by_loops",
+    "unigram_nll",
+)
+_RESULT_KEYS = ("task", "protocol", "weights_sha256", "details")
 
 
 @dataclass(frozen=True)
 class Run:
+    """`weights_sha256` is that of the final model, and None until there is one."""
+
     folder: RunFolder
     recipe: Recipe
     summary: dict[str, Any]
-    weights_sha256: str
+    weights_sha256: str | None
+    stored_results: list[Result]
+
+    @property
+    def finished(self) -> bool:
+        return self.weights_sha256 is not None
 
     @property
     def terms(self) -> dict[str, object]:
@@ -54,158 +72,99 @@ class Run:
             own["budget"] = f"{steps} steps"
         if initial := self.summary["initial_weights_sha256"]:
             own["init_from"] = initial[:8]
+        if parent := self.summary.get("parent"):
+            own["continue_from"] = parent["history"][:8]
         return own
 
     @cached_property
-    def _results(self) -> list[Result]:
-        return [r for r in self.folder.results() if r["weights_sha256"] == self.weights_sha256]
+    def metrics(self) -> list[dict[str, Any]]:
+        return [line for line in self.folder.metrics() if isinstance(line, dict)]
 
     def results(self, task: str) -> list[Result]:
-        """The evaluations of the final weights."""
-        return [result for result in self._results if result["task"] == task]
+        """The evaluations of the final weights. Version 0.1.0 stored no step and no FLOPs."""
+        spent = {"step": self.summary["steps"], "training_flops": self.summary["flops"]}
+        return [
+            result | spent
+            for result in self.stored_results
+            if result["task"] == task and result["weights_sha256"] == self.weights_sha256
+        ]
+
+    def results_over_training(self, task: str) -> list[tuple[float, Result]]:
+        """Those of all its models, each with the share of the budget that was spent on it."""
+        earlier = [
+            (self._share_at(result["step"], result["training_flops"]), result)
+            for result in self.stored_results
+            if result["task"] == task and "step" in result
+        ]
+        return earlier + [(1.0, result) for result in self.results(task)]
+
+    def share_spent(self, step: int, flops: int) -> float:
+        summary = self.summary
+        if self.recipe.budget.steps or step == summary["planned_steps"]:
+            return step / summary["planned_steps"]
+        inherited = summary["inherited_flops"]
+        return (flops - inherited) / (summary["budget_flops"] - inherited)
+
+    def _share_at(self, step: int, flops: int) -> float:
+        """A milestone has the share that was asked for, so that the seeds' milestones line up."""
+        share = self.share_spent(step, flops)
+        asked = [each for each in self.recipe.checkpoint.milestones if each <= share]
+        is_milestone = step in map(step_of, step_folders(self.folder.milestones))
+        return max(asked) if asked and is_milestone and share < 1 else round(share, 4)
 
 
-@dataclass(frozen=True)
-class Method:
-    """Runs that differ in their seed alone. `trials` are other learning rates, with fewer seeds."""
-
-    label: str
-    runs: list[Run]
-    trials: Sequence["Method"] = ()
-
-    @property
-    def lr(self) -> float:
-        return self.runs[0].recipe.optimizer.lr
-
-    @property
-    def val_nll(self) -> float:
-        return fmean(run.summary["val_nll"] for run in self.runs)
-
-    def results(self, task: str) -> Iterator[Labelled]:
-        return over_seeds(self.label, {run.recipe.seed: run.results(task) for run in self.runs})
+class LeftOut(NamedTuple):
+    path: Path
+    reason: str
 
 
-@dataclass(frozen=True)
-class Group:
-    """`apart` names the terms that set this group off, or that differ within it."""
-
-    methods: list[Method]
-    baseline: Method
-    apart: str
-
-    def results(self, task: str, *, trials: bool = False) -> list[Labelled]:
-        found: list[Labelled] = []
-        for method in self.methods:
-            found += method.results(task)
-            if trials:
-                for trial in method.trials:
-                    found += trial.results(task)
-        return found
-
-
-def find_runs(paths: Sequence[Path]) -> list[Run]:
+def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[LeftOut]]:
+    """From runs, and from folders that hold runs."""
     folders: dict[Path, RunFolder] = {}
     for path in paths:
-        inside = [] if RunFolder(path).has_begun else _runs_inside(path)
-        for folder in inside:
-            if folder.finished:
-                folders[folder.path.resolve()] = folder
-            else:
-                logger.warning("%s is not finished, and is left out", folder.path)
-        if not inside:
-            folders[path.resolve()] = RunFolder(path)
-    if not folders:
-        raise UserError("none of these runs is finished; repeat their training commands")
-    return [
-        Run(
-            folder,
-            weights_sha256=find_model(folder.finished_model())[1].weights_sha256,
-            summary=folder.summary(),
-            recipe=read_resolved(folder.recipe_file),
-        )
-        for folder in folders.values()
-    ]
+        inside = [] if _is_run(path) else list(filter(_is_run, sorted(path.glob("*/"))))
+        folders |= {each.resolve(): RunFolder(each) for each in inside or [path]}
+    runs = []
+    left_out: list[LeftOut] = []
+    for folder in folders.values():
+        try:
+            runs.append(_read_run(folder, left_out))
+        except (UserError, OSError) as error:
+            left_out.append(LeftOut(folder.path, str(error)))
+    if not runs:
+        raise UserError("\n  ".join(["no run can be read:", *(each.reason for each in left_out)]))
+    return runs, left_out
 
 
-def _runs_inside(path: Path) -> list[RunFolder]:
-    folders = map(RunFolder, sorted(path.glob("*/")))
-    return [folder for folder in folders if folder.has_begun]
+def _is_run(path: Path) -> bool:
+    folder = RunFolder(path)
+    return folder.has_begun or folder.recipe_file.is_file() or folder.teacher.has_begun
 
 
-def _describe(values: dict[str, Any], keys: Sequence[str]) -> str:
-    def text(value: object) -> str:
-        return f"{value:.6g}" if isinstance(value, int) and value > 10**7 else str(value)
-
-    return ", ".join(f"{key} = {text(values.get(key))}" for key in keys)
-
-
-def _varying(tables: Sequence[dict[str, Any]]) -> list[str]:
-    keys = dict.fromkeys(key for table in tables for key in table)
-    return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
-
-
-def _methods(runs: Sequence[Run]) -> list[Method]:
-    methods: list[Method] = []
-    several_presets = len({run.recipe.preset for run in runs}) > 1
-    for run in runs:
-        label = f"{run.recipe.name}, {run.recipe.preset}" if several_presets else run.recipe.name
-        alike = (m for m in methods if (m.label, m.runs[0].settings) == (label, run.settings))
-        if (method := next(alike, None)) is None:
-            methods.append(Method(label, [run]))
-        elif any(other.recipe.seed == run.recipe.seed for other in method.runs):
-            logger.warning("%s repeats another run's settings and seed; left out", run.folder.path)
+def _read_run(folder: RunFolder, left_out: list[LeftOut]) -> Run:
+    if folder.teacher.has_begun and not folder.has_begun:
+        raise UserError(f"the teacher of {folder.path} is still training")
+    summary = folder.summary()
+    _require_keys(summary, _SUMMARY_KEYS, folder.summary_file)
+    recipe = read_resolved(folder.recipe_file)
+    weights_sha256 = None
+    if summary["status"] == "finished":
+        weights_sha256 = find_model(folder.finished_model())[1].weights_sha256
+    results = []
+    for path in folder.result_files():
+        try:
+            result = read_result(path)
+            _require_keys(result, _RESULT_KEYS, path)
+        except (UserError, OSError) as error:
+            left_out.append(LeftOut(path, str(error)))
+            continue
+        if "step" in result or result["weights_sha256"] == weights_sha256:
+            results.append(result | {"trained_loops": recipe.loop.max})
         else:
-            method.runs.append(run)
-    return list(_labelled(list(_with_trials(methods))))
+            left_out.append(LeftOut(path, "it does not say which step it is of; evaluate again"))
+    return Run(folder, recipe, summary, weights_sha256, results)
 
 
-def _with_trials(methods: Sequence[Method]) -> Iterator[Method]:
-    """Where one learning rate has more seeds than a method's others, those were its search."""
-    families: dict[str, list[Method]] = {}
-    for method in methods:
-        rest = {key: value for key, value in method.runs[0].settings.items() if key != _LR}
-        families.setdefault(fingerprint([method.label, rest]), []).append(method)
-    for family in families.values():
-        chosen, *others = sorted(family, key=lambda method: -len(method.runs))
-        if others and len(others[0].runs) < len(chosen.runs):
-            yield replace(chosen, trials=sorted(others, key=lambda method: method.lr))
-        else:
-            yield from family
-
-
-def _labelled(methods: Sequence[Method]) -> Iterator[Method]:
-    """Methods of one recipe are told apart by the settings in which they differ."""
-    for method in methods:
-        keys = _varying([m.runs[0].settings for m in methods if m.label == method.label])
-        trials = [_named(trial, list(dict.fromkeys([*keys, _LR]))) for trial in method.trials]
-        yield replace(_named(method, keys), trials=trials)
-
-
-def _named(method: Method, keys: Sequence[str]) -> Method:
-    if not keys:
-        return method
-    return replace(method, label=f"{method.label} ({_describe(method.runs[0].settings, keys)})")
-
-
-def group_runs(runs: Sequence[Run], baseline: str | None, *, together: bool) -> list[Group]:
-    names = {run.recipe.name for run in runs}
-    if baseline is not None and baseline not in names:
-        raise unknown("baseline", baseline, names)
-    varying = _varying([run.terms for run in runs])
-    sets: dict[str, list[Run]] = {}
-    for run in runs:
-        sets.setdefault("" if together else repr(run.terms), []).append(run)
-    groups = []
-    for members in sets.values():
-        methods = _methods(members)
-        named = [m for m in methods if m.runs[0].recipe.name == (baseline or "mdlm")]
-        if not varying:
-            apart = ""
-        elif together:
-            apart = f"NOT MATCHED: these runs differ in {', '.join(varying)}."
-        else:
-            apart = f"Ranked apart from the other runs: {_describe(members[0].terms, varying)}."
-        # Of several settings of the baseline, one with fewer seeds may only have been lucky.
-        best = min(named or methods[:1], key=lambda m: (-len(m.runs), m.val_nll))
-        groups.append(Group(methods, baseline=best, apart=apart))
-    return groups
+def _require_keys(content: dict[str, Any], keys: Sequence[str], path: Path) -> None:
+    if missing := [key for key in keys if key not in content]:
+        raise UserError(f"{path} is damaged: it has no {missing[0]}")

@@ -16,9 +16,8 @@ from data_pipeline.manifest import fingerprint
 from data_pipeline.stored import write_json
 from pretrain.experiments.scaling import PREDICTED_FLOPS, Estimate, Run, ScalingFit, fit_scaling
 from pretrain.experiments.sweep import Point, Sweep
-from pretrain.recipe.stored import read_resolved
+from pretrain.recipe.stored import read_resolved, without_seeds
 from pretrain.report.plots import literal
-from pretrain.report.runs import without_seeds
 from pretrain.report.tables import text_table
 
 

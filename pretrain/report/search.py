@@ -1,7 +1,7 @@
 """The search for each method's learning rate, on the seeds that all its rates share."""
 
 from pretrain.evaluation.statistics import mean
-from pretrain.report.runs import Group
+from pretrain.report.groups import Group
 from pretrain.report.tables import Cell, Table
 
 

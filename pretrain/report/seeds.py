@@ -19,26 +19,37 @@ def error_key(key: str) -> str:
 
 
 def over_seeds(label: str, by_seed: Mapping[int, Sequence[Result]]) -> Iterator[Labelled]:
-    """Results of one protocol become their mean, with the error over seeds and a count of them.
+    """Results of one protocol become their mean, first over evaluation seeds and then over runs.
 
-    Those of other seeds than the fullest set get a label of their own, so that no line joins them.
+    The error is over the runs, or over the evaluation seeds of a single run. Results of other
+    runs than the fullest set get a label of their own, so that no line joins them.
     """
-    sets: dict[str, dict[int, Result]] = {}
+    sets: dict[str, dict[int, dict[int, Result]]] = {}
     for seed, results in sorted(by_seed.items()):
         for result in results:
-            sets.setdefault(fingerprint(result["protocol"]), {})[seed] = result
+            protocol = result["protocol"]
+            key = fingerprint([protocol | {"seed": None}, result.get("share")])
+            sets.setdefault(key, {}).setdefault(seed, {})[protocol.get("seed", 0)] = result
     fullest = max(sets.values(), key=len, default={}).keys()
     for each in sets.values():
         own_label = label
         if each.keys() != fullest:
             own_label += f", seed {' + '.join(map(str, each))}"
-        alike = list(each.values())
-        yield own_label, _mean_of(alike) if len(alike) > 1 else alike[0]
+        by_run = [
+            _mean_of(list(own.values()), counted_as="evaluation_seeds") for own in each.values()
+        ]
+        merged = _mean_of(by_run, counted_as="seeds")
+        evaluation_seeds = sorted(set().union(*each.values()))
+        if len(evaluation_seeds) > 1:
+            merged = merged | {"protocol": merged["protocol"] | {"seed": evaluation_seeds}}
+        yield own_label, merged
 
 
-def _mean_of(results: Sequence[Result]) -> Result:
-    """Pictures and texts are the first seed's. A flag is set if any seed has it."""
-    merged: Result = results[0] | {"seeds": len(results)}
+def _mean_of(results: Sequence[Result], counted_as: str) -> Result:
+    """Pictures and texts are the first's. A flag is set if any has it."""
+    if len(results) == 1:
+        return results[0]
+    merged: Result = results[0] | {counted_as: len(results), "by_seed": {}}
     for key in results[0]:
         values = [result.get(key) for result in results]
         if all(isinstance(value, bool) for value in values):
@@ -47,8 +58,9 @@ def _mean_of(results: Sequence[Result]) -> Result:
             # One evaluation on a busy machine can take ten times as long.
             merged[key] = float(np.median(np.array(values)))
         elif "stderr" not in key and all(isinstance(value, int | float) for value in values):
-            estimate = mean(np.array(values))
+            estimate = mean(np.array(values, float))
             merged[key] = estimate.value if len(set(values)) > 1 else values[0]
+            merged["by_seed"][key] = values
             if error_key(key) in merged:
                 merged[error_key(key)] = estimate.stderr
     if "row_nlls" in merged["details"]:

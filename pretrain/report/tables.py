@@ -3,16 +3,24 @@
 import csv
 import html
 import io
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tabulate import tabulate
 
-from data_pipeline.console import printable
+from data_pipeline.console import markdown_text, printable
 from pretrain.evaluation.statistics import Mean
 
-Cell = str | bool | int | float | Mean | None
+
+@dataclass(frozen=True)
+class Compound:
+    """Several figures in one cell. A CSV gives each of the `parts` a column."""
+
+    text: str
+    parts: Mapping[str, float | Mean]
+
+
+Cell = str | bool | int | float | Mean | Compound | None
 
 _LATEX = {
     "\\": r"\textbackslash{}",
@@ -20,7 +28,14 @@ _LATEX = {
     "^": r"\textasciicircum{}",
     "±": r"$\pm$",
 }
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "\n": " ", "[": "{[}"}
+_LATEX |= {
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "\n": " ",
+}
+# After the \\ that ends a row, LaTeX would take these for its own.
+_LATEX |= {"[": "{[}", "*": "{*}"}
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 
 
@@ -31,6 +46,8 @@ def text_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def shown(cell: Cell) -> str:
+    if isinstance(cell, Compound):
+        return cell.text
     if isinstance(cell, Mean):
         decimals = 3 if abs(cell.value) < 20 else 1
         error = "" if cell.stderr is None else f" ± {cell.stderr:.{decimals}f}"
@@ -42,6 +59,16 @@ def shown(cell: Cell) -> str:
     if isinstance(cell, int | float):
         return f"{cell:.4g}"
     return printable(cell or "")
+
+
+def _one_figure_a_cell(row: dict[str, Cell]) -> dict[str, Cell]:
+    cells: dict[str, Cell] = {}
+    for key, cell in row.items():
+        if isinstance(cell, Compound):
+            cells |= {f"{key} {name}".strip(): part for name, part in cell.parts.items()}
+        else:
+            cells[key] = cell
+    return cells
 
 
 def _no_formula(cell: Cell) -> Cell:
@@ -76,12 +103,15 @@ class Table:
         )
 
     def markdown(self) -> str:
-        def escaped(text: str) -> str:
-            return re.sub(r"([\\|*_`\[\]<>&$~])", r"\\\1", text).replace("\n", "<br>")
-
-        head, *body = (f"| {' | '.join(map(escaped, row))} |" for row in self._grid())
-        lines = [f"**{escaped(self.title)}**", "", head, "|" + "---|" * len(self.headings), *body]
-        return "\n".join([*lines, *(f"\n{escaped(note)}" for note in self.notes), ""])
+        head, *body = (f"| {' | '.join(map(markdown_text, row))} |" for row in self._grid())
+        lines = [
+            f"**{markdown_text(self.title)}**",
+            "",
+            head,
+            "|" + "---|" * len(self.headings),
+            *body,
+        ]
+        return "\n".join([*lines, *(f"\n{markdown_text(note)}" for note in self.notes), ""])
 
     def latex(self) -> str:
         rows = [
@@ -95,11 +125,9 @@ class Table:
 
     def csv(self) -> str:
         """Numbers keep every digit, and each error has a column of its own."""
-        with_error = {
-            key for row in self.rows for key, cell in row.items() if isinstance(cell, Mean)
-        }
-
-        headings = self.headings
+        rows = list(map(_one_figure_a_cell, self.rows))
+        with_error = {key for row in rows for key, cell in row.items() if isinstance(cell, Mean)}
+        headings = replace(self, rows=rows).headings
         out = io.StringIO()
         writer = csv.writer(out)
         names = []
@@ -107,8 +135,8 @@ class Table:
             names.append(key)
             if key in with_error:
                 names.append(f"{key} stderr")
-        writer.writerow(names)
-        for row in self.rows:
+        writer.writerow(map(_no_formula, names))
+        for row in rows:
             fields = []
             for key in headings:
                 cell = row.get(key)

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from pretrain.evaluation.statistics import mean
+from pretrain.report.groups import Group, Method
 from pretrain.report.plots import Curve, Plot, line_plot
-from pretrain.report.runs import Group, Method, Run
+from pretrain.report.runs import Run
 from pretrain.report.tables import Cell, Table
+
+FEW_METHODS = 6
 
 
 def _loop_counts(method: Method) -> list[str]:
@@ -18,13 +21,12 @@ def _loop_counts(method: Method) -> list[str]:
     return [loops for loops in reversed(tables[0]) if all(loops in table for table in tables)]
 
 
-def _history(run: Run, loops: str) -> tuple[list[float], list[float]]:
+def history(run: Run, loops: str) -> tuple[list[float], list[float]]:
+    """The FLOPs and the NLL at each validation so far."""
     lines = [
-        line
-        for line in run.folder.metrics()
-        if line.get("val_nll_by_loops", {}).get(loops) is not None
+        line for line in run.metrics if line.get("val_nll_by_loops", {}).get(loops) is not None
     ]
-    if not lines:
+    if run.finished and not lines:
         return [float(run.summary["flops"])], [run.summary["val_nll_by_loops"][loops]]
     flops = [float(line["flops"]) for line in lines]
     nlls = [line["val_nll_by_loops"][loops] for line in lines]
@@ -47,7 +49,7 @@ def _multiplier(method: Method, loops: str, baseline: Method) -> Cell:
         return "baseline"
     goal = baseline.val_nll
     cost = fmean(run.summary["flops"] for run in baseline.runs)
-    histories = [_history(run, loops) for run in method.runs]
+    histories = [history(run, loops) for run in method.runs]
     needed = [flops_to_reach(flops, nlls, goal) for flops, nlls in histories]
     reached = [flops for flops in needed if flops is not None]
     if not reached:
@@ -69,7 +71,7 @@ def _kind(summary: dict[str, Any]) -> str:
 
 def matched_table(group: Group) -> Table:
     rows: list[dict[str, Cell]] = []
-    for method in sorted(group.methods, key=lambda method: method.val_nll):
+    for method in group.ranking:
         summaries = [run.summary for run in method.runs]
         spent = {
             key: sum(s[key] for s in summaries) // len(summaries)
@@ -105,9 +107,6 @@ def _matched_notes(group: Group) -> Iterator[str]:
         yield f"The bigram model, a table of counts, has {bigram:.3f}."
     if any("0" in _loop_counts(method) for method in group.methods):
         yield "S = 0 leaves the looped block out. If that costs little, the loops have no job."
-    unlearned = [method.label for method in group.methods if method.val_nll >= unigram]
-    if unlearned:
-        yield f"NO BETTER THAN UNIGRAM: {', '.join(unlearned)}. Their ranks say little."
     if any(len(method.runs) > 1 for method in group.methods):
         yield (
             "Errors are over seeds. They leave out the noise of a bound's draws, which the seeds "
@@ -120,39 +119,57 @@ def _matched_notes(group: Group) -> Iterator[str]:
         '"never" means not within this budget.'
     )
     yield "FLOPs/token: one forward pass at that S."
-    if group.apart:
-        yield group.apart
-    if len({method.runs[0].summary["val_nll_is_given_length"] for method in group.methods}) > 1:
-        yield (
-            "NOT EQUAL TERMS: on padded rows a diffusion model sees where each row ends, and an "
-            "autoregressive one pays for that. Packed data compares them fairly."
-        )
+
+
+def by_corpus_table(group: Group) -> Table:
+    rows: list[dict[str, Cell]] = []
+    for method in group.ranking:
+        tables = [run.summary.get("val_nll_by_corpus") or {} for run in method.runs]
+        # The seeds may have found the same corpora in different places.
+        if tables[0] and all(tables):
+            by_corpus = zip(*(table.values() for table in tables), strict=True)
+            rows.append(
+                {"method": method.label, **dict(zip(tables[0], map(mean, by_corpus), strict=True))}
+            )
+    return Table("by-corpus", "Validation NLL on each corpus of the mixture", rows)
+
+
+def _curve_over_seeds(label: str, method: Method, loops: str, *, main: bool) -> Curve:
+    histories = [history(run, loops) for run in method.runs]
+    x, _ = histories[0]
+    by_seed = np.array([np.interp(x, flops, nlls) for flops, nlls in histories])
+    means = [mean(column) for column in by_seed.T]
+    errors = [each.stderr or 0.0 for each in means]
+    return Curve(label, x=x, y=[each.value for each in means], errors=errors, main=main)
 
 
 def nll_curves(group: Group) -> list[Curve]:
+    """Fewer loops than S_max are drawn too, while there are few methods."""
     curves = []
-    for colour, method in enumerate(group.methods):
+    for method in group.ranking:
         counts = [loops for loops in _loop_counts(method) if loops != "0"]
-        for loops in counts:
-            histories = [_history(run, loops) for run in method.runs]
-            x, _ = histories[0]
-            by_seed = np.array([np.interp(x, flops, nlls) for flops, nlls in histories])
-            means = [mean(column) for column in by_seed.T]
-            label = method.label
-            if len(counts) > 1:
-                label += f", S = {loops}"
-            if method.runs[0].summary["val_nll_is_bound"]:
-                label += " (bound)"
-            y = [each.value for each in means]
-            errors = [each.stderr or 0.0 for each in means]
-            curves.append(Curve(label, colour, x=x, y=y, errors=errors, main=loops == counts[0]))
+        bound = " (bound)" if method.runs[0].summary["val_nll_is_bound"] else ""
+        for loops in counts if len(group.methods) <= FEW_METHODS else counts[:1]:
+            label = f"{method.label}, S = {loops}" if len(counts) > 1 else method.label
+            curves.append(_curve_over_seeds(label + bound, method, loops, main=loops == counts[0]))
+    for label, run in group.unfinished:
+        flops, nlls = history(run, str(run.recipe.loop.max))
+        if flops:
+            curves.append(Curve(f"{label} (unfinished)", x=flops, y=nlls))
     return curves
 
 
-def nll_plot(group: Group) -> Plot:
-    unigram = ("unigram", group.baseline.runs[0].summary["unigram_nll"])
+def nll_plot(group: Group) -> Iterator[Plot]:
+    curves = nll_curves(group)
+    if not curves:
+        return
+    controls = {name: group.control(f"{name}_nll") for name in ("unigram", "bigram")}
     png = line_plot(
-        nll_curves(group), unigram, xlabel="training FLOPs", ylabel="validation NLL (nats a token)"
+        curves,
+        group.palette,
+        levels={name: nll for name, nll in controls.items() if nll is not None},
+        xlabel="training FLOPs",
+        ylabel="validation NLL (nats a token)",
     )
-    note = "Earlier points lie in mid-schedule, so a multiplier is not that of a shorter run."
-    return Plot("nll", "Validation NLL against training FLOPs", png, [note])
+    note = "Earlier points lie in mid-schedule, so they are not the results of shorter runs."
+    yield Plot("nll", "Validation NLL against training FLOPs", png, [note])

@@ -7,6 +7,7 @@ from data_pipeline.errors import UserError
 from pretrain.experiments.comparison import shared_device
 from pretrain.experiments.submission import snapshot_due_points, submitting
 from pretrain.experiments.sweep import Sweep
+from pretrain.planning.plan import make_plan
 from pretrain.training.launch import Place
 from pretrain.training.lock import InUseError
 from pretrain.training.ranks import process_group
@@ -34,8 +35,12 @@ def train_due_points(sweep: Sweep, place: Place, stop: StopRequest) -> Outcome:
         for name, entry in due.items():
             if entry.folder.in_use or entry.folder.finished:
                 continue
+            if entry.waits_for:
+                logger.info("%s waits for its trunk, %s", name, entry.waits_for)
+                continue
             try:
-                finished = train(entry.plan, entry.deepspeed, entry.folder, ranks, stop)
+                plan = make_plan(entry.plan.recipe, entry.folder) if entry.branch else entry.plan
+                finished = train(plan, entry.deepspeed, entry.folder, ranks, stop)
             except InUseError:
                 continue
             except UserError as error:

@@ -4,8 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from functools import cached_property
-from itertools import islice
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -16,30 +15,29 @@ from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.shards import DamagedDataError
 from data_pipeline.stored import write_bytes
-from pretrain.batches import Rows
 from pretrain.device import peak_flops
 from pretrain.formats.checkpoint import Checkpoint, Index, Ledger
 from pretrain.formats.model_config import check_tokenizer_files, read_model_config
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.model import describe_model, load, save_model
 from pretrain.planning.identity import origin_of
 from pretrain.planning.plan import Plan, Step
+from pretrain.planning.row_use import RowUse, row_use
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.stored import to_toml
-from pretrain.training.collapse import sample_entropies
 from pretrain.training.engine import MOMENTS
 from pretrain.training.feed import Feed, Work
 from pretrain.training.learner import Learner, Stored
 from pretrain.training.metrics import Metrics
 from pretrain.training.ranks import Ranks
-from pretrain.training.resumption import newest_sound_checkpoint
+from pretrain.training.resumption import newest_sound_checkpoint, parents_checkpoint
 from pretrain.training.save_schedule import SaveSchedule
 from pretrain.training.saving import Saver
 from pretrain.training.shard_checks import ShardChecks
 from pretrain.training.stopping import StopRequest
 from pretrain.training.summary import write_summary
 from pretrain.training.tuning import Tuning, tune, tune_as_released
-from pretrain.training.validation import HeldOut
+from pretrain.training.validator import Validator
 
 logger = logging.getLogger(__name__)
 
@@ -57,8 +55,15 @@ def _initial_state(run: str | Path) -> Stored:
     return stored
 
 
+def _saved_state(checkpoint: Checkpoint) -> Stored:
+    """A run that brings a target network to its parent's state starts it as the weights."""
+    if checkpoint.has("target"):
+        return checkpoint.tensor
+    return lambda part, name: checkpoint.tensor("weights" if part == "target" else part, name)
+
+
 class Trainer:
-    """A run from its start, or from its newest sound checkpoint."""
+    """A run from its start, from its parent's checkpoint, or from its newest sound checkpoint."""
 
     def __init__(
         self,
@@ -76,25 +81,32 @@ class Trainer:
         self.ranks = ranks
         self.stop = stop
         ranks.on_main(self.corpus.require_sound_tokenizer)
-        self.rows = Rows(self.corpus, "train", seed=self.recipe.seed)
+        self.rows = plan.training_rows()
         self.shard_checks = ShardChecks(ranks)
         self._damage: DamagedDataError | None = None
-        self.held_out = HeldOut(self.corpus, self.recipe.validation.rows, self.shard_checks.require)
-        if not self.held_out.tokens:
-            raise UserError("every validation prompt fills its row; raise model.length")
+        use = ranks.on_main(self._row_use)
+        self.validator = Validator(plan, ranks, self.shard_checks)
+        self._milestones = plan.first_steps_past(self.recipe.checkpoint.milestones)
+        self._branch_points = plan.first_steps_past(self.recipe.checkpoint.branch_points)
 
-        checkpoint = newest_sound_checkpoint(folder.checkpoints, ranks)
+        own = newest_sound_checkpoint(folder.checkpoints, ranks)
+        checkpoint = own
+        parent = None
+        if own is None and plan.parent is not None:
+            checkpoint = parents_checkpoint(plan.parent, ranks)
+            parent = RunFolder.around(checkpoint.folder)
         self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
-        tuning = self._tune(deepspeed, checkpoint)
+        tuning = self._tune(deepspeed, checkpoint, run=parent or folder)
         self._start_learner(tuning, checkpoint)
-        if checkpoint:
-            logger.info("resuming from %s", checkpoint.folder)
-            self._mend_description(checkpoint)
+        if own:
+            logger.info("resuming from %s", own.folder)
+            self._mend_description(own)
         earlier = ranks.on_main(folder.readable_summary)
         self.facts: dict[str, Any] = {
             "unigram_nll": earlier.get("unigram_nll"),
             "bigram_nll": earlier.get("bigram_nll"),
-            "validation_tokens": self.held_out.tokens,
+            "validation_tokens": self.validator.held_out.tokens,
+            **use.facts,
             "ranks": ranks.world,
             "zero_stage": self.choices.zero_stage,
             "micro_batch": self.split.micro,
@@ -105,7 +117,9 @@ class Trainer:
         # The run's own files come last, so that a refused start leaves the folder free.
         ranks.on_main(lambda: write_bytes(folder.recipe_file, to_toml(tuning.recipe).encode()))
         self._summarize("running", self.ledger)
-        self.metrics = Metrics(folder, self.recipe, self.ledger.step) if ranks.main else None
+        self.metrics = None
+        if ranks.main:
+            self.metrics = Metrics(folder, self.recipe, self.ledger.step, parent=parent)
         self._logged = self.ledger.model_copy()
         self.saves = SaveSchedule(
             Saver(
@@ -120,12 +134,21 @@ class Trainer:
             on_saved=lambda ledger: self._summarize("running", ledger),
         )
 
-    def _tune(self, deepspeed: DeepSpeedFile, checkpoint: Checkpoint | None) -> Tuning:
+    def _row_use(self) -> RowUse:
+        use = row_use(self.corpus)
+        if use.cut or use.padding:
+            logger.info("%s", use.summary)
+        use.warn()
+        return use
+
+    def _tune(
+        self, deepspeed: DeepSpeedFile, checkpoint: Checkpoint | None, run: RunFolder
+    ) -> Tuning:
         # The memory trials and the rehearsal read the first step's rows.
         self.shard_checks.require(self.rows, np.arange(self.recipe.batch.size))
         earlier = checkpoint.index.choices if checkpoint else None
         if checkpoint and earlier is None:
-            return tune_as_released(self.plan, deepspeed, self.rows, self.ranks, self.folder)
+            return tune_as_released(self.plan, deepspeed, self.rows, self.ranks, run)
         return tune(self.plan, deepspeed, self.rows, self.ranks, earlier)
 
     def _start_learner(self, tuning: Tuning, checkpoint: Checkpoint | None) -> None:
@@ -136,7 +159,7 @@ class Trainer:
 
         stored: Stored | None = None
         if checkpoint:
-            stored = checkpoint.tensor
+            stored = _saved_state(checkpoint)
         elif self.plan.teacher or self.plan.initial:
             stored = _initial_state(recipe.init_from or self.folder.teacher.path)
         self.learner = Learner(
@@ -165,12 +188,13 @@ class Trainer:
                 step = work.step
                 record = self._learn(work)
                 ledger.seconds += time.perf_counter() - clock
-                if self._validation_is_due(step):
+                if self.validator.is_due(step):
                     record |= self._validate()
                 if self._log_is_due(step, record):
                     self._log(record)
                 show(step.number, f"loss {record['loss']:.3f}  lr {record['lr']:.1e}")
                 self._guard()
+                self._keep_for_good(step)
                 stopping, overdue = self._agree()
                 self.saves.after_step(step.number, overdue=overdue)
                 if stopping:
@@ -187,8 +211,8 @@ class Trainer:
                 "stopped by %s after step %d; the same command resumes", reason, ledger.step
             )
             return False
-        self.facts |= self._control_nlls
-        self._save_model()
+        self.facts |= self.validator.control_nlls
+        self._save_final_model()
         self._summarize("finished", ledger)
         return True
 
@@ -201,11 +225,12 @@ class Trainer:
 
     def _steps_with_sound_data(self) -> Iterator[Step]:
         """They end before a damaged shard, so that the work up to there can still be saved."""
-        steps = islice(self.plan.steps(), self.ledger.step, None)
+        done = self.ledger.step
+        steps = dropwhile(lambda step: step.number <= done, self.plan.steps())
         try:
             for step in self.shard_checks.ahead(self.rows, steps, self.recipe.batch.size):
-                if self._validation_is_due(step):
-                    self.shard_checks.require(*self.held_out.counted_rows())
+                if self.validator.is_due(step):
+                    self.shard_checks.require(*self.validator.held_out.counted_rows())
                 yield step
         except DamagedDataError as error:
             self._damage = error
@@ -255,49 +280,16 @@ class Trainer:
         stop_votes, save_votes = self.ranks.sum([self.stop.pending(), overdue])
         return stop_votes > 0, save_votes > 0
 
-    def _validation_is_due(self, step: Step) -> bool:
-        """At even fractions of the FLOPs, so that the curves of matched runs line up."""
-        count = self.recipe.validation.count
-        start = self.plan.inherited_flops
-        after = step.flops - start
-        total = self.plan.last.flops - start
-        before = after - self.plan.accountant.charged(step.passes, step.loops)
-        return after * count // total > before * count // total
-
     def _log_is_due(self, step: Step, record: dict[str, Any]) -> bool:
         regular = step.number == 1 or step.number % self.recipe.log.every_steps == 0
         return regular or "val_nll" in record or "skipped" in record
 
     def _validate(self) -> dict[str, Any]:
-        loops = self.plan.validation_loops
-        ranks = self.ranks
-        network = self.learner.averaged_network()
-        sums = self.held_out.nll_sums(
-            self.recipe.objective,
-            network,
-            loops,
-            # Without activations to keep, more rows fit than in training.
-            micro=max(self.split.micro, 4096 // self.recipe.model.length),
-            share=slice(ranks.rank, None, ranks.world),
+        record = self.validator.validate(
+            self.learner.averaged_network(), self.ledger, micro=self.split.micro
         )
-        nlls = [total / self.held_out.tokens for total in ranks.sum(sums.tolist())]
-        self.ledger.val_nll_by_loops = dict(zip(map(str, loops), nlls, strict=True))
-        self.facts |= self._control_nlls
-        logger.info(
-            "step %d: validation NLL %.3f (unigram %.3f, bigram %.3f)",
-            self.ledger.step,
-            nlls[-1],
-            self.facts["unigram_nll"],
-            self.facts["bigram_nll"],
-        )
-        entropies = sample_entropies(self.plan, network, ranks, self.ledger.step)
-        return {"val_nll": nlls[-1], "val_nll_by_loops": self.ledger.val_nll_by_loops, **entropies}
-
-    @cached_property
-    def _control_nlls(self) -> dict[str, float]:
-        """Not needed at the start, which would otherwise wait for thousands of shards."""
-        self.shard_checks.require(*self.held_out.counted_rows())
-        return self.ranks.on_main(self.held_out.control_nlls)
+        self.facts |= self.validator.control_nlls
+        return record
 
     def _log(self, record: dict[str, Any]) -> None:
         now = self.ledger
@@ -319,6 +311,7 @@ class Trainer:
             parts=[],
             origin=origin_of(self.plan),
             choices=self.choices,
+            branch_point=self._branch_points.get(self.ledger.step),
         )
 
     def _complete_checkpoint(self, folder: Path, index: Index) -> None:
@@ -343,16 +336,26 @@ class Trainer:
 
         self.ranks.on_main(mend)
 
-    def _save_model(self) -> None:
+    def _keep_for_good(self, step: Step) -> None:
+        """Before any checkpoint of this step, so that a resumed run lacks none of these."""
+        if step.number in self._milestones:
+            self._save_model(self.folder.milestones / step_name(step.number), step.flops)
+        if step.number in self._branch_points:
+            self.saves.save_now()
+            kept = self.folder.checkpoints / step_name(step.number)
+            logger.info("%s is kept as a branch point", kept)
+
+    def _save_final_model(self) -> None:
         if not all(map(math.isfinite, self.ledger.val_nll_by_loops.values())):
             raise UserError(
                 "the run has diverged: its validation NLL is not finite; lower optimizer.lr"
             )
-        config = self.plan.model_config()
+        self._save_model(self.folder.model, self.ledger.flops)
+
+    def _save_model(self, folder: Path, flops: int) -> None:
+        config = self.plan.model_config(flops)
         weights = self.learner.averaged_weights()
-        self.ranks.on_main(
-            lambda: save_model(self.folder.model, config, weights, self.corpus.folders[0])
-        )
+        self.ranks.on_main(lambda: save_model(folder, config, weights, self.corpus.folders[0]))
 
     def _summarize(self, status: str, ledger: Ledger) -> None:
         self.ranks.on_main(

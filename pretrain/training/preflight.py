@@ -20,6 +20,7 @@ from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.identity import check_folder
 from pretrain.planning.memory import checkpoint_bytes, estimate_memory
 from pretrain.planning.plan import Plan, make_plan
+from pretrain.planning.row_use import row_use
 from pretrain.planning.step_layout import expected_layout, usable_memory
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.schema import Recipe
@@ -43,11 +44,12 @@ def preflight(
     yield from _environment(recipe)
     yield _attempt("batch", lambda: _batch(recipe, gpus))
     try:
-        plan = make_plan(recipe)
+        plan = make_plan(recipe, folder)
     except UserError as error:
         yield Finding("plan", "FAIL", str(error))
         return
     yield _attempt("data", lambda: _data(plan))
+    yield _attempt("rows", lambda: _rows(plan))
     yield _attempt("shards", lambda: _shards(plan))
     yield _attempt("memory", lambda: _memory(plan, deepspeed, gpus))
     yield _attempt("output", lambda: _output(plan, folder))
@@ -121,6 +123,12 @@ def _data(plan: Plan) -> tuple[bool, str]:
     )
 
 
+def _rows(plan: Plan) -> tuple[bool, str]:
+    assert plan.corpus is not None
+    use = row_use(plan.corpus)
+    return not use.warnings, "; ".join([use.summary, *use.warnings])
+
+
 def _shards(plan: Plan) -> tuple[bool, str]:
     """Reads as many as it can in a short time."""
     assert plan.corpus is not None
@@ -165,6 +173,13 @@ def _memory(plan: Plan, deepspeed: DeepSpeedFile, gpus: int) -> tuple[bool, str]
     return False, f"{text}; lower batch.micro, or set engine.activation_checkpointing"
 
 
+def _kept_for_good(plan: Plan) -> int:
+    """In bytes. A milestone is the float32 weights."""
+    settings = plan.recipe.checkpoint
+    milestones = len(settings.milestones) * 4 * plan.parameters
+    return milestones + len(settings.branch_points) * checkpoint_bytes(plan)
+
+
 def _output(plan: Plan, folder: RunFolder) -> tuple[bool, str]:
     check_folder(folder, plan)
     if folder.in_use:
@@ -178,9 +193,13 @@ def _output(plan: Plan, folder: RunFolder) -> tuple[bool, str]:
     saved = committed(folder.checkpoints)
     # A new checkpoint is complete before an old one goes.
     needed = max(1, plan.recipe.checkpoint.keep + 1 - len(saved)) * checkpoint_bytes(plan)
+    needed += _kept_for_good(plan)
     free = shutil.disk_usage(existing).free
     space = f"checkpoints need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free"
     if needed > free:
         raise UserError(f"{space} in {existing}; free some, or lower checkpoint.keep")
-    start = f"resumes from {saved[0].name}" if saved else "starts anew"
+    if saved:
+        start = f"resumes from {saved[0].name}"
+    else:
+        start = f"continues {plan.parent.checkpoint}" if plan.parent else "starts anew"
     return True, f"{folder.path} {start}; {space}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import NewerFormatError
-from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
+from pretrain.formats.checkpoint import Checkpoint, Parent, committed, verified_index
 from pretrain.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,18 @@ def newest_sound_checkpoint(root: Path, ranks: Ranks) -> Checkpoint | None:
             f"or delete {root} to start the run again"
         )
     return None
+
+
+def parents_checkpoint(parent: Parent, ranks: Ranks) -> Checkpoint:
+    """Checks every byte, and that all ranks have found the same one."""
+    folder = Path(parent.checkpoint)
+    if len(set(ranks.each(lambda: parent.weights_sha256))) > 1:
+        raise UserError(
+            f"{parent.source} saved a checkpoint while this job started; repeat the command"
+        )
+    index = ranks.each(partial(verified_index, folder, rank=ranks.rank, world=ranks.world))[0]
+    logger.info("continuing from %s", folder)
+    return Checkpoint(folder, index)
 
 
 def _set_aside(damaged: Mapping[Path, str], sound: Path) -> None:

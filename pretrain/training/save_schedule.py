@@ -44,7 +44,7 @@ class SaveSchedule:
         due = overdue or (every > 0 and number % every == 0)
         self._advance(wait=due)
         must_retry = self._failures > 0 and not self._saver.busy
-        if due or must_retry:
+        if (due or must_retry) and number != self._saved_step:
             self._begin()
 
     def wait(self) -> None:

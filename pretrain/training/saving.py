@@ -21,9 +21,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from data_pipeline.errors import UserError
 from data_pipeline.shards import checksum
 from data_pipeline.stored import flush_to_disk
-from pretrain.formats.checkpoint import Index, Part, committed, write_index
+from pretrain.formats.checkpoint import Index, Part, committed, read_index, write_index
+from pretrain.formats.run_folder import step_name
 from pretrain.model import save_tensors
 from pretrain.training.partition import Partition, Sharded
 
@@ -137,14 +139,15 @@ class Saver:
         write_index(save.folder, index)
         self._complete(save.folder, index)
         _require_parts(save.folder, written)
-        final = save.folder.rename(self._root / f"step-{index.ledger.step:08d}")
+        final = save.folder.rename(self._root / step_name(index.ledger.step))
         try:
             flush_to_disk(self._root)
             _require_parts(final, written)
         except OSError:
             _hide(final)
             raise
-        for old in committed(self._root)[self._keep :]:
+        passing = [folder for folder in committed(self._root) if not _is_branch_point(folder)]
+        for old in passing[self._keep :]:
             _hide(old)
         self._remove_leftovers()
 
@@ -169,6 +172,13 @@ def _require_parts(folder: Path, written: list[_Written]) -> None:
             found = os.fstat(file.fileno()).st_size
         if found != size:
             raise OSError(f"{folder / part.file} has {found:,} of its {size:,} bytes")
+
+
+def _is_branch_point(checkpoint: Path) -> bool:
+    try:
+        return read_index(checkpoint).branch_point is not None
+    except (UserError, FileNotFoundError):
+        return False
 
 
 def _hide(checkpoint: Path) -> None:

@@ -31,7 +31,7 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "flops": ledger.flops,
         "own_flops": ledger.flops - plan.inherited_flops,
         "inherited_flops": plan.inherited_flops,
-        "initial_weights_sha256": origin_of(plan).initial_weights_sha256,
+        **origin_of(plan).model_dump(),
         "budget_flops": plan.budget_flops,
         "convention": recipe.budget.convention,
         "executed_flops": ledger.executed_flops,
@@ -40,11 +40,13 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "val_nll_is_bound": recipe.objective.noise_kind.likelihood_is_bound,
         "val_nll_is_given_length": plan.is_given_lengths,
         "val_nll_by_loops": ledger.val_nll_by_loops,
+        "val_nll_by_corpus": ledger.val_nll_by_corpus,
+        "val_nll_by_block": ledger.val_nll_by_block,
         "inference_flops_by_loops": {
             str(loops): plan.accountant.forward(loops) for loops in plan.validation_loops
         },
         "data": [str(path) for path in corpus.folders],
-        "data_fingerprint": corpus.fingerprint,
+        "epochs": max(plan.epochs),
         **facts,
     }
     write_json(folder.summary_file, finite_or_null(summary))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from pretrain.batches import Corpus, Rows
 from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
@@ -12,6 +13,8 @@ from pretrain.objectives.interface import Denoiser, Objective, to_device
 from pretrain.training.count_models import CountModels, Pairs
 
 COUNTED_TOKENS = 2**22
+# The rows are dealt into this many blocks, whose spread gives a difference of two runs its error.
+BLOCKS = 32
 _SEED = 0
 
 
@@ -42,16 +45,17 @@ class HeldOut:
         micro: int,
         share: slice = slice(None),
     ) -> Floats:
-        """For each loop count, the NLL summed over a share of the rows."""
+        """The NLL summed over a share of the rows, for each loop count and block."""
         device = network.embedding.weight.device
-        sums = torch.zeros(len(loops), dtype=torch.float64, device=device)
+        sums = torch.zeros(len(loops), BLOCKS, dtype=torch.float64, device=device)
         for numbers in _parts(self.count, micro)[share]:
             draws = Draws(_SEED, step=EVALUATION_STEP, rows=numbers, batch_size=self.count)
             batch = self._rows.read(numbers)
             example = to_device(objective.likelihood_example(batch, draws), device)
+            blocks = F.one_hot(torch.from_numpy(numbers % BLOCKS), BLOCKS).to(sums)
             for index, count in enumerate(loops):
                 loss = example.loss(Denoiser(network, loops=count), target=None)
-                sums[index] += loss.by_row.double().sum()
+                sums[index] += loss.by_row.double() @ blocks
         return sums.cpu().numpy()
 
     def counted_rows(self) -> tuple[Rows, Ints]:

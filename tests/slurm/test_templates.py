@@ -214,3 +214,16 @@ def test_a_sweep_goes_through_sbatch_to_a_fit_and_resubmits_only_what_is_missing
     (curve,) = json.loads(sweep("fit", "--json"))["methods"]["mdlm"]["curves"]
     assert len(set(curve["parameters"])) == 3
     assert (tmp_path / "it's here/fit.png").exists()
+
+
+def test_a_branch_waits_in_the_queue_for_its_trunk(cluster, tmp_path, packed):
+    settings = "\n".join(assignments(SMALL | ON_CPU))
+    (file := tmp_path / "sweep.toml").write_text(
+        f'out = "out"\ndata = "{packed}"\nshare_trunk = true\n[set]\n{settings}\n'
+        "[grid]\nflops = [1e8, 2e8]"
+    )
+    cluster.run("pretrain", "sweep", "submit", file, cwd=tmp_path)
+    cluster.wait_until_idle()
+    branch, trunk = map(RunFolder, sorted(tmp_path.glob("out/loopmdm*")))
+    assert branch.finished
+    assert branch.summary()["parent"]["checkpoint"].startswith(str(trunk.checkpoints))

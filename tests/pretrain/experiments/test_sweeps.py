@@ -108,6 +108,23 @@ def test_shipped_sweeps_resolve_to_distinct_runs(file, tmp_path):
     assert len({recipe.model_dump_json() for recipe in recipes}) == len(recipes) > 3
 
 
+def test_every_size_of_the_ladder_loops_the_same_share_of_its_layers(tmp_path):
+    recipes = [resolve(point.flags, None)[0] for point in read_sweep("isoflop", tmp_path).points]
+    assert {each.model.layers / each.loop.layers for each in recipes if each.loop.max > 1} == {6}
+
+
+@pytest.mark.slow
+def test_a_point_that_began_before_its_sweep_was_corrected_goes_on(tmp_path, packed, capsys):
+    settings = "\n".join(assignments(SMALL))
+    text = f'out = "out"\ndata = "{packed}"\n[set]\n{settings}\nflops = 2e7\n[grid]\nseed = 0'
+    (file := tmp_path / "sweep.toml").write_text(text)
+    assert main(["sweep", "submit", "--local", str(file)]) == 0
+    file.write_text('corrected = ["budget.flops"]\n' + text.replace("2e7", "4e7"))
+    assert main(["sweep", "submit", "--local", str(file)]) == 0
+    assert "goes on under its stored settings" in capsys.readouterr().err
+    assert main(["sweep", "submit", "--local", str(file), "--set", "flops=5e7"]) == 2
+
+
 def sweep_of(folder, text):
     (folder / "sweep.toml").write_text(text)
     return read_sweep(str(folder / "sweep.toml"), folder)

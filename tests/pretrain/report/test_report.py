@@ -2,7 +2,6 @@ import csv
 import io
 import json
 import shutil
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -15,23 +14,10 @@ from pretrain.report.results import result_tables
 from pretrain.report.seeds import over_seeds
 from pretrain.report.tables import Table
 from pretrain.report.training_results import flops_to_reach
+from tests.pretrain.report.pages import Page, report
 from tests.support import error_of, from_hub, small_flags, status_of
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "@x", "a|b_c\\input{x}%\n", "\x1b[2J"]
-
-
-class Page(HTMLParser):
-    def __init__(self, source):
-        super().__init__()
-        self.tags, self.texts, self.sources = set(), [], []
-        self.feed(source)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.sources += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.texts.append(data)
 
 
 def test_text_stays_text_in_every_form():
@@ -46,6 +32,7 @@ def test_text_stays_text_in_every_form():
     assert (rows[0]["n"], rows[0]["n stderr"]) == ("-1.5", "0.25")
     assert r"a\textbar{}b\_c\textbackslash{}input\{x\}\% " in table.latex()
     assert r"| a\|b\_c\\input{x}%<br> |" in table.markdown()
+    assert "\n{*}a &" in Table("t", "", [{"name": "*a", "n": 1}]).latex()
     assert "\x1b" not in table.text()
     assert len(table.text().splitlines()) == 4 + len(HOSTILE)
 
@@ -135,15 +122,6 @@ def test_one_slow_evaluation_does_not_set_a_methods_seconds():
     assert merged["seconds"] == 2
 
 
-def report(out, *arguments):
-    assert status_of("report", *arguments, "--out", out) == 0
-    tables = {
-        path.stem: list(csv.DictReader(io.StringIO(path.read_text())))
-        for path in out.glob("tables/*.csv")
-    }
-    return tables, Page((out / "index.html").read_text())
-
-
 def test_seeds_are_averaged_and_unmatched_runs_are_kept_apart(trained, tmp_path):
     seeds, other = [trained("mdlm"), trained("mdlm", seed=1)], trained("ar", budget__flops=2e8)
     tables, page = report(tmp_path, *seeds, other, "--samples", 0)
@@ -157,7 +135,8 @@ def test_seeds_are_averaged_and_unmatched_runs_are_kept_apart(trained, tmp_path)
 
     tables, page = report(tmp_path, *seeds, other, "--samples", 0, "--rank-together")
     assert ("matched.2" in tables, len(tables["matched"])) == (False, 2)
-    assert "NOT MATCHED: these runs differ in budget." in page.texts
+    assert "These runs differ in budget." in page.texts
+    assert any(text.startswith("On unequal terms") for text in page.texts)
 
 
 def test_the_multiplier_is_the_baselines_flops_over_those_that_reach_its_nll(trained, tmp_path):
@@ -182,14 +161,14 @@ def test_the_multiplier_is_the_baselines_flops_over_those_that_reach_its_nll(tra
 @pytest.mark.slow
 def test_learning_rates_with_fewer_seeds_are_shown_as_a_search(trained, tmp_path):
     first, slow = trained("mdlm"), trained("mdlm", optimizer__lr=1e-4)
-    tables, page = report(tmp_path, first, slow, "--samples", 0)
+    tables, _ = report(tmp_path, first, slow, "--samples", 0)
     assert "search" not in tables
     assert [(row["method"], row["multiplier"]) for row in tables["matched"]] == [
         ("mdlm (optimizer.lr = 0.02)", "baseline"),
         ("mdlm (optimizer.lr = 0.0001)", "never"),
     ]
-    (unlearned,) = (text for text in page.texts if "NO BETTER THAN UNIGRAM" in text)
-    assert "lr = 0.0001" in unlearned
+    warnings = {row["warning"]: row["why"] for row in tables["warnings"]}
+    assert "lr = 0.0001" in warnings["No better than the unigram"]
 
     tables, _ = report(tmp_path, slow, first, trained("mdlm", seed=1), "--samples", 0)
     assert [(row["method"], row["seeds"]) for row in tables["matched"]] == [("mdlm", "2")]
@@ -240,6 +219,7 @@ def test_a_full_report_is_self_contained_and_pairs_its_errors(trained, tmp_path)
     assert ("sudoku-by-loops" in plots, "nll-by-loops" in plots) == (True, True)
     assert {path.suffix for path in tmp_path.glob("out/tables/samples.*")} == {
         ".csv",
+        ".html",
         ".md",
         ".tex",
     }

@@ -9,6 +9,7 @@ from unittest import mock
 import psutil
 
 from data_pipeline import UserError
+from pretrain.formats.checkpoint import committed
 from pretrain.formats.run_folder import RunFolder
 from pretrain.training import engine, validation
 from pretrain.training.launch import find_place
@@ -16,7 +17,19 @@ from pretrain.training.ranks import process_group
 from pretrain.training.start import train
 from pretrain.training.stopping import StopRequest
 from tests.ranks import exit_codes, start_ranks
-from tests.support import small_plan
+from tests.support import file_contents, small_plan
+
+CONSTANT = {"optimizer.schedule": "constant", "optimizer.warmup": 0.0, "model.dropout": 0.1}
+
+
+def assert_same_training(whole, continued):
+    """Weights, moments and averages to the bit, and every step's loss and cost."""
+    for pattern in ("model/*.safetensors", f"*/{committed(whole.checkpoints)[0].name}/part-*"):
+        assert file_contents(whole.path, pattern) == file_contents(continued.path, pattern) != {}
+    for key in ("step", "loss", "loops", "flops", "executed_flops", "tokens"):
+        assert [line[key] for line in whole.metrics()] == [
+            line[key] for line in continued.metrics()
+        ]
 
 
 class StopAfter(StopRequest):

@@ -12,7 +12,7 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.precedence import shipped_names
 from pretrain.training.learner import initial_network
 from tests.plain_training import train_in_plain_pytorch
-from tests.pretrain.training.scenarios import run_on_ranks, scenario
+from tests.pretrain.training.scenarios import CONSTANT, assert_same_training, run_on_ranks, scenario
 from tests.support import file_contents, output_of, small_plan
 
 pytestmark = pytest.mark.slow
@@ -107,6 +107,7 @@ RESUME_CASES = (
         for config in ("zero1", "zero3", "bf16-1", "bf16-2", "bf16-3", "fp32-sums")
     }
 )
+CONTINUED = {"loopmdm": "zero1", "mcdlm": "zero2"}
 CONFIGS = (
     ROUTES
     | {
@@ -150,6 +151,11 @@ def runs(tmp_path_factory, padded, data_for):
             scenarios.append(case(f"resumed/{name}", *rest, stop_after=2))
             scenarios.append(case(f"resumed/{name}", *rest))
     scenarios += [case(f"sent/{r}-{config}", r, config, WIDE) for r, config in TRAFFIC_CASES]
+    for recipe, config in CONTINUED.items():
+        parent = {"continue_from": str(root / f"20/{recipe}")}
+        for name, steps, more in (("20", 20, {}), ("40", 40, {}), ("continued", 40, parent)):
+            settings = CONSTANT | more | {"budget.steps": steps, "validation.count": 1}
+            scenarios.append(case(f"{name}/{recipe}", recipe, config, settings))
     run_on_ranks(2, scenarios, root)
     return root
 
@@ -203,6 +209,11 @@ def test_a_resumed_run_is_bit_identical_with_dropout_on(runs, name):
     assert tensors.items() <= file_contents(resumed.path, "**/*.safetensors").items()
     assert list(map(timeless, whole.metrics())) == list(map(timeless, resumed.metrics()))
     assert timeless(whole.summary()) == timeless(resumed.summary())
+
+
+@pytest.mark.parametrize("recipe", CONTINUED)
+def test_twenty_steps_continued_to_forty_are_forty_unbroken_ones(runs, recipe):
+    assert_same_training(RunFolder(runs / "40" / recipe), RunFolder(runs / "continued" / recipe))
 
 
 @pytest.mark.parametrize(("recipe", "config"), TRAFFIC_CASES)

@@ -1,0 +1,98 @@
+"""Points that differ only in their budget share the stable part of a `wsd` schedule.
+
+The largest budget is the trunk, and trains as it would alone. Each smaller one continues from the
+trunk's checkpoint at the step where its own decay begins.
+"""
+
+import logging
+from dataclasses import replace
+
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import fingerprint
+from pretrain.experiments.comparison import Branch, Entry
+from pretrain.formats.run_folder import step_name
+from pretrain.planning.plan import Plan, make_plan
+from pretrain.planning.starting_point import recorded_start
+from pretrain.recipe.stored import read_resolved, result_settings
+
+logger = logging.getLogger(__name__)
+
+# A branch inherits the trunk's warm-up, which is longer than its own would be. Where that is more
+# than this share of its stable part, the point starts a trunk of its own.
+LONGEST_WARMUP = 0.25
+
+
+def share_trunks(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """The same points, with each trunk before its branches. One that has begun keeps its start."""
+    shared = dict(entries)
+    for family in _families(entries):
+        trunks: list[str] = []
+        for name in sorted(family, key=lambda name: -entries[name].plan.last.flops):
+            entry = entries[name]
+            begun = recorded_start(entry.folder)
+            if begun and begun.parent:
+                recipe = entry.plan.recipe.model_copy(update={"continue_from": begun.parent.source})
+                shared[name] = replace(entry, plan=make_plan(recipe, entry.folder))
+            elif begun or not any(_branch_off(shared, name, trunk) for trunk in reversed(trunks)):
+                trunks.append(name)
+    return dict(sorted(shared.items(), key=lambda item: item[1].branch is not None))
+
+
+def _families(entries: dict[str, Entry]) -> list[list[str]]:
+    families: dict[str, list[str]] = {}
+    for name, entry in entries.items():
+        recipe = entry.plan.recipe
+        if recipe.optimizer.schedule != "wsd":
+            raise UserError(
+                f'share_trunk needs optimizer.schedule = "wsd", and the point {name} has '
+                f'"{recipe.optimizer.schedule}"'
+            )
+        if recipe.objective.has_schedule or recipe.init_from or recipe.continue_from:
+            logger.info(
+                "%s shares no trunk, because its loss or its start follows its budget", name
+            )
+            continue
+        settings = result_settings(recipe)
+        for key in settings.keys() & {"budget.flops", "budget.steps"}:
+            settings[key] = None
+        families.setdefault(fingerprint([settings, recipe.data.model_dump()]), []).append(name)
+    return list(families.values())
+
+
+def _budget(plan: Plan) -> int:
+    return plan.recipe.budget.steps or plan.budget_flops
+
+
+def _branch_off(entries: dict[str, Entry], name: str, trunk_name: str) -> bool:
+    """Make the point a branch of the trunk, if it can be one."""
+    entry = entries[name]
+    trunk = entries[trunk_name]
+    optimizer = entry.plan.recipe.optimizer
+    share = (1 - optimizer.decay) * _budget(entry.plan) / _budget(trunk.plan)
+    longest_warmup = share if optimizer.warmup_steps is not None else LONGEST_WARMUP * share
+    if not share or trunk.plan.warmup > longest_warmup:
+        return False
+    step = next(step for step in trunk.plan.steps() if step.progress_after >= share)
+    checkpoint = (trunk.folder.checkpoints / step_name(step.number)).absolute()
+    if step.number >= entry.plan.last.number or not _will_keep(trunk, share):
+        return False
+
+    settings = trunk.plan.recipe.checkpoint
+    kept = settings.model_copy(update={"branch_points": [*settings.branch_points, share]})
+    entries[trunk_name] = _with_keys(trunk, checkpoint=kept)
+    continued = _with_keys(entry, continue_from=str(checkpoint))
+    entries[name] = replace(continued, branch=Branch(trunk_name, checkpoint, step.flops))
+    return True
+
+
+def _will_keep(trunk: Entry, share: float) -> bool:
+    """A trunk that began before the sweep had this budget knows nothing of the branch point."""
+    if not trunk.folder.has_begun:
+        return True
+    return share in read_resolved(trunk.folder.recipe_file).checkpoint.branch_points
+
+
+def _with_keys(entry: Entry, **keys: object) -> Entry:
+    return replace(
+        entry, plan=replace(entry.plan, recipe=entry.plan.recipe.model_copy(update=keys))
+    )

@@ -1,0 +1,76 @@
+"""Where a run starts: after which checkpoint, and at which row of the data.
+
+A run that has begun keeps the start that it recorded, whatever has become of the runs before it.
+"""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from data_pipeline.errors import UserError
+from pretrain.batches import Corpus
+from pretrain.formats.checkpoint import Origin, Parent, Position, committed, read_index
+from pretrain.formats.model_config import find_model
+from pretrain.formats.run_folder import RunFolder
+from pretrain.planning.continuation import read_parent
+from pretrain.recipe.schema import Recipe
+from pretrain.recipe.stored import read_resolved
+
+logger = logging.getLogger(__name__)
+
+
+class Start(NamedTuple):
+    position: Position | None = None
+    parent: Parent | None = None
+
+
+def recorded_start(run: RunFolder | None) -> Start | None:
+    """None until the run has begun."""
+    if run is None:
+        return None
+    if summary := run.readable_summary():
+        origin = Origin.model_validate(summary)
+        return Start(origin.position, origin.parent)
+    for checkpoint in committed(run.checkpoints):
+        with suppress(UserError, FileNotFoundError):
+            stored = read_index(checkpoint).origin
+            return Start() if stored is None else Start(stored.position, stored.parent)
+    return None
+
+
+def starting_point(
+    recipe: Recipe, corpus: Corpus | None, run: RunFolder | None, after_teacher: Position | None
+) -> Start:
+    recorded = recorded_start(run)
+    if recipe.continue_from:
+        # Until it has a checkpoint of its own, a run needs one that its parent still has.
+        stands_alone = run is not None and (run.finished or committed(run.checkpoints))
+        begun_from = recorded.parent.source if recorded and recorded.parent else None
+        if stands_alone and recorded and begun_from == recipe.continue_from:
+            return recorded
+        parent, origin = read_parent(recipe, corpus)
+        return Start(origin.position, parent)
+    if recorded is not None:
+        return Start(recorded.position)
+    if recipe.init_from and corpus is not None:
+        return Start(_position_after_model(find_model(recipe.init_from)[0], corpus))
+    return Start(after_teacher)
+
+
+def position_after(recipe: Recipe, start: Position | None, steps: int) -> Position:
+    start = start or Position(seed=recipe.seed, row=0)
+    return Position(seed=start.seed, row=start.row + steps * recipe.batch.size)
+
+
+def _position_after_model(model: Path, corpus: Corpus) -> Position | None:
+    """Past the rows that the model saw. None if those are not rows of this corpus."""
+    run = RunFolder.holding(model)
+    if run is None or not run.readable_summary():
+        logger.info("%s lies in no run's folder, so any rows that it saw may come again", model)
+        return None
+    origin = Origin.model_validate(run.summary())
+    earlier = read_resolved(run.recipe_file)
+    if origin.data_fingerprint != corpus.fingerprint or earlier.model.length != corpus.length:
+        return None
+    return position_after(earlier, origin.position, steps=run.steps_behind(model))

@@ -1,0 +1,112 @@
+"""The warnings that undercut a verdict."""
+
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+
+from pretrain.evaluation.tasks import TASKS
+from pretrain.report.groups import Group, Method
+from pretrain.report.runs import Run
+from pretrain.report.tables import Cell, Table
+from pretrain.sampling.prompts import is_collapsed
+
+# Loops that lower the NLL by fewer nats than this have no job.
+LEAST_LOOP_GAIN = 0.02
+# Runs of one budget end within a step of it.
+FLOPS_TOLERANCE = 0.02
+_MOST_NAMED = 5
+
+
+def _named(labels: Sequence[str]) -> str:
+    rest = len(labels) - _MOST_NAMED
+    return "; ".join(labels[:_MOST_NAMED]) + (f"; and {rest} more" if rest > 0 else "")
+
+
+def _collapsed(run: Run) -> bool:
+    """At its last validation, or in samples at temperature 1."""
+    alarms = [line for line in run.metrics if line.get("sample_entropy") is not None]
+    if alarms and is_collapsed(alarms[-1]["sample_entropy"], alarms[-1]["data_entropy"]):
+        return True
+    for task in (name for name in TASKS if TASKS[name].has_frontier):
+        for result in run.results(task):
+            protocol = result["protocol"]
+            if result["collapsed"] and protocol["temperature"] == protocol["top_p"] == 1:
+                return True
+    return False
+
+
+def _has_idle_loops(method: Method) -> bool:
+    tables = [run.summary["val_nll_by_loops"] for run in method.runs]
+    looped = method.runs[0].recipe.loop.max > 1
+    return looped and fmean(table["1"] for table in tables) - method.val_nll < LEAST_LOOP_GAIN
+
+
+def _is_above(control: str) -> Callable[[Method], bool]:
+    def test(method: Method) -> bool:
+        nll = method.runs[0].summary.get(control)
+        return nll is not None and method.val_nll >= nll
+
+    return test
+
+
+def _about_methods(group: Group) -> Iterator[tuple[str, str]]:
+    most_epochs = max((m.runs[0].summary.get("epochs", 0) for m in group.methods), default=0)
+    tests: list[tuple[str, str, Callable[[Method], bool]]] = [
+        (
+            "Collapse",
+            "The samples repeat themselves, so a low generative perplexity is no merit",
+            lambda method: any(map(_collapsed, method.runs)),
+        ),
+        ("No better than the unigram", "Its rank means nothing", _is_above("unigram_nll")),
+        (
+            "Worse than the bigram",
+            "A table of counts does better, so the ranks say little",
+            _is_above("bigram_nll"),
+        ),
+        (
+            "Loops that do nothing",
+            f"All loops together gain under {LEAST_LOOP_GAIN} nats over one",
+            _has_idle_loops,
+        ),
+        (
+            "Repeated data",
+            f"Up to {most_epochs:.1f} epochs, which methods may bear differently",
+            lambda method: method.runs[0].summary.get("epochs", 0) > 1,
+        ),
+        (
+            "One seed",
+            "Another seed could change the order",
+            lambda method: len(method.runs) == 1,
+        ),
+    ]
+    for name, meaning, applies in tests:
+        if labels := [method.label for method in group.ranking if applies(method)]:
+            yield name, f"{meaning}: {_named(labels)}."
+
+
+def _about_terms(group: Group) -> Iterator[tuple[str, str]]:
+    summaries = [run.summary for method in group.methods for run in method.runs]
+    spent = [summary["flops"] for summary in summaries]
+    if spent and ("budget" in group.unmatched or min(spent) < (1 - FLOPS_TOLERANCE) * max(spent)):
+        yield "Unequal budgets", f"The runs spent from {min(spent):.4g} to {max(spent):.4g} FLOPs."
+    if group.unmatched:
+        yield "Not matched", f"These runs differ in {', '.join(group.unmatched)}."
+    if len({summary["val_nll_is_given_length"] for summary in summaries}) > 1:
+        yield (
+            "Padded rows",
+            "A diffusion model sees where each row ends, and an autoregressive one pays for that. "
+            "Packed data compares them fairly.",
+        )
+    if len({summary["val_nll_is_bound"] for summary in summaries}) > 1:
+        yield (
+            "Bounds beside exact values",
+            "A diffusion model's true NLL is lower than its bound, by an unknown amount.",
+        )
+    if group.unfinished:
+        labels = [label for label, _ in group.unfinished]
+        yield "Unfinished runs", f"They are not ranked: {_named(labels)}."
+
+
+def caveats_table(group: Group) -> Table:
+    found = [*_about_terms(group), *_about_methods(group)]
+    rows: list[dict[str, Cell]] = [{"warning": name, "why": text} for name, text in found]
+    return Table("warnings", "What undercuts it", rows)

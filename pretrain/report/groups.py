@@ -1,0 +1,206 @@
+"""Runs gathered into methods, and methods into groups that may be ranked together."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from data_pipeline.errors import unknown
+from data_pipeline.manifest import fingerprint
+from pretrain.report.palette import Palette
+from pretrain.report.runs import Run
+from pretrain.report.seeds import Labelled, over_seeds
+
+logger = logging.getLogger(__name__)
+
+_LR = "optimizer.lr"
+
+
+@dataclass(frozen=True)
+class Method:
+    """Runs that differ in their seed alone. `trials` are other learning rates, with fewer seeds."""
+
+    label: str
+    runs: list[Run]
+    trials: Sequence["Method"] = ()
+
+    @property
+    def lr(self) -> float:
+        return self.runs[0].recipe.optimizer.lr
+
+    @property
+    def val_nll(self) -> float:
+        return fmean(run.summary["val_nll"] for run in self.runs)
+
+    def results(self, task: str) -> Iterator[Labelled]:
+        return over_seeds(self.label, {run.recipe.seed: run.results(task) for run in self.runs})
+
+    def results_over_training(self, task: str) -> Iterator[Labelled]:
+        """Each has the `share` of the budget that its model had."""
+        by_seed = {
+            run.recipe.seed: [
+                result | {"share": share} for share, result in run.results_over_training(task)
+            ]
+            for run in self.runs
+        }
+        return over_seeds(self.label, by_seed)
+
+    def finished_part(self) -> "Method":
+        trials = [trial.finished_part() for trial in self.trials]
+        return Method(
+            self.label,
+            runs=[run for run in self.runs if run.finished],
+            trials=[trial for trial in trials if trial.runs],
+        )
+
+
+@dataclass(frozen=True)
+class Group:
+    """`methods` have the finished runs alone, and `begun` all. The baseline is finished if any is.
+
+    `unmatched` has the terms that differ within the group, and `apart` says how it differs from
+    the others.
+    """
+
+    methods: list[Method]
+    begun: list[Method]
+    baseline: Method
+    unmatched: list[str]
+    apart: str
+    palette: Palette
+
+    @property
+    def ranking(self) -> list[Method]:
+        return sorted(self.methods, key=lambda method: method.val_nll)
+
+    @property
+    def unfinished(self) -> list[tuple[str, Run]]:
+        found = []
+        for method in self.begun:
+            for each in (method, *method.trials):
+                for run in each.runs:
+                    seed = f", seed {run.recipe.seed}" if len(each.runs) > 1 else ""
+                    if not run.finished:
+                        found.append((each.label + seed, run))
+        return found
+
+    def control(self, key: str) -> float | None:
+        """The unigram's or the bigram's NLL, from any run that has it."""
+        if set(self.unmatched) - {"budget", "convention"}:
+            return self.baseline.runs[0].summary.get(key)
+        known = (run.summary.get(key) for method in self.begun for run in method.runs)
+        return next((nll for nll in known if nll is not None), None)
+
+    def results(self, task: str, *, trials: bool = False) -> list[Labelled]:
+        found: list[Labelled] = []
+        for method in self.methods:
+            found += method.results(task)
+            if trials:
+                for trial in method.trials:
+                    found += trial.results(task)
+        return found
+
+    def results_over_training(self, task: str) -> list[Labelled]:
+        """Nothing if only final models were evaluated."""
+        found = [each for method in self.begun for each in method.results_over_training(task)]
+        return found if any(result["share"] < 1 for _, result in found) else []
+
+
+def _describe(values: dict[str, Any], keys: Sequence[str]) -> str:
+    def text(value: object) -> str:
+        return f"{value:.6g}" if isinstance(value, int) and value > 10**7 else str(value)
+
+    return ", ".join(f"{key} = {text(values.get(key))}" for key in keys)
+
+
+def _varying(tables: Sequence[dict[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for table in tables for key in table)
+    return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
+
+
+def _methods(runs: Sequence[Run]) -> list[Method]:
+    methods: list[Method] = []
+    several_presets = len({run.recipe.preset for run in runs}) > 1
+    # Of two runs with the same settings and seed, a finished one counts.
+    for run in sorted(runs, key=lambda run: not run.finished):
+        label = f"{run.recipe.name}, {run.recipe.preset}" if several_presets else run.recipe.name
+        alike = (m for m in methods if (m.label, m.runs[0].settings) == (label, run.settings))
+        if (method := next(alike, None)) is None:
+            methods.append(Method(label, [run]))
+        elif any(other.recipe.seed == run.recipe.seed for other in method.runs):
+            logger.warning("%s repeats another run's settings and seed; left out", run.folder.path)
+        else:
+            method.runs.append(run)
+    return list(_labelled(list(_with_trials(methods))))
+
+
+def _with_trials(methods: Sequence[Method]) -> Iterator[Method]:
+    """Where one learning rate has more seeds than a method's others, those were its search."""
+    families: dict[str, list[Method]] = {}
+    for method in methods:
+        rest = {key: value for key, value in method.runs[0].settings.items() if key != _LR}
+        families.setdefault(fingerprint([method.label, rest]), []).append(method)
+    for family in families.values():
+        chosen, *others = sorted(family, key=lambda method: -len(method.runs))
+        if others and len(others[0].runs) < len(chosen.runs):
+            yield replace(chosen, trials=sorted(others, key=lambda method: method.lr))
+        else:
+            yield from family
+
+
+def _labelled(methods: Sequence[Method]) -> Iterator[Method]:
+    """Methods of one recipe are told apart by the settings that most of them do not share."""
+    for method in methods:
+        tables = [other.runs[0].settings for other in methods if other.label == method.label]
+        own = method.runs[0].settings
+        keys = []
+        for key in _varying(tables):
+            counts = Counter(repr(table.get(key)) for table in tables)
+            if 2 * counts[repr(own.get(key))] <= len(tables):
+                keys.append(key)
+        trials = [_named(trial, list(dict.fromkeys([*keys, _LR]))) for trial in method.trials]
+        yield replace(_named(method, keys), trials=trials)
+
+
+def _named(method: Method, keys: Sequence[str]) -> Method:
+    if not keys:
+        return method
+    return replace(method, label=f"{method.label} ({_describe(method.runs[0].settings, keys)})")
+
+
+def _baseline(methods: Sequence[Method], name: str) -> Method:
+    named = [method for method in methods if method.runs[0].recipe.name == name] or methods[:1]
+    if not named[0].runs[0].finished:
+        return named[0]
+    # Of several settings of the baseline, one with fewer seeds may only have been lucky.
+    return min(named, key=lambda method: (-len(method.runs), method.val_nll))
+
+
+def group_runs(runs: Sequence[Run], baseline: str | None, ignoring: Collection[str]) -> list[Group]:
+    """Runs that differ in the terms `ignoring` are still ranked together."""
+    names = {run.recipe.name for run in runs}
+    if baseline is not None and baseline not in names:
+        raise unknown("baseline", baseline, names)
+    separating = [term for term in _varying([run.terms for run in runs]) if term not in ignoring]
+    sets: dict[str, list[Run]] = {}
+    for run in runs:
+        sets.setdefault(repr([run.terms[term] for term in separating]), []).append(run)
+    groups = []
+    for members in sets.values():
+        begun = _methods(members)
+        methods = [part for part in map(Method.finished_part, begun) if part.runs]
+        terms = _describe(members[0].terms, separating)
+        group = Group(
+            methods=methods,
+            begun=begun,
+            baseline=_baseline(methods or begun, baseline or "mdlm"),
+            unmatched=_varying([run.terms for run in members]),
+            apart=f"Ranked apart from the other runs: {terms}." if separating else "",
+            palette=Palette([]),
+        )
+        groups.append(group)
+    by_importance = (m for group in groups for m in (group.baseline, *group.ranking, *group.begun))
+    palette = Palette(method.label for method in by_importance)
+    return [replace(group, palette=palette) for group in groups]

@@ -1,0 +1,115 @@
+"""What a report says about one group of runs, in the order of the page."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pretrain.evaluation.tasks import TASKS
+from pretrain.experiments.sweep_file import Published
+from pretrain.report.by_loops import loop_plots
+from pretrain.report.caveats import caveats_table
+from pretrain.report.equal_entropy import equal_entropy_table
+from pretrain.report.frontiers import open_questions
+from pretrain.report.groups import Group
+from pretrain.report.over_training import over_training
+from pretrain.report.paper_tables import paper_tables
+from pretrain.report.pictures import moons_plots, samples_table, sudoku_plots
+from pretrain.report.plots import Plot
+from pretrain.report.results import loop_tables, result_tables
+from pretrain.report.search import search_table
+from pretrain.report.tables import Cell, Table
+from pretrain.report.training_results import by_corpus_table, matched_table, nll_plot
+from pretrain.report.unfinished import standing_table
+from pretrain.report.verdict import verdict_table
+
+Item = Table | Plot
+
+# The layers and width of the size 170m, which the published figures are of.
+_PAPERS_SHAPE = (12, 768)
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    items: list[Item]
+    folded: bool = False
+
+
+def sections(group: Group, samples: int, published: Sequence[Published]) -> list[Section]:
+    """Without the empty ones."""
+    figures = _published_for(group, published)
+    parts: dict[str, list[Item]] = {
+        "Verdict": [verdict_table(group), caveats_table(group)],
+        "Training": [standing_table(group), *nll_plot(group), by_corpus_table(group)],
+        "Evaluations": list(_evaluations(group)),
+        "Over training": [item for task in TASKS for item in over_training(task, group)],
+    }
+    details: dict[str, list[Item]] = {
+        "Compute, loop counts and learning rates": list(_training_details(group)),
+        "Samples": [samples_table(group, samples)] if samples else [],
+        "Every evaluation, with its protocol": list(_evaluation_details(group)),
+    }
+    found = [
+        Section(title, list(_shown(items, figures)), folded=title in details)
+        for title, items in (parts | details).items()
+    ]
+    return [section for section in found if section.items]
+
+
+def _published_for(group: Group, published: Sequence[Published]) -> list[Published]:
+    run = group.baseline.runs[0]
+    model = run.recipe.model
+    if run.recipe.size != "170m" or (model.layers, model.width) != _PAPERS_SHAPE:
+        return []
+    corpora = [Path(folder).name for folder in run.summary["data"]]
+    return [figures for figures in published if [figures.corpus] == corpora]
+
+
+def _shown(items: Sequence[Item], published: Sequence[Published]) -> Iterator[Item]:
+    """Without empty tables. Published figures follow the last table of the name that they give."""
+    filled = [item for item in items if isinstance(item, Plot) or item.rows]
+    last = {item.name: item for item in filled}
+    for item in filled:
+        yield item
+        for figures in published:
+            if last.get(figures.beside) is item:
+                rows: list[dict[str, Cell]] = [
+                    dict(zip(figures.columns, row, strict=True)) for row in figures.rows
+                ]
+                yield Table(f"{item.name}-published", f"Published: {figures.title}", rows)
+
+
+def _evaluations(group: Group) -> Iterator[Item]:
+    for name, task in TASKS.items():
+        yield from paper_tables(name, group.results(name), group)
+        if task.has_frontier and group.methods:
+            yield equal_entropy_table(group, name)
+        if task.by_loops and task.measure is not None:
+            yield from loop_plots(name, task.measure, group)
+
+
+def _training_details(group: Group) -> Iterator[Item]:
+    if group.methods:
+        yield matched_table(group)
+        yield search_table(group)
+
+
+def _evaluation_details(group: Group) -> Iterator[Item]:
+    baseline = group.baseline.label
+    loops = group.baseline.runs[0].recipe.loop.max
+    with_frontier = []
+    for name, task in TASKS.items():
+        if task.has_table:
+            yield from result_tables(name, group.results(name, trials=True), (baseline, loops))
+        if task.has_frontier:
+            with_frontier += group.results(name)
+    yield from open_questions(with_frontier, baseline, group.palette)
+    yield from sudoku_plots(group.results("sudoku"))
+    yield from moons_plots(group.results("moons"))
+    for method in group.methods:
+        for run in method.runs:
+            label = method.label
+            if len(method.runs) > 1:
+                label += f", seed {run.recipe.seed}"
+            for result in run.results("loops"):
+                yield from loop_tables(label, result)

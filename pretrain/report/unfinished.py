@@ -1,0 +1,49 @@
+"""Where the runs stand while some are unfinished."""
+
+import numpy as np
+
+from pretrain.report.groups import Group
+from pretrain.report.runs import Run
+from pretrain.report.tables import Cell, Table
+from pretrain.report.training_results import history
+
+
+def state_of(run: Run) -> str:
+    status = run.summary["status"]
+    if status == "running" and not run.folder.in_use:
+        return "not running now"
+    return status
+
+
+def _share_done(run: Run) -> float:
+    """By the log, which is ahead of the summary."""
+    if not run.metrics:
+        return 0.0
+    return run.share_spent(run.metrics[-1]["step"], run.metrics[-1]["flops"])
+
+
+def standing_table(group: Group) -> Table:
+    runs = list(group.unfinished)
+    if runs:
+        runs += [(method.label, method.runs[0]) for method in group.methods]
+    curves = [history(run, str(run.recipe.loop.max)) for _, run in runs]
+    common = min((flops[-1] for flops, _ in curves if flops), default=0.0)
+    rows: list[dict[str, Cell]] = []
+    for (label, run), (flops, nlls) in zip(runs, curves, strict=True):
+        reaches = bool(flops) and flops[0] <= common
+        rows.append(
+            {
+                "run": label,
+                "state": state_of(run),
+                "done": "100%" if run.finished else f"{_share_done(run):.0%}",
+                "latest val NLL": nlls[-1] if nlls else None,
+                f"at {common:.3g} FLOPs": float(np.interp(common, flops, nlls))
+                if reaches
+                else None,
+            }
+        )
+    note = (
+        "The last column is at the FLOPs that every validated run has reached, by interpolation. "
+        "A method's order in mid-schedule need not be its order at the end."
+    )
+    return Table("standing", "The standing so far", rows, [note])

@@ -1,0 +1,50 @@
+import pytest
+
+from pretrain.formats.run_folder import RunFolder
+from tests.pretrain.training.scenarios import assert_same_training
+from tests.support import SMALL, assignments, error_of, output_of, status_of
+
+SETTINGS = "\n".join(assignments(SMALL | {"optimizer.warmup_steps": 1, "optimizer.decay": 0.25}))
+
+
+def write(file, data, budgets, share="true"):
+    file.write_text(
+        f'out = "{file.stem}"\ndata = "{data}"\nshare_trunk = {share}\n'
+        f"[set]\n{SETTINGS}\n[grid]\nflops = {budgets}"
+    )
+    return file
+
+
+@pytest.mark.slow
+def test_branches_are_the_separate_runs_for_less_and_the_grid_can_grow(tmp_path, packed, capsys):
+    shared = write(tmp_path / "shared.toml", packed, [1e8, 2e8, 3e8])
+    apart = write(tmp_path / "apart.toml", packed, [1e8, 2e8, 3e8], share="false")
+    costs, full = (output_of(capsys, "sweep", "plan", file, "--json") for file in (shared, apart))
+    assert costs["flops"] + costs["flops_saved"] == full["flops"]
+    assert 0.75 * 3e8 <= costs["flops_saved"] < 3e8
+    for file in (shared, apart):
+        assert status_of("sweep", "submit", "--local", file) == 0
+    runs = [RunFolder(path) for path in sorted(tmp_path.glob("shared/loopmdm*"))]
+    for run in runs:
+        assert_same_training(RunFolder(tmp_path / "apart" / run.path.name), run)
+    assert sum(run.summary()["parent"]["flops"] for run in runs[:2]) == costs["flops_saved"]
+
+    # The finished trunk has no checkpoint for 1.5e8, but the new largest budget has.
+    write(shared, packed, [1e8, 1.5e8, 2e8, 3e8, 4e8])
+    assert status_of("sweep", "submit", "--local", shared) == 0
+    parent = RunFolder(tmp_path / "shared/loopmdm,flops=1.5e08").summary()["parent"]
+    assert "flops=4e08" in parent["checkpoint"]
+
+
+def test_only_runs_that_a_trunk_would_not_change_share_one(tmp_path, packed, capsys):
+    file = write(tmp_path / "sweep.toml", packed, [1e8, 1e10])
+
+    def saved(*pairs):
+        flags = [f"--set={pair}" for pair in pairs]
+        return output_of(capsys, "sweep", "plan", file, *flags, "--json")["flops_saved"]
+
+    assert saved("recipe=mcdlm") > 0
+    assert saved("recipe=mcdlm-ppl") == saved("optimizer.warmup=0.02") == 0
+    assert "needs optimizer.schedule" in error_of(
+        capsys, "sweep", "plan", file, "--set", "optimizer.schedule=cosine"
+    )

@@ -1,0 +1,182 @@
+"""The page's answer, on runs whose figures the tests choose."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from pretrain.formats.run_folder import RunFolder
+from pretrain.report.palette import Palette
+from pretrain.report.plots import Curve, _styles
+from pretrain.report.seeds import over_seeds
+from pretrain.training.lock import locked
+from tests.pretrain.report.pages import report
+from tests.support import status_of
+
+NAME = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture
+def fake(trained, tmp_path):
+    """A copy of a real run, under another name and seed, with chosen figures in its summary."""
+
+    def make(name, nll, seed=0, like="mdlm", **facts):
+        skipped = shutil.ignore_patterns("eval", "checkpoints")
+        run = RunFolder(
+            shutil.copytree(trained(like), tmp_path / f"runs/{name}-{seed}", ignore=skipped)
+        )
+        recipe = run.recipe_file.read_text().replace(f'name = "{like}"', f'name = "{name}"')
+        run.recipe_file.write_text(recipe.replace("seed = 0", f"seed = {seed}"))
+        by_loops = dict.fromkeys(run.summary()["val_nll_by_loops"], nll)
+        own = {"val_nll": nll, "val_nll_by_loops": by_loops, "val_nll_by_block": [], "epochs": 0.5}
+        own |= {"unigram_nll": 6.0, "bigram_nll": 5.0}
+        run.summary_file.write_text(json.dumps(run.summary() | own | facts))
+        return run
+
+    return make
+
+
+def answer(tmp_path, *flags):
+    tables, page = report(tmp_path / "out", tmp_path / "runs", "--samples", 0, *flags)
+    return tables, page, {row["method"]: row for row in tables.get("verdict", [])}
+
+
+def interval(row):
+    return [float(row[f"minus the baseline {end}"]) for end in ("low", "high")]
+
+
+def test_the_interval_over_seeds_is_welchs(fake, tmp_path):
+    nlls = {"mdlm": [4.0, 4.02, 4.07], "close": [3.9, 4.05], "far": [4.5, 4.51, 4.53]}
+    for name, own in nlls.items():
+        for seed, nll in enumerate(own):
+            fake(name, nll, seed)
+    tables, page, rows = answer(tmp_path)
+    assert {name: row["than the baseline"] for name, row in rows.items()} == {
+        "close": "not resolved",
+        "mdlm": "baseline",
+        "far": "worse",
+    }
+    for name in ("close", "far"):
+        welch = stats.ttest_ind(nlls[name], nlls["mdlm"], equal_var=False)
+        assert interval(rows[name]) == pytest.approx(welch.confidence_interval())
+    assert any("close has the lowest" in text and "not resolved" in text for text in page.texts)
+    assert "warnings" not in tables
+
+
+def test_single_seeds_are_paired_by_rows_and_every_warning_is_given(fake, tmp_path):
+    rows = np.random.default_rng(0).normal(4, 0.5, 32)
+    better = rows - np.random.default_rng(1).normal(0.1, 0.02, 32)
+    fake("mdlm", rows.mean(), val_nll_by_block=rows.tolist())
+    fake("idle", better.mean(), like="loopmdm", val_nll_by_block=better.tolist())
+    fake("poor", 5.5, epochs=3.0)
+    collapsed = fake("narrow", 4.9)
+    with collapsed.metrics_file.open("a") as file:
+        file.write(json.dumps({"step": 999, "sample_entropy": 1.0, "data_entropy": 2.5}) + "\n")
+    tables, _, found = answer(tmp_path)
+    assert interval(found["idle"]) == pytest.approx(
+        stats.ttest_rel(better, rows).confidence_interval()
+    )
+    assert [found[name]["than the baseline"] for name in ("idle", "poor")] == [
+        "better",
+        "not resolved",
+    ]
+    assert {row["warning"]: row["why"].rpartition(": ")[2] for row in tables["warnings"]} == {
+        "Collapse": "narrow.",
+        "Worse than the bigram": "poor.",
+        "Loops that do nothing": "idle.",
+        "Repeated data": "poor.",
+        "One seed": "idle; mdlm; narrow; poor.",
+    }
+
+
+def test_a_runs_blocks_average_to_its_nll(trained):
+    summary = RunFolder(trained("loopmdm")).summary()
+    assert np.mean(summary["val_nll_by_block"]) == pytest.approx(summary["val_nll"])
+    assert len(set(summary["val_nll_by_block"])) == 32
+
+
+def test_running_jobs_are_marked_and_unreadable_ones_listed(fake, tmp_path):
+    live = fake("live", 4.0, status="running")
+    shutil.rmtree(live.model)
+    first = next(line for line in live.metrics() if "val_nll" in line)
+    live.metrics_file.write_text(json.dumps(first) + '\n{"step": ')
+    fake("cut", 4.0).summary_file.write_text("{")
+    with locked(live):
+        tables, page, rows = answer(tmp_path)
+    assert (rows, "No run is finished, so there is no verdict yet." in page.texts) == ({}, True)
+    (standing,) = tables["standing"]
+    assert (standing["state"], float(standing["latest val NLL"])) == ("running", first["val_nll"])
+    assert (tmp_path / "out/plots/nll.png").exists()
+
+    done = fake("mdlm", 4.0)
+    done.evaluations.mkdir()
+    (done.evaluations / "nll-1.json").write_text('{"format_version": 1}')
+    tables, _, rows = answer(tmp_path)
+    assert list(rows) == ["mdlm"]
+    assert [row["state"] for row in tables["standing"]] == ["not running now", "finished"]
+    assert [row["path"].rpartition("/")[2] for row in tables["left-out"]] == ["cut-0", "nll-1.json"]
+
+
+def test_evaluation_seeds_are_averaged_within_each_run():
+    def result(nll, seed):
+        return {"nll": nll, "stderr": 9.0, "protocol": {"seed": seed}, "details": {}}
+
+    one_run = [result(1.0, 0), result(3.0, 1)]
+    ((_, alone),) = over_seeds("a", {0: one_run})
+    ((_, both),) = over_seeds("a", {0: one_run, 1: [result(8.0, 0)]})
+    assert [(each["nll"], each["stderr"]) for each in (alone, both)] == [(2, 1), (5, 3)]
+
+
+def test_a_method_has_one_colour_whatever_else_a_plot_holds():
+    palette = Palette(["a", "a (x = 1)", "b"])
+
+    def colours(*labels):
+        styles = _styles([Curve(label, [], []) for label in labels], palette)
+        return [styles[label]["color"] for label in labels]
+
+    assert colours("b", "a, S = 2", "a (x = 1) (bound)", "a (bound)") == ["C2", "C0", "C1", "C0"]
+    assert colours("b, temperature = 0.5") == ["C2"]
+
+
+@pytest.mark.slow
+def test_milestones_are_followed_over_training(trained, tmp_path):
+    runs = [
+        RunFolder(shutil.copytree(run, tmp_path / "runs" / str(seed)))
+        for seed in (0, 1)
+        for run in [trained("loopmdm", seed=seed, checkpoint__milestones=(0.25, 0.5))]
+    ]
+    for run in runs:
+        assert (
+            status_of("eval", run.path, "nll", "--milestones", "--count", 8, "--seeds", 0, 1) == 0
+        )
+    tables, _, _ = answer(tmp_path)
+    (row,) = tables["nll-over-training"]
+    logged = {run: {line["step"]: line["flops"] for line in run.metrics()} for run in runs}
+    by_run = [sorted(run.results(), key=lambda result: result["step"]) for run in runs]
+    for run, results in zip(runs, by_run, strict=True):
+        assert all(each["training_flops"] == logged[run][each["step"]] for each in results)
+    nlls = np.reshape([[each["nll"] for each in results] for results in by_run], (2, 3, 2))
+    assert [float(row[share]) for share in ("25%", "50%", "100%")] == pytest.approx(
+        nlls.mean((0, 2))
+    )
+    assert (tmp_path / "out/plots/nll-over-training.png").exists()
+
+
+@pytest.mark.slow
+def test_a_hundred_methods_make_a_short_page_in_a_browser(fake, tmp_path, browser_page):
+    for number in range(99):
+        fake(f"method-{number}", 4 + number / 100)
+    fake(NAME, 3.0)
+    answer(tmp_path)
+    page = browser_page
+    page.goto((tmp_path / "out/index.html").as_uri())
+    headline = page.locator(".headline")
+    assert (NAME in headline.inner_text(), headline.bounding_box()["y"] < 300) == (True, True)
+    assert page.locator("img").evaluate("image => image.naturalHeight") < 1000
+    assert page.evaluate("document.body.scrollHeight") < 2200
+    details = page.locator("details").first
+    assert not details.locator("table").is_visible()
+    details.locator("summary").click()
+    assert details.locator("table").is_visible()
