@@ -1,7 +1,7 @@
 """Rows by position: row n of a run is a function of the seed and n, so there is no loader state."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -37,6 +37,10 @@ class Batch:
     @property
     def length(self) -> int:
         return self.x0.shape[1]
+
+    def with_mask_id(self, mask_id: int | None) -> "Batch":
+        """As a model sees the ids. The published DUO takes our mask's for one more token."""
+        return replace(self, tokenizer=self.tokenizer.model_copy(update={"mask_id": mask_id}))
 
 
 def opening_id(tokenizer: TokenizerInfo) -> int:

@@ -31,8 +31,8 @@ from pretrain.formats.model_config import (
 )
 from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.noise_kinds import NoiseKind, noise_kind
-from pretrain.objectives import objective_class
 from pretrain.objectives.interface import Objective
+from pretrain.objectives.stand_ins import objective_of_model
 from pretrain.sampling.limits import check_sample_count
 from pretrain.sampling.process import Canvas, Process, Sampling
 from pretrain.sampling.prompts import FREE, row_for, text_of, token_entropy
@@ -64,6 +64,7 @@ class Model:
     config: ModelConfig
     network: LoopedTransformer
     folder: Path
+    trust_code: bool = False
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -74,8 +75,7 @@ class Model:
 
     @cached_property
     def objective(self) -> Objective:
-        settings = self.config.objective
-        return objective_class(settings["kind"]).model_validate(settings)
+        return objective_of_model(self.config, trust_code=self.trust_code)
 
     @property
     def noise(self) -> NoiseKind:
@@ -115,9 +115,7 @@ class Model:
         if not (count >= 1 and 0 <= seed < 2**63):
             raise UserError(f"count must be at least 1 and seed at least 0, not {count} and {seed}")
         check_sample_count(count, config.length)
-        if infill and self.noise.causal:
-            raise UserError("an autoregressive model cannot see the text after a gap; use --prompt")
-        row = row_for(self.vocabulary, config.layout, config.length, prompt, infill)
+        row = self.row_for(prompt, infill)
         at_once = max(1, SAMPLED_TOKENS_AT_ONCE // config.length)
         samples: list[Sample] = []
         updates = 0
@@ -137,6 +135,11 @@ class Model:
             samples += self.complete(rows, indices, sampling, seed=seed, watch=show)
         return samples
 
+    def row_for(self, prompt: str, infill: str) -> Ints:
+        if infill and self.noise.causal:
+            raise UserError("an autoregressive model cannot see the text after a gap; use --prompt")
+        return row_for(self.vocabulary, self.config.layout, self.config.length, prompt, infill)
+
     def complete(
         self,
         rows: Ints,
@@ -147,8 +150,21 @@ class Model:
     ) -> list[Sample]:
         """Fill the FREE positions of rows [B, L]. Row i is sample number `indices[i]`."""
         start = time.perf_counter()
+        process = self.process(rows, indices, sampling, seed=seed, watch=watch)
+        self.noise.fill(process)
+        seconds_a_row = (time.perf_counter() - start) / len(rows)
+        return [self.sample_of(process, row, seconds_a_row) for row in range(len(rows))]
+
+    def process(
+        self,
+        rows: Ints,
+        indices: Sequence[int],
+        sampling: Sampling,
+        seed: int,
+        watch: Callable[[Ints], None] | None = None,
+    ) -> Process:
         draws = Draws(seed, step=0, rows=np.array(indices), batch_size=len(rows))
-        process = Process(
+        return Process(
             self.network,
             self._canvas(rows, draws),
             draws,
@@ -156,18 +172,18 @@ class Model:
             predicts_posterior=self.objective.predicts_posterior,
             watch=watch,
         )
-        self.noise.fill(process)
-        seconds_a_row = (time.perf_counter() - start) / len(rows)
-        return [self._sample(process, row, seconds_a_row) for row in range(len(rows))]
 
-    def _sample(self, process: Process, row: int, seconds: float) -> Sample:
+    def flops_of(self, process: Process, row: int) -> int:
+        """What the row has cost so far."""
+        accountant = Accountant(self.config.network)
+        layer_flops = int(process.position_layers[row]) * accountant.layer
+        return layer_flops + int(process.positions[row]) * accountant.projection
+
+    def sample_of(self, process: Process, row: int, seconds: float) -> Sample:
         network = self.config.network
-        accountant = Accountant(network)
         ids = process.x[row]
         calls = int(process.calls[row])
         loops = int(process.loops[row])
-        layer_flops = int(process.position_layers[row]) * accountant.layer
-        projection_flops = int(process.positions[row]) * accountant.projection
         return Sample(
             text=self._text(ids),
             ids=ids.tolist(),
@@ -176,7 +192,7 @@ class Model:
             network_calls=calls,
             mean_loops=loops / max(calls, 1),
             layer_executions=calls * network.executions(loops=0) + loops * network.loop_layers,
-            flops=layer_flops + projection_flops,
+            flops=self.flops_of(process, row),
             seconds=seconds,
             network_precision=self.network_precision,
         )
@@ -238,8 +254,13 @@ def load(
     run: str | Path,
     device: str | torch.device | None = None,
     dtype: torch.dtype = torch.float32,
+    *,
+    trust_code: bool = False,
 ) -> Model:
-    """The averaged weights, from a finished run, its `model/`, or a checkpoint."""
+    """The averaged weights of a finished run, a milestone, a checkpoint or an imported model.
+
+    Only with `trust_code` is a plug-in that the model names imported.
+    """
     folder, config = find_model(run)
     check_tokenizer_files(folder, config)
     device = torch.device(device or default_device())
@@ -261,4 +282,6 @@ def load(
         else:
             remedy = "delete that folder and repeat the training command, which writes it again"
         raise UserError(f"cannot load the weights in {folder} ({error}); {remedy}") from None
-    return Model(config, network, folder)
+    if trust_code:
+        objective_of_model(config, trust_code=True)
+    return Model(config, network, folder, trust_code)

@@ -14,6 +14,7 @@ from pretrain.recipe.precedence import shipped_names
 from tests.support import ROOT, small_flags
 
 PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+EXAMPLE = ROOT / "examples/capped-mdlm"
 MANUAL = "\n".join(PAGES.values())
 KEYS = {key for objective in objective_classes().values() for key in known_keys(objective)}
 
@@ -53,10 +54,20 @@ def test_links_lead_to_headings(page):
 
 
 @pytest.mark.slow
-def test_the_walkthrough_adds_a_method_that_trains(tmp_path, monkeypatch, packed, request):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGES[ROOT / "docs/new-method.md"], re.DOTALL))
-    (tmp_path / "capped.py").write_text(blocks["python"])
-    (tmp_path / "capped.toml").write_text(blocks["toml"])
+def test_a_method_file_in_the_way_of_version_0_1_still_trains(
+    tmp_path, monkeypatch, packed, request
+):
+    source = (EXAMPLE / "capped_mdlm/objective.py").read_text()
+    imports = """
+from pretrain.batches import Batch
+from pretrain.draws import Draws
+from pretrain.objectives.interface import Example, Moment, Scored, TokenPrediction
+from pretrain.objectives.masked_diffusion import MaskedObjective, masked_at_random_times
+from pretrain.objectives.masked_diffusion import masked_inputs
+"""
+    source = re.sub(r"from pretrain.extend import \(.*?\)", imports, source, flags=re.DOTALL)
+    (tmp_path / "capped.py").write_text(f"{source}\nOBJECTIVE = Capped")
+    (tmp_path / "capped.toml").write_text('objective = { kind = "capped", cap = 8 }')
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
         pretrain.objectives, "__path__", [*pretrain.objectives.__path__, str(tmp_path)]
@@ -64,7 +75,8 @@ def test_the_walkthrough_adds_a_method_that_trains(tmp_path, monkeypatch, packed
     objective_classes.cache_clear()
     request.addfinalizer(objective_classes.cache_clear)
 
-    command = [*shlex.split(blocks["sh"])[1:], *small_flags(packed, {"budget.steps": 12})]
+    command = ["compare", "--recipes", "mdlm", "capped.toml", "--out", "runs/capped"]
+    command += small_flags(packed, {"budget.steps": 12})
     assert pretrain.cli.main.main(command) == 0
     plain, capped = (
         RunFolder(tmp_path / "runs/capped" / name).metrics() for name in ("mdlm", "capped")
@@ -73,8 +85,15 @@ def test_the_walkthrough_adds_a_method_that_trains(tmp_path, monkeypatch, packed
     assert sum(line["loss"] for line in capped) < 0.99 * sum(line["loss"] for line in plain)
 
 
+def test_the_walkthrough_shows_the_example_package_as_it_is():
+    page = PAGES[ROOT / "docs/new-method.md"]
+    blocks = re.findall(r"```(?:python|toml)\n(.*?)```", page, re.DOTALL)
+    files = ["capped_mdlm/objective.py", "capped.toml", "capped_mdlm/task.py"]
+    assert blocks == [(EXAMPLE / name).read_text() for name in files]
+
+
 def test_the_source_files_that_the_manual_names_exist():
-    named = set(re.findall(r"`((?:\w+/)+\w+\.py)`", MANUAL)) - {"pretrain/objectives/capped.py"}
+    named = set(re.findall(r"`((?:\w+/)+\w+\.py)`", MANUAL))
     roots = [ROOT, ROOT / "pretrain"]
     assert named
     assert [name for name in named if not any((root / name).exists() for root in roots)] == []

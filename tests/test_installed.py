@@ -11,7 +11,8 @@ from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from tests.support import ROOT, file_contents
+from tests.ranks import exit_codes, start_ranks
+from tests.support import ROOT, file_contents, small_flags
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +37,31 @@ def test_the_wheel_gives_its_recipes_and_templates_to_an_empty_folder(tmp_path):
     (home / "slurm/site.sh").write_text("mine")
     assert "site.sh is there already" in python("-m", "pretrain", "templates")
     assert (home / "slurm/site.sh").read_text() == "mine"
+
+
+STOCK = """
+import sys
+from pretrain.cli.main import main
+for line in ("sample run", "eval run nll --count 2", "export run --out a", "report run --out page"):
+    assert main(line.split()) == 0, line
+"""
+
+
+def test_a_method_from_a_package_trains_on_two_ranks_and_a_stock_install_reads_it(tmp_path, packed):
+    example = ROOT / "examples/capped-mdlm"
+    for project, site in ((ROOT, "stock"), (example, "plugin")):
+        (wheel,) = WheelBuilder(str(project)).build(directory=str(tmp_path), versions=["standard"])
+        install = ["install", "-q", "--no-deps", "--no-index", "--target", tmp_path / site, wheel]
+        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+
+    os.environ["PYTHONPATH"] = f"{tmp_path / 'stock'}:{tmp_path / 'plugin'}"
+    flags = small_flags(packed, {"budget.steps": 3, "objective.kind": "capped"})
+    for command in (["train", *flags, "--out", "run"], ["eval", "run", "repeats", "--count", 4]):
+        ranks = start_ranks(2, "-m", "pretrain", *command, afresh=True, cwd=tmp_path)
+        assert exit_codes(ranks) == [0, 0]
+    os.environ["PYTHONPATH"] = str(tmp_path / "stock")
+    subprocess.run([sys.executable, "-c", STOCK], cwd=tmp_path, check=True)
+    assert "repeated stderr" in (tmp_path / "page/tables/repeats.csv").read_text()
 
 
 def test_help_imports_nothing_heavy():

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from data_pipeline.console import USER_ERROR, at_most, natural, positive
 from data_pipeline.errors import UserError, unknown
+from pretrain import plugins
 from pretrain.cli.job import STOPPED, training_job
-from pretrain.cli.sample import ON_CPU, add_device_flags, add_sampler_flags
+from pretrain.cli.sample import ON_CPU, add_device_flags, add_sampler_flags, add_trust_flag
 from pretrain.evaluation.tasks import TASKS
 from pretrain.sampling.limits import MOST_DRAWS
 from pretrain.training.launch import Place
@@ -34,15 +35,17 @@ TIMEOUT_MINUTES = 12 * 60
 
 
 def task_name(name: str) -> str:
-    if name not in TASKS:
-        raise unknown("task", name, TASKS)
+    if name not in TASKS and not plugins.names_a_plugin(name, plugins.TASKS):
+        raise unknown("task", name, [*TASKS, *plugins.installed_names(plugins.TASKS)])
     return name
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN")
-    add("tasks", nargs="+", type=task_name, metavar="TASK", help=", ".join(TASKS))
+    add(
+        "tasks", nargs="+", type=task_name, metavar="TASK", help=f"{', '.join(TASKS)}, or a plug-in"
+    )
     add("--data", type=Path, metavar="DIR", help="prepared data; default: the run's own")
     add("--loops", type=positive, nargs="+", metavar="S", help="default: the run's loop.max")
     add("--steps", type=positive, nargs="+", metavar="T")
@@ -51,6 +54,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seeds", type=natural, nargs="+", metavar="N", help="evaluate once with each")
     add("--milestones", action="store_true", help="the run's milestones too; it may be unfinished")
     add_device_flags(parser)
+    add_trust_flag(parser)
     add("--count", type=positive, metavar="N", help="rows, samples or questions")
     add(
         "--draws",
@@ -145,11 +149,13 @@ def _contexts(
     paths = [options.run]
     if options.milestones:
         paths = processes.require(partial(processes.on_main, RunFolder(options.run).kept_models))
+    dtype = inference_dtype(device, options.dtype)
     for path in paths:
-        model = processes.require(
-            partial(load, path, device, inference_dtype(device, options.dtype))
-        )
-        folder = processes.require(partial(RunFolder.around, model.folder))
+        model = processes.require(partial(load, path, device, dtype, trust_code=options.trust_code))
+        if model.config.imported_from:
+            folder = RunFolder(model.folder)
+        else:
+            folder = processes.require(partial(RunFolder.around, model.folder))
         for seed in options.seeds or [options.seed]:
             chosen = replace(task_options(options), seed=seed)
             progress = progress_folder(folder, model, chosen, options.tasks)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from data_pipeline.console import Parser, run_command
 from pretrain.cli import (
     bench,
+    check_recipe,
     compare,
     doctor,
     eval,
     export,
+    import_,
     plan,
     prefetch,
     report,
@@ -27,10 +29,12 @@ COMMANDS = (
     eval,
     prefetch,
     report,
+    import_,
     export,
     sweep,
     bench,
     doctor,
+    check_recipe,
     templates,
     should_requeue,
 )
@@ -42,7 +46,7 @@ def build_parser() -> Parser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in COMMANDS:
-        name = module.__name__.rpartition(".")[2].replace("_", "-")
+        name = module.__name__.rpartition(".")[2].rstrip("_").replace("_", "-")
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_flags(command)

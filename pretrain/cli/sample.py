@@ -1,4 +1,4 @@
-"""Generate text from a finished run."""
+"""Generate text from one or several models, or a page that shows them at work."""
 
 import argparse
 import json
@@ -7,33 +7,51 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from data_pipeline.console import at_most, natural, positive, printable, progress
+from data_pipeline.errors import UserError
 from pretrain.sampling.limits import MOST_SAMPLES
 from pretrain.training.launch import Place
+
+if TYPE_CHECKING:
+    from pretrain.model import Model, Sample
 
 ON_CPU = "--device cpu"
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS = ("sampler", "steps", "loops", "adaptive", "temperature", "top_p", "top_k", "precision")
+_SETTINGS = ("sampler", "adaptive", "temperature", "top_p", "top_k", "precision")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a run folder, or its model/")
+    add("runs", type=Path, nargs="+", metavar="RUN", help="a finished run, or any model")
     add("--count", type=at_most(MOST_SAMPLES, positive), default=1, metavar="N")
     add("--prompt", default="", metavar="TEXT", help="how each sample starts")
     add("--infill", default="", metavar="TEXT", help="text with gaps of N tokens: 'a <gap:3> b'")
-    add("--steps", type=positive, metavar="T", help="denoising steps; default: the row length")
-    add("--loops", type=positive, metavar="S", help="default: the run's loop.max")
+    add("--steps", type=_counts, metavar="T", help="such as 16 or 4,16; default: the row length")
+    add("--loops", type=_counts, metavar="S", help="such as 4 or 1,4; default: the run's loop.max")
     add("--temperature", type=float, metavar="X", help="0 takes the likeliest token")
     add("--top-k", type=positive, metavar="K", help="positions a step for --sampler top-k")
     add_sampler_flags(parser)
     add_device_flags(parser)
     add("--watch", action="store_true", help="on a terminal, show the text being denoised")
+    add_trust_flag(parser)
+    add("--html", type=Path, metavar="FILE", help="write a page that shows each step")
     add("--json", action="store_true")
+
+
+def _counts(text: str) -> list[int]:
+    return [positive(part) for part in text.split(",")]
+
+
+def add_trust_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-code", action="store_true", help="import the plug-in that the model names"
+    )
 
 
 def add_sampler_flags(parser: argparse.ArgumentParser) -> None:
@@ -77,27 +95,32 @@ def _screen(wanted: bool) -> Iterator[Callable[[str], None] | None]:
         yield lambda text: live.update(Text(printable(text).replace("<|mask|>", "░")), refresh=True)
 
 
-def run(options: argparse.Namespace) -> None:
-    from pretrain.device import default_device, inference_dtype
-    from pretrain.model import load
-    from pretrain.training.device_choice import claim_device
-
-    choice = options.device
-    if choice == "auto" and default_device().type == "cpu":
-        choice = "cpu"
-    device = claim_device(Place(), choice, ON_CPU)
-    model = load(options.run, device, inference_dtype(device, options.dtype))
-    settings = {key: getattr(options, key) for key in _SETTINGS}
-    sampler = model.sampling(**settings).sampler
+def _settings(options: argparse.Namespace, model: "Model") -> list[dict[str, Any]]:
+    """Each distinct combination. Among several models, loops are only for those that have them."""
+    shared = {key: getattr(options, key) for key in _SETTINGS}
+    loop_counts = options.loops or [None]
+    if len(options.runs) > 1 and model.config.loops == 1:
+        loop_counts = [None]
+        shared["adaptive"] = None
+    step_counts = options.steps or [None]
+    sampler = model.sampling(**shared).sampler
     if options.steps and not model.noise.samplers[sampler].takes_steps:
         logger.info(
             "the %s sampler takes as many steps as it needs, so --steps has no effect", sampler
         )
+        step_counts = [None]
+    pairs = dict.fromkeys(product(loop_counts, step_counts))
+    return [shared | {"loops": loops, "steps": steps} for loops, steps in pairs]
+
+
+def _generate(
+    options: argparse.Namespace, model: "Model", settings: dict[str, Any]
+) -> list["Sample"]:
     with (
         _screen(options.watch) as watch,
         nullcontext() if watch else progress("sample", options.count, transient=True) as show,
     ):
-        samples = model.generate(
+        return model.generate(
             options.count,
             prompt=options.prompt,
             infill=options.infill,
@@ -106,12 +129,13 @@ def run(options: argparse.Namespace) -> None:
             progress=show,
             **settings,
         )
-    if options.json:
-        print(json.dumps([asdict(sample) for sample in samples]))
-        return
+
+
+def _print(name: str, samples: list["Sample"]) -> None:
     for number, sample in enumerate(samples, 1):
         logger.info(
-            "--- sample %d (%s): entropy %.2f, %d network calls, %.3g loops a call, %.3g FLOPs",
+            "--- %ssample %d (%s): entropy %.2f, %d network calls, %.3g loops a call, %.3g FLOPs",
+            name,
             number,
             sample.precision,
             sample.entropy,
@@ -120,3 +144,43 @@ def run(options: argparse.Namespace) -> None:
             sample.flops,
         )
         print(printable(sample.text), flush=True)
+
+
+def run(options: argparse.Namespace) -> None:
+    from pretrain.device import default_device, inference_dtype
+    from pretrain.model import load
+    from pretrain.report.denoising_page import record, require_free, write_page
+    from pretrain.training.device_choice import claim_device
+
+    if options.html:
+        require_free(options.html)
+        if options.count > 1:
+            raise UserError("--html shows one sample of each model; leave --count out")
+    choice = options.device
+    if choice == "auto" and default_device().type == "cpu":
+        choice = "cpu"
+    device = claim_device(Place(), choice, ON_CPU)
+    dtype = inference_dtype(device, options.dtype)
+    records = []
+    panels = []
+    for path in options.runs:
+        model = load(path, device, dtype, trust_code=options.trust_code)
+        for settings in _settings(options, model):
+            if options.html:
+                row = model.row_for(options.prompt, options.infill)
+                sample, panel = record(
+                    model, str(path), row, model.sampling(**settings), options.seed
+                )
+                panels.append(panel)
+                samples = [sample]
+            else:
+                samples = _generate(options, model, settings)
+            if options.json:
+                records += [asdict(sample) | {"run": str(path)} for sample in samples]
+            else:
+                _print(f"{path}, " if len(options.runs) > 1 else "", samples)
+    if options.json:
+        print(json.dumps(records))
+    if options.html:
+        write_page(options.html, panels)
+        logger.info("the page is %s", options.html)

@@ -1,6 +1,7 @@
 """What every task is given: the model, the processes, and the user's choices."""
 
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -18,7 +19,7 @@ from pretrain.draws import Ints
 from pretrain.evaluation.journal import Journal
 from pretrain.evaluation.judge import Judge, load_judge
 from pretrain.evaluation.processes import Processes
-from pretrain.formats.run_folder import FORMAT_VERSION, RunFolder
+from pretrain.formats.run_folder import FORMAT_VERSION, TASK_NAME, RunFolder
 from pretrain.model import Model, Sample
 from pretrain.recipe.stored import read_resolved
 from pretrain.sampling.limits import check_sample_count
@@ -58,6 +59,11 @@ class Options:
 def corpus_for(model: Model, run: RunFolder, folder: Path | None = None) -> Corpus:
     """A prepared folder, or the run's own data, cut as the model expects."""
     config = model.config
+    if folder is None and config.imported_from:
+        raise UserError(
+            "an imported model has no data of its own; pass --data DIR, prepared with "
+            f"--tokenizer {model.folder}"
+        )
     if folder is None:
         folders = [Path(path) for path in run.summary()["data"]]
         weights = read_resolved(run.recipe_file).data.weights
@@ -180,6 +186,9 @@ class Context:
 
         `details` are too long to print, so they go into the file only.
         """
+        if not re.fullmatch(TASK_NAME, task):
+            raise UserError(f"a result's task is named with letters, digits, - and _, not {task!r}")
+        config = self.model.config
         protocol = {
             "weights": "ema",
             "network_precision": self.model.network_precision,
@@ -189,8 +198,8 @@ class Context:
         result = {
             "task": task,
             **values,
-            "step": self.run.steps_behind(self.model.folder),
-            "training_flops": self.model.config.flops,
+            "step": None if config.imported_from else self.run.steps_behind(self.model.folder),
+            "training_flops": config.flops if config.flops_are_known or config.flops else None,
             "protocol": protocol,
             "weights_sha256": weights,
         }

@@ -142,7 +142,7 @@ class Scorer:
                 frame=np.zeros_like(scored),
                 attended=None,
                 tokenizer=self._tokenizer,
-            )
+            ).with_mask_id(self._denoiser.network.config.mask_id)
             noise = Draws(self._seed, step=names[which], rows=draw, batch_size=draws)
             example = to_device(self._objective.likelihood_example(batch, noise), self._device)
             losses.append(example.loss(self._denoiser, target=None).by_row)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from data_pipeline.errors import UserError
 from pretrain.batches import opening_id
 from pretrain.formats.model_config import is_our_model
+from pretrain.importing.folder import import_model
+from pretrain.importing.own_export import is_export
 from pretrain.model import load
 
 
@@ -69,8 +72,14 @@ class Judge(ABC):
 
 
 def load_judge(name: str, device: torch.device) -> Judge:
-    """One of our own runs, or else a transformers model by its folder or hub name."""
-    return RunJudge(Path(name), device) if is_our_model(Path(name)) else HubJudge(name, device)
+    """One of our own runs or its export, or else a transformers model. No model's code is run."""
+    if is_our_model(Path(name)):
+        return RunJudge(Path(name), device)
+    if is_export(Path(name)):
+        with TemporaryDirectory() as scratch:
+            import_model(name, Path(scratch, "model"))
+            return RunJudge(Path(scratch, "model"), device)
+    return HubJudge(name, device)
 
 
 class HubJudge(Judge):
@@ -80,8 +89,10 @@ class HubJudge(Judge):
 
         logging.disable_progress_bar()
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(name)
-            model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+            self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            model = AutoModelForCausalLM.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False
+            )
         except (OSError, ValueError) as error:
             raise UserError(
                 f"cannot load the judge {name!r} ({str(error).strip().splitlines()[0]}); pass "
@@ -120,10 +131,12 @@ class RunJudge(Judge):
 
     def __init__(self, run: Path, device: torch.device) -> None:
         self._model = load(run, device)
+        self._vocabulary = self._model.vocabulary
         config = self._model.config
         if not self._model.noise.causal or config.layout not in ("packed", "padded"):
             raise UserError(
-                f"the judge {run} is not a causal model of free text; pass a run of the recipe ar"
+                f"the judge {config.imported_from or run} is not a causal model of free text; "
+                "pass a run of the recipe ar"
             )
         self.name = f"ar run {config.weights_sha256[:12]}"
         self._eos = config.tokenizer.eos
@@ -132,7 +145,7 @@ class RunJudge(Judge):
     def _ids(self, text: str, length: int) -> list[int]:
         """As a training row: it opens with BOS, and the position of the closing EOS is left out."""
         config = self._model.config
-        vocabulary = self._model.vocabulary
+        vocabulary = self._vocabulary
         opening = opening_id(config.tokenizer)
         eos = config.tokenizer.eos
         documents = text.removeprefix(vocabulary.decode([opening])).split(vocabulary.decode([eos]))

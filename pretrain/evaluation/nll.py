@@ -29,6 +29,7 @@ def row_nlls(
     The draws are stratified within a row. So rows stay independent, and their spread is the error.
     """
     device = denoiser.network.embedding.weight.device
+    batch = batch.with_mask_id(denoiser.network.config.mask_id)
     nlls = np.zeros(len(numbers))
     loops = np.zeros(len(numbers))
     for draw in range(draws):

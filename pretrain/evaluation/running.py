@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
+from data_pipeline.errors import UserError
+from pretrain import plugins
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.processes import Failure
 from pretrain.evaluation.tasks import TASKS
@@ -14,14 +16,22 @@ from pretrain.formats.model_config import find_model, is_our_model
 logger = logging.getLogger(__name__)
 
 
+def _run_task(name: str, context: Context) -> Result:
+    if name in TASKS:
+        return resolve_name(f"pretrain.evaluation.{TASKS[name].function}")(context)
+    outcome = plugins.import_plugin(name, plugins.TASKS)(context)
+    if not (isinstance(outcome, dict) and isinstance(outcome.get("results"), list)):
+        raise UserError('a task must return {"results": [...]}, with what `context.keep` returned')
+    return outcome
+
+
 def run_tasks(context: Context, names: Sequence[str]) -> tuple[dict[str, Result], dict[str, str]]:
     """The results, and the error of each task or part of a task that failed."""
     results = {}
     errors = {}
     for name in dict.fromkeys(names):
         logger.info("evaluating %s", name)
-        evaluate = resolve_name(f"pretrain.evaluation.{TASKS[name].function}")
-        outcome = context.processes.attempt(partial(evaluate, context))
+        outcome = context.processes.attempt(partial(_run_task, name, context))
         if isinstance(outcome, Failure):
             errors[name] = outcome.text
             continue
@@ -44,6 +54,8 @@ def merge_results(earlier: dict[str, Result], later: dict[str, Result]) -> dict[
 
 def prefetch_task(name: str, options: Options, tokenizer: str) -> Iterator[str]:
     """Says what it has got. The tokenizer may be given as a run."""
+    if name not in TASKS:
+        raise UserError("only its own package knows what it needs; run it once with a network")
     function = TASKS[name].prefetch
     if function is None:
         yield "it needs nothing from the network"

@@ -7,8 +7,9 @@ The functions are named as text, so that a command can check its arguments
 before it spends seconds on importing torch.
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Measure(NamedTuple):
@@ -81,3 +82,14 @@ TASKS = {
     "markov": Task(function="markov:evaluate", measure=_PERPLEXITY, has_frontier=True),
     "loops": Task(function="loops:evaluate", has_table=False),
 }
+
+
+def tasks_of(results: Iterable[Mapping[str, Any]]) -> dict[str, Task]:
+    """Ours, and those of plug-ins among these results. A plug-in's first number is its measure."""
+    tasks = dict(TASKS)
+    for result in results:
+        if result["task"] not in tasks:
+            first = next((key for key, value in result.items() if isinstance(value, float)), None)
+            measure = None if first is None else Measure(first, first.replace("_", " "))
+            tasks[result["task"]] = Task(function="", measure=measure)
+    return tasks

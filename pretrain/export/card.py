@@ -8,6 +8,8 @@ from pretrain.model import Model
 
 def _ledger(model: Model) -> dict[str, str]:
     """Nothing for a model that was moved out of its run's folder."""
+    if model.config.imported_from:
+        return {"Imported from": model.config.imported_from}
     try:
         run = RunFolder.around(model.folder)
         summary = run.summary()
@@ -26,6 +28,22 @@ def _ledger(model: Model) -> dict[str, str]:
     return facts | {f"Validation NLL at S = {s} ({kind})": f"{nll:.4f}" for s, nll in nlls.items()}
 
 
+def _example(model: Model) -> str:
+    """With as many new tokens as the model's row has room for."""
+    config = model.config
+    if config.layout == "fixed":
+        prompt = 'tokenizer.mask_token, return_tensors="pt"'
+        return f"ids = model.generate(**tokenizer({prompt}), steps=16)"
+    text = '"A\\n"' if config.layout == "prompted" else '"A"'
+    new = f"max_new_tokens={min(32, max(1, config.length - 4))}"
+    if model.noise.causal:
+        opening = "" if config.layout == "prompted" else "tokenizer.bos_token + "
+        inputs = f'inputs = tokenizer({opening}{text}, return_tensors="pt")'
+        return f"{inputs}\nids = model.generate(**inputs, do_sample=True, {new})"
+    inputs = f'inputs = tokenizer({text}, return_tensors="pt")'
+    return f"{inputs}\nids = model.generate(**inputs, steps=16, {new})"
+
+
 def model_card(model: Model) -> str:
     config = model.config
     network = model.config.network
@@ -33,12 +51,15 @@ def model_card(model: Model) -> str:
     loops = "none"
     if config.loops > 1:
         loops = f"layers {network.loop_start} to {last}, {config.loops} times"
+    cost = f"{config.flops:.4g} ({config.convention}), with those of any teacher"
+    if not config.flops_are_known:
+        cost = f"unknown, and {config.flops:.4g} since it was imported"
     facts = {
         "Objective": config.objective["kind"],
         "Parameters": f"{sum(p.numel() for p in model.network.parameters()):,}",
         "Network": f"{network.layers} layers of width {network.width}, {config.length} tokens",
         "Loops": loops,
-        "Training FLOPs": f"{config.flops:.4g} ({config.convention}), with those of any teacher",
+        "Training FLOPs": cost,
         **_ledger(model),
     }
     rows = "".join(f"| {key} | {markdown_text(value)} |\n" for key, value in facts.items())
@@ -58,9 +79,11 @@ The weights are the evaluation average, in float32.
 ```python
 from transformers import AutoModel, AutoTokenizer
 
+folder = "."  # Where this model lies, or its name on the hub.
 tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
 model = AutoModel.from_pretrained(folder, trust_remote_code=True)
-logits = model(**tokenizer("Some text", return_tensors="pt")).logits
+{_example(model)}
+print(tokenizer.decode(ids[0]))
 ```
 
 {model.noise.usage} `loops=` sets the loop count.

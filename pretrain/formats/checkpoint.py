@@ -56,6 +56,7 @@ class Parent(BaseModel):
     flops: int
     inherited_flops: int
     initial_weights_sha256: str | None
+    flops_are_known: bool
     # Equal for parents that differ in their seed alone.
     history: str
 

@@ -20,8 +20,18 @@ WEIGHTS = "model.safetensors"
 MODEL_CONFIG = "config.json"
 
 
+class PluginFacts(BaseModel, frozen=True):
+    """What sampling and scoring must know of an objective from another package."""
+
+    predicts_posterior: bool = False
+    has_own_likelihood: bool = False
+
+
 class ModelConfig(BaseModel):
-    """`flops` is all the training behind the weights, with that of any model they began as."""
+    """`flops` is all the training behind the weights, with that of any model they began as.
+
+    Without `flops_are_known`, an imported model's unknown cost comes on top.
+    """
 
     format_version: int = FORMAT_VERSION
     network: NetworkConfig
@@ -38,6 +48,10 @@ class ModelConfig(BaseModel):
     tokenizer_sha256: dict[str, str] = {}
     # Of some training rows, for a diffusion model of padded rows, which is told each row's length.
     row_lengths: list[int] = []
+    plugin: PluginFacts | None = None
+    flops_are_known: bool = True
+    # The source, for a model that `pretrain import` made. It has no run.
+    imported_from: str | None = None
 
     @property
     def length(self) -> int:
@@ -50,6 +64,11 @@ def is_our_model(path: Path) -> bool:
         return True
     config = path / MODEL_CONFIG
     return config.is_file() and "format_version" in read_json(config)
+
+
+def is_imported(path: Path) -> bool:
+    config = path / MODEL_CONFIG
+    return config.is_file() and bool(read_json(config).get("imported_from"))
 
 
 def find_model(run: str | Path) -> tuple[Path, ModelConfig]:

@@ -11,6 +11,11 @@ from data_pipeline.errors import UserError
 from data_pipeline.stored import NewerFormatError, read_versioned
 
 FORMAT_VERSION = 1
+# Files are named after it.
+TASK_NAME = r"[A-Za-z0-9][\w-]{0,99}"
+
+
+_RESULT_KEYS = ("task", "protocol", "weights_sha256", "details")
 
 
 def step_name(step: int) -> str:
@@ -186,4 +191,9 @@ class RunFolder:
 
 
 def read_result(path: Path) -> dict[str, Any]:
-    return read_versioned(path, "evaluation", FORMAT_VERSION)
+    result = read_versioned(path, "evaluation", FORMAT_VERSION)
+    if missing := [key for key in _RESULT_KEYS if key not in result]:
+        raise UserError(f"{path} is damaged: it has no {missing[0]}")
+    if not re.fullmatch(TASK_NAME, str(result["task"])):
+        raise UserError(f"{path} is damaged: {result['task']!r} is not the name of a task")
+    return result

@@ -1,4 +1,4 @@
-"""The transformer block, in its two kinds, and a stack of blocks that can repeat."""
+"""The transformer block, in its three kinds, and a stack of blocks that can repeat."""
 
 from collections.abc import Callable, Iterable
 
@@ -27,7 +27,7 @@ class AdaptiveStop:
 
 
 class FeedForward(nn.Module):
-    """tanh-GELU with biases in the DiT block, SwiGLU without them in the other."""
+    """SwiGLU without biases, or in the other blocks tanh-GELU with them."""
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()

@@ -1,6 +1,16 @@
 """Keys and values kept between the calls of left-to-right decoding."""
 
+from typing import Protocol
+
 from torch import Tensor
+
+
+class Cache(Protocol):
+    def advance(self, positions: int) -> int:
+        """Begin a network call on `positions` new positions; returns the first one's index."""
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the next execution's k and v [B, H, new, D]; returns all of them so far."""
 
 
 class KeyValueCache:
@@ -16,7 +26,6 @@ class KeyValueCache:
         self._start = self._end = 0
 
     def advance(self, positions: int) -> int:
-        """Begin a network call on `positions` new positions; returns the first one's index."""
         if self._end and positions != 1:
             raise ValueError("after the first call, a cache takes one position at a time")
         self._execution = 0
@@ -25,7 +34,6 @@ class KeyValueCache:
         return self._start
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Store the next execution's k and v [B, H, new, D]; returns all of them so far."""
         if self._execution == len(self._entries):
             shape = (*k.shape[:2], self._capacity, k.shape[3])
             self._entries.append((k.new_empty(shape), v.new_empty(shape)))

@@ -15,7 +15,7 @@ class NetworkConfig:
     width: int
     heads: int
     mlp_width: int
-    block: Literal["dit", "swiglu"] = "dit"
+    block: Literal["dit", "swiglu", "gpt2"] = "dit"
     dropout: float = 0.0
     loop_start: int = 0
     loop_layers: int = 1
@@ -31,7 +31,10 @@ class NetworkConfig:
     mask_id: int | None = None
     mask_noise: bool = False
     length: int = 1024
-    positions: Literal["rotary", "learned", "sudoku"] = "rotary"
+    # All but "absolute" have rotary positions, too.
+    positions: Literal["rotary", "learned", "sudoku", "absolute"] = "rotary"
+    # Whether a position's token is predicted by the state before it, as in a causal network.
+    shift_outputs: bool = False
 
     @property
     def modulated(self) -> bool:

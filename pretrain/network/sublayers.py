@@ -34,12 +34,13 @@ class Linear(nn.Linear):
 
 
 class Norm(nn.Module):
-    """A gain and no bias: LayerNorm in the DiT block, RMSNorm in the SwiGLU block."""
+    """RMSNorm in the SwiGLU block, and otherwise LayerNorm. Only GPT-2's has a bias."""
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
-        self.centred = config.block == "dit"
+        self.centred = config.block != "swiglu"
         self.weight = nn.Parameter(torch.ones(config.width))
+        self.bias = nn.Parameter(torch.zeros(config.width)) if config.block == "gpt2" else None
 
     def forward(self, h: Tensor, modulation: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """With a shift and a scale [B or 1, 1, d], this is LayerNorm(h) * (1 + scale) + shift."""
@@ -48,7 +49,8 @@ class Norm(nn.Module):
         if not self.centred:
             return F.rms_norm(h, shape, gain, eps=1e-6)
         if modulation is None:
-            return F.layer_norm(h, shape, gain, eps=1e-5)
+            bias = None if self.bias is None else widen(self.bias)
+            return F.layer_norm(h, shape, gain, bias, eps=1e-5)
         shift, scale = modulation
         gain = gain * (1 + scale)
         if len(gain) == 1:
@@ -85,6 +87,13 @@ def _neighbour_biases(config: NetworkConfig, like: Tensor) -> Tensor:
     return torch.cat([amplitudes * angles.cos(), amplitudes * angles.sin()], dim=-1).flatten()
 
 
+def _causal_past(left_padding: Tensor, *, queries: int, keys: int) -> Tensor:
+    """[B, 1, queries, keys], for the last queries. Padding sees itself, so it is never NaN."""
+    key = torch.arange(keys, device=left_padding.device)
+    query = key[-queries:, None]
+    return (key <= query) & (key >= left_padding[:, None, None, None]) | (key == query)
+
+
 class Attention(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
@@ -104,18 +113,24 @@ class Attention(nn.Module):
             # that preference a small model sits at the unigram loss for hundreds of steps.
             nn.init.ones_(self.qkv.bias[: 2 * config.width])
 
-    def project(self, x: Tensor, rotary: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, x: Tensor, rotary: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values [B, H, L, D]."""
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        q = turned(_normalised(q, self.query_gain), rotary)
-        k = turned(_normalised(k, self.key_gain), rotary)
+        q = _normalised(q, self.query_gain)
+        k = _normalised(k, self.key_gain)
+        if rotary is not None:
+            q = turned(q, rotary)
+            k = turned(k, rotary)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def forward(self, x: Tensor, context: BlockContext, wanted: Tensor | None) -> Tensor:
         q, k, v = self.project(x, context.rotary)
         if context.cache is not None:
             k, v = context.cache.extend(k, v)
-        if self.causal:
+        if context.left_padding is not None:
+            visible = _causal_past(context.left_padding, queries=q.shape[2], keys=k.shape[2])
+            mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
+        elif self.causal:
             # Padding lies on the right, where causal attention never looks.
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1)
         else:

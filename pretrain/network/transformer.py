@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .block_context import BlockContext
 from .blocks import AdaptiveStop, Block, LoopObserver, Stack
-from .cache import KeyValueCache
+from .cache import Cache
 from .config import CONDITIONING_WIDTH, NetworkConfig
 from .positions import AbsolutePositions
 from .rotary import rotation
@@ -56,7 +56,7 @@ class LoopedTransformer(nn.Module):
         It drowns small embeddings, and a small looped model then stays at the unigram loss.
         """
         # The input is the sum of a token's vector and this many position vectors.
-        summed = 1 + {"rotary": 0, "learned": 1, "sudoku": 3}[self.config.positions]
+        summed = 1 + {"rotary": 0, "learned": 1, "absolute": 1, "sudoku": 3}[self.config.positions]
         nn.init.normal_(self.embedding.weight, std=summed**-0.5)
         if self.positions is not None:
             nn.init.normal_(self.positions.weight, std=summed**-0.5)
@@ -70,13 +70,15 @@ class LoopedTransformer(nn.Module):
         attended: Tensor | None = None,
         sigma: Tensor | None = None,
         observer: LoopObserver | None = None,
-        cache: KeyValueCache | None = None,
+        cache: Cache | None = None,
+        left_padding: Tensor | None = None,
         stop: AdaptiveStop | None = None,
         wanted: Tensor | None = None,
     ) -> Tensor:
         """Hidden states [B, L, d] of ids [B, L] or embeddings [B, L, d].
 
-        `attended` [B, L] is false at padding. `sigma` [B] is the noise level, which counts only
+        `attended` [B, L] is false at padding. A causal network takes padding on the right, and
+        `left_padding` [B] counts any on the left. `sigma` [B] is the noise level, which counts only
         with time conditioning on. `observer(k, Hk)` is called after each loop, unless `stop`
         is given. With `stop`, `loops` is the most that a sequence may take.
 
@@ -87,12 +89,16 @@ class LoopedTransformer(nn.Module):
         spread = self._mask_noise_spread(x, h)
         start = 0 if cache is None else cache.advance(h.shape[1])
         if self.positions is not None:
-            h = self.positions(h, start)
+            h = self.positions(h, start, left_padding)
         g = self._conditioning(h, sigma)
         if self.noise_shift is not None:
             h = h + self.noise_shift(g)
-        rotary = rotation(h, head_width=self.config.width // self.config.heads, start=start)
-        context = BlockContext(g=g, rotary=rotary, attended=attended, cache=cache)
+        rotary = None
+        if self.config.positions != "absolute":
+            rotary = rotation(h, head_width=self.config.width // self.config.heads, start=start)
+        context = BlockContext(g, rotary, attended=attended, cache=cache, left_padding=left_padding)
+        if self.config.shift_outputs and wanted is not None:
+            wanted = _one_to_the_left(wanted, length=h.shape[1])
 
         # H0 = head(x)
         h = self.head_blocks(h, context)
@@ -111,7 +117,9 @@ class LoopedTransformer(nn.Module):
         else:
             h = self.tail_blocks(h, context)
             h = at(self._normalise(h, g), wanted)
-        return h if wanted is None else h.squeeze(0)
+        if wanted is not None:
+            return h.squeeze(0)
+        return h.roll(1, dims=1) if self.config.shift_outputs else h
 
     def _normalise(self, h: Tensor, g: Tensor | None) -> Tensor:
         if self.final_modulation is None:
@@ -213,6 +221,11 @@ class LoopedTransformer(nn.Module):
                 shapes = f"{tuple(stored[name].shape)}, not {tuple(own[name].shape)}"
                 raise ValueError(f"the tensor {name} has the shape {shapes}")
             own[name].copy_(stored[name])
+
+
+def _one_to_the_left(positions: Tensor, length: int) -> Tensor:
+    """In the flattened batch. A row's first token takes the last state, which predicts no other."""
+    return torch.where(positions % length == 0, positions + length - 1, positions - 1)
 
 
 def _row_norms(h: Tensor, attended: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ from pretrain.sampling.ordered import leftmost_first, most_confident_first
 NOISE = NoiseKind(
     name="masked",
     model_phrase="a masked model",
-    usage="Put the mask token where tokens are to be predicted. Its own logit is removed.",
+    usage="`generate` also fills in any mask tokens, and a plain call predicts the tokens there.",
     has_masks=True,
     samplers={
         "ancestral": Sampler(run=sample_masked, takes_steps=True, default_temperature=1.0),

@@ -8,7 +8,10 @@ from pretrain.sampling.uniform_ancestral import sample_uniform
 NOISE = NoiseKind(
     name="uniform",
     model_phrase="a uniform-noise model",
-    usage="Also pass `sigma`, the noise level -log(alpha), as a tensor with one value a row.",
+    usage=(
+        "`generate` also fills in any mask tokens. A plain call needs `sigma`, the noise level "
+        "-log(alpha), as a tensor with one value a row."
+    ),
     needs_time=True,
     fits_float16=False,
     logit_copies=6,

@@ -9,6 +9,7 @@ from pretrain.batches import Corpus
 from pretrain.formats.checkpoint import INDEX, Index, Origin, Parent, committed, read_index
 from pretrain.formats.run_folder import RunFolder, step_of
 from pretrain.objectives.distillation import Distillation
+from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import differences_by_key, read_resolved, without_seeds
 
@@ -31,8 +32,17 @@ _MAY_CHANGE = (
 def recipe_to_continue(source: Path, out: Path | None) -> Path:
     """The parent's settings. A run that has begun has them too, so it outlives its parent."""
     if out is not None and committed(RunFolder(out).checkpoints):
-        return RunFolder(out).recipe_file
-    return RunFolder.around(_checkpoint_in(source)).recipe_file
+        file = RunFolder(out).recipe_file
+    else:
+        file = RunFolder.around(_checkpoint_in(source)).recipe_file
+    stored = read_resolved(file)
+    for recipe in filter(None, (stored, stored.teacher)):
+        if is_plugin(recipe.objective.kind):
+            raise UserError(
+                f"{file} would import {recipe.objective.kind}; if you trust that, "
+                f"pass --recipe {file}"
+            )
+    return file
 
 
 def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Origin]:
@@ -63,6 +73,7 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Origin]:
         flops=index.ledger.flops,
         inherited_flops=summary["inherited_flops"],
         initial_weights_sha256=origin.initial_weights_sha256,
+        flops_are_known=summary.get("flops_are_known", True),
         history=fingerprint(history),
     )
     return parent, origin

@@ -5,21 +5,11 @@ from data_pipeline.manifest import TokenizerInfo
 from pretrain.formats.model_config import ModelConfig
 from pretrain.network.config import NetworkConfig
 from pretrain.noise_kinds import noise_kind
-from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
+from pretrain.objectives.stand_ins import objective_of_model
+from pretrain.recipe.imported_shape import SHAPE
 from pretrain.recipe.schema import Recipe
 
-_SHAPE = (
-    "layers",
-    "width",
-    "heads",
-    "mlp_width",
-    "block",
-    "tie_embeddings",
-    "attention_bias",
-    "qk_norm",
-    "positions",
-)
 _LOOP = {
     "loop_start": "loop.start",
     "loop_layers": "loop.layers",
@@ -44,16 +34,20 @@ def check_initial_model(
         raise UserError(
             f"{recipe.name} distils {recipe.objective.noise} diffusion, and {name} is {kind}"
         )
-    if distils and _predicts_posterior(model):
+    if distils and objective_of_model(model).predicts_posterior:
         raise UserError(
             f"{name} predicts p(x0 | x_t), and {recipe.name} expects DUO's or UDLM's prediction"
         )
 
-    keys = {field: f"model.{field}" for field in _SHAPE}
+    keys = {field: f"model.{field}" for field in SHAPE}
     if theirs.positions == "learned":
         keys["length"] = "model.length"
-    if distils or theirs.block == "swiglu":
+    if theirs.positions == "absolute" and network.length > theirs.length:
+        keys["length"] = "model.length"
+    if distils or theirs.block != "dit":
         keys["time_conditioning"] = "model.time_conditioning"
+    if not (theirs.causal or network.causal):
+        keys["shift_outputs"] = "model.shift_outputs"
     if distils and model.loops > 1:
         keys |= _LOOP
     needed = {
@@ -63,7 +57,7 @@ def check_initial_model(
     }
     if distils and model.loops != recipe.loop.max:
         needed["loop.max"] = model.loops
-    if model.convention != recipe.budget.convention:
+    if model.flops and model.convention != recipe.budget.convention:
         needed["budget.convention"] = model.convention
     if needed:
         flags = " ".join(f"--set {key}={str(value).lower()}" for key, value in needed.items())
@@ -75,8 +69,3 @@ def check_initial_model(
             f"{name} and {recipe.name} have different tensors: DiT blocks have modulation layers "
             'for diffusion only. With model.block = "swiglu", the two kinds can start each other'
         )
-
-
-def _predicts_posterior(model: ModelConfig) -> bool:
-    objective = objective_class(model.objective["kind"]).model_validate(model.objective)
-    return objective.predicts_posterior

@@ -22,6 +22,7 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
 from pretrain.objectives.interface import Moment
+from pretrain.objectives.stand_ins import plugin_facts
 from pretrain.planning.initial_model import check_initial_model
 from pretrain.planning.loop_counts import loop_counts
 from pretrain.planning.starting_point import position_after, starting_point
@@ -66,6 +67,12 @@ class Plan:
         if self.teacher is not None:
             return self.teacher.last.flops
         return 0 if self.initial is None else self.initial.flops
+
+    @property
+    def flops_are_known(self) -> bool:
+        """False if the run goes back to an imported model of unknown cost, which counts as 0."""
+        earlier = self.parent or self.teacher or self.initial
+        return earlier is None or earlier.flops_are_known
 
     @cached_property
     def accountant(self) -> Accountant:
@@ -246,6 +253,8 @@ class Plan:
             flops=flops or self.last.flops,
             convention=recipe.budget.convention,
             row_lengths=self._row_lengths,
+            plugin=plugin_facts(recipe.objective),
+            flops_are_known=self.flops_are_known,
         )
 
     @property

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from data_pipeline.errors import UserError
 from pretrain.batches import Corpus
 from pretrain.formats.checkpoint import Origin, Parent, Position, committed, read_index
-from pretrain.formats.model_config import find_model
+from pretrain.formats.model_config import find_model, is_imported
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.continuation import read_parent
 from pretrain.recipe.schema import Recipe
@@ -65,6 +65,8 @@ def position_after(recipe: Recipe, start: Position | None, steps: int) -> Positi
 
 def _position_after_model(model: Path, corpus: Corpus) -> Position | None:
     """Past the rows that the model saw. None if those are not rows of this corpus."""
+    if is_imported(model):
+        return None
     run = RunFolder.holding(model)
     if run is None or not run.readable_summary():
         logger.info("%s lies in no run's folder, so any rows that it saw may come again", model)

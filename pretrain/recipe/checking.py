@@ -7,14 +7,17 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from data_pipeline.errors import UserError, unknown
+from pretrain.formats.model_config import PluginFacts
 from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Objective
+from pretrain.objectives.stand_ins import is_plugin, stand_in_class
 from pretrain.recipe.precedence import STARTS, Layer, Setting
 from pretrain.recipe.schema import Recipe
 
 # The tables that a teacher cannot set for itself.
 FROM_STUDENT = ("budget", "data")
+NOISE_KEY = "objective.noise"
 
 
 def known_keys(objective: type[Objective]) -> list[str]:
@@ -40,10 +43,23 @@ def split_teacher(settings: Layer) -> tuple[Layer, Layer]:
     return student, teacher
 
 
-def validate(settings: Layer) -> Recipe:
+def validate(settings: Layer, *, trusted: bool = True) -> Recipe:
+    """Only `trusted` settings have their plug-in imported."""
     settings, teacher = split_teacher(settings)
-    objective = objective_class(str(settings["objective.kind"].value))
-    _check_keys(settings, known_keys(objective))
+    # A stored recipe says which noise its plug-in has.
+    noise = settings.pop(NOISE_KEY, None)
+    kind = str(settings["objective.kind"].value)
+    if trusted or not is_plugin(kind):
+        objective = objective_class(kind)
+        keys = known_keys(objective)
+    else:
+        objective = _stand_in(settings, noise, distils=bool(teacher))
+        keys = known_keys(objective) + [key for key in settings if key.startswith("objective.")]
+    if noise is not None and noise.value != objective.noise:
+        raise UserError(
+            f"{noise.origin}: the noise of {kind} is {objective.noise}, and is not a setting"
+        )
+    _check_keys(settings, keys)
     tables = _tables(settings)
     try:
         tables["objective"] = objective.model_validate(tables["objective"])
@@ -55,7 +71,16 @@ def validate(settings: Layer) -> Recipe:
         raise _explained(invalid, settings, prefix="") from None
     if not teacher:
         return recipe
-    return recipe.model_copy(update={"teacher": _teacher_of(recipe, teacher)})
+    return recipe.model_copy(update={"teacher": _teacher_of(recipe, teacher, trusted)})
+
+
+def _stand_in(settings: Layer, noise: Setting | None, *, distils: bool) -> type[Objective]:
+    kind = settings["objective.kind"]
+    if noise is None:
+        raise UserError(
+            f"{kind.origin} has the unknown objective {kind.value!r}, and no {NOISE_KEY}"
+        )
+    return stand_in_class(str(noise.value), PluginFacts(), distils=distils)
 
 
 def _check_keys(settings: Layer, keys: list[str]) -> None:
@@ -105,7 +130,7 @@ def _explained(invalid: ValidationError, settings: Layer, prefix: str) -> UserEr
     return UserError(f"{key} cannot be {setting.value!r} ({setting.origin}): {reason}")
 
 
-def _teacher_of(student: Recipe, settings: Layer) -> Recipe:
+def _teacher_of(student: Recipe, settings: Layer, trusted: bool) -> Recipe:
     objective = student.objective
     budget = student.budget
     for key, setting in settings.items():
@@ -125,7 +150,8 @@ def _teacher_of(student: Recipe, settings: Layer) -> Recipe:
     else:
         assert budget.steps is not None
         part = {"steps": max(1, round(budget.steps * share / (1 - share)))}
-    teacher = validate(settings | {"budget.convention": Setting(budget.convention, "")})
+    convention = {"budget.convention": Setting(budget.convention, "")}
+    teacher = validate(settings | convention, trusted=trusted)
     if isinstance(teacher.objective, Distillation):
         raise UserError("objective.teacher is itself a distillation; train it, and use init_from")
     return teacher.model_copy(

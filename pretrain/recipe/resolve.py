@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from data_pipeline.errors import UserError
+from pretrain.noise_kinds import noise_kind
 from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.recipe.checking import FROM_STUDENT, known_keys, split_teacher, validate
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
+from pretrain.recipe.imported_shape import imported_shape
 from pretrain.recipe.precedence import (
     STARTS,
     Layer,
@@ -96,6 +99,10 @@ def _over_size(layers: Sequence[Layer]) -> Layer:
     chosen = _merge(layers)
     base = size_layer(str(chosen["size"].value), convention=str(chosen["budget.convention"].value))
     base = _merge([base, _preset_for(chosen)])
+    if "init_from" in chosen:
+        noise = noise_kind(objective_class(str(chosen["objective.kind"].value)).noise)
+        source = Path(str(chosen["init_from"].value)).expanduser()
+        base |= imported_shape(source, causal=noise.causal)
     if "data.folders" in chosen:
         base.pop("model.vocab", None)  # A size's vocabulary is only for planning without data.
     scaled = {key.removeprefix("scale."): chosen[key] for key in chosen if key.startswith("scale.")}

@@ -52,7 +52,7 @@ class ModelSettings(Settings):
     heads: Count
     length: Annotated[int, Field(ge=2, le=2**20)]
     dropout: Rate = 0.0
-    block: Literal["dit", "swiglu"] = "dit"
+    block: Literal["dit", "swiglu", "gpt2"] = "dit"
     mlp_width: Count | None = None
     vocab: Count | None = None
     time_conditioning: bool = False
@@ -62,7 +62,8 @@ class ModelSettings(Settings):
     neighbour_init: bool = False
     unit_init: bool = False
     qk_norm: bool = False
-    positions: Literal["rotary", "learned", "sudoku"] = "rotary"
+    positions: Literal["rotary", "learned", "sudoku", "absolute"] = "rotary"
+    shift_outputs: bool = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -218,6 +219,8 @@ class Recipe(Settings):
             raise ValueError(
                 "model.time_conditioning needs a diffusion objective, which has a time"
             )
+        if self.model.shift_outputs and noise.causal:
+            raise ValueError("model.shift_outputs is for a diffusion objective")
         if noise.needs_time and not self.model.time_conditioning:
             raise ValueError(
                 f"{noise.name} noise needs model.time_conditioning = true: without masks, nothing "
@@ -232,7 +235,7 @@ class Recipe(Settings):
     def network(self, vocab: int, mask_id: int | None) -> NetworkConfig:
         model = self.model
         # Three SwiGLU matrices of 8d/3 cost what the DiT's two of 4d do.
-        usual = 4 * model.width if model.block == "dit" else 8 * math.ceil(model.width / 3)
+        usual = 8 * math.ceil(model.width / 3) if model.block == "swiglu" else 4 * model.width
         return NetworkConfig(
             **model.model_dump(exclude={"vocab", "mlp_width"}),
             vocab=vocab,

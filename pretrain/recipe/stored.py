@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.checking import FROM_STUDENT, validate
 from pretrain.recipe.precedence import flatten, recipe_layers
 from pretrain.recipe.schema import Recipe
@@ -33,6 +34,8 @@ _OPERATIONAL = (
 
 def _values(recipe: Recipe) -> dict[str, Any]:
     values = recipe.model_dump(mode="json", exclude_none=True)
+    if is_plugin(recipe.objective.kind):
+        values["objective"]["noise"] = recipe.objective.noise
     if recipe.optimizer.warmup_steps is not None:
         del values["optimizer"]["warmup"]
     if recipe.teacher is not None:
@@ -56,8 +59,11 @@ def to_toml(recipe: Recipe) -> str:
 
 
 def read_resolved(path: Path) -> Recipe:
-    """A run's recipe.toml. No preset is consulted, so a later change to one cannot alter it."""
-    return validate(recipe_layers(str(path.absolute()))[-1])
+    """A run's recipe.toml. No preset is consulted, so a later change to one cannot alter it.
+
+    A plug-in's objective is a stand-in.
+    """
+    return validate(recipe_layers(str(path.absolute()))[-1], trusted=False)
 
 
 def result_settings(recipe: Recipe) -> dict[str, Any]:

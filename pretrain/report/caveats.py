@@ -5,7 +5,7 @@ from statistics import fmean
 
 from pretrain.evaluation.tasks import TASKS
 from pretrain.report.groups import Group, Method
-from pretrain.report.runs import Run
+from pretrain.report.runs import ImportedModel, Run
 from pretrain.report.tables import Cell, Table
 from pretrain.sampling.prompts import is_collapsed
 
@@ -83,6 +83,13 @@ def _about_methods(group: Group) -> Iterator[tuple[str, str]]:
             yield name, f"{meaning}: {_named(labels)}."
 
 
+def not_matched(models: Sequence[ImportedModel]) -> str:
+    costs = [
+        f"{m.label} ({'unknown' if m.flops is None else f'{m.flops:.3g}'} FLOPs)" for m in models
+    ]
+    return f"Their training is not matched with any run's, so they are not ranked: {_named(costs)}."
+
+
 def _about_terms(group: Group) -> Iterator[tuple[str, str]]:
     summaries = [run.summary for method in group.methods for run in method.runs]
     spent = [summary["flops"] for summary in summaries]
@@ -101,6 +108,10 @@ def _about_terms(group: Group) -> Iterator[tuple[str, str]]:
             "Bounds beside exact values",
             "A diffusion model's true NLL is lower than its bound, by an unknown amount.",
         )
+    if not all(summary.get("flops_are_known", True) for summary in summaries):
+        yield "Unknown compute", "The FLOPs leave out the imported model that a run started from."
+    if group.imported:
+        yield "Imported models", not_matched(group.imported)
     if group.unfinished:
         labels = [label for label, _ in group.unfinished]
         yield "Unfinished runs", f"They are not ranked: {_named(labels)}."

@@ -9,8 +9,9 @@ from typing import Any
 
 from data_pipeline.errors import unknown
 from data_pipeline.manifest import fingerprint
+from pretrain.evaluation.tasks import Task, tasks_of
 from pretrain.report.palette import Palette
-from pretrain.report.runs import Run
+from pretrain.report.runs import ImportedModel, Run
 from pretrain.report.seeds import Labelled, over_seeds
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,19 @@ class Group:
     unmatched: list[str]
     apart: str
     palette: Palette
+    imported: Sequence[ImportedModel] = ()
+
+    @property
+    def own_data(self) -> set[str]:
+        """The fingerprints of what its runs trained on."""
+        return {run.summary["data_fingerprint"] for method in self.begun for run in method.runs}
+
+    @property
+    def tasks(self) -> dict[str, Task]:
+        stored = [each for model in self.imported for each in model.stored_results]
+        for method in self.begun:
+            stored += [each for run in method.runs for each in run.stored_results]
+        return tasks_of(stored)
 
     @property
     def ranking(self) -> list[Method]:
@@ -100,6 +114,8 @@ class Group:
             if trials:
                 for trial in method.trials:
                     found += trial.results(task)
+        for model in self.imported:
+            found += model.results(task)
         return found
 
     def results_over_training(self, task: str) -> list[Labelled]:
@@ -178,8 +194,16 @@ def _baseline(methods: Sequence[Method], name: str) -> Method:
     return min(named, key=lambda method: (-len(method.runs), method.val_nll))
 
 
-def group_runs(runs: Sequence[Run], baseline: str | None, ignoring: Collection[str]) -> list[Group]:
-    """Runs that differ in the terms `ignoring` are still ranked together."""
+def group_runs(
+    runs: Sequence[Run],
+    imported: Sequence[ImportedModel],
+    baseline: str | None,
+    ignoring: Collection[str],
+) -> list[Group]:
+    """Runs that differ in the terms `ignoring` are still ranked together.
+
+    Every group shows the imported models' evaluations beside its own.
+    """
     names = {run.recipe.name for run in runs}
     if baseline is not None and baseline not in names:
         raise unknown("baseline", baseline, names)
@@ -199,8 +223,10 @@ def group_runs(runs: Sequence[Run], baseline: str | None, ignoring: Collection[s
             unmatched=_varying([run.terms for run in members]),
             apart=f"Ranked apart from the other runs: {terms}." if separating else "",
             palette=Palette([]),
+            imported=imported,
         )
         groups.append(group)
     by_importance = (m for group in groups for m in (group.baseline, *group.ranking, *group.begun))
-    palette = Palette(method.label for method in by_importance)
+    labels = [method.label for method in by_importance] + [model.label for model in imported]
+    palette = Palette(labels)
     return [replace(group, palette=palette) for group in groups]

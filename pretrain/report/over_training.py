@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pretrain.evaluation.tasks import TASKS, Measure
+from pretrain.evaluation.tasks import Measure
 from pretrain.report.groups import Group
 from pretrain.report.paper_tables import figure_of, paper_tables
 from pretrain.report.plots import Curve, Plot, panel_plot
@@ -32,11 +32,11 @@ def _curve(label: str, results: Sequence[Result], measure: Measure) -> Curve:
 
 def over_training(task: str, group: Group) -> Iterator[Table | Plot]:
     members = group.results_over_training(task)
-    for table in paper_tables(task, members, group):
+    for table in paper_tables(task, members, group.own_data):
         yield replace(
             table, name=f"{table.name}-over-training", title=f"{table.title}, over training"
         )
-    measure = TASKS[task].measure
+    measure = group.tasks[task].measure
     measured = [pair for pair in members if measure and pair[1].get(measure.key) is not None]
     if measure is None or not measured:
         return

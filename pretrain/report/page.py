@@ -14,7 +14,7 @@ from pretrain.experiments.sweep_file import Published
 from pretrain.report.groups import Group, group_runs
 from pretrain.report.plots import Plot, text_plot
 from pretrain.report.runs import find_runs
-from pretrain.report.sections import Item, Section, sections
+from pretrain.report.sections import Item, Section, imported_sections, sections
 from pretrain.report.tables import Table
 from pretrain.report.training_results import nll_curves
 from pretrain.report.verdict import headline
@@ -138,11 +138,11 @@ def write_report(
     ours = page.is_file() and _MARK.encode() in page.read_bytes()
     if not ours and any((out / name).exists() for name in (page.name, "tables", "plots")):
         raise UserError(f"{out} holds files that are not a report's; choose another --out")
-    runs, left_out = find_runs(paths)
+    runs, imported, left_out = find_runs(paths)
     ignoring = ["budget"] if unequal_budgets else []
-    if together:
+    if together and runs:
         ignoring = list(runs[0].terms)
-    groups = group_runs(runs, baseline, ignoring)
+    groups = group_runs(runs, imported, baseline, ignoring)
     body = [_HEAD]
     text: list[str] = []
     files = _Files()
@@ -155,6 +155,12 @@ def write_report(
         for part in parts:
             for item in part.items:
                 files.add(item)
+    if not groups:
+        (part,) = imported_sections(imported)
+        body += [f"<h2>{part.title}</h2>", *map(_item_html, part.items)]
+        text += [item.text() for item in part.items if isinstance(item, Table)]
+        for item in part.items:
+            files.add(item)
     if left_out:
         table = Table("left-out", "Left out", [{"path": str(p), "why": why} for p, why in left_out])
         body.insert(1, f'<div class="warnings">{table.html()}</div>')

@@ -1,14 +1,13 @@
 """Evaluations in the papers' shapes: method by task, and method by sampling steps."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
 
 from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.statistics import Mean, mean
 from pretrain.evaluation.tasks import TASKS
-from pretrain.report.groups import Group
 from pretrain.report.results import (
     by_protocol,
     in_table_order,
@@ -93,22 +92,21 @@ def _by_task(
     return rows
 
 
-def _zero_shot(members: Sequence[Labelled], group: Group) -> Iterator[Table]:
-    own = {run.summary["data_fingerprint"] for method in group.begun for run in method.runs}
-    others = [pair for pair in members if pair[1]["protocol"]["data_fingerprint"] not in own]
+def _zero_shot(members: Sequence[Labelled], own_data: Container[str]) -> Iterator[Table]:
+    others = [pair for pair in members if pair[1]["protocol"]["data_fingerprint"] not in own_data]
     rows = _by_task(others, key_of=lambda _: "perplexity")
     notes = ["A diffusion model's perplexity is an upper bound.", _SEEDS_NOTE]
     yield Table("zero-shot-by-corpus", "Zero-shot perplexity", rows, notes)
 
 
-def _downstream(members: Sequence[Labelled], group: Group) -> Iterator[Table]:
+def _downstream(members: Sequence[Labelled], own_data: Container[str]) -> Iterator[Table]:
     scored = [pair for pair in members if pair[1].get("acc") is not None]
     rows = _by_task(scored, lambda result: "acc_norm" if "acc_norm" in result else "acc", scale=100)
     notes = ["Accuracy is normalised by the answer's length where a task has that.", _SEEDS_NOTE]
     yield Table("downstream-by-task", "Downstream accuracy, in percent", rows, notes)
 
 
-def _reconstruction(members: Sequence[Labelled], group: Group) -> Iterator[Table]:
+def _reconstruction(members: Sequence[Labelled], own_data: Container[str]) -> Iterator[Table]:
     rows: list[dict[str, Cell]] = [
         {"method": label} | {name: _pair(each, "perplexity", "bleu2") for name, each in own.items()}
         for label, own in _pivot(members, _data_columns(members)).items()
@@ -141,8 +139,10 @@ def _by_steps(task: str, members: Sequence[Labelled]) -> Iterator[Table]:
 _BY_DATA = {"nll": _zero_shot, "downstream": _downstream, "reconstruction": _reconstruction}
 
 
-def paper_tables(task: str, members: Sequence[Labelled], group: Group) -> Iterator[Table]:
+def paper_tables(
+    task: str, members: Sequence[Labelled], own_data: Container[str]
+) -> Iterator[Table]:
     if task in _BY_DATA:
-        yield from _BY_DATA[task](members, group)
-    elif TASKS[task].has_frontier:
+        yield from _BY_DATA[task](members, own_data)
+    elif task in TASKS and TASKS[task].has_frontier:
         yield from _by_steps(task, members)

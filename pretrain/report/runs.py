@@ -1,17 +1,18 @@
 """The runs of a report, as far as they have come and can be read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
-from pretrain.formats.model_config import find_model
+from pretrain.formats.model_config import find_model, is_imported, read_model_config
 from pretrain.formats.run_folder import RunFolder, read_result, step_folders, step_of
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
-from pretrain.report.seeds import Result
+from pretrain.report.seeds import Labelled, Result, over_seeds
 
 _SUMMARY_KEYS = (
     "status",
@@ -33,7 +34,6 @@ _SUMMARY_KEYS = (
     "inference_flops_by_loops",
     "unigram_nll",
 )
-_RESULT_KEYS = ("task", "protocol", "weights_sha256", "details")
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Run:
         """What must be equal before two runs' numbers are set against each other."""
         return {
             "budget": self.summary["budget_flops"],
+            "all FLOPs known": self.summary.get("flops_are_known", True),
             "convention": self.summary["convention"],
             "data": self.summary["data_fingerprint"],
             "model.length": self.recipe.model.length,
@@ -113,58 +114,94 @@ class Run:
         return max(asked) if asked and is_milestone and share < 1 else round(share, 4)
 
 
+@dataclass(frozen=True)
+class ImportedModel:
+    """It has evaluations, but no training that could be matched with a run's."""
+
+    label: str
+    flops: int | None
+    stored_results: list[Result]
+
+    def results(self, task: str) -> Iterator[Labelled]:
+        own = [result for result in self.stored_results if result["task"] == task]
+        return over_seeds(self.label, {0: own})
+
+
 class LeftOut(NamedTuple):
     path: Path
     reason: str
 
 
-def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[LeftOut]]:
-    """From runs, and from folders that hold runs."""
+class Found(NamedTuple):
+    runs: list[Run]
+    imported: list[ImportedModel]
+    left_out: list[LeftOut]
+
+
+def find_runs(paths: Sequence[Path]) -> Found:
+    """From runs and imported models, and from folders that hold them."""
     folders: dict[Path, RunFolder] = {}
     for path in paths:
         inside = [] if _is_run(path) else list(filter(_is_run, sorted(path.glob("*/"))))
         folders |= {each.resolve(): RunFolder(each) for each in inside or [path]}
-    runs = []
-    left_out: list[LeftOut] = []
+    found = Found([], [], [])
     for folder in folders.values():
         try:
-            runs.append(_read_run(folder, left_out))
+            if is_imported(folder.path):
+                found.imported.append(_read_imported(folder, found))
+            else:
+                found.runs.append(_read_run(folder, found.left_out))
         except (UserError, OSError) as error:
-            left_out.append(LeftOut(folder.path, str(error)))
-    if not runs:
-        raise UserError("\n  ".join(["no run can be read:", *(each.reason for each in left_out)]))
-    return runs, left_out
+            found.left_out.append(LeftOut(folder.path, str(error)))
+    if not (found.runs or found.imported):
+        reasons = (each.reason for each in found.left_out)
+        raise UserError("\n  ".join(["no run can be read:", *reasons]))
+    return found
 
 
 def _is_run(path: Path) -> bool:
     folder = RunFolder(path)
+    with suppress(UserError):
+        if is_imported(path):
+            return True
     return folder.has_begun or folder.recipe_file.is_file() or folder.teacher.has_begun
+
+
+def _read_imported(folder: RunFolder, found: Found) -> ImportedModel:
+    config = read_model_config(folder.path)
+    label = f"imported {folder.path.absolute().name}"
+    if any(model.label == label for model in found.imported):
+        label = f"imported {folder.path}"
+    results = _read_results(folder, config.weights_sha256, config.loops, found.left_out)
+    return ImportedModel(label, config.flops if config.flops_are_known else None, results)
 
 
 def _read_run(folder: RunFolder, left_out: list[LeftOut]) -> Run:
     if folder.teacher.has_begun and not folder.has_begun:
         raise UserError(f"the teacher of {folder.path} is still training")
     summary = folder.summary()
-    _require_keys(summary, _SUMMARY_KEYS, folder.summary_file)
+    if missing := [key for key in _SUMMARY_KEYS if key not in summary]:
+        raise UserError(f"{folder.summary_file} is damaged: it has no {missing[0]}")
     recipe = read_resolved(folder.recipe_file)
     weights_sha256 = None
     if summary["status"] == "finished":
         weights_sha256 = find_model(folder.finished_model())[1].weights_sha256
+    results = _read_results(folder, weights_sha256, recipe.loop.max, left_out)
+    return Run(folder, recipe, summary, weights_sha256, results)
+
+
+def _read_results(
+    folder: RunFolder, final_weights: str | None, loops: int, left_out: list[LeftOut]
+) -> list[Result]:
     results = []
     for path in folder.result_files():
         try:
             result = read_result(path)
-            _require_keys(result, _RESULT_KEYS, path)
         except (UserError, OSError) as error:
             left_out.append(LeftOut(path, str(error)))
             continue
-        if "step" in result or result["weights_sha256"] == weights_sha256:
-            results.append(result | {"trained_loops": recipe.loop.max})
+        if result.get("step") or result["weights_sha256"] == final_weights:
+            results.append(result | {"trained_loops": loops})
         else:
             left_out.append(LeftOut(path, "it does not say which step it is of; evaluate again"))
-    return Run(folder, recipe, summary, weights_sha256, results)
-
-
-def _require_keys(content: dict[str, Any], keys: Sequence[str], path: Path) -> None:
-    if missing := [key for key in keys if key not in content]:
-        raise UserError(f"{path} is damaged: it has no {missing[0]}")
+    return results

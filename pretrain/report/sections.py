@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pretrain.evaluation.tasks import TASKS
+from pretrain.evaluation.tasks import TASKS, tasks_of
 from pretrain.experiments.sweep_file import Published
 from pretrain.report.by_loops import loop_plots
-from pretrain.report.caveats import caveats_table
+from pretrain.report.caveats import caveats_table, not_matched
 from pretrain.report.equal_entropy import equal_entropy_table
 from pretrain.report.frontiers import open_questions
 from pretrain.report.groups import Group
@@ -16,6 +16,7 @@ from pretrain.report.paper_tables import paper_tables
 from pretrain.report.pictures import moons_plots, samples_table, sudoku_plots
 from pretrain.report.plots import Plot
 from pretrain.report.results import loop_tables, result_tables
+from pretrain.report.runs import ImportedModel
 from pretrain.report.search import search_table
 from pretrain.report.tables import Cell, Table
 from pretrain.report.training_results import by_corpus_table, matched_table, nll_plot
@@ -42,7 +43,7 @@ def sections(group: Group, samples: int, published: Sequence[Published]) -> list
         "Verdict": [verdict_table(group), caveats_table(group)],
         "Training": [standing_table(group), *nll_plot(group), by_corpus_table(group)],
         "Evaluations": list(_evaluations(group)),
-        "Over training": [item for task in TASKS for item in over_training(task, group)],
+        "Over training": [item for task in group.tasks for item in over_training(task, group)],
     }
     details: dict[str, list[Item]] = {
         "Compute, loop counts and learning rates": list(_training_details(group)),
@@ -79,9 +80,23 @@ def _shown(items: Sequence[Item], published: Sequence[Published]) -> Iterator[It
                 yield Table(f"{item.name}-published", f"Published: {figures.title}", rows)
 
 
+def imported_sections(models: Sequence[ImportedModel]) -> list[Section]:
+    """For a report that has no run."""
+    items: list[Item] = []
+    for name, task in tasks_of(each for model in models for each in model.stored_results).items():
+        results = [each for model in models for each in model.results(name)]
+        items += paper_tables(name, results, own_data=())
+        if task.has_table:
+            items += result_tables(name, results)
+    warning = Table("warnings", "Not ranked", [{"warning": "Imported", "why": not_matched(models)}])
+    return [Section("Imported models", list(_shown([warning, *items], published=())))]
+
+
 def _evaluations(group: Group) -> Iterator[Item]:
-    for name, task in TASKS.items():
-        yield from paper_tables(name, group.results(name), group)
+    for name, task in group.tasks.items():
+        if name not in TASKS:
+            yield from result_tables(name, group.results(name))
+        yield from paper_tables(name, group.results(name), group.own_data)
         if task.has_frontier and group.methods:
             yield equal_entropy_table(group, name)
         if task.by_loops and task.measure is not None:
@@ -98,8 +113,8 @@ def _evaluation_details(group: Group) -> Iterator[Item]:
     baseline = group.baseline.label
     loops = group.baseline.runs[0].recipe.loop.max
     with_frontier = []
-    for name, task in TASKS.items():
-        if task.has_table:
+    for name, task in group.tasks.items():
+        if task.has_table and name in TASKS:
             yield from result_tables(name, group.results(name, trials=True), (baseline, loops))
         if task.has_frontier:
             with_frontier += group.results(name)

@@ -89,8 +89,8 @@ class Table:
 
     @property
     def headings(self) -> list[str]:
-        filled = [key for row in self.rows for key, cell in row.items() if cell is not None]
-        return list(dict.fromkeys(filled))
+        filled = {key for row in self.rows for key, cell in row.items() if cell is not None}
+        return list(dict.fromkeys(key for row in self.rows for key in row if key in filled))
 
     def _grid(self) -> list[list[str]]:
         headings = self.headings

@@ -83,6 +83,8 @@ def headline(group: Group) -> str:
     if not others:
         return f"{best.label} is the only finished method, with an NLL of {best.val_nll:.3f}."
     terms = "On unequal terms" if group.unmatched else "At equal compute"
+    if not (group.unmatched or best.runs[0].summary.get("flops_are_known", True)):
+        terms = "At equal added compute, after imported models"
     rivals = [method for method in others if not difference(best, method).resolved]
     gap = difference(best, (rivals or others)[0]).cell.text
     if rivals:

@@ -20,6 +20,7 @@ from pretrain.formats.checkpoint import Checkpoint, Index, Ledger
 from pretrain.formats.model_config import check_tokenizer_files, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.model import describe_model, load, save_model
+from pretrain.network.config import NetworkConfig
 from pretrain.planning.identity import origin_of
 from pretrain.planning.plan import Plan, Step
 from pretrain.planning.row_use import RowUse, row_use
@@ -45,9 +46,12 @@ logger = logging.getLogger(__name__)
 FP16_SEARCH_STEPS = 32
 
 
-def _initial_state(run: str | Path) -> Stored:
+def _initial_state(run: str | Path, network: NetworkConfig) -> Stored:
     """A trained model as the weights and both averages, with the optimizer starting afresh."""
-    weights = load(run, "cpu").network.weights()
+    weights: dict[str, torch.Tensor] = dict(load(run, "cpu").network.weights())
+    if network.positions == "absolute":
+        # Shorter rows use the first positions.
+        weights["positions.weight"] = weights["positions.weight"][: network.length]
 
     def stored(part: str, name: str) -> torch.Tensor:
         return torch.zeros_like(weights[name]) if part in MOMENTS else weights[name]
@@ -161,7 +165,7 @@ class Trainer:
         if checkpoint:
             stored = _saved_state(checkpoint)
         elif self.plan.teacher or self.plan.initial:
-            stored = _initial_state(recipe.init_from or self.folder.teacher.path)
+            stored = _initial_state(recipe.init_from or self.folder.teacher.path, self.plan.network)
         self.learner = Learner(
             self.plan,
             tuning.layout.deepspeed,

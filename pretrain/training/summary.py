@@ -29,6 +29,7 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "skipped_steps": ledger.step - ledger.updates,
         "tokens": plan.tokens(ledger.step),
         "flops": ledger.flops,
+        "flops_are_known": plan.flops_are_known,
         "own_flops": ledger.flops - plan.inherited_flops,
         "inherited_flops": plan.inherited_flops,
         **origin_of(plan).model_dump(),

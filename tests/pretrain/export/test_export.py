@@ -4,15 +4,18 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
+from scipy.stats import chi2_contingency
 
 import data_pipeline
 import pretrain
 from pretrain.cli.main import main
 from pretrain.formats.checkpoint import committed
-from tests.support import error_of
+from tests.support import error_of, output_of, status_of
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +23,7 @@ TEXT = "def f(x):\n    return the value"
 LOADER = """
 import json, sys
 sys.modules.update(dict.fromkeys(["pretrain", "data_pipeline", "deepspeed"]))
-import torch, transformers
+import pytest, torch, transformers
 from safetensors.torch import save_file
 
 for folder, auto in json.loads(sys.argv[1]).items():
@@ -32,10 +35,43 @@ for folder, auto in json.loads(sys.argv[1]).items():
     text = sys.argv[2] + tokenizer.mask_token + tokenizer.eos_token
     inputs = tokenizer(text, return_tensors="pt")
     found = {"ids": inputs["input_ids"], "logits": model(**inputs, sigma=torch.ones(1)).logits}
+    card = open(folder + "/README.md").read().split("```python")[1].split("```")[0]
+    exec(card.replace('"."', repr(folder)), {})
+    ids = inputs["input_ids"]
+    output = model(ids, sigma=torch.ones(1), labels=ids, output_hidden_states=True)
+    found |= {"loss": output.loss, "last_state": output.hidden_states[-1].contiguous()}
+    with pytest.raises(ValueError, match="no weights"):
+        model(ids, output_attentions=True)
+    texts = [tokenizer.bos_token + text for text in ("the value of a", "x")]
+    batch = tokenizer(texts, return_tensors="pt", padding=True)
     if "Causal" in auto:
-        found["generated"] = model.generate(inputs["input_ids"][:, :4], max_new_tokens=1)
+        greedy = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+        together = torch.stack(model.generate(**batch, **greedy).logits, 1)
+        for text, logits in zip(texts, together):
+            one = tokenizer(text, return_tensors="pt")
+            alone = model.generate(**one, use_cache=False, **greedy)
+            torch.testing.assert_close(torch.cat(alone.logits), logits, atol=1e-4, rtol=1e-4)
+        pipeline = transformers.pipeline("text-generation", folder, trust_remote_code=True)
+        assert len(pipeline(["the", "a b"], max_new_tokens=3, batch_size=2)) == 2
+    else:
+        batch["input_ids"][0, 2] = tokenizer.mask_token_id
+        filled = model.generate(**batch, steps=3, max_new_tokens=2)
+        assert tokenizer.mask_token_id not in filled
+        assert (filled[:, :-2] != batch["input_ids"]).nonzero().tolist() == [[0, 2]]
+        torch.manual_seed(0)
+        found["generated"] = model.generate(torch.zeros(300, 0, dtype=torch.long), steps=4)
     save_file(found, folder + "/found")
 """
+
+
+def same_frequencies(first, second):
+    """Of the commonest tokens and of all others, by a chi-squared test."""
+    common = np.argsort(-np.bincount(np.concatenate([first, second]).ravel()))[:20]
+    counts = [
+        [*((ids == token).sum() for token in common), (~np.isin(ids, common)).sum()]
+        for ids in (first, second)
+    ]
+    return first.shape == second.shape and chi2_contingency(counts).pvalue > 1e-3
 
 
 def test_exported_models_give_the_same_logits_without_this_package(trained, tmp_path, book):
@@ -44,8 +80,8 @@ def test_exported_models_give_the_same_logits_without_this_package(trained, tmp_
     tied = trained("loopmdm", model__block="swiglu", model__tie_embeddings=True)
     cases = {
         "looped": (trained("loopmdm"), "AutoModelForMaskedLM"),
-        "causal": (trained("ar"), "AutoModelForCausalLM"),
-        "pieces": (trained("udlm", tmp_path / "data"), "AutoModel"),
+        "causal": (trained("ar", loop__max=2), "AutoModelForCausalLM"),
+        "pieces": (trained("ucdlm", tmp_path / "data"), "AutoModel"),
         "checkpoint": (committed(tied / "checkpoints")[0], "AutoModel"),
     }
     for name, (run, _) in cases.items():
@@ -65,8 +101,13 @@ def test_exported_models_give_the_same_logits_without_this_package(trained, tmp_
         assert found["ids"].tolist() == [model.vocabulary.encode(TEXT).tolist() + special], name
         hidden = model.network(found["ids"], loops=model.config.loops, sigma=torch.ones(1))
         torch.testing.assert_close(found["logits"], model.network.output.logits(hidden))
-        if name == "causal":
-            assert found["generated"][0, 4] == found["logits"][0, 3].argmax()
+        torch.testing.assert_close(found["last_state"], hidden)
+        ids, logits = found["ids"][0], found["logits"][0]
+        scored = (logits[:-1], ids[1:]) if name == "causal" else (logits, ids)
+        torch.testing.assert_close(found["loss"], F.cross_entropy(*scored))
+        if name != "causal":
+            ours = np.array([sample.ids[1:-1] for sample in model.generate(300, steps=4)])
+            assert same_frequencies(ours, found["generated"].numpy()), name
         assert f"{model.config.flops:.4g}" in (tmp_path / f"hf-{name}/README.md").read_text()
 
 
@@ -77,3 +118,17 @@ def test_altered_weights_and_a_used_folder_are_refused(trained, tmp_path, capsys
     weights.write_bytes(weights.read_bytes()[:-4] + b"flip")
     assert "checksum" in error_of(capsys, "export", run, "--out", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_an_exported_judge_is_its_run_and_a_name_stays_text_in_the_card(trained, tmp_path, capsys):
+    judge = trained("ar", name="![a](x)<b>")
+    assert status_of("export", judge, "--out", tmp_path / "hf") == 0
+    assert r"!\[a\](x)\<b\>" in (tmp_path / "hf/README.md").read_text()
+    run = shutil.copytree(trained("mdlm"), tmp_path / "run")
+    flags = ["generation", "--count", 2, "--steps", 2, "--json", "--judge"]
+    (by_run,), (by_export,) = (
+        output_of(capsys, "eval", run, *flags, path)["results"] for path in (judge, tmp_path / "hf")
+    )
+    assert [by_run[key] for key in ("perplexity", "protocol")] == [
+        by_export[key] for key in ("perplexity", "protocol")
+    ]

@@ -3,12 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
-from pretrain.network.config import CONDITIONING_WIDTH
 from pretrain.objectives.interface import Denoiser, Moment
 from pretrain.recipe.precedence import shipped_names
+from pretrain.training.contract import counted_flops
 from tests import oracle
 from tests.examples import assert_fused_is_dense, example_of, networks
 from tests.support import small_plan
@@ -34,22 +32,6 @@ def test_micro_batches_add_up_to_the_global_batch(recipe, padded, data_for):
         for rows in [np.arange(8), *np.arange(8)[:, None]]
     ]
     torch.testing.assert_close(torch.cat(losses[1:]), losses[0])
-
-
-def counted_flops(action):
-    """torch's own count, less the conditioning layers: the only matmuls with a side of 128."""
-
-    def matmul(*shapes, **_):
-        (rows, inner), (_, columns) = shapes[-2:]
-        return 2 * rows * inner * columns * (CONDITIONING_WIDTH not in (rows, inner, columns))
-
-    rules = dict.fromkeys([torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_], matmul)
-    with (
-        sdpa_kernel(SDPBackend.MATH),
-        FlopCounterMode(display=False, custom_mapping=rules) as counter,
-    ):
-        action().backward()
-    return counter.get_total_flops()
 
 
 @pytest.mark.parametrize(("loops", "block"), [(1, "dit"), (2, "swiglu"), (5, "dit")])

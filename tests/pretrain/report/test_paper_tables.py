@@ -16,13 +16,20 @@ def cells(table):
 
 def scored(task, acc, loops=1, examples=9, **more):
     protocol = {"loops": loops, "adaptive": None, "examples": examples, "harness_task": task}
-    return {"data": task, "acc": acc, "acc_stderr": 0.3, "protocol": protocol, "details": {}, **more}
+    return {
+        "data": task,
+        "acc": acc,
+        "acc_stderr": 0.3,
+        "protocol": protocol,
+        "details": {},
+        **more,
+    }
 
 
 def test_tasks_are_columns_and_only_a_full_row_has_an_average():
     seeds = {0: [scored("a", 0.2), scored("b", 0.8)], 1: [scored("a", 0.4), scored("b", 0.4)]}
     members = [*over_seeds("x", seeds), ("y", scored("a", 0.1, loops=6, acc_norm=0.5))]
-    (table,) = paper_tables("downstream", members, group=None)
+    (table,) = paper_tables("downstream", members, own_data=())
     assert table.headings == ["method", "a", "b", "average"]
     assert cells(table) == [
         ["x", "30.0 ± 10.0", "60.0 ± 20.0", "45.0 ± 5.0"],
@@ -39,8 +46,12 @@ def sampled(steps, perplexity, **protocol):
 
 
 def test_steps_are_columns_and_a_cooled_row_says_so():
-    members = [("a", sampled(64, 70.0)), ("a", sampled(8, 90.0)), ("b", sampled(8, 50.0, temperature=0.5))]
-    (table,) = paper_tables("generation", members, group=None)
+    members = [
+        ("a", sampled(64, 70.0)),
+        ("a", sampled(8, 90.0)),
+        ("b", sampled(8, 50.0, temperature=0.5)),
+    ]
+    (table,) = paper_tables("generation", members, own_data=())
     assert table.headings == ["method", "8 steps", "64 steps"]
     assert cells(table) == [
         ["a", "90.0 / 5.25", "70.0 / 5.25"],
@@ -51,10 +62,14 @@ def test_steps_are_columns_and_a_cooled_row_says_so():
 
 @pytest.mark.parametrize(("pairs", "count"), [([], 1), (["model.width=96"], 0)])
 def test_published_figures_stand_only_beside_the_papers_network(tmp_path, pairs, count):
-    sweep = read_sweep("paper-loopmdm", tmp_path, assignments=pairs, only=["mdlm,corpus=openwebtext"])
+    sweep = read_sweep(
+        "paper-loopmdm", tmp_path, assignments=pairs, only=["mdlm,corpus=openwebtext"]
+    )
     (point,) = sweep.points
     run = SimpleNamespace(recipe=resolve(point.flags, None)[0], summary={"data": ["d/openwebtext"]})
-    figures = _published_for(SimpleNamespace(baseline=SimpleNamespace(runs=[run])), sweep.file.published)
-    ours = list(paper_tables("generation", [("mdlm", sampled(64, 70.0))], group=None))
+    figures = _published_for(
+        SimpleNamespace(baseline=SimpleNamespace(runs=[run])), sweep.file.published
+    )
+    ours = list(paper_tables("generation", [("mdlm", sampled(64, 70.0))], own_data=()))
     _, *theirs = _shown(ours, figures)
     assert [table.rows[0]["1024 steps"] for table in theirs] == ["42.56 ± 1.09"] * count

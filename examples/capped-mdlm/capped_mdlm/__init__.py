@@ -1,0 +1,1 @@
+"""A method and a task for dlm-pretrain. docs/new-method.md explains them."""

@@ -1,0 +1,34 @@
+"""Make a model folder from GPT-2, a published MDLM or DUO, or one of our exports."""
+
+import argparse
+from pathlib import Path
+
+from data_pipeline.errors import UserError
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a folder, a hub name, or a Lightning checkpoint")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--flops", metavar="N", help="what its training cost; default: unknown")
+    add("--tokenizer", metavar="NAME_OR_PATH", help="default: the source's own, or else gpt2")
+    add("--method", choices=["mdlm", "duo"], help="for a Lightning checkpoint that does not say")
+
+
+def run(options: argparse.Namespace) -> None:
+    from pretrain.importing.folder import import_model
+    from pretrain.recipe.schema import exact_flops
+
+    try:
+        flops = None if options.flops is None else exact_flops(options.flops)
+    except ValueError as error:
+        raise UserError(f"--flops {options.flops}: {error}") from None
+    config = import_model(
+        options.source, options.out, flops=flops, tokenizer=options.tokenizer, method=options.method
+    )
+    network = config.network
+    cost = f"{config.flops:.4g}" if config.flops_are_known else "unknown"
+    print(
+        f"{options.out}: {config.objective['kind']}, {network.layers} layers of width "
+        f"{network.width}, rows of {network.length:,} tokens, {cost} training FLOPs"
+    )

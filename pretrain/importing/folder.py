@@ -1,0 +1,80 @@
+"""From a source of any supported kind to a model folder."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from pydantic import ValidationError
+
+from data_pipeline.errors import UserError
+from data_pipeline.stored import read_json
+from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig, is_our_model
+from pretrain.importing.gpt2 import read_gpt2
+from pretrain.importing.own_export import MODEL_TYPE, read_export
+from pretrain.importing.published_dit import read_from_hub, read_lightning
+from pretrain.importing.source import Imported, Source
+from pretrain.model import save_model
+from pretrain.network.transformer import frozen_network
+
+# By the `model_type` of a config.json.
+_READERS = {MODEL_TYPE: read_export, "gpt2": read_gpt2, "mdlm": read_from_hub, "duo": read_from_hub}
+
+
+def import_model(
+    source: str,
+    out: Path,
+    *,
+    flops: int | None = None,
+    tokenizer: str | None = None,
+    method: str | None = None,
+) -> ModelConfig:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} is not an empty folder; choose another --out")
+    try:
+        config, weights, vocabulary = _read(source, tokenizer, method)
+        if vocabulary.info.vocab_size != config.network.vocab:
+            raise UserError(
+                f"it has {config.network.vocab:,} tokens, and the tokenizer "
+                f"{vocabulary.info.vocab_size:,} with the mask; name its own with --tokenizer"
+            )
+        if config.network.width % config.network.heads:
+            raise UserError(f"{config.network.heads} heads do not divide its width")
+        network = frozen_network(config.network, torch.device("cpu"), torch.float32)
+        network.load_weights(weights)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise UserError(f"cannot import {source}: {where}: {problem['msg']}") from None
+    except (UserError, ValueError) as error:
+        raise UserError(f"cannot import {source}: {error}") from None
+    facts = {
+        "tokenizer": vocabulary.info,
+        "flops": flops or 0,
+        "flops_are_known": flops is not None,
+        "imported_from": source,
+    }
+    config = config.model_copy(update=facts)
+    with TemporaryDirectory() as scratch:
+        vocabulary.save(Path(scratch))
+        save_model(out.absolute(), config, network.weights(), tokenizer_folder=Path(scratch))
+    return config
+
+
+def _read(name: str, tokenizer: str | None, method: str | None) -> Imported:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return read_lightning(path, tokenizer, method)
+    if is_our_model(path):
+        raise UserError("it is one of our own models already, which every command takes as it is")
+    source = Source(name)
+    file = source.file(MODEL_CONFIG)
+    if file is None:
+        checkpoints = sorted(path.glob("*.ckpt"))
+        if len(checkpoints) != 1:
+            raise UserError(f"it has no {MODEL_CONFIG}; for Lightning, name one .ckpt file")
+        return read_lightning(checkpoints[0], tokenizer, method)
+    settings = read_json(file)
+    kind = str(settings.get("model_type")).lower()
+    if kind not in _READERS:
+        raise UserError(f"its model_type is {kind}, and these are supported: {', '.join(_READERS)}")
+    return _READERS[kind](source, settings, tokenizer)

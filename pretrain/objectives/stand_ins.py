@@ -1,0 +1,81 @@
+"""A plug-in's objective as its run stored it, without the plug-in's code.
+
+Whoever wrote a model's files chose the module that they name, so reading them imports nothing.
+"""
+
+from functools import cache
+from typing import Any, ClassVar
+
+from pydantic import ConfigDict
+
+from data_pipeline.errors import UserError, unknown
+from pretrain.batches import Batch
+from pretrain.draws import Draws
+from pretrain.formats.model_config import ModelConfig, PluginFacts
+from pretrain.objectives import objective_class, objective_classes
+from pretrain.objectives.autoregressive import Autoregressive
+from pretrain.objectives.distillation import Distillation
+from pretrain.objectives.interface import Example, Moment, Objective
+from pretrain.objectives.masked_diffusion import MaskedObjective
+from pretrain.objectives.uniform_diffusion import UniformObjective
+
+# By noise: the objectives whose likelihood a stand-in can compute.
+_USUAL: dict[str, Any] = {
+    "masked": MaskedObjective,
+    "uniform": UniformObjective,
+    "none": Autoregressive,
+}
+
+
+class StandIn(Objective):
+    """It keeps any settings as they are."""
+
+    facts: ClassVar[PluginFacts]
+
+    @property
+    def predicts_posterior(self) -> bool:
+        return self.facts.predicts_posterior
+
+    def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
+        raise UserError(f"to train with {self.kind}, name it in the recipe that you pass")
+
+    def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
+        if self.facts.has_own_likelihood:
+            raise UserError(
+                f"{self.kind} computes its own likelihood; if you trust that package and it is "
+                "installed, pass --trust-code"
+            )
+        return super().likelihood_example(batch, draws)  # type: ignore[safe-super]
+
+
+def is_plugin(kind: str) -> bool:
+    return kind not in objective_classes()
+
+
+def plugin_facts(objective: Objective) -> PluginFacts | None:
+    if not is_plugin(objective.kind):
+        return None
+    usual = _USUAL[objective.noise].likelihood_example
+    return PluginFacts(
+        predicts_posterior=objective.predicts_posterior,
+        has_own_likelihood=type(objective).likelihood_example is not usual,
+    )
+
+
+@cache
+def stand_in_class(noise: str, facts: PluginFacts, *, distils: bool = False) -> type[Objective]:
+    if noise not in _USUAL:
+        raise unknown("noise", noise, _USUAL)
+    bases = (StandIn, *([Distillation] if distils else []), _USUAL[noise])
+    members = {"facts": facts, "noise": noise, "model_config": ConfigDict(extra="allow")}
+    return type("StandIn", bases, members | {"__module__": __name__})
+
+
+def objective_of_model(config: ModelConfig, *, trust_code: bool = False) -> Objective:
+    settings = config.objective
+    kind = settings["kind"]
+    if trust_code or not is_plugin(kind):
+        return objective_class(kind).model_validate(settings)
+    # Without the facts, nothing says that the usual likelihood is this method's.
+    facts = config.plugin or PluginFacts(has_own_likelihood=True)
+    return stand_in_class(config.noise, facts).model_validate(settings)
