@@ -10,11 +10,14 @@ from filelock import FileLock
 from data_pipeline.errors import UserError
 from data_pipeline.job import WORK, Job
 from data_pipeline.manifest import MANIFEST, PREPARATION, SPLITS
+from data_pipeline.sources import hub
+from data_pipeline.sources.records import Source
 from data_pipeline.stored import read_json, write_json
 from data_pipeline.vocabulary.backends import SentencePieceBackend, TokenizersBackend
 from data_pipeline.vocabulary.loading import Vocabulary
 
 LOCK = ".lock"
+REVISIONS = ".revisions.json"
 
 
 @contextlib.contextmanager
@@ -59,11 +62,26 @@ def claimed(
         raise
 
 
+def pinned_revisions(out: Path, sources: Sequence[Source]) -> dict[str, str]:
+    """The commit of each hub source. The first call for a folder decides it for all later ones."""
+    names = [source.name for source in sources if source.format == "hub"]
+    if not names:
+        return {}
+    _refuse_foreign_folder(out)
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / LOCK):
+        pinned = read_json(out / REVISIONS) if (out / REVISIONS).exists() else {}
+        if new := hub.resolve_commits(name for name in names if name not in pinned):
+            pinned |= new
+            write_json(out / REVISIONS, pinned)
+    return {name: pinned[name] for name in names if name in pinned}
+
+
 def _refuse_foreign_folder(out: Path) -> None:
     if not out.exists():
         return
     names = {path.name for path in out.iterdir()}
-    if names and names.isdisjoint([LOCK, PREPARATION]):
+    if names and names.isdisjoint([LOCK, PREPARATION, REVISIONS]):
         raise UserError(f"{out} holds other files; choose a new or empty folder for --out")
 
 

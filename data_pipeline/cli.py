@@ -18,7 +18,7 @@ from data_pipeline.sources.records import DOCUMENT_RULES, FORMATS, with_reading
 
 logger = logging.getLogger(__name__)
 
-_INPUTS = "files, folders, quoted globs, or hf:NAME[@REVISION][:CONFIG[:SPLIT]]"
+_INPUTS = "files, folders, quoted globs, or hf:NAME[@REVISION][:CONFIG[:SPLIT[:FOLDER]]]"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -60,6 +60,18 @@ def build_parser() -> Parser:
 
     verify = command("verify", _verify, "check every shard against the manifest")
     verify.add_argument("folder", type=Path, metavar="DIR")
+
+    overlap = command("overlap", _overlap, "measure how much held-out text was trained on")
+    overlap.add_argument("folder", type=Path, metavar="DIR")
+    overlap.add_argument(
+        "--against",
+        action="extend",
+        nargs="+",
+        metavar="INPUT",
+        help="raw inputs or prepared folders; default: the validation split",
+    )
+    overlap.add_argument("--json", action="store_true")
+    _reading_flags(overlap)
     return parser
 
 
@@ -247,6 +259,23 @@ def _inspect(options: argparse.Namespace) -> None:
             )
         for sample in split["samples"]:
             print(f"  {sample!r}")
+
+
+def _overlap(options: argparse.Namespace) -> None:
+    from data_pipeline.overlap import overlap
+
+    given = _given(options)
+    del given["json"]
+    facts = overlap(**with_reading(given))
+    if options.json:
+        print(json.dumps(facts, indent=2))
+        return
+    print(
+        "{share:.2%} of the held-out windows of {window_tokens} tokens occur in training: "
+        "{shared_windows:,} of {windows:,}".format(**facts)
+    )
+    for example in facts["examples"]:
+        print(f"  {example['tokens']:,} tokens: {example['text']!r}")
 
 
 def _verify(options: argparse.Namespace) -> None:

@@ -1,9 +1,11 @@
 """One task of a preparation: read, tokenize, split and write shards, then leave a receipt."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +14,20 @@ from pydantic import BaseModel
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo, fingerprint
-from data_pipeline.shards import Documents, offsets_of, write_shard
+from data_pipeline.shards import Documents, offsets_of, shard_problem, write_shard
 from data_pipeline.sources.records import ReadOptions, Record, Tally
 from data_pipeline.sources.tasks import Task, read_task
 from data_pipeline.stored import write_bytes
-from data_pipeline.vocabulary.backends import Encoded
 from data_pipeline.vocabulary.fast import NotFastError, fast_encoder
-from data_pipeline.vocabulary.loading import Vocabulary
+from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary
+from data_pipeline.vocabulary.long_texts import Encode, encode_in_parts
+
+logger = logging.getLogger(__name__)
 
 WORK = ".work"
 BATCH_BYTES = 2**21
 BATCH_RECORDS = 16384
 SHARD_TOKENS = 2**25
-
-Encode = Callable[[Sequence[bytes]], Encoded]
 
 
 class Receipt(BaseModel):
@@ -36,6 +38,7 @@ class Receipt(BaseModel):
     text_fields: list[str]
     unknown_tokens: int
     fallback: str | None = None
+    notes: list[str] = []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +53,7 @@ class Job:
     append_eos: bool
     tokenizer_key: str
     fast: bool
+    parse_special: bool
 
     @property
     def name(self) -> str:
@@ -60,9 +64,21 @@ class Job:
         """Named after all that decides the shards, so that a stale receipt is never trusted."""
         # A task that met no malformed record gives the same shards with or without skipping.
         reading = astuple(replace(self.reading, skip_malformed=False))
-        pieces = [astuple(piece) for piece in self.task]
+        pieces = [(piece.source.key, piece.size, piece.start, piece.end) for piece in self.task]
         key = fingerprint([pieces, reading, self.val_fraction, self.append_eos, self.tokenizer_key])
         return self.out / WORK / f"{self.name}-{key}.receipt"
+
+    def forget_if_damaged(self, *, read: bool) -> None:
+        """A task whose shards are lost is done again. With `read`, their checksums count too."""
+        with FileLock(self.out / WORK / f"{self.name}.lock"):
+            if not self.receipt.exists():
+                return
+            shards = Receipt.model_validate_json(self.receipt.read_bytes()).shards
+            for shard in chain.from_iterable(shards.values()):
+                if problem := shard_problem(self.out, shard, read=read):
+                    logger.warning("%s, so its task is done again", problem)
+                    self.receipt.unlink()
+                    return
 
     def run(self, vocabulary: Vocabulary, note: Callable[[int], None]) -> None:
         """`note` is told how many bytes of text have been read so far."""
@@ -77,23 +93,26 @@ class Job:
         if self.fast:
             try:
                 encoder = fast_encoder(vocabulary.backend)
-                return self._write(vocabulary.info, encoder.encode, note)
+                return self._write(vocabulary, encoder.encode, note)
             except NotFastError as reason:
                 fallback = str(reason)
-        receipt = self._write(vocabulary.info, vocabulary.backend.encode, note)
+        receipt = self._write(vocabulary, vocabulary.backend.encode, note)
         return receipt.model_copy(update={"fallback": fallback})
 
     def _write(
-        self, tokenizer: TokenizerInfo, encode: Encode, note: Callable[[int], None]
+        self, vocabulary: Vocabulary, encode: Encode, note: Callable[[int], None]
     ) -> Receipt:
+        tokenizer = vocabulary.info
         writers = {split: _ShardWriter(self.out, f"{split}/{self.name}") for split in SPLITS}
         tally = Tally()
         unknown_tokens = 0
         bytes_read = 0
         eos_tokens = 1 if self.append_eos else 0
-        for records in _batches(read_task(self.task, self.reading, tally)):
-            documents = _encode(records, encode, tokenizer, append_eos=self.append_eos)
+        for records in batches(read_task(self.task, self.reading, tally)):
+            documents = encode_records(records, encode, tokenizer, append_eos=self.append_eos)
             self._refuse_masks(documents, tokenizer)
+            if not bytes_read:
+                self._hint_at_spelled_eos(records, vocabulary, tally)
             unknown_tokens += _count_unknown(documents, tokenizer)
             has_text = documents.lengths > eos_tokens
             tally.skipped["records without tokens"] += int(np.count_nonzero(~has_text))
@@ -107,7 +126,23 @@ class Job:
             skipped={what: count for what, count in tally.skipped.items() if count > 0},
             text_fields=sorted(tally.text_fields),
             unknown_tokens=unknown_tokens,
+            notes=tally.notes,
         )
+
+    def _hint_at_spelled_eos(
+        self, records: Sequence[Record], vocabulary: Vocabulary, tally: Tally
+    ) -> None:
+        own = vocabulary.decode([vocabulary.info.eos])
+        for spelling in {own, ADDED_SPELLINGS["eos"]}:
+            can_be_parsed = spelling in vocabulary.backend.special
+            if self.parse_special and can_be_parsed:
+                continue
+            if any(spelling.encode() in record.text for record in records):
+                parse = ", and --parse-special reads it as the token" if can_be_parsed else ""
+                tally.note(
+                    f"the text spells {spelling}, which is encoded as ordinary text. "
+                    f"--separator '{spelling}' cuts plain text into documents there{parse}"
+                )
 
     def _refuse_masks(self, documents: Documents, tokenizer: TokenizerInfo) -> None:
         if (documents.ids == tokenizer.mask_id).any():
@@ -123,7 +158,7 @@ def _count_unknown(documents: Documents, tokenizer: TokenizerInfo) -> int:
     return int(np.count_nonzero(documents.ids == tokenizer.unk_id))
 
 
-def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     batch: list[Record] = []
     size = 0
     for record in records:
@@ -146,7 +181,7 @@ def _content_draws(records: Sequence[Record]) -> np.ndarray:
     return np.frombuffer(digests, "<u4") / 2**32
 
 
-def _encode(
+def encode_records(
     records: Sequence[Record], encode: Encode, tokenizer: TokenizerInfo, *, append_eos: bool
 ) -> Documents:
     parts = []
@@ -155,7 +190,7 @@ def _encode(
             parts.append(prompt)
         if text:
             parts.append(text)
-    ids, lengths = encode(parts)
+    ids, lengths = encode_in_parts(parts, encode)
     ids = ids.astype(tokenizer.dtype)
     prompt_lengths = None
     if records[0].prompt is not None:

@@ -3,12 +3,12 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, astuple
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from filelock import FileLock
 
-from data_pipeline.claim import LOCK, claimed
+from data_pipeline.claim import LOCK, claimed, pinned_revisions
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.finishing import journal_path, replay_journal, write_journal
@@ -20,8 +20,9 @@ from data_pipeline.manifest import (
     fingerprint,
     read_manifest,
 )
+from data_pipeline.shards import shard_problem
 from data_pipeline.sources.discovery import find_sources
-from data_pipeline.sources.records import ReadOptions, Source
+from data_pipeline.sources.records import MOST_NOTES, ReadOptions, Source
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from data_pipeline.workers import run_jobs
@@ -77,6 +78,11 @@ def prepare(
         tokenizer, parse_special=parse_special, eos=eos_token, mask=mask_token
     )
     tokenizer_key = _tokenizer_key(vocabulary)
+    if losses := vocabulary.losses():
+        logger.warning("the tokenizer loses %s, so no model will write them", " and ".join(losses))
+    revisions = pinned_revisions(out, [*sources, *held_out])
+    sources = [replace(source, revision=revisions.get(source.name)) for source in sources]
+    held_out = [replace(source, revision=revisions.get(source.name)) for source in held_out]
 
     jobs: list[Job] = []
     for group, fraction in ((sources, val_fraction), (held_out, 1.0)):
@@ -90,6 +96,7 @@ def prepare(
                 append_eos=append_eos,
                 tokenizer_key=f"{tokenizer_key}{parse_special}",
                 fast=fast,
+                parse_special=parse_special,
             )
             jobs.append(job)
 
@@ -111,24 +118,38 @@ def prepare(
         _work(out, jobs[share::shares], vocabulary, workers)
         with FileLock(out / LOCK):
             if (out / MANIFEST).exists():
-                return read_manifest(out)
+                return _finished_manifest(out)
             waiting = [job for job in jobs if not job.receipt.exists()]
             if waiting:
                 logger.info("%d of %d tasks are left to the others", len(waiting), len(jobs))
                 return None
             if not journal_path(out).exists():
+                # Another share's shard may have been lost since.
+                _work(out, jobs, vocabulary, workers, last_look=True)
+                for source in (*sources, *held_out):
+                    source.require_unchanged()
                 receipts = [Receipt.model_validate_json(job.receipt.read_bytes()) for job in jobs]
                 _report_fallbacks(receipts)
+                _report_notes(receipts)
                 write_journal(
                     out,
                     receipts,
                     layout=layout,
                     tokenizer=vocabulary.info,
-                    settings=settings,
+                    settings=settings | {"revisions": revisions},
                     fill_splits=split_by_default,
                 )
             replay_journal(out)
-    return read_manifest(out)
+    return _finished_manifest(out)
+
+
+def _finished_manifest(out: Path) -> Manifest:
+    manifest = read_manifest(out)
+    for split in manifest.splits.values():
+        for shard in split.shards:
+            if problem := shard_problem(out, shard, read=False):
+                raise UserError(f"{problem}; restore it, or delete {out} and prepare it again")
+    return manifest
 
 
 def _check_layout(layout: str, reading: ReadOptions, *, append_eos: bool) -> None:
@@ -159,7 +180,8 @@ def _find_inputs(
     sources = find_sources(inputs, reading)
     held_out = find_sources(validation, reading)
     # A folder of inputs may contain the validation file, which must not be trained on.
-    sources = [source for source in sources if source not in held_out]
+    names = {source.name for source in held_out}
+    sources = [source for source in sources if source.name not in names]
     if not sources and not held_out:
         raise UserError("there is nothing to prepare; name at least one input")
     return sources, held_out
@@ -178,18 +200,27 @@ def _tokenizer_key(vocabulary: Vocabulary) -> str:
 
 def _inputs_key(*, sources: Sequence[Source], held_out: Sequence[Source], tasks: int) -> str:
     files = [
-        [astuple(source) for source in sources],
-        [astuple(source) for source in held_out],
+        [source.key for source in sources],
+        [source.key for source in held_out],
     ]
     return fingerprint([files, tasks])
 
 
-def _work(out: Path, jobs: Sequence[Job], vocabulary: Vocabulary, workers: int) -> None:
+def _work(
+    out: Path, jobs: Sequence[Job], vocabulary: Vocabulary, workers: int, *, last_look: bool = False
+) -> None:
     if (out / MANIFEST).exists():
+        _finished_manifest(out)
         logger.info("%s is already prepared", out)
         return
+    # Once there is a journal, shards may have moved.
+    if not journal_path(out).exists():
+        for job in jobs:
+            job.forget_if_damaged(read=not last_look)
     pending = [job for job in jobs if not job.receipt.exists()]
     done = len(jobs) - len(pending)
+    if last_look and not pending:
+        return
     if done:
         logger.info("%d of %d tasks were finished earlier", done, len(jobs))
     with progress("tasks", total=len(jobs), done=done) as update:
@@ -198,6 +229,12 @@ def _work(out: Path, jobs: Sequence[Job], vocabulary: Vocabulary, workers: int) 
             update(done + finished, f"{text_bytes / 1e6:,.0f} MB of text")
 
         run_jobs(pending, vocabulary, workers, show)
+
+
+def _report_notes(receipts: Sequence[Receipt]) -> None:
+    notes = list(dict.fromkeys(note for receipt in receipts for note in receipt.notes))
+    for note in notes[:MOST_NOTES]:
+        logger.warning("%s", note)
 
 
 def _report_fallbacks(receipts: Sequence[Receipt]) -> None:

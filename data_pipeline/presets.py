@@ -9,6 +9,8 @@ _SPLIT_FLAGS = {"val_fraction", "val_last", "validation"}
 # A given flag, and the preset's default that does not fit with it.
 _CLASHES = {"inputs": "validation", "tokenizer": "mask_token", "separator": "documents"}
 _WEB = {"tokenizer": "gpt2", "text_field": "text", "val_last": 100_000}
+# The original corpus, which has a newline after each sentence.
+_SCIENTIFIC = "hf:armanc/scientific_papers@refs/convert/parquet::validation"
 
 
 def _zero_shot(source: str, field: str, **more: Any) -> dict[str, Any]:
@@ -52,12 +54,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "lm1b-test": _zero_shot("hf:dvruette/lm1b::test", "text", documents="line", detokenizer="lm1b"),
     "lambada": _zero_shot("hf:EleutherAI/lambada_openai:en:test", "text", detokenizer="lambada"),
     "ag-news": _zero_shot("hf:fancyzhx/ag_news::test", "text"),
-    "pubmed": _zero_shot(
-        "hf:ccdv/pubmed-summarization:document:validation", "article", detokenizer="scientific"
-    ),
-    "arxiv": _zero_shot(
-        "hf:ccdv/arxiv-summarization:document:validation", "article", detokenizer="scientific"
-    ),
+    "pubmed": _zero_shot(f"{_SCIENTIFIC}:pubmed", "article", detokenizer="scientific"),
+    "arxiv": _zero_shot(f"{_SCIENTIFIC}:arxiv", "article", detokenizer="scientific"),
 }
 
 

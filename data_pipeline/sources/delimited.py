@@ -6,22 +6,25 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from data_pipeline.errors import UserError
+from data_pipeline.sources.fields import Kind, choose_fields, has_usual_name, kind_of
 from data_pipeline.sources.records import (
     MAX_RECORD_BYTES,
+    OVERSIZED,
     Malformed,
     Piece,
     ReadOptions,
     Record,
     Tally,
-    choose_fields,
-    oversized,
+    first_values,
     to_record,
 )
 from data_pipeline.sources.streams import TextStream
 
-SAMPLED_ROWS = 32
+_DELIMITERS = ",;\t|"
 _NUMBER = re.compile(r"[-+.,\d\s]*")
+_UNQUOTED = "if its quotes are plain text, pass --format tsv-unquoted"
 
+# The line on which a row starts, and its cells or the reason why it has none.
 Row = tuple[int, list[str] | csv.Error]
 
 
@@ -29,64 +32,90 @@ def read_delimited(
     piece: Piece, options: ReadOptions, tally: Tally
 ) -> Iterator[Record | Malformed]:
     stream = TextStream(piece, options)
-    rows = rows_of(stream, piece.source.format, tally)
+    kind = piece.source.format
+    rows = rows_of(stream, kind, tally)
     line, header = next(rows, (0, []))
     if isinstance(header, csv.Error):
         raise UserError(f"{stream.place(line)}: cannot read the header ({header}); mend the file")
     if not header:
         return
-    head = list(islice(rows, SAMPLED_ROWS))
+    head = first_values(rows, options)
     sample = [row for _, row in head if isinstance(row, list) and len(row) == len(header)]
-    is_text = _text_columns(header, sample, options)
-    fields = choose_fields(stream.name, is_text, options, tally)
+    fields = choose_fields(
+        stream.name, _kinds(header, sample, options), options, tally, complete=True
+    )
+    if not (options.text_field or has_usual_name(fields[0])):
+        _doubt_header(stream.name, header, fields[0], kind, tally)
     if any(header.count(field) > 1 for field in fields):
         raise UserError(f"{stream.name} has two columns of one name in {header}; rename one")
     columns = [header.index(field) for field in fields]
     # Spreadsheets drop the empty cells under the unnamed columns that pad a header.
-    named_columns = [column for column, name in enumerate(header) if name]
-    cells_needed = max(named_columns + columns) + 1
+    cells_needed = max([column for column, name in enumerate(header) if name] + columns) + 1
     for line, row in chain(head, rows):
         if isinstance(row, csv.Error):
-            reason = f"bad quoting ({row})"
-            if piece.source.format == "tsv":
-                reason += "; for a TSV without quoting, pass --format tsv-unquoted"
-            yield Malformed(stream.place(line), reason)
+            yield Malformed(stream.place(line), str(row))
         elif len(row) < cells_needed or any(row[len(header) :]):
-            reason = f"{len(row)} cells under {len(header)} headings"
-            yield Malformed(stream.place(line), reason)
+            yield Malformed(stream.place(line), f"{len(row)} cells under {len(header)} headings")
         else:
+            if kind == "tsv" and options.format is None:
+                _doubt_quotes(stream, line, row, tally)
             yield to_record([row[column] for column in columns])
 
 
-def _text_columns(
-    header: list[str], sample: list[list[str]], options: ReadOptions
-) -> dict[str, bool]:
-    """A column holds text unless it has only numbers, and even then if its name says so."""
+def _kinds(header: list[str], sample: list[list[str]], options: ReadOptions) -> dict[str, Kind]:
+    """A column of numbers holds no text, unless its name says so."""
     text_names = {"text"} | {field.casefold() for field in options.asked_fields}
-    is_text = {}
+    kinds = {}
     for column, name in enumerate(header):
-        only_numbers = bool(sample) and all(_NUMBER.fullmatch(row[column]) for row in sample)
-        is_text[name] = name.strip().casefold() in text_names or not only_numbers
-    return is_text
+        cells = [row[column] for row in sample]
+        only_numbers = bool(cells) and all(map(_NUMBER.fullmatch, cells))
+        is_named = name.strip().casefold() in text_names
+        kinds[name] = Kind.OTHER if only_numbers and not is_named else kind_of(cells)
+    return kinds
 
 
-def _likeliest_delimiter(header: str, kind: str) -> str:
-    if kind != "csv":
-        return "\t"
-    outside_quotes = re.sub(r'"[^"]*"', "", header)
-    return max(",;\t|", key=outside_quotes.count)
+def _doubt_header(name: str, header: list[str], field: str, kind: str, tally: Tally) -> None:
+    if kind != "csv" and len(header) == 1 and (found := re.search("[,;|]", field)):
+        raise UserError(
+            f"{name} has no tab in its header, but the separator {found[0]!r}; pass --format csv, "
+            "or name the one column with --text-field"
+        )
+    tally.note(
+        f"the first row of {name} is taken as its header, though {field[:60]!r} is no known name "
+        "for text; if it is data, add a header row. --text-field ends this warning"
+    )
+
+
+def _doubt_quotes(stream: TextStream, line: int, row: list[str], tally: Tally) -> None:
+    """Stray quotes may have joined several rows, if each of this one's lines would be a row too."""
+    lines = "\t".join(row).split("\n")
+    if len(lines) == 1 or any(each.count("\t") != len(row) - 1 for each in lines):
+        return
+    advice = f"{_UNQUOTED}, and otherwise --format tsv"
+    if len(row) > 1:
+        raise UserError(f"{stream.place(line)}: quotes join {len(lines)} rows into one; {advice}")
+    tally.note(f"quotes join several lines of {stream.name} into one document; {advice}")
 
 
 def rows_of(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
-    """Each row that is not blank, with the line on which it starts."""
-    lines = (line.decode() + "\n" for line in stream.split())
-    start = list(islice(lines, SAMPLED_ROWS))
-    first = next((line for line in start if line.strip()), "")
+    """Each row that is not blank."""
+    problems: dict[int, str] = {}
+
+    def decoded() -> Iterator[str]:
+        for number, line in enumerate(stream.split(), start=1):
+            if problem := stream.problem(line):
+                problems[number] = problem
+            yield "\n" if problem == OVERSIZED else line.decode() + "\n"
+
+    lines = decoded()
+    start = list(islice(lines, 1))
+    while start and start[-1].isspace() and not problems and (more := list(islice(lines, 1))):
+        start += more
+    first = start[-1] if start else ""
+    delimiter = max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", first).count) if kind == "csv" else "\t"
     if declared := re.fullmatch(r"sep=(.)\n", first):
         delimiter = declared[1]
-        start[start.index(first)] = "\n"
-    else:
-        delimiter = _likeliest_delimiter(first, kind=kind)
+        start[-1] = "\n"
     csv.field_size_limit(MAX_RECORD_BYTES)
     reader = csv.reader(
         chain(start, lines),
@@ -96,27 +125,26 @@ def rows_of(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
         skipinitialspace=f"{delimiter} " in first,
         strict=True,
     )
+    advice = f"; {_UNQUOTED}" if kind == "tsv" else ""
     while True:
         line = reader.line_num + 1
         try:
-            row = next(reader)
-        except StopIteration:
-            return
+            row = next(reader, None)
         except csv.Error as error:
-            if "field limit" in str(error):
-                raise oversized(stream.place(line)) from None
             if reader.line_num > line:
                 # Skipping this "record" would drop every row that the open quote swallowed.
-                message = (
+                raise UserError(
                     f"{stream.place(line)}: a quote opens here and is not closed properly "
-                    f"({error}, line {reader.line_num}); mend the file"
-                )
-                if kind == "tsv":
-                    message += ", or pass --format tsv-unquoted"
-                raise UserError(message) from None
-            yield line, error
-            continue
-        if "".join(row).strip():
+                    f"({error}, line {reader.line_num}); mend the file{advice}"
+                ) from None
+            problems.setdefault(line, f"bad quoting ({error}){advice}")
+        if problems:
+            number = min(problems)
+            yield number, csv.Error(problems[number])
+            problems.clear()
+        elif row is None:
+            return
+        elif "".join(row).strip():
             yield line, row
         else:
             tally.skipped["blank lines"] += 1

@@ -9,14 +9,13 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import PREPARATION
-from data_pipeline.sources import hub
+from data_pipeline.sources import compression, hub
 from data_pipeline.sources.json_records import holds_array
 from data_pipeline.sources.records import Piece, ReadOptions, Source
 from data_pipeline.stored import read_json
 
 logger = logging.getLogger(__name__)
 
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar")
 _SUFFIXES = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst", ".raw", ".tokens"], "text"),
@@ -27,12 +26,19 @@ _SUFFIXES = {
     ".csv": "csv",
     ".tsv": "tsv",
 }
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|dataset_infos?|checksums?|(md5|sha\d+)sums?|_success)(\.\w+)?"
+    r"|_?(common_)?meta(data)?(\.(json|ya?ml))?|manifest\.json|.*\.meta(data)?\.json"
+    r"|.*\.(md5|sha\d*|crc|sig|asc)(sum)?",
+    re.IGNORECASE,
+)
+_MOST_LISTED = 5
 
 
 def find_sources(inputs: Sequence[str | Path], options: ReadOptions) -> list[Source]:
     """The inputs in the order given, with folders and patterns in name order."""
     sources = []
+    unknown: list[Path] = []
     for given in map(str, inputs):
         if given.startswith(hub.PREFIX):
             sources.append(Source(given, format="hub"))
@@ -44,8 +50,21 @@ def find_sources(inputs: Sequence[str | Path], options: ReadOptions) -> list[Sou
                 "--format reads files whatever their names"
             )
         sources += [_describe(path, options) for path in files]
+        unknown += [path for path in files if not (options.format or _suffix(path) in _SUFFIXES)]
+    if unknown:
+        logger.warning(
+            "these are read as prose, since their names give no format: %s. --format names one",
+            _listed(unknown),
+        )
+    if empty := [source.name for source in sources if source.format != "hub" and not source.size]:
+        logger.warning("these files are empty: %s", _listed(empty))
     _refuse_repeats(sources)
     return sources
+
+
+def _listed(names: Sequence[object]) -> str:
+    more = f", and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(map(str, names[:_MOST_LISTED])) + more
 
 
 def _refuse_repeats(sources: Sequence[Source]) -> None:
@@ -57,23 +76,35 @@ def _refuse_repeats(sources: Sequence[Source]) -> None:
 
 
 def _suffix(path: Path) -> str:
-    inner = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
+    inner = path.with_suffix("") if path.suffix.lower() in compression.SUFFIXES else path
     return inner.suffix.lower()
 
 
 def _files(given: str, options: ReadOptions) -> Iterator[Path]:
+    """A file that is named by itself is always read."""
     path = Path(given).expanduser()
     if path.exists():
-        matches = [path]
-    else:
-        matches = sorted(Path(name) for name in glob.glob(str(path), recursive=True))
+        yield from _folder(path, options) if path.is_dir() else [path]
+        return
+    # The folders that exist are no pattern, whatever brackets their names hold.
+    root = next(parent for parent in path.parents if parent.is_dir())
+    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+    matches = sorted(root / name for name in names)
     if not matches:
         raise UserError(f"the input {given} does not exist; for a hub data set write hf:{given}")
+    left_out = []
     for match in matches:
-        if not match.is_dir():
+        if match.is_dir():
+            if "**" not in given:
+                yield from _folder(match, options)
+        elif _is_about_data(match):
+            left_out.append(match.name)
+        else:
             yield match
-        elif path.exists() or "**" not in given:
-            yield from _folder(match, options)
+    if left_out:
+        logger.warning(
+            "left out %d of the matches of %s: %s", len(left_out), given, _listed(left_out)
+        )
 
 
 def _folder(folder: Path, options: ReadOptions) -> Iterator[Path]:
@@ -96,10 +127,9 @@ def _folder(folder: Path, options: ReadOptions) -> Iterator[Path]:
         else:
             left_out.append(path.name)
     if left_out:
-        names = ", ".join(left_out[:5])
-        if len(left_out) > 5:
-            names += ", ..."
-        logger.warning("left out %d of the files in %s: %s", len(left_out), folder, names)
+        logger.warning(
+            "left out %d of the files in %s: %s", len(left_out), folder, _listed(left_out)
+        )
 
 
 def _only_split(folder: Path) -> Path:
@@ -115,8 +145,14 @@ def _is_output(folder: Path) -> bool:
     return (folder / PREPARATION).exists() or (folder / "tokenizer_config.json").exists()
 
 
+def _is_about_data(path: Path) -> bool:
+    """A README, a licence, a checksum or metadata."""
+    name = path.stem if path.suffix.lower() in compression.SUFFIXES else path.name
+    return bool(_NOT_DATA.fullmatch(name))
+
+
 def _is_data(path: Path, options: ReadOptions) -> bool:
-    if _NOT_DATA.fullmatch(path.name):
+    if _is_about_data(path):
         return False
     return options.format is not None or _suffix(path) in _SUFFIXES
 
@@ -127,6 +163,11 @@ def _describe(path: Path, options: ReadOptions) -> Source:
     if _suffix(path) in _ARCHIVES:
         raise UserError(f"{path} is an archive; unpack it and pass the folder")
     name = os.path.realpath(path)
+    if path.suffix.lower() in compression.SUFFIXES and compression.decompressor(name) is None:
+        problem = (
+            "is not compressed, though its name says so" if path.stat().st_size else "is empty"
+        )
+        raise UserError(f"{path} {problem}; get a whole copy, or rename or remove it")
     status = path.stat()
     kind = options.format or _SUFFIXES.get(_suffix(path), "text")
     if kind == "json":

@@ -1,14 +1,23 @@
-"""Data sets on the Hugging Face hub, streamed: hf:NAME[@REVISION][:CONFIG[:SPLIT]]."""
+"""Data sets on the Hugging Face hub, streamed: hf:NAME[@REVISION][:CONFIG[:SPLIT[:FOLDER]]]."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from itertools import chain, islice
-from typing import Any
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources.json_records import SAMPLED_RECORDS, to_records
-from data_pipeline.sources.records import Malformed, Piece, ReadOptions, Record, Tally
+from data_pipeline.sources.json_records import to_records
+from data_pipeline.sources.records import (
+    Malformed,
+    Piece,
+    ReadOptions,
+    Record,
+    Source,
+    Tally,
+    first_values,
+)
 
 PREFIX = "hf:"
 
@@ -24,39 +33,69 @@ def _hub_errors(name: str) -> Iterator[None]:
     except Exception as error:  # `datasets` passes on the errors of a dozen libraries.
         raise UserError(
             f"cannot stream {name} ({type(error).__name__}: {error}); check the name and the "
-            "network and run the command again, or download the files and pass those"
+            "network, and set HF_TOKEN for a gated data set, or download the files and pass those"
         ) from None
 
 
+class _Address(NamedTuple):
+    repository: str
+    revision: str | None
+    config: str | None
+    split: str
+    folder: str | None
+
+
+def _address(name: str) -> _Address:
+    place, config, split, folder, *_ = [*name.removeprefix(PREFIX).split(":"), "", "", ""]
+    repository, _, revision = place.partition("@")
+    return _Address(repository, revision or None, config or None, split or "train", folder or None)
+
+
+def resolve_commits(names: Iterable[str]) -> dict[str, str]:
+    """By source. Sources in one repository get the same commit, and a local folder none."""
+    commits: dict[tuple[str, str | None], str] = {}
+    found = {}
+    for name in names:
+        repository, revision, *_ = _address(name)
+        if not Path(repository).is_dir():
+            from huggingface_hub import dataset_info
+
+            if (repository, revision) not in commits:
+                with _hub_errors(name):
+                    commits[repository, revision] = str(
+                        dataset_info(repository, revision=revision).sha
+                    )
+            found[name] = commits[repository, revision]
+    return found
+
+
 @cache
-def _stream(name: str) -> Any:
+def _stream(source: Source) -> Any:
     from datasets import load_dataset
 
-    repository, _, rest = name.removeprefix(PREFIX).partition(":")
-    config, _, rest = rest.partition(":")
-    split, _, _ = rest.partition(":")
-    repository, _, revision = repository.partition("@")
+    address = _address(source.name)
     return load_dataset(
-        repository,
-        config or None,
-        split=split or "train",
-        revision=revision or None,
+        address.repository,
+        address.config,
+        data_dir=address.folder,
+        split=address.split,
+        revision=source.revision or address.revision,
         streaming=True,
     )
 
 
-def count_shards(name: str) -> int:
-    with _hub_errors(name):
-        return int(_stream(name).num_shards)
+def count_shards(source: Source) -> int:
+    with _hub_errors(source.name):
+        return int(_stream(source).num_shards)
 
 
 def read_hub(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
     name = piece.source.name
     with _hub_errors(name):
-        dataset = _stream(name)
+        dataset = _stream(piece.source)
         shard = dataset.shard(num_shards=dataset.num_shards, index=piece.start)
         rows = enumerate(shard, start=1)
-        head = list(islice(rows, SAMPLED_RECORDS))
+        head = first_values(rows, options)
         yield from to_records(
             chain(head, rows),
             options,

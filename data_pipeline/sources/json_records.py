@@ -2,27 +2,30 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from data_pipeline.errors import UserError
+from data_pipeline.sources.fields import choose_fields, kind_of
 from data_pipeline.sources.records import (
     MAX_RECORD_BYTES,
+    OVERSIZED,
     Malformed,
     Piece,
     ReadOptions,
     Record,
     Tally,
-    choose_fields,
-    oversized,
+    first_values,
     to_record,
 )
 from data_pipeline.sources.streams import TextStream
 
-SAMPLED_RECORDS = 32
-_SPACE = re.compile(r"\s+")
+# What may come before an array's first element, between two, and after the last.
+_OPENING = re.compile(r"\s*\[\s*(?=\S)")
+_FOLLOWING = re.compile(r"\s*(?:,\s*(?=[^\s\]])|(?=\]))")
 
 # A line number, and the value there or the reason why there is none.
 Numbered = tuple[int, object]
@@ -40,7 +43,7 @@ def read_jsonl(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Rec
     stream = TextStream(piece, options)
     # Every piece judges the fields by the file's first records, so that all choose alike.
     head = TextStream(replace(piece, start=0, end=None), options)
-    sample = [value for _, value in islice(_lines(head, Tally()), SAMPLED_RECORDS)]
+    sample = [value for _, value in first_values(_lines(head, Tally()), options)]
     values = _lines(stream, tally)
     return to_records(values, options, tally, sample=sample, name=stream.name, place=stream.place)
 
@@ -49,8 +52,8 @@ def read_json_array(
     piece: Piece, options: ReadOptions, tally: Tally
 ) -> Iterator[Record | Malformed]:
     stream = TextStream(piece, options)
-    values = _ArrayReader(stream).elements()
-    head = list(islice(values, SAMPLED_RECORDS))
+    values = _elements(stream)
+    head = first_values(values, options)
     sample = [value for _, value in head]
     return to_records(
         chain(head, values), options, tally, sample=sample, name=stream.name, place=stream.place
@@ -64,93 +67,60 @@ def _lines(stream: TextStream, tally: Tally) -> Iterator[Numbered]:
         try:
             yield number, orjson.loads(line)
         except ValueError:
+            if problem := stream.problem(line):
+                yield number, ValueError(problem)
             # Files joined with `cat` have a mark inside, and Python writes NaN, which is not JSON.
-            text = line.decode().lstrip("\ufeff")
-            if not text.strip():
+            elif text := line.decode().lstrip("\ufeff").strip():
+                try:
+                    yield number, json.loads(text)
+                except (ValueError, RecursionError) as error:
+                    yield number, ValueError(f"not valid JSON ({getattr(error, 'msg', error)})")
+            else:
                 tally.skipped["blank lines"] += 1
-                continue
+
+
+def _elements(stream: TextStream) -> Iterator[Numbered]:
+    """Of one array, without holding the file in memory.
+
+    ijson and json-stream refuse NaN or half a surrogate pair, or alter it, and name no line.
+    """
+    decode = json.JSONDecoder(strict=False).raw_decode
+    text = ""
+    start = 0
+    line = 1
+    before = _OPENING
+    blocks = map(bytes.decode, stream.blocks())
+    for block in chain(blocks, [""]):
+        text = text[start:] + block
+        start = 0
+        reason = "expected ',' or ']'"
+        while found := before.match(text, start):
+            first = found.end()
+            if text[first] == "]":
+                if any(rest.strip() for rest in chain([text[first + 1 :]], blocks)):
+                    raise UserError(
+                        f"{stream.name}: text follows the end of its array; mend the file"
+                    )
+                return
             try:
-                yield number, json.loads(text)
+                value, end = decode(text, first)
             except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                yield number, ValueError(f"not valid JSON ({reason})")
-
-
-class _ArrayReader:
-    """Reads the elements of one array, without holding the file in memory."""
-
-    def __init__(self, stream: TextStream) -> None:
-        self._stream = stream
-        self._blocks = stream.blocks()
-        self._decoder = json.JSONDecoder()
-        self._text = ""
-        self._position = 0
-        self._line = 1
-
-    def elements(self) -> Iterator[Numbered]:
-        expected = "["
-        mark = self._peek()
-        while mark == expected:
-            self._move_to(self._position + 1)
-            mark = self._peek()
-            if mark == "]":
+                # It may only be cut off by the end of the block.
+                reason = getattr(error, "msg", "nested too deeply")
                 break
-            value, end = self._decode()
-            yield self._line, value
-            self._move_to(end)
-            expected = ","
-            mark = self._peek()
-        if mark != "]":
-            raise self._broken(f"expected {expected!r} or ']'")
-        self._move_to(self._position + 1)
-        if self._peek():
-            raise self._broken("text follows its end")
-
-    def _decode(self) -> tuple[object, int]:
-        """The value that starts here, and where it ends."""
-        while True:
-            try:
-                return self._decoder.raw_decode(self._text, self._position)
-            except json.JSONDecodeError as error:
-                # An error at the end of what has been read may only be a record cut in two.
-                cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if not cut:
-                    self._move_to(error.pos)
-                    raise self._broken(error.msg) from None
-                if not self._read_more():
-                    raise self._broken(error.msg) from None
-            except RecursionError:
-                raise self._broken("nested too deeply") from None
-
-    def _peek(self) -> str:
-        """Passes over whitespace. Returns the next character, or "" at the end of the file."""
-        while True:
-            space = _SPACE.match(self._text, self._position)
-            if space:
-                self._move_to(space.end())
-            if self._position < len(self._text):
-                return self._text[self._position]
-            if not self._read_more():
-                return ""
-
-    def _read_more(self) -> bool:
-        """Returns whether the file had more."""
-        if len(self._text) - self._position > MAX_RECORD_BYTES:
-            raise oversized(self._stream.place(self._line))
-        block = next(self._blocks, None)
-        if block is None:
-            return False
-        self._text = self._text[self._position :] + block.decode()
-        self._position = 0
-        return True
-
-    def _move_to(self, end: int) -> None:
-        self._line += self._text.count("\n", self._position, end)
-        self._position = end
-
-    def _broken(self, reason: str) -> UserError:
-        place = self._stream.place(self._line)
-        return UserError(f"{place}: not a valid JSON array ({reason}); mend the file")
+            if end == len(text) and block:
+                break
+            line += text.count("\n", start, first)
+            is_sound = text.find("\0", first, end) < 0
+            yield line, value if is_sound else ValueError(stream.problem(b"\0"))
+            line += text.count("\n", first, end)
+            start = end
+            before = _FOLLOWING
+        if len(text) - start > MAX_RECORD_BYTES:
+            reason = OVERSIZED if reason.startswith("Unterminated") else reason
+            break
+    line += text.count("\n", start, found.end() if found else start)
+    raise UserError(f"{stream.place(line)}: not a valid JSON array ({reason}); mend the file")
 
 
 def _fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -167,20 +137,8 @@ def _lookup(record: dict[str, Any], field: str) -> object:
     outer, _, inner = field.partition(".")
     if inner and isinstance(record.get(outer), dict):
         return _lookup(record[outer], inner)
-    raise ValueError(f"the record has no field {field!r}")
-
-
-def _text_fields(sample: list[object]) -> dict[str, bool]:
-    """A field holds text if the sample has a string there, or nothing but nulls."""
-    kinds: dict[str, set[type]] = {}
-    for record in sample:
-        if not isinstance(record, dict):
-            continue
-        for field, value in _fields(record):
-            found = kinds.setdefault(field, set())
-            if value is not None:
-                found.add(type(value))
-    return {field: str in found or not found for field, found in kinds.items()}
+    names = ", ".join(name for name, _ in _fields(record))
+    raise ValueError(f"the record has no field {field!r}, but only: {names}")
 
 
 def to_records(
@@ -193,11 +151,22 @@ def to_records(
     place: Callable[[int], str],
 ) -> Iterator[Record | Malformed]:
     """Records out of parsed values, with the fields chosen by a `sample` of them."""
-    is_text = _text_fields(sample)
-    fields = choose_fields(name, is_text, options, tally) if is_text else options.asked_fields
+    by_field = defaultdict(list)
+    for record in sample:
+        for field, value in _fields(record) if isinstance(record, dict) else ():
+            by_field[field].append(value)
+    kinds = {field: kind_of(values) for field, values in by_field.items()}
+    fields = []
+    if kinds or options.text_field:
+        fields = choose_fields(name, kinds, options, tally, complete=False)
+    elif options.prompt_field and sample:
+        raise UserError(f"{name} does not start with objects, so pass --text-field too")
     for number, value in values:
         try:
-            yield _record_of(value, fields)
+            record = _record_of(value, fields)
+            if record.size > MAX_RECORD_BYTES:
+                raise ValueError(OVERSIZED)
+            yield record
         except ValueError as error:
             yield Malformed(place(number), reason=str(error))
 

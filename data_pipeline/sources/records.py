@@ -2,9 +2,11 @@
 
 import codecs
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.sources.detokenizers import DETOKENIZERS
@@ -12,7 +14,11 @@ from data_pipeline.sources.detokenizers import DETOKENIZERS
 MAX_RECORD_BYTES = 32 * 2**20
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet", "arrow")
 DOCUMENT_RULES = ("passages", "file", "line", "line-with-end")
-_USUAL_TEXT_FIELDS = ("text", "content", "body", "document", "article", "sentence")
+OVERSIZED = f"the record is over the limit of {MAX_RECORD_BYTES // 2**20} MiB"
+MOST_NOTES = 10
+SAMPLED_RECORDS = 32
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,12 +74,28 @@ def with_reading(flags: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Source:
-    """A file, or a hub data set."""
+    """A file, or a hub data set, which is read at the commit `revision`."""
 
     name: str
     format: str
     size: int = 0
     modified: int = 0
+    revision: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str, int, int]:
+        """What a preparation remembers of it. It keeps the revisions apart."""
+        return self.name, self.format, self.size, self.modified
+
+    def require_unchanged(self) -> None:
+        if self.format == "hub":
+            return
+        now = Path(self.name).stat()
+        if (now.st_size, now.st_mtime_ns) != (self.size, self.modified):
+            raise UserError(
+                f"{self.name} changed while it was being prepared; once it is final, repeat the "
+                "command, which reads it again"
+            )
 
 
 @dataclass(frozen=True)
@@ -104,66 +126,25 @@ class Malformed(NamedTuple):
 
 @dataclass
 class Tally:
+    """`notes` are warnings for the user."""
+
     skipped: Counter[str] = field(default_factory=Counter)
     text_fields: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if len(self.notes) < MOST_NOTES and text not in self.notes:
+            self.notes.append(text)
 
 
-def oversized(place: str) -> UserError:
-    return UserError(
-        f"{place}: a record is over the limit of {MAX_RECORD_BYTES // 2**20} MiB; "
-        "cut it into smaller documents, or check --format"
-    )
-
-
-def choose_fields(
-    name: str, is_text: Mapping[str, bool], options: ReadOptions, tally: Tally
-) -> list[str]:
-    """The text field, then the prompt field if one is asked for, out of a source's fields."""
-    prompts = []
-    if options.prompt_field:
-        prompts.append(
-            _find_field(name, is_text, wanted=options.prompt_field, flag="--prompt-field")
-        )
-    if options.text_field:
-        chosen = _find_field(name, is_text, wanted=options.text_field, flag="--text-field")
-    else:
-        chosen = _guess_text_field(name, is_text, taken=prompts)
-    tally.text_fields.add(chosen)
-    return [chosen, *prompts]
-
-
-def _find_field(name: str, is_text: Mapping[str, bool], *, wanted: str, flag: str) -> str:
-    """The field of that name, or else the only one that differs in case or padding alone."""
-    alike = [found for found in is_text if found.strip().casefold() == wanted.casefold()]
-    if wanted in is_text:
-        found = wanted
-    elif len(alike) == 1:
-        found = alike[0]
-    else:
-        raise UserError(
-            f"{name} has no field {wanted!r} ({flag}); its fields are: {_listing(is_text)}"
-        )
-    if not is_text[found]:
-        raise UserError(f"the field {found!r} of {name} does not hold text; check {flag}")
-    return found
-
-
-def _guess_text_field(name: str, is_text: Mapping[str, bool], *, taken: list[str]) -> str:
-    texts = [found for found in is_text if is_text[found] and found not in taken]
-    usual = [found for found in texts if found.strip().casefold() in _USUAL_TEXT_FIELDS]
-    named_text = [found for found in usual if found.strip().casefold() == "text"]
-    candidates = named_text or usual or texts
-    if len(candidates) != 1:
-        choices = ", ".join(texts) or _listing(is_text)
-        raise UserError(
-            f"cannot tell which field of {name} holds the text; "
-            f"pass --text-field with one of: {choices}"
-        )
-    return candidates[0]
-
-
-def _listing(is_text: Mapping[str, bool]) -> str:
-    return ", ".join(is_text) or "none"
+def first_values(values: Iterator[tuple[int, T]], options: ReadOptions) -> list[tuple[int, T]]:
+    """A sample to choose the fields by. It does not read past a record that is refused for size."""
+    head = []
+    for number, value in islice(values, SAMPLED_RECORDS):
+        head.append((number, value))
+        if isinstance(value, Exception) and str(value) == OVERSIZED and not options.skip_malformed:
+            break
+    return head
 
 
 def to_record(values: list[object], encoding: str | None = None) -> Record:
@@ -185,6 +166,8 @@ def _utf8(value: object, encoding: str | None) -> bytes:
                 raise ValueError("the text is not UTF-8 (--encoding names another)") from None
             return value.decode(encoding).encode()
         return value
+    if isinstance(value, list) and all(isinstance(part, str | bytes) for part in value):
+        return b"\n".join(_utf8(part, encoding) for part in value)
     if value is None:
         return b""
-    raise ValueError(f"the field holds a value of type {type(value).__name__}, not text")
+    raise ValueError(f"the field does not hold text, but a value of type {type(value).__name__}")

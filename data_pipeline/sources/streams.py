@@ -1,105 +1,35 @@
-"""A file as blocks of UTF-8 with LF line ends, whatever its compression and encoding."""
+"""A file as blocks of UTF-8 with LF line ends. A byte that cannot be decoded becomes a NUL."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import mmap
 import re
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any
 
-from data_pipeline.errors import UserError
-from data_pipeline.sources.records import MAX_RECORD_BYTES, Piece, ReadOptions, oversized
+import pyarrow as pa
 
-BLOCK_BYTES = 2**20
+from data_pipeline.sources.compression import decompressor, open_binary
+from data_pipeline.sources.records import MAX_RECORD_BYTES, OVERSIZED, Piece, ReadOptions
+
+BLOCK_CHARACTERS = 2**20
 LINE_END = rb"(?:\r\n|\n|\r(?=[^\n]))"
 
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-
-
-def _open_zstd(name: str) -> Any:
-    import pyarrow as pa
-
-    return io.BufferedReader(pa.CompressedInputStream(pa.OSFile(name), "zstd"))
-
-
-_COMPRESSIONS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,
+_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8-sig",
 }
-
-
-def decompressor(name: str) -> Any:
-    """The function that opens this compressed file, or None. The content decides, not the name."""
-    with Path(name).open("rb") as file:
-        head = file.read(10)
-    for magic, opener in _COMPRESSIONS.items():
-        if re.match(magic, head):
-            return opener
-    return None
-
-
-@contextmanager
-def open_binary(name: str) -> Iterator[IO[bytes]]:
-    opener = decompressor(name)
-    if opener is None:
-        with Path(name).open("rb") as file:
-            yield file
-        return
-    try:
-        with opener(name) as file:
-            yield file
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f"{name} is damaged or cut short ({error}); get a whole copy") from None
+_AS_NUL = "data_pipeline.nul"
+codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))
 
 
 def _marked_encoding(name: str) -> str | None:
     with open_binary(name) as file:
         head = file.read(4)
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    return None
-
-
-def _is_evidently_utf8(name: str) -> bool:
-    """Valid UTF-8 beyond ASCII, which text in another encoding all but never is."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    beyond_ascii = False
-    with open_binary(name) as file:
-        try:
-            while block := file.read(BLOCK_BYTES):
-                if "\0" in decoder.decode(block):
-                    return False
-                if not block.isascii():
-                    beyond_ascii = True
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError:
-            return False
-    return beyond_ascii
-
-
-def _encoding(name: str, options: ReadOptions) -> str:
-    """--encoding is for the files that need it, so that one run can read a mixed folder."""
-    if marked := _marked_encoding(name):
-        return marked
-    if options.encoding is None or _is_evidently_utf8(name):
-        return "utf-8"
-    return options.encoding
+    return next((encoding for marks, encoding in _MARKS.items() if head.startswith(marks)), None)
 
 
 def can_seek(name: str, options: ReadOptions) -> bool:
@@ -107,9 +37,13 @@ def can_seek(name: str, options: ReadOptions) -> bool:
     return plain and _marked_encoding(name) in (None, "utf-8-sig")
 
 
-def _holds_nothing_back(decoder: io.IncrementalNewlineDecoder) -> bool:
-    """Whether it is between characters, and is not waiting to see what follows a CR."""
-    return decoder.getstate() == (b"", 0)
+def _texts(name: str, encoding: str, start: int = 0, end: int | None = None) -> Iterator[str]:
+    with open_binary(name) as file:
+        if start or end is not None:
+            size = (Path(name).stat().st_size if end is None else end) - start
+            file = pa.OSFile(name).get_stream(start, max(size, 0))
+        text = io.TextIOWrapper(file, encoding, errors=_AS_NUL)
+        yield from iter(partial(text.read, BLOCK_CHARACTERS), "")
 
 
 class TextStream:
@@ -124,89 +58,71 @@ class TextStream:
         options: ReadOptions,
         *,
         boundaries: Sequence[bytes] = (LINE_END,),
-        reach: int = MAX_RECORD_BYTES,
+        reach: int | None = None,
     ) -> None:
         self.name = piece.source.name
-        self._encoding = _encoding(self.name, options)
         self._start = self._align(piece.start, boundaries, reach) if piece.start else 0
         self._end = None if piece.end is None else self._align(piece.end, boundaries, reach)
-        self._lines_before: int | None = None
+        self._encoding = (None if self._start else _marked_encoding(self.name)) or "utf-8"
+        # --encoding is for the files that need it, so that one run can read a mixed folder.
+        if options.encoding and self._encoding == "utf-8":
+            has_bad_bytes = any("\0" in text for text in _texts(self.name, "utf-8"))
+            if has_bad_bytes or not self._has_utf8_beyond_ascii:
+                self._encoding = options.encoding
 
-    def _align(self, offset: int, boundaries: Sequence[bytes], reach: int) -> int:
+    @cached_property
+    def _has_utf8_beyond_ascii(self) -> bool:
+        return not all(text.isascii() for text in _texts(self.name, "utf-8"))
+
+    def _align(self, offset: int, boundaries: Sequence[bytes], reach: int | None) -> int:
         with (
             Path(self.name).open("rb") as file,
             mmap.mmap(file.fileno(), length=0, access=mmap.ACCESS_READ) as content,
         ):
             for boundary in boundaries:
-                if match := re.compile(boundary).search(content, offset, offset + reach):
+                limit = len(content) if reach is None else offset + reach
+                if match := re.compile(boundary).search(content, offset, limit):
                     return match.end()
-            if offset + reach < len(content):
-                raise oversized(f"{self.name}, near byte {offset:,}")
             return len(content)
+
+    @cached_property
+    def _lines_before(self) -> int:
+        return sum(text.count("\n") for text in _texts(self.name, "utf-8", 0, self._start))
 
     def place(self, line: int) -> str:
         """Names the piece's line `line` (from 1) by its number in the file."""
-        if self._lines_before is None:
-            before = self._read(start=0, end=self._start)
-            self._lines_before = sum(block.count(b"\n") for block in before)
-        return f"{self.name}, line {self._lines_before + line}"
+        return f"{self.name}, line {line + (self._lines_before if self._start else 0)}"
+
+    def problem(self, record: bytes) -> str | None:
+        """Why this part of the text is no record, if it is none."""
+        if len(record) > MAX_RECORD_BYTES:
+            return OVERSIZED
+        if b"\0" not in record:
+            return None
+        reason = (
+            f"it holds a NUL, or a byte that is not {self._encoding.removesuffix('-sig').upper()}"
+        )
+        # Another encoding would garble the UTF-8 in the rest of the file.
+        if self._encoding == "utf-8" and not self._has_utf8_beyond_ascii:
+            reason += " (if the whole file is in another encoding, name that with --encoding)"
+        return reason
 
     def blocks(self) -> Iterator[bytes]:
-        return self._read(self._start, self._end)
-
-    def _read(self, start: int, end: int | None) -> Iterator[bytes]:
-        encoding = self._encoding.removesuffix("-sig") if start else self._encoding
-        characters = codecs.getincrementaldecoder(encoding)()
-        decoder = io.IncrementalNewlineDecoder(characters, translate=True)
-        position = start
-        with open_binary(self.name) as file:
-            if start:
-                file.seek(start)
-            while True:
-                size = BLOCK_BYTES if end is None else min(BLOCK_BYTES, end - position)
-                raw = file.read(size)
-                starts_whole = _holds_nothing_back(decoder)
-                text = self._decode(decoder, raw, position)
-                ends_whole = _holds_nothing_back(decoder)
-                # A block of whole UTF-8 characters without CR needs no encoding again.
-                if encoding == "utf-8" and starts_whole and ends_whole and b"\r" not in raw:
-                    yield raw
-                else:
-                    yield text.encode()
-                if not raw:
-                    return
-                position += len(raw)
-
-    def _decode(self, decoder: io.IncrementalNewlineDecoder, raw: bytes, position: int) -> str:
-        try:
-            text = decoder.decode(raw, final=not raw)
-        except UnicodeError as error:
-            encoding = self._encoding.removesuffix("-sig").upper()
-            near = position + getattr(error, "start", 0)
-            raise UserError(
-                f"{self.name} is not {encoding} text (near byte {near:,}); "
-                "name its encoding, such as --encoding latin-1"
-            ) from None
-        if "\0" in text:
-            raise UserError(
-                f"{self.name} holds NUL bytes, so it is binary or in another encoding; "
-                "check --format, or pass for example --encoding utf-16-le"
-            )
-        return text
+        return map(str.encode, _texts(self.name, self._encoding, self._start, self._end))
 
     def split(self, separator: bytes = b"\n") -> Iterator[bytes]:
-        """The text between separators, without reading far past the record limit."""
+        """The text between separators. Of a record past the limit, only the start is given."""
         rest = b""
-        lines = 1
+        is_dropping = False
         for block in self.blocks():
             *whole, rest = (rest + block).split(separator)
-            first = whole[0] if whole else rest
-            if len(first) > MAX_RECORD_BYTES:
-                raise oversized(self.place(lines))
-            yield from whole
-            if separator == b"\n":
-                lines += len(whole)
-            else:
-                lines += block.count(b"\n")
-        if rest:
+            if whole:
+                yield from whole[1:] if is_dropping else whole
+                is_dropping = False
+            if len(rest) > MAX_RECORD_BYTES + len(separator) and not is_dropping:
+                yield rest
+                is_dropping = True
+            if is_dropping:
+                rest = rest[-len(separator) :]
+        if rest and not is_dropping:
             yield rest

@@ -11,14 +11,12 @@ from data_pipeline.sources.delimited import read_delimited
 from data_pipeline.sources.detokenizers import DETOKENIZERS
 from data_pipeline.sources.json_records import read_json_array, read_jsonl
 from data_pipeline.sources.records import (
-    MAX_RECORD_BYTES,
     Malformed,
     Piece,
     ReadOptions,
     Record,
     Source,
     Tally,
-    oversized,
 )
 from data_pipeline.sources.streams import can_seek
 from data_pipeline.sources.text import LONGEST_PASSAGE, read_text
@@ -64,7 +62,7 @@ def _runs(sizes: Sequence[int], limit: int) -> Iterator[tuple[int, int]]:
 
 def _pieces(source: Source, options: ReadOptions, task_bytes: int) -> list[Piece]:
     if source.format == "hub":
-        shards = range(hub.count_shards(source.name))
+        shards = range(hub.count_shards(source))
         return [Piece(source, size=task_bytes, start=shard, end=shard + 1) for shard in shards]
     if source.size > task_bytes:
         if source.format in ("parquet", "arrow"):
@@ -99,21 +97,25 @@ def _pieces_by_bytes(source: Source, options: ReadOptions, task_bytes: int) -> l
     ]
 
 
+def _read_piece(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
+    piece.source.require_unchanged()
+    yield from _READERS[piece.source.format](piece, options, tally)
+    piece.source.require_unchanged()
+
+
 def read_task(task: Task, options: ReadOptions, tally: Tally) -> Iterator[Record]:
     """The task's usable records. What is left out is counted in `tally`."""
     detokenize = DETOKENIZERS[options.detokenizer] if options.detokenizer else None
     for piece in task:
-        read = _READERS[piece.source.format]
-        for record in read(piece, options, tally):
+        for record in _read_piece(piece, options, tally):
             if isinstance(record, Malformed):
                 if not options.skip_malformed:
                     raise UserError(
                         f"{record.place}: {record.reason}; mend it, or pass --skip-malformed"
                     )
                 tally.skipped["malformed records"] += 1
+                tally.note(f"skipped {record.place}: {record.reason}")
                 continue
-            if record.size > MAX_RECORD_BYTES:
-                raise oversized(piece.source.name)
             text, prompt = record
             if not text or text.isspace():
                 tally.skipped["empty records"] += 1

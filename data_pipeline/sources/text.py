@@ -4,14 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources.records import (
-    MAX_RECORD_BYTES,
-    Piece,
-    ReadOptions,
-    Record,
-    Tally,
-    oversized,
-)
+from data_pipeline.sources.records import Malformed, Piece, ReadOptions, Record, Tally
 from data_pipeline.sources.streams import LINE_END, TextStream
 
 SHORTEST_PASSAGE = 2048
@@ -26,38 +19,32 @@ _AFTER_CHARACTER = rb"(?=[^\x80-\xbf\n])"
 _CUTS = (_AFTER_BLANK_LINE, _AFTER_LINE, _AFTER_WORD, _AFTER_CHARACTER)
 
 
-def read_text(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record]:
+def read_text(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
     if options.prompt_field:
         raise UserError(f"{piece.source.name} is plain text, which has no --prompt-field")
-    return map(Record, _documents(piece, options))
-
-
-def _documents(piece: Piece, options: ReadOptions) -> Iterator[bytes]:
-    if options.separator:
-        separator = options.separator.encode()
+    separator = b""
+    if options.separator or options.documents.startswith("line"):
+        separator = (options.separator or "\n").encode()
         boundary = LINE_END.join(map(re.escape, separator.split(b"\n")))
         stream = TextStream(piece, options, boundaries=[boundary])
-        for text in stream.split(separator):
-            yield text.strip(b"\n")
-    elif options.documents == "line":
-        yield from TextStream(piece, options).split()
-    elif options.documents == "line-with-end":
-        for line in TextStream(piece, options).split():
-            yield line + b"\n"
+        documents = stream.split(separator)
     elif options.documents == "file":
-        yield _whole_file(piece, options)
+        stream = TextStream(piece, options)
+        # No UTF-8 holds this byte, so the text is one part.
+        documents = stream.split(b"\xff")
     else:
         stream = TextStream(piece, options, boundaries=_CUTS, reach=LONGEST_PASSAGE)
-        yield from passages(stream.blocks())
-
-
-def _whole_file(piece: Piece, options: ReadOptions) -> bytes:
-    whole = bytearray()
-    for block in TextStream(piece, options).blocks():
-        whole += block
-        if len(whole) > MAX_RECORD_BYTES:
-            raise oversized(piece.source.name)
-    return bytes(whole)
+        documents = passages(stream.blocks())
+    line = 1
+    for text in documents:
+        if problem := stream.problem(text):
+            lines_before_bad_byte = text.count(b"\n", 0, max(text.find(b"\0"), 0))
+            yield Malformed(stream.place(line + lines_before_bad_byte), problem)
+        elif options.separator:
+            yield Record(text.strip(b"\n"))
+        else:
+            yield Record(text + b"\n" if options.documents == "line-with-end" else text)
+        line += text.count(b"\n") + separator.count(b"\n")
 
 
 def passages(blocks: Iterable[bytes]) -> Iterator[bytes]:

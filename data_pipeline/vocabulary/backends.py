@@ -1,6 +1,7 @@
 """The two tokenizer libraries behind one interface. Their ids are the authority."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
@@ -141,16 +142,17 @@ def _respell_pieces(model: dict[str, Any], hidden: dict[str, str]) -> None:
 
 
 class SentencePieceBackend:
-    """A SentencePiece model. Its control symbols never match text."""
+    """A SentencePiece model. The library never finds its control symbols in a text."""
 
     file = "tokenizer.model"
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, *, parse_special: bool = False) -> None:
         from sentencepiece import SentencePieceProcessor
 
         processor = SentencePieceProcessor(model_proto=content)
         self.content = content
         self._processor = processor
+        self._parse_special = parse_special
         self.pieces = {processor.id_to_piece(index): index for index in range(len(processor))}
         self.special = {
             piece: index for piece, index in self.pieces.items() if processor.is_control(index)
@@ -164,9 +166,18 @@ class SentencePieceBackend:
         self.declared = {role: index for role, index in ids.items() if index >= 0}
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
-        rows = [np.array(self._processor.encode(text), np.uint32) for text in texts]
+        rows = [np.array(self._ids(text), np.uint32) for text in texts]
         lengths = np.fromiter(map(len, rows), np.int64)
         return Encoded(ids=np.concatenate(rows), lengths=lengths)
+
+    def _ids(self, text: bytes) -> list[int]:
+        if not (self._parse_special and self.special):
+            return list(self._processor.encode(text))
+        spellings = "|".join(map(re.escape, sorted(self.special, key=len, reverse=True)))
+        ids: list[int] = []
+        for number, part in enumerate(re.split(f"({spellings})", text.decode())):
+            ids += [self.special[part]] if number % 2 else self._processor.encode(part)
+        return ids
 
     def decode(self, ids: list[int]) -> str:
         # The library drops control symbols, and a reader of samples wants to see them.

@@ -54,7 +54,10 @@ class FastEncoder:
             raise NotFastError("gigatoken does not support this tokenizer") from None
         self._met: set[str] = set()
         self._disputed: set[str] = set()
-        if not all(self._agreement(_PROBES)):
+        # gigatoken finds a SentencePiece model's control symbols in a text, and the reference does
+        # so only on request. Such texts go to the reference.
+        self._spelled = [] if isinstance(reference, TokenizersBackend) else list(reference.special)
+        if not all(self._agreement([probe for probe in _PROBES if not self._spelled_in([probe])])):
             raise NotFastError(_MISMATCH)
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
@@ -117,10 +120,14 @@ class FastEncoder:
                 if not agreed:
                     self._disputed.add(character)
             self._met.update(new)
-        found = characters & self._disputed
+        found = (characters & self._disputed) | self._spelled_in(texts)
         if not found:
             return None
-        return re.compile("|".join(found).encode())
+        return re.compile("|".join(map(re.escape, found)).encode())
+
+    def _spelled_in(self, texts: Sequence[bytes]) -> set[str]:
+        joined = b"".join(texts) if self._spelled else b""
+        return {spelling for spelling in self._spelled if spelling.encode() in joined}
 
 
 def _beyond_ascii(texts: Sequence[bytes]) -> set[str]:

@@ -47,6 +47,11 @@ class Vocabulary:
                 parts.append(self.backend.decode(list(run)))
         return "".join(parts)
 
+    def losses(self) -> list[str]:
+        """What ordinary text does not get back from its ids."""
+        probes = {"newlines": "a\nb", "runs of spaces": "a   b", "capitals": "A"}
+        return [what for what, text in probes.items() if text not in self.decode(self.encode(text))]
+
     def save(self, folder: Path) -> None:
         spellings = {index: piece for piece, index in self.backend.special.items()}
         config = {f"{role}_token": spellings.get(self._id_of(role)) for role in _USUAL_SPELLINGS}
@@ -100,7 +105,7 @@ def _load_backend(file: Path, *, parse_special: bool) -> Backend:
             content = content.removeprefix(codecs.BOM_UTF8)
             backend = TokenizersBackend(content, parse_special=parse_special)
         else:
-            backend = SentencePieceBackend(content)
+            backend = SentencePieceBackend(content, parse_special=parse_special)
         if not backend.pieces:
             raise ValueError("it has no tokens")
     except (ValueError, RuntimeError) as error:

@@ -1,7 +1,10 @@
 """Train a tokenizer on a corpus. Both kinds give text back exactly, with its whitespace."""
 
 import io
+import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
@@ -12,10 +15,13 @@ from data_pipeline.sources.tasks import cut_into_tasks, read_task
 from data_pipeline.vocabulary.backends import Backend, SentencePieceBackend, TokenizersBackend
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, describe
 
+logger = logging.getLogger(__name__)
+
 SAMPLE_BYTES = 256 * 2**20
 SMALLEST_VOCABULARY = 260
 LARGEST_VOCABULARY = 2**22
 SENTENCE_CHARACTERS = 4096
+_LONG_RUN = re.compile(r"\S{128}|\s{128}")
 
 
 def train_tokenizer(
@@ -52,15 +58,26 @@ def train_tokenizer(
 def _sample(inputs: Sequence[str | Path], reading: ReadOptions, limit: int) -> Iterator[str]:
     """The start of every task, so that the sample spans the corpus."""
     tasks = cut_into_tasks(find_sources(inputs, reading), reading)
+    tally = Tally()
     taken = 0
     for number, task in enumerate(tasks, start=1):
         allowance = limit * number / len(tasks)
-        for record in read_task(task, reading, Tally()):
+        for record in read_task(task, reading, tally):
             if taken >= allowance:
                 break
             text = (record.prompt or b"") + record.text
             taken += len(text)
             yield text.decode()
+    for note in tally.notes:
+        logger.warning("%s", note)
+
+
+def _with_short_words(texts: Iterable[str]) -> Iterator[str]:
+    """The trainer's time grows with the square of a word's length, and DNA is one word."""
+    for text in texts:
+        ends = [found.end() for found in _LONG_RUN.finditer(text)]
+        for start, end in pairwise([0, *ends, len(text)]):
+            yield text[start:end]
 
 
 def _byte_level_bpe(texts: Iterable[str], vocab_size: int) -> Backend:
@@ -75,7 +92,7 @@ def _byte_level_bpe(texts: Iterable[str], vocab_size: int) -> Backend:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.train_from_iterator(_with_short_words(texts), trainer)
     return TokenizersBackend(tokenizer.to_str().encode())
 
 

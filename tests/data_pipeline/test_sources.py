@@ -98,7 +98,7 @@ def test_each_format_and_compression(tmp_path, name, suffix):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("name", TEXT_FORMS)
 def test_files_as_people_save_them(tmp_path, monkeypatch, name, encoding, line_end):
-    monkeypatch.setattr(streams, "BLOCK_BYTES", 37)
+    monkeypatch.setattr(streams, "BLOCK_CHARACTERS", 37)
     content = f"\n{TEXT_FORMS[name]}\n \n".replace("\n", line_end).encode(encoding)
     assert read(saved(tmp_path, name, content), task_bytes=300) == TEXTS
 
@@ -225,7 +225,7 @@ def test_a_malformed_line_is_named_or_skipped(tmp_path, line):
         ("a.parquet", parquet()[:-9], "cannot read .*a.parquet"),
         ("a.parquet", parquet(pa.table({"text": [b"a", b"caf\xe9"]})), "row 2.*not UTF-8"),
         ("a.arrow", arrow(pa.ipc.new_stream)[:-99], "cannot read"),
-        ("a.txt", "plain".encode("utf-16-le"), "NUL bytes.*--encoding"),
+        ("a.txt", "plain".encode("utf-16-le"), "a NUL.*--encoding"),
         ("a.zip", b"PK", "archive"),
         *[
             (f"a.txt{s}", COMPRESSORS[s](LINES.encode())[:-20], "cut short")
@@ -243,7 +243,7 @@ def test_broken_files_are_refused_with_their_place(tmp_path, name, content, mess
 def test_another_encoding_is_never_guessed_and_spares_the_utf8_files(tmp_path):
     for encoding in ("latin-1", "utf-8", "utf-16"):
         saved(tmp_path, f"{encoding}.txt", "déjà vu".encode(encoding))
-    with pytest.raises(UserError, match=r"latin-1\.txt is not UTF-8.*--encoding"):
+    with pytest.raises(UserError, match=r"latin-1\.txt, line 1.*not UTF-8.*--encoding"):
         read(tmp_path)
     assert read(tmp_path, encoding="latin-1") == ["déjà vu"] * 3
 
@@ -253,10 +253,11 @@ def test_another_encoding_is_never_guessed_and_spares_the_utf8_files(tmp_path):
     [("a.jsonl", '{"text": "'), ("a.json", '["'), ("a.csv", "text\n"), ("a.txt", "")],
 )
 def test_an_oversized_record_is_refused_without_reading_on(tmp_path, name, start):
-    # A reader that went on to the end would meet the invalid byte, and complain of that instead.
-    path = saved(tmp_path, name, start.encode() + b"x" * (MAX_RECORD_BYTES + 2**22) + b"\xff")
+    # A reader that went on to the end would find the archive cut, and complain of that instead.
+    content = gzip.compress(start.encode() + b"x" * (MAX_RECORD_BYTES + 2**23), compresslevel=1)
+    path = saved(tmp_path, f"{name}.gz", content[:-9])
     with pytest.raises(UserError, match="limit of 32 MiB"):
-        read(path, documents="file", skip_malformed=True)
+        read(path, documents="file")
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,9 @@ def published_layout(network):
 def dit(tokenizer, timed, seed):
     shape = {"layers": 2, "width": 16, "heads": 2, "mlp_width": 64, "length": 16}
     mask_id = None if timed else tokenizer.mask_id
-    config = NetworkConfig(vocab=tokenizer.vocab_size, time_conditioning=timed, mask_id=mask_id, **shape)
+    config = NetworkConfig(
+        vocab=tokenizer.vocab_size, time_conditioning=timed, mask_id=mask_id, **shape
+    )
     return oracle.random_network(config, seed=seed).float()
 
 

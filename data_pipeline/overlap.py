@@ -1,0 +1,148 @@
+"""How much held-out text also occurs in the training split.
+
+A window is 13 consecutive tokens of one document. Windows are compared by a 64-bit hash.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from data_pipeline.console import progress
+from data_pipeline.errors import UserError
+from data_pipeline.job import batches, encode_records
+from data_pipeline.manifest import MANIFEST, Manifest, read_manifest
+from data_pipeline.shards import Array, Documents, content_problem, damaged, read_shard
+from data_pipeline.sources.discovery import find_sources
+from data_pipeline.sources.records import ReadOptions, Tally
+from data_pipeline.sources.tasks import cut_into_tasks, read_task
+from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
+
+logger = logging.getLogger(__name__)
+
+WINDOW = 13
+EXAMPLES = 5
+_SHOWN_TOKENS = 60
+# Few enough to stay in the processor's cache.
+_AT_ONCE = 2**16
+_BASE = 0x9E3779B97F4A7C15
+
+Hashes = NDArray[np.uint64]
+Bools = NDArray[np.bool_]
+
+
+def _hashes(ids: Array) -> Hashes:
+    """One for each start of a window: a polynomial in its tokens, built up by doubling."""
+
+    def joined(left: Hashes, left_length: int, right: Hashes, right_length: int) -> Hashes:
+        right = right[left_length:]
+        return left[: len(right)] * np.uint64(pow(_BASE, right_length, 2**64)) + right
+
+    # The factor spreads the last token over the high bits too.
+    one = ids.astype(np.uint64) * np.uint64(_BASE)
+    two = joined(one, 1, one, 1)
+    four = joined(two, 2, two, 2)
+    twelve = joined(joined(four, 4, four, 4), 8, four, 4)
+    return joined(twelve, 12, one, 1)
+
+
+def _within_a_document(documents: Documents, starts: Array, *, eos: bool) -> Bools:
+    ends = documents.offsets[documents.offsets.searchsorted(starts, side="right")]
+    return starts + WINDOW <= ends - (1 if eos else 0)
+
+
+def _shards(folder: Path, manifest: Manifest, split: str) -> Iterator[Documents]:
+    for shard in manifest.splits[split].shards:
+        if problem := content_problem(folder, shard, manifest.tokenizer.vocab_size):
+            raise damaged(problem)
+        yield read_shard(folder / shard.file)
+
+
+def _has_eos(manifest: Manifest) -> bool:
+    return bool(manifest.settings.get("append_eos"))
+
+
+def _held_out(
+    folder: Path, against: Sequence[str | Path], vocabulary: Vocabulary, reading: ReadOptions
+) -> Iterator[tuple[Documents, bool]]:
+    """Some documents, and whether each ends in an EOS."""
+    prepared = [Path(name) for name in against if Path(name, MANIFEST).is_file()]
+    prepared = [path for path in prepared if (path / "train").is_dir()]
+    for path in prepared if against else [folder]:
+        manifest = read_manifest(path)
+        if manifest.tokenizer.fingerprint != vocabulary.info.fingerprint:
+            raise UserError(f"{path} has another tokenizer than {folder}; name its raw files")
+        for split in manifest.splits if against else ["validation"]:
+            for documents in _shards(path, manifest, split):
+                yield documents, _has_eos(manifest)
+    tally = Tally()
+    sources = find_sources([name for name in against if Path(name) not in prepared], reading)
+    for task in cut_into_tasks(sources, reading):
+        for records in batches(read_task(task, reading, tally)):
+            encode = vocabulary.backend.encode
+            yield encode_records(records, encode, vocabulary.info, append_eos=False), False
+    for note in tally.notes:
+        logger.warning("%s", note)
+
+
+def _seen_in_training(folder: Path, manifest: Manifest, wanted: Hashes) -> Bools:
+    """`wanted` is sorted. A table of its high bits rules out most windows without a search."""
+    bits = len(wanted).bit_length() + 4
+    shift = np.uint64(64 - bits)
+    may_be_wanted = np.zeros(2**bits, bool)
+    may_be_wanted[wanted >> shift] = True
+    seen = np.zeros(len(wanted), bool)
+    with progress("shard", len(manifest.splits["train"].shards), transient=True) as show:
+        for number, documents in enumerate(_shards(folder, manifest, "train")):
+            show(number, "")
+            for first in range(0, len(documents.ids), _AT_ONCE):
+                hashes = _hashes(documents.ids[first : first + _AT_ONCE + WINDOW - 1])
+                starts = np.flatnonzero(may_be_wanted[(hashes >> shift).view(np.int64)])
+                starts = starts[hashes[starts].argsort()]
+                places = wanted.searchsorted(hashes[starts]).clip(max=len(wanted) - 1)
+                equal = wanted[places] == hashes[starts]
+                whole = _within_a_document(documents, first + starts[equal], eos=_has_eos(manifest))
+                seen[places[equal][whole]] = True
+    return seen
+
+
+def _examples(ids: Array, is_shared: Bools, vocabulary: Vocabulary) -> list[dict[str, Any]]:
+    """The longest stretches of windows that all occur in training."""
+    stretches = np.flatnonzero(np.diff(is_shared, prepend=False, append=False)).reshape(-1, 2)
+    longest = stretches[np.argsort(stretches[:, 0] - stretches[:, 1], kind="stable")[:EXAMPLES]]
+    examples = []
+    for start, end in longest.tolist():
+        tokens = ids[start : end + WINDOW - 1]
+        examples.append({"tokens": len(tokens), "text": vocabulary.decode(tokens[:_SHOWN_TOKENS])})
+    return examples
+
+
+def overlap(
+    folder: Path, against: Sequence[str | Path] = (), reading: ReadOptions | None = None
+) -> dict[str, Any]:
+    """Of the validation split, or of other inputs. Memory grows only with that side."""
+    manifest = read_manifest(folder)
+    vocabulary = load_vocabulary(folder, parse_special=bool(manifest.settings.get("parse_special")))
+    all_ids = [np.zeros(0, manifest.tokenizer.dtype)]
+    all_whole = [np.zeros(0, bool)]
+    for documents, eos in _held_out(folder, against, vocabulary, reading or ReadOptions()):
+        all_ids.append(documents.ids)
+        all_whole.append(_within_a_document(documents, np.arange(len(documents.ids)), eos=eos))
+    ids = np.concatenate(all_ids)
+    is_window = np.concatenate(all_whole)
+    if not is_window.any():
+        raise UserError(f"the held-out text has no document of {WINDOW} tokens; see --against")
+    distinct, which = np.unique(_hashes(ids)[is_window[: 1 - WINDOW]], return_inverse=True)
+    is_shared = np.zeros_like(is_window)
+    is_shared[is_window] = _seen_in_training(folder, manifest, distinct)[which]
+    shared = int(is_shared.sum())
+    return {
+        "share": shared / len(which),
+        "windows": len(which),
+        "shared_windows": shared,
+        "window_tokens": WINDOW,
+        "examples": _examples(ids, is_shared, vocabulary),
+    }

@@ -1,0 +1,96 @@
+"""Which field of a source's records holds the text. It is guessed only where that is safe."""
+
+import re
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+
+from data_pipeline.errors import UserError
+from data_pipeline.sources.records import ReadOptions, Tally
+
+USUAL_NAMES = ("text", "content", "body", "document", "article", "sentence")
+_LABEL_NAME = re.compile(
+    r"(.*[\W_])?(id|uid|uuid|guid|key|url|uri|link|path|version|hash|md5|sha\d*|date|timestamp)s?",
+    re.IGNORECASE,
+)
+_LABEL_VALUE = re.compile(r"\w+://\S+|v?\d+(\.\d+)+|[0-9a-f-]{32,64}|[A-Za-z]*[-_]?\d+")
+
+
+class Kind(Enum):
+    TEXT = auto()
+    # Strings that look like ids, URLs or versions.
+    LABEL = auto()
+    LIST_OF_STRINGS = auto()
+    # Lists of objects or of lists, somewhere in which the text could be.
+    NESTED = auto()
+    OTHER = auto()
+
+
+def kind_of(values: Sequence[object]) -> Kind:
+    """By a sample of a field's values. One with nothing but nulls may hold text."""
+    present = [value for value in values if value is not None]
+    strings = [value for value in present if isinstance(value, str)]
+    if strings or not present:
+        return Kind.LABEL if strings and all(map(_LABEL_VALUE.fullmatch, strings)) else Kind.TEXT
+    items = [item for value in present if isinstance(value, list) for item in value]
+    if any(isinstance(item, dict | list) for item in items):
+        return Kind.NESTED
+    return Kind.LIST_OF_STRINGS if any(isinstance(item, str) for item in items) else Kind.OTHER
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+def has_usual_name(field: str) -> bool:
+    return _plain(field) in USUAL_NAMES
+
+
+def choose_fields(
+    name: str, kinds: Mapping[str, Kind], options: ReadOptions, tally: Tally, *, complete: bool
+) -> list[str]:
+    """The text field, then the prompt field if one is asked for.
+
+    Unless `kinds` is `complete`, it is of the first records, and later ones may have more.
+    """
+    prompts = []
+    if options.prompt_field:
+        prompts.append(_named(name, kinds, options.prompt_field, "--prompt-field", complete))
+    if options.text_field:
+        chosen = _named(name, kinds, options.text_field, "--text-field", complete)
+    else:
+        chosen = _guessed(name, {key: kinds[key] for key in kinds if key not in prompts})
+    tally.text_fields.add(chosen)
+    return [chosen, *prompts]
+
+
+def _named(name: str, kinds: Mapping[str, Kind], wanted: str, flag: str, complete: bool) -> str:
+    """The field of that name, or else the only one that differs in case or padding alone."""
+    alike = [field for field in kinds if _plain(field) == wanted.casefold()]
+    found = alike[0] if wanted not in kinds and len(alike) == 1 else wanted
+    if complete and found not in kinds:
+        raise UserError(
+            f"{name} has no field {wanted!r} ({flag}); its fields are: {', '.join(kinds)}"
+        )
+    if complete and kinds[found] in (Kind.NESTED, Kind.OTHER):
+        raise UserError(f"the field {found!r} of {name} does not hold text; check {flag}")
+    return found
+
+
+def _guessed(name: str, kinds: Mapping[str, Kind]) -> str:
+    strings = [field for field in kinds if kinds[field] in (Kind.TEXT, Kind.LABEL)]
+    lists = [field for field in kinds if kinds[field] in (Kind.LIST_OF_STRINGS, Kind.NESTED)]
+    usual = list(filter(has_usual_name, [*strings, *lists]))
+    candidates = (
+        [field for field in usual if _plain(field) == "text"] or usual or [*strings, *lists]
+    )
+    if len(candidates) == 1 and (field := candidates[0]) in strings:
+        is_label = kinds[field] is Kind.LABEL or _LABEL_NAME.fullmatch(field)
+        if has_usual_name(field) or not is_label:
+            return field
+    remarks = {Kind.LIST_OF_STRINGS: " (a list of strings)", Kind.NESTED: " (nested lists)"}
+    listing = ", ".join(f + remarks.get(kinds[f], "") for f in [*strings, *lists] or kinds)
+    advice = ". Text in nested lists must first be saved as one string a record"
+    raise UserError(
+        f"cannot tell which field of {name} holds the text; pass --text-field with one of: "
+        f"{listing}{advice if Kind.NESTED in kinds.values() else ''}"
+    )

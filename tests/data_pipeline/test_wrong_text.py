@@ -1,0 +1,222 @@
+"""Inputs from which a careless reader would take the wrong text, or too little."""
+
+import json
+import os
+
+import pyarrow as pa
+import pytest
+from backports import zstd
+
+from data_pipeline import ReadOptions, UserError, prepare, train_tokenizer, verify
+from data_pipeline.manifest import read_manifest
+from data_pipeline.sources import hub
+from data_pipeline.sources.records import MAX_RECORD_BYTES, Tally
+from data_pipeline.vocabulary import long_texts
+from data_pipeline.vocabulary.loading import load_vocabulary
+from tests.data_pipeline.test_sources import COMPRESSORS, LINES, TEXTS, parquet, read, saved
+from tests.support import file_contents, from_hub, stored_ids, write_jsonl
+
+ARCHIVES = [suffix for suffix in COMPRESSORS if suffix]
+
+
+def forms(folder, records):
+    yield saved(folder, "a.jsonl", "\n".join(map(json.dumps, records)))
+    yield saved(folder, "a.json", json.dumps(records))
+    yield saved(folder, "a.parquet", parquet(pa.Table.from_pylist(records)))
+
+
+@pytest.mark.parametrize(
+    ("record", "listing"),
+    [
+        ({"name": "c", "messages": [{"content": "Hi"}]}, r"name, messages \(nested"),
+        ({"title": "t", "content": ["a", "b"]}, r"title, content \(a list of strings"),
+        ({"doc_id": "first", "tokens": [1, 2]}, "doc_id"),
+        ({"page": {"URL": "x"}, "n": 1}, r"page\.URL"),
+    ],
+)
+def test_a_field_is_not_guessed_where_the_text_could_be_elsewhere(tmp_path, record, listing):
+    for path in forms(tmp_path, [record]):
+        with pytest.raises(UserError, match=f"--text-field with one of: {listing}"):
+            read(path)
+
+
+def test_values_can_show_that_a_field_is_a_label(tmp_path):
+    for name, content in [("a.jsonl", '{"release": "1.0"}'), ("a.csv", "from\nhttps://a.b/c\n")]:
+        with pytest.raises(UserError, match="cannot tell"):
+            read(saved(tmp_path, name, content))
+
+
+def test_a_named_list_is_joined_and_a_named_field_may_come_late(tmp_path):
+    for path in forms(tmp_path, [{"id": "x", "lines": ["a", "b"]}]):
+        assert read(path, text_field="lines") == ["a\nb"]
+    path, tally = write_jsonl(tmp_path / "late.jsonl", [{"id": "x"}] * 40 + ["late"]), Tally()
+    assert read(path, text_field="text", skip_malformed=True, tally=tally) == ["late"]
+    assert tally.skipped["malformed records"] == 40
+
+
+@pytest.mark.parametrize("suffix", ARCHIVES)
+def test_damage_in_a_later_stream_is_not_the_end_of_the_file(tmp_path, suffix):
+    stream = COMPRESSORS[suffix](LINES.encode())
+    assert read(saved(tmp_path, f"a.jsonl{suffix}", stream * 2)) == TEXTS * 2
+    for content, message in [
+        (stream + b"?" + stream[1:] + stream, "damaged"),
+        (stream + stream[:3], "damaged"),
+        (b"", "is empty"),
+        (b"<html>404</html>", "not compressed"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            read(saved(tmp_path, f"a.jsonl{suffix}", content))
+
+
+def test_a_long_zstd_window_is_read(tmp_path):
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    content = compressor.compress(LINES.encode()) + compressor.flush()
+    assert read(saved(tmp_path, "a.jsonl.zst", content)) == TEXTS
+
+
+@pytest.mark.parametrize("bad", [b"\xff", b"\0", b"x" * (MAX_RECORD_BYTES + 2**21)], ids=len)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("a.jsonl", '\n{"text": "é"}\n{"text": "b?"}\n{"text": "c"}'),
+        ("a.json", '[\n"é",\n"b?",\n"c"]'),
+        ("a.csv", "text\né\nb?\nc"),
+        ("a.txt", "\né\nb?\nc"),
+    ],
+    ids=["jsonl", "json", "csv", "text"],
+)
+def test_one_bad_line_is_one_bad_record(tmp_path, name, form, bad):
+    path, tally = saved(tmp_path, name, form.encode().replace(b"?", bad)), Tally()
+    with pytest.raises(UserError, match="line 3") as error:
+        read(path, documents="line")
+    assert "--encoding" not in str(error.value)
+    if name != "a.json" or len(bad) == 1:
+        assert read(path, documents="line", skip_malformed=True, tally=tally) == ["é", "c"]
+        assert f"{name}, line 3" in tally.notes[0]
+
+
+def test_globs_and_folders_leave_out_the_same_files(tmp_path, caplog):
+    folder = tmp_path / "crawl [1]"
+    for name in ["README.md", "a.jsonl.md5", "metadata.json", "SHA256SUMS.txt"]:
+        saved(folder, name, '{"text": "no"}')
+    saved(folder, "a.jsonl", '{"text": "yes"}')
+    assert read(folder) == read(folder / "*") == ["yes"]
+    assert caplog.text.count("left out 4 of") == 2
+    assert read(saved(tmp_path, "part-0", "{}")) == ["{}"]
+    assert "part-0. --format" in caplog.text
+
+
+def test_doubtful_tables_are_questioned(tmp_path):
+    tally = Tally()
+    assert read(saved(tmp_path, "a.csv", "One story.\nAnother.\n"), tally=tally) == ["Another."]
+    assert "taken as its header" in tally.notes[0]
+    with pytest.raises(UserError, match="separator ','; pass --format csv"):
+        read(saved(tmp_path, "a.tsv", "id,text\n1,Rain.\n"))
+    quoted = saved(tmp_path, "b.tsv", 'id\ttext\n1\t"Go\n2\thome"\n')
+    with pytest.raises(UserError, match=r"line 2: quotes join 2 rows.*tsv-unquoted"):
+        read(quoted)
+    assert read(quoted, format="tsv-unquoted") == ['"Go', 'home"']
+    assert read(quoted, format="tsv") == ["Go\n2\thome"]
+
+
+def test_an_input_that_changes_during_a_run_is_read_again(tmp_path, tokenizer, monkeypatch):
+    from data_pipeline import job
+
+    path = write_jsonl(tmp_path / "a.jsonl", ["old"] * 40)
+    write = job.write_shard
+
+    def write_and_replace(*arguments):
+        monkeypatch.setattr(job, "write_shard", write)
+        write_jsonl(path, ["new"] * 40)
+        os.utime(path, ns=(1, 1))
+        return write(*arguments)
+
+    monkeypatch.setattr(job, "write_shard", write_and_replace)
+    options = {"task_bytes": 200, "val_fraction": 0}
+    with pytest.raises(UserError, match="changed while"):
+        prepare([path], tmp_path / "out", tokenizer, **options)
+    prepare([path], tmp_path / "out", tokenizer, **options)
+    new = load_vocabulary(tokenizer).encode("new").tolist()
+    assert [ids[:-1] for ids in stored_ids(tmp_path / "out")] == [new] * 40
+
+
+@pytest.mark.parametrize("next_share", [0, 1])
+def test_a_shard_that_is_lost_between_runs_is_made_again(
+    tmp_path, book, tokenizer, packed, next_share
+):
+    def run(share):
+        return prepare([book], tmp_path, tokenizer, task_bytes=50_000, task=(share, 2))
+
+    run(0)
+    lost = min(tmp_path.glob("train/*"))
+    lost.unlink()
+    run(next_share)
+    run(1)
+    assert verify(tmp_path) == []
+    assert file_contents(tmp_path, "*/*.arrow") == file_contents(packed, "*/*.arrow")
+    lost.unlink()
+    with pytest.raises(UserError, match="is missing"):
+        run(0)
+
+
+def test_sentencepiece_is_fast_and_parses_a_spelled_eos_on_request(tmp_path, book, caplog):
+    caplog.set_level("INFO")
+    vocabulary = train_tokenizer([book], tmp_path / "t", vocab_size=400, kind="sentencepiece")
+    path = write_jsonl(tmp_path / "a.jsonl", ["a</s>b", "plain"])
+    for parse in (False, True):
+        prepare([path], tmp_path / str(parse), tmp_path / "t", val_fraction=0, parse_special=parse)
+        assert (vocabulary.info.eos in stored_ids(tmp_path / str(parse))[0][:-1]) == parse
+    assert caplog.text.count("--separator '</s>'") == 1
+    assert "slower" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "loses"), [("bert-base-uncased", 3), ("t5-small", 2), ("gpt2", 0)]
+)
+def test_a_long_text_in_parts_has_the_ids_of_the_whole(prose, monkeypatch, name, loses):
+    monkeypatch.setattr(long_texts, "PART_BYTES", 3000)
+    vocabulary = load_vocabulary(from_hub(name, "tokenizer.json"))
+    texts, sizes = [b"short", (prose[:40_000] + "中文。" * 3000).encode()], []
+
+    def encode(parts):
+        sizes.extend(map(len, parts))
+        return vocabulary.backend.encode(parts)
+
+    in_parts, whole = long_texts.encode_in_parts(texts, encode), vocabulary.backend.encode(texts)
+    assert [each.tolist() for each in in_parts] == [each.tolist() for each in whole]
+    assert max(sizes) < len(texts[1]) / 2
+    assert len(vocabulary.losses()) == loses
+
+
+def test_every_task_reads_the_commit_that_the_first_resolved(tmp_path, tokenizer, monkeypatch):
+    """The hub is a stand-in here, whose branch moves on between two shares of the job."""
+    import datasets
+    import huggingface_hub
+
+    for commit in ("first", "second"):
+        for part in "ab":
+            saved(tmp_path, f"{commit}/train-{part}.jsonl", json.dumps({"text": commit}))
+    heads, load = iter(["first", "second"]), datasets.load_dataset
+
+    def dataset_info(repository, revision):
+        return huggingface_hub.DatasetInfo(id=repository, sha=next(heads))
+
+    def load_commit(repository, config, revision, **options):
+        return load(str(tmp_path / revision), config, **options)
+
+    monkeypatch.setattr(huggingface_hub, "dataset_info", dataset_info)
+    monkeypatch.setattr(datasets, "load_dataset", load_commit)
+    for share in (0, 1):
+        hub._stream.cache_clear()
+        prepare(["hf:a/b"], tmp_path / "out", tokenizer, val_fraction=0, task=(share, 2))
+    first, second = stored_ids(tmp_path / "out")
+    assert first == second
+    assert read_manifest(tmp_path / "out").settings["revisions"] == {"hf:a/b": "first"}
+
+
+def test_reading_options_are_what_receipts_of_version_0_1_hashed():
+    assert list(ReadOptions.__dataclass_fields__) == [
+        *("format", "encoding", "text_field", "prompt_field"),
+        *("documents", "separator", "detokenizer", "skip_malformed"),
+    ]
