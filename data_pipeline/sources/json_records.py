@@ -108,7 +108,7 @@ def _elements(stream: TextStream) -> Iterator[Numbered]:
                 # It may only be cut off by the end of the block.
                 reason = getattr(error, "msg", "nested too deeply")
                 break
-            if end == len(text) and block:
+            if block and not _FOLLOWING.match(text, end):
                 break
             line += text.count("\n", start, first)
             is_sound = text.find("\0", first, end) < 0

@@ -181,13 +181,13 @@ class RunFolder:
 
     def finished_model(self) -> Path:
         status = self.summary()["status"]
-        if not self.finished:
-            state = "has lost its model" if status == "finished" else f"is {status}, not finished"
-            raise UserError(
-                f"the run in {self.path} {state}; repeat its training command, "
-                f"or name a folder in {self.checkpoints} or {self.milestones}"
-            )
-        return self.model
+        if self.finished:
+            return self.model
+        state = "has lost its model" if status == "finished" else f"is {status}, not finished"
+        remedy = "wait for it" if self.in_use else "repeat its training command"
+        if saved := step_folders(self.checkpoints):
+            remedy += f", or name a checkpoint, such as {saved[-1]}"
+        raise UserError(f"the run in {self.path} {state}; {remedy}")
 
 
 def read_result(path: Path) -> dict[str, Any]:

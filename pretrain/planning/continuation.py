@@ -124,4 +124,4 @@ def _check_settings(earlier: Recipe, recipe: Recipe, name: str) -> None:
             f"--recipe to take all its settings, or restore these:{listing}"
         )
     if changes:
-        logger.info("unlike in %s: %s", name, "; ".join(changes.values()))
+        logger.info("changed from %s: %s", name, "; ".join(changes.values()))

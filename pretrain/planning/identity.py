@@ -51,6 +51,8 @@ def check_folder(folder: RunFolder, plan: Plan) -> None:
         changes += _other_origin_by_checkpoints(folder, stored, plan)
     if changes:
         listing = "".join(f"\n  {change}" for change in changes)
+        if all(change.startswith("budget.") for change in changes):
+            listing += f"\nTo train it longer, pass a new --out and --set continue_from={path}"
         raise UserError(
             f"{path} holds a different run; choose another --out, or restore these:{listing}"
         )

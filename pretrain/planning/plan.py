@@ -4,7 +4,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import count, islice
 from pathlib import Path
@@ -25,7 +25,7 @@ from pretrain.objectives.interface import Moment
 from pretrain.objectives.stand_ins import plugin_facts
 from pretrain.planning.initial_model import check_initial_model
 from pretrain.planning.loop_counts import loop_counts
-from pretrain.planning.starting_point import position_after, starting_point
+from pretrain.planning.starting_point import position_after, recorded_start, starting_point
 from pretrain.recipe.schema import Recipe
 
 logger = logging.getLogger(__name__)
@@ -149,7 +149,8 @@ class Plan:
             raise UserError(
                 f"the budget is the total, and {self.parent.checkpoint} has already taken "
                 f"{self.parent.step:,} steps and {self.parent.flops:.4g} FLOPs, which leaves under "
-                "one step; raise --flops or budget.steps"
+                "one step; raise --flops or budget.steps, or name an earlier checkpoint, such as "
+                "one of checkpoint.branch_points"
             )
         if self.inherited_flops:
             raise UserError(
@@ -304,8 +305,14 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
     teacher = None
     after_teacher = None
     if recipe.teacher is not None:
-        teacher = make_plan(recipe.teacher, run.teacher if run else None, needs_data=needs_data)
-        if recipe.teacher.model.length == recipe.model.length:
+        teachers_run = run.teacher if run else None
+        teacher = make_plan(recipe.teacher, teachers_run, needs_data=needs_data)
+        if recorded_start(teachers_run) is None:
+            teacher = replace(
+                teacher, position=position_after(teacher.recipe, teacher.position, steps=0)
+            )
+        # A teacher that began under version 0.1.0 has no position, and its student starts anew.
+        if teacher.position and recipe.teacher.model.length == recipe.model.length:
             after_teacher = teacher.final_position
     position, parent = starting_point(recipe, corpus, run, after_teacher)
     plan = Plan(

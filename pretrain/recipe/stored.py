@@ -1,11 +1,13 @@
 """A resolved recipe as a run stores it, and the settings in which two recipes differ."""
 
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from data_pipeline.errors import UserError
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.checking import FROM_STUDENT, validate
-from pretrain.recipe.precedence import flatten, recipe_layers
+from pretrain.recipe.precedence import flatten, read_toml, recipe_layers
 from pretrain.recipe.schema import Recipe
 
 # These change how a run is carried out or watched, so a resumed run may change them. The data and
@@ -63,7 +65,12 @@ def read_resolved(path: Path) -> Recipe:
 
     A plug-in's objective is a stand-in.
     """
-    return validate(recipe_layers(str(path.absolute()))[-1], trusted=False)
+    layer = recipe_layers(str(path.absolute()))[-1]
+    if "extends" in read_toml(path):
+        raise UserError(
+            f"{path} extends another file, so it is not as its run wrote it; restore it"
+        )
+    return validate(layer, trusted=False)
 
 
 def result_settings(recipe: Recipe) -> dict[str, Any]:
@@ -78,6 +85,13 @@ def without_seeds(recipe: Recipe) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not key.endswith("seed")}
 
 
+def _shown(key: str, settings: dict[str, Any]) -> str:
+    value = settings.get(key, "unset")
+    if key.endswith("budget.flops") and key in settings:
+        return f"{Decimal(value).normalize():e}".replace("e+", "e")
+    return str(value)
+
+
 def differences(before: Recipe, now: Recipe) -> list[str]:
     return list(differences_by_key(before, now).values())
 
@@ -86,7 +100,7 @@ def differences_by_key(before: Recipe, now: Recipe) -> dict[str, str]:
     old = result_settings(before)
     new = result_settings(now)
     return {
-        key: f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
+        key: f"{key} was {_shown(key, old)}, and is now {_shown(key, new)}"
         for key in sorted(old.keys() | new.keys())
         if old.get(key) != new.get(key)
     }

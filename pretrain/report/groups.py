@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -75,8 +76,11 @@ class Group:
 
     @property
     def own_data(self) -> set[str]:
-        """The fingerprints of what its runs trained on."""
-        return {run.summary["data_fingerprint"] for method in self.begun for run in method.runs}
+        """The fingerprints of what its runs trained on, with each corpus of a mixture."""
+        found = set()
+        for summary in (run.summary for method in self.begun for run in method.runs):
+            found |= {summary["data_fingerprint"], *summary.get("corpus_fingerprints", [])}
+        return found
 
     @property
     def tasks(self) -> dict[str, Task]:
@@ -128,7 +132,7 @@ def _describe(values: dict[str, Any], keys: Sequence[str]) -> str:
     def text(value: object) -> str:
         return f"{value:.6g}" if isinstance(value, int) and value > 10**7 else str(value)
 
-    return ", ".join(f"{key} = {text(values.get(key))}" for key in keys)
+    return ", ".join(f"{key} = {text(values.get(key, 'unset'))}" for key in keys)
 
 
 def _varying(tables: Sequence[dict[str, Any]]) -> list[str]:
@@ -183,7 +187,12 @@ def _labelled(methods: Sequence[Method]) -> Iterator[Method]:
 def _named(method: Method, keys: Sequence[str]) -> Method:
     if not keys:
         return method
-    return replace(method, label=f"{method.label} ({_describe(method.runs[0].settings, keys)})")
+    run = method.runs[0]
+    shown = dict(run.settings)
+    if parent := run.summary.get("parent"):
+        checkpoint = Path(parent["checkpoint"])
+        shown["continue_from"] = f"{checkpoint.parent.parent.name} at step {parent['step']:,}"
+    return replace(method, label=f"{method.label} ({_describe(shown, keys)})")
 
 
 def _baseline(methods: Sequence[Method], name: str) -> Method:

@@ -54,8 +54,11 @@ def over_training(task: str, group: Group) -> Iterator[Table | Plot]:
             cells = {share_text(share): figure_of(own[share], measure.key) for share in own}
             rows.append({"method": label, "on": title, **blanks, **cells})
     name = f"{task}-over-training"
-    title = f"{task}: {measure.label} over training"
+    title = f"The task {task} over training"
     png = panel_plot(panels, group.palette, xlabel="training FLOPs", ylabel=measure.label)
-    note = "A milestone lies in mid-schedule, so a run that ended there would differ."
+    note = "These are from `pretrain eval`, whose rows and draws are not validation's."
+    notes = [
+        "The columns are shares of the budget. Each protocol, such as a --count, has its own rows."
+    ]
     yield Plot(name, title, png, [note])
-    yield Table(name, title, rows, ["The columns are shares of the budget."])
+    yield Table(name, f"The same as a table: {measure.label}", rows, notes)

@@ -15,7 +15,7 @@ from pretrain.report.groups import Group, group_runs
 from pretrain.report.plots import Plot, text_plot
 from pretrain.report.runs import find_runs
 from pretrain.report.sections import Item, Section, imported_sections, sections
-from pretrain.report.tables import Table
+from pretrain.report.tables import Cell, Table
 from pretrain.report.training_results import nll_curves
 from pretrain.report.verdict import headline
 
@@ -100,6 +100,23 @@ def _group_html(group: Group, parts: Sequence[Section], prefix: str) -> Iterator
             yield f"<h2>{prefix}{part.title}</h2>{content}"
 
 
+def _overview(groups: Sequence[Group]) -> str:
+    rows: list[dict[str, Cell]] = []
+    for number, group in enumerate(groups, 1):
+        first = group.baseline.runs[0]
+        rows.append(
+            {
+                "comparison": number,
+                "data": ", ".join(Path(path).name for path in first.summary["data"]),
+                "FLOPs": float(first.summary["budget_flops"]),
+                "verdict": headline(group),
+                "unfinished runs": len(group.unfinished) or None,
+            }
+        )
+    note = "Only runs on equal terms are ranked together. --rank-together overrides that."
+    return Table("", f"These runs make {len(groups)} comparisons", rows, [note]).html()
+
+
 def _for_terminal(group: Group, parts: Sequence[Section]) -> Iterator[str]:
     """The verdict comes last, where a terminal leaves it in sight."""
     tables = {item.name: item for part in parts for item in part.items if isinstance(item, Table)}
@@ -146,6 +163,8 @@ def write_report(
     body = [_HEAD]
     text: list[str] = []
     files = _Files()
+    if len(groups) > 1:
+        body.append(_overview(groups))
     for number, group in enumerate(groups, 1):
         parts = sections(group, samples, published)
         body += _group_html(

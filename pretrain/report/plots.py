@@ -150,7 +150,7 @@ def _shortened(label: str) -> str:
 
 def text_plot(curves: Sequence[Curve]) -> str:
     """NLL against FLOPs, with a letter for each main curve."""
-    curves = [curve for curve in curves if curve.main and len(curve.y)]
+    curves = [curve for curve in curves if curve.main and len(curve.y) > 1]
     if not curves:
         return ""
     low = min(min(curve.y) for curve in curves)

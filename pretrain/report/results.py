@@ -175,8 +175,6 @@ def result_tables(
                 "A row with several seeds has their mean, and its errors are over them. They leave "
                 "out the noise of the rows and draws, which the seeds share."
             )
-        if any("evaluation_seeds" in result for _, result in members):
-            notes.append("A single run's errors are over its evaluation seeds, if it has several.")
         if reference:
             notes.append(
                 f"The baseline is {reference[0]} at S = {reference[1]['protocol']['loops']}. A "

@@ -19,7 +19,7 @@ from pretrain.report.results import loop_tables, result_tables
 from pretrain.report.runs import ImportedModel
 from pretrain.report.search import search_table
 from pretrain.report.tables import Cell, Table
-from pretrain.report.training_results import by_corpus_table, matched_table, nll_plot
+from pretrain.report.training_results import by_corpus_table, folders_table, matched_table, nll_plot
 from pretrain.report.unfinished import standing_table
 from pretrain.report.verdict import verdict_table
 
@@ -46,7 +46,7 @@ def sections(group: Group, samples: int, published: Sequence[Published]) -> list
         "Over training": [item for task in group.tasks for item in over_training(task, group)],
     }
     details: dict[str, list[Item]] = {
-        "Compute, loop counts and learning rates": list(_training_details(group)),
+        "Runs, compute, loop counts and learning rates": list(_training_details(group)),
         "Samples": [samples_table(group, samples)] if samples else [],
         "Every evaluation, with its protocol": list(_evaluation_details(group)),
     }
@@ -104,6 +104,7 @@ def _evaluations(group: Group) -> Iterator[Item]:
 
 
 def _training_details(group: Group) -> Iterator[Item]:
+    yield folders_table(group)
     if group.methods:
         yield matched_table(group)
         yield search_table(group)

@@ -11,6 +11,8 @@ from pretrain.evaluation.statistics import mean
 Result = dict[str, Any]
 Labelled = tuple[str, Result]
 
+_FRESH_SAMPLES = ("generation", "markov", "moons")
+
 
 def error_key(key: str) -> str:
     """Where a value's standard error is kept. lm-eval's keys end in ",FILTER"."""
@@ -21,7 +23,7 @@ def error_key(key: str) -> str:
 def over_seeds(label: str, by_seed: Mapping[int, Sequence[Result]]) -> Iterator[Labelled]:
     """Results of one protocol become their mean, first over evaluation seeds and then over runs.
 
-    The error is over the runs, or over the evaluation seeds of a single run. Results of other
+    The error is over the runs, if there are several. Results of other
     runs than the fullest set get a label of their own, so that no line joins them.
     """
     sets: dict[str, dict[int, dict[int, Result]]] = {}
@@ -35,14 +37,24 @@ def over_seeds(label: str, by_seed: Mapping[int, Sequence[Result]]) -> Iterator[
         own_label = label
         if each.keys() != fullest:
             own_label += f", seed {' + '.join(map(str, each))}"
-        by_run = [
-            _mean_of(list(own.values()), counted_as="evaluation_seeds") for own in each.values()
-        ]
+        by_run = [_over_evaluation_seeds(list(own.values())) for own in each.values()]
         merged = _mean_of(by_run, counted_as="seeds")
         evaluation_seeds = sorted(set().union(*each.values()))
         if len(evaluation_seeds) > 1:
             merged = merged | {"protocol": merged["protocol"] | {"seed": evaluation_seeds}}
         yield own_label, merged
+
+
+def _over_evaluation_seeds(results: Sequence[Result]) -> Result:
+    """More seeds draw new samples, but score the same rows, whose error therefore stays."""
+    merged = _mean_of(results, counted_as="evaluation_seeds")
+    if len(results) == 1 or merged.get("task") in _FRESH_SAMPLES:
+        return merged
+    for key in merged.pop("by_seed"):
+        errors = [result.get(error_key(key)) for result in results]
+        if None not in errors:
+            merged[error_key(key)] = max(merged[error_key(key)], float(np.mean(np.array(errors))))
+    return merged
 
 
 def _mean_of(results: Sequence[Result], counted_as: str) -> Result:

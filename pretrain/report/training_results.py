@@ -121,6 +121,22 @@ def _matched_notes(group: Group) -> Iterator[str]:
     yield "FLOPs/token: one forward pass at that S."
 
 
+def folders_table(group: Group) -> Table:
+    rows: list[dict[str, Cell]] = []
+    for method in group.begun:
+        for run in method.runs:
+            parent = run.summary.get("parent")
+            rows.append(
+                {
+                    "method": method.label,
+                    "seed": run.recipe.seed,
+                    "folder": str(run.folder.path),
+                    "starts from": parent["checkpoint"] if parent else run.recipe.init_from,
+                }
+            )
+    return Table("runs", "The runs", rows)
+
+
 def by_corpus_table(group: Group) -> Table:
     rows: list[dict[str, Cell]] = []
     for method in group.ranking:

@@ -33,7 +33,8 @@ def standing_table(group: Group) -> Table:
         reaches = bool(flops) and flops[0] <= common
         rows.append(
             {
-                "run": label,
+                "method": label,
+                "folder": run.folder.path.absolute().name,
                 "state": state_of(run),
                 "done": "100%" if run.finished else f"{_share_done(run):.0%}",
                 "latest val NLL": nlls[-1] if nlls else None,
@@ -46,4 +47,6 @@ def standing_table(group: Group) -> Table:
         "The last column is at the FLOPs that every validated run has reached, by interpolation. "
         "A method's order in mid-schedule need not be its order at the end."
     )
+    if not common:
+        note = "No run has had a validation yet."
     return Table("standing", "The standing so far", rows, [note])

@@ -81,8 +81,11 @@ def headline(group: Group) -> str:
         return "No run is finished, so there is no verdict yet."
     best, *others = group.ranking
     if not others:
-        return f"{best.label} is the only finished method, with an NLL of {best.val_nll:.3f}."
-    terms = "On unequal terms" if group.unmatched else "At equal compute"
+        return (
+            f"{best.label} has a validation NLL of {best.val_nll:.3f}, and no rival on equal terms."
+        )
+    budget = best.runs[0].summary["budget_flops"]
+    terms = "On unequal terms" if group.unmatched else f"At equal compute ({budget:.3g} FLOPs)"
     if not (group.unmatched or best.runs[0].summary.get("flops_are_known", True)):
         terms = "At equal added compute, after imported models"
     rivals = [method for method in others if not difference(best, method).resolved]
@@ -111,7 +114,7 @@ def verdict_table(group: Group) -> Table:
             "than the baseline": None,
         }
         if method is group.baseline:
-            row["than the baseline"] = "baseline"
+            row["than the baseline"] = "baseline" if len(ranking) > 1 else None
         else:
             gap = difference(method, group.baseline)
             row |= {"minus the baseline": gap.cell, "than the baseline": gap.outcome}
@@ -124,4 +127,6 @@ def verdict_table(group: Group) -> Table:
         "choice of validation rows, and the seeds where a method has several. They are not widened "
         "for the number of comparisons."
     )
-    return Table("verdict", "The methods, ranked by validation NLL", rows, [note])
+    return Table(
+        "verdict", "The methods, ranked by validation NLL", rows, [note] if len(rows) > 1 else []
+    )

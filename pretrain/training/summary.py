@@ -47,6 +47,7 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
             str(loops): plan.accountant.forward(loops) for loops in plan.validation_loops
         },
         "data": [str(path) for path in corpus.folders],
+        "corpus_fingerprints": [manifest.fingerprint for manifest in corpus.manifests],
         "epochs": max(plan.epochs),
         **facts,
     }

@@ -220,3 +220,10 @@ def test_reading_options_are_what_receipts_of_version_0_1_hashed():
         *("format", "encoding", "text_field", "prompt_field"),
         *("documents", "separator", "detokenizer", "skip_malformed"),
     ]
+
+
+@pytest.mark.parametrize("size", range(1, 9))
+def test_an_array_is_read_alike_wherever_a_block_ends(tmp_path, monkeypatch, size):
+    monkeypatch.setattr("data_pipeline.sources.streams.BLOCK_CHARACTERS", size)
+    path = saved(tmp_path, "a.json", ' [ "a]" , 12.5e3, NaN,\n"\\ud800", "b\\"" ] ')
+    assert read(path, skip_malformed=True) == ["a]", 'b"']

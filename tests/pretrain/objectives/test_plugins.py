@@ -81,6 +81,10 @@ def test_a_stored_name_is_imported_only_on_trust(faulty, tmp_path, packed, capsy
     assert status_of("plan", *small_flags(packed, {"init_from": str(run), "budget.steps": 1})) == 0
     assert "--trust-code" in error_of(capsys, "eval", run, "nll")
     assert "would import faulty" in error_of(capsys, "plan", "--set", f"continue_from={run}")
+    stored = (run / "recipe.toml").read_text()
+    (run / "recipe.toml").write_text(f'extends = "ar"\n{stored}')
+    assert "extends another" in error_of(capsys, "plan", "--set", f"continue_from={run}")
+    (run / "recipe.toml").write_text(stored)
     assert "faulty" not in sys.modules
     result = output_of(capsys, "eval", run, "nll", "--count", 8, "--trust-code", "--json")
     # Twice the NLL of a model that is still nearly uniform over 301 tokens.

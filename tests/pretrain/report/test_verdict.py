@@ -126,7 +126,9 @@ def test_evaluation_seeds_are_averaged_within_each_run():
     one_run = [result(1.0, 0), result(3.0, 1)]
     ((_, alone),) = over_seeds("a", {0: one_run})
     ((_, both),) = over_seeds("a", {0: one_run, 1: [result(8.0, 0)]})
-    assert [(each["nll"], each["stderr"]) for each in (alone, both)] == [(2, 1), (5, 3)]
+    assert [(each["nll"], each["stderr"]) for each in (alone, both)] == [(2, 9), (5, 3)]
+    ((_, sampled),) = over_seeds("a", {0: [each | {"task": "generation"} for each in one_run]})
+    assert sampled["stderr"] == 1
 
 
 def test_a_method_has_one_colour_whatever_else_a_plot_holds():
@@ -177,6 +179,6 @@ def test_a_hundred_methods_make_a_short_page_in_a_browser(fake, tmp_path, browse
     assert page.locator("img").evaluate("image => image.naturalHeight") < 1000
     assert page.evaluate("document.body.scrollHeight") < 2200
     details = page.locator("details").first
-    assert not details.locator("table").is_visible()
+    assert not details.locator("table").first.is_visible()
     details.locator("summary").click()
-    assert details.locator("table").is_visible()
+    assert details.locator("table").first.is_visible()

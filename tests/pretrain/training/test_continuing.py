@@ -135,6 +135,17 @@ def test_a_run_from_a_model_that_began_at_row_zero_resumes_there(trained, packed
 
 
 @pytest.mark.slow
+def test_the_student_of_a_teacher_that_version_0_1_began_starts_at_row_zero(trained, tmp_path):
+    finished = RunFolder(trained("sdtt"))
+    run = RunFolder(tmp_path)
+    shutil.copytree(finished.teacher.path, run.teacher.path)
+    recipe = read_resolved(finished.recipe_file)
+    assert make_plan(recipe, run).position.row > 0
+    run.teacher.summary_file.write_text(json.dumps(run.teacher.summary() | {"position": None}))
+    assert make_plan(recipe, run).position is None
+
+
+@pytest.mark.slow
 def test_a_mixture_has_the_nll_that_each_corpus_alone_would(packed, prose, tokenizer, tmp_path):
     (text := tmp_path / "upper.txt").write_text(prose[:50_000].upper())
     data_pipeline.prepare([text], tmp_path / "upper", tokenizer)
