@@ -33,6 +33,8 @@ def _curve(label: str, results: Sequence[Result], measure: Measure) -> Curve:
 def over_training(task: str, group: Group) -> Iterator[Table | Plot]:
     members = group.results_over_training(task)
     for table in paper_tables(task, members, group.own_data):
+        if all(str(row["method"]).endswith(f"at {share_text(1)}") for row in table.rows):
+            continue
         yield replace(
             table, name=f"{table.name}-over-training", title=f"{table.title}, over training"
         )

@@ -10,7 +10,7 @@ from backports import zstd
 from data_pipeline import ReadOptions, UserError, prepare, train_tokenizer, verify
 from data_pipeline.manifest import read_manifest
 from data_pipeline.sources import hub
-from data_pipeline.sources.records import MAX_RECORD_BYTES, Tally
+from data_pipeline.sources.records import Tally
 from data_pipeline.vocabulary import long_texts
 from data_pipeline.vocabulary.loading import load_vocabulary
 from tests.data_pipeline.test_sources import COMPRESSORS, LINES, TEXTS, parquet, read, saved
@@ -74,7 +74,7 @@ def test_a_long_zstd_window_is_read(tmp_path):
     assert read(saved(tmp_path, "a.jsonl.zst", content)) == TEXTS
 
 
-@pytest.mark.parametrize("bad", [b"\xff", b"\0", b"x" * (MAX_RECORD_BYTES + 2**21)], ids=len)
+@pytest.mark.parametrize("bad", [b"\xff", b"\0", b"x" * 5000], ids=["byte", "nul", "long"])
 @pytest.mark.parametrize(
     ("name", "form"),
     [
@@ -85,7 +85,10 @@ def test_a_long_zstd_window_is_read(tmp_path):
     ],
     ids=["jsonl", "json", "csv", "text"],
 )
-def test_one_bad_line_is_one_bad_record(tmp_path, name, form, bad):
+def test_one_bad_line_is_one_bad_record(tmp_path, monkeypatch, name, form, bad):
+    monkeypatch.setattr("data_pipeline.sources.streams.BLOCK_CHARACTERS", 300)
+    for module in ("streams", "json_records", "delimited"):
+        monkeypatch.setattr(f"data_pipeline.sources.{module}.MAX_RECORD_BYTES", 1000)
     path, tally = saved(tmp_path, name, form.encode().replace(b"?", bad)), Tally()
     with pytest.raises(UserError, match="line 3") as error:
         read(path, documents="line")

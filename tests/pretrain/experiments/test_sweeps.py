@@ -104,7 +104,8 @@ def test_a_grid_that_cannot_give_a_law_says_so(runs, note):
 
 @pytest.mark.parametrize("file", sorted((ROOT / "sweeps").glob("*.toml")), ids=lambda p: p.stem)
 def test_shipped_sweeps_resolve_to_distinct_runs(file, tmp_path):
-    recipes = [resolve(point.flags, None)[0] for point in read_sweep(file.stem, tmp_path).points]
+    points = read_sweep(file.stem, tmp_path, data=["data"]).points
+    recipes = [resolve(point.flags, None)[0] for point in points]
     assert len({recipe.model_dump_json() for recipe in recipes}) == len(recipes) > 3
 
 
