@@ -116,7 +116,8 @@ def run(options: argparse.Namespace) -> int:
             return USER_ERROR if errors else 0
         if results:
             single = results.get(options.tasks[0]) if len(options.tasks) == 1 else results
-            print(json.dumps(single, indent=2) if options.json else results_as_text(results))
+            if text := json.dumps(single, indent=2) if options.json else results_as_text(results):
+                print(text)
         if errors:
             raise UserError("\n  ".join(f"{name}: {error}" for name, error in errors.items()))
         for folder in journals:

@@ -170,7 +170,7 @@ def test_published_layouts_give_their_averaged_weights(
     assert not (tmp_path / "no").exists()
 
 
-def test_gpt2_scores_as_in_transformers_and_starts_a_masked_model(tmp_path, prose, capsys):
+def test_gpt2_scores_as_in_transformers(tmp_path, prose, capsys):
     from transformers import AutoModelForCausalLM
 
     from_hub("distilgpt2", "model.safetensors")
