@@ -38,7 +38,7 @@ class Receipt(BaseModel):
     text_fields: list[str]
     unknown_tokens: int
     fallback: str | None = None
-    notes: list[str] = []
+    notes: dict[str, list[str]] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,8 +140,9 @@ class Job:
             if any(spelling.encode() in record.text for record in records):
                 parse = ", and --parse-special reads it as the token" if can_be_parsed else ""
                 tally.note(
+                    "eos",
                     f"the text spells {spelling}, which is encoded as ordinary text. "
-                    f"--separator '{spelling}' cuts plain text into documents there{parse}"
+                    f"--separator '{spelling}' cuts plain text into documents there{parse}",
                 )
 
     def _refuse_masks(self, documents: Documents, tokenizer: TokenizerInfo) -> None:

@@ -3,8 +3,8 @@
 A window is 13 consecutive tokens of one document. Windows are compared by a 64-bit hash.
 """
 
-import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,6 @@ from data_pipeline.sources.discovery import find_sources
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import cut_into_tasks, read_task
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
-
-logger = logging.getLogger(__name__)
 
 WINDOW = 13
 EXAMPLES = 5
@@ -84,8 +82,7 @@ def _held_out(
         for records in batches(read_task(task, reading, tally)):
             encode = vocabulary.backend.encode
             yield encode_records(records, encode, vocabulary.info, append_eos=False), False
-    for note in tally.notes:
-        logger.warning("%s", note)
+    tally.warn()
 
 
 def _seen_in_training(folder: Path, manifest: Manifest, wanted: Hashes) -> Bools:
@@ -126,9 +123,12 @@ def overlap(
     """Of the validation split, or of other inputs. Memory grows only with that side."""
     manifest = read_manifest(folder)
     vocabulary = load_vocabulary(folder, parse_special=bool(manifest.settings.get("parse_special")))
+    reading = reading or ReadOptions()
+    if reading.detokenizer is None:
+        reading = replace(reading, detokenizer=manifest.settings.get("detokenizer"))
     all_ids = [np.zeros(0, manifest.tokenizer.dtype)]
     all_whole = [np.zeros(0, bool)]
-    for documents, eos in _held_out(folder, against, vocabulary, reading or ReadOptions()):
+    for documents, eos in _held_out(folder, against, vocabulary, reading):
         all_ids.append(documents.ids)
         all_whole.append(_within_a_document(documents, np.arange(len(documents.ids)), eos=eos))
     ids = np.concatenate(all_ids)

@@ -22,7 +22,7 @@ from data_pipeline.manifest import (
 )
 from data_pipeline.shards import shard_problem
 from data_pipeline.sources.discovery import find_sources
-from data_pipeline.sources.records import MOST_NOTES, ReadOptions, Source
+from data_pipeline.sources.records import ReadOptions, Source, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from data_pipeline.workers import run_jobs
@@ -232,9 +232,12 @@ def _work(
 
 
 def _report_notes(receipts: Sequence[Receipt]) -> None:
-    notes = list(dict.fromkeys(note for receipt in receipts for note in receipt.notes))
-    for note in notes[:MOST_NOTES]:
-        logger.warning("%s", note)
+    tally = Tally()
+    for receipt in receipts:
+        for kind, notes in receipt.notes.items():
+            for text in notes:
+                tally.note(kind, text)
+    tally.warn()
 
 
 def _report_fallbacks(receipts: Sequence[Receipt]) -> None:

@@ -2,19 +2,19 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import IO
+from dataclasses import replace
+from itertools import islice
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
 from data_pipeline.errors import UserError
 from data_pipeline.sources.compression import decompressor, open_binary
-from data_pipeline.sources.fields import Kind, choose_fields
+from data_pipeline.sources.fields import Kind, choose_fields, kind_of, kind_of_list
 from data_pipeline.sources.records import (
-    MAX_RECORD_BYTES,
-    OVERSIZED,
+    SAMPLED_RECORDS,
     Malformed,
     Piece,
     ReadOptions,
@@ -85,12 +85,12 @@ def _kind(kind: pa.DataType) -> Kind:
         return _kind(kind.value_type)
     if str(kind) in _TEXT_TYPES or pa.types.is_null(kind):
         return Kind.TEXT
-    if not pa.types.is_nested(kind):
-        return Kind.OTHER
-    inner = kind.field(0).type
-    if pa.types.is_nested(inner):
+    if str(kind) == "extension<arrow.json>":
         return Kind.NESTED
-    return Kind.LIST_OF_STRINGS if str(inner) in _TEXT_TYPES else Kind.OTHER
+    inner = [_kind(kind.field(number).type) for number in range(kind.num_fields)]
+    if len(inner) == 1 and not pa.types.is_struct(kind):
+        return kind_of_list(inner[0])
+    return Kind.OTHER if set(inner) <= {Kind.OTHER} else Kind.NESTED
 
 
 def _cells(batch: pa.RecordBatch, field: str) -> list[object]:
@@ -103,76 +103,78 @@ def _cells(batch: pa.RecordBatch, field: str) -> list[object]:
     return list(table[field].cast(as_bytes).to_pylist())
 
 
-@dataclass(frozen=True)
-class _Batches:
-    """A piece's record batches. A message calls their first row `place`, row `rows_before` + 1."""
+class _Table(NamedTuple):
+    """A message calls the piece's first row `place`, row `rows_before` + 1."""
 
-    batches: Iterable[pa.RecordBatch]
-    fields: list[str]
+    schema: pa.Schema
+    batches: Callable[[list[str]], Iterable[pa.RecordBatch]]
     place: str
     rows_before: int = 0
 
 
 def read_columnar(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
+    name = piece.source.name
     with _open(piece.source) as file:
-        if piece.source.format == "parquet":
-            batches = _parquet_batches(file, piece, options, tally)
-        elif _is_arrow_file(file):
-            batches = _arrow_file_batches(file, piece, options, tally)
-        else:
-            batches = _arrow_stream_batches(file, piece, options, tally)
-        for row, values in enumerate(_rows(batches), start=batches.rows_before + 1):
+        first = _table(file, replace(piece, start=0, end=None))
+        kinds = _kinds(first.schema)
+        fields = choose_fields(name, kinds, options, tally, complete=True)
+        if not options.text_field and fields[0] != "text":
+            # Only its values show whether a guessed column holds ids or URLs.
+            sample = islice(_rows(first, fields), SAMPLED_RECORDS)
+            kinds[fields[0]] = kind_of([(row[0] or b"").decode("latin-1") for row in sample])
+            choose_fields(name, kinds, options, tally, complete=True)
+        table = _table(file, piece)
+        for row, values in enumerate(_rows(table, fields), start=table.rows_before + 1):
             try:
-                record = to_record(list(values), options.encoding)
-                if record.size > MAX_RECORD_BYTES:
-                    raise ValueError(OVERSIZED)
-                yield record
+                yield to_record(list(values), options.encoding)
             except ValueError as error:
-                yield Malformed(place=f"{batches.place}, row {row}", reason=str(error))
+                yield Malformed(place=f"{table.place}, row {row}", reason=str(error))
 
 
-def _parquet_batches(file: IO[bytes], piece: Piece, options: ReadOptions, tally: Tally) -> _Batches:
+def _table(file: IO[bytes], piece: Piece) -> _Table:
+    name = piece.source.name
+    file.seek(0)
+    if piece.source.format == "parquet":
+        return _parquet_table(file, piece)
+    if _is_arrow_file(file):
+        reader = pa.ipc.open_file(file)
+        numbers = range(reader.num_record_batches)[piece.start : piece.end]
+        place = f"{name}, from batch {piece.start + 1}" if piece.start else name
+        return _Table(reader.schema, lambda _: map(reader.get_batch, numbers), place=place)
+    stream = pa.ipc.open_stream(file)
+
+    def to_the_files_end(_fields: list[str]) -> Iterator[pa.RecordBatch]:
+        yield from stream
+        if file.read(1):
+            raise OSError("bytes follow the end of its stream")
+
+    return _Table(stream.schema, to_the_files_end, place=name)
+
+
+def _parquet_table(file: IO[bytes], piece: Piece) -> _Table:
     import pyarrow.parquet as pq
 
-    name = piece.source.name
-    parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-    fields = choose_fields(name, _kinds(parquet.schema_arrow), options, tally, complete=True)
+    parquet = pq.ParquetFile(
+        file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+    )
     groups = range(parquet.num_row_groups)[piece.start : piece.end]
-    rows_before = sum(parquet.metadata.row_group(i).num_rows for i in range(piece.start))
     sizes = map(parquet.metadata.row_group, groups)
     rows = min((_rows_at_once(each.total_byte_size, each.num_rows) for each in sizes), default=1)
-    batches = parquet.iter_batches(rows, row_groups=groups, columns=fields, use_threads=False)
-    return _Batches(batches, fields, place=name, rows_before=rows_before)
-
-
-def _arrow_file_batches(
-    file: IO[bytes], piece: Piece, options: ReadOptions, tally: Tally
-) -> _Batches:
-    name = piece.source.name
-    reader = pa.ipc.open_file(file)
-    fields = choose_fields(name, _kinds(reader.schema), options, tally, complete=True)
-    numbers = range(reader.num_record_batches)[piece.start : piece.end]
-    place = f"{name}, from batch {piece.start + 1}" if piece.start else name
-    return _Batches(map(reader.get_batch, numbers), fields, place=place)
-
-
-def _arrow_stream_batches(
-    file: IO[bytes], piece: Piece, options: ReadOptions, tally: Tally
-) -> _Batches:
-    name = piece.source.name
-    reader = pa.ipc.open_stream(file)
-    fields = choose_fields(name, _kinds(reader.schema), options, tally, complete=True)
-    return _Batches(reader, fields, place=name)
+    return _Table(
+        parquet.schema_arrow,
+        lambda fields: parquet.iter_batches(rows, groups, columns=fields, use_threads=False),
+        place=piece.source.name,
+        rows_before=sum(parquet.metadata.row_group(i).num_rows for i in range(piece.start)),
+    )
 
 
 def _rows_at_once(size: int, rows: int) -> int:
     return max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(size, 1)))
 
 
-def _rows(batches: _Batches) -> Iterator[tuple[object, ...]]:
-    for batch in batches.batches:
+def _rows(table: _Table, fields: list[str]) -> Iterator[tuple[Any, ...]]:
+    for batch in table.batches(fields):
         rows = _rows_at_once(batch.nbytes, len(batch))
         for start in range(0, len(batch), rows):
             part = batch.slice(offset=start, length=rows)
-            columns = [_cells(part, field) for field in batches.fields]
-            yield from zip(*columns, strict=True)
+            yield from zip(*[_cells(part, field) for field in fields], strict=True)

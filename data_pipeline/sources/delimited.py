@@ -59,7 +59,10 @@ def read_delimited(
         else:
             if kind == "tsv" and options.format is None:
                 _doubt_quotes(stream, line, row, tally)
-            yield to_record([row[column] for column in columns])
+            try:
+                yield to_record([row[column] for column in columns])
+            except ValueError as error:
+                yield Malformed(stream.place(line), str(error))
 
 
 def _kinds(header: list[str], sample: list[list[str]], options: ReadOptions) -> dict[str, Kind]:
@@ -81,30 +84,37 @@ def _doubt_header(name: str, header: list[str], field: str, kind: str, tally: Ta
             "or name the one column with --text-field"
         )
     tally.note(
+        "header",
         f"the first row of {name} is taken as its header, though {field[:60]!r} is no known name "
-        "for text; if it is data, add a header row. --text-field ends this warning"
+        "for text; if it is data, add a header row. --text-field ends this warning",
     )
 
 
 def _doubt_quotes(stream: TextStream, line: int, row: list[str], tally: Tally) -> None:
-    """Stray quotes may have joined several rows, if each of this one's lines would be a row too."""
+    """Stray quotes may have joined several rows, if its first and last line would be rows too."""
     lines = "\t".join(row).split("\n")
-    if len(lines) == 1 or any(each.count("\t") != len(row) - 1 for each in lines):
+    if len(lines) == 1 or lines[-1].startswith("\t"):
+        return
+    if any(each.count("\t") != len(row) - 1 for each in (lines[0], lines[-1])):
         return
     advice = f"{_UNQUOTED}, and otherwise --format tsv"
     if len(row) > 1:
         raise UserError(f"{stream.place(line)}: quotes join {len(lines)} rows into one; {advice}")
-    tally.note(f"quotes join several lines of {stream.name} into one document; {advice}")
+    tally.note("quotes", f"quotes join several lines of {stream.name} into one document; {advice}")
 
 
 def rows_of(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
     """Each row that is not blank."""
     problems: dict[int, str] = {}
 
+    quotes = 0
+
     def decoded() -> Iterator[str]:
+        nonlocal quotes
         for number, line in enumerate(stream.split(), start=1):
             if problem := stream.problem(line):
                 problems[number] = problem
+            quotes = line.count(b'"')
             yield "\n" if problem == OVERSIZED else line.decode() + "\n"
 
     lines = decoded()
@@ -131,8 +141,8 @@ def rows_of(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
         try:
             row = next(reader, None)
         except csv.Error as error:
-            if reader.line_num > line:
-                # Skipping this "record" would drop every row that the open quote swallowed.
+            if reader.line_num > line or quotes % 2:
+                # Skipping would drop the rows that the quote swallowed, or read its cell as rows.
                 raise UserError(
                     f"{stream.place(line)}: a quote opens here and is not closed properly "
                     f"({error}, line {reader.line_num}); mend the file{advice}"

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from data_pipeline.errors import UserError
@@ -28,8 +29,9 @@ _SUFFIXES = {
 }
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|dataset_infos?|checksums?|(md5|sha\d+)sums?|_success)(\.\w+)?"
-    r"|_?(common_)?meta(data)?(\.(json|ya?ml))?|manifest\.json|.*\.meta(data)?\.json"
-    r"|.*\.(md5|sha\d*|crc|sig|asc)(sum)?",
+    r"|(readme|licen[cs]e)[-_.][\w-]+\.(md|txt|rst)"
+    r"|_?(common_|dataset[-_])?meta(data)?(\.(json|ya?ml))?|manifest\.json|.*\.meta(data)?\.json"
+    r"|.*\.(md5|sha\d*|crc|sig|asc)(sum)?|(.*\.)?(md5|sha\d+)(sum)?\.txt",
     re.IGNORECASE,
 )
 _MOST_LISTED = 5
@@ -46,8 +48,8 @@ def find_sources(inputs: Sequence[str | Path], options: ReadOptions) -> list[Sou
         files = list(_files(given, options))
         if not files:
             raise UserError(
-                f"{given} holds no file of a known format; "
-                "--format reads files whatever their names"
+                f"{given} holds no data of a known format; name a file by itself to read it, or "
+                "pass --format for files with unknown names"
             )
         sources += [_describe(path, options) for path in files]
         unknown += [path for path in files if not (options.format or _suffix(path) in _SUFFIXES)]
@@ -89,11 +91,13 @@ def _files(given: str, options: ReadOptions) -> Iterator[Path]:
     # The folders that exist are no pattern, whatever brackets their names hold.
     root = next(parent for parent in path.parents if parent.is_dir())
     names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
-    matches = sorted(root / name for name in names)
-    if not matches:
+    if not names:
         raise UserError(f"the input {given} does not exist; for a hub data set write hf:{given}")
     left_out = []
-    for match in matches:
+    for name in sorted(map(Path, names)):
+        match = root / name
+        if any(_holds_no_input(root / inner) for inner in (name, *name.parents[:-1])):
+            continue
         if match.is_dir():
             if "**" not in given:
                 yield from _folder(match, options)
@@ -117,11 +121,10 @@ def _folder(folder: Path, options: ReadOptions) -> Iterator[Path]:
         return
     left_out = []
     for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__MACOSX")):
+        if path.name.startswith(".") or _holds_no_input(path):
             continue
         if path.is_dir():
-            if not _is_output(path):
-                yield from _folder(path, options)
+            yield from _folder(path, options)
         elif _is_data(path, options):
             yield path
         else:
@@ -140,9 +143,10 @@ def _only_split(folder: Path) -> Path:
     return folder / splits[0]
 
 
-def _is_output(folder: Path) -> bool:
-    """A prepared folder among the inputs is an output, as is a tokenizer's."""
-    return (folder / PREPARATION).exists() or (folder / "tokenizer_config.json").exists()
+def _holds_no_input(path: Path) -> bool:
+    """A prepared folder, a tokenizer's, or the one that a Mac adds to an archive."""
+    marks = (PREPARATION, "tokenizer_config.json")
+    return path.name == "__MACOSX" or any((path / mark).exists() for mark in marks)
 
 
 def _is_about_data(path: Path) -> bool:
@@ -170,8 +174,7 @@ def _describe(path: Path, options: ReadOptions) -> Source:
         raise UserError(f"{path} {problem}; get a whole copy, or rename or remove it")
     status = path.stat()
     kind = options.format or _SUFFIXES.get(_suffix(path), "text")
-    if kind == "json":
-        whole = Piece(Source(name, format=kind), size=0)
-        if not holds_array(whole, options):
-            kind = "jsonl"
-    return Source(name, format=kind, size=status.st_size, modified=status.st_mtime_ns)
+    source = Source(name, format=kind, size=status.st_size, modified=status.st_mtime_ns)
+    if kind == "json" and not holds_array(Piece(source, size=source.size), options):
+        return replace(source, format="jsonl")
+    return source

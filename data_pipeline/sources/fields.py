@@ -9,10 +9,12 @@ from data_pipeline.sources.records import ReadOptions, Tally
 
 USUAL_NAMES = ("text", "content", "body", "document", "article", "sentence")
 _LABEL_NAME = re.compile(
-    r"(.*[\W_])?(id|uid|uuid|guid|key|url|uri|link|path|version|hash|md5|sha\d*|date|timestamp)s?",
-    re.IGNORECASE,
+    r"(.*[\W_]|.*[a-z](?=[A-Z]))?"
+    r"(?i:(id|uid|uuid|guid|key|url|uri|link|path|version|hash|md5|sha\d*|date|timestamp)s?)"
 )
-_LABEL_VALUE = re.compile(r"\w+://\S+|v?\d+(\.\d+)+|[0-9a-f-]{32,64}|[A-Za-z]*[-_]?\d+")
+_LABEL_VALUE = re.compile(
+    r"(\w+://|www\.)\S+|v?\d+(\.\d+)+([-+]\S+)?|[0-9a-f-]{32,64}|[A-Za-z]*[-_]?\d+"
+)
 
 
 class Kind(Enum):
@@ -27,14 +29,21 @@ class Kind(Enum):
 
 def kind_of(values: Sequence[object]) -> Kind:
     """By a sample of a field's values. One with nothing but nulls may hold text."""
-    present = [value for value in values if value is not None]
+    present = [value for value in values if value not in (None, "")]
     strings = [value for value in present if isinstance(value, str)]
     if strings or not present:
         return Kind.LABEL if strings and all(map(_LABEL_VALUE.fullmatch, strings)) else Kind.TEXT
-    items = [item for value in present if isinstance(value, list) for item in value]
-    if any(isinstance(item, dict | list) for item in items):
+    lists = [value for value in present if isinstance(value, list)]
+    items = [item for value in lists for item in value]
+    if any(isinstance(item, dict) for item in items):
         return Kind.NESTED
-    return Kind.LIST_OF_STRINGS if any(isinstance(item, str) for item in items) else Kind.OTHER
+    return kind_of_list(kind_of(items)) if lists else Kind.OTHER
+
+
+def kind_of_list(items: Kind) -> Kind:
+    if items in (Kind.TEXT, Kind.LABEL):
+        return Kind.LIST_OF_STRINGS
+    return Kind.OTHER if items is Kind.OTHER else Kind.NESTED
 
 
 def _plain(name: str) -> str:
@@ -85,7 +94,7 @@ def _guessed(name: str, kinds: Mapping[str, Kind]) -> str:
     )
     if len(candidates) == 1 and (field := candidates[0]) in strings:
         is_label = kinds[field] is Kind.LABEL or _LABEL_NAME.fullmatch(field)
-        if has_usual_name(field) or not is_label:
+        if _plain(field) == "text" or not is_label:
             return field
     remarks = {Kind.LIST_OF_STRINGS: " (a list of strings)", Kind.NESTED: " (nested lists)"}
     listing = ", ".join(f + remarks.get(kinds[f], "") for f in [*strings, *lists] or kinds)

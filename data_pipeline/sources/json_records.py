@@ -25,7 +25,9 @@ from data_pipeline.sources.streams import TextStream
 
 # What may come before an array's first element, between two, and after the last.
 _OPENING = re.compile(r"\s*\[\s*(?=\S)")
-_FOLLOWING = re.compile(r"\s*(?:,\s*(?=[^\s\]])|(?=\]))")
+_FOLLOWING = re.compile(r"\s*(?:,\s*(?=\S)|(?=\]))")
+# An object that is still open at the end of its first line, and goes on indented.
+_INDENTED = re.compile(rb"\s*\{(.*[{\[,])? *\n[ \t]+\S")
 
 # A line number, and the value there or the reason why there is none.
 Numbered = tuple[int, object]
@@ -43,6 +45,11 @@ def read_jsonl(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Rec
     stream = TextStream(piece, options)
     # Every piece judges the fields by the file's first records, so that all choose alike.
     head = TextStream(replace(piece, start=0, end=None), options)
+    if _INDENTED.match(next(head.blocks(), b"")):
+        raise UserError(
+            f"{stream.name} has an object that spans lines, so it is neither JSON Lines nor an "
+            "array; save its records as one of those"
+        )
     sample = [value for _, value in first_values(_lines(head, Tally()), options)]
     values = _lines(stream, tally)
     return to_records(values, options, tally, sample=sample, name=stream.name, place=stream.place)
@@ -161,12 +168,15 @@ def to_records(
         fields = choose_fields(name, kinds, options, tally, complete=False)
     elif options.prompt_field and sample:
         raise UserError(f"{name} does not start with objects, so pass --text-field too")
+    is_guess = not options.text_field and "text" not in kinds
     for number, value in values:
+        if is_guess and fields and isinstance(value, dict) and value.get("text"):
+            raise UserError(
+                f"{place(number)} has a field 'text', but the first records had their text in "
+                f"{fields[0]!r}; pass --text-field"
+            )
         try:
-            record = _record_of(value, fields)
-            if record.size > MAX_RECORD_BYTES:
-                raise ValueError(OVERSIZED)
-            yield record
+            yield _record_of(value, fields)
         except ValueError as error:
             yield Malformed(place(number), reason=str(error))
 

@@ -1,15 +1,17 @@
 """What every reader takes and gives."""
 
-import codecs
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.sources.detokenizers import DETOKENIZERS
+
+logger = logging.getLogger(__name__)
 
 MAX_RECORD_BYTES = 32 * 2**20
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet", "arrow")
@@ -46,8 +48,7 @@ class ReadOptions:
             raise UserError("--separator needs some text, and cannot go with --documents")
         encoding = self.encoding or "utf-8"
         try:
-            codecs.lookup(encoding)
-            "".encode(encoding)  # Refuses codecs that are not for text, such as base64.
+            "".encode(encoding)  # Also refuses codecs that are not for text, such as base64.
         except LookupError:
             raise UserError(
                 f"unknown --encoding {self.encoding!r}; try latin-1, cp1252 or utf-16-le"
@@ -126,15 +127,20 @@ class Malformed(NamedTuple):
 
 @dataclass
 class Tally:
-    """`notes` are warnings for the user."""
+    """`notes` are warnings for the user, by kind, so that many of one kind hide no other."""
 
     skipped: Counter[str] = field(default_factory=Counter)
     text_fields: set[str] = field(default_factory=set)
-    notes: list[str] = field(default_factory=list)
+    notes: dict[str, list[str]] = field(default_factory=dict)
 
-    def note(self, text: str) -> None:
-        if len(self.notes) < MOST_NOTES and text not in self.notes:
-            self.notes.append(text)
+    def note(self, kind: str, text: str) -> None:
+        notes = self.notes.setdefault(kind, [])
+        if len(notes) < MOST_NOTES and text not in notes:
+            notes.append(text)
+
+    def warn(self) -> None:
+        for text in chain.from_iterable(self.notes.values()):
+            logger.warning("%s", text)
 
 
 def first_values(values: Iterator[tuple[int, T]], options: ReadOptions) -> list[tuple[int, T]]:
@@ -149,7 +155,10 @@ def first_values(values: Iterator[tuple[int, T]], options: ReadOptions) -> list[
 
 def to_record(values: list[object], encoding: str | None = None) -> Record:
     """A record of the chosen fields' values. A ValueError says why they do not make one."""
-    return Record(*[_utf8(value, encoding) for value in values])
+    record = Record(*[_utf8(value, encoding) for value in values])
+    if record.size > MAX_RECORD_BYTES:
+        raise ValueError(OVERSIZED)
+    return record
 
 
 def _utf8(value: object, encoding: str | None) -> bytes:

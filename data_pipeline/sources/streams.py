@@ -5,15 +5,18 @@ import io
 import mmap
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 
 import pyarrow as pa
 
+from data_pipeline.errors import UserError
 from data_pipeline.sources.compression import decompressor, open_binary
-from data_pipeline.sources.records import MAX_RECORD_BYTES, OVERSIZED, Piece, ReadOptions
+from data_pipeline.sources.records import MAX_RECORD_BYTES, OVERSIZED, Piece, ReadOptions, Source
 
 BLOCK_CHARACTERS = 2**20
+_COUNTED_AT_ONCE = 2**26
 LINE_END = rb"(?:\r\n|\n|\r(?=[^\n]))"
 
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
@@ -37,13 +40,36 @@ def can_seek(name: str, options: ReadOptions) -> bool:
     return plain and _marked_encoding(name) in (None, "utf-8-sig")
 
 
-def _texts(name: str, encoding: str, start: int = 0, end: int | None = None) -> Iterator[str]:
+def _texts(
+    name: str, encoding: str, start: int = 0, end: int | None = None, errors: str = _AS_NUL
+) -> Iterator[str]:
     with open_binary(name) as file:
         if start or end is not None:
             size = (Path(name).stat().st_size if end is None else end) - start
-            file = pa.OSFile(name).get_stream(start, max(size, 0))
-        text = io.TextIOWrapper(file, encoding, errors=_AS_NUL)
-        yield from iter(partial(text.read, BLOCK_CHARACTERS), "")
+            file = pa.PythonFile(file, "r").get_stream(start, max(size, 0))
+        text = io.TextIOWrapper(file, encoding, errors=errors)
+        try:
+            yield from iter(partial(text.read, BLOCK_CHARACTERS), "")
+        except UnicodeError:
+            raise UserError(
+                f"{name} has no byte order mark; try --encoding {encoding}-le"
+            ) from None
+
+
+@cache
+def _count_lines(source: Source, start: int, end: int) -> int:
+    return sum(text.count("\n") for text in _texts(source.name, "utf-8", start, end))
+
+
+@cache
+def _is_mostly_utf8(source: Source, start: int, end: int | None) -> bool:
+    """Of its bytes beyond ASCII, which another encoding would garble. It must have some."""
+    beyond_ascii = 0
+    bad = 0
+    for text in _texts(source.name, "utf-8", start, end, errors="surrogateescape"):
+        beyond_ascii += len(text) - len(text.encode("ascii", "ignore"))
+        bad += len(text) - len(text.encode("utf-8", "ignore").decode())
+    return beyond_ascii > 0 and bad <= beyond_ascii / 2
 
 
 class TextStream:
@@ -61,18 +87,17 @@ class TextStream:
         reach: int | None = None,
     ) -> None:
         self.name = piece.source.name
+        self._source = piece.source
         self._start = self._align(piece.start, boundaries, reach) if piece.start else 0
         self._end = None if piece.end is None else self._align(piece.end, boundaries, reach)
         self._encoding = (None if self._start else _marked_encoding(self.name)) or "utf-8"
         # --encoding is for the files that need it, so that one run can read a mixed folder.
-        if options.encoding and self._encoding == "utf-8":
-            has_bad_bytes = any("\0" in text for text in _texts(self.name, "utf-8"))
-            if has_bad_bytes or not self._has_utf8_beyond_ascii:
-                self._encoding = options.encoding
+        if options.encoding and not self._is_known():
+            self._encoding = options.encoding
 
-    @cached_property
-    def _has_utf8_beyond_ascii(self) -> bool:
-        return not all(text.isascii() for text in _texts(self.name, "utf-8"))
+    def _is_known(self) -> bool:
+        """Whether the file itself shows its encoding."""
+        return self._encoding != "utf-8" or _is_mostly_utf8(self._source, self._start, self._end)
 
     def _align(self, offset: int, boundaries: Sequence[bytes], reach: int | None) -> int:
         with (
@@ -87,7 +112,11 @@ class TextStream:
 
     @cached_property
     def _lines_before(self) -> int:
-        return sum(text.count("\n") for text in _texts(self.name, "utf-8", 0, self._start))
+        """Counted in stretches that later pieces share, or the cost would be quadratic."""
+        offsets = range(_COUNTED_AT_ONCE, self._start, _COUNTED_AT_ONCE)
+        cuts = [min(self._align(offset, [LINE_END], None), self._start) for offset in offsets]
+        stretches = pairwise([0, *cuts, self._start])
+        return sum(_count_lines(self._source, start, end) for start, end in stretches)
 
     def place(self, line: int) -> str:
         """Names the piece's line `line` (from 1) by its number in the file."""
@@ -102,8 +131,7 @@ class TextStream:
         reason = (
             f"it holds a NUL, or a byte that is not {self._encoding.removesuffix('-sig').upper()}"
         )
-        # Another encoding would garble the UTF-8 in the rest of the file.
-        if self._encoding == "utf-8" and not self._has_utf8_beyond_ascii:
+        if not self._is_known():
             reason += " (if the whole file is in another encoding, name that with --encoding)"
         return reason
 

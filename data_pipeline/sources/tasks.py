@@ -114,7 +114,7 @@ def read_task(task: Task, options: ReadOptions, tally: Tally) -> Iterator[Record
                         f"{record.place}: {record.reason}; mend it, or pass --skip-malformed"
                     )
                 tally.skipped["malformed records"] += 1
-                tally.note(f"skipped {record.place}: {record.reason}")
+                tally.note("skipped", f"skipped {record.place}: {record.reason}")
                 continue
             text, prompt = record
             if not text or text.isspace():

@@ -68,8 +68,7 @@ def _sample(inputs: Sequence[str | Path], reading: ReadOptions, limit: int) -> I
             text = (record.prompt or b"") + record.text
             taken += len(text)
             yield text.decode()
-    for note in tally.notes:
-        logger.warning("%s", note)
+    tally.warn()
 
 
 def _with_short_words(texts: Iterable[str]) -> Iterator[str]:

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from data_pipeline import overlap, prepare
+from data_pipeline import ReadOptions, overlap, prepare
 from data_pipeline.cli import main
 from tests.support import stored_ids, write_jsonl
 
@@ -40,3 +40,10 @@ def test_the_share_is_what_counting_every_window_gives(
         facts = json.loads(capsys.readouterr().out)
         assert facts["share"] == expected
         assert notice.startswith(facts["examples"][0]["text"])
+
+
+def test_raw_text_is_detokenized_as_the_training_text_was(tmp_path, tokenizer):
+    path = write_jsonl(tmp_path / "a.jsonl", ["Well , it 's one ( or two ) , and then more ."])
+    reading = ReadOptions(detokenizer="lm1b")
+    prepare([path], tmp_path / "out", tokenizer, reading=reading, val_fraction=0)
+    assert overlap.overlap(tmp_path / "out", against=[path])["share"] == 1

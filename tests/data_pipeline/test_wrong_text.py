@@ -2,18 +2,20 @@
 
 import json
 import os
+import re
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from backports import zstd
 
 from data_pipeline import ReadOptions, UserError, prepare, train_tokenizer, verify
 from data_pipeline.manifest import read_manifest
 from data_pipeline.sources import hub
+from data_pipeline.sources.compression import zstd
 from data_pipeline.sources.records import Tally
 from data_pipeline.vocabulary import long_texts
 from data_pipeline.vocabulary.loading import load_vocabulary
-from tests.data_pipeline.test_sources import COMPRESSORS, LINES, TEXTS, parquet, read, saved
+from tests.data_pipeline.test_sources import COMPRESSORS, LINES, TEXTS, arrow, parquet, read, saved
 from tests.support import file_contents, from_hub, stored_ids, write_jsonl
 
 ARCHIVES = [suffix for suffix in COMPRESSORS if suffix]
@@ -32,6 +34,11 @@ def forms(folder, records):
         ({"title": "t", "content": ["a", "b"]}, r"title, content \(a list of strings"),
         ({"doc_id": "first", "tokens": [1, 2]}, "doc_id"),
         ({"page": {"URL": "x"}, "n": 1}, r"page\.URL"),
+        ({"docId": "a1b2c3x", "n": 1}, "docId"),
+        ({"source": "www.a.org/x", "n": 1}, "source"),
+        ({"schema": "1.0.0-beta", "n": 1}, "schema"),
+        ({"document": "doc_001", "sentences": ["Real."]}, "document, sentences"),
+        ({"lang": "en", "turns": []}, "lang, turns"),
     ],
 )
 def test_a_field_is_not_guessed_where_the_text_could_be_elsewhere(tmp_path, record, listing):
@@ -44,6 +51,17 @@ def test_values_can_show_that_a_field_is_a_label(tmp_path):
     for name, content in [("a.jsonl", '{"release": "1.0"}'), ("a.csv", "from\nhttps://a.b/c\n")]:
         with pytest.raises(UserError, match="cannot tell"):
             read(saved(tmp_path, name, content))
+    for path in forms(tmp_path, [{"source": "https://a.b/c"}, {"source": ""}]):
+        with pytest.raises(UserError, match="cannot tell"):
+            read(path)
+
+
+def test_nested_numbers_are_no_rival_for_the_text_but_a_later_text_field_is(tmp_path):
+    for path in forms(tmp_path, [{"caption": "A cat.", "boxes": [[1, 2], [3, 4]]}]):
+        assert read(path) == ["A cat."]
+    records = [{"title": "A title"}] * 40 + [{"title": "A title", "text": "The text."}]
+    with pytest.raises(UserError, match="line 41 has a field 'text'"):
+        read(write_jsonl(tmp_path / "late.jsonl", records), skip_malformed=True)
 
 
 def test_a_named_list_is_joined_and_a_named_field_may_come_late(tmp_path):
@@ -58,6 +76,8 @@ def test_a_named_list_is_joined_and_a_named_field_may_come_late(tmp_path):
 def test_damage_in_a_later_stream_is_not_the_end_of_the_file(tmp_path, suffix):
     stream = COMPRESSORS[suffix](LINES.encode())
     assert read(saved(tmp_path, f"a.jsonl{suffix}", stream * 2)) == TEXTS * 2
+    with_an_empty_one = stream + COMPRESSORS[suffix](b"") + stream
+    assert read(saved(tmp_path, f"a.jsonl{suffix}", with_an_empty_one)) == TEXTS * 2
     for content, message in [
         (stream + b"?" + stream[1:] + stream, "damaged"),
         (stream + stream[:3], "damaged"),
@@ -66,6 +86,64 @@ def test_damage_in_a_later_stream_is_not_the_end_of_the_file(tmp_path, suffix):
     ]:
         with pytest.raises(UserError, match=message):
             read(saved(tmp_path, f"a.jsonl{suffix}", content))
+
+
+def test_damage_in_a_columnar_file_is_noticed(tmp_path):
+    with pytest.raises(UserError, match="bytes follow the end"):
+        read(saved(tmp_path, "a.arrow", arrow(pa.ipc.new_stream) * 2))
+    path = tmp_path / "a.parquet"
+    plain = {"compression": None, "write_statistics": False}
+    pq.write_table(pa.table({"text": ["hello"]}), path, write_page_checksum=True, **plain)
+    path.write_bytes(path.read_bytes().replace(b"hello", b"jello"))
+    with pytest.raises(UserError, match="cannot read"):
+        read(path)
+
+
+@pytest.mark.parametrize("bad", [b"\xff", b"\0"])
+def test_an_encoding_for_other_files_never_garbles_damaged_utf8(tmp_path, bad):
+    saved(tmp_path, "a.txt", "café «CAFÉ»".encode("latin-1"))
+    saved(tmp_path, "b.txt", "naïve “word”\n".encode() + bad)
+    with pytest.raises(UserError, match=r"a\.txt.*--encoding"):
+        read(tmp_path)
+    found = read(tmp_path, encoding="latin-1", documents="line", skip_malformed=True)
+    assert found == ["café «CAFÉ»", "naïve “word”"]
+
+
+def test_utf16_without_its_mark_asks_for_the_byte_order(tmp_path):
+    path = saved(tmp_path, "a.txt", "plain".encode("utf-16-le"))
+    with pytest.raises(UserError, match="--encoding utf-16-le"):
+        read(path, encoding="utf-16")
+    assert read(path, encoding="utf-16-le") == ["plain"]
+
+
+def test_every_piece_of_a_file_names_its_lines_rightly(tmp_path, monkeypatch):
+    monkeypatch.setattr("data_pipeline.sources.streams._COUNTED_AT_ONCE", 37)
+    path, tally = saved(tmp_path, "a.jsonl", ('"good"\r\n' * 9 + "bad\r\n") * 10), Tally()
+    read(path, task_bytes=100, skip_malformed=True, tally=tally)
+    lines = [int(re.search(r"line (\d+)", note)[1]) for note in tally.notes["skipped"]]
+    assert lines == list(range(10, 101, 10))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", json.dumps({"id": 1, "tags": ["a", "b"]}, indent=2), "spans lines"),
+        ("a.csv", 'id,text\n1,"He said "hi" and\nwent, on"\n', "a quote opens"),
+        ("a.tsv", 'id\ttext\n1\t"open\n\n2\tmid\tmore\n3\tclose"\n', "quotes join"),
+    ],
+)
+def test_skipping_never_makes_documents_of_fragments(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(saved(tmp_path, name, content), skip_malformed=True)
+
+
+def test_many_warnings_of_one_kind_hide_no_other(tmp_path, tokenizer, caplog):
+    for number in range(12):
+        saved(tmp_path, f"in/{number}.csv", "review\nFine.\n")
+    saved(tmp_path, "in/z.jsonl", '"good"\nbad')
+    reading = ReadOptions(skip_malformed=True)
+    prepare([tmp_path / "in"], tmp_path / "out", tokenizer, reading=reading, task_bytes=20)
+    assert (caplog.text.count("its header"), caplog.text.count("z.jsonl, line 2")) == (10, 1)
 
 
 def test_a_long_zstd_window_is_read(tmp_path):
@@ -87,7 +165,7 @@ def test_a_long_zstd_window_is_read(tmp_path):
 )
 def test_one_bad_line_is_one_bad_record(tmp_path, monkeypatch, name, form, bad):
     monkeypatch.setattr("data_pipeline.sources.streams.BLOCK_CHARACTERS", 300)
-    for module in ("streams", "json_records", "delimited"):
+    for module in ("streams", "json_records", "delimited", "records"):
         monkeypatch.setattr(f"data_pipeline.sources.{module}.MAX_RECORD_BYTES", 1000)
     path, tally = saved(tmp_path, name, form.encode().replace(b"?", bad)), Tally()
     with pytest.raises(UserError, match="line 3") as error:
@@ -95,16 +173,20 @@ def test_one_bad_line_is_one_bad_record(tmp_path, monkeypatch, name, form, bad):
     assert "--encoding" not in str(error.value)
     if name != "a.json" or len(bad) == 1:
         assert read(path, documents="line", skip_malformed=True, tally=tally) == ["é", "c"]
-        assert f"{name}, line 3" in tally.notes[0]
+        assert f"{name}, line 3" in tally.notes["skipped"][0]
 
 
 def test_globs_and_folders_leave_out_the_same_files(tmp_path, caplog):
     folder = tmp_path / "crawl [1]"
     for name in ["README.md", "a.jsonl.md5", "metadata.json", "SHA256SUMS.txt"]:
         saved(folder, name, '{"text": "no"}')
+    for name in ["README_zh.md", "LICENSE-DATA.txt", "a.sha256.txt", "dataset-metadata.json"]:
+        saved(folder, name, '{"text": "no"}')
+    for name in ["__MACOSX/a.txt", "tokenizer/merges.txt", "tokenizer/tokenizer_config.json"]:
+        saved(folder, name, '{"text": "no"}')
     saved(folder, "a.jsonl", '{"text": "yes"}')
-    assert read(folder) == read(folder / "*") == ["yes"]
-    assert caplog.text.count("left out 4 of") == 2
+    assert read(folder) == read(folder / "*") == read(folder / "**/*") == ["yes"]
+    assert caplog.text.count("left out 8 of") == 3
     assert read(saved(tmp_path, "part-0", "{}")) == ["{}"]
     assert "part-0. --format" in caplog.text
 
@@ -112,7 +194,7 @@ def test_globs_and_folders_leave_out_the_same_files(tmp_path, caplog):
 def test_doubtful_tables_are_questioned(tmp_path):
     tally = Tally()
     assert read(saved(tmp_path, "a.csv", "One story.\nAnother.\n"), tally=tally) == ["Another."]
-    assert "taken as its header" in tally.notes[0]
+    assert "taken as its header" in tally.notes["header"][0]
     with pytest.raises(UserError, match="separator ','; pass --format csv"):
         read(saved(tmp_path, "a.tsv", "id,text\n1,Rain.\n"))
     quoted = saved(tmp_path, "b.tsv", 'id\ttext\n1\t"Go\n2\thome"\n')
@@ -228,5 +310,5 @@ def test_reading_options_are_what_receipts_of_version_0_1_hashed():
 @pytest.mark.parametrize("size", range(1, 9))
 def test_an_array_is_read_alike_wherever_a_block_ends(tmp_path, monkeypatch, size):
     monkeypatch.setattr("data_pipeline.sources.streams.BLOCK_CHARACTERS", size)
-    path = saved(tmp_path, "a.json", ' [ "a]" , 12.5e3, NaN,\n"\\ud800", "b\\"" ] ')
+    path = saved(tmp_path, "a.json", ' [ "a]" , 12.5e3, NaN,\n"\\ud800", "b\\"", ] ')
     assert read(path, skip_malformed=True) == ["a]", 'b"']
