@@ -7,7 +7,8 @@
 #SBATCH --cpus-per-task=8
 #SBATCH --mem-per-cpu=4G
 #SBATCH --time=04:00:00
-#SBATCH --signal=USR1@300
+# A stop waits for the batch in hand, which can take minutes with 1,024 sampling steps.
+#SBATCH --signal=USR1@900
 #SBATCH --requeue
 #SBATCH --open-mode=append
 

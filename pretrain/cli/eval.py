@@ -62,7 +62,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="noise draws for each row or answer",
     )
-    add("--batch", type=positive, metavar="N", help="rows at once; changes no result")
+    add("--batch", type=positive, metavar="N", help="rows at once; changes only rounding")
     add_source_flags(parser)
     add("--run-generated-code", action="store_true", help="gsm8k: allow the programs to run")
     add("--json", action="store_true", help="one task's result, or an object of several by name")
@@ -134,7 +134,7 @@ def _device(place: Place, choice: "DeviceChoice") -> Iterator["torch.device"]:
     if place.world == 1:
         yield claim_device(place, choice, ON_CPU)
         return
-    with process_group(place, TIMEOUT_MINUTES, choice, cpu_flag=ON_CPU) as ranks:
+    with process_group(place, TIMEOUT_MINUTES, choice, ON_CPU, sends_tensors=False) as ranks:
         yield ranks.device
 
 

@@ -74,6 +74,10 @@ class RunFolder:
         return self.path / "STOP"
 
     @property
+    def out_of_memory_file(self) -> Path:
+        return self.path / ".out-of-memory"
+
+    @property
     def lock_file(self) -> Path:
         return self.path / ".lock"
 

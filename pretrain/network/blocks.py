@@ -68,6 +68,9 @@ class Block(nn.Module):
             return self._compute(h, context, wanted)
         varying = [wanted]
         if not self.training:
+            if context.attended is not None:
+                # A tensor keeps its mark, and the online network may be given this one next.
+                context = context._replace(attended=context.attended.detach())
             # A target network sees only some rows of each micro-batch.
             varying += [h, context.attended]
             if self.timed:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .block_context import BlockContext
 from .blocks import AdaptiveStop, Block, LoopObserver, Stack
 from .cache import Cache
+from .compile_once import enough_to_compile
 from .config import CONDITIONING_WIDTH, NetworkConfig
 from .positions import AbsolutePositions
 from .rotary import rotation
@@ -86,6 +87,9 @@ class LoopedTransformer(nn.Module):
         alone, which saves most of the last block.
         """
         h = widen(x if x.is_floating_point() else self.embedding(x))
+        count = None if wanted is None else len(wanted)
+        if wanted is not None and self.output.compiled:
+            wanted = enough_to_compile(wanted)
         spread = self._mask_noise_spread(x, h)
         start = 0 if cache is None else cache.advance(h.shape[1])
         if self.positions is not None:
@@ -118,7 +122,7 @@ class LoopedTransformer(nn.Module):
             h = self.tail_blocks(h, context)
             h = at(self._normalise(h, g), wanted)
         if wanted is not None:
-            return h.squeeze(0)
+            return h.squeeze(0)[:count]
         return h.roll(1, dims=1) if self.config.shift_outputs else h
 
     def _normalise(self, h: Tensor, g: Tensor | None) -> Tensor:

@@ -220,4 +220,10 @@ def to_device(value: Any, device: torch.device) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
         moved = {part.name: to_device(getattr(value, part.name), device) for part in fields(value)}
         return replace(value, **moved)
+    if isinstance(value, dict):
+        return {key: to_device(part, device) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        # A named tuple is built from its parts by `_make`.
+        rebuild = getattr(value, "_make", type(value))
+        return rebuild([to_device(part, device) for part in value])
     return value

@@ -42,6 +42,13 @@ def block_matrix_elements(plan: Plan) -> int:
     )
 
 
+def muon_bytes(plan: Plan, ranks: int) -> int:
+    """In its update: the direction, what a rank sends and receives, and the matrices it owns."""
+    if plan.recipe.optimizer.kind != "muon":
+        return 0
+    return 4 * 4 * block_matrix_elements(plan) // ranks
+
+
 def estimate_memory(
     plan: Plan, deepspeed: DeepSpeedFile, split: BatchSplit, device: str = "cuda"
 ) -> dict[str, int]:
@@ -80,17 +87,13 @@ def estimate_memory(
     averages = 4 * share
     if recipe.objective.uses_target:
         averages += 4 * share + size * count
-    # Muon holds its direction, what it sends, what it receives, and the matrices that it owns.
-    muon = 0.0
-    if recipe.optimizer.kind == "muon":
-        muon = 4 * 4 * block_matrix_elements(plan) / split.ranks
     parts = {
         "weights": size * gathered,
         "gradients": gradients + size * bucket_elements(count),
         "optimizer": 12 * share,
         "averages": averages,
         # Validation's copy of the network, and Muon's tensors, exist only while no activations do.
-        "activations": max(activations + loss, size * count, muon),
+        "activations": max(activations + loss, size * count, muon_bytes(plan, split.ranks)),
         "runtime": _RUNTIME_BYTES[device],
     }
     return {name: int(value) for name, value in parts.items()}

@@ -7,7 +7,7 @@ import torch
 
 from pretrain.batches import RowSource
 from pretrain.objectives.interface import Denoiser, to_device
-from pretrain.planning.memory import estimate_memory
+from pretrain.planning.memory import estimate_memory, muon_bytes
 from pretrain.planning.plan import Plan
 from pretrain.planning.step_layout import (
     GPU_RESERVE,
@@ -57,6 +57,8 @@ def fits_by_trial(plan: Plan, rows: RowSource, ranks: Ranks) -> Fits:
         example = Feed(recipe, rows, layout.split, ranks.rank).rehearsal()[-1]
         denoiser = Denoiser(network, recipe.loop.deepest)
         to_device(example, device).loss(denoiser, denoiser).total.backward()
+        network.zero_grad()
+        _muon = torch.empty(muon_bytes(plan, ranks.world), dtype=torch.uint8, device=device)
 
     def limit(share: float) -> None:
         if device.type == "cuda":

@@ -7,22 +7,27 @@ import torch
 
 from data_pipeline.errors import UserError
 from pretrain.recipe.schema import Recipe
+from pretrain.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
 
-def compiles(recipe: Recipe, device: torch.device) -> bool:
-    """By default on a GPU, unless the run must be deterministic: kernels are chosen by timing."""
+def compiles(recipe: Recipe, ranks: Ranks) -> bool:
+    """By default on a GPU, unless the run must be deterministic: kernels are chosen by timing.
+
+    The answer is the same on all ranks, or their gradients would arrive in different orders.
+    """
     asked = recipe.engine.compile
-    by_default = device.type == "cuda" and not recipe.deterministic
+    by_default = ranks.device.type == "cuda" and not recipe.deterministic
     wanted = by_default if asked is None else asked
     if not wanted:
         return False
-    problem = _compiler_problem(device)
+    problems = ranks.each(lambda: _compiler_problem(ranks.device))
+    problem = next(filter(None, problems), None)
     if problem and asked:
-        raise UserError(f"torch.compile does not work here ({problem}); unset engine.compile")
+        raise UserError(f"torch.compile fails on a rank ({problem}); unset engine.compile")
     if problem:
-        logger.warning("torch.compile does not work here (%s), so the run is slower", problem)
+        logger.warning("torch.compile fails on a rank (%s), so the run is slower", problem)
     return not problem
 
 

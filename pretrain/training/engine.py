@@ -18,6 +18,7 @@ from data_pipeline.errors import UserError
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Example, to_device
 from pretrain.recipe.schema import OptimizerSettings
+from pretrain.training.gradient_order import GradientOrder
 from pretrain.training.muon import Muon
 from pretrain.training.parameter_groups import parameter_groups
 from pretrain.training.partition import Fragment, Partition, Sharded
@@ -116,6 +117,9 @@ class Engine:
             # Made now, not at the first update, so that a checkpoint has somewhere to go.
             moments = {name: torch.zeros_like(master.detach()) for name in MOMENTS}
             self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
+        self._order = None
+        if ranks.world > 1 and self._engine.zero_optimization_stage() == 2:
+            self._order = GradientOrder(weights.values(), ranks)
         self.muon = None
         if settings.kind == "muon":
             self.muon = Muon(
@@ -190,6 +194,8 @@ class Engine:
             engine.step()
         applied = bool(engine.was_step_applied())
         norm = float(engine.get_global_grad_norm()) if applied else float("nan")
+        if self._order is not None:
+            self._order.require_alike()
         return Update(loss_sum=total.item(), grad_norm=norm, applied=applied)
 
     def close(self) -> None:

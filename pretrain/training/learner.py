@@ -51,7 +51,7 @@ class Learner:
         self._stored = stored
         recipe = plan.recipe
         self.precision = precision_on(ranks.device, deepspeed)
-        self.compiled = compiles(recipe, ranks.device)
+        self.compiled = compiles(recipe, ranks)
         if self.precision == "float16" and not recipe.objective.noise_kind.fits_float16:
             raise UserError(
                 f"{recipe.objective.noise} noise overflows fp16; enable bf16, or neither, "
@@ -74,6 +74,8 @@ class Learner:
             self._target = Replica(plan.network, self.partition, self._engine.dtype)
             self._target.fill(self.state["target"])
         if self.compiled:
+            # An earlier run's graphs hold its attention back end.
+            torch.compiler.reset()
             network.compile_passes()
             if self._target is not None:
                 self._target.network.compile_passes()
@@ -147,11 +149,12 @@ class Learner:
 
     def averaged_weights(self) -> dict[str, Tensor]:
         """The evaluation average in float32 on rank 0, and nothing on the others."""
-        gathered = {
-            name: self.partition.gather(self.state["ema"], name, to=0)
-            for name in self.partition.shapes
-        }
-        return {name: tensor for name, tensor in gathered.items() if tensor is not None}
+        weights = {}
+        for name in self.partition.shapes:
+            whole = self.partition.gather(self.state["ema"], name, to=0)
+            if whole is not None:
+                weights[name] = whole.cpu()
+        return weights
 
     def close(self) -> None:
         self._engine.close()

@@ -42,14 +42,14 @@ class Partition:
     ranks: Ranks
 
     def gather(self, sharded: Sharded, name: str, to: int) -> Tensor | None:
-        """The whole tensor, on the CPU of rank `to`. Every rank must call this."""
+        """The whole tensor, on the device of rank `to`. Every rank must call this."""
         whole = torch.zeros(self.shapes[name], device=self.ranks.device)
         if fragment := self.fragments.get(name):
             fragment.within(whole).copy_(fragment.of(sharded))
         if self.ranks.world > 1:
             # Added as integers, the other ranks' zeros leave every bit as it is.
             dist.reduce(whole.view(torch.int32), to)
-        return whole.cpu() if self.ranks.rank == to else None
+        return whole if self.ranks.rank == to else None
 
     def scatter(self, sharded: Sharded, whole: Callable[[str], Tensor]) -> None:
         for name, fragment in self.fragments.items():

@@ -4,7 +4,7 @@ import atexit
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -67,8 +67,13 @@ def process_group(
     timeout_minutes: float,
     choice: DeviceChoice = "auto",
     cpu_flag: str = TRAIN_ON_CPU,
+    *,
+    sends_tensors: bool = True,
 ) -> Iterator[Ranks]:
-    """A rank that stops answering fails the others after the timeout, instead of hanging them."""
+    """A rank that stops answering fails the others after the timeout, instead of hanging them.
+
+    A group that never `sends_tensors` does without NCCL, so its processes may share a GPU.
+    """
     timeout = timedelta(minutes=timeout_minutes)
     export_place(place)
     with _naming_lost_ranks():
@@ -76,9 +81,11 @@ def process_group(
         device = _agree_on_devices(store, place, lambda: claim_device(place, choice, cpu_flag))
         if device.type == "cuda":
             os.environ["LOCAL_RANK"] = str(device.index)
+        if device.type == "cpu" and place.world > 1:
+            _let_threads_finish()
         if not dist.is_initialized():
             dist.init_process_group(
-                "nccl" if device.type == "cuda" else "gloo",
+                "nccl" if device.type == "cuda" and sends_tensors else "gloo",
                 store=PrefixStore("group", store),
                 rank=place.rank,
                 world_size=place.world,
@@ -91,6 +98,16 @@ def process_group(
     # After an error the process just ends: a tidy shutdown could wait for a rank that is gone.
     if place.world > 1:
         dist.destroy_process_group()
+
+
+def _let_threads_finish() -> None:
+    """Under the batch policy, a thread that wakes does not take the core from a running one.
+
+    gloo's socket thread otherwise does, and then spins on a lock that the other still holds.
+    Some sandboxes forbid the call, which costs only speed.
+    """
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _is_lost_rank(error: RuntimeError) -> bool:

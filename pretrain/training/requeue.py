@@ -15,7 +15,7 @@ MAX_IDLE_ATTEMPTS = 3
 def should_requeue(folder: RunFolder, job: str, status: int) -> bool:
     """Yes, unless the user is needed or attempts keep ending without a newly saved step."""
     summary = folder.latest_summary()
-    if status == USER_ERROR or summary.get("needs_user"):
+    if status == USER_ERROR or summary.get("needs_user") or folder.out_of_memory_file.exists():
         logger.info("not requeued: the error above would come again")
         return False
     if summary.get("stopped_by") == STOP_FILE:

@@ -96,6 +96,8 @@ class Saver:
                     tensor = self._partition.gather(state[part], weight, to=writer)
                     if tensor is not None:
                         tensors[f"{part}/{weight}"] = tensor
+            # After the collectives, so that all ranks copy at the same time.
+            tensors = {key: tensor.cpu() for key, tensor in tensors.items()}
             if tensors:
                 path = save.folder / f"part-{first + ranks.rank:05d}.safetensors"
                 save.writes.append(self._thread.submit(_write_part, path, tensors))

@@ -23,12 +23,23 @@ from pretrain.training.stopping import StopRequest
 logger = logging.getLogger(__name__)
 
 
+class _OutOfMemoryError(UserError):
+    pass
+
+
 def train(
     plan: Plan, deepspeed: DeepSpeedFile, folder: RunFolder, ranks: Ranks, stop: StopRequest
 ) -> bool:
     """Start, resume or skip the run. Returns whether it is finished. All ranks call this."""
     stop.file = folder.stop_file if ranks.main else None
-    finished = _train(plan, deepspeed, folder, ranks, stop)
+    if ranks.main:
+        folder.out_of_memory_file.unlink(missing_ok=True)
+    try:
+        finished = _train(plan, deepspeed, folder, ranks, stop)
+    except _OutOfMemoryError:
+        # Under NCCL the other ranks wait until they are killed, so rank 0 may never hear of it.
+        folder.out_of_memory_file.touch()
+        raise
     if finished and ranks.main:
         _warn_if_nothing_was_learned(folder)
     return finished
@@ -96,7 +107,7 @@ def advising_on_memory(recipe: Recipe) -> Iterator[None]:
         typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if not (typed or "can't allocate memory" in str(error)):
             raise
-        raise UserError(
+        raise _OutOfMemoryError(
             f"out of memory, with up to {recipe.loop.deepest} loops. Try in turn: a smaller "
             "--set batch.micro=N, --set engine.activation_checkpointing=true, --ds_config zero3, "
             "more GPUs. None of these changes what is learned, so the run can resume with them"

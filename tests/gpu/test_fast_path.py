@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 
 from pretrain.batches import SyntheticRows
 from pretrain.draws import Draws
+from pretrain.losses.fused import Term
 from pretrain.objectives.interface import Denoiser, Moment, to_device
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.deepspeed_config import split_batch
@@ -126,6 +127,26 @@ def test_a_compiled_run_never_recompiles_and_follows_the_eager_one(
     assert losses["true"] == pytest.approx(
         losses["false"], rel=1e-5 if device.type == "cpu" else 0.01
     )
+
+
+def test_a_compiled_student_takes_the_padding_that_its_teacher_saw(device):
+    plan, rows = planned("sdtt", "objective.rounds=2", "model.layers=2")[0], np.arange(8)
+    attended = np.tile(np.arange(32) < 28, (8, 1))
+    batch = replace(ROWS.read(rows), attended=attended, corruptible=attended)
+    example = plan.recipe.objective.example(batch, Draws(0, 1, rows, 8), Moment(0.1, 0.5))
+    pair = [Denoiser(each.to(device), 1) for each in networks(plan)]
+    eager = to_device(example, device).loss(*pair).total.item()
+    for each in pair:
+        each.network.compile_passes()
+    assert to_device(example, device).loss(*pair).total.item() == pytest.approx(eager, rel=1e-3)
+    assert not torch._functorch.config.enable_autograd_cache
+
+
+def test_tensors_in_containers_go_to_the_device():
+    term = Term(torch.zeros(1), torch.zeros(1), loss=None)
+    moved = to_device({"parts": [(term, 3)]}, torch.device("meta"))
+    ((term, number),) = moved["parts"]
+    assert (term.weights.device.type, number) == ("meta", 3)
 
 
 @pytest.mark.gpu

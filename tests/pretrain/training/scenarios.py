@@ -2,13 +2,16 @@
 
 import gc
 import json
+import os
 import sys
 from pathlib import Path
 from unittest import mock
 
 import psutil
+import torch
 
 from data_pipeline import UserError
+from pretrain.extend import MaskedObjective, TokenPrediction
 from pretrain.formats.checkpoint import committed
 from pretrain.formats.run_folder import RunFolder
 from pretrain.training import engine, validation
@@ -30,6 +33,21 @@ def assert_same_training(whole, continued):
         assert [line[key] for line in whole.metrics()] == [
             line[key] for line in continued.metrics()
         ]
+
+
+class LopsidedPrediction(TokenPrediction):
+    """On rank 1 the head's gradient is complete last, and on rank 0 first."""
+
+    def loss(self, online, target=None):
+        nothing = 0 * online.head.weight.sum() if os.environ["RANK"] == "1" else 0
+        loss = super().loss(online, target)
+        return loss._replace(total=loss.total + nothing)
+
+
+class Lopsided(MaskedObjective):
+    def example(self, batch, draws, moment):
+        usual = self.likelihood_example(batch, draws)
+        return LopsidedPrediction(usual.inputs, usual.scored)
 
 
 class StopAfter(StopRequest):
@@ -80,4 +98,5 @@ def run_scenarios(scenarios):
 if __name__ == "__main__":
     # Counting the whole corpus for the controls would take as long as the steps.
     validation.COUNTED_TOKENS = 4096
+    torch.compiler.set_stance(force_backend="aot_eager")
     run_scenarios(json.loads(Path(sys.argv[1]).read_text()))

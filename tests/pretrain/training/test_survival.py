@@ -232,6 +232,9 @@ def test_the_deepest_loop_count_comes_first_and_running_out_of_memory_gives_advi
     assert main(command(packed, tmp_path, {"budget.steps": 5, "loop.max": 50})) == 2
     assert seen == [50]
     assert "engine.activation_checkpointing" in capsys.readouterr().err
+    # On another rank than 0, there would be no summary of it, and srun would report a kill.
+    RunFolder(tmp_path).summary_file.unlink(missing_ok=True)
+    assert not should_requeue(RunFolder(tmp_path), job="1", status=137)
 
 
 def test_going_from_two_ranks_to_one_and_back_follows_the_unbroken_run(tmp_path, padded):

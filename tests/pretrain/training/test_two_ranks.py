@@ -57,6 +57,8 @@ PLAIN_CASES = {
         "zero2",
         EXACT | {"objective.late_from": 0.3, "objective.late_copies": 2},
     ),
+    # Some of these rows have under two masked tokens, and the other rank's row has more.
+    "compiled": ("loopmdm", "zero2", EXACT | {"engine.compile": True, "batch.micro": 1}),
     "muon-zero1": ("loopmdm", "zero1", MUON),
     "muon-zero2": ("loopmdm", "zero2", MUON),
     "muon-zero3": ("loopmdm", "zero3", MUON),
@@ -156,6 +158,8 @@ def runs(tmp_path_factory, padded, data_for):
         for name, steps, more in (("20", 20, {}), ("40", 40, {}), ("continued", 40, parent)):
             settings = CONSTANT | more | {"budget.steps": steps, "validation.count": 1}
             scenarios.append(case(f"{name}/{recipe}", recipe, config, settings))
+    lopsided = {"objective.kind": "tests.pretrain.training.scenarios:Lopsided"}
+    scenarios += [case(f"lopsided/{name}", "mdlm", name, lopsided) for name in ("zero1", "zero2")]
     run_on_ranks(2, scenarios, root)
     return root
 
@@ -191,6 +195,13 @@ def test_updates_match_plain_pytorch(runs, padded, name):
 def test_some_of_muons_matrices_lay_on_both_ranks(runs, stage):
     held = [json.loads((runs / f"muon-zero{stage}/.held-{rank}").read_text()) for rank in (0, 1)]
     assert [name for name in {*held[0]} & {*held[1]} if name.endswith(MATRICES)]
+
+
+def test_zero2_stops_where_the_ranks_gradients_arrive_in_different_orders(runs):
+    stopped = RunFolder(runs / "lopsided/zero2")
+    assert "different orders" in stopped.summary()["error"]
+    assert not committed(stopped.checkpoints)
+    assert RunFolder(runs / "lopsided/zero1").finished
 
 
 def timeless(record):
