@@ -8,6 +8,8 @@ from pretrain.draws import Draws
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.statistics import mean, named
 from pretrain.flops import Passes
+from pretrain.losses.divergences import CrossEntropy, Gradient, PositionLoss
+from pretrain.losses.fused import Loss
 from pretrain.objectives.autoregressive import Autoregressive
 from pretrain.objectives.interface import (
     Denoiser,
@@ -29,14 +31,18 @@ __all__ = [
     "Autoregressive",
     "Batch",
     "Context",
+    "CrossEntropy",
     "Denoiser",
     "Draws",
     "Example",
+    "Gradient",
     "Inputs",
+    "Loss",
     "MaskedObjective",
     "Moment",
     "Objective",
     "Passes",
+    "PositionLoss",
     "Result",
     "Scored",
     "TokenPrediction",

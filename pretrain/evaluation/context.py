@@ -1,6 +1,7 @@
 """What every task is given: the model, the processes, and the user's choices."""
 
 import hashlib
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -188,6 +189,9 @@ class Context:
         """
         if not re.fullmatch(TASK_NAME, task):
             raise UserError(f"a result's task is named with letters, digits, - and _, not {task!r}")
+        # A plug-in's figures are often numpy's or torch's.
+        text = json.dumps([protocol, values, details], default=lambda array: array.tolist())
+        protocol, values, details = json.loads(text)
         config = self.model.config
         protocol = {
             "weights": "ema",

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from data_pipeline.errors import UserError
 from data_pipeline.presets import ZERO_SHOT
 from pretrain.batches import Batch, Corpus
 from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
@@ -73,6 +74,11 @@ def _measure(context: Context, *, loops: int, adaptive: float | None) -> Result:
     name = ["nll", corpus.fingerprint, loops, adaptive]
     measured = context.map(measure, range(count), batch=context.rows_at_once, name=name)
     nlls, used, tokens, content = np.array(measured).T
+    if not tokens.any():
+        raise UserError(
+            f"every prompt in {corpus.folders[0]} fills the model's row of {corpus.length} "
+            "tokens, so no answer is left to score"
+        )
     nll = mean(nlls, tokens)
     values = {
         "data": ", ".join(folder.name for folder in corpus.folders),

@@ -7,6 +7,7 @@ from pretrain.experiments.submission import statuses
 from pretrain.experiments.sweep import Sweep
 from pretrain.experiments.sweep_plans import plan_points
 from pretrain.planning.assumptions import Assumptions
+from pretrain.planning.row_use import row_use
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +17,9 @@ def sweep_costs(sweep: Sweep, assumed: Assumptions) -> dict[str, Any]:
     plans = [entry.plan for entry in entries.values()]
     for vocab in sorted({plan.network.vocab for plan in plans if plan.corpus is None}):
         logger.info("no data, so the vocabulary is assumed to be %s", f"{vocab:,}")
+    corpora = (plan.corpus for plan in plans if plan.corpus is not None)
+    for corpus in {(each.fingerprint, each.length): each for each in corpora}.values():
+        row_use(corpus).warn()
     points = [
         {
             "name": name,

@@ -39,6 +39,12 @@ class DlmModel(PreTrainedModel):
     def get_input_embeddings(self) -> nn.Module:
         return self.network.embedding
 
+    def _loops(self, asked: int | None) -> int:
+        """0 leaves the looped block out."""
+        if asked is not None and asked < 0:
+            raise ValueError("loops must be at least 0")
+        return self.config.loops if asked is None else asked
+
     def _run(
         self,
         input_ids: Tensor,
@@ -49,7 +55,7 @@ class DlmModel(PreTrainedModel):
         **inputs: Any,
     ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
         """The logits. The hidden states are each block execution's input, and the final state."""
-        if output_attentions:
+        if output_attentions or self.config.output_attentions:
             raise ValueError("this model's fused attention has no weights to return")
         states: list[Tensor] = []
         hooks = []
@@ -59,7 +65,7 @@ class DlmModel(PreTrainedModel):
                     block.register_forward_pre_hook(lambda _, given: states.append(given[0]))
                 )
         try:
-            hidden = self.network(input_ids, loops=loops or self.config.loops, **inputs)
+            hidden = self.network(input_ids, loops=self._loops(loops), **inputs)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -107,25 +113,28 @@ class DlmForDiffusion(DlmModel):
         temperature: float = 1.0,
         top_p: float = 1.0,
         do_sample: bool = True,
+        num_return_sequences: int = 1,
+        pad_token_id: int | None = None,
     ) -> Tensor:
         """`input_ids` with each mask token filled in, and then `max_new_tokens` more.
 
         By default those fill the model's row. `do_sample=False` takes the likeliest tokens, though
-        still in a random order.
+        still in a random order. No row ends early, so `pad_token_id` is never needed.
         """
         if steps < 1 or temperature < 0 or not 0 < top_p <= 1:
             raise ValueError(
                 "steps must be at least 1, temperature at least 0, and top_p in (0, 1]"
             )
         given = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        given = given.bool()
+        given = given.bool().repeat_interleave(num_return_sequences, dim=0)
+        input_ids = input_ids.repeat_interleave(num_return_sequences, dim=0)
         x, attended, places = self._rows(input_ids, given, max_new_tokens)
         free = (x == self.config.mask_token_id) & attended
 
         def predict(x: Tensor, t: float, where: Tensor) -> Tensor:
             hidden = self.network(
                 x,
-                loops=loops or self.config.loops,
+                loops=self._loops(loops),
                 attended=attended,
                 sigma=torch.full((len(x),), -math.log(alpha(t)), device=x.device),
                 wanted=where.flatten().nonzero()[:, 0],

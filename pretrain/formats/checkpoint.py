@@ -59,6 +59,8 @@ class Parent(BaseModel):
     flops_are_known: bool
     # Equal for parents that differ in their seed alone.
     history: str
+    # The keys of the method that were different for some of the steps behind this run.
+    changed_keys: list[str] = []
 
 
 class Origin(BaseModel):

@@ -50,6 +50,8 @@ class ModelConfig(BaseModel):
     row_lengths: list[int] = []
     plugin: PluginFacts | None = None
     flops_are_known: bool = True
+    # The share of its run's budget that a milestone was kept for.
+    milestone: float | None = None
     # The source, for a model that `pretrain import` made. It has no run.
     imported_from: str | None = None
 

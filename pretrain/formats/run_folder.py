@@ -176,11 +176,14 @@ class RunFolder:
     def kept_models(self) -> list[Path]:
         """The milestones, and the final model if there is one."""
         milestones = step_folders(self.milestones)
-        if self.summary() and not milestones:
+        # A branch or a student may begin after all the shares that its recipe lists.
+        if not (self.summary().get("milestones") or milestones):
             raise UserError(
                 f"{self.path} has no milestone; a run keeps them if it is trained with, say, "
                 "--set 'checkpoint.milestones=[0.25, 0.5]'"
             )
+        if not (milestones or self.finished):
+            raise UserError(f"{self.path} has reached no milestone yet; try again later")
         return [*milestones, self.model] if self.finished else milestones
 
     def finished_model(self) -> Path:

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,16 +95,19 @@ class Inert:
 def read_pickle(path: Path) -> Any:
     """With torch's restricted unpickler, which calls only torch's own builders of tensors."""
     try:
+        if not zipfile.is_zipfile(path):
+            # torch's format before version 1.6, which can be neither listed nor mapped.
+            return torch.load(path, map_location="cpu", weights_only=True)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         stand_ins = [(type("Inert", (Inert,), {}), name) for name in names]
         with torch.serialization.safe_globals(list(stand_ins)):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:
+    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, LookupError) as error:
         reason = re.search(r"WeightsUnpickler error: *(.*)|(Trying to load.*)|$", str(error))
         assert reason is not None
         raise UserError(
             f"{path} cannot be read without running code, or is damaged "
-            f"({reason[1] or reason[2] or str(error).splitlines()[0]})"
+            f"({reason[1] or reason[2] or repr(error).splitlines()[0]})"
         ) from None
 
 

@@ -27,6 +27,7 @@ _MAY_CHANGE = (
     "teacher.",
     "validation.",
 )
+_METHOD = ("objective.", "loop.")
 
 
 def recipe_to_continue(source: Path, out: Path | None) -> Path:
@@ -60,6 +61,9 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Origin]:
             "continue_from keeps its place in that; init_from takes a model to new data"
         )
     _check_settings(earlier, recipe, name=str(run.path))
+    changed = {key for key in differences_by_key(earlier, recipe) if key.startswith(_METHOD)}
+    if origin.parent:
+        changed.update(origin.parent.changed_keys)
     history = [
         without_seeds(earlier),
         origin.parent.history if origin.parent else None,
@@ -75,6 +79,7 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Origin]:
         initial_weights_sha256=origin.initial_weights_sha256,
         flops_are_known=summary.get("flops_are_known", True),
         history=fingerprint(history),
+        changed_keys=sorted(changed),
     )
     return parent, origin
 
@@ -113,6 +118,10 @@ def _check_settings(earlier: Recipe, recipe: Recipe, name: str) -> None:
         for key, text in changes.items()
         if key == "optimizer.kind" or not key.startswith(_MAY_CHANGE)
     ]
+    # The parent's settings hide those of another size or preset, so only the label would change.
+    for key in ("size", "preset"):
+        if getattr(earlier, key) != getattr(recipe, key):
+            refused.append(f"{key} was {getattr(earlier, key)}, and is now {getattr(recipe, key)}")
     if earlier.objective.noise != recipe.objective.noise:
         refused.append(
             f"the noise was {earlier.objective.noise}, and is now {recipe.objective.noise}"
@@ -122,6 +131,12 @@ def _check_settings(earlier: Recipe, recipe: Recipe, name: str) -> None:
         raise UserError(
             f"continue_from needs the network, batch, seed and optimizer of {name}. Leave out "
             f"--recipe to take all its settings, or restore these:{listing}"
+        )
+    if earlier.loop.max == 1 < recipe.loop.max and recipe.loop.start == 0:
+        logger.warning(
+            "%s had no loop, and this run loops from its first layer; loop.start and loop.layers "
+            "choose the block",
+            name,
         )
     if changes:
         logger.info("changed from %s: %s", name, "; ".join(changes.values()))

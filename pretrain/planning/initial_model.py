@@ -1,14 +1,21 @@
 """Whether a trained model can start a run, or teach it."""
 
+import logging
+from contextlib import suppress
+
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import TokenizerInfo
-from pretrain.formats.model_config import ModelConfig
+from pretrain.formats.checkpoint import committed
+from pretrain.formats.model_config import ModelConfig, read_model_config
+from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
 from pretrain.noise_kinds import noise_kind
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import objective_of_model
 from pretrain.recipe.imported_shape import SHAPE
 from pretrain.recipe.schema import Recipe
+
+logger = logging.getLogger(__name__)
 
 _LOOP = {
     "loop_start": "loop.start",
@@ -69,3 +76,24 @@ def check_initial_model(
             f"{name} and {recipe.name} have different tensors: DiT blocks have modulation layers "
             'for diffusion only. With model.block = "swiglu", the two kinds can start each other'
         )
+    if theirs.causal and not (network.causal or network.shift_outputs):
+        logger.warning(
+            "%s predicts each token from the position before it, and this run would have to "
+            "unlearn that; --set model.shift_outputs=true keeps it",
+            name,
+        )
+
+
+def initial_model_as_recorded(run: RunFolder | None) -> ModelConfig | None:
+    """A stand-in for the model that a run began with, once the run has weights of its own."""
+    summary = run.readable_summary() if run else {}
+    if run is None or not summary.get("initial_weights_sha256"):
+        return None
+    for folder in (run.model, *committed(run.checkpoints)):
+        with suppress(UserError, FileNotFoundError):
+            began_with = {
+                "flops": summary["inherited_flops"],
+                "weights_sha256": summary["initial_weights_sha256"],
+            }
+            return read_model_config(folder).model_copy(update=began_with)
+    return None

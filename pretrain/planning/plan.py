@@ -23,7 +23,7 @@ from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
 from pretrain.objectives.interface import Moment
 from pretrain.objectives.stand_ins import plugin_facts
-from pretrain.planning.initial_model import check_initial_model
+from pretrain.planning.initial_model import check_initial_model, initial_model_as_recorded
 from pretrain.planning.loop_counts import loop_counts
 from pretrain.planning.starting_point import position_after, recorded_start, starting_point
 from pretrain.recipe.schema import Recipe
@@ -126,17 +126,23 @@ class Plan:
     def first_steps_past(self, shares: Sequence[float]) -> dict[int, float]:
         """The step in which the run reaches each share of its budget. A share of 1 is the last.
 
-        A share that the parent had already reached has none.
+        A budget in FLOPs includes the inherited ones. A share that a parent, a teacher or an
+        initial model had already reached has no step.
         """
         left = sorted(set(shares))
         found = {}
+        budget = self.recipe.budget.flops
+        spent = self.parent.flops if self.parent else self.inherited_flops
         for step in self.steps():
             if not left:
                 break
-            while left and (left[0] <= step.progress_after or step.number == self.last.number):
+            before = spent / budget if budget else step.moment.progress
+            after = step.flops / budget if budget else step.progress_after
+            while left and (left[0] <= after or step.number == self.last.number):
                 share = left.pop(0)
-                if share > step.moment.progress:
+                if share > before:
                     found[step.number] = share
+            spent = step.flops
         return found
 
     @cached_property
@@ -282,7 +288,11 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
         from data_pipeline.builtin import builtin_corpus
 
         folders = [builtin_corpus()]
-    initial = find_model(recipe.init_from)[1] if recipe.init_from else None
+    initial = None
+    recorded = None
+    if recipe.init_from:
+        recorded = None if Path(recipe.init_from).exists() else initial_model_as_recorded(run)
+        initial = recorded or find_model(recipe.init_from)[1]
     if folders:
         corpus = Corpus(
             folders,
@@ -325,7 +335,7 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
         parent=parent,
     )
     start = teacher.model_config() if teacher and corpus else initial
-    if start is not None:
+    if start is not None and recorded is None:
         check_initial_model(recipe, plan.network, corpus.tokenizer if corpus else None, start)
     if recipe.teacher and recipe.teacher.optimizer.lr == recipe.optimizer.lr:
         logger.warning(

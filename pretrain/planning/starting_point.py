@@ -47,7 +47,9 @@ def starting_point(
         # Until it has a checkpoint of its own, a run needs one that its parent still has.
         stands_alone = run is not None and (run.finished or committed(run.checkpoints))
         begun_from = recorded.parent.source if recorded and recorded.parent else None
-        if stands_alone and recorded and begun_from == recipe.continue_from:
+        # A relative path reads differently once the folders have moved.
+        is_gone = begun_from is not None and not Path(recipe.continue_from).exists()
+        if stands_alone and recorded and (begun_from == recipe.continue_from or is_gone):
             return recorded
         parent, origin = read_parent(recipe, corpus)
         return Start(origin.position, parent)

@@ -107,6 +107,8 @@ def _over_size(layers: Sequence[Layer]) -> Layer:
         base.pop("model.vocab", None)  # A size's vocabulary is only for planning without data.
     scaled = {key.removeprefix("scale."): chosen[key] for key in chosen if key.startswith("scale.")}
     for key, factor in scaled.items():
+        if factor.explicit and key in chosen and "continue_from" in chosen:
+            raise UserError(f"scale.{key} has no effect, since {chosen[key].origin} sets {key}")
         value = base[key].value if key in base else None
         if not (isinstance(value, int | float) and isinstance(factor.value, int | float)):
             raise UserError(

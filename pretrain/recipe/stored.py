@@ -82,7 +82,7 @@ def result_settings(recipe: Recipe) -> dict[str, Any]:
 
 def without_seeds(recipe: Recipe) -> dict[str, Any]:
     settings = result_settings(recipe)
-    return {key: value for key, value in settings.items() if not key.endswith("seed")}
+    return {key: value for key, value in settings.items() if key not in ("seed", "teacher.seed")}
 
 
 def _shown(key: str, settings: dict[str, Any]) -> str:

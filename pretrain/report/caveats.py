@@ -73,6 +73,11 @@ def _about_methods(group: Group) -> Iterator[tuple[str, str]]:
             lambda method: method.runs[0].summary.get("epochs", 0) > 1,
         ),
         (
+            "Changed on the way",
+            "Its first steps were a parent's, which had another objective or other loops",
+            lambda method: bool((method.runs[0].summary.get("parent") or {}).get("changed_keys")),
+        ),
+        (
             "One seed",
             "Another seed could change the order",
             lambda method: len(method.runs) == 1,
@@ -112,6 +117,12 @@ def _about_terms(group: Group) -> Iterator[tuple[str, str]]:
         yield "Unknown compute", "The FLOPs leave out the imported model that a run started from."
     if group.imported:
         yield "Imported models", not_matched(group.imported)
+    if group.repeats:
+        folders = _named(list(map(str, group.repeats)))
+        yield (
+            "Repeated runs",
+            f"They have another's settings and seed, and are left out: {folders}.",
+        )
     if group.unfinished:
         labels = [label for label, _ in group.unfinished]
         yield "Unfinished runs", f"They are not ranked: {_named(labels)}."

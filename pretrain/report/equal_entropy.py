@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.statistics import Mean, exponential, mean
 from pretrain.report.groups import Group, Method
-from pretrain.report.results import shared_protocol
-from pretrain.report.seeds import Result
+from pretrain.report.results import protocol_note
+from pretrain.report.seeds import Result, over_seeds
 from pretrain.report.tables import Cell, Table
 
 
@@ -72,7 +71,7 @@ def _by_setting(method: Method, task: str) -> dict[_Setting, list[list[Result]]]
     """For each seed, its ancestral samples at the trained depth, at each temperature."""
     found: dict[_Setting, dict[int, list[Result]]] = {}
     for run in method.runs:
-        for result in run.results(task):
+        for _, result in over_seeds(method.label, {0: run.results(task)}):
             protocol = result["protocol"]
             usual = {
                 "sampler": "ancestral",
@@ -81,13 +80,15 @@ def _by_setting(method: Method, task: str) -> dict[_Setting, list[list[Result]]]
                 "top_p": 1,
             }
             if usual.items() <= protocol.items():
-                setting = _Setting(protocol["steps"], fingerprint(shared_protocol(result)))
+                rest = protocol_note({"protocol": protocol | {"seed": None}})
+                setting = _Setting(protocol["steps"], rest)
                 found.setdefault(setting, {}).setdefault(run.recipe.seed, []).append(result)
     return {setting: list(found[setting].values()) for setting in sorted(found)}
 
 
 def equal_entropy_table(group: Group, task: str) -> Table:
     baseline = _by_setting(group.baseline, task)
+    protocols = sorted({setting.protocol for setting in baseline})
     rows: list[dict[str, Cell]] = []
     for method in group.methods:
         if method is group.baseline:
@@ -104,6 +105,7 @@ def equal_entropy_table(group: Group, task: str) -> Table:
                 {
                     "method": method.label,
                     "steps": setting.steps,
+                    "protocol": protocols.index(setting.protocol) + 1 if protocols[1:] else None,
                     "entropy": mean([result["entropy"] for result in results]),
                     "perplexity": mean([result["perplexity"] for result in results]),
                     "ratio at equal entropy": ratio or "outside the baseline's entropies",
@@ -115,4 +117,6 @@ def equal_entropy_table(group: Group, task: str) -> Table:
         "temperature that gives it the same entropy. Below 1, the method is better.",
         "Errors are over the seeds of both, or over the samples if either has one seed.",
     ]
+    if len(protocols) > 1:
+        notes += [f"{number}. {text}" for number, text in enumerate(protocols, 1)]
     return Table("equal-entropy", f"{task}: perplexity at equal entropy", rows, notes)

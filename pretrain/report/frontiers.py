@@ -7,7 +7,14 @@ import numpy as np
 from pretrain.evaluation.statistics import Mean
 from pretrain.report.palette import Palette
 from pretrain.report.plots import Curve, Plot, line_plot, panel_plot
-from pretrain.report.results import by_protocol, by_run, protocol_note, steps_of, told_apart
+from pretrain.report.results import (
+    as_evaluated,
+    by_protocol,
+    by_run,
+    protocol_note,
+    steps_of,
+    told_apart,
+)
 from pretrain.report.seeds import Labelled, Result
 from pretrain.report.tables import Cell, Table
 
@@ -102,6 +109,7 @@ def entropy_panels(members: Sequence[Labelled]) -> dict[str, list[Curve]]:
 
 def _entropy_plot(members: Sequence[Labelled], baseline: str, palette: Palette) -> Plot:
     panels = entropy_panels(members)
+    baseline = as_evaluated(members, baseline)
     swept = len({r["protocol"]["temperature"] for r in by_run(members).get(baseline, [])}) > 1
     notes = [
         "Lines join temperatures. A method beats a cooled baseline only if it lies below its line."

@@ -73,6 +73,7 @@ class Group:
     apart: str
     palette: Palette
     imported: Sequence[ImportedModel] = ()
+    repeats: Sequence[Path] = ()
 
     @property
     def own_data(self) -> set[str]:
@@ -140,8 +141,10 @@ def _varying(tables: Sequence[dict[str, Any]]) -> list[str]:
     return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
 
 
-def _methods(runs: Sequence[Run]) -> list[Method]:
+def _methods(runs: Sequence[Run]) -> tuple[list[Method], list[Path]]:
+    """And the folders of the runs that only repeat another."""
     methods: list[Method] = []
+    repeats = []
     several_presets = len({run.recipe.preset for run in runs}) > 1
     # Of two runs with the same settings and seed, a finished one counts.
     for run in sorted(runs, key=lambda run: not run.finished):
@@ -151,9 +154,10 @@ def _methods(runs: Sequence[Run]) -> list[Method]:
             methods.append(Method(label, [run]))
         elif any(other.recipe.seed == run.recipe.seed for other in method.runs):
             logger.warning("%s repeats another run's settings and seed; left out", run.folder.path)
+            repeats.append(run.folder.path)
         else:
             method.runs.append(run)
-    return list(_labelled(list(_with_trials(methods))))
+    return list(_labelled(list(_with_trials(methods)))), repeats
 
 
 def _with_trials(methods: Sequence[Method]) -> Iterator[Method]:
@@ -164,7 +168,9 @@ def _with_trials(methods: Sequence[Method]) -> Iterator[Method]:
         families.setdefault(fingerprint([method.label, rest]), []).append(method)
     for family in families.values():
         chosen, *others = sorted(family, key=lambda method: -len(method.runs))
-        if others and len(others[0].runs) < len(chosen.runs):
+        # Until the chosen rate has a finished run, another's would be hidden behind it.
+        hides_a_result = not chosen.runs[0].finished and any(m.runs[0].finished for m in others)
+        if others and len(others[0].runs) < len(chosen.runs) and not hides_a_result:
             yield replace(chosen, trials=sorted(others, key=lambda method: method.lr))
         else:
             yield from family
@@ -222,7 +228,7 @@ def group_runs(
         sets.setdefault(repr([run.terms[term] for term in separating]), []).append(run)
     groups = []
     for members in sets.values():
-        begun = _methods(members)
+        begun, repeats = _methods(members)
         methods = [part for part in map(Method.finished_part, begun) if part.runs]
         terms = _describe(members[0].terms, separating)
         group = Group(
@@ -233,6 +239,7 @@ def group_runs(
             apart=f"Ranked apart from the other runs: {terms}." if separating else "",
             palette=Palette([]),
             imported=imported,
+            repeats=repeats,
         )
         groups.append(group)
     by_importance = (m for group in groups for m in (group.baseline, *group.ranking, *group.begun))

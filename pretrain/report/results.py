@@ -41,8 +41,8 @@ def _settings(protocol: Mapping[str, Any]) -> dict[str, Cell]:
     """Those that had an effect."""
     sampler = protocol.get("sampler")
     idle = {
-        "top_k": sampler != "top-k",
-        "steps": sampler is None or not takes_steps(sampler),
+        "top_k": sampler not in (None, "top-k"),
+        "steps": sampler is not None and not takes_steps(sampler),
         "top_p": protocol.get("top_p") == 1,
     }
     return {key.replace("_", " "): protocol.get(key) for key in _COMPARED if not idle.get(key)}
@@ -62,7 +62,7 @@ def row_label(label: str, result: Result, along: Sequence[str] = ()) -> str:
     """With every setting that a reader would not assume, except those `along` the row."""
     protocol = result["protocol"]
     parts = [label]
-    if protocol.get("loops", 1) > 1 or result.get("trained_loops", 1) > 1:
+    if "loops" in protocol and max(protocol["loops"], result.get("trained_loops", 1)) > 1:
         parts.append(f"S = {protocol['loops']}")
     for key, value in _settings(protocol).items():
         if key not in ("loops", "draws", *along) and value not in _ASSUMED.get(key, [None]):
@@ -88,6 +88,12 @@ def by_run(members: Sequence[Labelled]) -> dict[str, list[Result]]:
     for label, result in members:
         runs.setdefault(label, []).append(result)
     return runs
+
+
+def as_evaluated(members: Sequence[Labelled], method: str) -> str:
+    """The label of the method's results, which names seeds if only some were evaluated."""
+    own = (label for label, _ in members if label == method or label.startswith(f"{method}, seed "))
+    return min(own, key=len, default=method)
 
 
 def told_apart(members: Sequence[Labelled], *along: str) -> list[Labelled]:
@@ -138,6 +144,7 @@ def _reference(members: Sequence[Labelled], label: str, loops: int) -> Labelled 
     def distance(result: Result) -> tuple[int, int]:
         return abs(result["protocol"]["loops"] - loops), -result["protocol"]["draws"]
 
+    label = as_evaluated(members, label)
     own = by_run(members).get(label, [])
     fixed = [result for result in own if result["protocol"]["adaptive"] is None]
     return (label, min(fixed, key=distance)) if fixed else None

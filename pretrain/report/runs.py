@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
 from pretrain.formats.model_config import find_model, is_imported, read_model_config
-from pretrain.formats.run_folder import RunFolder, read_result, step_folders, step_of
+from pretrain.formats.run_folder import RunFolder, read_result, step_name
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
 from pretrain.report.seeds import Labelled, Result, over_seeds
@@ -103,15 +103,15 @@ class Run:
         summary = self.summary
         if self.recipe.budget.steps or step == summary["planned_steps"]:
             return step / summary["planned_steps"]
-        inherited = summary["inherited_flops"]
-        return (flops - inherited) / (summary["budget_flops"] - inherited)
+        return flops / summary["budget_flops"]
 
     def _share_at(self, step: int, flops: int) -> float:
         """A milestone has the share that was asked for, so that the seeds' milestones line up."""
+        asked = None
+        with suppress(UserError, OSError):
+            asked = read_model_config(self.folder.milestones / step_name(step)).milestone
         share = self.share_spent(step, flops)
-        asked = [each for each in self.recipe.checkpoint.milestones if each <= share]
-        is_milestone = step in map(step_of, step_folders(self.folder.milestones))
-        return max(asked) if asked and is_milestone and share < 1 else round(share, 4)
+        return asked if asked and share < 1 else round(share, 4)
 
 
 @dataclass(frozen=True)
@@ -141,10 +141,14 @@ class Found(NamedTuple):
 def find_runs(paths: Sequence[Path]) -> Found:
     """From runs and imported models, and from folders that hold them."""
     folders: dict[Path, RunFolder] = {}
-    for path in paths:
-        inside = [] if _is_run(path) else list(filter(_is_run, sorted(path.glob("*/"))))
-        folders |= {each.resolve(): RunFolder(each) for each in inside or [path]}
     found = Found([], [], [])
+    for path in paths:
+        children = [] if _is_run(path) else sorted(path.glob("*/"))
+        inside = list(filter(_is_run, children))
+        folders |= {each.resolve(): RunFolder(each) for each in inside or [path]}
+        for child in children:
+            if child not in (*inside, *paths) and any(map(_is_run, child.glob("*/"))):
+                found.left_out.append(LeftOut(child, "its runs lie deeper; name this folder too"))
     for folder in folders.values():
         try:
             if is_imported(folder.path):
@@ -178,7 +182,9 @@ def _read_imported(folder: RunFolder, found: Found) -> ImportedModel:
 
 def _read_run(folder: RunFolder, left_out: list[LeftOut]) -> Run:
     if folder.teacher.has_begun and not folder.has_begun:
-        raise UserError(f"the teacher of {folder.path} is still training")
+        teacher = _read_run(folder.teacher, left_out)
+        name = f"the teacher of {folder.path.absolute().name}"
+        return replace(teacher, recipe=teacher.recipe.model_copy(update={"name": name}))
     summary = folder.summary()
     if missing := [key for key in _SUMMARY_KEYS if key not in summary]:
         raise UserError(f"{folder.summary_file} is damaged: it has no {missing[0]}")

@@ -23,8 +23,8 @@ def error_key(key: str) -> str:
 def over_seeds(label: str, by_seed: Mapping[int, Sequence[Result]]) -> Iterator[Labelled]:
     """Results of one protocol become their mean, first over evaluation seeds and then over runs.
 
-    The error is over the runs, if there are several. Results of other
-    runs than the fullest set get a label of their own, so that no line joins them.
+    The error is over the runs, if there are several. Results that only some of
+    the runs have get a label of their own, so that no line joins them.
     """
     sets: dict[str, dict[int, dict[int, Result]]] = {}
     for seed, results in sorted(by_seed.items()):
@@ -32,10 +32,9 @@ def over_seeds(label: str, by_seed: Mapping[int, Sequence[Result]]) -> Iterator[
             protocol = result["protocol"]
             key = fingerprint([protocol | {"seed": None}, result.get("share")])
             sets.setdefault(key, {}).setdefault(seed, {})[protocol.get("seed", 0)] = result
-    fullest = max(sets.values(), key=len, default={}).keys()
     for each in sets.values():
         own_label = label
-        if each.keys() != fullest:
+        if each.keys() != by_seed.keys():
             own_label += f", seed {' + '.join(map(str, each))}"
         by_run = [_over_evaluation_seeds(list(own.values())) for own in each.values()]
         merged = _mean_of(by_run, counted_as="seeds")

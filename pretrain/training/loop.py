@@ -17,7 +17,7 @@ from data_pipeline.shards import DamagedDataError
 from data_pipeline.stored import write_bytes
 from pretrain.device import peak_flops
 from pretrain.formats.checkpoint import Checkpoint, Index, Ledger
-from pretrain.formats.model_config import check_tokenizer_files, read_model_config
+from pretrain.formats.model_config import ModelConfig, check_tokenizer_files, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.model import describe_model, load, save_model
 from pretrain.network.config import NetworkConfig
@@ -343,7 +343,9 @@ class Trainer:
     def _keep_for_good(self, step: Step) -> None:
         """Before any checkpoint of this step, so that a resumed run lacks none of these."""
         if step.number in self._milestones:
-            self._save_model(self.folder.milestones / step_name(step.number), step.flops)
+            config = self.plan.model_config(step.flops)
+            config = config.model_copy(update={"milestone": self._milestones[step.number]})
+            self._save_model(self.folder.milestones / step_name(step.number), config)
         if step.number in self._branch_points:
             self.saves.save_now()
             kept = self.folder.checkpoints / step_name(step.number)
@@ -354,10 +356,9 @@ class Trainer:
             raise UserError(
                 "the run has diverged: its validation NLL is not finite; lower optimizer.lr"
             )
-        self._save_model(self.folder.model, self.ledger.flops)
+        self._save_model(self.folder.model, self.plan.model_config(self.ledger.flops))
 
-    def _save_model(self, folder: Path, flops: int) -> None:
-        config = self.plan.model_config(flops)
+    def _save_model(self, folder: Path, config: ModelConfig) -> None:
         weights = self.learner.averaged_weights()
         self.ranks.on_main(lambda: save_model(folder, config, weights, self.corpus.folders[0]))
 

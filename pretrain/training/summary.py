@@ -33,6 +33,7 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "own_flops": ledger.flops - plan.inherited_flops,
         "inherited_flops": plan.inherited_flops,
         **origin_of(plan).model_dump(),
+        "milestones": recipe.checkpoint.milestones,
         "budget_flops": plan.budget_flops,
         "convention": recipe.budget.convention,
         "executed_flops": ledger.executed_flops,

@@ -59,7 +59,9 @@ for folder, auto in json.loads(sys.argv[1]).items():
         assert tokenizer.mask_token_id not in filled
         assert (filled[:, :-2] != batch["input_ids"]).nonzero().tolist() == [[0, 2]]
         torch.manual_seed(0)
-        found["generated"] = model.generate(torch.zeros(300, 0, dtype=torch.long), steps=4)
+        found["generated"] = model.generate(
+            torch.zeros(3, 0, dtype=torch.long), steps=4, num_return_sequences=100, pad_token_id=0
+        )
     save_file(found, folder + "/found")
 """
 

@@ -14,6 +14,7 @@ import data_pipeline
 import pretrain
 from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
+from pretrain.importing.source import read_pickle
 from pretrain.network.config import NetworkConfig
 from tests import oracle
 from tests.pretrain.report.pages import report
@@ -210,3 +211,8 @@ def test_a_masked_run_from_a_causal_model_reads_its_outputs_one_place_on(packed,
     chosen = logits_of(model, ids, wanted=torch.tensor([0, 1, 15]), **inputs)
     torch.testing.assert_close(chosen, logits_of(model, ids, **inputs)[0, [0, 1, 15]])
     assert load_file(tmp_path / "run/model/model.safetensors")["positions.weight"].shape == (16, 16)
+
+
+def test_torchs_old_file_format_is_read(tmp_path):
+    torch.save({"a": torch.ones(2)}, tmp_path / "old.bin", _use_new_zipfile_serialization=False)
+    assert read_pickle(tmp_path / "old.bin")["a"].tolist() == [1, 1]

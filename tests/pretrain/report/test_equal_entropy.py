@@ -1,8 +1,9 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 
-from pretrain.report.equal_entropy import perplexity_ratio
+from pretrain.report.equal_entropy import equal_entropy_table, perplexity_ratio
 
 
 def result(entropy, perplexity):
@@ -27,3 +28,23 @@ def test_the_error_is_over_the_seeds_of_both():
 @pytest.mark.parametrize("entropy", [1.9, 4.1])
 def test_nothing_is_extrapolated(entropy):
     assert perplexity_ratio([result(entropy, 50)], [CURVE]) is None
+
+
+def method(label, results):
+    recipe = SimpleNamespace(seed=0, loop=SimpleNamespace(max=1))
+    return SimpleNamespace(
+        label=label, runs=[SimpleNamespace(recipe=recipe, results=lambda task: results)]
+    )
+
+
+def sampled(figures, **protocol):
+    usual = {"sampler": "ancestral", "loops": 1, "adaptive": None, "top_p": 1, "steps": 4}
+    return figures | {"task": "generation", "protocol": usual | protocol, "details": {}}
+
+
+def test_evaluation_seeds_make_one_row():
+    baseline = method("a", [sampled(each, temperature=each["entropy"]) for each in CURVE])
+    own = [sampled(result(3.5, 50 + 100 * seed), temperature=1, seed=seed) for seed in (0, 1)]
+    group = SimpleNamespace(baseline=baseline, methods=[baseline, method("b", own)])
+    (row,) = equal_entropy_table(group, "generation").rows
+    assert row["ratio at equal entropy"].value == pytest.approx(0.5)

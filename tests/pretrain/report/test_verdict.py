@@ -10,6 +10,7 @@ from scipy import stats
 from pretrain.formats.run_folder import RunFolder
 from pretrain.report.palette import Palette
 from pretrain.report.plots import Curve, _styles
+from pretrain.report.results import row_label
 from pretrain.report.seeds import over_seeds
 from pretrain.training.lock import locked
 from tests.pretrain.report.pages import report
@@ -117,6 +118,33 @@ def test_running_jobs_are_marked_and_unreadable_ones_listed(fake, tmp_path):
     assert list(rows) == ["mdlm"]
     assert [row["state"] for row in tables["standing"]] == ["not running now", "finished"]
     assert [row["path"].rpartition("/")[2] for row in tables["left-out"]] == ["cut-0", "nll-1.json"]
+
+
+def test_no_finished_run_vanishes_without_a_word(fake, trained, tmp_path):
+    for seed in (0, 1):
+        fake("mdlm", 4.0, seed, status="stopped")
+    other_rate = fake("mdlm", 4.1, seed=2).recipe_file
+    other_rate.write_text(other_rate.read_text().replace("lr = 0.02", "lr = 0.01"))
+    shutil.copytree(other_rate.parent, tmp_path / "runs/twin")
+    shutil.copytree(other_rate.parent, tmp_path / "runs/deeper/run")
+    shutil.copytree(trained("sdtt") / "teacher", tmp_path / "runs/student/teacher")
+    tables, page, rows = answer(tmp_path)
+    assert list(rows) == ["mdlm (optimizer.lr = 0.01)"]
+    assert (
+        "runs/twin" in {row["warning"]: row["why"] for row in tables["warnings"]}["Repeated runs"]
+    )
+    assert [row["path"] for row in tables["left-out"]] == [str(tmp_path / "runs/deeper")]
+    assert "the teacher of student" in page.texts
+
+
+def test_a_result_of_one_seed_in_three_says_so():
+    result = {"acc": 0.5, "protocol": {}, "details": {}}
+    assert [label for label, _ in over_seeds("x", {0: [], 1: [result], 2: []})] == ["x, seed 1"]
+
+
+def test_a_plugins_results_are_told_apart_by_their_steps_without_a_sampler():
+    result = {"protocol": {"steps": 2}, "trained_loops": 4}
+    assert row_label("x", result) == "x, steps = 2"
 
 
 def test_evaluation_seeds_are_averaged_within_each_run():

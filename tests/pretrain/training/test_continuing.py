@@ -1,6 +1,7 @@
 """A run's later life on one rank. test_two_ranks.py continues runs on two."""
 
 import json
+import logging
 import shutil
 
 import numpy as np
@@ -13,6 +14,7 @@ from pretrain.formats.checkpoint import committed
 from pretrain.formats.run_folder import RunFolder, step_folders, step_of
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.stored import read_resolved
+from tests.pretrain.report.pages import report
 from tests.pretrain.training.scenarios import (
     CONSTANT,
     assert_same_training,
@@ -47,6 +49,8 @@ def test_twenty_steps_continued_to_forty_are_forty_unbroken_ones(tmp_path, packe
     assert file_contents(parent.path) == before
     assert_same_training(whole, RunFolder(tmp_path / "child"))
     shutil.rmtree(parent.path)
+    assert status_of(*command, "--out", tmp_path / "child") == 0
+    command[2] = f"continue_from={tmp_path / 'moved/parent'}"
     assert status_of(*command, "--out", tmp_path / "child") == 0
 
 
@@ -85,6 +89,8 @@ def test_what_cannot_be_continued_is_refused(trained, packed, padded, tmp_path, 
     assert "choose a new --out" in error("--flops", "9e8", out=parent)
     assert "batch.size was 8, and is now 4" in error("--set", "batch.size=4")
     assert "optimizer.kind was adamw" in error("--set", "optimizer.kind=muon")
+    assert "preset was paper, and is now tuned" in error("--preset", "tuned")
+    assert "has no effect" in error("--set", "scale.optimizer.lr=0.1")
     assert "other data" in error("--data", padded)
     assert "without the optimizer's state" in error(source=parent / "model")
     assert "does not exist" in error(source=tmp_path / "absent")
@@ -101,6 +107,33 @@ def test_a_continuation_may_change_its_objective(trained, packed, tmp_path):
     child = train(tmp_path, "mcdlm", packed, settings)
     assert child.metrics()[: len(parent.metrics())] == parent.metrics()
     assert child.summary()["val_nll"] == pytest.approx(parent.summary()["val_nll"], abs=0.1)
+    tables, _ = report(tmp_path / "page", child.path, "--samples", 0)
+    assert "Changed on the way" in [row["warning"] for row in tables["warnings"]]
+
+
+@pytest.mark.slow
+def test_a_run_outlives_its_initial_model_whose_flops_count_in_its_shares(
+    trained, packed, tmp_path
+):
+    source = shutil.copytree(trained("mdlm"), tmp_path / "source")
+    settings = {"init_from": str(source), "budget.flops": 5e8, "model.mlp_width": 64}
+    settings["checkpoint.milestones"] = [0.5, 0.9]
+    whole = train(tmp_path / "whole", "mdlm", packed, settings)
+    run_scenarios([scenario(tmp_path / "stopped", "mdlm", packed, settings, stop_after=2)])
+    shutil.rmtree(source)
+    assert_same_training(whole, train(tmp_path / "stopped", "mdlm", packed, settings))
+    (kept,) = (pretrain.load(path).config for path in step_folders(whole.milestones))
+    assert (kept.milestone, kept.flops) == (0.9, pytest.approx(4.5e8, rel=0.02))
+
+
+def test_a_start_from_our_own_causal_run_is_told_to_shift_its_outputs(trained, packed, caplog):
+    block = {"model.block": "swiglu", "model.mlp_width": 40}
+    start = {"init_from": str(trained("ar", model__block="swiglu", model__mlp_width=40))}
+    logging.getLogger("pretrain").propagate = True
+    small_plan("mdlm", packed, block | start | {"model.shift_outputs": True})
+    assert "shift_outputs" not in caplog.text
+    small_plan("mdlm", packed, block | start)
+    assert "--set model.shift_outputs=true" in caplog.text
 
 
 def first_rows(plan):
@@ -184,5 +217,6 @@ def test_cut_rows_and_padding_are_reported_and_nothing_to_score_is_refused(
     flags = [*small_flags(long, {"budget.steps": 1}), "--out", tmp_path / "out"]
     for command in ("plan", "train"):
         assert "no answer is left to score" in error_of(capsys, command, *flags)
+    assert "no answer is left" in error_of(capsys, "eval", tmp_path / "run", "nll", "--data", long)
     assert status_of("doctor", *flags) == 2
     assert "FAIL rows" in capsys.readouterr().out
