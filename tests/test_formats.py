@@ -11,6 +11,7 @@ import pretrain
 from pretrain.cli.main import main
 from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.precedence import flatten, read_toml
+from tests.pretrain.report.pages import report
 from tests.support import ROOT, assignments, error_of, status_of, stored_ids
 
 
@@ -48,6 +49,17 @@ def test_a_stopped_run_resumes_to_the_end_that_it_would_have_had(stored):
     assert run.summary()["flops"] == expected["flops"]
 
 
+def test_a_report_shows_the_stored_evaluations(stored, tmp_path):
+    folder, expected = stored
+    results = RunFolder(folder / "evaluated").results()
+    tables, _ = report(tmp_path / "page", folder / "evaluated", "--samples", 0)
+    shown = {int(row["loops"]): float(row["nll"]) for row in tables["nll"]}
+    assert shown == pytest.approx({each["protocol"]["loops"]: each["nll"] for each in results})
+    assert sorted(shown) == [1, 4]
+    assert float(tables["verdict"][0]["val NLL"]) == pytest.approx(expected["val_nll"], rel=1e-4)
+
+
+@pytest.mark.parametrize("stored", ["v1"], indirect=True)
 def test_a_run_of_a_recipe_that_was_corrected_since_resumes_by_its_old_command(stored, capsys):
     folder, expected = stored
     run = RunFolder(folder / "run")

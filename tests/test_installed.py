@@ -11,8 +11,9 @@ from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from tests.ranks import exit_codes, start_ranks
-from tests.support import ROOT, file_contents, small_flags
+from pretrain.formats.run_folder import RunFolder
+from tests.ranks import exit_codes, free_port, start_ranks
+from tests.support import BIN, ROOT, file_contents, small_flags
 
 pytestmark = pytest.mark.slow
 
@@ -56,9 +57,12 @@ def test_a_method_from_a_package_trains_on_two_ranks_and_a_stock_install_reads_i
 
     os.environ["PYTHONPATH"] = f"{tmp_path / 'stock'}:{tmp_path / 'plugin'}"
     flags = small_flags(packed, {"budget.steps": 3, "objective.kind": "capped"})
-    for command in (["train", *flags, "--out", "run"], ["eval", "run", "repeats", "--count", 4]):
-        ranks = start_ranks(2, "-m", "pretrain", *command, afresh=True, cwd=tmp_path)
-        assert exit_codes(ranks) == [0, 0]
+    launcher = [BIN / "deepspeed", "--num_accelerators", "2", "--master_port", str(free_port())]
+    command = [*launcher, "stock/pretrain/run.py", *flags, "--out", "run"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert RunFolder(tmp_path / "run").summary()["ranks"] == 2
+    command = ["-m", "pretrain", "eval", "run", "repeats", "--count", 4]
+    assert exit_codes(start_ranks(2, *command, afresh=True, cwd=tmp_path)) == [0, 0]
     os.environ["PYTHONPATH"] = str(tmp_path / "stock")
     subprocess.run([sys.executable, "-c", STOCK], cwd=tmp_path, check=True)
     assert "repeated stderr" in (tmp_path / "page/tables/repeats.csv").read_text()

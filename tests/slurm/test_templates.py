@@ -191,11 +191,14 @@ def test_a_sweep_goes_through_sbatch_to_a_fit_and_resubmits_only_what_is_missing
     settings = "\n".join(
         assignments({k: v for k, v in SMALL.items() if k != "model.width"} | ON_CPU)
     )
+    # The method is a plug-in, which the jobs find on the submitter's path.
+    settings += '\nobjective.kind = "capped_mdlm.objective:Capped"'
+    path = f"{ROOT}:{ROOT / 'examples/capped-mdlm'}"
     grid = 'recipe = "mdlm"\nflops = 3e8\nmodel.width = '
     text = f'out = "it\'s here"\ndata = "{packed}"\n[set]\n{settings}\n[grid]\n{grid}'
 
     def sweep(*arguments):
-        return cluster.run("pretrain", "sweep", *arguments, file, cwd=tmp_path)
+        return cluster.run("pretrain", "sweep", *arguments, file, cwd=tmp_path, PYTHONPATH=path)
 
     file.write_text(text + "[8, 16]")
     assert "2 of 2 points submitted" in sweep("submit", "--sbatch=--hold", "--sbatch=--gres=gpu:2")
