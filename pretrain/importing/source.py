@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from data_pipeline.errors import UserError
+from data_pipeline.stored import read_json
 from data_pipeline.vocabulary.loading import Vocabulary
 from pretrain.formats.model_config import WEIGHTS, ModelConfig
 from pretrain.network.config import NetworkConfig
@@ -71,13 +72,31 @@ class Source:
 
     def weights(self) -> Weights:
         if path := self.file(WEIGHTS):
-            try:
-                return load_file(path)
-            except SafetensorError as error:
-                raise UserError(f"{path} is damaged ({error})") from None
+            return _read_safetensors(path)
+        if index := self.file(f"{WEIGHTS}.index.json"):
+            return self._weights_in_shards(index)
         if path := self.file("pytorch_model.bin"):
             return read_pickle(path)
         raise UserError(f"{self.name} has neither {WEIGHTS} nor pytorch_model.bin")
+
+    def _weights_in_shards(self, index: Path) -> Weights:
+        shard_by_tensor = read_json(index).get("weight_map")
+        if not isinstance(shard_by_tensor, dict):
+            raise UserError(f"{index} is damaged: it has no weight_map")
+        weights: Weights = {}
+        for shard in sorted(set(map(str, shard_by_tensor.values()))):
+            path = self.file(shard)
+            if path is None:
+                raise UserError(f"the file {shard}, which {index.name} lists, is missing")
+            weights |= _read_safetensors(path)
+        return weights
+
+
+def _read_safetensors(path: Path) -> Weights:
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error})") from None
 
 
 class Inert:

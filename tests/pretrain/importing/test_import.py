@@ -216,3 +216,20 @@ def test_a_masked_run_from_a_causal_model_reads_its_outputs_one_place_on(packed,
 def test_torchs_old_file_format_is_read(tmp_path):
     torch.save({"a": torch.ones(2)}, tmp_path / "old.bin", _use_new_zipfile_serialization=False)
     assert read_pickle(tmp_path / "old.bin")["a"].tolist() == [1, 1]
+
+
+def test_weights_in_several_files_are_those_of_one(packed, tmp_path, capsys):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    tokens = Corpus([packed], [], 16, True).tokenizer.vocab_size
+    config = GPT2Config(vocab_size=tokens, n_positions=32, n_embd=16, n_layer=2, n_head=2)
+    theirs = GPT2LMHeadModel(config)
+    theirs.save_pretrained(tmp_path / "one")
+    theirs.save_pretrained(tmp_path / "several", max_shard_size="20KB")
+    one = imported(tmp_path / "one", tmp_path / "from-one", "--tokenizer", packed)
+    several = imported(tmp_path / "several", tmp_path / "from-several", "--tokenizer", packed)
+    assert several.config.weights_sha256 == one.config.weights_sha256
+
+    [second] = tmp_path.glob("several/model-00002-*")
+    second.unlink()
+    assert second.name in error_of(capsys, "import", tmp_path / "several", "--out", tmp_path / "no")
