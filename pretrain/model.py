@@ -126,7 +126,7 @@ class Model:
             if watch is not None:
                 watch(self._text(x[0]))
             if progress is not None:
-                progress(len(samples), f"step {updates:,} of the next {len(x):,}")
+                progress(len(samples), f"step {updates:,}, on a batch of {len(x):,}")
 
         for first in range(0, count, at_once):
             indices = range(first, min(first + at_once, count))

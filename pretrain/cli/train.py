@@ -31,8 +31,11 @@ def run(options: argparse.Namespace) -> int:
         controls = f"unigram {summary['unigram_nll']:.3f}"
         if summary.get("bigram_nll") is not None:
             controls += f", bigram {summary['bigram_nll']:.3f}"
+        spent = f"{summary['steps']:,} steps and {summary['flops']:.4g} FLOPs"
+        if inherited := summary["inherited_flops"]:
+            spent += f", of which {inherited:.4g} went into the model that it started from"
         print(
             f"{folder.path}: validation NLL {summary['val_nll']:.3f}{bound}, {controls}, "
-            f"after {summary['steps']:,} steps and {summary['flops']:.4g} FLOPs"
+            f"after {spent}"
         )
     return 0

@@ -62,6 +62,11 @@ def model_card(model: Model) -> str:
         "Training FLOPs": cost,
         **_ledger(model),
     }
+    title = "A language model trained with dlm-pretrain"
+    weights = "the evaluation average"
+    if config.imported_from:
+        title = "A language model converted by dlm-pretrain"
+        weights = "those that were imported"
     rows = "".join(f"| {key} | {markdown_text(value)} |\n" for key, value in facts.items())
     return f"""\
 ---
@@ -69,9 +74,9 @@ library_name: transformers
 tags: [dlm-pretrain]
 ---
 
-# A language model trained with dlm-pretrain
+# {title}
 
-The weights are the evaluation average, in float32.
+The weights are {weights}, in float32.
 
 | | |
 |---|---|

@@ -45,6 +45,15 @@ class DlmModel(PreTrainedModel):
             raise ValueError("loops must be at least 0")
         return self.config.loops if asked is None else asked
 
+    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        mask_id = self.network.config.mask_id
+        if mask_id is not None and (labels == mask_id).any():
+            raise ValueError(
+                "labels holds the mask token, which the model never predicts; "
+                "put the true token there, or -100"
+            )
+        return F.cross_entropy(logits.transpose(1, 2), labels)
+
     def _run(
         self,
         input_ids: Tensor,
@@ -97,7 +106,7 @@ class DlmForDiffusion(DlmModel):
             attended=None if attention_mask is None else attention_mask.bool(),
             sigma=sigma,
         )
-        loss = None if labels is None else F.cross_entropy(logits.transpose(1, 2), labels)
+        loss = None if labels is None else self._loss(logits, labels)
         output = MaskedLMOutput(loss=loss, logits=logits, hidden_states=states)
         return output.to_tuple() if return_dict is False else output
 
@@ -242,7 +251,7 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
         )
         loss = None
         if labels is not None:
-            loss = F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
+            loss = self._loss(logits[:, :-1], labels[:, 1:])
         output = CausalLMOutputWithPast(
             loss=loss, logits=logits, past_key_values=past_key_values, hidden_states=states
         )

@@ -64,7 +64,7 @@ def _about_methods(group: Group) -> Iterator[tuple[str, str]]:
         ),
         (
             "Loops that do nothing",
-            f"All loops together gain under {LEAST_LOOP_GAIN} nats over one",
+            f"With all its loops it is worse than with one, or under {LEAST_LOOP_GAIN} nats better",
             _has_idle_loops,
         ),
         (

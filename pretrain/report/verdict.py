@@ -84,6 +84,9 @@ def headline(group: Group) -> str:
         return (
             f"{best.label} has a validation NLL of {best.val_nll:.3f}, and no rival on equal terms."
         )
+    unigram_nll = best.runs[0].summary["unigram_nll"]
+    if unigram_nll is not None and best.val_nll >= unigram_nll:
+        return "No method beats a table of token frequencies, so there is no verdict."
     budget = best.runs[0].summary["budget_flops"]
     terms = "On unequal terms" if group.unmatched else f"At equal compute ({budget:.3g} FLOPs)"
     if not (group.unmatched or best.runs[0].summary.get("flops_are_known", True)):

@@ -274,4 +274,4 @@ def test_long_sampling_shows_its_progress(trained, monkeypatch, capsys):
     run, seconds = trained("mdlm"), itertools.count(step=4)
     monkeypatch.setattr("data_pipeline.console.time", Mock(monotonic=lambda: next(seconds)))
     assert main(["sample", str(run), "--count", "2"]) == 0
-    assert "sample 0/2  step 3 of the next 2" in capsys.readouterr().err
+    assert "sample 0/2  step 3, on a batch of 2" in capsys.readouterr().err

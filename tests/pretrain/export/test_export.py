@@ -38,7 +38,10 @@ for folder, auto in json.loads(sys.argv[1]).items():
     card = open(folder + "/README.md").read().split("```python")[1].split("```")[0]
     exec(card.replace('"."', repr(folder)), {})
     ids = inputs["input_ids"]
-    output = model(ids, sigma=torch.ones(1), labels=ids, output_hidden_states=True)
+    with pytest.raises(ValueError, match="labels holds the mask"):
+        model(ids, sigma=torch.ones(1), labels=ids)
+    labels = ids.masked_fill(ids == tokenizer.mask_token_id, -100)
+    output = model(ids, sigma=torch.ones(1), labels=labels, output_hidden_states=True)
     found |= {"loss": output.loss, "last_state": output.hidden_states[-1].contiguous()}
     with pytest.raises(ValueError, match="no weights"):
         model(ids, output_attentions=True)
@@ -106,7 +109,7 @@ def test_exported_models_give_the_same_logits_without_this_package(trained, tmp_
         torch.testing.assert_close(found["last_state"], hidden)
         ids, logits = found["ids"][0], found["logits"][0]
         scored = (logits[:-1], ids[1:]) if name == "causal" else (logits, ids)
-        torch.testing.assert_close(found["loss"], F.cross_entropy(*scored))
+        torch.testing.assert_close(found["loss"], F.cross_entropy(*scored, ignore_index=special[0]))
         if name != "causal":
             ours = np.array([sample.ids[1:-1] for sample in model.generate(300, steps=4)])
             assert same_frequencies(ours, found["generated"].numpy()), name

@@ -92,6 +92,16 @@ def test_single_seeds_are_paired_by_rows_and_every_warning_is_given(fake, tmp_pa
     }
 
 
+@pytest.mark.parametrize(("nll", "wins"), [(5.9, True), (6.1, False)])
+def test_only_a_method_that_beats_the_unigram_can_win(fake, tmp_path, nll, wins):
+    for seed in (0, 1):
+        fake("mdlm", nll + seed / 100, seed)
+        fake("worse", nll + 1 + seed / 100, seed)
+    _, page, _ = answer(tmp_path)
+    assert any("mdlm wins" in text for text in page.texts) == wins
+    assert any("there is no verdict" in text for text in page.texts) != wins
+
+
 def test_a_runs_blocks_average_to_its_nll(trained):
     summary = RunFolder(trained("loopmdm")).summary()
     assert np.mean(summary["val_nll_by_block"]) == pytest.approx(summary["val_nll"])
