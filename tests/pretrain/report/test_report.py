@@ -136,7 +136,6 @@ def test_seeds_are_averaged_and_unmatched_runs_are_kept_apart(trained, tmp_path)
     tables, page = report(tmp_path, *seeds, other, "--samples", 0, "--rank-together")
     assert ("matched.2" in tables, len(tables["matched"])) == (False, 2)
     assert "These runs differ in budget." in page.texts
-    assert any(text.startswith("On unequal terms") for text in page.texts)
 
 
 def test_the_multiplier_is_the_baselines_flops_over_those_that_reach_its_nll(trained, tmp_path):

@@ -102,6 +102,14 @@ def test_only_a_method_that_beats_the_unigram_can_win(fake, tmp_path, nll, wins)
     assert any("there is no verdict" in text for text in page.texts) != wins
 
 
+def test_a_win_over_a_smaller_budget_is_called_unequal(fake, tmp_path):
+    fake("mdlm", 4.0)
+    fake("starved", 4.5, budget_flops=1e8)
+    _, page, _ = answer(tmp_path, "--rank-together")
+    assert "These runs differ in budget." in page.texts
+    assert any(text.startswith("On unequal terms") for text in page.texts)
+
+
 def test_a_runs_blocks_average_to_its_nll(trained):
     summary = RunFolder(trained("loopmdm")).summary()
     assert np.mean(summary["val_nll_by_block"]) == pytest.approx(summary["val_nll"])
