@@ -132,8 +132,7 @@ class Job:
     def _hint_at_spelled_eos(
         self, records: Sequence[Record], vocabulary: Vocabulary, tally: Tally
     ) -> None:
-        own = vocabulary.decode([vocabulary.info.eos])
-        for spelling in {own, ADDED_SPELLINGS["eos"]}:
+        for spelling in {vocabulary.eos_spelling, ADDED_SPELLINGS["eos"]}:
             can_be_parsed = spelling in vocabulary.backend.special
             if self.parse_special and can_be_parsed:
                 continue

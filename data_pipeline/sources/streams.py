@@ -15,7 +15,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.sources.compression import decompressor, open_binary
 from data_pipeline.sources.records import MAX_RECORD_BYTES, OVERSIZED, Piece, ReadOptions, Source
 
-BLOCK_CHARACTERS = 2**20
+BLOCK_CHARACTERS = 2**18
 _COUNTED_AT_ONCE = 2**26
 LINE_END = rb"(?:\r\n|\n|\r(?=[^\n]))"
 

@@ -51,8 +51,9 @@ class TokenizersBackend:
         self._parse_special = parse_special
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker rebuilds only the parts that it uses."""
-        return {"content": self.content, "_parse_special": self._parse_special}
+        """With these, a worker builds only the encoder, and not the whole tokenizer as well."""
+        kept = ("content", "_parse_special", "special", "encoding_json")
+        return {name: getattr(self, name) for name in kept}
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -131,9 +131,7 @@ class FastEncoder:
 
 
 def _beyond_ascii(texts: Sequence[bytes]) -> set[str]:
-    # Eight bytes at a time, to pass over ASCII quickly. The padding completes the last word.
-    joined = b"".join([*texts, bytes(7)])
-    words = np.frombuffer(joined, np.uint64, count=len(joined) // 8)
-    high_bits = words & np.uint64(0x8080808080808080)
-    raw = words[high_bits != 0].view(np.uint8)
-    return set(raw[raw >= 0x80].tobytes().decode())
+    text = b"".join(texts).translate(None, delete=bytes(range(128))).decode()
+    code_points = np.frombuffer(text.encode("utf-32-le"), "<u4")
+    present = np.flatnonzero(np.bincount(code_points))
+    return set(map(chr, present))

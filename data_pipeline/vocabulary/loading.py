@@ -47,6 +47,14 @@ class Vocabulary:
                 parts.append(self.backend.decode(list(run)))
         return "".join(parts)
 
+    @property
+    def eos_spelling(self) -> str:
+        """Looked up where it can be, because decoding makes a worker build a second tokenizer."""
+        spellings = {index: piece for piece, index in self.backend.special.items()}
+        if self.info.eos in spellings:
+            return spellings[self.info.eos]
+        return self.decode([self.info.eos])
+
     def losses(self) -> list[str]:
         """What ordinary text does not get back from its ids."""
         probes = {"newlines": "a\nb", "runs of spaces": "a   b", "capitals": "A"}
