@@ -50,7 +50,7 @@ class Vocabulary:
     @property
     def eos_spelling(self) -> str:
         """Looked up where it can be, because decoding makes a worker build a second tokenizer."""
-        spellings = {index: piece for piece, index in self.backend.special.items()}
+        spellings = self._special_spellings()
         if self.info.eos in spellings:
             return spellings[self.info.eos]
         return self.decode([self.info.eos])
@@ -61,13 +61,17 @@ class Vocabulary:
         return [what for what, text in probes.items() if text not in self.decode(self.encode(text))]
 
     def save(self, folder: Path) -> None:
-        spellings = {index: piece for piece, index in self.backend.special.items()}
+        spellings = self._special_spellings()
         config = {f"{role}_token": spellings.get(self._id_of(role)) for role in _USUAL_SPELLINGS}
         write_bytes(folder / self.backend.file, self.backend.content)
         write_json(folder / CONFIG, config)
 
     def _id_of(self, role: str) -> Any:
         return getattr(self.info, f"{role}_id")
+
+    def _special_spellings(self) -> dict[int, str]:
+        """By id, for the backend's own special tokens."""
+        return {index: piece for piece, index in self.backend.special.items()}
 
     def _added_spellings(self) -> dict[int, str]:
         """By id, for the tokens that the backend does not know."""
