@@ -52,9 +52,9 @@ def evaluate_due(
     errors: list[str] = []
     waiting = [point for point in points if point.evaluations]
     for timeout in (_NO_WAIT, _NO_TIMEOUT):
-        todo = waiting
+        due = waiting
         waiting = []
-        for point in todo:
+        for point in due:
             lock = FileLock(point.folder.evaluations / ".lock")
             try:
                 lock.acquire(timeout)
