@@ -96,6 +96,11 @@ class Manifest(_Record):
     settings: dict[str, Any] = {}
 
     @property
+    def has_eos(self) -> bool:
+        """Whether each document ends in one."""
+        return bool(self.settings.get("append_eos"))
+
+    @property
     def fingerprint(self) -> str:
         """Equal for two folders exactly when they hold the same shards for the same use."""
         checksums = []

@@ -1,6 +1,6 @@
 """How much held-out text also occurs in the training split.
 
-A window is 13 consecutive tokens of one document. Windows are compared by a 64-bit hash.
+A window is 13 consecutive tokens of one document.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,31 +20,13 @@ from data_pipeline.sources.discovery import find_sources
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import cut_into_tasks, read_task
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
+from data_pipeline.windows import Hashes, Wanted, window_hashes
 
 WINDOW = 13
 EXAMPLES = 5
 _SHOWN_TOKENS = 60
-# Few enough to stay in the processor's cache.
-_AT_ONCE = 2**16
-_BASE = 0x9E3779B97F4A7C15
 
-Hashes = NDArray[np.uint64]
 Bools = NDArray[np.bool_]
-
-
-def _hashes(ids: Array) -> Hashes:
-    """One for each start of a window: a polynomial in its tokens, built up by doubling."""
-
-    def joined(left: Hashes, left_length: int, right: Hashes, right_length: int) -> Hashes:
-        right = right[left_length:]
-        return left[: len(right)] * np.uint64(pow(_BASE, right_length, 2**64)) + right
-
-    # The factor spreads the last token over the high bits too.
-    one = ids.astype(np.uint64) * np.uint64(_BASE)
-    two = joined(one, 1, one, 1)
-    four = joined(two, 2, two, 2)
-    twelve = joined(joined(four, 4, four, 4), 8, four, 4)
-    return joined(twelve, 12, one, 1)
 
 
 def _within_a_document(documents: Documents, starts: Array, *, eos: bool) -> Bools:
@@ -59,10 +41,6 @@ def _shards(folder: Path, manifest: Manifest, split: str) -> Iterator[Documents]
         yield read_shard(folder / shard.file)
 
 
-def _has_eos(manifest: Manifest) -> bool:
-    return bool(manifest.settings.get("append_eos"))
-
-
 def _held_out(
     folder: Path, against: Sequence[str | Path], vocabulary: Vocabulary, reading: ReadOptions
 ) -> Iterator[tuple[Documents, bool]]:
@@ -75,7 +53,7 @@ def _held_out(
             raise UserError(f"{path} has another tokenizer than {folder}; name its raw files")
         for split in manifest.splits if against else ["validation"]:
             for documents in _shards(path, manifest, split):
-                yield documents, _has_eos(manifest)
+                yield documents, manifest.has_eos
     tally = Tally()
     sources = find_sources([name for name in against if Path(name) not in prepared], reading)
     for task in cut_into_tasks(sources, reading):
@@ -85,25 +63,15 @@ def _held_out(
     tally.warn()
 
 
-def _seen_in_training(folder: Path, manifest: Manifest, wanted: Hashes) -> Bools:
-    """`wanted` is sorted. A table of its high bits rules out most windows without a search."""
-    bits = len(wanted).bit_length() + 4
-    shift = np.uint64(64 - bits)
-    may_be_wanted = np.zeros(2**bits, bool)
-    may_be_wanted[wanted >> shift] = True
-    seen = np.zeros(len(wanted), bool)
+def _seen_in_training(folder: Path, manifest: Manifest, hashes: Hashes) -> Bools:
+    wanted = Wanted(hashes)
     with progress("shard", len(manifest.splits["train"].shards), transient=True) as show:
         for number, documents in enumerate(_shards(folder, manifest, "train")):
             show(number, "")
-            for first in range(0, len(documents.ids), _AT_ONCE):
-                hashes = _hashes(documents.ids[first : first + _AT_ONCE + WINDOW - 1])
-                starts = np.flatnonzero(may_be_wanted[(hashes >> shift).view(np.int64)])
-                starts = starts[hashes[starts].argsort()]
-                places = wanted.searchsorted(hashes[starts]).clip(max=len(wanted) - 1)
-                equal = wanted[places] == hashes[starts]
-                whole = _within_a_document(documents, first + starts[equal], eos=_has_eos(manifest))
-                seen[places[equal][whole]] = True
-    return seen
+            for starts, places in wanted.find_windows(documents.ids, WINDOW):
+                whole = _within_a_document(documents, starts, eos=manifest.has_eos)
+                wanted.seen[places[whole]] = True
+    return wanted.each_was_seen
 
 
 def _examples(ids: Array, is_shared: Bools, vocabulary: Vocabulary) -> list[dict[str, Any]]:
@@ -135,13 +103,13 @@ def overlap(
     is_window = np.concatenate(all_whole)
     if not is_window.any():
         raise UserError(f"the held-out text has no document of {WINDOW} tokens; see --against")
-    distinct, which = np.unique(_hashes(ids)[is_window[: 1 - WINDOW]], return_inverse=True)
+    hashes = window_hashes(ids, WINDOW)[is_window[: 1 - WINDOW]]
     is_shared = np.zeros_like(is_window)
-    is_shared[is_window] = _seen_in_training(folder, manifest, distinct)[which]
+    is_shared[is_window] = _seen_in_training(folder, manifest, hashes)
     shared = int(is_shared.sum())
     return {
-        "share": shared / len(which),
-        "windows": len(which),
+        "share": shared / len(hashes),
+        "windows": len(hashes),
         "shared_windows": shared,
         "window_tokens": WINDOW,
         "examples": _examples(ids, is_shared, vocabulary),
