@@ -1,0 +1,164 @@
+"""The data that a model is known to have trained on, and the held-out text that is new to it.
+
+A folder's whole training split counts, however much of it the model has read. So all models of
+the same data are scored on the same documents.
+"""
+
+import logging
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from data_pipeline.builtin import cache_folder
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import Manifest, read_manifest
+from data_pipeline.recurrence import WINDOW, recurring_documents
+from data_pipeline.stored import read_json, write_json
+from pretrain.batches import Corpus
+from pretrain.formats.checkpoint import Parent, committed
+from pretrain.formats.model_config import find_model, read_model_config
+from pretrain.formats.run_folder import RunFolder
+from pretrain.recipe.schema import Recipe
+from pretrain.recipe.stored import read_resolved
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """`folders` has the path of each prepared folder, by its fingerprint.
+
+    A run that `has_checkpoint` is never refused, since that would lose it.
+    """
+
+    folders: dict[str, str] = field(default_factory=dict)
+    has_checkpoint: bool = False
+
+    def new_text_of(self, corpus: Corpus) -> Corpus:
+        """The corpus, without the validation documents that are training text here."""
+        folders = self.folders | {
+            key: path for key, path in _folders_of(corpus).items() if key in self.folders
+        }
+        left_out = [
+            _trained_on(folder, manifest, folders)
+            for folder, manifest in zip(corpus.folders, corpus.manifests, strict=True)
+        ]
+        if not any(left_out):
+            return corpus
+        indices = [sorted(set(chain.from_iterable(found.values()))) for found in left_out]
+        unseen = corpus.without_trained_on([np.array(own, np.int64) for own in indices])
+        rows = unseen.row_counts("validation")
+        for number, found in enumerate(left_out):
+            if not found:
+                continue
+            total = corpus.manifests[number].splits["validation"].documents
+            fact = (
+                f"{len(indices[number]):,} of the {total:,} validation documents of "
+                f"{corpus.folders[number]} are trained on, as part of {' and '.join(found)}"
+            )
+            if rows[number]:
+                logger.info("%s; they are left out", fact)
+            elif self.has_checkpoint:
+                logger.warning("%s, so this run's validation NLL is too low", fact)
+                return corpus
+            else:
+                raise UserError(
+                    f"{fact}, which leaves no row to score; prepare that folder with held-out "
+                    "text that is new to the model, which --validation names"
+                )
+        return unseen
+
+
+def training_data_of_model(model: Path) -> TrainingData:
+    """With that of the models that it began as. An imported model's is not known."""
+    folders = read_model_config(model).training_data
+    run = RunFolder.holding(model)
+    if run is None or not (summary := run.readable_summary()):
+        return TrainingData(folders)
+    if not folders:
+        # Up to version 0.2.0 only the runs tell, as far as they are still there.
+        with suppress(UserError, OSError):
+            recipe = read_resolved(run.recipe_file)
+            if earlier := recipe.init_from or recipe.continue_from:
+                folders = training_data_of_model(_any_model_in(Path(earlier))).folders
+    fingerprints = summary.get("corpus_fingerprints", [])
+    if len(summary["data"]) == 1:
+        fingerprints = [summary["data_fingerprint"]]
+    elif not fingerprints:
+        with suppress(UserError):
+            fingerprints = [read_manifest(Path(path)).fingerprint for path in summary["data"]]
+    return TrainingData(folders | dict(zip(fingerprints, summary["data"], strict=False)))
+
+
+def training_data_of_run(
+    recipe: Recipe, corpus: Corpus | None, run: RunFolder | None, parent: Parent | None
+) -> TrainingData:
+    """What the run's model will have trained on. Its own checkpoints outlive earlier runs."""
+    own = committed(run.checkpoints) if run else []
+    start = parent.checkpoint if parent else recipe.init_from
+    folders: dict[str, str] = {}
+    for model in [*own, *([Path(start)] if start else [])]:
+        with suppress(UserError, FileNotFoundError):
+            folders |= training_data_of_model(_any_model_in(model)).folders
+    if corpus is not None:
+        folders |= _folders_of(corpus)
+    return TrainingData(folders, has_checkpoint=bool(own))
+
+
+def _any_model_in(path: Path) -> Path:
+    checkpoints = committed(RunFolder(path).checkpoints)
+    return checkpoints[0] if checkpoints else find_model(path)[0]
+
+
+def _folders_of(corpus: Corpus) -> dict[str, str]:
+    pairs = zip(corpus.manifests, corpus.folders, strict=True)
+    return {manifest.fingerprint: str(folder.absolute()) for manifest, folder in pairs}
+
+
+def _trained_on(folder: Path, manifest: Manifest, training: dict[str, str]) -> dict[str, list[int]]:
+    """The indices of the folder's validation documents, by the other folder that has them."""
+    found = {}
+    for key, other in training.items():
+        if key == manifest.fingerprint:
+            continue
+        if indices := _remembered(folder, manifest, training=Path(other), key=key):
+            found[other] = indices
+    return found
+
+
+def _remembered(folder: Path, manifest: Manifest, *, training: Path, key: str) -> list[int]:
+    """The search reads all the training text, so one process does it once for two folders."""
+    memo = cache_folder() / "trained-on" / f"{manifest.fingerprint}-in-{key}-{WINDOW}.json"
+    with ExitStack() as held:
+        # A cache that cannot be written costs only time.
+        with suppress(OSError):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(memo.with_suffix(".lock")))
+        with suppress(OSError, UserError):
+            return read_json(memo)["documents"]
+        if not _is_in_place(training, key):
+            logger.warning(
+                "the model was trained on %s, which is no longer there, so none of its text "
+                "can be left out of %s",
+                training,
+                folder,
+            )
+            return []
+        logger.info("looking for the validation text of %s in %s", folder, training)
+        indices = recurring_documents(folder, training=training).tolist()
+        with suppress(OSError):
+            write_json(memo, {"documents": indices})
+        return indices
+
+
+def _is_in_place(folder: Path, key: str) -> bool:
+    try:
+        manifest = read_manifest(folder)
+    except UserError:
+        return False
+    shards = manifest.splits["train"].shards
+    return manifest.fingerprint == key and all((folder / shard.file).exists() for shard in shards)
