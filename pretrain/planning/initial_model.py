@@ -14,6 +14,7 @@ from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import objective_of_model
 from pretrain.recipe.imported_shape import SHAPE
 from pretrain.recipe.schema import Recipe
+from pretrain.recipe.stored import read_resolved
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,21 @@ _LOOP = {
     "mask_noise": "loop.mask_noise",
     "injection": "loop.injection",
 }
+
+
+def with_shift_of(model: ModelConfig, recipe: Recipe, run: RunFolder | None) -> Recipe:
+    """A causal network's state predicts the next token, so a diffusion run reads it shifted.
+
+    The user's own setting wins, and a run that has begun keeps the one that it began with.
+    """
+    if "shift_outputs" in recipe.model.model_fields_set or recipe.objective.noise_kind.causal:
+        return recipe
+    if run is not None and run.has_begun and run.recipe_file.is_file():
+        shift = read_resolved(run.recipe_file).model.shift_outputs
+    else:
+        shift = model.network.causal or model.network.shift_outputs
+    settings = recipe.model.model_copy(update={"shift_outputs": shift})
+    return recipe.model_copy(update={"model": settings})
 
 
 def check_initial_model(
