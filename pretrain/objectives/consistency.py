@@ -101,7 +101,7 @@ class Consistency(ConsistencySchedules):
     uses_target = True
 
     divergence: Divergence = "jsd"
-    anchor: Divergence = "jsd"
+    anchor: Divergence = "cross_entropy"
     # The anchor is cross-entropy for this fraction of the run, whatever `anchor` says.
     warm: Fraction = 0.0
 

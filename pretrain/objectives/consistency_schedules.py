@@ -19,7 +19,7 @@ class ConsistencySchedules(TrainingTimes):
     kappa: Fraction = 0.4
     # "shared": every row has both losses, and kappa is the anchor's weight.
     # "split": a share kappa of the rows have only the anchor loss, and the rest only the other.
-    anchor_rows: Literal["split", "shared"] = "split"
+    anchor_rows: Literal["split", "shared"] = "shared"
     delta_min: StepSize = 1 / 8
     delta_max: StepSize = 5 / 8
     delta_schedule: Literal["random", "staged", "increasing", "decreasing"] = "random"

@@ -15,7 +15,7 @@ from pretrain.draws import Draws, Floats
 from pretrain.noise import gaussian
 from pretrain.objectives.interface import Example, Inputs, Moment
 from pretrain.objectives.training_times import TrainingTimes
-from pretrain.objectives.uniform_diffusion import BoundExample, UniformObjective, alphabet_of
+from pretrain.objectives.uniform_diffusion import BoundExample, UniformLikelihood, alphabet_of
 from pretrain.settings import Fraction
 
 # At a temperature of 0.001, the fourth largest entry has no weight that float32 can hold.
@@ -24,7 +24,7 @@ RIVALS = 3
 Gamma = Annotated[float, Field(ge=-4.5, le=4)]
 
 
-class GaussianLevels(UniformObjective):
+class GaussianLevels(UniformLikelihood):
     """A range of gamma, stated for GPT-2's tokens. Other vocabularies get the same alphas."""
 
     gamma_min: Gamma

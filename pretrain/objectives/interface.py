@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_pipeline.errors import UserError
 from pretrain.batches import Batch
 from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.flops import Passes
@@ -34,6 +35,16 @@ def stage(progress: float, stages: int) -> int:
     return min(int(progress * stages + 1e-12), stages - 1)
 
 
+def _require_shape(name: str, array: Bools | Floats, shape: tuple[int, ...]) -> None:
+    """numpy would broadcast or index many a wrong shape without complaint."""
+    if np.shape(array) != shape:
+        unit = "row" if len(shape) == 1 else "position"
+        raise UserError(
+            f"the objective gave {name} the shape {list(np.shape(array))}; give one value for "
+            f"each {unit}, which is {list(shape)}"
+        )
+
+
 @dataclass(frozen=True)
 class Inputs:
     """What a network is shown: ids [B, L], the attended positions, and sigma [B].
@@ -48,6 +59,8 @@ class Inputs:
 
     @classmethod
     def of(cls, ids: Ints, attended: Bools | None, sigma: Floats | None = None) -> "Inputs":
+        if sigma is not None:
+            _require_shape("the times", sigma, ids.shape[:1])
         return cls(
             ids=torch.from_numpy(ids),
             attended=None if attended is None else torch.from_numpy(attended),
@@ -73,6 +86,8 @@ class Scored:
 
     @classmethod
     def of(cls, where: Bools, row_weights: Floats, tokens: Ints) -> "Scored":
+        _require_shape("the scored positions", where, tokens.shape)
+        _require_shape("the weights", row_weights, tokens.shape[:1])
         positions = np.flatnonzero(where)
         rows = positions // where.shape[1]
         return cls(
@@ -90,11 +105,12 @@ class Scored:
 
 @dataclass(frozen=True)
 class Denoiser:
-    """A network at a fixed loop count."""
+    """A network at a fixed loop count. `watch` is shown the loss at each position [B, L]."""
 
     network: LoopedTransformer
     loops: int
     stop: AdaptiveStop | None = None
+    watch: Callable[[Tensor], None] | None = None
 
     def __call__(self, inputs: Inputs, positions: Tensor | None = None) -> Tensor:
         """Hidden states [B, L, d], or [N, d] at positions of the flattened batch."""
@@ -125,7 +141,10 @@ class Denoiser:
         total, each = fused_loss(self.head, states[:, None], moved)
         rows, length = inputs.ids.shape[:2]
         by_position = each.new_zeros(rows * length).index_add_(0, positions, each)
-        return Loss(total, by_position.view(rows, length).sum(1))
+        by_position = by_position.view(rows, length)
+        if self.watch is not None:
+            self.watch(by_position)
+        return Loss(total, by_position.sum(1))
 
     @torch.no_grad()
     def states(self, inputs: Inputs, positions: Tensor) -> Tensor:
@@ -193,6 +212,10 @@ class Objective(Settings):
     def has_schedule(self) -> bool:
         """Whether the loss may change with a run's progress. Then budgets cannot share a trunk."""
         return True
+
+    def training_draws(self, draws: Draws) -> Draws:
+        """The draws that a training step gives to `example` and `denominator`."""
+        return draws
 
     def denominator(self, tokens: int, whole: Callable[[], Batch], draws: Draws) -> int:
         """What the summed loss is divided by: usually the global batch's corruptible `tokens`."""

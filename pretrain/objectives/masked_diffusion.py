@@ -16,7 +16,7 @@ from pretrain.objectives.interface import (
     Scored,
     TokenPrediction,
 )
-from pretrain.objectives.training_times import TrainingTimes
+from pretrain.objectives.training_times import TrainingTimes, random_times
 
 
 def masked_inputs(batch: Batch, mask: Bools, t: Floats) -> Inputs:
@@ -29,8 +29,8 @@ def masked_at(batch: Batch, draws: Draws, t: Floats) -> Bools:
 
 
 def masked_at_random_times(batch: Batch, draws: Draws) -> tuple[Bools, Floats]:
-    """The times are uniform."""
-    t = schedule.training_time(draws.stratified("time"))
+    """The times are those of `objective.times` in a training step, and otherwise uniform."""
+    t = random_times(draws)
     return masked_at(batch, draws, t), t
 
 
@@ -52,7 +52,7 @@ def exact_count(
     return TokenPrediction(masked_inputs(batch, mask, t), scored)
 
 
-class MaskedObjective(Objective):
+class MaskedLikelihood(Objective):
     """What all methods with masking noise share: their likelihood bound."""
 
     noise = "masked"
@@ -66,7 +66,11 @@ class MaskedObjective(Objective):
         return exact_count(batch, draws, share=draws.stratified("time"), row_weights=tokens)
 
 
-class MaskedDiffusion(TrainingTimes, MaskedObjective):
+class MaskedObjective(TrainingTimes, MaskedLikelihood):
+    """The base of every masked method but a distillation, which has times of its own."""
+
+
+class MaskedDiffusion(MaskedObjective):
     # "exact_count" is TinyGSM's loss, in which every row weighs the same whatever its length.
     masking: Literal["independent", "exact_count"] = "independent"
 

@@ -22,7 +22,7 @@ from pretrain.noise import masked
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Denoiser, Example, Inputs, Moment, Scored
 from pretrain.objectives.masked_diffusion import (
-    MaskedObjective,
+    MaskedLikelihood,
     masked_at_random_times,
     masked_inputs,
 )
@@ -62,7 +62,7 @@ class SdttExample:
         return online.score(self.xt, [self.scored.term(ReverseKL(log_p))])
 
 
-class Sdtt(Distillation, MaskedObjective):
+class Sdtt(Distillation, MaskedLikelihood):
     teacher: str = "mdlm"
     # The teacher's step in the first round. By default it reveals about one token of a row.
     delta: Annotated[float, Field(gt=0, le=1)] | None = None

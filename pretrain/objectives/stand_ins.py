@@ -16,13 +16,13 @@ from pretrain.objectives import objective_class, objective_classes
 from pretrain.objectives.autoregressive import Autoregressive
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Example, Moment, Objective
-from pretrain.objectives.masked_diffusion import MaskedObjective
-from pretrain.objectives.uniform_diffusion import UniformObjective
+from pretrain.objectives.masked_diffusion import MaskedLikelihood
+from pretrain.objectives.uniform_diffusion import UniformLikelihood
 
 # By noise: the objectives whose likelihood a stand-in can compute.
 _USUAL: dict[str, Any] = {
-    "masked": MaskedObjective,
-    "uniform": UniformObjective,
+    "masked": MaskedLikelihood,
+    "uniform": UniformLikelihood,
     "none": Autoregressive,
 }
 
@@ -55,10 +55,15 @@ def is_plugin(kind: str) -> bool:
 def plugin_facts(objective: Objective) -> PluginFacts | None:
     if not is_plugin(objective.kind):
         return None
-    usual = _USUAL[objective.noise].likelihood_example
+    usual = _USUAL[objective.noise]
+    overridden = [
+        getattr(type(objective), name, None) is not getattr(usual, name)
+        for name in ("likelihood_example", "bound_at")
+        if hasattr(usual, name)
+    ]
     return PluginFacts(
         predicts_posterior=objective.predicts_posterior,
-        has_own_likelihood=type(objective).likelihood_example is not usual,
+        has_own_likelihood=any(overridden),
     )
 
 

@@ -69,7 +69,7 @@ class BoundExample:
         return online.score(self.inputs, [self.scored.term(bound)])
 
 
-class UniformObjective(Objective):
+class UniformLikelihood(Objective):
     """What all methods with uniform noise share: their likelihood bound."""
 
     noise = "uniform"
@@ -91,7 +91,11 @@ class UniformObjective(Objective):
         )
 
 
-class UniformDiffusion(TrainingTimes, UniformObjective):
+class UniformObjective(TrainingTimes, UniformLikelihood):
+    """The base of every uniform method but a distillation, which has times of its own."""
+
+
+class UniformDiffusion(UniformObjective):
     @property
     def has_schedule(self) -> bool:
         return False

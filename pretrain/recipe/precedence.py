@@ -1,7 +1,7 @@
 """Settings come in layers of dotted keys: a size, a preset, recipes and flags."""
 
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,25 @@ SHIPPED = Path(__file__).parent
 MAX_FILE_BYTES = 2**20
 # The keys that name an earlier run.
 STARTS = ("init_from", "continue_from")
+# Every release has written these into a run's recipe.toml, and no person writes them all.
+ALWAYS_STORED = (
+    "size",
+    "seed",
+    "deterministic",
+    "objective.kind",
+    "model.width",
+    "loop.start",
+    "loop.layers",
+    "loop.max",
+    "batch.size",
+    "optimizer.lr",
+    "optimizer.eps",
+    "ema.target",
+    "validation.rows",
+    "checkpoint.keep",
+    "log.project",
+    "engine.timeout_minutes",
+)
 
 
 class Setting(NamedTuple):
@@ -86,12 +105,24 @@ def preset_layer(name: str, *, size: str, noise: str) -> Layer:
     }
 
 
-def recipe_layers(
-    name: str, base: Path = Path(), seen: tuple[Path, ...] = (), *, corrected: bool = True
-) -> list[Layer]:
-    """A shipped recipe or a file, after all that it extends. A file extends `mdlm` by default.
+def is_stored(keys: Collection[str]) -> bool:
+    """Whether these are a run's own settings. They are complete, so nothing lies under them."""
+    return "extends" not in keys and all(key in keys for key in ALWAYS_STORED)
 
-    A shipped recipe that has been corrected keeps its old values in the table `released`.
+
+def _up_to_date(stored: dict[str, Any]) -> dict[str, Any]:
+    """A key that a run did not store takes its default, unless the default has changed since."""
+    implied = {}
+    for prefix in ("", "teacher."):
+        if stored.get(f"{prefix}objective.kind") in ("masked_consistency", "uniform_consistency"):
+            implied[f"{prefix}objective.anchor_rows"] = "split"
+    return implied | stored
+
+
+def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -> list[Layer]:
+    """A shipped recipe or a file, after all that it extends.
+
+    A file extends `mdlm` by default, unless it is a run's own.
     """
     file = base / Path(name).expanduser()
     means_a_file = file.is_file() or bool(file.suffix) or "/" in name
@@ -102,12 +133,11 @@ def recipe_layers(
         raise UserError(f"the recipe file {file} does not exist")
     if file.resolve() in seen:
         raise UserError(f"the recipe {file} extends itself; break the circle of `extends`")
-    tables = read_toml(file)
-    released = tables.pop("released", {}) if shipped else {}
-    values = {"name": file.stem} | flatten(tables)
-    if not corrected:
-        values |= flatten(released)
-    parent = values.pop("extends", None if shipped else "mdlm")
+    values = {"name": file.stem} | flatten(read_toml(file))
+    stored = is_stored(values)
+    if stored:
+        values = _up_to_date(values)
+    parent = values.pop("extends", None if shipped or stored else "mdlm")
     if isinstance(folders := values.get("data.folders"), list):
         values["data.folders"] = [str(file.parent / Path(str(f)).expanduser()) for f in folders]
     for key in STARTS:
@@ -117,9 +147,7 @@ def recipe_layers(
     layer = {key: Setting(value, origin, explicit=not shipped) for key, value in values.items()}
     if parent is None:
         return [layer]
-    inherited = recipe_layers(
-        str(parent), file.parent, (*seen, file.resolve()), corrected=corrected
-    )
+    inherited = recipe_layers(str(parent), file.parent, (*seen, file.resolve()))
     return [*inherited, layer]
 
 

@@ -20,6 +20,7 @@ from pretrain.recipe.precedence import (
     Setting,
     assignment_layer,
     data_layer,
+    is_stored,
     preset_layer,
     recipe_layers,
     size_layer,
@@ -63,19 +64,16 @@ class RunFlags:
 
 
 def resolve(
-    flags: RunFlags, ranks: int | None = 1, flops: int | None = None, *, corrected: bool = True
+    flags: RunFlags, ranks: int | None = 1, flops: int | None = None
 ) -> tuple[Recipe, DeepSpeedFile]:
     """Later wins: size, preset, recipe, the user's file, flags.
 
     Concrete values in the DeepSpeed file replace presets, and must agree with the user's own.
     `ranks=None` stands for the recipe's `engine.gpus`. `flops` replaces any other budget.
-    Without `corrected`, the shipped recipes are as they were released.
     """
-    merged = _over_size([*recipe_layers(flags.recipe, corrected=corrected), flags.layer()])
+    merged = _over_size([*recipe_layers(flags.recipe), flags.layer()])
     deepspeed = DeepSpeedFile.read(flags.ds_config)
-    from_deepspeed = deepspeed.layer(
-        ranks or validate(_with_teacher(merged, corrected)).engine.gpus
-    )
+    from_deepspeed = deepspeed.layer(ranks or validate(_with_teacher(merged)).engine.gpus)
     chosen = {key: setting for key, setting in merged.items() if setting.explicit}
     for key, setting in from_deepspeed.items():
         if key in chosen:
@@ -85,11 +83,14 @@ def resolve(
     layers = [merged, from_deepspeed]
     if flops is not None:
         layers.append({"budget.flops": Setting(flops, "the comparison")})
-    return validate(_with_teacher(_merge(layers), corrected)), deepspeed
+    return validate(_with_teacher(_merge(layers))), deepspeed
 
 
 def _over_size(layers: Sequence[Layer]) -> Layer:
-    """Merge the layers over the size and preset that they name. `scale.KEY` multiplies those."""
+    """Merge the layers over the size and preset that they name. `scale.KEY` multiplies those.
+
+    A run's own settings take nothing from either, so a later change to one cannot alter the run.
+    """
     defaults = {
         "size": Setting("tiny", "the default", explicit=False),
         "preset": Setting("paper", "the default", explicit=False),
@@ -115,6 +116,10 @@ def _over_size(layers: Sequence[Layer]) -> Layer:
                 f"scale.{key} ({factor.origin}) must be a number, for a number of the size"
             )
         base[key] = Setting(type(value)(value * factor.value), factor.origin, explicit=False)
+    if stored := next(filter(is_stored, layers), None):
+        # Only another objective than the run's own has keys that are still open.
+        is_new = stored["objective.kind"].value != chosen["objective.kind"].value
+        base = {key: base[key] for key in base if is_new and key.startswith("objective.")}
     return _without_table(_merge([base, chosen]), "scale")
 
 
@@ -127,7 +132,7 @@ def _preset_for(chosen: Layer) -> Layer:
     return {key: setting for key, setting in layer.items() if key in keys}
 
 
-def _with_teacher(settings: Layer, corrected: bool) -> Layer:
+def _with_teacher(settings: Layer) -> Layer:
     """Add the `teacher.*` keys: the teacher's recipe, under what the user chose for the student."""
     objective = objective_class(str(settings["objective.kind"].value))
     if not settings.keys().isdisjoint(STARTS) or not issubclass(objective, Distillation):
@@ -142,8 +147,7 @@ def _with_teacher(settings: Layer, corrected: bool) -> Layer:
     named = own.get("objective.teacher", Setting(objective.model_fields["teacher"].default, ""))
     # A resolved recipe spells its teacher out, and no longer needs the file that it came from.
     name = "mdlm" if "objective.kind" in given else str(named.value)
-    layers = recipe_layers(name, corrected=corrected)
-    teacher = _over_size([*layers, shared, given])
+    teacher = _over_size([*recipe_layers(name), shared, given])
     return settings | {
         f"teacher.{key}": setting
         for key, setting in teacher.items()

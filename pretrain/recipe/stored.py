@@ -7,7 +7,7 @@ from typing import Any
 from data_pipeline.errors import UserError
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.checking import FROM_STUDENT, validate
-from pretrain.recipe.precedence import flatten, read_toml, recipe_layers
+from pretrain.recipe.precedence import ALWAYS_STORED, flatten, read_toml, recipe_layers
 from pretrain.recipe.schema import Recipe
 
 # These change how a run is carried out or watched, so a resumed run may change them. The data and
@@ -70,14 +70,20 @@ def read_resolved(path: Path) -> Recipe:
         raise UserError(
             f"{path} extends another file, so it is not as its run wrote it; restore it"
         )
+    if missing := [key for key in (*ALWAYS_STORED, "budget.convention") if key not in layer]:
+        raise UserError(f"{path} is damaged: it has no {missing[0]}; restore it")
     return validate(layer, trusted=False)
 
 
 def result_settings(recipe: Recipe) -> dict[str, Any]:
     """The settings that decide the result, by dotted key."""
-    return {
-        key: value for key, value in flatten(_values(recipe)).items() if not _is_operational(key)
-    }
+    values = flatten(_values(recipe))
+    for prefix in ("", "teacher."):
+        kind = values.get(f"{prefix}objective.kind")
+        # A plug-in's stand-in has only the keys that were stored, and no times mean uniform ones.
+        if kind and is_plugin(kind) and values.get(f"{prefix}objective.times") == "uniform":
+            del values[f"{prefix}objective.times"]
+    return {key: value for key, value in values.items() if not _is_operational(key)}
 
 
 def without_seeds(recipe: Recipe) -> dict[str, Any]:

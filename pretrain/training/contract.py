@@ -129,7 +129,9 @@ def _random_network(plan: Plan, seed: int) -> LoopedTransformer:
 
 def _example(plan: Plan, rows: Ints, moment: Moment) -> Example:
     draws = Draws(seed=0, step=1, rows=rows, batch_size=ROWS)
-    return plan.recipe.objective.example(plan.training_rows().read(rows), draws, moment)
+    objective = plan.recipe.objective
+    batch = plan.training_rows().read(rows)
+    return objective.example(batch, objective.training_draws(draws), moment)
 
 
 def _loss_function(plan: Plan) -> Callable[[Example], Loss]:

@@ -66,7 +66,8 @@ def test_times_are_stratified_and_set_the_masking_rate():
 
 
 def test_cdlm_pairs_follow_the_exact_bridge():
-    batch, cdlm = batch_of(np.zeros((200, 5000), int)), MaskedConsistency(kind="masked_consistency")
+    batch = batch_of(np.zeros((200, 5000), int))
+    cdlm = MaskedConsistency(kind="masked_consistency", anchor_rows="split")
     example = cdlm.example(batch, draws_for(batch), START)
     assert len(example.xs.ids) == 120
     t, s = oracle.time_of(example.xt)[80:].numpy(), oracle.time_of(example.xs).numpy()

@@ -1,8 +1,11 @@
+import re
+
 import pytest
 
 from data_pipeline import UserError
 from pretrain.recipe.precedence import shipped_names
 from pretrain.recipe.resolve import RunFlags, resolve
+from pretrain.recipe.stored import read_resolved, to_toml
 
 
 def recipe_of(name, *assignments, **flags):
@@ -34,3 +37,21 @@ def test_a_preset_lies_over_the_size_and_under_the_recipe_and_the_flags(tmp_path
     assert (recipe.optimizer.lr, recipe.objective.times) == (8e-3, "uniform")
     with pytest.raises(UserError, match="did you mean 'tuned'"):
         recipe_of("mdlm", preset="tunde")
+
+
+@pytest.mark.parametrize("kind", ["masked_consistency", "uniform_consistency"])
+def test_a_bare_consistency_objective_has_the_reading_that_does_not_collapse(kind):
+    bare = recipe_of("udlm", f"objective.kind={kind}").objective
+    assert (bare.anchor, bare.anchor_rows) == ("cross_entropy", "shared")
+
+
+def test_a_runs_own_recipe_takes_nothing_from_todays_defaults(tmp_path):
+    """As the first release wrote it: without `anchor_rows` or `times`, here for a teacher."""
+    old = ["teacher.objective.anchor_rows=split", "teacher.objective.times=uniform"]
+    recipe = recipe_of("mcdlm-sdtt", *old, preset="tuned")
+    file = tmp_path / "recipe.toml"
+    file.write_text(re.sub(r"(anchor_rows|times) = .*", "", to_toml(recipe)))
+    assert read_resolved(file) == recipe_of(str(file)) == recipe
+
+    file.write_text(to_toml(recipe_of("mcdlm", preset="tuned")))
+    assert recipe_of(str(file), "objective.kind=masked_diffusion").objective.times == (6, 6)
