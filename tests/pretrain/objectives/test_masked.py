@@ -79,7 +79,8 @@ def test_cdlm_pairs_follow_the_exact_bridge():
 
 
 def test_the_mean_number_of_anchors_is_exact():
-    cdlm, coins = MaskedConsistency(kind="masked_consistency"), (np.arange(1000) + 0.5) / 1000
+    cdlm = MaskedConsistency(kind="masked_consistency", anchor_rows="split")
+    coins = (np.arange(1000) + 0.5) / 1000
     assert np.mean([cdlm.anchors(7, Moment(0.0, coin)) for coin in coins]) == pytest.approx(2.8)
 
 
