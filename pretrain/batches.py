@@ -1,6 +1,6 @@
 """Rows by position: row n of a run is a function of the seed and n, so there is no loader state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -11,14 +11,18 @@ import numpy as np
 from data_pipeline.errors import UserError
 from data_pipeline.inspection import tokenizer_problems
 from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, fingerprint, read_manifest
-from data_pipeline.shards import CheckedSplit, Split, damaged
+from data_pipeline.shards import CheckedSplit, Split, damaged, read_shard
 from pretrain.draws import Bools, Ints, permute, uniform
+from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Row, RowLayout
 
 # A mixture holds its weights exactly, to one row, within each run of this many rows.
 MIXTURE_PERIOD = 2**16
 # The shuffle costs little more for thousands of rows than for one. The largest batch is kept.
 _SHUFFLED_AT_ONCE = 2**12
 _STRETCHES_KEPT = 2**8 + 2
+# Of each folder, evenly spread. Reading a shard includes checking it.
+SAMPLED_SHARDS = 4
+_MOST_TEXT = 0.99
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Batch:
     """Clean rows x0 [B, L]. Only `corruptible` positions are noised, scored and counted.
 
     `attended` is None where every position is. `frame` marks the BOS and EOS put around a row.
+    `filler` marks the EOS after a prompted answer's own, and is None where there is none.
     """
 
     x0: Ints
@@ -33,6 +38,31 @@ class Batch:
     frame: Bools
     attended: Bools | None
     tokenizer: TokenizerInfo
+    filler: Bools | None = None
+
+    @classmethod
+    def of(
+        cls, rows: Sequence[Row], layout: RowLayout, tokenizer: TokenizerInfo, *, score_frame: bool
+    ) -> "Batch":
+        """The rows are equally long."""
+        shape = (len(rows), len(rows[0].ids) if rows else layout.length)
+        roles = np.array([row.roles for row in rows], np.int8).reshape(shape)
+        frame = roles == FRAME
+        filler = roles == FILLER
+        return cls(
+            x0=np.array([row.ids for row in rows], np.int64).reshape(shape),
+            corruptible=(roles == TEXT) | filler | (frame & score_frame),
+            frame=frame,
+            attended=roles != PADDING if layout.has_padding else None,
+            tokenizer=tokenizer,
+            filler=filler if filler.any() else None,
+        )
+
+    @property
+    def text(self) -> Bools:
+        """The scored positions that hold the data's own tokens: neither frame nor filler."""
+        text = self.corruptible & ~self.frame
+        return text if self.filler is None else text & ~self.filler
 
     @property
     def length(self) -> int:
@@ -48,12 +78,28 @@ def opening_id(tokenizer: TokenizerInfo) -> int:
     return tokenizer.eos if tokenizer.bos_id is None else tokenizer.bos_id
 
 
+def row_layout(layout: Layout, length: int, tokenizer: TokenizerInfo) -> RowLayout:
+    pad = tokenizer.eos if tokenizer.pad_id is None else tokenizer.pad_id
+    return LAYOUTS[layout](length, bos=opening_id(tokenizer), eos=tokenizer.eos, pad=pad)
+
+
 class Corpus:
-    """One prepared folder, or a weighted mixture of several, cut into rows of `length`."""
+    """One prepared folder, or a weighted mixture of several, cut into rows of `length`.
+
+    A document whose prompt fills the row has nothing to score, and gets no row. Only a run that
+    began with such rows `keeps_unscored_rows`, since they are part of its order.
+    """
 
     def __init__(
-        self, folders: Sequence[Path], weights: Sequence[float], length: int, score_frame: bool
+        self,
+        folders: Sequence[Path],
+        weights: Sequence[float],
+        length: int,
+        score_frame: bool,
+        *,
+        keeps_unscored_rows: bool = False,
     ) -> None:
+        self.keeps_unscored_rows = keeps_unscored_rows
         self.folders = list(folders)
         self.length = length
         self.score_frame = score_frame
@@ -84,6 +130,11 @@ class Corpus:
         if (np.diff(self.slots) == 0).any():
             raise UserError(f"each weight of a mixture must be at least 1/{MIXTURE_PERIOD} of all")
         self._splits: dict[str, list[CheckedSplit]] = {}
+        self._left_out: dict[str, list[Ints]] = {}
+
+    @cached_property
+    def row_layout(self) -> RowLayout:
+        return row_layout(self.layout, self.length, self.tokenizer)
 
     def splits(self, name: str) -> list[CheckedSplit]:
         """One for each folder. All readers share them, so a shard is checked once."""
@@ -94,11 +145,24 @@ class Corpus:
             ]
         return self._splits[name]
 
+    def left_out(self, name: str) -> list[Ints]:
+        """For each folder, the sorted numbers of the split's documents that get no row."""
+        if self.layout != "prompted" or self.keeps_unscored_rows:
+            return [np.empty(0, np.int64) for _ in self.folders]
+        if name not in self._left_out:
+            self._left_out[name] = [
+                np.flatnonzero(_prompt_lengths(split) >= self.length) for split in self.splits(name)
+            ]
+        return self._left_out[name]
+
     def parts(self) -> list["Corpus"]:
         """Each folder by itself."""
-        parts = [Corpus([folder], [], self.length, self.score_frame) for folder in self.folders]
-        for number, part in enumerate(parts):
+        parts = []
+        for number, folder in enumerate(self.folders):
+            part = Corpus([folder], [], self.length, self.score_frame)
+            part.keeps_unscored_rows = self.keeps_unscored_rows
             part._splits = {name: [self.splits(name)[number]] for name in SPLITS}
+            parts.append(part)
         return parts
 
     @property
@@ -109,8 +173,9 @@ class Corpus:
     def row_counts(self, split: str) -> list[int]:
         infos = [manifest.splits[split] for manifest in self.manifests]
         if self.layout == "packed":
-            return [info.tokens // (self.length - 2) for info in infos]
-        return [info.documents for info in infos]
+            return [info.tokens // self.row_layout.room for info in infos]
+        left_out = self.left_out(split)
+        return [info.documents - len(own) for info, own in zip(infos, left_out, strict=True)]
 
     def epochs(self, rows: int) -> list[float]:
         """How often a run of `rows` rows goes over each folder."""
@@ -123,12 +188,47 @@ class Corpus:
             raise damaged(problems[0])
 
     def require(self, split: str, rows: int, remedy: str) -> None:
-        for folder, count in zip(self.folders, self.row_counts(split), strict=True):
+        for number, count in enumerate(self.row_counts(split)):
+            folder = self.folders[number]
+            documents = self.manifests[number].splits[split].documents
+            if count < rows <= documents and self.layout == "prompted":
+                raise UserError(
+                    f"in the {split} split of {folder}, {documents - count:,} of {documents:,} "
+                    f"prompts fill the row of {self.length} tokens, so no answer is left to score "
+                    f"there; {length_that_would_do(self.splits(split)[number], self.row_layout)}"
+                )
             if count < rows:
                 raise UserError(
                     f"too little data: the {split} split of {folder} gives {count:,} rows of "
                     f"{self.length} tokens, and needs at least {rows:,}; {remedy}"
                 )
+
+
+def _prompt_lengths(split: Split) -> Ints:
+    """Reads that column alone. A shard is still checked before any of its rows is read."""
+    columns = [read_shard(split.folder / shard.file).prompt_lengths for shard in split.info.shards]
+    return np.concatenate([np.empty(0, np.int64), *(own for own in columns if own is not None)])
+
+
+def sampled_lengths(split: Split) -> tuple[Ints, Ints]:
+    """Of the documents of a few shards, and of their prompts."""
+    count = len(split.info.shards)
+    numbers = np.linspace(0, count - 1, min(count, SAMPLED_SHARDS)).round().astype(int)
+    lengths = []
+    prompts = []
+    for shard in map(split.shard, numbers.tolist()):
+        lengths.append(shard.lengths)
+        own = shard.prompt_lengths
+        prompts.append(np.zeros_like(shard.lengths) if own is None else own)
+    return np.concatenate(lengths).astype(np.int64), np.concatenate(prompts).astype(np.int64)
+
+
+def length_that_would_do(split: Split, layout: RowLayout) -> str:
+    """As advice. Long documents weigh by their text, so that a few novels among notes count."""
+    lengths, prompts = sampled_lengths(split)
+    enough = np.quantile(lengths, _MOST_TEXT, weights=lengths - prompts, method="inverted_cdf")
+    length = int(enough) + len(layout.opening)
+    return f"--set model.length={length} holds {_MOST_TEXT:.0%} of the text in whole documents"
 
 
 class RowSource(Protocol):
@@ -181,6 +281,8 @@ class Rows:
         self._counts = corpus.row_counts(split)
         self._places = lru_cache(_STRETCHES_KEPT)(self._shuffle)
         self._splits = corpus.splits(split)
+        # For each document that is left out, the number of rows before it.
+        self._gaps = [own - np.arange(len(own)) for own in corpus.left_out(split)]
 
     def __len__(self) -> int:
         return sum(self._counts)
@@ -202,7 +304,7 @@ class Rows:
         for source, split in enumerate(self._splits):
             own = rows[sources == source]
             if self.corpus.layout == "packed":
-                window = self.corpus.length - 2
+                window = self.corpus.row_layout.room
                 needed = split.shards_of_windows(own * window, window)
             else:
                 needed = split.shards_of_documents(own)
@@ -214,7 +316,7 @@ class Rows:
         return self._splits[source], int(row)
 
     def _shuffle(self, stretch: int) -> Ints:
-        """The source and the row [n, 2] of each of a stretch of row numbers."""
+        """For a stretch of row numbers, [n, 2]: the source, and the window or document in it."""
         numbers = self._first + stretch * _SHUFFLED_AT_ONCE + np.arange(_SHUFFLED_AT_ONCE)
         sources = np.zeros(len(numbers), np.int64)
         if len(self._splits) > 1:
@@ -227,76 +329,32 @@ class Rows:
         rows = np.empty_like(numbers)
         for source, count in enumerate(self._counts):
             epoch, place = np.divmod(numbers[sources == source], count)
-            rows[sources == source] = permute(place, count, self._seed, "order", source, epoch)
+            row = permute(place, count, self._seed, "order", source, epoch)
+            rows[sources == source] = row + self._gaps[source].searchsorted(row, "right")
         return np.stack([sources, rows], axis=1)
+
+    def _row(self, number: int) -> Row:
+        split, index = self._locate(number)
+        layout = self.corpus.row_layout
+        if self.corpus.layout == "packed":
+            window = np.empty(layout.room, np.int64)
+            split.read_into(window, index * layout.room)
+            return layout.row(given=[], text=window)
+        ids, prompt_length = split.document(index)
+        return layout.row(given=ids[:prompt_length], text=ids[prompt_length:])
 
     def read(self, numbers: Ints) -> Batch:
         corpus = self.corpus
-        x0 = np.empty((len(numbers), corpus.length), np.int64)
-        content = np.zeros(x0.shape, bool)
-        fill = _FILLERS[corpus.layout]
-        for row, marks, number in zip(x0, content, numbers.tolist(), strict=True):
-            split, index = self._locate(number)
-            filled = fill(row, split, index, corpus.tokenizer)
-            marks[filled] = True
-        if x0.max(initial=0) >= corpus.tokenizer.vocab_size:
+        rows = [self._row(number) for number in numbers.tolist()]
+        batch = Batch.of(rows, corpus.row_layout, corpus.tokenizer, score_frame=corpus.score_frame)
+        if batch.x0.max(initial=0) >= corpus.tokenizer.vocab_size:
             folders = " or ".join(map(str, corpus.folders))
             raise damaged(f"a shard in {folders} now holds an id past the vocabulary")
-        frame = np.zeros_like(content)
-        frame[:, 0] = corpus.layout in ("packed", "padded")
-        frame[:, -1] = corpus.layout == "packed"
-        return Batch(
-            x0,
-            corruptible=content | frame if corpus.score_frame else content,
-            frame=frame,
-            attended=content | frame if corpus.layout == "padded" else None,
-            tokenizer=corpus.tokenizer,
-        )
+        return batch
 
     def corruptible_count(self, numbers: Ints) -> int:
         """Packed rows need no reading for it."""
-        if self.corpus.layout == "packed":
-            return len(numbers) * (self.corpus.length - (0 if self.corpus.score_frame else 2))
+        corpus = self.corpus
+        if corpus.layout == "packed":
+            return len(numbers) * (corpus.length if corpus.score_frame else corpus.row_layout.room)
         return int(self.read(numbers).corruptible.sum())
-
-
-# A filler writes one row, and returns the positions that hold data to predict.
-_Filler = Callable[[Ints, Split, int, TokenizerInfo], slice | Bools]
-
-
-def _packed(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> slice:
-    row[0] = opening_id(tokenizer)
-    row[-1] = tokenizer.eos
-    split.read_into(row[1:-1], index * (len(row) - 2))
-    return slice(1, -1)
-
-
-def _padded(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> slice:
-    ids = split.document(index)[0][: len(row) - 1]
-    row[0] = opening_id(tokenizer)
-    row[1 : 1 + len(ids)] = ids
-    row[1 + len(ids) :] = tokenizer.eos if tokenizer.pad_id is None else tokenizer.pad_id
-    return slice(1, 1 + len(ids))
-
-
-def _prompted(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> slice:
-    ids, prompt_length = split.document(index)
-    ids = ids[: len(row)]
-    row[: len(ids)] = ids
-    row[len(ids) :] = tokenizer.eos
-    return slice(max(prompt_length, 1), None)
-
-
-def _fixed(row: Ints, split: Split, index: int, tokenizer: TokenizerInfo) -> slice | Bools:
-    """The prompt, if there is one, is the same grid with its blanks. The others are clues."""
-    ids, prompt_length = split.document(index)
-    row[:] = ids[prompt_length:]
-    return ids[:prompt_length] != row if prompt_length else slice(None)
-
-
-_FILLERS: dict[Layout, _Filler] = {
-    "packed": _packed,
-    "padded": _padded,
-    "prompted": _prompted,
-    "fixed": _fixed,
-}

@@ -29,13 +29,14 @@ from pretrain.formats.model_config import (
     find_model,
     write_model_config,
 )
+from pretrain.layouts import FREE, attended_positions
 from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.noise_kinds import NoiseKind, noise_kind
 from pretrain.objectives.interface import Objective
 from pretrain.objectives.stand_ins import objective_of_model
 from pretrain.sampling.limits import check_sample_count
 from pretrain.sampling.process import Canvas, Process, Sampling
-from pretrain.sampling.prompts import FREE, row_for, text_of, token_entropy
+from pretrain.sampling.prompts import row_for, token_entropy
 
 SAMPLED_TOKENS_AT_ONCE = 2**14
 
@@ -200,20 +201,14 @@ class Model:
     def _canvas(self, rows: Ints, draws: Draws) -> Canvas:
         """A model that was told each row's length gets one from training's, past what is given."""
         free = rows == FREE
-        positions = np.arange(rows.shape[1])
         if not self.config.row_lengths:
             return Canvas(rows, free)
-        lengths = np.array(self.config.row_lengths)
-        last_given = np.where(free, 0, positions).max(1)
-        too_short = np.searchsorted(lengths, last_given + 2)
-        picked = too_short + (draws.per_row("length") * (len(lengths) - too_short)).astype(int)
-        # Where what is given is longer than all of them, the row is attended whole.
-        attended = positions < np.append(lengths, rows.shape[1])[picked, None]
+        attended = attended_positions(rows, self.config.row_lengths, u=draws.per_row("length"))
         ids = np.where(attended, rows, self.config.tokenizer.eos)
         return Canvas(ids, free=free & attended, attended=attended)
 
     def _text(self, ids: Ints) -> str:
-        return text_of(self.vocabulary, self.config.layout, ids.tolist())
+        return self.vocabulary.decode(self.config.row_layout.text_of(ids.tolist()))
 
 
 def describe_model(config: ModelConfig, tokenizer_folder: Path, folder: Path, sha256: str) -> None:

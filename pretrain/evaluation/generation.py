@@ -16,7 +16,7 @@ from pretrain.evaluation.judge import load_judge
 from pretrain.evaluation.statistics import exponential, mean, named
 from pretrain.model import Sample
 from pretrain.sampling.process import Sampling
-from pretrain.sampling.prompts import is_collapsed, row_for, token_entropy
+from pretrain.sampling.prompts import is_collapsed, token_entropy
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def evaluate(context: Context) -> Result:
     count = context.sample_count(SAMPLES)
     settings = grid(context, STEPS)
     context.open_data_and_judge()
-    empty_row = row_for(model.vocabulary, model.config.layout, model.config.length, prompt="")
+    empty_row = model.config.row_layout.open_row(given=[]).ids
     rows = np.tile(empty_row, (count, 1))
     results = []
     for sampling in settings:

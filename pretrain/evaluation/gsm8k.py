@@ -20,8 +20,8 @@ from pretrain.draws import Ints
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.programs import extract_program, is_correct, run_program
 from pretrain.evaluation.statistics import mean, named
+from pretrain.layouts import FREE
 from pretrain.sampling.process import Sampling
-from pretrain.sampling.prompts import FREE, row_for, text_of
 
 _FINAL_NUMBER = re.compile(r"####\s*(-?\d[\d,]*(\.\d+)?)\s*$")
 
@@ -86,17 +86,17 @@ def evaluate(context: Context) -> Result:
             "isolation; if you accept that, pass --run-generated-code"
         )
     pairs = read_questions(options.questions, options.count)
+    layout = model.config.row_layout
     rows: dict[int, Ints] = {}
     for index, (question, _) in enumerate(pairs):
-        if len(model.vocabulary.encode(question + "\n")) < model.config.length:
-            rows[index] = row_for(
-                model.vocabulary, "prompted", model.config.length, prompt=question
-            )
+        given = model.vocabulary.encode(question + layout.prompt_end)
+        if len(given) < layout.room:
+            rows[index] = layout.open_row(given).ids
     results = []
     for sampling in _decodings(context):
         samples = context.complete(np.array(list(rows.values())), sampling) if rows else []
         texts = [
-            text_of(model.vocabulary, "prompted", np.array(sample.ids)[row == FREE].tolist())
+            model.vocabulary.decode(layout.until_end(np.array(sample.ids)[row == FREE].tolist()))
             for sample, row in zip(samples, rows.values(), strict=True)
         ]
         returned = context.map(_run_programs, texts, batch=1, name=["programs"])

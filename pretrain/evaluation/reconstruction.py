@@ -24,7 +24,7 @@ from pretrain.evaluation.generation import (
 )
 from pretrain.evaluation.statistics import Mean, mean, named
 from pretrain.evaluation.suite import fetch_corpora, over_corpora
-from pretrain.sampling.prompts import FREE
+from pretrain.layouts import FREE
 
 ROWS = 32
 STEPS = (8, 64)

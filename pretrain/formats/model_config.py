@@ -11,8 +11,10 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import Layout, TokenizerInfo, fingerprint
 from data_pipeline.shards import checksum
 from data_pipeline.stored import read_json, read_versioned, write_json
+from pretrain.batches import row_layout
 from pretrain.flops import Convention
 from pretrain.formats.run_folder import RunFolder
+from pretrain.layouts import RowLayout
 from pretrain.network.config import NetworkConfig
 
 FORMAT_VERSION = 1
@@ -58,6 +60,10 @@ class ModelConfig(BaseModel):
     @property
     def length(self) -> int:
         return self.network.length
+
+    @property
+    def row_layout(self) -> RowLayout:
+        return row_layout(self.layout, self.length, self.tokenizer)
 
 
 def is_our_model(path: Path) -> bool:

@@ -1,17 +1,16 @@
 """Between the user's text and a row as training laid it out."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import Layout
 from data_pipeline.vocabulary.loading import Vocabulary
-from pretrain.batches import opening_id
+from pretrain.batches import row_layout
 from pretrain.draws import Ints
+from pretrain.layouts import FREE as FREE
 
-FREE = -1
 _GAP = re.compile(r"<gap:(\d{1,7})>")
 
 
@@ -23,30 +22,26 @@ def row_for(
     The `prompt` comes first, as plain text. `infill` follows, and each <gap:N> in it leaves N
     tokens free. So does the rest of the row.
     """
-    info = vocabulary.info
     if layout == "fixed":
         return _grid(vocabulary, length, prompt + infill)
     if layout == "prompted" and not prompt:
         raise UserError("this model was trained on prompts; give one with --prompt")
+    rows = row_layout(layout, length, vocabulary.info)
     try:
-        if layout == "prompted":
-            ids = vocabulary.encode(prompt + "\n").tolist()
-        else:
-            ids = [opening_id(info), *vocabulary.encode(prompt).tolist()]
+        given = vocabulary.encode(prompt + rows.prompt_end).tolist()
         for index, part in enumerate(_GAP.split(infill)):
             is_gap = index % 2 == 1
-            ids += [FREE] * int(part) if is_gap else vocabulary.encode(part).tolist()
+            given += [FREE] * int(part) if is_gap else vocabulary.encode(part).tolist()
     except UnicodeEncodeError:
         raise UserError("the prompt is not valid UTF-8 text") from None
-    closing = [info.eos] if layout == "packed" else []
-    room = length - len(ids) - len(closing)
-    least_room = 0 if FREE in ids else 1
+    room = rows.room - len(given)
+    least_room = 0 if FREE in given else 1
     if room < least_room:
         raise UserError(
             f"the prompt leaves no room in the model's {length} tokens; "
             f"shorten it by at least {least_room - room}"
         )
-    return np.array([*ids, *[FREE] * room, *closing])
+    return rows.open_row(given).ids
 
 
 def _grid(vocabulary: Vocabulary, length: int, text: str) -> Ints:
@@ -56,18 +51,6 @@ def _grid(vocabulary: Vocabulary, length: int, text: str) -> Ints:
             f"the prompt has {len(ids)} cells, not {length}; write _ for each blank one"
         )
     return np.where(ids == vocabulary.info.unk_id, FREE, ids)
-
-
-def text_of(vocabulary: Vocabulary, layout: Layout, ids: Sequence[int]) -> str:
-    """A row without its frame and its filler."""
-    if layout == "packed":
-        return vocabulary.decode(ids[1:-1])
-    if layout == "padded":
-        ids = ids[1:]
-    eos = vocabulary.info.eos_id
-    if layout != "fixed" and eos in ids:
-        ids = ids[: ids.index(eos)]
-    return vocabulary.decode(ids)
 
 
 def token_entropy(ids: Ints) -> float:

@@ -1,0 +1,180 @@
+"""How text lies in a row. Training, sampling, scoring and the export all frame their rows here.
+
+This file imports only numpy, so that export can copy it as it is.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = Sequence[int] | NDArray[np.integer[Any]]
+
+# In place of an id, where a sampler is to write.
+FREE = -1
+
+# The roles of a row's positions. FILLER is attended and scored, and PADDING is neither.
+FRAME, GIVEN, TEXT, FILLER, PADDING = range(5)
+
+
+class Row(NamedTuple):
+    ids: NDArray[np.int64]
+    roles: NDArray[np.int8]
+
+    @classmethod
+    def of(cls, *parts: tuple[int, Ids]) -> "Row":
+        """Each part is a role, and the ids that have it."""
+        ids = np.concatenate([own for _, own in parts], dtype=np.int64, casting="unsafe")
+        roles = b"".join([bytes([role]) * len(own) for role, own in parts])
+        return cls(ids, np.frombuffer(bytearray(roles), np.int8))
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """Rows of `length` tokens. What is *given* is shown clean, and the *text* is predicted."""
+
+    length: int
+    bos: int
+    eos: int
+    pad: int
+
+    # What follows a prompt. It is tokenized with the prompt, since a token may span the two.
+    prompt_end: ClassVar[str] = ""
+    has_padding: ClassVar[bool] = False
+
+    @property
+    def opening(self) -> list[int]:
+        return []
+
+    @property
+    def closing(self) -> list[int]:
+        return []
+
+    @property
+    def room(self) -> int:
+        """The positions inside the frame."""
+        return self.length - len(self.opening) - len(self.closing)
+
+    @property
+    def closed_room(self) -> int:
+        """The most tokens that `closed_row` takes."""
+        return self.length - len(self.opening) - 1
+
+    @property
+    def context_window(self) -> int:
+        """The most tokens after which a causal model has learned to predict more text."""
+        return len(self.opening) + self.room - 1
+
+    def row(self, given: Ids, text: Ids) -> Row:
+        """As training has it. What does not fit is cut off the end."""
+        raise NotImplementedError
+
+    def closed_row(self, given: Ids, text: Ids) -> Row:
+        """The row ends with this text. A diffusion model has only ever seen EOS at a row's edge."""
+        return Row.of((FRAME, self.opening), (GIVEN, given), (TEXT, text), (FRAME, [self.eos]))
+
+    def open_row(self, given: Ids) -> Row:
+        """All the room after what is given is FREE."""
+        return self.row(given, [FREE] * (self.room - len(given)))
+
+    def until_end(self, ids: Sequence[int]) -> Sequence[int]:
+        return ids[: ids.index(self.eos)] if self.eos in ids else ids
+
+    def text_of(self, ids: Sequence[int]) -> Sequence[int]:
+        """A row without its frame, filler and padding."""
+        return self.until_end(ids[len(self.opening) :])
+
+
+class Packed(RowLayout):
+    """BOS, a stretch of the stream of documents, and EOS."""
+
+    @property
+    def opening(self) -> list[int]:
+        return [self.bos]
+
+    @property
+    def closing(self) -> list[int]:
+        return [self.eos]
+
+    def row(self, given: Ids, text: Ids) -> Row:
+        return self.closed_row(given, text[: self.room - len(given)])
+
+    def text_of(self, ids: Sequence[int]) -> Sequence[int]:
+        """An EOS inside the row lies between two documents."""
+        return ids[1:-1]
+
+
+class Padded(RowLayout):
+    """BOS, one document with its EOS, and padding."""
+
+    has_padding = True
+
+    @property
+    def opening(self) -> list[int]:
+        return [self.bos]
+
+    def row(self, given: Ids, text: Ids) -> Row:
+        text = text[: self.room - len(given)]
+        padding = np.full(self.room - len(given) - len(text), self.pad)
+        return Row.of((FRAME, self.opening), (GIVEN, given), (TEXT, text), (PADDING, padding))
+
+
+class Prompted(RowLayout):
+    """A prompt with its newline, the answer with its EOS, and more EOS as filler."""
+
+    prompt_end = "\n"
+
+    def row(self, given: Ids, text: Ids) -> Row:
+        given = given[: self.length]
+        text = text[: self.length - len(given)]
+        left = self.length - len(given) - len(text)
+        is_ended = len(text) > 0 and text[-1] == self.eos
+        end = [self.eos] if left and not is_ended else []
+        filler = np.full(left - len(end), self.eos)
+        row = Row.of((GIVEN, given), (TEXT, text), (TEXT, end), (FILLER, filler))
+        # A causal model cannot predict a row's first token, so no model is asked to.
+        row.roles[0] = GIVEN
+        return row
+
+    def closed_row(self, given: Ids, text: Ids) -> Row:
+        """The filler is predicted too. Shown clean, it would give the answer's length away."""
+        return self.row(given, text)
+
+
+class Fixed(RowLayout):
+    """One grid. What is given, if anything, is the same grid with its blanks."""
+
+    def row(self, given: Ids, text: Ids) -> Row:
+        row = Row.of((TEXT, text))
+        if len(given):
+            row.roles[row.ids == given] = GIVEN
+        return row
+
+    def text_of(self, ids: Sequence[int]) -> Sequence[int]:
+        return ids
+
+
+LAYOUTS: dict[str, type[RowLayout]] = {
+    "packed": Packed,
+    "padded": Padded,
+    "prompted": Prompted,
+    "fixed": Fixed,
+}
+
+
+def attended_positions(
+    rows: NDArray[np.int64], trained_lengths: Sequence[int], u: NDArray[np.float64]
+) -> NDArray[np.bool_]:
+    """For padded rows [B, L] with FREE positions, whose length a diffusion model must be told.
+
+    Each row takes the quantile u [B] of those sorted `trained_lengths` that reach past what is
+    given. Where none does, the row is attended whole.
+    """
+    positions = np.arange(rows.shape[1])
+    lengths = np.array(trained_lengths)
+    last_given = np.where(rows == FREE, 0, positions).max(1)
+    too_short = np.searchsorted(lengths, last_given + 2)
+    picked = too_short + (u * (len(lengths) - too_short)).astype(int)
+    return positions < np.append(lengths, rows.shape[1])[picked, None]
