@@ -1,6 +1,7 @@
 """Rows by position: row n of a run is a function of the seed and n, so there is no loader state."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -10,8 +11,10 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.inspection import tokenizer_problems
+from data_pipeline.lengths import length_that_would_do, prompt_lengths
 from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, fingerprint, read_manifest
-from data_pipeline.shards import CheckedSplit, Split, damaged, read_shard
+from data_pipeline.selection import Selection
+from data_pipeline.shards import CheckedSplit, Split, damaged
 from pretrain.draws import Bools, Ints, permute, uniform
 from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Row, RowLayout
 
@@ -20,9 +23,6 @@ MIXTURE_PERIOD = 2**16
 # The shuffle costs little more for thousands of rows than for one. The largest batch is kept.
 _SHUFFLED_AT_ONCE = 2**12
 _STRETCHES_KEPT = 2**8 + 2
-# Of each folder, evenly spread. Reading a shard includes checking it.
-SAMPLED_SHARDS = 4
-_MOST_TEXT = 0.99
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,7 @@ class Corpus:
         self.folders = list(folders)
         self.length = length
         self.score_frame = score_frame
+        self.trained_on_documents = 0
         self.manifests = [read_manifest(folder) for folder in folders]
         self.tokenizer = self.manifests[0].tokenizer
         self.layout = self.manifests[0].layout
@@ -151,9 +152,23 @@ class Corpus:
             return [np.empty(0, np.int64) for _ in self.folders]
         if name not in self._left_out:
             self._left_out[name] = [
-                np.flatnonzero(_prompt_lengths(split) >= self.length) for split in self.splits(name)
+                np.flatnonzero(prompt_lengths(split) >= self.length) for split in self.splits(name)
             ]
         return self._left_out[name]
+
+    def without_trained_on(self, documents: Sequence[Ints]) -> "Corpus":
+        """Without these validation documents of each folder. It has a fingerprint of its own."""
+        pairs = zip(self.splits("validation"), documents, strict=True)
+        kept: list[CheckedSplit] = [Selection(split, left_out=own) for split, own in pairs]
+        other = copy(self)
+        other.trained_on_documents = sum(map(len, documents))
+        other.manifests = [
+            manifest.model_copy(update={"splits": manifest.splits | {"validation": split.info}})
+            for manifest, split in zip(self.manifests, kept, strict=True)
+        ]
+        other._splits = self._splits | {"validation": kept}
+        other._left_out = {}
+        return other
 
     def parts(self) -> list["Corpus"]:
         """Each folder by itself."""
@@ -161,6 +176,7 @@ class Corpus:
         for number, folder in enumerate(self.folders):
             part = Corpus([folder], [], self.length, self.score_frame)
             part.keeps_unscored_rows = self.keeps_unscored_rows
+            part.manifests = [self.manifests[number]]
             part._splits = {name: [self.splits(name)[number]] for name in SPLITS}
             parts.append(part)
         return parts
@@ -195,40 +211,13 @@ class Corpus:
                 raise UserError(
                     f"in the {split} split of {folder}, {documents - count:,} of {documents:,} "
                     f"prompts fill the row of {self.length} tokens, so no answer is left to score "
-                    f"there; {length_that_would_do(self.splits(split)[number], self.row_layout)}"
+                    f"there; {length_that_would_do(self.splits(split)[number], frame=0)}"
                 )
             if count < rows:
                 raise UserError(
                     f"too little data: the {split} split of {folder} gives {count:,} rows of "
                     f"{self.length} tokens, and needs at least {rows:,}; {remedy}"
                 )
-
-
-def _prompt_lengths(split: Split) -> Ints:
-    """Reads that column alone. A shard is still checked before any of its rows is read."""
-    columns = [read_shard(split.folder / shard.file).prompt_lengths for shard in split.info.shards]
-    return np.concatenate([np.empty(0, np.int64), *(own for own in columns if own is not None)])
-
-
-def sampled_lengths(split: Split) -> tuple[Ints, Ints]:
-    """Of the documents of a few shards, and of their prompts."""
-    count = len(split.info.shards)
-    numbers = np.linspace(0, count - 1, min(count, SAMPLED_SHARDS)).round().astype(int)
-    lengths = []
-    prompts = []
-    for shard in map(split.shard, numbers.tolist()):
-        lengths.append(shard.lengths)
-        own = shard.prompt_lengths
-        prompts.append(np.zeros_like(shard.lengths) if own is None else own)
-    return np.concatenate(lengths).astype(np.int64), np.concatenate(prompts).astype(np.int64)
-
-
-def length_that_would_do(split: Split, layout: RowLayout) -> str:
-    """As advice. Long documents weigh by their text, so that a few novels among notes count."""
-    lengths, prompts = sampled_lengths(split)
-    enough = np.quantile(lengths, _MOST_TEXT, weights=lengths - prompts, method="inverted_cdf")
-    length = int(enough) + len(layout.opening)
-    return f"--set model.length={length} holds {_MOST_TEXT:.0%} of the text in whole documents"
 
 
 class RowSource(Protocol):
@@ -295,11 +284,17 @@ class Rows:
             for number in range(len(split.info.shards))
         )
 
+    def places(self, numbers: Ints) -> Ints:
+        """For each row, [n, 2]: its folder's number, and its window or document in that split."""
+        stretches, within = np.divmod(numbers, _SHUFFLED_AT_ONCE)
+        places = np.empty((len(numbers), 2), np.int64)
+        for stretch in np.unique(stretches).tolist():
+            places[stretches == stretch] = self._places(stretch)[within[stretches == stretch]]
+        return places
+
     def shards_under(self, numbers: Ints) -> list[Shard]:
         """Those that these rows are read from, in an order that is the same in any process."""
-        stretches, places = np.divmod(numbers, _SHUFFLED_AT_ONCE)
-        located = [self._places(each)[places[stretches == each]] for each in np.unique(stretches)]
-        sources, rows = np.concatenate(located).T
+        sources, rows = self.places(numbers).T
         shards = []
         for source, split in enumerate(self._splits):
             own = rows[sources == source]
@@ -311,12 +306,8 @@ class Rows:
             shards += [Shard(split, number) for number in sorted(needed)]
         return shards
 
-    def _locate(self, number: int) -> tuple[Split, int]:
-        source, row = self._places(number // _SHUFFLED_AT_ONCE)[number % _SHUFFLED_AT_ONCE]
-        return self._splits[source], int(row)
-
     def _shuffle(self, stretch: int) -> Ints:
-        """For a stretch of row numbers, [n, 2]: the source, and the window or document in it."""
+        """The `places` of a stretch of row numbers."""
         numbers = self._first + stretch * _SHUFFLED_AT_ONCE + np.arange(_SHUFFLED_AT_ONCE)
         sources = np.zeros(len(numbers), np.int64)
         if len(self._splits) > 1:
@@ -333,8 +324,7 @@ class Rows:
             rows[sources == source] = row + self._gaps[source].searchsorted(row, "right")
         return np.stack([sources, rows], axis=1)
 
-    def _row(self, number: int) -> Row:
-        split, index = self._locate(number)
+    def _row(self, split: Split, index: int) -> Row:
         layout = self.corpus.row_layout
         if self.corpus.layout == "packed":
             window = np.empty(layout.room, np.int64)
@@ -345,7 +335,8 @@ class Rows:
 
     def read(self, numbers: Ints) -> Batch:
         corpus = self.corpus
-        rows = [self._row(number) for number in numbers.tolist()]
+        places = self.places(numbers).tolist()
+        rows = [self._row(self._splits[source], index) for source, index in places]
         batch = Batch.of(rows, corpus.row_layout, corpus.tokenizer, score_frame=corpus.score_frame)
         if batch.x0.max(initial=0) >= corpus.tokenizer.vocab_size:
             folders = " or ".join(map(str, corpus.folders))

@@ -23,6 +23,7 @@ from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
 from pretrain.formats.checkpoint import INDEX, Checkpoint, verified_index
 from pretrain.formats.model_config import (
+    MODEL_CONFIG,
     WEIGHTS,
     ModelConfig,
     check_tokenizer_files,
@@ -230,8 +231,14 @@ def save_model(
     partial.mkdir(parents=True)
     save_tensors(partial / WEIGHTS, weights)
     describe_model(config, tokenizer_folder, partial, checksum(partial / WEIGHTS))
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)
+    if folder.exists():
+        # It may hold the user's own files. The config comes last, and vouches for the others.
+        for file in sorted(partial.iterdir(), key=lambda file: file.name == MODEL_CONFIG):
+            file.replace(folder / file.name)
+        partial.rmdir()
+        flush_to_disk(folder)
+    else:
+        partial.rename(folder)
     flush_to_disk(folder.parent)
 
 

@@ -66,7 +66,7 @@ def _config(model: Model) -> dict[str, Any]:
         "layout": config.layout,
         "predicts_posterior": model.objective.predicts_posterior,
         # For `pretrain import`.
-        "training": config.model_dump(mode="json"),
+        "training": config.model_dump(mode="json", exclude={"training_data"}),
         "vocab_size": config.network.vocab,
         "hidden_size": config.network.width,
         "num_hidden_layers": config.network.layers,

@@ -56,6 +56,8 @@ class ModelConfig(BaseModel):
     milestone: float | None = None
     # The source, for a model that `pretrain import` made. It has no run.
     imported_from: str | None = None
+    # The prepared folders behind the weights, by their fingerprints. Version 0.2.0 stored none.
+    training_data: dict[str, str] = {}
 
     @property
     def length(self) -> int:

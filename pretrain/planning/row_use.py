@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from data_pipeline.errors import UserError
+from data_pipeline.lengths import length_that_would_do, sampled_lengths
 from data_pipeline.shards import Split
-from pretrain.batches import Corpus, length_that_would_do, sampled_lengths
+from pretrain.batches import Corpus
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def _use_of(split: Split, corpus: Corpus) -> RowUse:
     lengths, prompts = sampled_lengths(split)
     held = np.minimum(lengths, layout.room)
     lost = 1 - np.maximum(held - prompts, 0).sum() / (lengths - prompts).sum()
-    remedy = length_that_would_do(split, layout)
+    remedy = length_that_would_do(split, frame=len(layout.opening))
     if layout.has_padding:
         remedy += ", and data that is prepared with --layout packed loses and wastes nothing"
     # A run that keeps its unscored rows has begun on them, and must be able to finish.

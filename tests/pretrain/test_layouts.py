@@ -1,7 +1,5 @@
 """Each layout's rows against rows that are written out, and what is left out of a run."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -87,3 +85,11 @@ def test_a_run_that_would_lose_much_of_its_text_is_refused(tokenizer, tmp_path, 
         assert "would lose 70.4% of the text" in message
         assert "--set model.length=1000 holds" in message
     assert status_of("plan", *flags, "--set", "model.length=1000") == 0
+
+
+def test_a_rows_place_is_its_documents_number_in_the_split(some_too_long):
+    rows = Rows(Corpus([some_too_long], [], 16, True), "train", 0)
+    numbers = np.array([5000, 3, 70])
+    documents = stored_ids(some_too_long, ["train"])
+    for row, (_, index) in zip(rows.read(numbers).x0, rows.places(numbers), strict=True):
+        assert row[: len(documents[index])].tolist() == documents[index]

@@ -1,0 +1,38 @@
+"""The lengths of a split's documents, for the layouts that give each document a row."""
+
+import numpy as np
+
+from data_pipeline.selection import Selection
+from data_pipeline.shards import Array, Split, read_shard
+
+# Of each folder, evenly spread. Reading a shard includes checking it.
+SAMPLED_SHARDS = 4
+_MOST_TEXT = 0.99
+
+
+def prompt_lengths(split: Split) -> Array:
+    """Reads that column alone. A shard is still checked before any of its rows is read."""
+    columns = [read_shard(split.folder / shard.file).prompt_lengths for shard in split.info.shards]
+    lengths = np.concatenate([np.empty(0, np.int64), *(own for own in columns if own is not None)])
+    return np.delete(lengths, split.left_out) if isinstance(split, Selection) else lengths
+
+
+def sampled_lengths(split: Split) -> tuple[Array, Array]:
+    """Of the documents of a few shards, and of their prompts."""
+    count = len(split.info.shards)
+    numbers = np.linspace(0, count - 1, min(count, SAMPLED_SHARDS)).round().astype(int)
+    lengths = []
+    prompts = []
+    for shard in map(split.shard, numbers.tolist()):
+        lengths.append(shard.lengths)
+        own = shard.prompt_lengths
+        prompts.append(np.zeros_like(shard.lengths) if own is None else own)
+    return np.concatenate(lengths).astype(np.int64), np.concatenate(prompts).astype(np.int64)
+
+
+def length_that_would_do(split: Split, frame: int) -> str:
+    """As advice. Long documents weigh by their text, so that a few novels among notes count."""
+    lengths, prompts = sampled_lengths(split)
+    enough = np.quantile(lengths, _MOST_TEXT, weights=lengths - prompts, method="inverted_cdf")
+    length = int(enough) + frame
+    return f"--set model.length={length} holds {_MOST_TEXT:.0%} of the text in whole documents"
