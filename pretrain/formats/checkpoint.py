@@ -31,6 +31,8 @@ class Ledger(BaseModel):
     val_nll_by_corpus: dict[str, float] = {}
     # The NLL at S_max of some equal shares of the validation rows, for a report's intervals.
     val_nll_by_block: list[float] = []
+    # The last validation's other figures, under the keys that the summary gives them.
+    validation: dict[str, Any] = {}
 
 
 class Part(BaseModel):
@@ -71,6 +73,8 @@ class Origin(BaseModel):
     # Where step 1 reads. Unset, that is row 0 under the run's own seed.
     position: Position | None = None
     parent: Parent | None = None
+    # Whether its order has the rows whose prompt leaves nothing to score. Unset, it has.
+    keeps_unscored_rows: bool = True
 
 
 class Choices(BaseModel):

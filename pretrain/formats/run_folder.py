@@ -3,6 +3,7 @@
 import fcntl
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -156,15 +157,20 @@ class RunFolder:
         return read_versioned(self.summary_file, "run summary", FORMAT_VERSION)
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The logged steps, without any line that a kill or a crash left unfinished."""
-        lines = self.metrics_file.read_bytes().split(b"\n") if self.metrics_file.exists() else []
-        records = []
-        for line in lines:
-            try:
-                records.append(json.loads(line))
-            except ValueError:
-                continue
-        return records
+        return list(self.logged_steps())
+
+    def logged_steps(self) -> Iterator[dict[str, Any]]:
+        """One at a time, and without any line that a kill or a crash left unfinished."""
+        if not self.metrics_file.exists():
+            return
+        with self.metrics_file.open("rb") as lines:
+            for line in lines:
+                try:
+                    record = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(record, dict):
+                    yield record
 
     def results(self) -> list[dict[str, Any]]:
         """What `pretrain eval` has stored."""

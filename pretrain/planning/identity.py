@@ -23,6 +23,7 @@ def origin_of(plan: Plan) -> Origin:
         initial_weights_sha256=_initial_weights(plan),
         position=plan.position,
         parent=plan.parent,
+        keeps_unscored_rows=plan.corpus.keeps_unscored_rows,
     )
 
 

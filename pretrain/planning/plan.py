@@ -23,9 +23,18 @@ from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
 from pretrain.objectives.interface import Moment
 from pretrain.objectives.stand_ins import plugin_facts
-from pretrain.planning.initial_model import check_initial_model, initial_model_as_recorded
+from pretrain.planning.initial_model import (
+    check_initial_model,
+    initial_model_as_recorded,
+    with_shift_of,
+)
 from pretrain.planning.loop_counts import loop_counts
-from pretrain.planning.starting_point import position_after, recorded_start, starting_point
+from pretrain.planning.starting_point import (
+    keeps_unscored_rows,
+    position_after,
+    recorded_start,
+    starting_point,
+)
 from pretrain.recipe.schema import Recipe
 
 logger = logging.getLogger(__name__)
@@ -293,12 +302,14 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
     if recipe.init_from:
         recorded = None if Path(recipe.init_from).exists() else initial_model_as_recorded(run)
         initial = recorded or find_model(recipe.init_from)[1]
+        recipe = with_shift_of(initial, recipe, run)
     if folders:
         corpus = Corpus(
             folders,
             recipe.data.weights,
             length=recipe.model.length,
             score_frame=recipe.data.score_frame,
+            keeps_unscored_rows=keeps_unscored_rows(recipe, run),
         )
         _check_data(recipe, corpus)
         vocab = corpus.tokenizer.vocab_size

@@ -25,18 +25,31 @@ class Start(NamedTuple):
     parent: Parent | None = None
 
 
-def recorded_start(run: RunFolder | None) -> Start | None:
-    """None until the run has begun."""
+def _recorded_origin(run: RunFolder | None) -> Origin | None:
+    """None until the run has begun. The first release's checkpoints have only the defaults."""
     if run is None:
         return None
     if summary := run.readable_summary():
-        origin = Origin.model_validate(summary)
-        return Start(origin.position, origin.parent)
+        return Origin.model_validate(summary)
     for checkpoint in committed(run.checkpoints):
         with suppress(UserError, FileNotFoundError):
             stored = read_index(checkpoint).origin
-            return Start() if stored is None else Start(stored.position, stored.parent)
+            return stored or Origin(data_fingerprint="", initial_weights_sha256=None)
     return None
+
+
+def recorded_start(run: RunFolder | None) -> Start | None:
+    origin = _recorded_origin(run)
+    return None if origin is None else Start(origin.position, origin.parent)
+
+
+def keeps_unscored_rows(recipe: Recipe, run: RunFolder | None) -> bool:
+    """Whether the run, its teacher or its parent began on rows with nothing to score."""
+    origin = _recorded_origin(run) or _recorded_origin(run.teacher if run else None)
+    if origin is None and recipe.continue_from:
+        source = Path(recipe.continue_from)
+        origin = _recorded_origin(RunFolder.holding(source) or RunFolder(source))
+    return origin is not None and origin.keeps_unscored_rows
 
 
 def starting_point(

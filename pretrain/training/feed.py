@@ -45,6 +45,7 @@ class Feed:
         first = (step.number - 1) * size
         everyone = np.arange(size)
         draws = Draws(self._recipe.seed, step=step.number, rows=everyone, batch_size=size)
+        draws = objective.training_draws(draws)
         examples = [
             objective.example(self._rows.read(first + rows), replace(draws, rows=rows), step.moment)
             for rows in self._micro_batches

@@ -204,12 +204,12 @@ def test_cut_rows_and_padding_are_reported_and_nothing_to_score_is_refused(
         data_pipeline.prepare([source], tmp_path / name, tokenizer, val_last=4, **options)
         return tmp_path / name
 
-    # The byte 1 is a token of its own. With BOS and EOS, these need 4 and 32 positions.
-    padded = prepared("padded", ["\1" * 2, "\1" * 2, "\1" * 2, "\1" * 30] * 11, layout="padded")
+    # The byte 1 is a token of its own. With BOS and EOS, these need 4 and 20 positions.
+    padded = prepared("padded", ["\1" * 2, "\1" * 2, "\1" * 2, "\1" * 18] * 11, layout="padded")
     plan = output_of(capsys, "plan", *small_flags(padded, {"budget.steps": 1}), "--json")
     assert (plan["cut_rows_share"], plan["padding_share"]) == (1 / 4, 9 / 16)
     summary = train(tmp_path / "run", "mdlm", padded, {"budget.steps": 1}).summary()
-    assert "--set model.length=32 holds" in capsys.readouterr().err
+    assert "--set model.length=20 holds" in capsys.readouterr().err
     assert summary["padding_share"] == 9 / 16
 
     reading = data_pipeline.ReadOptions(prompt_field="q")
@@ -219,4 +219,4 @@ def test_cut_rows_and_padding_are_reported_and_nothing_to_score_is_refused(
         assert "no answer is left to score" in error_of(capsys, command, *flags)
     assert "no answer is left" in error_of(capsys, "eval", tmp_path / "run", "nll", "--data", long)
     assert status_of("doctor", *flags) == 2
-    assert "FAIL rows" in capsys.readouterr().out
+    assert "no answer is left" in capsys.readouterr().out
