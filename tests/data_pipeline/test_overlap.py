@@ -17,7 +17,7 @@ def windows(documents, eos):
 def test_the_share_is_what_counting_every_window_gives(
     tmp_path, tokenizer, monkeypatch, capsys, eos
 ):
-    monkeypatch.setattr(overlap, "_AT_ONCE", 50)
+    monkeypatch.setattr("data_pipeline.windows._AT_ONCE", 50)
     generator = np.random.default_rng(0)
     texts = ["".join(generator.choice(list("\1\2"), generator.integers(1, 60))) for _ in range(150)]
     notice = "This notice is in the books on both sides of the split, word for word. " * 2
