@@ -10,9 +10,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock
-
 from data_pipeline.errors import UserError
+from data_pipeline.locking import lock_on
 from data_pipeline.manifest import FORMAT_VERSION, MANIFEST
 from data_pipeline.preparation import prepare
 from data_pipeline.vocabulary.training import train_tokenizer
@@ -42,7 +41,7 @@ def builtin_corpus() -> Path:
             f"cannot keep the built-in corpus in {home} ({error.strerror}); "
             "set DLM_PRETRAIN_CACHE to a folder that you can write"
         ) from None
-    with FileLock(home / "lock"):
+    with lock_on(home / "lock"):
         if not (data / MANIFEST).exists():
             _build(data, scratch=home / "scratch")
     return data

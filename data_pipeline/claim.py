@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from data_pipeline.errors import UserError
 from data_pipeline.job import WORK, Job
+from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, PREPARATION, SPLITS
 from data_pipeline.sources import hub
 from data_pipeline.sources.records import Source
 from data_pipeline.stored import read_json, write_json
 from data_pipeline.vocabulary.backends import SentencePieceBackend, TokenizersBackend
-from data_pipeline.vocabulary.loading import Vocabulary
+from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
 
 LOCK = ".lock"
 REVISIONS = ".revisions.json"
+_TOKENIZER_FILES = {TokenizersBackend.file, SentencePieceBackend.file, CONFIG}
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def claimed(
     record = out / PREPARATION
     stopped = out / WORK / "stopped-on-bad-input"
     out.mkdir(parents=True, exist_ok=True)
-    with FileLock(out / LOCK):
+    with lock_on(out / LOCK):
         finished = (out / MANIFEST).exists()
         earlier = read_json(record) if record.exists() else {}
         if earlier != identity:
@@ -69,7 +69,7 @@ def pinned_revisions(out: Path, sources: Sequence[Source]) -> dict[str, str]:
         return {}
     _refuse_foreign_folder(out)
     out.mkdir(parents=True, exist_ok=True)
-    with FileLock(out / LOCK):
+    with lock_on(out / LOCK):
         pinned = read_json(out / REVISIONS) if (out / REVISIONS).exists() else {}
         if new := hub.resolve_commits(name for name in names if name not in pinned):
             pinned |= new
@@ -81,7 +81,12 @@ def _refuse_foreign_folder(out: Path) -> None:
     if not out.exists():
         return
     names = {path.name for path in out.iterdir()}
-    if names and names.isdisjoint([LOCK, PREPARATION, REVISIONS]):
+    if PREPARATION in names:
+        return
+    # A preparation takes its lock, and saves the tokenizer, before it writes its record.
+    has_begun = any(name.startswith((LOCK, REVISIONS)) for name in names)
+    visible = {name for name in names if not name.startswith(".")}
+    if names and not (has_begun and visible <= _TOKENIZER_FILES):
         raise UserError(f"{out} holds other files; choose a new or empty folder for --out")
 
 

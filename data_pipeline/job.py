@@ -9,10 +9,10 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from pydantic import BaseModel
 
 from data_pipeline.errors import UserError
+from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo, fingerprint
 from data_pipeline.shards import Documents, offsets_of, shard_problem, write_shard
 from data_pipeline.sources.records import ReadOptions, Record, Tally
@@ -70,7 +70,7 @@ class Job:
 
     def forget_if_damaged(self, *, read: bool) -> None:
         """A task whose shards are lost is done again. With `read`, their checksums count too."""
-        with FileLock(self.out / WORK / f"{self.name}.lock"):
+        with lock_on(self.out / WORK / f"{self.name}.lock"):
             if not self.receipt.exists():
                 return
             shards = Receipt.model_validate_json(self.receipt.read_bytes()).shards
@@ -82,7 +82,7 @@ class Job:
 
     def run(self, vocabulary: Vocabulary, note: Callable[[int], None]) -> None:
         """`note` is told how many bytes of text have been read so far."""
-        with FileLock(self.out / WORK / f"{self.name}.lock"):
+        with lock_on(self.out / WORK / f"{self.name}.lock"):
             if self.receipt.exists() or (self.out / MANIFEST).exists():
                 return
             receipt = self._tokenize(vocabulary, note)

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from filelock import FileLock
-
 from data_pipeline.claim import LOCK, claimed, pinned_revisions
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.finishing import journal_path, replay_journal, write_journal
 from data_pipeline.job import Job, Receipt
+from data_pipeline.locking import lock_on
 from data_pipeline.manifest import (
     MANIFEST,
     Layout,
@@ -116,7 +115,7 @@ def prepare(
     }
     with claimed(out, identity, vocabulary, jobs):
         _work(out, jobs[share::shares], vocabulary, workers)
-        with FileLock(out / LOCK):
+        with lock_on(out / LOCK):
             if (out / MANIFEST).exists():
                 return _finished_manifest(out)
             waiting = [job for job in jobs if not job.receipt.exists()]

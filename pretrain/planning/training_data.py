@@ -11,10 +11,10 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from data_pipeline.builtin import cache_folder
 from data_pipeline.errors import UserError
+from data_pipeline.locking import lock_on
 from data_pipeline.manifest import Manifest, read_manifest
 from data_pipeline.recurrence import WINDOW, recurring_documents
 from data_pipeline.stored import read_json, write_json
@@ -136,8 +136,7 @@ def _remembered(folder: Path, manifest: Manifest, *, training: Path, key: str) -
     with ExitStack() as held:
         # A cache that cannot be written costs only time.
         with suppress(OSError):
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(memo.with_suffix(".lock")))
+            held.enter_context(lock_on(memo.with_suffix(".lock")))
         with suppress(OSError, UserError):
             return read_json(memo)["documents"]
         if not _is_in_place(training, key):

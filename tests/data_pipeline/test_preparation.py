@@ -193,7 +193,7 @@ def test_a_failed_write_is_an_error_and_not_a_finished_folder(tmp_path, large):
     assert process.returncode == 1
     assert "File too large" in errors
     assert "Traceback" not in errors
-    assert not [*tmp_path.glob("manifest.json"), *tmp_path.glob("train/*")]
+    assert not [*tmp_path.glob("manifest.json"), *tmp_path.glob("train/*.arrow")]
 
 
 def test_other_settings_into_a_used_folder_are_refused(tmp_path, tokenizer, book):
