@@ -34,6 +34,13 @@ _PEAKS = {
 # Slices of a GPU, and slower models that share a name.
 _LESSER = re.compile(r"\b(MIG|Laptop|4090 D)\b")
 
+# torch's allocator has an error class of its own. The libraries under it only have their words.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|(CUBLAS|HIPBLAS|CUDNN|CUSOLVER)_STATUS_\w*ALLOC"
+    r"|Failed to CUDA (c|m|host )alloc",
+    re.IGNORECASE,
+)
+
 # Options of glibc's mallopt.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
@@ -69,6 +76,13 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """From torch, CUDA, cuBLAS, cuDNN, NCCL or Python."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:

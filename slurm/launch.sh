@@ -44,11 +44,19 @@ dlm_train() {
     done
     [[ -n $data ]] && flags+=(--data "$data")
 
-    dlm_srun pretrain train "${flags[@]}"
-    status=$?
-    ((status == 0)) && return 0
-    dlm_is_running || return "$status"
-    pretrain should-requeue --status "$status" "${flags[@]}" || return "$status"
+    while true; do
+        dlm_srun pretrain train "${flags[@]}"
+        status=$?
+        ((status == 0)) && return 0
+        dlm_is_running || return "$status"
+        pretrain should-requeue --status "$status" "${flags[@]}"
+        case $? in
+        0) break ;;
+        # It ran out of memory, and has a leaner layout to try on the same nodes.
+        3) continue ;;
+        *) return "$status" ;;
+        esac
+    done
     dlm_scontrol requeue
 }
 

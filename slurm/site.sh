@@ -22,4 +22,6 @@ fi
 # export DLM_DATA=/scratch/$USER/openwebtext
 # export DLM_RUNS=/scratch/$USER/runs
 
+# The network between the nodes. Training uses NCCL, and an evaluation across nodes uses gloo.
 # export NCCL_SOCKET_IFNAME=ib0
+# export GLOO_SOCKET_IFNAME=ib0

@@ -1,9 +1,11 @@
-"""For the Slurm templates: exit with 0 if the job should go back into the queue."""
+"""For the Slurm templates: exit with 0 to requeue the job, or with 3 to start again at once."""
 
 import argparse
 import os
 
 from pretrain.cli.run_flags import add_run_flags, run_folder
+
+START_AGAIN = 3
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -12,8 +14,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pretrain.training.requeue import should_requeue
+    from pretrain.training.requeue import has_leaner_layout_to_try, should_requeue
 
     folder = run_folder(options, ranks=int(os.environ.get("SLURM_NTASKS", 1)))
+    if has_leaner_layout_to_try(folder):
+        return START_AGAIN
     job = os.environ.get("SLURM_JOB_ID", "")
     return 0 if should_requeue(folder, job, options.status) else 1

@@ -84,6 +84,10 @@ class Choices(BaseModel):
     zero_stage: int
     micro_batch: int
     attention: str
+    # Whether each rank summed a step's gradients before ZeRO-2 reduced them.
+    reduces_once: bool = False
+    # For S = 1, 2... Where it is empty, `micro_batch` serves every step.
+    micro_batch_by_loops: list[int] = []
 
 
 class Index(BaseModel):

@@ -1,6 +1,5 @@
 """The files of a run."""
 
-import fcntl
 import json
 import re
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import NewerFormatError, read_versioned
+from pretrain.formats.run_lock import is_held
 
 FORMAT_VERSION = 1
 # Files are named after it.
@@ -79,6 +79,11 @@ class RunFolder:
         return self.path / ".out-of-memory"
 
     @property
+    def too_large_file(self) -> Path:
+        """The layouts of a step that ran out of memory, where a leaner one was left."""
+        return self.path / ".too-large.jsonl"
+
+    @property
     def lock_file(self) -> Path:
         return self.path / ".lock"
 
@@ -130,12 +135,7 @@ class RunFolder:
     @property
     def in_use(self) -> bool:
         """Whether a live job holds the folder's lock."""
-        try:
-            with self.lock_file.open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        return is_held(self.lock_file)
 
     def summary(self) -> dict[str, Any]:
         try:

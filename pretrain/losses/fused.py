@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pretrain.losses.chunks import chunks
-from pretrain.losses.divergences import Gradient, PositionLoss, Scores
+from pretrain.losses.divergences import CrossEntropy, Gradient, PositionLoss, Scores
+from pretrain.losses.one_pass import cross_entropy_in_one_pass
+from pretrain.losses.products import add_product
 from pretrain.network.compile_once import call_compiled
 from pretrain.network.vocabulary_head import VocabularyHead, clean_logits
 
@@ -76,10 +78,10 @@ class _FusedLoss(torch.autograd.Function):
         losses = states.new_zeros(rows * length)
         if request.differentiate:
             d_states = torch.zeros_like(states)
-            d_weight = states.new_zeros(weight.shape)
+            d_weight = states.new_zeros(projection.weight.shape)
             d_bias = None if bias is None else states.new_zeros(bias.shape)
         for term in request.terms:
-            for chunk in chunks(len(term.positions), hidden.device):
+            for chunk in chunks(len(term.positions), request.head):
                 positions = term.positions[chunk]
                 weights = term.weights[chunk].to(states.dtype)
                 h = states.index_select(0, positions)
@@ -92,11 +94,11 @@ class _FusedLoss(torch.autograd.Function):
                 if d_bias is not None:
                     d_bias += (direction.T @ scale[:, 0].to(direction.dtype))[: len(d_bias)]
                 d_states.index_add_(0, positions, scale * (direction @ projection.weight))
-                _add_product(d_weight, direction.T, scale * h)
+                add_product(d_weight, direction.T, (scale * h).to(direction.dtype))
                 # Or the next chunk's logits would be made beside these.
                 del gradient, direction
         if request.differentiate:
-            ctx.save_for_backward(d_states.view_as(hidden), d_weight, d_bias)
+            ctx.save_for_backward(d_states.view_as(hidden), d_weight[: len(weight)], d_bias)
         by_row = losses.view(rows, length).sum(1)
         ctx.mark_non_differentiable(by_row)
         return by_row.sum(), by_row
@@ -132,6 +134,10 @@ def _score(
     # Detached, a slice is no view, whose whole tensor's size would be part of the graph.
     detached = [x.detach() if isinstance(x, Tensor) else x for x in (raw, *arguments)]
     varying = [x for x in detached if isinstance(x, Tensor)]
+    if head.in_one_pass and request.differentiate and loss.formula is CrossEntropy.formula:
+        return call_compiled(
+            cross_entropy_in_one_pass, *detached, constants.vocab, head.mask_id, varying=varying
+        )
     return call_compiled(_between_matmuls, constants, *detached, varying=varying)
 
 
@@ -153,11 +159,3 @@ def _between_matmuls(
     if padding:
         direction = F.pad(direction, (0, padding))
     return values, Gradient(direction, scale)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, without the rows that padding added."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    else:
-        total += (left @ right.to(left.dtype))[: len(total)]

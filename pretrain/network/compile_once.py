@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# One graph for each kind of call, such as online or target, and first or last block.
-_MOST_GRAPHS = 32
+# One graph for each kind of call, such as online or target, first or last block, and the rows.
+_MOST_GRAPHS = 128
 # torch would make graphs of their own for the sizes 0 and 1.
 _SMALLEST_SIZE = 2
 

@@ -42,6 +42,11 @@ class NetworkConfig:
         return self.block == "dit" and not self.causal
 
     @property
+    def can_fold(self) -> bool:
+        """Whether every gain, shift and gate is the same for all tokens."""
+        return not (self.modulated and self.time_conditioning)
+
+    @property
     def skips_unwanted(self) -> bool:
         """Whether the last block can leave out the positions that nobody reads.
 

@@ -34,7 +34,12 @@ class Linear(nn.Linear):
 
 
 class Norm(nn.Module):
-    """RMSNorm in the SwiGLU block, and otherwise LayerNorm. Only GPT-2's has a bias."""
+    """RMSNorm in the SwiGLU block, and otherwise LayerNorm. Only GPT-2's has a bias.
+
+    Training may fold the weight and the bias into the next matrix, and leave none here.
+    """
+
+    weight: Tensor | None
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
@@ -45,12 +50,13 @@ class Norm(nn.Module):
     def forward(self, h: Tensor, modulation: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """With a shift and a scale [B or 1, 1, d], this is LayerNorm(h) * (1 + scale) + shift."""
         shape = h.shape[-1:]
-        gain = widen(self.weight)
+        gain = None if self.weight is None else widen(self.weight)
         if not self.centred:
             return F.rms_norm(h, shape, gain, eps=1e-6)
         if modulation is None:
             bias = None if self.bias is None else widen(self.bias)
             return F.layer_norm(h, shape, gain, bias, eps=1e-5)
+        assert gain is not None
         shift, scale = modulation
         gain = gain * (1 + scale)
         if len(gain) == 1:

@@ -51,6 +51,8 @@ class VocabularyHead(nn.Module):
         self.mask_id = config.mask_id
         # Whether a loss that is applied to this head should compile itself.
         self.compiled = False
+        # Whether a compiled cross-entropy should also read the logits only once.
+        self.in_one_pass = False
         if config.tie_embeddings:
             self.weight = embedding
         else:

@@ -1,6 +1,6 @@
 """An estimate of one rank's peak memory, from the sizes of the tensors that a step holds."""
 
-from pretrain.losses.chunks import chunk_lengths
+from pretrain.losses.chunks import longest_chunk
 from pretrain.planning.plan import Plan
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile, bucket_elements
 
@@ -10,7 +10,7 @@ _ZERO3_LIVE_PARAMETERS = 1e9
 _LOGIT_COPIES_WITH_TARGET = 6
 
 
-def activation_bytes(plan: Plan, precision: str, device: str) -> int:
+def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = False) -> int:
     """What one layer execution keeps for the backward pass, for one token."""
     network = plan.network
     size = 4 if precision == "float32" else 2
@@ -21,12 +21,12 @@ def activation_bytes(plan: Plan, precision: str, device: str) -> int:
     # Turned queries and keys, attention's output, and the whole projection that the values are in.
     kept += 6 * size * d
     kept += (4 if network.block == "swiglu" else 2) * size * inner
-    if network.modulated:
+    if network.modulated and not folded:
         # A gate keeps its branch's output, and a scale for each row keeps the plain norm.
         kept += 2 * size * d
         if network.time_conditioning:
             kept += 2 * 4 * d
-    elif network.block == "swiglu" and device == "cpu":
+    elif network.block == "swiglu" and device == "cpu" and not folded:
         kept += 2 * 4 * d
     if network.qk_norm:
         # Each of the two norms keeps its float32 result before the gain.
@@ -49,10 +49,36 @@ def muon_bytes(plan: Plan, ranks: int) -> int:
     return 4 * 4 * block_matrix_elements(plan) // ranks
 
 
+def _folded_elements(plan: Plan) -> int:
+    """Of the matrices that a step makes its own copies of. Only gates change the outgoing ones."""
+    network = plan.network
+    outgoing = network.layers * network.width * (network.width + network.mlp_width)
+    return block_matrix_elements(plan) - (0 if network.modulated else outgoing)
+
+
+def update_bytes(plan: Plan, deepspeed: DeepSpeedFile, ranks: int, precision: str) -> int:
+    """What the end of a step holds in place of the activations."""
+    muon = muon_bytes(plan, ranks)
+    if not deepspeed.sums_on_each_rank(precision):
+        return muon
+    count = plan.parameters
+    size = 4 if precision == "float32" else 2
+    share = count // ranks
+    # The float32 sums are copied to the weights' type, and are gone before ZeRO's turn.
+    handing_over = size * count
+    reducing = size * (count + 2 * bucket_elements(count) + share)
+    updating = (size + 4) * share + muon
+    return max(handing_over, reducing - 4 * count, updating - 4 * count)
+
+
 def estimate_memory(
-    plan: Plan, deepspeed: DeepSpeedFile, split: BatchSplit, device: str = "cuda"
+    plan: Plan,
+    deepspeed: DeepSpeedFile,
+    split: BatchSplit,
+    device: str = "cuda",
+    loops: int | None = None,
 ) -> dict[str, int]:
-    """Bytes by purpose at the deepest loop count. Offloading to the CPU is not counted off."""
+    """Bytes by purpose, by default at the deepest loop count. Offloading is not counted off."""
     recipe = plan.recipe
     network = plan.network
     count = plan.parameters
@@ -62,38 +88,45 @@ def estimate_memory(
     stage = deepspeed.stage
 
     tokens = split.micro * recipe.model.length
-    per_layer = activation_bytes(plan, precision, device)
-    executions = network.executions(recipe.loop.deepest)
+    sums_here = deepspeed.sums_on_each_rank(precision)
+    folded = sums_here and network.can_fold
+    per_layer = activation_bytes(plan, precision, device, folded=folded)
+    executions = network.executions(loops or recipe.loop.deepest)
     if recipe.engine.activation_checkpointing:
         activations = tokens * (4 * network.width * executions + 2 * per_layer)
     else:
         activations = tokens * per_layer * (executions + 1)
-    chunk = min(tokens, max(chunk_lengths(device)))
+    chunk = min(tokens, longest_chunk(device, network.vocab))
     logit_copies = recipe.objective.noise_kind.logit_copies
     if recipe.objective.uses_target:
         logit_copies = max(logit_copies, _LOGIT_COPIES_WITH_TARGET)
     loss = 4 * network.vocab * (chunk * logit_copies + network.width)
 
-    gathered = min(count, _ZERO3_LIVE_PARAMETERS) + share if stage == 3 else count
-    # The step flattens its share of the gradients into a second tensor.
-    gradients = 4 * share
-    if stage == 1:
-        # A rank holds all gradients, and in half precision their float32 sums beside them.
-        gradients += size * count
-        if size == 2:
-            gradients += 4 * count
+    weights = count + _folded_elements(plan) * folded
+    if stage == 3:
+        # Compiled blocks, a GPU's default, keep their gathered weights for the backward pass.
+        weights = share + (count if device == "cuda" else min(count, _ZERO3_LIVE_PARAMETERS))
+    if sums_here:
+        gradients = 4 * count
     else:
-        gradients += 4 * share
+        # ZeRO keeps the sum of its share, and the step flattens that into a second tensor.
+        gradients = 8 * share + size * bucket_elements(count)
+        if stage == 1:
+            gradients += size * count
     averages = 4 * share
     if recipe.objective.uses_target:
         averages += 4 * share + size * count
     parts = {
-        "weights": size * gathered,
-        "gradients": gradients + size * bucket_elements(count),
+        "weights": size * weights,
+        "gradients": gradients,
         "optimizer": 12 * share,
         "averages": averages,
-        # Validation's copy of the network, and Muon's tensors, exist only while no activations do.
-        "activations": max(activations + loss, size * count, muon_bytes(plan, split.ranks)),
+        # Validation's copy of the network, and the update's tensors, never meet activations.
+        "activations": max(
+            activations + loss,
+            size * count,
+            update_bytes(plan, deepspeed, split.ranks, precision),
+        ),
         "runtime": _RUNTIME_BYTES[device],
     }
     return {name: int(value) for name, value in parts.items()}

@@ -7,7 +7,8 @@ import os
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import groupby
+from typing import NamedTuple, TypeVar
 
 from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.memory import estimate_memory
@@ -23,15 +24,20 @@ from pretrain.recipe.schema import Recipe
 # Of a GPU's memory, for fragmentation and the communication library.
 GPU_RESERVE = 0.1
 
+T = TypeVar("T")
+
 
 class StepLayout(NamedTuple):
-    """`deepspeed` names one stage."""
+    """`deepspeed` is one of a file's variants, and `split` is for the deepest step."""
 
     deepspeed: DeepSpeedFile
     split: BatchSplit
 
 
-Fits = Callable[[StepLayout], bool]
+# Whether a step with this many loops fits.
+Fits = Callable[[StepLayout, int], bool]
+# On several ranks, this gives the least of their counts.
+Agree = Callable[[Callable[[], int]], int]
 
 
 def splits_to_try(
@@ -54,27 +60,48 @@ def splits_to_try(
     ]
 
 
+def layouts_to_try(
+    recipe: Recipe, deepspeed: DeepSpeedFile, splits: Sequence[BatchSplit]
+) -> list[StepLayout]:
+    """The fastest first, and the leanest last."""
+    return [
+        StepLayout(variant, split)
+        for variant in deepspeed.variants(recipe)
+        for split in reversed(splits)
+    ]
+
+
 def best_layout(
-    deepspeed: DeepSpeedFile,
-    splits: Sequence[BatchSplit],
-    fits: Fits,
-    agree: Callable[[Callable[[], int]], int] = lambda count: count(),
+    layouts: Sequence[StepLayout], fits: Fits, loops: int, agree: Agree = lambda count: count()
 ) -> StepLayout | None:
-    """None if nothing fits. On several ranks, `agree` gives the least of their counts."""
-    for stage in deepspeed.stages:
-        layouts = [StepLayout(deepspeed.at_stage(stage), split) for split in splits]
-        fitting = agree(partial(_count_fitting, layouts, fits))
+    """The first that fits, or None."""
+    for _, alike in groupby(layouts, key=lambda layout: layout.deepspeed):
+        smallest_first = list(alike)[::-1]
+        fitting = agree(partial(_count, smallest_first, lambda layout: fits(layout, loops)))
         if fitting:
-            return layouts[fitting - 1]
+            return smallest_first[fitting - 1]
     return None
 
 
-def _count_fitting(layouts: Sequence[StepLayout], fits: Fits) -> int:
-    return bisect_left(layouts, True, key=lambda layout: not fits(layout))
+def micro_batch_by_loops(
+    layout: StepLayout, splits: Sequence[BatchSplit], fits: Fits, deepest: int, agree: Agree
+) -> list[int]:
+    """For S = 1, 2... A step with fewer loops keeps fewer activations, and so takes more rows."""
+    rows = [layout.split.micro] * deepest
+    most_loops = deepest - 1
+    for split in splits[splits.index(layout.split) + 1 :]:
+        # Each size is compiled anew, which is not worth it for a few more rows.
+        if split.micro < 2 * rows[0]:
+            continue
+        larger = layout._replace(split=split)
+        most_loops = agree(partial(_count, range(1, most_loops + 1), partial(fits, larger)))
+        rows[:most_loops] = [split.micro] * most_loops
+    return rows
 
 
-def leanest_layout(deepspeed: DeepSpeedFile, splits: Sequence[BatchSplit]) -> StepLayout:
-    return StepLayout(deepspeed.at_stage(deepspeed.stages[-1]), splits[0])
+def _count(ascending: Sequence[T], fits: Callable[[T], bool]) -> int:
+    """How many fit, found by bisection."""
+    return bisect_left(ascending, True, key=lambda each: not fits(each))
 
 
 def usable_memory(device_type: str, gpu_bytes: float = Assumptions.gpu_bytes) -> float:
@@ -84,8 +111,8 @@ def usable_memory(device_type: str, gpu_bytes: float = Assumptions.gpu_bytes) ->
 
 
 def fits_by_estimate(plan: Plan, device_type: str, room: float) -> Fits:
-    def fits(layout: StepLayout) -> bool:
-        parts = estimate_memory(plan, layout.deepspeed, layout.split, device_type)
+    def fits(layout: StepLayout, loops: int) -> bool:
+        parts = estimate_memory(plan, layout.deepspeed, layout.split, device_type, loops)
         return sum(parts.values()) < room
 
     return fits
@@ -95,6 +122,7 @@ def expected_layout(
     plan: Plan, deepspeed: DeepSpeedFile, ranks: int, device_type: str, room: float
 ) -> StepLayout:
     """What a run will probably choose, for planning without its devices."""
-    splits = splits_to_try(plan.recipe, ranks, device_type)
-    best = best_layout(deepspeed, splits, fits_by_estimate(plan, device_type, room))
-    return best or leanest_layout(deepspeed, splits)
+    recipe = plan.recipe
+    layouts = layouts_to_try(recipe, deepspeed, splits_to_try(recipe, ranks, device_type))
+    fits = fits_by_estimate(plan, device_type, room)
+    return best_layout(layouts, fits, recipe.loop.deepest) or layouts[-1]

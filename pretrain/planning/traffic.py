@@ -24,7 +24,7 @@ def bytes_per_step(plan: Plan, layout: StepLayout, device_type: str) -> int:
     weights = plan.parameters * weight_size
     gradient_size = _BYTES[deepspeed.content.get("communication_data_type", precision)]
     gradients = plan.parameters * gradient_size
-    if deepspeed.stage == 1:
+    if deepspeed.stage == 1 or deepspeed.sums_on_each_rank(precision):
         # One all-reduce of the summed gradients, and one all-gather of the updated weights.
         sent = 2 * gradients + weights
     elif deepspeed.stage == 2:

@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +57,14 @@ def split_batch(recipe: Recipe, ranks: int) -> BatchSplit:
 
 @dataclass(frozen=True)
 class DeepSpeedFile:
-    """`content` has no "auto", which means the same as an absent key, except for the stage."""
+    """`content` has no "auto", which means the same as an absent key, except for the stage.
+
+    `reduces_once` is whether ZeRO-2 may hold a step's whole gradient on each rank.
+    """
 
     name: str
     content: dict[str, Any]
+    reduces_once: bool = True
 
     @classmethod
     def read(cls, name: str) -> "DeepSpeedFile":
@@ -100,7 +104,27 @@ class DeepSpeedFile:
         if len(self.stages) == 1:
             return self
         zero = {"overlap_comm": stage > 1} | self.content["zero_optimization"] | {"stage": stage}
-        return DeepSpeedFile(self.name, self.content | {"zero_optimization": zero})
+        return replace(self, content=self.content | {"zero_optimization": zero})
+
+    def variants(self, recipe: Recipe) -> list["DeepSpeedFile"]:
+        """Each way to hold the gradients that the file and the recipe allow, the leanest last."""
+        asked = recipe.engine.reduce_once
+        variants = []
+        for stage in self.stages:
+            ways = [stage == 1]
+            if stage == 2 and asked is not None:
+                ways = [asked]
+            elif stage == 2 and 1 not in self.stages:
+                # That takes the memory of stage 1, so it is no second choice after that.
+                ways = [True, False]
+            variants += [replace(self.at_stage(stage), reduces_once=way) for way in ways]
+        return variants
+
+    def sums_on_each_rank(self, precision: str) -> bool:
+        """Whether the trainer adds up the micro-batches itself. fp16 needs ZeRO's loss scale."""
+        if precision == "float16":
+            return False
+        return self.stage == 1 or (self.stage == 2 and self.reduces_once)
 
     def layer(self, ranks: int) -> Layer:
         flat = flatten(self.content)
@@ -147,7 +171,13 @@ class DeepSpeedFile:
                 )
 
     def filled(
-        self, recipe: Recipe, split: BatchSplit, precision: str, parameters: int
+        self,
+        recipe: Recipe,
+        split: BatchSplit,
+        precision: str,
+        parameters: int,
+        *,
+        compiled: bool = False,
     ) -> dict[str, Any]:
         """The config that DeepSpeed gets. The optimizer and its schedule are the trainer's."""
         config = copy.deepcopy(self.content)
@@ -171,7 +201,11 @@ class DeepSpeedFile:
         # Its own timer would wait for the device around every step.
         config.setdefault("timers", {"throughput": {"enabled": False}})
         config.setdefault("bf16", {})["enabled"] = precision == "bfloat16"
-        if precision == "bfloat16":
+        if self.sums_on_each_rank(precision):
+            # At stage 1 a float32 sum would bring DeepSpeed's BF16_Optimizer, which reduces without
+            # buckets, in 6 more bytes a parameter.
+            config.pop("data_types", None)
+        elif precision == "bfloat16":
             # Summed in bf16, 128 micro-gradients come out several percent wrong.
             config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
         zero = config.setdefault("zero_optimization", {})
@@ -181,6 +215,9 @@ class DeepSpeedFile:
         if zero.pop("round_robin_gradients", False):
             # DeepSpeed then tells wrong places for the weights, which would scramble a checkpoint.
             logger.warning('"round_robin_gradients" in %s is turned off', self.name)
+        if compiled:
+            # That stand-in for F.linear would cut up every compiled block.
+            zero["memory_efficient_linear"] = False
         if split.ranks == 1:
             # There is nothing to overlap, and it would wait for the device in each micro-batch.
             zero["overlap_comm"] = False

@@ -176,6 +176,7 @@ class EngineSettings(Settings):
     attention: Literal["auto", "cudnn", "flash", "efficient", "math"] = "auto"
     activation_checkpointing: bool = False
     compile: bool | None = None
+    reduce_once: bool | None = None
     max_skipped_steps: Count = 5
     timeout_minutes: Positive = 20.0
     gpus: Count = 1

@@ -18,7 +18,7 @@ def _confidence(process: Process, states: Tensor) -> Floats:
     """log max_j f_j for each of the hidden states."""
     parts = [
         process.network.output.logits(states[chunk]).double().log_softmax(1).amax(1)
-        for chunk in chunks(len(states), process.device)
+        for chunk in chunks(len(states), process.network.output, torch.float64)
     ]
     return torch.cat(parts).cpu().numpy()
 

@@ -42,7 +42,7 @@ def draw_tokens(
     head: VocabularyHead, states: Tensor, u: Tensor, temperature: float = 1.0, top_p: float = 1.0
 ) -> Tensor:
     tokens = torch.empty(len(u), dtype=torch.int64, device=states.device)
-    for chunk in chunks(len(u), states.device):
+    for chunk in chunks(len(u), head, torch.float64):
         f = distribution(head, states[chunk], temperature=temperature, top_p=top_p)
         tokens[chunk] = invert(f, u[chunk])
     return tokens

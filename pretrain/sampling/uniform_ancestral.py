@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pretrain.draws import Ints
@@ -60,6 +61,6 @@ def _step(process: Process, states: Tensor, step: int, *, alpha_t: float, alpha_
     else:
         draws = replace(process.draws, step=step)
         u = process.tensor(draws.per_position("token", process.length)[process.free])
-        for part in chunks(len(u), process.device):
+        for part in chunks(len(u), process.network.output, torch.float64):
             tokens.append(invert(posterior(part), u[part]).cpu().numpy())
     return np.concatenate(tokens)

@@ -18,12 +18,12 @@ from pretrain.draws import Draws
 from pretrain.formats.checkpoint import Index, Ledger
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.plan import Plan, make_plan
-from pretrain.planning.step_layout import StepLayout, splits_to_try
+from pretrain.planning.step_layout import StepLayout, layouts_to_try, splits_to_try
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.schema import BudgetSettings, Recipe
 from pretrain.sampling.process import Canvas, Process
 from pretrain.training.attention import attention_backend, choose_attention
-from pretrain.training.capacity import search_layout
+from pretrain.training.capacity import Capacity
 from pretrain.training.learner import Learner, precision_on
 from pretrain.training.ranks import Ranks
 from pretrain.training.saving import Saver
@@ -53,11 +53,13 @@ def bench(
     rows = _rows_for(plan)
     attention = choose_attention(plan, getattr(torch, precision_on(device, deepspeed)), ranks)
     with attention_backend(attention):
-        deepspeed, split = fitting_layout(plan, deepspeed, rows, ranks)
+        (deepspeed, split), by_loops = fitting_layout(plan, deepspeed, rows, ranks)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     with closing(Learner(plan, deepspeed, split, ranks, attention=attention)) as learner:
-        stopwatch = Stopwatch(plan=plan, learner=learner, rows=rows, split=split, ranks=ranks)
+        stopwatch = Stopwatch(
+            plan=plan, learner=learner, rows=rows, split=split, by_loops=by_loops, ranks=ranks
+        )
         speed = stopwatch.measure(seconds)
         memory = max(ranks.each(lambda: peak_memory_bytes(device)))
         muon = _time_muon(plan, learner, ranks, speed["seconds_per_step"])
@@ -83,6 +85,7 @@ def bench(
         "convention": recipe.budget.convention,
         "micro_batch": split.micro,
         "accumulation": split.accumulation,
+        "micro_batch_by_loops": by_loops,
         **speed,
         "mfu": speed["executed_flops_per_second"] / (peak * ranks.world) if peak else None,
         "peak_memory_bytes": memory,
@@ -105,10 +108,12 @@ def _rows_for(plan: Plan) -> RowSource:
 
 def fitting_layout(
     plan: Plan, deepspeed: DeepSpeedFile, rows: RowSource, ranks: Ranks
-) -> StepLayout:
+) -> tuple[StepLayout, list[int]]:
+    """With the micro-batch for each loop count, if they differ."""
     splits = splits_to_try(plan.recipe, ranks.world, ranks.device.type, cpu_tokens=_CPU_TOKENS)
-    if layout := search_layout(plan, deepspeed, splits, rows, ranks):
-        return layout
+    capacity = Capacity(plan, rows, ranks)
+    if layout := capacity.best(layouts_to_try(plan.recipe, deepspeed, splits)):
+        return layout, capacity.micro_batch_by_loops(layout, splits)
     raise UserError(
         f"a micro-batch of {splits[0].micro} does not fit in memory, with up to "
         f"{plan.recipe.loop.deepest} loops; try a smaller batch.micro or --size, "

@@ -7,10 +7,12 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from pydantic import ValidationError
 from torch import Tensor, nn
 
@@ -18,6 +20,7 @@ from data_pipeline.errors import UserError
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Example, to_device
 from pretrain.recipe.schema import OptimizerSettings
+from pretrain.training.accumulation import Accumulator
 from pretrain.training.gradient_order import GradientOrder
 from pretrain.training.muon import Muon
 from pretrain.training.parameter_groups import parameter_groups
@@ -26,6 +29,7 @@ from pretrain.training.ranks import Ranks
 
 TESTED_DEEPSPEED = "0.20.3"
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_PLAIN_LINEAR = F.linear
 
 
 def _import_deepspeed(device: torch.device) -> Any:
@@ -53,9 +57,8 @@ class _LossModule(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, example: Example, loops: int, target: LoopedTransformer | None) -> Tensor:
-        frozen = None if target is None else Denoiser(target, loops)
-        return example.loss(Denoiser(self.network, loops), frozen).total
+    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
+        return loss()
 
 
 @dataclass(frozen=True)
@@ -68,15 +71,20 @@ class Update:
 
 
 class Engine:
+    """With an `accumulator` for the network, ZeRO gets one gradient a step, and else each one."""
+
     def __init__(
         self,
         network: LoopedTransformer,
         settings: OptimizerSettings,
         config: dict[str, Any],
         ranks: Ranks,
+        accumulator: Accumulator | None,
     ) -> None:
         deepspeed = _import_deepspeed(ranks.device)
         self._ranks = ranks
+        self._network = network
+        self._accumulator = accumulator
         weights = network.weights()
         shapes = {name: weight.shape for name, weight in weights.items()}
         self._adamw = torch.optim.AdamW(
@@ -118,7 +126,7 @@ class Engine:
             moments = {name: torch.zeros_like(master.detach()) for name in MOMENTS}
             self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
         self._order = None
-        if ranks.world > 1 and self._engine.zero_optimization_stage() == 2:
+        if ranks.world > 1 and self._engine.zero_optimization_stage() == 2 and accumulator is None:
             self._order = GradientOrder(weights.values(), ranks)
         self.muon = None
         if settings.kind == "muon":
@@ -181,25 +189,44 @@ class Engine:
         engine = self._engine
         for group in self._adamw.param_groups:
             group["lr"] = lr * group["lr_ratio"]
-        total = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
-        for index, example in enumerate(examples):
+        accumulator = self._accumulator
+        online = Denoiser(self._network if accumulator is None else accumulator.stand_in, loops)
+        frozen = None if target is None else Denoiser(target, loops)
+        losses = []
+
+        def scaled_loss(index: int) -> Tensor:
             reseed(index)
-            engine.set_gradient_accumulation_boundary(index == len(examples) - 1)
-            loss = engine(to_device(example, self._ranks.device), loops, target)
-            total += loss.detach()
+            loss = to_device(examples[index], self._ranks.device).loss(online, frozen).total
+            losses.append(loss.detach())
             # DeepSpeed averages over the ranks, and a mean of means is wrong for unequal rows.
             # 0 * loss is NaN for a loss that is not finite, which makes ZeRO skip the update.
-            scale = self._ranks.world / tokens + 0 * loss.detach()
-            engine.backward(loss * scale, scale_wrt_gas=False)
-            engine.step()
+            return loss * (self._ranks.world / tokens + 0 * loss.detach())
+
+        if accumulator is None:
+            for index in range(len(examples)):
+                self._backward(partial(scaled_loss, index), is_last=index == len(examples) - 1)
+        else:
+            accumulator.begin()
+            for index in range(len(examples)):
+                accumulator.add(scaled_loss(index))
+            self._backward(accumulator.finish, is_last=True)
         applied = bool(engine.was_step_applied())
         norm = float(engine.get_global_grad_norm()) if applied else float("nan")
         if self._order is not None:
             self._order.require_alike()
-        return Update(loss_sum=total.item(), grad_norm=norm, applied=applied)
+        loss_sum = torch.stack(losses).double().sum().item()
+        return Update(loss_sum=loss_sum, grad_norm=norm, applied=applied)
+
+    def _backward(self, loss: Callable[[], Tensor], *, is_last: bool) -> None:
+        """After a step's last one, ZeRO clips the gradients and steps the optimizer."""
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        self._engine.backward(self._engine(loss), scale_wrt_gas=False)
+        self._engine.step()
 
     def close(self) -> None:
         self._engine.destroy()
+        # ZeRO-3 may have replaced it for the whole process.
+        F.linear = _PLAIN_LINEAR
 
 
 def _first_problem(error: Exception) -> str:

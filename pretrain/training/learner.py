@@ -13,11 +13,13 @@ from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Example
 from pretrain.planning.plan import Plan, Step
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
+from pretrain.training.accumulation import Accumulator
 from pretrain.training.attention import DEFAULT, attention_backend
 from pretrain.training.compile_choice import compiles
 from pretrain.training.engine import MOMENTS, Engine, Update
 from pretrain.training.partition import Replica
 from pretrain.training.ranks import Ranks
+from pretrain.training.shortcut_trial import shortcuts_work
 
 # The whole float32 tensor for a part of the state ("weights", "ema"...) and a parameter's name.
 Stored = Callable[[str, str], Tensor]
@@ -62,8 +64,20 @@ class Learner:
             network.load_weights({name: stored("weights", name) for name in network.weights()})
         if recipe.engine.activation_checkpointing:
             network.recompute_activations()
-        config = deepspeed.filled(recipe, split, self.precision, plan.parameters)
-        self._engine = Engine(network, recipe.optimizer, config, ranks)
+        if self.compiled:
+            # An earlier run's graphs hold its attention back end.
+            torch.compiler.reset()
+            network.compile_passes()
+        accumulator = None
+        if deepspeed.sums_on_each_rank(self.precision):
+            dtype = getattr(torch, self.precision)
+            with attention_backend(attention):
+                shortcuts = shortcuts_work(plan.network, dtype, ranks, compiled=self.compiled)
+            accumulator = Accumulator(network, shortcuts=shortcuts)
+        config = deepspeed.filled(
+            recipe, split, self.precision, plan.parameters, compiled=self.compiled
+        )
+        self._engine = Engine(network, recipe.optimizer, config, ranks, accumulator)
         self.partition = self._engine.partition
         self.muon = self._engine.muon
         self.state = self._engine.state()
@@ -73,11 +87,7 @@ class Learner:
             self.state["target"] = [weights.clone() for weights in self.state["weights"]]
             self._target = Replica(plan.network, self.partition, self._engine.dtype)
             self._target.fill(self.state["target"])
-        if self.compiled:
-            # An earlier run's graphs hold its attention back end.
-            torch.compiler.reset()
-            network.compile_passes()
-            if self._target is not None:
+            if self.compiled:
                 self._target.network.compile_passes()
         self.updates = 0
 

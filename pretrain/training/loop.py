@@ -30,6 +30,7 @@ from pretrain.training.engine import MOMENTS
 from pretrain.training.feed import Feed, Work
 from pretrain.training.learner import Learner, Stored
 from pretrain.training.metrics import Metrics
+from pretrain.training.out_of_memory import ruling_out_if_too_large, too_large
 from pretrain.training.ranks import Ranks
 from pretrain.training.resumption import newest_sound_checkpoint, parents_checkpoint
 from pretrain.training.save_schedule import SaveSchedule
@@ -101,7 +102,9 @@ class Trainer:
             parent = RunFolder.around(checkpoint.folder)
         self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
         tuning = self._tune(deepspeed, checkpoint, run=parent or folder)
-        self._start_learner(tuning, checkpoint)
+        self._tuning = tuning
+        with ruling_out_if_too_large(tuning, folder):
+            self._start_learner(tuning, checkpoint)
         if own:
             logger.info("resuming from %s", own.folder)
             self._mend_description(own)
@@ -151,15 +154,17 @@ class Trainer:
         # The memory trials and the rehearsal read the first step's rows.
         self.shard_checks.require(self.rows, np.arange(self.recipe.batch.size))
         earlier = checkpoint.index.choices if checkpoint else None
-        if checkpoint and earlier is None:
+        failures = self.ranks.on_main(lambda: too_large(self.folder))
+        if checkpoint and earlier is None and not failures:
             return tune_as_released(self.plan, deepspeed, self.rows, self.ranks, run)
-        return tune(self.plan, deepspeed, self.rows, self.ranks, earlier)
+        return tune(self.plan, deepspeed, self.rows, self.ranks, earlier, failures)
 
     def _start_learner(self, tuning: Tuning, checkpoint: Checkpoint | None) -> None:
         recipe = self.recipe
         self.split = tuning.layout.split
         self.choices = tuning.choices
-        self.feed = Feed(recipe, self.rows, self.split, rank=self.ranks.rank)
+        by_loops = self.choices.micro_batch_by_loops
+        self.feed = Feed(recipe, self.rows, self.split, self.ranks.rank, by_loops)
 
         stored: Stored | None = None
         if checkpoint:
@@ -175,12 +180,17 @@ class Trainer:
             attention=self.choices.attention,
         )
         if recipe.loop.deepest > 1:
-            self.learner.rehearse(self.feed.rehearsal(), recipe.loop.deepest)
+            for loops in reversed(self.feed.fullest_loops):
+                self.learner.rehearse(self.feed.rehearsal(loops), loops)
         if stored:
             self.learner.restore(self.ledger.updates)
 
     def run(self) -> bool:
         """Train until the budget is spent (True) or a stop is requested (False)."""
+        with ruling_out_if_too_large(self._tuning, self.folder):
+            return self._run()
+
+    def _run(self) -> bool:
         plan = self.plan
         ledger = self.ledger
         self._announce()
@@ -389,3 +399,6 @@ class Trainer:
             split.micro,
             ", ".join(f"{epochs:.2f}" for epochs in plan.epochs),
         )
+        for loops in self.feed.fullest_loops[:-1]:
+            rows = self.choices.micro_batch_by_loops[loops - 1]
+            logger.info("a step with up to %d loops takes %d rows at once", loops, rows)

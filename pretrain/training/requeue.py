@@ -5,11 +5,23 @@ import logging
 from data_pipeline.console import USER_ERROR
 from data_pipeline.stored import read_json, write_json
 from pretrain.formats.run_folder import RunFolder
+from pretrain.training.out_of_memory import too_large
 from pretrain.training.stopping import STOP_FILE
 
 logger = logging.getLogger(__name__)
 
 MAX_IDLE_ATTEMPTS = 3
+
+
+def has_leaner_layout_to_try(folder: RunFolder) -> bool:
+    """Whether the last attempt ruled a layout out. The job then starts again where it is."""
+    record = folder.path / ".layouts-tried.json"
+    failures = len(too_large(folder)) + len(too_large(folder.teacher))
+    if failures <= (read_json(record)["failures"] if record.exists() else 0):
+        return False
+    write_json(record, {"failures": failures})
+    logger.info("starting again in this allocation, with a leaner layout")
+    return True
 
 
 def should_requeue(folder: RunFolder, job: str, status: int) -> bool:

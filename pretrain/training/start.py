@@ -3,8 +3,7 @@
 import gc
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 
 import torch
 
@@ -14,17 +13,13 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.identity import check_folder
 from pretrain.planning.plan import Plan
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
-from pretrain.recipe.schema import Recipe
 from pretrain.training.lock import locked
 from pretrain.training.loop import Trainer
+from pretrain.training.out_of_memory import NothingFitsError, TooLargeError, advising_on_memory
 from pretrain.training.ranks import Ranks
 from pretrain.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
-
-
-class _OutOfMemoryError(UserError):
-    pass
 
 
 def train(
@@ -36,7 +31,7 @@ def train(
         folder.out_of_memory_file.unlink(missing_ok=True)
     try:
         finished = _train(plan, deepspeed, folder, ranks, stop)
-    except _OutOfMemoryError:
+    except NothingFitsError:
         # Under NCCL the other ranks wait until they are killed, so rank 0 may never hear of it.
         folder.out_of_memory_file.touch()
         raise
@@ -79,39 +74,43 @@ def _train(
                 return False
         _set_determinism(plan.recipe.deterministic)
         try:
-            with (
-                advising_on_memory(plan.recipe),
-                closing(Trainer(plan, deepspeed, folder, ranks, stop)) as trainer,
-            ):
-                return trainer.run()
+            return _run_until_it_fits(plan, deepspeed, folder, ranks, stop)
         except Exception as error:
             if ranks.main:
                 _mark_failed(folder, error)
             raise
+
+
+def _run_until_it_fits(
+    plan: Plan, deepspeed: DeepSpeedFile, folder: RunFolder, ranks: Ranks, stop: StopRequest
+) -> bool:
+    while True:
+        try:
+            return _run(plan, deepspeed, folder, ranks, stop)
+        except TooLargeError as error:
+            # Other ranks may be waiting in a collective, and only a new start frees them.
+            if ranks.world > 1:
+                raise
+            logger.warning("%s", error.problem)
         finally:
             # The engine holds reference cycles, and the next run needs its memory.
             gc.collect()
+
+
+def _run(
+    plan: Plan, deepspeed: DeepSpeedFile, folder: RunFolder, ranks: Ranks, stop: StopRequest
+) -> bool:
+    with (
+        advising_on_memory(plan.recipe),
+        closing(Trainer(plan, deepspeed, folder, ranks, stop)) as trainer,
+    ):
+        return trainer.run()
 
 
 def _set_determinism(deterministic: bool) -> None:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(deterministic)
-
-
-@contextmanager
-def advising_on_memory(recipe: Recipe) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        if not (typed or "can't allocate memory" in str(error)):
-            raise
-        raise _OutOfMemoryError(
-            f"out of memory, with up to {recipe.loop.deepest} loops. Try in turn: a smaller "
-            "--set batch.micro=N, --set engine.activation_checkpointing=true, --ds_config zero3, "
-            "more GPUs. None of these changes what is learned, so the run can resume with them"
-        ) from None
 
 
 def _mark_failed(folder: RunFolder, error: Exception) -> None:

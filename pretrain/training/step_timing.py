@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,6 +49,7 @@ class Stopwatch:
     learner: Learner
     rows: RowSource
     split: BatchSplit
+    by_loops: Sequence[int]
     ranks: Ranks
 
     def measure(self, seconds: float) -> dict[str, Any]:
@@ -111,7 +113,8 @@ class Stopwatch:
         recipe = self.plan.recipe
         split = replace(self.split, accumulation=micro_batches)
         batch = recipe.batch.model_copy(update={"size": split.ranks * micro_batches * split.micro})
-        return Feed(recipe.model_copy(update={"batch": batch}), self.rows, split, self.ranks.rank)
+        cut = recipe.model_copy(update={"batch": batch})
+        return Feed(cut, self.rows, split, self.ranks.rank, self.by_loops)
 
     def _step(self, feed: Feed, work: Work) -> _Timed:
         """With a step's data being made beside it, as in a run. One that compiles is repeated."""

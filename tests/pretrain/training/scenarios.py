@@ -4,6 +4,8 @@ import gc
 import json
 import os
 import sys
+from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from unittest import mock
 
@@ -66,6 +68,29 @@ class StopAfter(StopRequest):
         return any(line["step"] == self.step for line in self.folder.metrics())
 
 
+@contextmanager
+def noting_peak_memory(folder, rank):
+    """Of all tensors, from the making of the network to the end of the last step."""
+    if folder.path.parent.name != "memory":
+        yield
+        return
+    update = engine.Engine.update
+
+    def marked(*arguments, **keywords):
+        with torch.profiler.record_function("update"):
+            return update(*arguments, **keywords)
+
+    with (
+        mock.patch.object(engine.Engine, "update", marked),
+        torch.profiler.profile(profile_memory=True) as profile,
+    ):
+        yield
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda each: each.start_ns())
+    end = max(each.end_ns() for each in events if each.name() == "update")
+    changes = [each.nbytes() for each in events if each.start_ns() < end]
+    (folder.path / f".peak-{rank}").write_text(str(max(accumulate(changes))))
+
+
 def scenario(out, recipe, data, settings, ds_config="zero2", stop_after=None):
     return [str(out), recipe, str(data), settings, str(ds_config), stop_after]
 
@@ -83,7 +108,10 @@ def run_scenarios(scenarios):
             folder = RunFolder(Path(out))
             stop = StopAfter(folder, stop_after)
             try:
-                with mock.patch.object(engine, "Partition", wraps=engine.Partition) as made:
+                with (
+                    mock.patch.object(engine, "Partition", wraps=engine.Partition) as made,
+                    noting_peak_memory(folder, ranks.rank),
+                ):
                     train(plan, deepspeed, folder, ranks, stop)
                 if made.called:
                     _, fragments, _ = made.call_args.args

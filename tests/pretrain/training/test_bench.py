@@ -92,9 +92,8 @@ def test_the_search_finds_the_largest_micro_batch_that_runs(packed, monkeypatch,
         with pytest.raises(UserError, match="micro-batch of 1 does not fit"):
             fitting_layout(plan, deepspeed, rows, ALONE)
     else:
-        assert fitting_layout(plan, deepspeed, rows, ALONE).split == BatchSplit(
-            1, 12 // micro, micro
-        )
+        layout, _ = fitting_layout(plan, deepspeed, rows, ALONE)
+        assert layout.split == BatchSplit(1, 12 // micro, micro)
         assert tune(plan, deepspeed, rows, ALONE, None).choices.micro_batch == micro
 
 

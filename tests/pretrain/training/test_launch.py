@@ -122,7 +122,7 @@ def test_auto_takes_the_lowest_stage_then_the_largest_micro_batch_and_keeps_them
     packed, tmp_path, monkeypatch
 ):
     def with_room_for(rows_by_stage):
-        def fits(layout):
+        def fits(layout, loops):
             return layout.split.micro <= rows_by_stage[layout.deepspeed.stage]
 
         monkeypatch.setattr(capacity, "fits_by_estimate", lambda *_: fits)

@@ -230,7 +230,7 @@ def test_the_deepest_loop_count_comes_first_and_running_out_of_memory_gives_advi
 
     monkeypatch.setattr(LoopedTransformer, "forward", too_large)
     assert main(command(packed, tmp_path, {"budget.steps": 5, "loop.max": 50})) == 2
-    assert seen == [50]
+    assert set(seen) == {50}
     assert "engine.activation_checkpointing" in capsys.readouterr().err
     # On another rank than 0, there would be no summary of it, and srun would report a kill.
     RunFolder(tmp_path).summary_file.unlink(missing_ok=True)

@@ -9,6 +9,8 @@ import torch
 import pretrain
 from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
 from pretrain.formats.run_folder import RunFolder
+from pretrain.planning.memory import estimate_memory
+from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.precedence import shipped_names
 from pretrain.training.learner import initial_network
 from tests.plain_training import train_in_plain_pytorch
@@ -42,6 +44,8 @@ MUON = EXACT | {
     "model.qk_norm": True,
     "loop.injection": True,
 }
+# ZeRO-2 then reduces each micro-batch, as it does where a whole gradient does not fit.
+EACH = {"engine.reduce_once": False}
 MATRICES = ("qkv.weight", "out.weight", "up.weight", "down.weight")
 TIED = {"model.block": "swiglu", "model.tie_embeddings": True, "batch.size": 4, "batch.micro": 1}
 PLAIN_CASES = {
@@ -59,6 +63,12 @@ PLAIN_CASES = {
     ),
     # Some of these rows have under two masked tokens, and the other rank's row has more.
     "compiled": ("loopmdm", "zero2", EXACT | {"engine.compile": True, "batch.micro": 1}),
+    "compiled-each": (
+        "loopmdm",
+        "zero2",
+        EXACT | EACH | {"engine.compile": True, "batch.micro": 1},
+    ),
+    "muon-each": ("loopmdm", "zero2", MUON | EACH),
     "muon-zero1": ("loopmdm", "zero1", MUON),
     "muon-zero2": ("loopmdm", "zero2", MUON),
     "muon-zero3": ("loopmdm", "zero3", MUON),
@@ -78,7 +88,8 @@ ROUTES = {
     for number, keys in enumerate(OTHER_ROUTES)
     for stage in (1, 2, 3)
 } | {"param-offload": {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}}}
-PLAIN_CASES |= {name: ("loopmdm", name, EXACT | CLIP["loopmdm"]) for name in ROUTES}
+# Stage 1 takes these routes with a summed gradient, and stage 2 with each micro-batch's.
+PLAIN_CASES |= {name: ("loopmdm", name, EXACT | EACH | CLIP["loopmdm"]) for name in ROUTES}
 
 # Large enough for ZeRO-3 to shard some tensors.
 WIDE = {"model.width": 128, "model.mlp_width": 1024, "batch.micro": 1, "loop.max": 2}
@@ -86,6 +97,7 @@ TRAFFIC_CASES = [
     *(("loopmdm", config) for config in ("zero1", "zero2", "zero3", "bf16-2", "fp32-sums")),
     ("mcdlm", "zero1"),
 ]
+TRAFFIC_SETTINGS = {"bf16-2": WIDE | EACH}
 
 # Step 2 of 5, where the runs stop, is in the middle of a distillation's first round.
 NOISY = {"budget.steps": 5, "batch.micro": 2, "model.dropout": 0.2, "validation.count": 1}
@@ -97,7 +109,8 @@ OWN |= {"sudoku-deep": {"model.layers": 1}, "chains-deep": {"model.layers": 2}}
 RESUME_CASES = (
     {recipe: (recipe, "zero2", NOISY | OWN.get(recipe, {})) for recipe in shipped_names("recipe")}
     | {
-        "tuned": ("loopcdlm", "bf16-2", NOISY | {"preset": "tuned"}),
+        "tuned": ("loopcdlm", "bf16-2", NOISY | EACH | {"preset": "tuned"}),
+        "tuned-zero1": ("loopcdlm", "bf16-1", NOISY | {"preset": "tuned"}),
         "mask-noise": (
             "loopmdm",
             "zero3",
@@ -109,6 +122,22 @@ RESUME_CASES = (
         for config in ("zero1", "zero3", "bf16-1", "bf16-2", "bf16-3", "fp32-sums")
     }
 )
+# Nearly all of this memory is the weights' state, as in a large model.
+HEAVY = {
+    "model.width": 192,
+    "model.mlp_width": 512,
+    "model.length": 4,
+    "batch.size": 4,
+    "batch.micro": 1,
+    "budget.steps": 2,
+    "validation.rows": 2,
+    "validation.count": 1,
+}
+MEMORY_CASES = {
+    "adamw": ("bf16-1", HEAVY),
+    "muon": ("bf16-1", HEAVY | {"preset": "tuned"}),
+    "float32": ("zero1", HEAVY | {"preset": "tuned"}),
+}
 CONTINUED = {"loopmdm": "zero1", "mcdlm": "zero2"}
 CONFIGS = (
     ROUTES
@@ -137,7 +166,7 @@ CONFIGS = (
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, padded, data_for):
+def runs(tmp_path_factory, packed, padded, data_for):
     root = tmp_path_factory.mktemp("two-ranks")
     for name, content in CONFIGS.items():
         (root / f"{name}.json").write_text(json.dumps(content))
@@ -152,14 +181,20 @@ def runs(tmp_path_factory, padded, data_for):
         if name not in TWINS:
             scenarios.append(case(f"resumed/{name}", *rest, stop_after=2))
             scenarios.append(case(f"resumed/{name}", *rest))
-    scenarios += [case(f"sent/{r}-{config}", r, config, WIDE) for r, config in TRAFFIC_CASES]
+    for recipe, config in TRAFFIC_CASES:
+        settings = TRAFFIC_SETTINGS.get(config, WIDE)
+        scenarios.append(case(f"sent/{recipe}-{config}", recipe, config, settings))
+    for name, (config, settings) in MEMORY_CASES.items():
+        file = root / f"{config}.json" if config in CONFIGS else config
+        scenarios.append(scenario(root / "memory" / name, "mdlm", packed, settings, file))
     for recipe, config in CONTINUED.items():
         parent = {"continue_from": str(root / f"20/{recipe}")}
         for name, steps, more in (("20", 20, {}), ("40", 40, {}), ("continued", 40, parent)):
             settings = CONSTANT | more | {"budget.steps": steps, "validation.count": 1}
             scenarios.append(case(f"{name}/{recipe}", recipe, config, settings))
     lopsided = {"objective.kind": "tests.pretrain.training.scenarios:Lopsided"}
-    scenarios += [case(f"lopsided/{name}", "mdlm", name, lopsided) for name in ("zero1", "zero2")]
+    scenarios.append(case("lopsided/once", "mdlm", "zero2", lopsided))
+    scenarios.append(case("lopsided/each", "mdlm", "zero2", lopsided | EACH))
     run_on_ranks(2, scenarios, root)
     return root
 
@@ -198,10 +233,10 @@ def test_some_of_muons_matrices_lay_on_both_ranks(runs, stage):
 
 
 def test_zero2_stops_where_the_ranks_gradients_arrive_in_different_orders(runs):
-    stopped = RunFolder(runs / "lopsided/zero2")
+    stopped = RunFolder(runs / "lopsided/each")
     assert "different orders" in stopped.summary()["error"]
     assert not committed(stopped.checkpoints)
-    assert RunFolder(runs / "lopsided/zero1").finished
+    assert RunFolder(runs / "lopsided/once").finished
 
 
 def timeless(record):
@@ -236,6 +271,22 @@ def test_the_planned_traffic_is_what_a_rank_writes_to_its_sockets(runs, capsys, 
     # Validation, which gathers the average, falls in every other step.
     counted = min(np.diff(json.loads((run.path / ".written").read_text())))
     assert plan["communication_bytes_per_step"] == pytest.approx(counted, rel=0.05)
+
+
+@pytest.mark.parametrize("name", MEMORY_CASES)
+def test_the_planned_memory_covers_a_steps_tensors_and_little_more(runs, packed, name):
+    config, settings = MEMORY_CASES[name]
+    file = runs / f"{config}.json" if config in CONFIGS else config
+    plan, deepspeed = small_plan("mdlm", packed, settings, file, ranks=2)
+    parts = estimate_memory(plan, deepspeed, split_batch(plan.recipe, 2), "cpu")
+    measured = max(int((runs / f"memory/{name}/.peak-{rank}").read_text()) for rank in (0, 1))
+    assert 0.97 < (sum(parts.values()) - parts["runtime"]) / measured < 1.2
+
+
+def test_muon_in_bf16_under_zero1_follows_float32(runs):
+    half, full = (RunFolder(runs / "memory" / name).metrics() for name in ("muon", "float32"))
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_allclose(*([line[key] for line in run] for run in (half, full)), 0.03)
 
 
 @pytest.mark.parametrize("config", ["bf16-1", "bf16-2", "bf16-3", "fp32-sums"])
