@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import BaseFileLock
 
 from data_pipeline.errors import UserError
+from data_pipeline.locking import lock_on
 from data_pipeline.stored import read_json, write_bytes, write_json
 from pretrain.experiments.comparison import Entry
 from pretrain.experiments.sweep import Sweep
@@ -48,10 +49,10 @@ def statuses(sweep: Sweep) -> dict[str, str]:
     return found
 
 
-def submitting(sweep: Sweep) -> FileLock:
+def submitting(sweep: Sweep) -> BaseFileLock:
     """Hold this while submitting, so that two calls at once do not both submit a point."""
     sweep.out.mkdir(parents=True, exist_ok=True)
-    return FileLock(sweep.out / ".lock")
+    return lock_on(sweep.out / ".lock")
 
 
 def snapshot_due_points(sweep: Sweep, ranks: int | None = None) -> dict[str, Entry]:

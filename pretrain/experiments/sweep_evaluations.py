@@ -4,9 +4,10 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from data_pipeline.errors import UserError
+from data_pipeline.locking import lock_on
 from data_pipeline.manifest import fingerprint
 from data_pipeline.stored import write_bytes
 from pretrain.experiments.sweep import Point, Sweep
@@ -55,7 +56,7 @@ def evaluate_due(
         due = waiting
         waiting = []
         for point in due:
-            lock = FileLock(point.folder.evaluations / ".lock")
+            lock = lock_on(point.folder.evaluations / ".lock")
             try:
                 lock.acquire(timeout)
             except Timeout:

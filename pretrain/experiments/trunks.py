@@ -72,9 +72,13 @@ def _branch_off(entries: dict[str, Entry], name: str, trunk_name: str) -> bool:
     longest_warmup = share if optimizer.warmup_steps is not None else LONGEST_WARMUP * share
     if not share or trunk.plan.warmup > longest_warmup:
         return False
-    step = next(step for step in trunk.plan.steps() if step.progress_after >= share)
+    course = trunk.plan.course
+    step = course.first_step(lambda mark: course.progress_at(mark) >= share) or trunk.plan.last
     checkpoint = (trunk.folder.checkpoints / step_name(step.number)).absolute()
     if step.number >= entry.plan.last.number or not _will_keep(trunk, share):
+        return False
+    if not checkpoint.exists() and trunk.folder.readable_summary().get("steps", 0) > step.number:
+        logger.warning("%s is gone, so %s cannot branch off there", checkpoint, name)
         return False
 
     settings = trunk.plan.recipe.checkpoint

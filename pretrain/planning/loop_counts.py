@@ -9,9 +9,9 @@ LOGNORMAL_SPREAD = 0.5
 
 
 def loop_counts(loop: LoopSettings, seed: int, steps: Ints) -> Ints:
-    u = uniform(seed, "loops", steps)
     if loop.counts == "fixed" or loop.max == 1:
         return np.full(len(steps), loop.max)
+    u = uniform(seed, "loops", steps)
     if loop.counts == "uniform":
         return 1 + (u * loop.max).astype(np.int64)
     # S = 1 + Poisson(rate), with a log-normal rate that gives S the uniform draw's mean.

@@ -64,11 +64,10 @@ def update_bytes(plan: Plan, deepspeed: DeepSpeedFile, ranks: int, precision: st
     count = plan.parameters
     size = 4 if precision == "float32" else 2
     share = count // ranks
-    # The float32 sums are copied to the weights' type, and are gone before ZeRO's turn.
-    handing_over = size * count
-    reducing = size * (count + 2 * bucket_elements(count) + share)
+    reducing = size * (count + bucket_elements(count) + share)
     updating = (size + 4) * share + muon
-    return max(handing_over, reducing - 4 * count, updating - 4 * count)
+    # The float32 sums are gone by ZeRO's turn.
+    return max(0, max(reducing, updating) - 4 * count)
 
 
 def estimate_memory(
@@ -122,9 +121,10 @@ def estimate_memory(
         "optimizer": 12 * share,
         "averages": averages,
         # Validation's copy of the network, and the update's tensors, never meet activations.
+        # Nor does that copy meet a rank's own sums, which are larger.
         "activations": max(
             activations + loss,
-            size * count,
+            0 if sums_here else size * count,
             update_bytes(plan, deepspeed, split.ranks, precision),
         ),
         "runtime": _RUNTIME_BYTES[device],

@@ -2,20 +2,17 @@
 
 import logging
 import math
-from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from itertools import count, islice
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from data_pipeline.errors import UserError
 from pretrain.batches import Corpus, Rows
-from pretrain.draws import uniform
-from pretrain.flops import Accountant, Passes
+from pretrain.flops import Accountant
 from pretrain.formats.checkpoint import Parent, Position
 from pretrain.formats.model_config import ModelConfig, find_model
 from pretrain.formats.run_folder import RunFolder
@@ -23,39 +20,27 @@ from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
 from pretrain.objectives.interface import Moment
 from pretrain.objectives.stand_ins import plugin_facts
+from pretrain.planning.course import Course, Mark
+from pretrain.planning.course import Step as Step
 from pretrain.planning.initial_model import (
     check_initial_model,
     initial_model_as_recorded,
     with_shift_of,
 )
-from pretrain.planning.loop_counts import loop_counts
 from pretrain.planning.starting_point import (
     keeps_unscored_rows,
     position_after,
     recorded_start,
     starting_point,
 )
+from pretrain.planning.training_data import TrainingData, training_data_of_run
 from pretrain.recipe.schema import Recipe
 
 logger = logging.getLogger(__name__)
 
 ASSUMED_VOCAB = 50_258
 MAX_STEPS = 20_000_000
-_DRAWN_AT_ONCE = 4096
-
-
-class Step(NamedTuple):
-    """Step `number`, counted from 1. `flops` is the total that is spent once it is done.
-
-    That total includes what the run's initial model cost.
-    """
-
-    number: int
-    loops: int
-    moment: Moment
-    passes: Passes
-    flops: int
-    progress_after: float
+_SAMPLED_STEPS = 4096
 
 
 @dataclass(frozen=True)
@@ -67,6 +52,7 @@ class Plan:
     initial: ModelConfig | None = None
     position: Position | None = None
     parent: Parent | None = None
+    training_data: TrainingData = field(default_factory=TrainingData)
 
     @property
     def inherited_flops(self) -> int:
@@ -91,46 +77,18 @@ class Plan:
     def parameters(self) -> int:
         return count_parameters(self.network)
 
-    def steps(self) -> Iterator[Step]:
-        """Every step that fits in the budget, from the first after the parent's."""
+    def _course_from(self, start: Mark) -> Course:
+        return Course(self.recipe, self.accountant, inherited=self.inherited_flops, start=start)
+
+    @cached_property
+    def course(self) -> Course:
         if self.parent is None:
-            return self._steps_after(done=0, spent=self.inherited_flops)
-        return self._steps_after(done=self.parent.step, spent=self.parent.flops)
+            return self._course_from(Mark(done=0, spent=self.inherited_flops))
+        return self._course_from(Mark(done=self.parent.step, spent=self.parent.flops))
 
-    def _steps_after(self, *, done: int, spent: int) -> Iterator[Step]:
-        recipe = self.recipe
-        inherited = self.inherited_flops
-        charged = cache(self.accountant.charged)
-        most_flops = recipe.budget.flops
-        most_steps = recipe.budget.steps
-        if most_flops and spent >= most_flops:
-            return
-
-        def progress_at(number: int, spent: int) -> float:
-            if most_flops:
-                return (spent - inherited) / (most_flops - inherited)
-            assert most_steps is not None
-            return number / most_steps
-
-        progress = progress_at(done, spent)
-        for number, (loops, coin) in enumerate(self._draws(first=done + 1), done + 1):
-            if most_steps and number > most_steps:
-                return
-            moment = Moment(progress, coin)
-            passes = recipe.objective.passes(recipe.batch.size, moment)
-            spent += charged(passes, loops)
-            if most_flops and spent > most_flops:
-                return
-            progress = progress_at(number, spent)
-            yield Step(number, loops, moment, passes, flops=spent, progress_after=progress)
-
-    def _draws(self, first: int) -> Iterator[tuple[int, float]]:
-        """Each step's loop count, and the objective's coin."""
-        seed = self.recipe.seed
-        for start in count(first, _DRAWN_AT_ONCE):
-            numbers = np.arange(start, start + _DRAWN_AT_ONCE)
-            loops = loop_counts(self.recipe.loop, seed, numbers)
-            yield from zip(loops.tolist(), uniform(seed, "coin", numbers).tolist(), strict=True)
+    def steps(self, after: int = 0) -> Iterator[Step]:
+        """Every step that fits in the budget, from the first after the parent's and `after`."""
+        return self.course.steps(after)
 
     def first_steps_past(self, shares: Sequence[float]) -> dict[int, float]:
         """The step in which the run reaches each share of its budget. A share of 1 is the last.
@@ -138,28 +96,23 @@ class Plan:
         A budget in FLOPs includes the inherited ones. A share that a parent, a teacher or an
         initial model had already reached has no step.
         """
-        left = sorted(set(shares))
-        found = {}
         budget = self.recipe.budget.flops
-        spent = self.parent.flops if self.parent else self.inherited_flops
-        for step in self.steps():
-            if not left:
-                break
-            before = spent / budget if budget else step.moment.progress
-            after = step.flops / budget if budget else step.progress_after
-            while left and (left[0] <= after or step.number == self.last.number):
-                share = left.pop(0)
-                if share > before:
-                    found[step.number] = share
-            spent = step.flops
+
+        def reaches(share: float, mark: Mark) -> bool:
+            return share <= (mark.spent / budget if budget else self.course.progress_at(mark))
+
+        found = {}
+        for share in sorted(set(shares)):
+            if not reaches(share, self.course.start):
+                step = self.course.first_step(partial(reaches, share)) or self.last
+                found[step.number] = share
         return found
 
     @cached_property
     def last(self) -> Step:
         self._check_length()
-        final = deque(self.steps(), maxlen=1)
-        if final:
-            return final[0]
+        if self.course.last is not None:
+            return self.course.last
         if self.parent is not None:
             raise UserError(
                 f"the budget is the total, and {self.parent.checkpoint} has already taken "
@@ -173,7 +126,7 @@ class Plan:
                 f"model has used {self.inherited_flops:.4g}, which leaves under one step; "
                 "raise --flops, or set budget.steps"
             )
-        loops, coin = next(self._draws(first=1))
+        loops, coin = next(self.course.draws(first=1))
         passes = self.recipe.objective.passes(self.recipe.batch.size, Moment(0.0, coin))
         raise UserError(
             f"the budget of {self.budget_flops:,} FLOPs is under one step: the first costs "
@@ -181,13 +134,15 @@ class Plan:
         )
 
     def _check_length(self) -> None:
-        """By estimate, since it would take minutes to go through the steps of a mistyped budget."""
-        recipe = self.recipe
-        passes = recipe.objective.passes(recipe.batch.size, Moment(progress=0.0, coin=0.5))
-        cheapest = self.accountant.charged(passes, loops=1)
-        dearest = self.accountant.charged(passes, loops=recipe.loop.max)
-        typical = (cheapest + dearest) // 2
-        about = recipe.budget.steps or (self.budget_flops - self.inherited_flops) // typical
+        """By the first steps' mean cost, since a mistyped budget could take hours to go through."""
+        about = self.recipe.budget.steps
+        if about is None:
+            start = self.course.start
+            sample = list(islice(self.steps(), _SAMPLED_STEPS))
+            if len(sample) < _SAMPLED_STEPS:
+                return
+            typical = (sample[-1].flops - start.spent) // len(sample)
+            about = start.done + (self.budget_flops - start.spent) // typical
         if about > MAX_STEPS:
             raise UserError(
                 f"the budget is about {about:,} steps, over the limit of {MAX_STEPS:,}; "
@@ -216,6 +171,12 @@ class Plan:
     def final_position(self) -> Position:
         return position_after(self.recipe, self.position, steps=self.last.number)
 
+    @cached_property
+    def validation_corpus(self) -> Corpus:
+        """Without the held-out documents that another folder has taught the model."""
+        assert self.corpus is not None
+        return self.training_data.new_text_of(self.corpus)
+
     def training_rows(self) -> Rows:
         """Step n reads the n-th batch of these."""
         assert self.corpus is not None
@@ -228,8 +189,8 @@ class Plan:
         steps = self.recipe.optimizer.warmup_steps
         if steps is None:
             return self.recipe.optimizer.warmup
-        later = islice(self._steps_after(done=0, spent=self.inherited_flops), steps, None)
-        return next((step.moment.progress for step in later), 1.0)
+        unbroken = self._course_from(Mark(done=0, spent=self.inherited_flops))
+        return next((step.moment.progress for step in unbroken.steps(after=steps)), 1.0)
 
     def learning_rate(self, progress: float) -> float:
         """A linear warm-up, then constant, cosine, or constant with a linear decay at the end."""
@@ -271,6 +232,7 @@ class Plan:
             row_lengths=self._row_lengths,
             plugin=plugin_facts(recipe.objective),
             flops_are_known=self.flops_are_known,
+            training_data=self.training_data.folders,
         )
 
     @property
@@ -344,6 +306,7 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
         initial=initial,
         position=position,
         parent=parent,
+        training_data=training_data_of_run(recipe, corpus, run, parent),
     )
     start = teacher.model_config() if teacher and corpus else initial
     if start is not None and recorded is None:

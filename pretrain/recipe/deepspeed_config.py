@@ -64,7 +64,7 @@ class DeepSpeedFile:
 
     name: str
     content: dict[str, Any]
-    reduces_once: bool = True
+    reduces_once: bool = False
 
     @classmethod
     def read(cls, name: str) -> "DeepSpeedFile":

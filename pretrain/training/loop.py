@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -239,8 +238,7 @@ class Trainer:
 
     def _steps_with_sound_data(self) -> Iterator[Step]:
         """They end before a damaged shard, so that the work up to there can still be saved."""
-        done = self.ledger.step
-        steps = dropwhile(lambda step: step.number <= done, self.plan.steps())
+        steps = self.plan.steps(after=self.ledger.step)
         try:
             for step in self.shard_checks.ahead(self.rows, steps, self.recipe.batch.size):
                 if self.validator.is_due(step):

@@ -1,0 +1,150 @@
+"""The steps that a budget pays for. Millions of them are summed in arrays, and walked only once."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import count, dropwhile, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pretrain.draws import uniform
+from pretrain.flops import Accountant, Passes
+from pretrain.objectives.interface import Moment
+from pretrain.planning.loop_counts import loop_counts
+from pretrain.recipe.schema import Recipe
+
+# The steps between two marks.
+_STRETCH = 4096
+
+
+class Step(NamedTuple):
+    """Step `number`, counted from 1. `flops` is the total that is spent once it is done.
+
+    That total includes what the run's initial model cost.
+    """
+
+    number: int
+    loops: int
+    moment: Moment
+    passes: Passes
+    flops: int
+    progress_after: float
+
+
+class Mark(NamedTuple):
+    """The steps that are `done`, and the FLOPs that are `spent` by then."""
+
+    done: int
+    spent: int
+
+
+class _Unread:
+    """In place of a number that the answer must not depend on. Any use of it is a TypeError."""
+
+    def __bool__(self) -> bool:
+        raise TypeError
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError
+
+
+@dataclass(frozen=True)
+class Course:
+    """The steps after `start`. Progress is counted from the `inherited` FLOPs."""
+
+    recipe: Recipe
+    accountant: Accountant
+    inherited: int
+    start: Mark
+
+    def steps(self, after: int = 0) -> Iterator[Step]:
+        """Every step that fits in the budget, and comes after step number `after`."""
+        if after <= self.start.done:
+            return self._walk(self.start)
+        steps = self._walk(self._last_mark(before=lambda mark: mark.done > after))
+        return dropwhile(lambda step: step.number <= after, steps)
+
+    @cached_property
+    def last(self) -> Step | None:
+        final = deque(self._walk(self._marks[-1]), maxlen=1)
+        return final[0] if final else None
+
+    def first_step(self, is_reached: Callable[[Mark], bool]) -> Step | None:
+        """The first that ends on a mark which `is_reached`. All later marks must be so too."""
+        steps = self._walk(self._last_mark(before=is_reached))
+        return next((step for step in steps if is_reached(Mark(step.number, step.flops))), None)
+
+    def progress_at(self, mark: Mark) -> float:
+        budget = self.recipe.budget
+        if budget.flops:
+            return (mark.spent - self.inherited) / (budget.flops - self.inherited)
+        assert budget.steps is not None
+        return mark.done / budget.steps
+
+    def draws(self, first: int) -> Iterator[tuple[int, float]]:
+        """Each step's loop count, and the objective's coin."""
+        seed = self.recipe.seed
+        for start in count(first, _STRETCH):
+            numbers = np.arange(start, start + _STRETCH)
+            loops = loop_counts(self.recipe.loop, seed, numbers)
+            yield from zip(loops.tolist(), uniform(seed, "coin", numbers).tolist(), strict=True)
+
+    def _walk(self, mark: Mark) -> Iterator[Step]:
+        recipe = self.recipe
+        charged = cache(self.accountant.charged)
+        if recipe.budget.flops and mark.spent >= recipe.budget.flops:
+            return
+        progress = self.progress_at(mark)
+        for loops, coin in self.draws(first=mark.done + 1):
+            moment = Moment(progress, coin)
+            passes = recipe.objective.passes(recipe.batch.size, moment)
+            mark = Mark(mark.done + 1, mark.spent + charged(passes, loops))
+            if not self._is_in_budget(mark):
+                return
+            progress = self.progress_at(mark)
+            yield Step(mark.done, loops, moment, passes, flops=mark.spent, progress_after=progress)
+
+    def _is_in_budget(self, mark: Mark) -> bool:
+        budget = self.recipe.budget
+        if budget.flops:
+            return mark.spent <= budget.flops
+        assert budget.steps is not None
+        return mark.done <= budget.steps
+
+    def _last_mark(self, before: Callable[[Mark], bool]) -> Mark:
+        return self._marks[max(0, bisect_left(self._marks, True, key=before) - 1)]
+
+    @cached_property
+    def _marks(self) -> list[Mark]:
+        """One for each stretch of steps. The last step comes after the last of them."""
+        marks = [self.start]
+        while (following := self._after_stretch(marks[-1])) and self._is_in_budget(following):
+            marks.append(following)
+        return marks[:-1] or marks
+
+    def _after_stretch(self, mark: Mark) -> Mark | None:
+        passes = self._passes_of_every_step
+        if passes is None:
+            walked = list(islice(self._walk(mark), _STRETCH))
+            return Mark(walked[-1].number, walked[-1].flops) if len(walked) == _STRETCH else None
+        numbers = mark.done + 1 + np.arange(_STRETCH)
+        all_loops = int(loop_counts(self.recipe.loop, self.recipe.seed, numbers).sum())
+        # A step's cost is linear in its loops.
+        without_loops = self.accountant.charged(passes, loops=0)
+        a_loop = self.accountant.charged(passes, loops=1) - without_loops
+        cost = _STRETCH * without_loops + all_loops * a_loop
+        return Mark(mark.done + _STRETCH, mark.spent + cost)
+
+    @cached_property
+    def _passes_of_every_step(self) -> Passes | None:
+        """None if the objective's passes may differ from step to step."""
+        objective = self.recipe.objective
+        unread: Any = _Unread()
+        moment = Moment(progress=unread if objective.has_schedule else 0.0, coin=unread)
+        try:
+            return objective.passes(self.recipe.batch.size, moment)
+        except Exception:
+            return None
