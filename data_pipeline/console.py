@@ -1,6 +1,7 @@
 """What both commands do on a terminal: messages and progress on stderr, errors as one line."""
 
 import argparse
+import errno
 import logging
 import re
 import sys
@@ -74,7 +75,12 @@ class _Messages(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + self.format(record), file=sys.stderr, flush=True)
+        try:
+            print(prefix + self.format(record), file=sys.stderr, flush=True)
+        except OSError as error:
+            # A log on a full disk must not end the work.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
 
 
 def show_messages() -> None:

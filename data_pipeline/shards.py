@@ -1,11 +1,14 @@
 """Arrow shards: one row a document, and one record batch a file, so tokens are contiguous."""
 
 import hashlib
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import methodcaller
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +19,20 @@ from data_pipeline.manifest import MANIFEST, ShardInfo, SplitInfo
 from data_pipeline.stored import replacing
 
 Array = NDArray[np.integer[Any]]
+T = TypeVar("T")
 
-# A mapping holds no open file, but Linux allows a process about 65,000 of them.
-MAPPED_SHARDS = 8192
+# For work that goes through whole shards. Rows are read without a mapping.
+_MAPPED_SHARDS = 8
 
 
 def offsets_of(lengths: Array | Sequence[int]) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+class RowReader(Protocol):
+    def tokens(self, start: int, count: int) -> Array: ...
+
+    def document(self, index: int) -> tuple[Array, int]: ...
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,17 @@ class Documents:
     @property
     def lengths(self) -> Array:
         return np.diff(self.offsets)
+
+    def for_rows(self) -> "RowReader":
+        return self
+
+    def tokens(self, start: int, count: int) -> Array:
+        """Up to `count` of the ids from position `start`."""
+        return self.ids[start : start + count]
+
+    def document(self, index: int) -> tuple[Array, int]:
+        """A document's ids, and how many of them are its prompt."""
+        return self[index], 0 if self.prompt_lengths is None else int(self.prompt_lengths[index])
 
     def select(self, chosen: NDArray[np.bool_]) -> "Documents":
         # Neighbours are copied together: a run starts or ends wherever `chosen` changes.
@@ -116,21 +137,115 @@ def write_shard(folder: Path, name: str, documents: Documents) -> ShardInfo:
     )
 
 
-def read_shard(path: Path) -> Documents:
-    """The shard's arrays as views of the file, which is mapped and not read."""
+class _RewrittenError(Exception):
+    """A shard's file has been written to since it was opened, perhaps with the same bytes."""
+
+
+class _Column(NamedTuple):
+    """Where an array lies in its file. `start` is in bytes."""
+
+    start: int
+    length: int
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class _ShardFile:
+    """Reads rows by their place in the file, and holds neither a mapping nor a descriptor.
+
+    Linux limits both for each process, and kills one that reads a mapping of a truncated file.
+    """
+
+    path: Path
+    ids: _Column
+    offsets: _Column
+    prompt_lengths: _Column | None
+    size: int
+    modified: int
+
+    def tokens(self, start: int, count: int) -> Array:
+        with self._opened() as descriptor:
+            return self._read(descriptor, self.ids, start, count)
+
+    def document(self, index: int) -> tuple[Array, int]:
+        with self._opened() as descriptor:
+            start, end = self._read(descriptor, self.offsets, index, 2).tolist()
+            ids = self._read(descriptor, self.ids, start, end - start)
+            if self.prompt_lengths is None:
+                return ids, 0
+            return ids, int(self._read(descriptor, self.prompt_lengths, index, 1)[0])
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise damaged(f"{self.path} is missing") from None
+        try:
+            status = os.fstat(descriptor)
+            if problem := _size_problem(self.path, status.st_size, self.size):
+                raise damaged(problem)
+            if status.st_mtime_ns != self.modified:
+                raise _RewrittenError
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _read(self, descriptor: int, column: _Column, first: int, count: int) -> Array:
+        width = column.dtype.itemsize
+        size = width * min(count, column.length - first)
+        content = os.pread(descriptor, size, column.start + width * first)
+        if len(content) < size:
+            raise damaged(f"{self.path} is truncated")
+        return np.frombuffer(content, column.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StoredDocuments(Documents):
+    """Its arrays are views of `content`, the bytes of the file at `path`."""
+
+    path: Path
+    content: pa.Buffer
+
+    def for_rows(self) -> RowReader:
+        def column(array: Array) -> _Column:
+            return _Column(array.ctypes.data - self.content.address, len(array), array.dtype)
+
+        return _ShardFile(
+            self.path,
+            ids=column(self.ids),
+            offsets=column(self.offsets),
+            prompt_lengths=None if self.prompt_lengths is None else column(self.prompt_lengths),
+            size=self.content.size,
+            modified=self.path.stat().st_mtime_ns,
+        )
+
+
+def read_shard(path: Path, *, mapped: bool = True) -> Documents:
+    """The shard's arrays, as views of a mapping of the file or of a copy of it."""
     try:
-        with pa.memory_map(str(path)) as file:
-            batch = pa.ipc.open_file(file).get_batch(0)
+        with (pa.memory_map if mapped else pa.OSFile)(str(path)) as file:
+            content = file.read_buffer()
+        batch = pa.ipc.open_file(content).get_batch(0)
     except (FileNotFoundError, pa.ArrowInvalid) as error:
-        raise UserError(f"cannot read the shard {path} ({error}); prepare it again") from None
+        raise damaged(f"cannot read the shard {path} ({error})") from None
     ids = batch["input_ids"]
     prompted = "prompt_length" in batch.schema.names
-    return Documents(
+    return _StoredDocuments(
         ids=_values(ids.values),
         offsets=_values(ids.offsets),
         text_bytes=_values(batch["text_bytes"]),
         prompt_lengths=_values(batch["prompt_length"]) if prompted else None,
+        path=path,
+        content=content,
     )
+
+
+def _size_problem(path: Path, size: int, expected: int) -> str | None:
+    if size == expected:
+        return None
+    change = "truncated" if size < expected else "altered"
+    return f"{path} is {change}: it has {size:,} bytes, not {expected:,}"
 
 
 def shard_problem(folder: Path, shard: ShardInfo, *, read: bool) -> str | None:
@@ -140,9 +255,8 @@ def shard_problem(folder: Path, shard: ShardInfo, *, read: bool) -> str | None:
         size = path.stat().st_size
     except FileNotFoundError:
         return f"{path} is missing"
-    if size != shard.file_bytes:
-        change = "truncated" if size < shard.file_bytes else "altered"
-        return f"{path} is {change}: it has {size:,} bytes, not {shard.file_bytes:,}"
+    if problem := _size_problem(path, size, shard.file_bytes):
+        return problem
     if read and checksum(path) != shard.sha256:
         return f"{path} is altered: its checksum differs"
     return None
@@ -153,7 +267,7 @@ def content_problem(folder: Path, shard: ShardInfo, vocab_size: int) -> str | No
     if problem := shard_problem(folder, shard, read=True):
         return problem
     path = folder / shard.file
-    documents = read_shard(path)
+    documents = read_shard(path, mapped=False)
     if len(documents) != shard.documents or len(documents.ids) != shard.tokens:
         return f"{path} does not have the documents and tokens that the manifest counts"
     largest = int(documents.ids.max(initial=0))
@@ -183,10 +297,25 @@ class Split:
         self.info = info
         self._first_token = offsets_of([shard.tokens for shard in info.shards])
         self._first_document = offsets_of([shard.documents for shard in info.shards])
-        self.shard = lru_cache(maxsize=MAPPED_SHARDS)(self._open)
+        self.shard = lru_cache(maxsize=_MAPPED_SHARDS)(self._open)
+        self._readers: dict[int, RowReader] = {}
 
     def _open(self, number: int) -> Documents:
         return read_shard(self.folder / self.info.shards[number].file)
+
+    def check(self, number: int) -> None:
+        if problem := shard_problem(self.folder, self.info.shards[number], read=True):
+            raise damaged(problem)
+
+    def _read(self, number: int, read: Callable[[RowReader], T]) -> T:
+        if number not in self._readers:
+            self._readers[number] = self._open(number).for_rows()
+        try:
+            return read(self._readers[number])
+        except _RewrittenError:
+            self.check(number)
+            del self._readers[number]
+            return self._read(number, read)
 
     def shards_of_documents(self, indices: Array) -> set[int]:
         numbers = self._first_document.searchsorted(indices, side="right") - 1
@@ -204,18 +333,15 @@ class Split:
     def document(self, index: int) -> tuple[Array, int]:
         """A document's ids, and how many of them are its prompt."""
         number = int(self._first_document.searchsorted(index, side="right")) - 1
-        shard = self.shard(number)
         row = index - int(self._first_document[number])
-        if shard.prompt_lengths is None:
-            return shard[row], 0
-        return shard[row], int(shard.prompt_lengths[row])
+        return self._read(number, lambda reader: reader.document(row))
 
     def read_into(self, out: Array, start: int) -> None:
         """Fill `out` with the stream's tokens from position `start`, across shards."""
         number = int(self._first_token.searchsorted(start, side="right")) - 1
         start -= int(self._first_token[number])
         while len(out):
-            piece = self.shard(number).ids[start : start + len(out)]
+            piece = self._read(number, methodcaller("tokens", start, len(out)))
             out[: len(piece)] = piece
             out = out[len(piece) :]
             number += 1

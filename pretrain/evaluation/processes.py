@@ -160,6 +160,8 @@ class Processes:
 def _failure_of(error: Exception) -> Failure:
     if isinstance(error, UserError):
         return Failure(str(error), expected=True)
+    if isinstance(error, OSError) and error.filename:
+        return Failure(f"{error.filename}: {error.strerror}", expected=True)
     return Failure(f"{type(error).__name__}: {error}", expected=False)
 
 

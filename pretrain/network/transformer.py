@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .block_context import BlockContext
 from .blocks import AdaptiveStop, Block, LoopObserver, Stack
@@ -239,17 +242,34 @@ def _row_norms(h: Tensor, attended: Tensor | None) -> Tensor:
     return h.flatten(1).norm(dim=1)
 
 
+class _NoInitialValues(TorchFunctionMode):
+    """On the meta device, drawing them would import the compiler, which takes seconds."""
+
+    def __torch_function__(
+        self, function: Any, _: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if getattr(function, "__module__", None) == nn.init.__name__:
+            return None
+        return function(*arguments, **keywords or {})
+
+
+def shapes_only(config: NetworkConfig) -> LoopedTransformer:
+    """A network whose weights take no memory."""
+    with torch.device("meta"), _NoInitialValues():
+        network = LoopedTransformer(replace(config, neighbour_init=False))
+    network.config = config
+    return network
+
+
 def count_parameters(config: NetworkConfig) -> int:
-    with torch.device("meta"):
-        return sum(parameter.numel() for parameter in LoopedTransformer(config).parameters())
+    return sum(parameter.numel() for parameter in shapes_only(config).parameters())
 
 
 def frozen_network(
     config: NetworkConfig, device: torch.device, dtype: torch.dtype
 ) -> LoopedTransformer:
     """A network for inference, all zeros until weights are copied in. Draws no random number."""
-    with torch.device("meta"):
-        network = LoopedTransformer(config).to(dtype)
+    network = shapes_only(config).to(dtype)
     network.to_empty(device=device)
     if config.tie_embeddings:
         network.output.weight = network.embedding.weight

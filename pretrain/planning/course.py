@@ -69,8 +69,11 @@ class Course:
 
     @cached_property
     def last(self) -> Step | None:
-        final = deque(self._walk(self._marks[-1]), maxlen=1)
-        return final[0] if final else None
+        # The budget may end just on a mark.
+        for mark in reversed(self._marks):
+            if final := deque(self._walk(mark), maxlen=1):
+                return final[0]
+        return None
 
     def first_step(self, is_reached: Callable[[Mark], bool]) -> Step | None:
         """The first that ends on a mark which `is_reached`. All later marks must be so too."""
@@ -119,11 +122,11 @@ class Course:
 
     @cached_property
     def _marks(self) -> list[Mark]:
-        """One for each stretch of steps. The last step comes after the last of them."""
+        """The start, and the end of each whole stretch of steps."""
         marks = [self.start]
         while (following := self._after_stretch(marks[-1])) and self._is_in_budget(following):
             marks.append(following)
-        return marks[:-1] or marks
+        return marks
 
     def _after_stretch(self, mark: Mark) -> Mark | None:
         passes = self._passes_of_every_step

@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 ASSUMED_VOCAB = 50_258
 MAX_STEPS = 20_000_000
-_SAMPLED_STEPS = 4096
+_SAMPLED_STEPS = 1024
 
 
 @dataclass(frozen=True)

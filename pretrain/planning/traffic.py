@@ -4,9 +4,7 @@ On a ring of N ranks, an all-gather or a reduce-scatter sends (N - 1) / N of its
 rank, and an all-reduce sends twice that.
 """
 
-import torch
-
-from pretrain.network.transformer import LoopedTransformer
+from pretrain.network.transformer import shapes_only
 from pretrain.planning.memory import block_matrix_elements
 from pretrain.planning.plan import Plan
 from pretrain.planning.step_layout import StepLayout
@@ -51,8 +49,7 @@ def _zero3_gathered(plan: Plan, layout: StepLayout) -> int:
     zero = layout.deepspeed.content.get("zero_optimization", {})
     threshold = zero.get("stage3_param_persistence_threshold", _PERSISTENCE_THRESHOLD)
     reuse_distance = zero.get("stage3_max_reuse_distance", _MAX_REUSE_DISTANCE)
-    with torch.device("meta"):
-        sizes = [weight.numel() for weight in LoopedTransformer(plan.network).parameters()]
+    sizes = [weight.numel() for weight in shapes_only(plan.network).parameters()]
     whole = sum(size for size in sizes if size <= threshold)
     sharded = sum(sizes) - whole
     # Between a weight's two uses, all later weights are used twice.

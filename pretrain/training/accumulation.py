@@ -75,22 +75,12 @@ class Accumulator:
         self.stand_in.output.in_one_pass = shortcuts
         if self._folds:
             strip(self.stand_in)
-            self._add_biases_of_folding()
         self._leaves = dict(self.stand_in.named_parameters())
         self._summing = self._let_matmuls_sum() if shortcuts else {}
         self._derived: dict[str, Tensor] = {}
         self._sums: dict[str, Tensor] = {}
         self._vectors: list[str] = []
         self._vector_sums = torch.empty(0)
-
-    def _add_biases_of_folding(self) -> None:
-        """A folded shift becomes the bias of a layer that may have had none."""
-        with torch.device("meta"):
-            shapes_only = LoopedTransformer(self._network.config)
-        for name in folded_weights(shapes_only):
-            path, _, kind = name.rpartition(".")
-            blank = nn.Parameter(self.stand_in.embedding.weight.new_empty(0))
-            setattr(self.stand_in.get_submodule(path), kind, blank)
 
     def _let_matmuls_sum(self) -> dict[str, _SummingLinear]:
         summing = {}

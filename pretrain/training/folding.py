@@ -7,7 +7,7 @@ Dropout commutes with the gate. A folded block is a plain pre-norm block whose n
 weights, so no gain, shift or gate needs its gradient summed over the tokens.
 """
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pretrain.network.blocks import Block
 from pretrain.network.compile_once import call_compiled
@@ -37,16 +37,25 @@ def folded_weights(network: LoopedTransformer) -> Weights:
 
 
 def strip(network: LoopedTransformer) -> None:
-    """Take out the parts that folded weights replace."""
+    """Give the network the parts that folded weights fill, and take out those that they replace."""
+
+    def blank() -> nn.Parameter:
+        return nn.Parameter(network.embedding.weight.new_empty(0))
+
     if network.final_modulation is not None:
         network.final_modulation = None
         network.noise_embedding = None
+        network.final_norm.bias = blank()
     for block in network.modules():
-        if isinstance(block, Block):
-            block.modulation = None
-            for norm in (block.attention_norm, block.mlp_norm):
-                norm.weight = None
-                norm.bias = None
+        if not isinstance(block, Block):
+            continue
+        pairs = ((block.attention_norm, block.attention.qkv), (block.mlp_norm, block.mlp.up))
+        for norm, layer in pairs:
+            if block.modulation is not None or norm.bias is not None:
+                layer.bias = blank()
+            norm.weight = None
+            norm.bias = None
+        block.modulation = None
 
 
 def _fold(block: Block, g: Tensor | None) -> Weights:

@@ -1,14 +1,19 @@
 """This process's place in the job, from the variables of whichever launcher started it."""
 
+import logging
 import os
 import re
 import socket
 import subprocess
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from data_pipeline.errors import UserError
 
+logger = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
 # The seconds to wait before each attempt to find rank 0's node.
 ADDRESS_PAUSES = (0, 1, 2, 4, 8, 16, 32)
 _SCONTROL_SECONDS = 20
@@ -35,6 +40,14 @@ def find_place() -> Place:
             local_world=local_world,
         )
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have this.
+    if "SLURM_STEP_NUM_TASKS" in env and _is_in_interactive_shell():
+        if int(env["SLURM_STEP_NUM_TASKS"]) > 1:
+            logger.info(
+                "this shell is the only live one of %s Slurm tasks, so the command runs as one "
+                "rank; put srun or deepspeed before it for more",
+                env["SLURM_STEP_NUM_TASKS"],
+            )
+        return Place()
     if "SLURM_STEP_NUM_TASKS" in env:
         # Slurm gives each task its own cores, so there is nothing to divide among local ranks.
         return Place(
@@ -45,16 +58,40 @@ def find_place() -> Place:
     return Place()
 
 
+def _is_in_interactive_shell() -> bool:
+    """Under `srun --pty bash`. A nested srun passes the variable on, but not the terminal."""
+    is_the_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+    if "SLURM_PTY_PORT" not in os.environ or is_the_task:
+        return False
+    # With its input redirected, as by nohup, a command still has the shell's terminal.
+    with suppress(OSError), open("/dev/tty"):
+        return True
+    return os.isatty(0)
+
+
 def export_place(place: Place) -> None:
     """Set the variables that torch and DeepSpeed read. Neither reads Slurm's."""
     env = os.environ
     env.update(RANK=str(place.rank), WORLD_SIZE=str(place.world), LOCAL_RANK=str(place.local_rank))
     if place.world > 1 and "SLURM_STEP_NODELIST" in env:
+        if "MASTER_ADDR" not in env and env.get("SLURM_STEP_NUM_NODES") == "1":
+            env["MASTER_ADDR"] = LOOPBACK
         if "MASTER_ADDR" not in env:
             env["MASTER_ADDR"] = node_address(first_node(env["SLURM_STEP_NODELIST"]))
         env.setdefault("MASTER_PORT", _job_port())
     if place.world > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         raise UserError("WORLD_SIZE is above 1, so set MASTER_ADDR and MASTER_PORT as well")
+    if is_one_machine(place):
+        # Neither library asks who connects, and each would listen on the machine's own address.
+        env.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+
+
+def is_one_machine(place: Place) -> bool:
+    env = os.environ
+    local_world = env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE")
+    if place.world == 1 or local_world == str(place.world):
+        return True
+    return env["MASTER_ADDR"] in (LOOPBACK, "localhost")
 
 
 def port_in_use() -> Exception:

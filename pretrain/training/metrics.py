@@ -1,13 +1,18 @@
 """Metrics go to metrics.jsonl, one line a logged step, and to wandb if the recipe asks."""
 
 import json
+import logging
 import math
+from itertools import takewhile
+from threading import Lock
 from typing import Any
 
-from data_pipeline.stored import flush_to_disk, write_bytes
+from data_pipeline.stored import flush_to_disk, naming, replacing
 from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.schema import Recipe
 from pretrain.training.wandb_mirror import WandbMirror
+
+logger = logging.getLogger(__name__)
 
 
 class Metrics:
@@ -20,24 +25,46 @@ class Metrics:
         self, folder: RunFolder, recipe: Recipe, resumed_at: int, parent: RunFolder | None = None
     ) -> None:
         self._path = folder.metrics_file
-        earlier = folder.metrics()
-        kept = [record for record in earlier if record["step"] <= resumed_at]
-        rewinds = len(kept) < len(earlier)
-        if parent is not None:
-            kept = [record for record in parent.metrics() if record["step"] <= resumed_at]
+        self._unwritten: list[str] = []
+        self._lock = Lock()
+        rewinds = parent is not None and folder.metrics_file.exists()
+        with replacing(self._path) as temporary, temporary.open("w") as file:
+            for record in (parent or folder).logged_steps():
+                if record["step"] <= resumed_at:
+                    file.write(_line(record))
+                elif parent is None:
+                    rewinds = True
+        self._size = self._path.stat().st_size
         self._wandb = None
         if recipe.log.wandb != "off":
-            self._wandb = WandbMirror(folder, recipe, kept, rewinds=rewinds)
-        write_bytes(self._path, "".join(map(_line, kept)).encode())
+            history = takewhile(lambda line: line["step"] <= resumed_at, folder.logged_steps())
+            self._wandb = WandbMirror(folder, recipe, history, rewinds=rewinds)
 
     def write(self, record: dict[str, Any]) -> None:
-        with self._path.open("a") as file:
-            file.write(_line(record))
+        """A line that a full disk refuses waits in memory, so that the run can reach its save."""
+        self._unwritten.append(_line(record))
+        try:
+            self._append()
+        except OSError as error:
+            if len(self._unwritten) == 1:
+                logger.warning("%s: %s; its lines wait in memory", self._path, error.strerror)
         if self._wandb is not None:
             self._wandb.write(finite_or_null(record))
 
     def flush(self) -> None:
+        """From the thread of a save, which fails if the lines cannot be stored."""
+        self._append()
         flush_to_disk(self._path)
+
+    def _append(self) -> None:
+        with self._lock, naming(self._path), self._path.open("r+b") as file:
+            count = len(self._unwritten)
+            # This writes over whatever a failed attempt has left.
+            file.seek(self._size)
+            written = file.write("".join(self._unwritten[:count]).encode())
+            file.flush()
+            self._size += written
+            del self._unwritten[:count]
 
     def close(self) -> None:
         if self._wandb is not None:

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, PrefixStore, Store
-from torch.distributed.rendezvous import rendezvous
+from torch._C._distributed_c10d import PrefixStore
 
 from data_pipeline.errors import UserError
 from pretrain.device import DeviceChoice
 from pretrain.training.device_choice import TRAIN_ON_CPU, claim_device
-from pretrain.training.launch import Place, export_place, port_in_use
+from pretrain.training.launch import Place, export_place
+from pretrain.training.meeting import agree_on_devices, meet
 
 T = TypeVar("T")
 
@@ -77,8 +78,9 @@ def process_group(
     timeout = timedelta(minutes=timeout_minutes)
     export_place(place)
     with _naming_lost_ranks():
-        store = _meet(place, timeout)
-        device = _agree_on_devices(store, place, lambda: claim_device(place, choice, cpu_flag))
+        store = meet(place, timeout)
+        claim = partial(claim_device, place, choice, cpu_flag)
+        device = agree_on_devices(store, place, claim, may_share=not sends_tensors)
         if device.type == "cuda":
             os.environ["LOCAL_RANK"] = str(device.index)
         if device.type == "cpu" and place.world > 1:
@@ -130,37 +132,3 @@ def _naming_lost_ranks() -> Iterator[None]:
             f"another rank has died or stopped answering ({reason}); look for its own message, "
             "then repeat the command to resume"
         ) from None
-
-
-def _meet(place: Place, timeout: timedelta) -> Store:
-    if place.world == 1:
-        return HashStore()
-    try:
-        store, _, _ = next(rendezvous("env://", timeout=timeout))
-    except dist.DistNetworkError as error:
-        if "EADDRINUSE" in str(error):
-            raise port_in_use() from None
-        raise
-    return store
-
-
-def _agree_on_devices(
-    store: Store, place: Place, claim: Callable[[], torch.device]
-) -> torch.device:
-    """One node without its GPUs is every rank's error. No group could carry that news."""
-    try:
-        device = claim()
-        store.set(f"device/{place.rank}", device.type)
-    except UserError as error:
-        store.set(f"device/{place.rank}", str(error))
-    everyone = range(place.world)
-    answers = {answer.decode() for answer in store.multi_get([f"device/{r}" for r in everyone])}
-    store.set(f"heard/{place.rank}", "")
-    if place.rank == 0:
-        # The store lives in this process, which may be about to exit.
-        store.wait([f"heard/{r}" for r in everyone])
-    if problems := answers - {"cpu", "cuda"}:
-        raise UserError(min(problems))
-    if len(answers) > 1:
-        raise UserError("some ranks see a GPU and others do not; give each rank one GPU")
-    return device

@@ -3,7 +3,7 @@
 import logging
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 from queue import SimpleQueue
@@ -51,7 +51,7 @@ class WandbMirror:
     """
 
     def __init__(
-        self, folder: RunFolder, recipe: Recipe, history: Sequence[Record], *, rewinds: bool
+        self, folder: RunFolder, recipe: Recipe, history: Iterable[Record], *, rewinds: bool
     ) -> None:
         self._folder = folder
         self._recipe = recipe
