@@ -1,6 +1,12 @@
 """Finding a user's code by its name: "package.module:Name", or that of an entry point."""
 
+import ast
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -27,3 +33,47 @@ def import_plugin(name: str, group: str) -> Any:
             f"cannot import {name} ({error}); install its package on every node, or put its "
             "folder on PYTHONPATH"
         ) from None
+
+
+def source_files(name: str, group: str) -> list[Path]:
+    """Those of a plug-in's package, and of the user's other modules that it imports.
+
+    Nothing is run to find them. Installed libraries and this package are left out.
+    """
+    target = name if ":" in name else entry_points(group=group)[name].value
+    own = target.partition(":")[0].partition(".")[0]
+    installed = [Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")]
+    files: list[Path] = []
+    waiting = [own]
+    seen = {own, "pretrain", "data_pipeline"}
+    while waiting:
+        package = waiting.pop()
+        for place in _places_of(package):
+            if package != own and any(map(place.is_relative_to, installed)):
+                continue
+            for file in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
+                files.append(file)
+                new = set(_imported_by(file)) - seen
+                waiting += sorted(new)
+                seen |= new
+    return files
+
+
+def _places_of(package: str) -> list[Path]:
+    with suppress(ImportError, ValueError):
+        spec = find_spec(package)
+        if spec is not None and spec.submodule_search_locations:
+            return list(map(Path, spec.submodule_search_locations))
+        if spec is not None and spec.has_location and spec.origin:
+            return [Path(spec.origin)]
+    return []
+
+
+def _imported_by(file: Path) -> Iterator[str]:
+    """Top-level names. A file that does not parse gets its error when it is imported."""
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield node.module.partition(".")[0]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from data_pipeline.console import Parser
 from data_pipeline.errors import UserError
+from data_pipeline.manifest import fingerprint
 from pretrain.cli import eval
 from pretrain.cli.job import STOPPED, training_job
 from pretrain.cli.plan import add_pricing_flags
@@ -176,10 +177,18 @@ def _status(options: argparse.Namespace) -> None:
     _show(options, points, text="\n".join([table, *errors, f"{counts}, in {sweep.out}"]))
 
 
+def _output_name(whole: str, only: list[str]) -> str:
+    """What is made of some points must not replace what was made of all."""
+    if not only:
+        return whole
+    parts = "+".join(sorted(set(only)))
+    return f"{whole}-{parts if len(parts) <= 100 else fingerprint(parts)}"
+
+
 def _fit(options: argparse.Namespace) -> None:
     from pretrain.report.scaling_fits import write_fit
 
-    fits, text = write_fit(_read(options))
+    fits, text = write_fit(_read(options), name=_output_name("fit", options.only))
     _show(options, fits, text)
 
 
@@ -215,7 +224,7 @@ def _report(options: argparse.Namespace) -> None:
     with FileLock(sweep.out / ".report.lock"):
         text = write_report(
             runs,
-            sweep.out / "report",
+            sweep.out / _output_name("report", options.only),
             baseline=sweep.file.baseline,
             unequal_budgets=sweep.file.unequal_budgets,
             published=sweep.file.published,

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,16 +13,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import MANIFEST, fingerprint
+from data_pipeline.manifest import MANIFEST, fingerprint, read_manifest
+from data_pipeline.shards import checksum
 from data_pipeline.stored import write_json
+from pretrain import plugins
 from pretrain.batches import Corpus, Rows
 from pretrain.device import tokens_at_once
 from pretrain.draws import Ints
 from pretrain.evaluation.journal import Journal
-from pretrain.evaluation.judge import Judge, load_judge
+from pretrain.evaluation.judge import Judge, judge_files, load_judge
 from pretrain.evaluation.processes import Processes
+from pretrain.evaluation.tasks import TASKS
+from pretrain.formats.model_config import ModelConfig
 from pretrain.formats.run_folder import FORMAT_VERSION, TASK_NAME, RunFolder
 from pretrain.model import Model, Sample
+from pretrain.objectives.stand_ins import is_plugin
+from pretrain.planning.training_data import training_data_of_model
 from pretrain.recipe.stored import read_resolved
 from pretrain.sampling.limits import check_sample_count
 from pretrain.sampling.process import Sampling
@@ -57,29 +64,41 @@ class Options:
     run_generated_code: bool = False
 
 
+def own_corpus(run: RunFolder, config: ModelConfig) -> Corpus:
+    """The data that a run trained on, if it still lies where it did."""
+    summary = run.summary()
+    folders = [Path(path) for path in summary["data"]]
+    if moved := [path for path in folders if not (path / MANIFEST).is_file()]:
+        raise UserError(
+            f"the run's data is no longer in {moved[0]}; tell `pretrain eval` its new place "
+            "with --data DIR"
+        )
+    weights = read_resolved(run.recipe_file).data.weights
+    corpus = Corpus(folders, weights, length=config.length, score_frame=config.score_frame)
+    if corpus.fingerprint != summary["data_fingerprint"]:
+        raise UserError(
+            f"the data in {' and '.join(summary['data'])} has been prepared again since the run "
+            "trained on it, so its validation split may hold the run's training text; pass "
+            "--data DIR with the run's data as it was, or with text that is new to the model"
+        )
+    return corpus
+
+
 def corpus_for(model: Model, run: RunFolder, folder: Path | None = None) -> Corpus:
     """A prepared folder, or the run's own data, cut as the model expects."""
     config = model.config
-    if folder is None and config.imported_from:
+    if folder is not None:
+        corpus = Corpus([folder], [], length=config.length, score_frame=config.score_frame)
+    elif config.imported_from:
         raise UserError(
             "an imported model has no data of its own; pass --data DIR, prepared with "
             f"--tokenizer {model.folder}"
         )
-    if folder is None:
-        folders = [Path(path) for path in run.summary()["data"]]
-        weights = read_resolved(run.recipe_file).data.weights
-        if moved := [path for path in folders if not (path / MANIFEST).is_file()]:
-            raise UserError(
-                f"the run's data is no longer in {moved[0]}; tell `pretrain eval` its new place "
-                "with --data DIR"
-            )
     else:
-        folders = [folder]
-        weights = []
-    corpus = Corpus(folders, weights, length=config.length, score_frame=config.score_frame)
+        corpus = own_corpus(run, config)
     if corpus.tokenizer.fingerprint != config.tokenizer.fingerprint:
         raise UserError(
-            f"{folders[0]} was prepared with another tokenizer than the model's; "
+            f"{corpus.folders[0]} was prepared with another tokenizer than the model's; "
             f"prepare it again with --tokenizer {model.folder}"
         )
     corpus.require("validation", 1, "prepare it with --val-fraction 1 to evaluate on all of it")
@@ -95,10 +114,17 @@ def data_entropy(corpus: Corpus) -> float:
 
 
 def progress_folder(run: RunFolder, model: Model, options: Options, tasks: Sequence[str]) -> Path:
-    """For the journals of one command."""
+    """For the journals of one command, under the code that it runs now."""
     flags = {name: str(value) for name, value in asdict(options).items()}
     command = [model.config.weights_sha256, model.network_precision, flags, list(tasks)]
-    return run.evaluations / f".progress-{fingerprint(command)}"
+    files = sorted(Path(plugins.__file__).parent.rglob("*.py"))
+    for task in tasks:
+        if task not in TASKS:
+            files += plugins.source_files(task, plugins.TASKS)
+    if model.trust_code and is_plugin(kind := model.config.objective["kind"]):
+        files += plugins.source_files(kind, plugins.OBJECTIVES)
+    code = [checksum(file) for file in files]
+    return run.evaluations / f".progress-{fingerprint([command, code])}"
 
 
 @dataclass(frozen=True)
@@ -120,11 +146,23 @@ class Context:
 
     @cached_property
     def corpus(self) -> Corpus:
-        return corpus_for(self.model, self.run, self.options.data)
+        corpus = corpus_for(self.model, self.run, self.options.data)
+        return training_data_of_model(self.model.folder).new_text_of(corpus)
 
     @cached_property
     def judge(self) -> Judge:
         return load_judge(self.options.judge, self.model.device)
+
+    @cached_property
+    def _named_inputs(self) -> list[str | None]:
+        """What lies at the paths of --data and --judge now. A task may need neither."""
+        found: list[str | None] = []
+        with suppress(UserError, OSError):
+            if self.options.data is not None:
+                found.append(read_manifest(self.options.data).fingerprint)
+        with suppress(UserError, OSError):
+            found.append(judge_files(self.options.judge))
+        return found
 
     def open_data_and_judge(self) -> None:
         """Now, so that a fault in either shows before the sampling, and not after it."""
@@ -163,6 +201,16 @@ class Context:
         `name` tells this work from any other that the command does on equal items. JSON must be
         able to hold it, the items and the results.
         """
+        return self._map(work, items, batch=batch, name=[name, self._named_inputs])
+
+    def _map(
+        self,
+        work: Callable[[list[Item]], Sequence[T]],
+        items: Sequence[Item],
+        *,
+        batch: int,
+        name: Sequence[object],
+    ) -> list[T]:
         journal = Journal(self.progress_folder, key=fingerprint([name, batch, list(items)]))
         return self.processes.map(work, items, batch=batch, journal=journal)
 
@@ -172,7 +220,8 @@ class Context:
             return [asdict(sample) for sample in samples]
 
         name = ["samples", asdict(sampling), hashlib.sha256(rows.tobytes()).hexdigest()]
-        found = self.map(work, range(len(rows)), batch=self.rows_at_once, name=name)
+        # Samples depend on neither the data nor the judge, so they outlive a change of either.
+        found = self._map(work, range(len(rows)), batch=self.rows_at_once, name=name)
         return [Sample(**fields) for fields in found]
 
     def sample_count(self, default: int) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import append_text
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,5 @@ class Journal:
     def add(self, results: Mapping[int, list[Any]]) -> None:
         batches = list(results.items())
         self.folder.mkdir(parents=True, exist_ok=True)
-        with self._path.open("a") as file:
-            # The line before may have been cut short by a kill.
-            file.write("\n" + json.dumps([fingerprint(batches), batches]))
+        # The line before may have been cut short by a kill.
+        append_text(self._path, "\n" + json.dumps([fingerprint(batches), batches]))

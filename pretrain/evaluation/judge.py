@@ -11,11 +11,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from data_pipeline.errors import UserError
+from data_pipeline.manifest import fingerprint
+from data_pipeline.shards import checksum
 from pretrain.batches import opening_id
-from pretrain.formats.model_config import is_our_model
+from pretrain.formats.model_config import find_model, is_our_model
 from pretrain.importing.folder import import_model
 from pretrain.importing.own_export import is_export
 from pretrain.model import load
+
+# Of a transformers model's weights, settings and tokenizer.
+_MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".txt", ".model")
 
 
 class Judge(ABC):
@@ -82,7 +87,20 @@ def load_judge(name: str, device: torch.device) -> Judge:
     return HubJudge(name, device)
 
 
+def judge_files(name: str) -> str | None:
+    """A fingerprint of what a judge's folder holds now. None for a name on the hub."""
+    folder = Path(name)
+    if not folder.is_dir():
+        return None
+    if is_our_model(folder):
+        return find_model(folder)[1].weights_sha256
+    files = [file for file in sorted(folder.iterdir()) if file.suffix in _MODEL_SUFFIXES]
+    return fingerprint({file.name: checksum(file) for file in files if file.is_file()})
+
+
 class HubJudge(Judge):
+    """One from a folder is named by its files too, since another may take its place."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         from transformers import AutoModelForCausalLM, AutoTokenizer
         from transformers.utils import logging
@@ -104,7 +122,8 @@ class HubJudge(Judge):
             raise UserError(
                 f"the judge {name!r} is not a causal model; pass one, such as gpt2-large"
             )
-        self.name = name
+        files = judge_files(name)
+        self.name = name if files is None else f"{name} {files[:12]}"
         self._eos = self._tokenizer.eos_token_id
         self._device = device
         self._model = model.to(device).eval()

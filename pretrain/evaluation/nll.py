@@ -1,18 +1,23 @@
 """Held-out likelihood: exact for an autoregressive model, and a bound for diffusion."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from data_pipeline.errors import UserError
 from data_pipeline.presets import ZERO_SHOT
 from pretrain.batches import Batch, Corpus
 from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
+from pretrain.evaluation.blocks import blocks_of
 from pretrain.evaluation.context import Context, Options, Result
-from pretrain.evaluation.statistics import exponential, mean, named
+from pretrain.evaluation.lengths import length_nlls
+from pretrain.evaluation.statistics import exponential, mean_over_blocks, named
 from pretrain.evaluation.suite import fetch_corpora, over_corpora
 from pretrain.network.blocks import AdaptiveStop
 from pretrain.objectives.interface import Denoiser, Objective, to_device
@@ -21,24 +26,51 @@ ROWS = 4096
 DRAWS = 8
 
 
+class RowScores(NamedTuple):
+    """Each row's NLL [B], and the part of it that lies on the row's filler."""
+
+    nlls: Floats
+    filler_nlls: Floats
+
+
 @torch.no_grad()
+def score_rows(
+    objective: Objective, denoisers: Sequence[Denoiser], batch: Batch, noise: Draws
+) -> list[RowScores]:
+    """By each denoiser, under one draw of the noise."""
+    device = denoisers[0].network.embedding.weight.device
+    example = to_device(objective.likelihood_example(batch, noise), device)
+    filler = batch.filler
+    if filler is not None and objective.noise_kind.causal:
+        # A token's loss lies at the position before it.
+        filler = np.roll(filler, -1, axis=1)
+    scores = []
+    for denoiser in denoisers:
+        by_position: list[Tensor] = []
+        loss = example.loss(replace(denoiser, watch=by_position.append), target=None)
+        nlls = loss.by_row.double().cpu().numpy()
+        filler_nlls = np.zeros_like(nlls)
+        if filler is not None:
+            filler_nlls = (by_position[0].double().cpu().numpy() * filler).sum(1)
+        scores.append(RowScores(nlls, filler_nlls))
+    return scores
+
+
 def row_nlls(
     objective: Objective, denoiser: Denoiser, batch: Batch, numbers: Ints, *, draws: int, seed: int
-) -> tuple[Floats, Floats]:
-    """Each row's NLL and loop count, averaged over draws that depend on its number alone.
+) -> Floats:
+    """[3, B]: the rows' NLLs, their filler's, and their loop counts, averaged over the draws.
 
-    The draws are stratified within a row. So rows stay independent, and their spread is the error.
+    The draws are stratified within a row, and depend on its number alone.
     """
-    device = denoiser.network.embedding.weight.device
     batch = batch.with_mask_id(denoiser.network.config.mask_id)
-    nlls = np.zeros(len(numbers))
-    loops = np.zeros(len(numbers))
+    sums = np.zeros((3, len(numbers)))
     for draw in range(draws):
         noise = Draws(seed, step=EVALUATION_STEP, rows=numbers * draws + draw, batch_size=draws)
-        example = to_device(objective.likelihood_example(batch, noise), device)
-        nlls += example.loss(denoiser, target=None).by_row.cpu().numpy()
-        loops += denoiser.loops if denoiser.stop is None else denoiser.stop.loops.cpu().numpy()
-    return nlls / draws, loops / draws
+        (scores,) = score_rows(objective, [denoiser], batch, noise)
+        sums[:2] += scores
+        sums[2] += denoiser.loops if denoiser.stop is None else denoiser.stop.loops.cpu().numpy()
+    return sums / draws
 
 
 def evaluate(context: Context) -> Result:
@@ -64,33 +96,40 @@ def _measure(context: Context, *, loops: int, adaptive: float | None) -> Result:
     def measure(chosen: list[int]) -> list[list[float]]:
         numbers = np.array(chosen)
         batch = rows.read(numbers)
-        nlls, used = row_nlls(
-            model.objective, denoiser, batch, numbers, draws=draws, seed=options.seed
-        )
-        tokens = batch.corruptible.sum(1)
-        content = (batch.corruptible & ~batch.frame).sum(1)
-        return np.stack([nlls, used, tokens, content], axis=1).tolist()
+        scores = row_nlls(model.objective, denoiser, batch, numbers, draws=draws, seed=options.seed)
+        lengths = length_nlls(batch, model.config.row_lengths)
+        counts = batch.corruptible.sum(1), batch.text.sum(1)
+        return np.stack([*scores, lengths, *counts], axis=1).tolist()
 
     name = ["nll", corpus.fingerprint, loops, adaptive]
     measured = context.map(measure, range(count), batch=context.rows_at_once, name=name)
-    nlls, used, tokens, content = np.array(measured).T
-    if not tokens.any():
-        raise UserError(
-            f"every prompt in {corpus.folders[0]} fills the model's row of {corpus.length} "
-            "tokens, so no answer is left to score"
-        )
-    nll = mean(nlls, tokens)
+    model_nlls, filler_nlls, used, lengths, tokens, text_tokens = np.array(measured).T
+    nlls = model_nlls + lengths
+    blocks = blocks_of(rows, np.arange(count))
+    rate = partial(mean_over_blocks, blocks=blocks)
+    nll = rate(nlls, tokens)
     values = {
         "data": ", ".join(folder.name for folder in corpus.folders),
         "bound": bound,
-        "given_length": True if model.config.row_lengths else None,
         "nll": nll.value,
         "stderr": nll.stderr,
         **named("perplexity", exponential(nll)),
-        "mean_loops": float(used.mean()),
     }
+    if corpus.layout == "prompted":
+        # Filler is easy, and there is the more of it the longer a row is.
+        answer_nll = rate(nlls - filler_nlls, text_tokens)
+        values |= named("perplexity", exponential(answer_nll)) | named("answer_nll", answer_nll)
+        if (tokens > text_tokens).any():
+            values |= named("filler_nll", rate(filler_nlls, tokens - text_tokens))
+    if model.config.row_lengths:
+        given_length = rate(model_nlls, tokens)
+        values |= named("nll_given_length", given_length)
+        values |= named("perplexity_given_length", exponential(given_length))
+    values["mean_loops"] = float(used.mean())
     if bytes_per_token := _bytes_per_token(corpus):
-        values |= named("bits_per_byte", mean(nlls / math.log(2), content * bytes_per_token))
+        values |= named("bits_per_byte", rate(nlls / math.log(2), text_tokens * bytes_per_token))
+    if corpus.trained_on_documents:
+        values["trained_on_documents"] = corpus.trained_on_documents
     protocol = {
         "data_fingerprint": corpus.fingerprint,
         "eos_between_documents": corpus.manifests[0].settings.get("append_eos"),
@@ -101,7 +140,7 @@ def _measure(context: Context, *, loops: int, adaptive: float | None) -> Result:
         "loops": loops,
         "adaptive": adaptive,
     }
-    details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist()}
+    details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist(), "row_blocks": blocks}
     return context.keep("nll", protocol, values, details)
 
 

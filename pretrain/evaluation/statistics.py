@@ -1,4 +1,4 @@
-"""Means with standard errors, over independent rows."""
+"""Means with standard errors, over independent rows or over blocks of rows."""
 
 from typing import NamedTuple
 
@@ -23,6 +23,39 @@ def mean(sums: ArrayLike, counts: ArrayLike = 1) -> Mean:
     residuals = totals - value * weights
     spread = np.sqrt((residuals**2).sum() * rows / (rows - 1))
     return Mean(float(value), float(spread / weights.sum()))
+
+
+class Noise(NamedTuple):
+    """The variance of an estimate, and the degrees of freedom that it is known with."""
+
+    variance: float
+    freedom: float
+
+
+def noise_over_blocks(sums: ArrayLike, counts: ArrayLike) -> Noise | None:
+    """The jackknife's variance of sum(sums) / sum(counts). One block gives none.
+
+    Blocks of unequal size say less than as many equal ones, so Kish's effective number counts.
+    """
+    totals = np.asarray(sums, float)
+    weights = np.asarray(counts, float)
+    blocks = np.count_nonzero(weights)
+    if blocks < 2:
+        return None
+    value = totals.sum() / weights.sum()
+    without_each = (totals.sum() - totals) / (weights.sum() - weights)
+    variance = ((without_each - value) ** 2).sum() * (blocks - 1) / blocks
+    effective = weights.sum() ** 2 / (weights**2).sum()
+    return Noise(float(variance), freedom=max(float(effective) - 1, 1))
+
+
+def mean_over_blocks(sums: ArrayLike, counts: ArrayLike, blocks: ArrayLike) -> Mean:
+    """As `mean`, for rows that are independent only of those in other `blocks`."""
+    totals = np.bincount(blocks, weights=sums)
+    weights = np.bincount(blocks, weights=counts)
+    noise = noise_over_blocks(totals, weights)
+    error = None if noise is None else float(np.sqrt(noise.variance))
+    return Mean(float(totals.sum() / weights.sum()), error)
 
 
 def named(name: str, estimate: Mean) -> dict[str, float | None]:

@@ -53,6 +53,9 @@ class ConsistencySchedules(TrainingTimes):
 
     def anchors(self, rows: int, moment: Moment) -> int:
         """The rows that have no consistency loss, and so need no pass of the target network."""
+        if self.anchor_rows == "shared" and max(self.kappa, self.late_kappa) < 1:
+            # A plan is summed far faster if this does not read the moment.
+            return 0
         kappa = self.kappa_at(moment.progress)
         if self.anchor_rows == "shared":
             return rows if kappa == 1 else 0

@@ -20,13 +20,12 @@ SHAPE = (
 _INITIALISATIONS = ("local_init", "neighbour_init", "unit_init")
 
 
-def imported_shape(init_from: Path, *, causal: bool) -> Layer:
-    """Nothing for one of our own runs. `causal` is the new run's."""
+def imported_shape(init_from: Path) -> Layer:
+    """Nothing for one of our own runs."""
     if not is_imported(init_from):
         return {}
     network = read_model_config(init_from).network
     values = {field: getattr(network, field) for field in SHAPE}
     values |= dict.fromkeys(_INITIALISATIONS, False)
-    values["shift_outputs"] = not causal and (network.causal or network.shift_outputs)
     origin = f"the model {init_from}"
     return {f"model.{key}": Setting(value, origin, explicit=False) for key, value in values.items()}

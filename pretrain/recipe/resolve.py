@@ -8,7 +8,6 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from data_pipeline.errors import UserError
-from pretrain.noise_kinds import noise_kind
 from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.recipe.checking import FROM_STUDENT, known_keys, split_teacher, validate
@@ -34,6 +33,7 @@ _ALTERNATIVES = (
     ("init_from", "continue_from"),
 )
 RIVALS = dict(_ALTERNATIVES) | {second: first for first, second in _ALTERNATIVES}
+_NO_LOOP = {"loop.start": 0, "loop.layers": 1, "loop.max": 1}
 
 
 @dataclass(frozen=True)
@@ -101,9 +101,8 @@ def _over_size(layers: Sequence[Layer]) -> Layer:
     base = size_layer(str(chosen["size"].value), convention=str(chosen["budget.convention"].value))
     base = _merge([base, _preset_for(chosen)])
     if "init_from" in chosen:
-        noise = noise_kind(objective_class(str(chosen["objective.kind"].value)).noise)
         source = Path(str(chosen["init_from"].value)).expanduser()
-        base |= imported_shape(source, causal=noise.causal)
+        base |= imported_shape(source)
     if "data.folders" in chosen:
         base.pop("model.vocab", None)  # A size's vocabulary is only for planning without data.
     scaled = {key.removeprefix("scale."): chosen[key] for key in chosen if key.startswith("scale.")}
@@ -117,10 +116,23 @@ def _over_size(layers: Sequence[Layer]) -> Layer:
             )
         base[key] = Setting(type(value)(value * factor.value), factor.origin, explicit=False)
     if stored := next(filter(is_stored, layers), None):
-        # Only another objective than the run's own has keys that are still open.
-        is_new = stored["objective.kind"].value != chosen["objective.kind"].value
-        base = {key: base[key] for key in base if is_new and key.startswith("objective.")}
+        base = {key: base[key] for key in base if _is_open(key, stored, chosen)}
+        chosen = {key: chosen[key] for key in chosen if not _is_open(key, stored, chosen)}
     return _without_table(_merge([base, chosen]), "scale")
+
+
+def _is_open(key: str, stored: Layer, chosen: Layer) -> bool:
+    """Whether a key belongs to a part of the method that is added to a run's own settings."""
+    if key.startswith("objective."):
+        return (
+            key not in chosen and chosen["objective.kind"].value != stored["objective.kind"].value
+        )
+    if key in _NO_LOOP:
+        # A plain network is stored with this loop, which nobody chose.
+        had_none = all(stored[each].value == value for each, value in _NO_LOOP.items())
+        has_one = chosen["loop.max"].value != 1
+        return had_none and has_one and key != "loop.max" and chosen[key] is stored[key]
+    return False
 
 
 def _preset_for(chosen: Layer) -> Layer:

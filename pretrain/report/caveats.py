@@ -5,9 +5,10 @@ from statistics import fmean
 
 from pretrain.evaluation.tasks import TASKS
 from pretrain.report.groups import Group, Method
+from pretrain.report.intervals import has_blocks
+from pretrain.report.presets import preset_differences
 from pretrain.report.runs import ImportedModel, Run
 from pretrain.report.tables import Cell, Table
-from pretrain.sampling.prompts import is_collapsed
 
 # Loops that lower the NLL by fewer nats than this have no job.
 LEAST_LOOP_GAIN = 0.02
@@ -23,8 +24,7 @@ def _named(labels: Sequence[str]) -> str:
 
 def _collapsed(run: Run) -> bool:
     """At its last validation, or in samples at temperature 1."""
-    alarms = [line for line in run.metrics if line.get("sample_entropy") is not None]
-    if alarms and is_collapsed(alarms[-1]["sample_entropy"], alarms[-1]["data_entropy"]):
+    if run.log.collapsed:
         return True
     for task in (name for name in TASKS if TASKS[name].has_frontier):
         for result in run.results(task):
@@ -55,6 +55,18 @@ def _about_methods(group: Group) -> Iterator[tuple[str, str]]:
             "Collapse",
             "The samples repeat themselves, so a low generative perplexity is no merit",
             lambda method: any(map(_collapsed, method.runs)),
+        ),
+        (
+            "Its own likelihood",
+            "A plug-in's own code computed its NLL",
+            lambda method: method.runs[0].has_own_likelihood,
+        ),
+        (
+            "No interval",
+            "Its validation text is a single document or a few rows, or an earlier release stored "
+            "no sound blocks of it. Prepare more held-out documents, or for such runs give "
+            "`pretrain eval RUN nll` to every run that is compared",
+            lambda method: len(group.methods) > 1 and not has_blocks(method, group.methods),
         ),
         ("No better than the unigram", "Its rank means nothing", _is_above("unigram_nll")),
         (
@@ -95,6 +107,17 @@ def not_matched(models: Sequence[ImportedModel]) -> str:
     return f"Their training is not matched with any run's, so they are not ranked: {_named(costs)}."
 
 
+def _by_sides(differences: dict[str, dict[str, list[str]]]) -> Iterator[tuple[str, str]]:
+    """Keys that divide the methods in the same way are named together."""
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for key, labels_by_value in differences.items():
+        alike.setdefault(tuple(map(_named, labels_by_value.values())), []).append(key)
+    for sides, keys in alike.items():
+        values = map(", ".join, zip(*(differences[key] for key in keys), strict=True))
+        parts = (f"{own} for {side}" for own, side in zip(values, sides, strict=True))
+        yield ", ".join(keys), ", but ".join(parts)
+
+
 def _about_terms(group: Group) -> Iterator[tuple[str, str]]:
     summaries = [run.summary for method in group.methods for run in method.runs]
     spent = [summary["flops"] for summary in summaries]
@@ -102,11 +125,21 @@ def _about_terms(group: Group) -> Iterator[tuple[str, str]]:
         yield "Unequal budgets", f"The runs spent from {min(spent):.4g} to {max(spent):.4g} FLOPs."
     if group.unmatched:
         yield "Not matched", f"These runs differ in {', '.join(group.unmatched)}."
-    if len({summary["val_nll_is_given_length"] for summary in summaries}) > 1:
+    if any(summary["val_nll_is_given_length"] for summary in summaries):
         yield (
-            "Padded rows",
-            "A diffusion model sees where each row ends, and an autoregressive one pays for that. "
-            "Packed data compares them fairly.",
+            "Given the length",
+            "An earlier release left the cost of the rows' lengths out of a diffusion model's NLL. "
+            "The report adds it once the run's data is back in its place.",
+        )
+    for problem in dict.fromkeys(summary.get("likelihood_problem") for summary in summaries):
+        if problem:
+            yield "A wrong likelihood", f"Its NLL means nothing: {problem}."
+    for keys, sides in _by_sides(preset_differences(group.ranking)):
+        yield "Unequal tuning", f"The preset chose {keys}: {sides}."
+    if group.methods and not group.baseline.finished:
+        yield (
+            "No baseline yet",
+            f"{group.baseline.label} is unfinished, so none is compared with it.",
         )
     if len({summary["val_nll_is_bound"] for summary in summaries}) > 1:
         yield (

@@ -33,6 +33,10 @@ class Method:
         return self.runs[0].recipe.optimizer.lr
 
     @property
+    def finished(self) -> bool:
+        return self.runs[0].finished
+
+    @property
     def val_nll(self) -> float:
         return fmean(run.summary["val_nll"] for run in self.runs)
 
@@ -60,7 +64,7 @@ class Method:
 
 @dataclass(frozen=True)
 class Group:
-    """`methods` have the finished runs alone, and `begun` all. The baseline is finished if any is.
+    """`methods` have the finished runs alone, and `begun` all. The baseline may be unfinished.
 
     `unmatched` has the terms that differ within the group, and `apart` says how it differs from
     the others.
@@ -79,8 +83,9 @@ class Group:
     def own_data(self) -> set[str]:
         """The fingerprints of what its runs trained on, with each corpus of a mixture."""
         found = set()
-        for summary in (run.summary for method in self.begun for run in method.runs):
-            found |= {summary["data_fingerprint"], *summary.get("corpus_fingerprints", [])}
+        for run in (run for method in self.begun for run in method.runs):
+            found |= {run.summary["data_fingerprint"], run.validation_data}
+            found.update(run.summary.get("corpus_fingerprints", []))
         return found
 
     @property
@@ -108,7 +113,10 @@ class Group:
     def control(self, key: str) -> float | None:
         """The unigram's or the bigram's NLL, from any run that has it."""
         if set(self.unmatched) - {"budget", "convention"}:
-            return self.baseline.runs[0].summary.get(key)
+            method = (
+                self.baseline if self.baseline.finished or not self.methods else self.methods[0]
+            )
+            return method.runs[0].summary.get(key)
         known = (run.summary.get(key) for method in self.begun for run in method.runs)
         return next((nll for nll in known if nll is not None), None)
 
@@ -201,12 +209,16 @@ def _named(method: Method, keys: Sequence[str]) -> Method:
     return replace(method, label=f"{method.label} ({_describe(shown, keys)})")
 
 
-def _baseline(methods: Sequence[Method], name: str) -> Method:
-    named = [method for method in methods if method.runs[0].recipe.name == name] or methods[:1]
-    if not named[0].runs[0].finished:
-        return named[0]
+def _baseline(finished: Sequence[Method], begun: Sequence[Method], name: str) -> Method:
+    """No other method stands in for it while it trains. A group without it takes its first."""
+
+    def named(methods: Sequence[Method]) -> list[Method]:
+        return [method for method in methods if method.runs[0].recipe.name == name]
+
+    if not named(finished):
+        return (named(begun) or finished or begun)[0]
     # Of several settings of the baseline, one with fewer seeds may only have been lucky.
-    return min(named, key=lambda method: (-len(method.runs), method.val_nll))
+    return min(named(finished), key=lambda method: (-len(method.runs), method.val_nll))
 
 
 def group_runs(
@@ -234,7 +246,7 @@ def group_runs(
         group = Group(
             methods=methods,
             begun=begun,
-            baseline=_baseline(methods or begun, baseline or "mdlm"),
+            baseline=_baseline(methods, begun, name=baseline or "mdlm"),
             unmatched=_varying([run.terms for run in members]),
             apart=f"Ranked apart from the other runs: {terms}." if separating else "",
             palette=Palette([]),

@@ -3,14 +3,13 @@
 import base64
 import html
 import logging
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from data_pipeline.console import printable
-from data_pipeline.errors import UserError
 from pretrain.experiments.sweep_file import Published
+from pretrain.report.folder import MARK, PAGE, replace_report, require_free
 from pretrain.report.groups import Group, group_runs
 from pretrain.report.plots import Plot, text_plot
 from pretrain.report.runs import find_runs
@@ -21,9 +20,8 @@ from pretrain.report.verdict import headline
 
 logger = logging.getLogger(__name__)
 
-_MARK = '<meta name="generator" content="dlm-pretrain">'
 _HEAD = f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8">{_MARK}
+<html lang="en"><head><meta charset="utf-8">{MARK}
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
       content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -151,10 +149,7 @@ def write_report(
     published: Sequence[Published] = (),
 ) -> str:
     """Write the report into `out`, in place of an earlier one. Returns its core for a terminal."""
-    page = out / "index.html"
-    ours = page.is_file() and _MARK.encode() in page.read_bytes()
-    if not ours and any((out / name).exists() for name in (page.name, "tables", "plots")):
-        raise UserError(f"{out} holds files that are not a report's; choose another --out")
+    require_free(out)
     runs, imported, left_out = find_runs(paths)
     ignoring = ["budget"] if unequal_budgets else []
     if together and runs:
@@ -187,11 +182,5 @@ def write_report(
     for path, reason in left_out:
         logger.warning("%s is left out: %s", path, reason)
 
-    out.mkdir(parents=True, exist_ok=True)
-    page.write_text("\n".join([*body, "</body></html>\n"]), "utf-8")
-    for folder in ("tables", "plots"):
-        shutil.rmtree(out / folder, ignore_errors=True)
-        (out / folder).mkdir()
-    for name, content in files.contents.items():
-        (out / name).write_bytes(content)
-    return "\n\n".join([*filter(None, text), f"The report is {page}"])
+    replace_report(out, "\n".join([*body, "</body></html>\n"]), files.contents)
+    return "\n\n".join([*filter(None, text), f"The report is {out / PAGE}"])

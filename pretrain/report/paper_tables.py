@@ -96,6 +96,8 @@ def _zero_shot(members: Sequence[Labelled], own_data: Container[str]) -> Iterato
     others = [pair for pair in members if pair[1]["protocol"]["data_fingerprint"] not in own_data]
     rows = _by_task(others, key_of=lambda _: "perplexity")
     notes = ["A diffusion model's perplexity is an upper bound.", _SEEDS_NOTE]
+    if any("answer_nll" in result for _, result in others):
+        notes.append("On prompted data it is the answers', without the filler, and is no bound.")
     yield Table("zero-shot-by-corpus", "Zero-shot perplexity", rows, notes)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.manifest import fingerprint
-from pretrain.evaluation.statistics import Mean, mean
+from pretrain.evaluation.statistics import Mean, mean, mean_over_blocks
 from pretrain.noise_kinds import takes_steps
 from pretrain.report.seeds import Labelled, Result, error_key
 from pretrain.report.tables import Cell, Table
@@ -129,13 +129,18 @@ def _paired(row: Labelled, baseline: Labelled) -> Mean:
     """
     ours = row[1]["details"]
     theirs = baseline[1]["details"]
-    gap, over_rows = mean(np.subtract(ours["row_nlls"], theirs["row_nlls"]), ours["row_tokens"])
+    blocks = ours.get("row_blocks") or theirs.get("row_blocks")
+    if blocks is None or ours["row_tokens"] != theirs["row_tokens"]:
+        # Up to version 0.2.0 a result did not say which of its rows share a document.
+        return Mean(row[1]["nll"] - baseline[1]["nll"], None)
+    gaps = np.subtract(ours["row_nlls"], theirs["row_nlls"])
+    gap, over_rows = mean_over_blocks(gaps, ours["row_tokens"], blocks)
     nlls = [each["seed_nlls"] for each in (ours, theirs) if "seed_nlls" in each]
-    if not nlls:
+    if not nlls or over_rows is None:
         return Mean(gap, over_rows)
     if row[0] == baseline[0]:
         nlls = [np.subtract(*nlls)]
-    return Mean(gap, math.hypot(over_rows or 0, *(mean(each).stderr or 0 for each in nlls)))
+    return Mean(gap, math.hypot(over_rows, *(mean(each).stderr or 0 for each in nlls)))
 
 
 def _reference(members: Sequence[Labelled], label: str, loops: int) -> Labelled | None:
@@ -185,8 +190,15 @@ def result_tables(
         if reference:
             notes.append(
                 f"The baseline is {reference[0]} at S = {reference[1]['protocol']['loops']}. A "
-                "paired difference's error is over the rows and any seeds."
+                "paired difference's error is over blocks of rows and any seeds."
             )
+        if any("answer_nll" in result for _, result in members):
+            notes.append(
+                "The perplexity is the answers'. A diffusion model pays part of an answer's length "
+                "in the filler, so compare models by nll, which has both."
+            )
+        if any("trained_on_documents" in result for _, result in members):
+            notes.append("The documents that a model has trained on are left out.")
         if "data_entropy" in first:
             notes.append(
                 f"The data's entropy is {first['data_entropy']:.2f}. Costs are for one sample."

@@ -8,32 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
+from pretrain.evaluation.blocks import in_parts, validation_rows
+from pretrain.evaluation.context import own_corpus
+from pretrain.evaluation.lengths import length_nlls
 from pretrain.formats.model_config import find_model, is_imported, read_model_config
-from pretrain.formats.run_folder import RunFolder, read_result, step_name
+from pretrain.formats.run_folder import RunFolder, step_folders, step_name
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
 from pretrain.report.seeds import Labelled, Result, over_seeds
-
-_SUMMARY_KEYS = (
-    "status",
-    "steps",
-    "planned_steps",
-    "tokens",
-    "flops",
-    "own_flops",
-    "inherited_flops",
-    "initial_weights_sha256",
-    "budget_flops",
-    "convention",
-    "data",
-    "data_fingerprint",
-    "val_nll",
-    "val_nll_by_loops",
-    "val_nll_is_bound",
-    "val_nll_is_given_length",
-    "inference_flops_by_loops",
-    "unigram_nll",
-)
+from pretrain.report.soundness import sound_result, sound_summary
+from pretrain.report.training_log import TrainingLog, read_log
 
 
 @dataclass(frozen=True)
@@ -45,6 +29,7 @@ class Run:
     summary: dict[str, Any]
     weights_sha256: str | None
     stored_results: list[Result]
+    has_own_likelihood: bool = False
 
     @property
     def finished(self) -> bool:
@@ -53,6 +38,8 @@ class Run:
     @property
     def terms(self) -> dict[str, object]:
         """What must be equal before two runs' numbers are set against each other."""
+        summary = self.summary
+        is_whole = self.validation_data == summary["data_fingerprint"]
         return {
             "budget": self.summary["budget_flops"],
             "all FLOPs known": self.summary.get("flops_are_known", True),
@@ -61,6 +48,9 @@ class Run:
             "model.length": self.recipe.model.length,
             "data.score_frame": self.recipe.data.score_frame,
             "validation.rows": self.recipe.validation.rows,
+            "validation text": "all" if is_whole else self.validation_data,
+            "NLL is given the length": self.finished and summary["val_nll_is_given_length"],
+            "likelihood failed its check": bool(summary.get("likelihood_problem")),
         }
 
     @cached_property
@@ -78,8 +68,13 @@ class Run:
         return own
 
     @cached_property
-    def metrics(self) -> list[dict[str, Any]]:
-        return [line for line in self.folder.metrics() if isinstance(line, dict)]
+    def log(self) -> TrainingLog:
+        return read_log(self.folder, length_nll=self.summary.get("val_length_nll", 0))
+
+    @property
+    def validation_data(self) -> str:
+        """It differs from the data's fingerprint if text that was trained on is left out."""
+        return self.summary.get("validation_fingerprint", self.summary["data_fingerprint"])
 
     def results(self, task: str) -> list[Result]:
         """The evaluations of the final weights. Version 0.1.0 stored no step and no FLOPs."""
@@ -185,15 +180,62 @@ def _read_run(folder: RunFolder, left_out: list[LeftOut]) -> Run:
         teacher = _read_run(folder.teacher, left_out)
         name = f"the teacher of {folder.path.absolute().name}"
         return replace(teacher, recipe=teacher.recipe.model_copy(update={"name": name}))
-    summary = folder.summary()
-    if missing := [key for key in _SUMMARY_KEYS if key not in summary]:
-        raise UserError(f"{folder.summary_file} is damaged: it has no {missing[0]}")
+    summary = read_summary(folder)
     recipe = read_resolved(folder.recipe_file)
-    weights_sha256 = None
-    if summary["status"] == "finished":
-        weights_sha256 = find_model(folder.finished_model())[1].weights_sha256
-    results = _read_results(folder, weights_sha256, recipe.loop.max, left_out)
-    return Run(folder, recipe, summary, weights_sha256, results)
+    if summary["status"] != "finished":
+        results = _read_results(folder, None, recipe.loop.max, left_out)
+        return Run(folder, recipe, summary, weights_sha256=None, stored_results=results)
+    if not {"1", str(recipe.loop.max)} <= summary["val_nll_by_loops"].keys():
+        raise UserError(f"{folder.summary_file} lacks an NLL for its recipe's loops; restore it")
+    _, config = find_model(folder.finished_model())
+    return Run(
+        folder,
+        recipe,
+        summary,
+        weights_sha256=config.weights_sha256,
+        stored_results=_read_results(folder, config.weights_sha256, recipe.loop.max, left_out),
+        has_own_likelihood=config.plugin is not None and config.plugin.has_own_likelihood,
+    )
+
+
+def read_summary(folder: RunFolder) -> dict[str, Any]:
+    """Up to version 0.2.0, a diffusion run on padded rows left out the cost of their lengths.
+
+    It is added here, if the run's data is still there to give them.
+    """
+    summary = sound_summary(folder)
+    if not summary["val_nll_is_given_length"]:
+        return summary
+    try:
+        cost = _length_nll(folder)
+    except (UserError, OSError):
+        return summary
+    given = summary["val_nll"]
+    by_loops = summary["val_nll_by_loops"]
+    return summary | {
+        "val_nll": None if given is None else given + cost,
+        "val_nll_by_loops": {s: nll + cost for s, nll in by_loops.items() if nll is not None},
+        "val_nll_by_corpus": {},
+        "val_nll_given_length": given,
+        "val_length_nll": cost,
+        "val_nll_is_given_length": False,
+    }
+
+
+def _length_nll(folder: RunFolder) -> float:
+    """In nats a token, over the run's validation rows."""
+    checkpoints = step_folders(folder.checkpoints)
+    config = read_model_config(
+        folder.model if folder.finished or not checkpoints else checkpoints[-1]
+    )
+    most = read_resolved(folder.recipe_file).validation.rows
+    rows, numbers = validation_rows(own_corpus(folder, config), most)
+    nats = 0.0
+    tokens = 0
+    for batch in map(rows.read, in_parts(numbers)):
+        nats += float(length_nlls(batch, config.row_lengths).sum())
+        tokens += int(batch.corruptible.sum())
+    return nats / tokens
 
 
 def _read_results(
@@ -202,10 +244,13 @@ def _read_results(
     results = []
     for path in folder.result_files():
         try:
-            result = read_result(path)
+            result = sound_result(path)
         except (UserError, OSError) as error:
             left_out.append(LeftOut(path, str(error)))
             continue
+        if result.pop("given_length", None):
+            # It leaves out the cost of the lengths, so it must not share a table with others.
+            result["protocol"]["given_length"] = True
         if result.get("step") or result["weights_sha256"] == final_weights:
             results.append(result | {"trained_loops": loops})
         else:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,16 +12,17 @@ from matplotlib.ticker import EngFormatter, LogLocator
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
-from data_pipeline.stored import write_json
+from data_pipeline.stored import write_bytes, write_json
 from pretrain.experiments.scaling import PREDICTED_FLOPS, Estimate, Run, ScalingFit, fit_scaling
 from pretrain.experiments.sweep import Point, Sweep
 from pretrain.recipe.stored import read_resolved, without_seeds
-from pretrain.report.plots import literal
+from pretrain.report.plots import literal, png_of
+from pretrain.report.runs import read_summary
 from pretrain.report.tables import text_table
 
 
-def write_fit(sweep: Sweep) -> tuple[dict[str, Any], str]:
-    """The fits as data and as text."""
+def write_fit(sweep: Sweep, name: str = "fit") -> tuple[dict[str, Any], str]:
+    """The fits as data and as text. `name` is for their files."""
     methods = _finished_points(sweep)
     unfinished = len(sweep.points) - sum(map(len, methods.values()))
     fits = {method: _fit(points) for method, points in methods.items()}
@@ -34,12 +34,13 @@ def write_fit(sweep: Sweep) -> tuple[dict[str, Any], str]:
             for method, fit in fits.items()
         },
     }
-    write_json(sweep.out / "fit.json", content)
-    _plot(fits, sweep.out / "fit.png")
+    picture = sweep.out / f"{name}.png"
+    write_json(sweep.out / f"{name}.json", content)
+    write_bytes(picture, _plot(fits))
     parts = [_describe(method, fit) for method, fit in fits.items()]
     if unfinished:
         parts.append(f"{unfinished} unfinished points are left out.")
-    return content, "\n\n".join([*parts, f"The plots are in {sweep.out / 'fit.png'}"])
+    return content, "\n\n".join([*parts, f"The plots are in {picture}"])
 
 
 def _finished_points(sweep: Sweep) -> dict[str, list[Point]]:
@@ -52,14 +53,20 @@ def _finished_points(sweep: Sweep) -> dict[str, list[Point]]:
     return methods
 
 
+def _terms(summary: dict[str, Any]) -> dict[str, Any]:
+    keys = ("data_fingerprint", "convention", "length", "score_frame", "val_nll_is_given_length")
+    validation_data = summary.get("validation_fingerprint", summary["data_fingerprint"])
+    return {key: summary[key] for key in keys} | {"validation_fingerprint": validation_data}
+
+
 def _fit(points: Sequence[Point]) -> ScalingFit:
     """Of several settings at one size and budget, the best counts, with all its seeds."""
-    first = points[0].folder.summary()
+    first = _terms(read_summary(points[0].folder))
     cells: dict[tuple[float, float], dict[str, dict[str, Run]]] = defaultdict(dict)
     for point in points:
-        summary = point.folder.summary()
-        for key in ("data_fingerprint", "convention", "length", "score_frame"):
-            if summary[key] != first[key]:
+        summary = read_summary(point.folder)
+        for key, value in _terms(summary).items():
+            if value != first[key]:
                 raise UserError(
                     f"{point.name} differs in {key} from other points of {point.method}, so their "
                     "losses cannot share a curve; give all points the same"
@@ -117,7 +124,7 @@ def _describe_laws(fit: ScalingFit) -> list[str]:
     ]
 
 
-def _plot(fits: Mapping[str, ScalingFit], path: Path) -> None:
+def _plot(fits: Mapping[str, ScalingFit]) -> bytes:
     figure = Figure(figsize=(13, 3.6 * len(fits)), layout="constrained")
     grid = figure.subplots(len(fits), 3, sharex="col", sharey="col", squeeze=False)
     curves = [curve for fit in fits.values() for curve in fit.curves]
@@ -153,4 +160,4 @@ def _plot(fits: Mapping[str, ScalingFit], path: Path) -> None:
         for axes in (iso, size, loss):
             axes.minorticks_off()
             axes.tick_params(labelbottom=True)
-    figure.savefig(path, dpi=130)
+    return png_of(figure)

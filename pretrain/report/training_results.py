@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
@@ -23,14 +22,10 @@ def _loop_counts(method: Method) -> list[str]:
 
 def history(run: Run, loops: str) -> tuple[list[float], list[float]]:
     """The FLOPs and the NLL at each validation so far."""
-    lines = [
-        line for line in run.metrics if line.get("val_nll_by_loops", {}).get(loops) is not None
-    ]
-    if run.finished and not lines:
+    own = [each for each in run.log.validations if loops in each.nll_by_loops]
+    if run.finished and not own:
         return [float(run.summary["flops"])], [run.summary["val_nll_by_loops"][loops]]
-    flops = [float(line["flops"]) for line in lines]
-    nlls = [line["val_nll_by_loops"][loops] for line in lines]
-    return flops, nlls
+    return [each.flops for each in own], [each.nll_by_loops[loops] for each in own]
 
 
 def flops_to_reach(flops: Sequence[float], nlls: Sequence[float], goal: float) -> float | None:
@@ -47,6 +42,8 @@ def flops_to_reach(flops: Sequence[float], nlls: Sequence[float], goal: float) -
 def _multiplier(method: Method, loops: str, baseline: Method) -> Cell:
     if method is baseline:
         return "baseline"
+    if not baseline.finished:
+        return None
     goal = baseline.val_nll
     cost = fmean(run.summary["flops"] for run in baseline.runs)
     histories = [history(run, loops) for run in method.runs]
@@ -63,7 +60,10 @@ def _multiplier(method: Method, loops: str, baseline: Method) -> Cell:
     return multiplier
 
 
-def _kind(summary: dict[str, Any]) -> str:
+def _kind(run: Run) -> str:
+    summary = run.summary
+    if run.has_own_likelihood:
+        return "its own"
     if not summary["val_nll_is_bound"]:
         return "exact"
     return "a bound, given the length" if summary["val_nll_is_given_length"] else "a bound"
@@ -84,7 +84,7 @@ def matched_table(group: Group) -> Table:
                     "method": method.label,
                     "S": int(loops),
                     "val NLL": mean([summary["val_nll_by_loops"][loops] for summary in summaries]),
-                    "NLL is": _kind(summaries[0]),
+                    "NLL is": _kind(method.runs[0]),
                     "multiplier": _multiplier(method, loops, group.baseline),
                     "FLOPs": float(spent["flops"]),
                     "own FLOPs": own_flops,
@@ -100,9 +100,9 @@ def matched_table(group: Group) -> Table:
 
 
 def _matched_notes(group: Group) -> Iterator[str]:
-    unigram = group.baseline.runs[0].summary["unigram_nll"]
+    unigram = group.control("unigram_nll")
     yield f"val NLL is in nats a token, with S loops; the unigram model has {unigram:.3f}."
-    bigram = group.baseline.runs[0].summary.get("bigram_nll")
+    bigram = group.control("bigram_nll")
     if bigram is not None:
         yield f"The bigram model, a table of counts, has {bigram:.3f}."
     if any("0" in _loop_counts(method) for method in group.methods):

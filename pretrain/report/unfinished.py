@@ -17,9 +17,7 @@ def state_of(run: Run) -> str:
 
 def _share_done(run: Run) -> float:
     """By the log, which is ahead of the summary."""
-    if not run.metrics:
-        return 0.0
-    return run.share_spent(run.metrics[-1]["step"], run.metrics[-1]["flops"])
+    return run.share_spent(run.log.step, run.log.flops)
 
 
 def standing_table(group: Group) -> Table:

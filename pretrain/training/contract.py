@@ -27,7 +27,9 @@ from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.precedence import Setting
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.sampling.prompts import FREE
+from pretrain.training import known_likelihood
 from pretrain.training.launch import Place
+from pretrain.training.plugin_findings import explained
 from pretrain.training.preflight import Finding
 from pretrain.training.ranks import Ranks, process_group
 from pretrain.training.start import train
@@ -57,7 +59,7 @@ _SMALL = {
 _MOMENTS = [Moment(progress, coin=0.5) for progress in (0.1, 0.5, 0.9)]
 
 
-class _Breach(Exception):
+class _Breach(UserError):
     """Says what the objective did, and what it must do."""
 
 
@@ -68,7 +70,8 @@ def counted_flops(loss: Callable[[], Tensor]) -> int:
         (rows, inner), (_rows, columns) = shapes[-2:]
         return 0 if CONDITIONING_WIDTH in (rows, inner, columns) else 2 * rows * inner * columns
 
-    rules = dict.fromkeys([torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_], matmul)
+    aten = torch.ops.aten
+    rules = dict.fromkeys([aten.mm, aten.addmm, aten.addmm_, torch.ops.dlm.add_product], matmul)
     with (
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False, custom_mapping=rules) as counter,
@@ -91,19 +94,24 @@ def check_recipe(name: str, data: str | None, place: Place) -> Iterator[Finding]
         TemporaryDirectory() as scratch,
     ):
         recipe, deepspeed = resolve(RunFlags(name, data=[str(folder)], settings=settings))
-        plan = make_plan(recipe)
+        with explained(recipe.objective):
+            plan = make_plan(recipe)
         whole = RunFolder(Path(scratch, "whole"))
         checks: dict[str, Callable[[], str]] = {
             "FLOPs": lambda: _flops(plan),
             "micro-batches": lambda: _micro_batches(plan),
+            "likelihood": lambda: _likelihood(plan),
+            "hidden tokens": lambda: _hidden_tokens(plan),
             "resumption": lambda: _resumption(plan, deepspeed, ranks, whole),
             "sampling": lambda: _sampling(plan, whole),
         }
         for subject, check in checks.items():
             try:
-                yield Finding(subject, "ok", check())
-            except (_Breach, UserError) as error:
-                yield Finding(subject, "FAIL", str(error))
+                with explained(recipe.objective):
+                    finding = Finding(subject, "ok", check())
+            except UserError as error:
+                finding = Finding(subject, "FAIL", str(error))
+            yield finding
 
 
 @contextmanager
@@ -178,6 +186,16 @@ def _micro_batches(plan: Plan) -> str:
     return "a batch's loss is the sum of its rows' losses"
 
 
+def _likelihood(plan: Plan) -> str:
+    known_likelihood.require_known_values(plan.recipe.objective)
+    return f"it is within {known_likelihood.TOLERANCE:.0%} of two known values"
+
+
+def _hidden_tokens(plan: Plan) -> str:
+    known_likelihood.require_hidden_tokens(plan.recipe.objective)
+    return "its likelihood shows the network no token that it scores"
+
+
 class _StopHalfway(StopRequest):
     def __init__(self, run: RunFolder) -> None:
         super().__init__()
@@ -201,6 +219,8 @@ def _resumption(plan: Plan, deepspeed: DeepSpeedFile, ranks: Ranks, whole: RunFo
 
 
 def _sampling(plan: Plan, whole: RunFolder) -> str:
+    if not whole.finished:
+        raise _Breach("no model could be trained to sample from")
     model = load(whole.path, "cpu")
     batch = plan.training_rows().read(np.arange(2))
     rows = np.where(batch.corruptible & ~batch.frame, FREE, batch.x0)

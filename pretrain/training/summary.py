@@ -8,12 +8,15 @@ from pretrain.formats.run_folder import FORMAT_VERSION, RunFolder
 from pretrain.planning.identity import origin_of
 from pretrain.planning.plan import Plan
 from pretrain.training.metrics import finite_or_null
+from pretrain.training.plugin_findings import plugin_findings
 
 
 def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **facts: Any) -> None:
     recipe = plan.recipe
     corpus = plan.corpus
     assert corpus is not None
+    # So it is in a checkpoint of version 0.2.0 or before, until the run's next validation.
+    leaves_lengths_out = plan.is_given_lengths and "val_length_nll" not in ledger.validation
     summary = {
         "format_version": FORMAT_VERSION,
         "status": status,
@@ -40,16 +43,19 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "seconds": ledger.seconds,
         "val_nll": ledger.val_nll_by_loops.get(str(recipe.loop.max)),
         "val_nll_is_bound": recipe.objective.noise_kind.likelihood_is_bound,
-        "val_nll_is_given_length": plan.is_given_lengths,
+        "val_nll_is_given_length": leaves_lengths_out,
         "val_nll_by_loops": ledger.val_nll_by_loops,
         "val_nll_by_corpus": ledger.val_nll_by_corpus,
-        "val_nll_by_block": ledger.val_nll_by_block,
+        **ledger.validation,
         "inference_flops_by_loops": {
             str(loops): plan.accountant.forward(loops) for loops in plan.validation_loops
         },
         "data": [str(path) for path in corpus.folders],
         "corpus_fingerprints": [manifest.fingerprint for manifest in corpus.manifests],
+        "validation_fingerprint": plan.validation_corpus.fingerprint,
+        "trained_on_documents": plan.validation_corpus.trained_on_documents,
         "epochs": max(plan.epochs),
+        **(plugin_findings(plan) if status == "finished" else {}),
         **facts,
     }
     write_json(folder.summary_file, finite_or_null(summary))

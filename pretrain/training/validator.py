@@ -6,34 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.errors import UserError
-from pretrain.draws import Floats
 from pretrain.formats.checkpoint import Ledger
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.plan import Plan, Step
 from pretrain.training.collapse import sample_entropies
 from pretrain.training.ranks import Ranks
 from pretrain.training.shard_checks import ShardChecks
-from pretrain.training.validation import BLOCKS, HeldOut
+from pretrain.training.validation import HeldOut, Sums
 
 logger = logging.getLogger(__name__)
 
 
 class Validator:
     def __init__(self, plan: Plan, ranks: Ranks, shard_checks: ShardChecks) -> None:
-        assert plan.corpus is not None
+        corpus = plan.validation_corpus
         self._plan = plan
         self._ranks = ranks
         self._shard_checks = shard_checks
         rows = plan.recipe.validation.rows
-        self.held_out = HeldOut(plan.corpus, rows, shard_checks.require)
+        lengths = plan.model_config().row_lengths
+        self.held_out = HeldOut(corpus, rows, shard_checks.require, lengths)
         # Each corpus of a mixture gets the rows that a run on it alone would.
-        parts = plan.corpus.parts() if len(plan.corpus.folders) > 1 else []
+        parts = corpus.parts() if len(corpus.folders) > 1 else []
         self._by_corpus = {
-            str(part.folders[0]): HeldOut(part, rows, shard_checks.require) for part in parts
+            str(part.folders[0]): HeldOut(part, rows, shard_checks.require, lengths)
+            for part in parts
         }
-        if not all(each.tokens for each in (self.held_out, *self._by_corpus.values())):
-            raise UserError("every validation prompt fills its row; raise model.length")
 
     def is_due(self, step: Step) -> bool:
         """At even fractions of the FLOPs, so that the curves of matched runs line up."""
@@ -53,14 +51,19 @@ class Validator:
     def validate(self, network: LoopedTransformer, ledger: Ledger, micro: int) -> dict[str, Any]:
         """Enters the NLLs in the ledger, and returns the figures for the log."""
         loops = self._plan.validation_loops
-        by_block = self._shares_of_nll(self.held_out, network, loops, micro)
-        nlls = by_block.sum(1).tolist()
+        held_out = self.held_out
+        sums = self._sums(held_out, network, loops, micro)
+        nlls = (sums.nlls.sum(1) / held_out.tokens).tolist()
         ledger.val_nll_by_loops = dict(zip(map(str, loops), nlls, strict=True))
-        filled = by_block[-1, : self.held_out.count]
-        ledger.val_nll_by_block = (filled * len(filled)).tolist()
         ledger.val_nll_by_corpus = {
-            name: float(self._shares_of_nll(held_out, network, loops[-1:], micro).sum())
-            for name, held_out in self._by_corpus.items()
+            name: float(self._sums(part, network, loops[-1:], micro).nlls.sum() / part.tokens)
+            for name, part in self._by_corpus.items()
+        }
+        record = {"val_nll": nlls[-1], "val_nll_by_loops": ledger.val_nll_by_loops}
+        parts = self._parts_of_nll(sums)
+        ledger.validation = parts | {
+            "val_block_nlls": sums.nlls[-1].tolist(),
+            "val_block_tokens": held_out.block_tokens.tolist(),
         }
         logger.info(
             "step %d: validation NLL %.3f (unigram %.3f, bigram %.3f)",
@@ -71,18 +74,34 @@ class Validator:
         )
         for name, nll in ledger.val_nll_by_corpus.items():
             logger.info("step %d: validation NLL %.3f on %s", ledger.step, nll, name)
-        record = {"val_nll": nlls[-1], "val_nll_by_loops": ledger.val_nll_by_loops}
+        if (answer_nll := parts.get("val_answer_nll")) is not None:
+            logger.info("step %d: validation NLL %.3f on the answers", ledger.step, answer_nll)
         if ledger.val_nll_by_corpus:
             record["val_nll_by_corpus"] = ledger.val_nll_by_corpus
-        return record | sample_entropies(self._plan, network, self._ranks, ledger.step)
+        return record | parts | sample_entropies(self._plan, network, self._ranks, ledger.step)
 
-    def _shares_of_nll(
+    def _parts_of_nll(self, sums: Sums) -> dict[str, Any]:
+        """At S_max, for the layouts in which a row's NLL is more than its text's."""
+        held_out = self.held_out
+        total = float(sums.nlls[-1].sum())
+        if self._plan.is_given_lengths:
+            lengths = float(held_out.block_length_nlls.sum())
+            return {
+                "val_nll_given_length": (total - lengths) / held_out.tokens,
+                "val_length_nll": lengths / held_out.tokens,
+            }
+        if self._plan.validation_corpus.layout == "prompted":
+            filler = float(sums.filler_nlls[-1].sum())
+            return {"val_answer_nll": (total - filler) / held_out.text_tokens}
+        return {}
+
+    def _sums(
         self, held_out: HeldOut, network: LoopedTransformer, loops: list[int], micro: int
-    ) -> Floats:
-        """[loop counts, blocks]. The blocks add up to the NLL."""
+    ) -> Sums:
+        """Over all ranks, and with the cost of the rows' lengths."""
         recipe = self._plan.recipe
         ranks = self._ranks
-        sums = held_out.nll_sums(
+        own = held_out.nll_sums(
             recipe.objective,
             network,
             loops,
@@ -90,4 +109,5 @@ class Validator:
             micro=max(micro, 4096 // recipe.model.length),
             share=slice(ranks.rank, None, ranks.world),
         )
-        return np.reshape(ranks.sum(sums.ravel().tolist()), (-1, BLOCKS)) / held_out.tokens
+        nlls, filler_nlls = np.reshape(ranks.sum(np.ravel(own).tolist()), np.shape(own))
+        return Sums(nlls + held_out.block_length_nlls, filler_nlls)

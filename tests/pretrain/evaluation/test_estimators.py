@@ -32,7 +32,7 @@ def test_with_an_exact_denoiser_the_likelihood_is_the_true_entropy(recipe):
         joint.reshape(3, 3, 3), objective.noise, posterior=objective.predicts_posterior
     )
     batch = batch_of(network.rows.numpy()[generator.choice(27, 8000, p=joint)], vocab=4)
-    nlls, _ = row_nlls(objective, Denoiser(network, 1), batch, np.arange(8000), draws=8, seed=0)
+    nlls, *_ = row_nlls(objective, Denoiser(network, 1), batch, np.arange(8000), draws=8, seed=0)
     (nll, stderr), entropy = mean(nlls, 3), -(joint * np.log(joint)).sum() / 3
     assert abs(nll - entropy) < 3 * stderr + 0.01 * entropy
     assert stderr < 0.02 * entropy

@@ -63,9 +63,12 @@ def test_the_checks_pass_sound_methods_and_catch_a_cheat(
     example = ROOT / "examples/capped-mdlm"
     monkeypatch.syspath_prepend(example)
     for recipe in (example / "capped.toml", "loopcdlm"):
-        assert findings(capsys, recipe, packed) == (0, ["ok"] * 4)
+        assert findings(capsys, recipe, packed) == (0, ["ok"] * 6)
     (tmp_path / "cheat.toml").write_text('objective.kind = "faulty:Cheat"')
-    assert findings(capsys, tmp_path / "cheat.toml", packed) == (2, ["FAIL", "FAIL", "FAIL", "ok"])
+    assert findings(capsys, tmp_path / "cheat.toml", packed) == (
+        2,
+        ["FAIL", "FAIL", "ok", "ok", "FAIL", "ok"],
+    )
 
 
 def test_a_stored_name_is_imported_only_on_trust(faulty, tmp_path, packed, capsys):

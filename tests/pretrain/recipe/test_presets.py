@@ -55,3 +55,11 @@ def test_a_runs_own_recipe_takes_nothing_from_todays_defaults(tmp_path):
 
     file.write_text(to_toml(recipe_of("mcdlm", preset="tuned")))
     assert recipe_of(str(file), "objective.kind=masked_diffusion").objective.times == (6, 6)
+
+
+def test_a_plain_run_that_gains_loops_has_them_where_a_fresh_run_would(tmp_path):
+    file = tmp_path / "recipe.toml"
+    file.write_text(to_toml(recipe_of("mdlm", size="170m")))
+    for flags in (["loop.max=4"], ["loop.max=4", "loop.start=0"], []):
+        assert recipe_of(str(file), *flags).loop == recipe_of("mdlm", *flags, size="170m").loop
+    assert recipe_of(str(file), "loop.max=4").loop.start > 0

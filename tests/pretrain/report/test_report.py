@@ -86,7 +86,7 @@ def test_entropy_lines_join_only_temperatures():
 
 def nll_result(nll, loops=1, draws=8, **more):
     protocol = {"loops": loops, "adaptive": None, "draws": draws}
-    details = {"row_nlls": [nll, nll], "row_tokens": [1, 1]}
+    details = {"row_nlls": [nll, nll], "row_tokens": [1, 1], "row_blocks": [0, 1]}
     return {"nll": nll, "stderr": 0.0, "protocol": protocol, "details": details, **more}
 
 

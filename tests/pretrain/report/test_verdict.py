@@ -31,7 +31,8 @@ def fake(trained, tmp_path):
         recipe = run.recipe_file.read_text().replace(f'name = "{like}"', f'name = "{name}"')
         run.recipe_file.write_text(recipe.replace("seed = 0", f"seed = {seed}"))
         by_loops = dict.fromkeys(run.summary()["val_nll_by_loops"], nll)
-        own = {"val_nll": nll, "val_nll_by_loops": by_loops, "val_nll_by_block": [], "epochs": 0.5}
+        own = {"val_nll": nll, "val_nll_by_loops": by_loops, "epochs": 0.5}
+        own |= {"val_block_nlls": [nll] * 32, "val_block_tokens": [1] * 32}
         own |= {"unigram_nll": 6.0, "bigram_nll": 5.0}
         run.summary_file.write_text(json.dumps(run.summary() | own | facts))
         return run
@@ -69,9 +70,9 @@ def test_the_interval_over_seeds_is_welchs(fake, tmp_path):
 def test_single_seeds_are_paired_by_rows_and_every_warning_is_given(fake, tmp_path):
     rows = np.random.default_rng(0).normal(4, 0.5, 32)
     better = rows - np.random.default_rng(1).normal(0.1, 0.02, 32)
-    fake("mdlm", rows.mean(), val_nll_by_block=rows.tolist())
-    fake("idle", better.mean(), like="loopmdm", val_nll_by_block=better.tolist())
-    fake("poor", 5.5, epochs=3.0)
+    fake("mdlm", rows.mean(), val_block_nlls=rows.tolist())
+    fake("idle", better.mean(), like="loopmdm", val_block_nlls=better.tolist())
+    fake("poor", 5.5, epochs=3.0, val_block_nlls=[35.5, -24.5] * 16)
     collapsed = fake("narrow", 4.9)
     with collapsed.metrics_file.open("a") as file:
         file.write(json.dumps({"step": 999, "sample_entropy": 1.0, "data_entropy": 2.5}) + "\n")
@@ -112,8 +113,10 @@ def test_a_win_over_a_smaller_budget_is_called_unequal(fake, tmp_path):
 
 def test_a_runs_blocks_average_to_its_nll(trained):
     summary = RunFolder(trained("loopmdm")).summary()
-    assert np.mean(summary["val_nll_by_block"]) == pytest.approx(summary["val_nll"])
-    assert len(set(summary["val_nll_by_block"])) == 32
+    assert sum(summary["val_block_tokens"]) == summary["validation_tokens"]
+    nll = sum(summary["val_block_nlls"]) / summary["validation_tokens"]
+    assert nll == pytest.approx(summary["val_nll"])
+    assert len(set(summary["val_block_nlls"])) > 1
 
 
 def test_running_jobs_are_marked_and_unreadable_ones_listed(fake, tmp_path):

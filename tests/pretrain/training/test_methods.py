@@ -148,7 +148,7 @@ def test_sudoku_clues_stay_and_an_autoregressive_model_is_refused(tmp_path, sudo
 
 def test_a_model_of_padded_rows_is_labelled_and_samples_at_the_datas_lengths(trained, padded):
     model = pretrain.load(trained("loopmdm", padded))
-    assert RunFolder(trained("loopmdm", padded)).summary()["val_nll_is_given_length"]
+    assert RunFolder(trained("loopmdm", padded)).summary()["val_length_nll"] > 0
     # With many steps, each call reveals one position.
     lengths = [1 + sample.network_calls for sample in model.generate(60, steps=10**6)]
     assert sum(lengths) / 60 == pytest.approx(sum(model.config.row_lengths) / 1024, abs=1.5)

@@ -1,0 +1,172 @@
+"""What a summary and a stored evaluation must hold, for a report to use them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from data_pipeline.errors import UserError
+from pretrain.evaluation.tasks import TASKS
+from pretrain.formats.checkpoint import Parent
+from pretrain.formats.run_folder import RunFolder, read_result
+
+_LoopCount = Annotated[str, Field(pattern=r"^\d+$")]
+
+
+class _Stored(BaseModel):
+    """A key with a default is one that some release did not write."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class _Summary(_Stored):
+    status: str
+    parameters: PositiveInt
+    length: PositiveInt
+    score_frame: bool
+    steps: int
+    planned_steps: PositiveInt
+    tokens: int
+    flops: int
+    own_flops: int
+    inherited_flops: int
+    initial_weights_sha256: str | None
+    budget_flops: PositiveFloat
+    convention: str
+    data: list[str]
+    data_fingerprint: str
+    val_nll: float | None
+    val_nll_by_loops: dict[_LoopCount, float | None]
+    val_nll_is_bound: bool
+    val_nll_is_given_length: bool
+    inference_flops_by_loops: dict[_LoopCount, float]
+    unigram_nll: float | None
+    bigram_nll: float | None = None
+    flops_are_known: bool = True
+    epochs: float = 0
+    corpus_fingerprints: list[str] = []
+    validation_fingerprint: str = ""
+    parent: Parent | None = None
+    val_length_nll: float = 0
+    likelihood_problem: str | None = None
+
+
+class _FinishedSummary(_Summary):
+    val_nll: float
+    val_nll_by_loops: dict[_LoopCount, float]  # type: ignore[assignment]
+    val_nll_by_corpus: dict[str, float] = {}
+    val_nll_given_length: float = 0
+    val_answer_nll: float = 0
+    val_block_nlls: list[float] = []
+    val_block_tokens: list[PositiveInt] = []
+    unigram_nll: float
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.val_nll_by_loops.keys() != self.inference_flops_by_loops.keys():
+            raise ValueError("val_nll_by_loops lacks a loop count")
+        if len(self.val_block_nlls) != len(self.val_block_tokens):
+            raise ValueError("val_block_nlls and val_block_tokens differ in length")
+        return self
+
+
+class _Protocol(_Stored):
+    seed: int = 0
+
+
+class _Result(_Stored):
+    protocol: _Protocol
+    details: dict[str, Any]
+    weights_sha256: str
+    step: int | None = None
+    training_flops: float | None = None
+
+
+class _LoopsProtocol(_Protocol):
+    loops: PositiveInt
+    adaptive: float | None
+
+
+class _NllProtocol(_LoopsProtocol):
+    data_fingerprint: str
+    draws: PositiveInt
+
+
+class _Rows(_Stored):
+    row_nlls: list[float]
+    row_tokens: list[float]
+    row_blocks: list[int] = []
+
+    @model_validator(mode="after")
+    def _one_entry_a_row(self) -> Self:
+        count = len(self.row_nlls)
+        if not count or len(self.row_tokens) != count or len(self.row_blocks) not in (0, count):
+            raise ValueError("its lists of rows differ in length")
+        return self
+
+
+class _NllResult(_Result):
+    protocol: _NllProtocol
+    details: _Rows  # type: ignore[assignment]
+    data: str
+    nll: float
+    stderr: float | None
+    perplexity: float
+
+
+class _SamplesProtocol(_LoopsProtocol):
+    sampler: str
+    steps: PositiveInt
+    temperature: float
+    top_p: float
+
+
+class _SamplesResult(_Result):
+    protocol: _SamplesProtocol
+    perplexity: PositiveFloat
+    perplexity_stderr: float | None
+    entropy: float
+    entropy_stderr: float | None
+    data_entropy: float
+    collapsed: bool
+    flops: float
+    seconds: float
+
+
+def _require(form: type[_Stored], content: dict[str, Any], path: Path, remedy: str) -> None:
+    try:
+        form.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        cause = f"{where}: {reason}" if where else reason
+        raise UserError(f"{path} is damaged ({cause}); {remedy}") from None
+
+
+def sound_summary(folder: RunFolder) -> dict[str, Any]:
+    summary = folder.summary()
+    form = _FinishedSummary if summary.get("status") == "finished" else _Summary
+    remedy = "restore it, or delete it and repeat the training command"
+    _require(form, summary, folder.summary_file, remedy)
+    return summary
+
+
+def sound_result(path: Path) -> dict[str, Any]:
+    result = read_result(path)
+    task = TASKS.get(result["task"])
+    form: type[_Result] = _Result
+    if result["task"] == "nll":
+        form = _NllResult
+    elif task is not None and task.has_frontier:
+        form = _SamplesResult
+    _require(form, result, path, remedy="evaluate again")
+    return result

@@ -1,0 +1,147 @@
+"""An objective's likelihood, tried on rows and predictors for which the right answer is known.
+
+A row is made of groups of equal tokens, and each group's token is drawn uniformly from K. Given
+the exact posterior of such rows, every sound likelihood or bound comes to log K for each group.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_pipeline.errors import UserError
+from pretrain.batches import Batch, SyntheticRows
+from pretrain.draws import EVALUATION_STEP, Draws, uniform
+from pretrain.network.config import NetworkConfig
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.objectives.interface import Denoiser, Inputs, Objective
+
+TOLERANCE = 0.05
+TOKENS = 8
+GROUP = 4
+ROWS = 4096
+LENGTH = 32
+# The probability that a predictor leaves to a token that it rules out.
+_SLACK = 1e-9
+_WIDTH = 16
+
+# What a network was shown, and the positions that it was asked for.
+_Call = tuple[Inputs, Tensor | None]
+
+
+def _rows(group: int) -> Batch:
+    """They begin with given tokens, fewer or more, as rows with prompts do."""
+    numbers = np.arange(ROWS)
+    positions = np.arange(LENGTH)
+    tokens = TOKENS * uniform("tokens", numbers[:, None], positions // group)
+    given = GROUP * (1 + numbers % 3)
+    batch = SyntheticRows(vocab=TOKENS + 1, length=LENGTH).read(numbers)
+    return replace(batch, x0=tokens.astype(np.int64), corruptible=positions >= given[:, None])
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Predictor(Denoiser):
+    """Its states are its logits. It takes its input for groups of `group` equal tokens.
+
+    With groups of 1 it ignores its input, unless it `copies` a position's own token.
+    """
+
+    objective: Objective
+    group: int
+    copies: bool = False
+    calls: list[_Call] = field(default_factory=list)
+
+    def __call__(self, inputs: Inputs, positions: Tensor | None = None) -> Tensor:
+        self.calls.append((inputs, positions))
+        evidence = self._evidence(inputs)
+        by_group = evidence.unflatten(1, (-1, self.group))
+        if self.objective.noise_kind.causal:
+            logits = by_group.cumsum(2)
+            # A group's last token says nothing of the next one.
+            logits[:, :, -1] = 0
+        else:
+            logits = by_group.sum(2, keepdim=True).expand_as(by_group)
+        logits = logits.flatten(1, 2)
+        if self.objective.noise_kind.needs_time and not self.objective.predicts_posterior:
+            logits = logits - evidence
+        if self.copies:
+            logits = F.one_hot(inputs.ids, TOKENS + 1) * math.log(TOKENS)
+        states = F.pad(logits, (0, _WIDTH - logits.shape[-1]))
+        return states if positions is None else states.flatten(0, 1)[positions]
+
+    def _evidence(self, inputs: Inputs) -> Tensor:
+        """log q(x_t | x0 = v) at each position [B, L, V], up to a constant."""
+        shown = F.one_hot(inputs.ids, TOKENS + 1).float()
+        if self.objective.noise_kind.needs_time:
+            assert inputs.sigma is not None
+            alpha = torch.exp(-inputs.sigma)[:, None, None]
+            return torch.log(alpha * shown + (1 - alpha) / TOKENS)
+        is_mask = (inputs.ids == TOKENS)[..., None]
+        return torch.log(shown + _SLACK).masked_fill(is_mask, 0)
+
+
+def _draws() -> Draws:
+    return Draws(seed=0, step=EVALUATION_STEP, rows=np.arange(ROWS), batch_size=ROWS)
+
+
+@torch.no_grad()
+def _nll(objective: Objective, batch: Batch, **predictor: Any) -> float:
+    """In nats a token. Only the network's vocabulary head is used, which passes the logits on."""
+    config = NetworkConfig(
+        vocab=TOKENS + 1, mask_id=TOKENS, layers=1, width=_WIDTH, heads=1, mlp_width=_WIDTH
+    )
+    with torch.random.fork_rng(devices=[]):
+        network = LoopedTransformer(config)
+    torch.nn.init.eye_(network.output.weight)
+    online = _Predictor(network, loops=1, objective=objective, **predictor)
+    by_row = objective.likelihood_example(batch, _draws()).loss(online, target=None).by_row
+    if by_row.shape != (ROWS,):
+        raise UserError(f"its loss has `by_row` of the shape {list(by_row.shape)}, for {ROWS} rows")
+    return float(by_row.double().sum()) / int(batch.corruptible.sum())
+
+
+def require_known_values(objective: Objective) -> None:
+    """Only the second predictor does better at less noise, and so shows times that are skewed."""
+    predictors = {1: "a predictor that ignores its input", GROUP: "the exact predictor of its rows"}
+    for group, predictor in predictors.items():
+        found = _nll(objective, _rows(group), group=group)
+        known = math.log(TOKENS) / group
+        if not math.isclose(found, known, abs_tol=TOLERANCE * known):
+            raise UserError(
+                f"`likelihood_example` gives {found:.3f} nats a token for {predictor}, whose NLL "
+                f"is {known:.3f}; check its weights, its times and the tokens that it scores"
+            )
+
+
+def require_hidden_tokens(objective: Objective) -> None:
+    """Independent tokens cannot be predicted, except by seeing them."""
+    batch = _rows(group=1)
+    copied = _nll(objective, batch, group=1, copies=True)
+    copying_helps = copied < (1 - TOLERANCE) * math.log(TOKENS)
+    if copying_helps or (objective.noise_kind.has_masks and _shows_scored_tokens(objective, batch)):
+        raise UserError(
+            "`likelihood_example` lets the network see tokens that it scores; hide each of them "
+            "in the inputs"
+        )
+
+
+def _shows_scored_tokens(objective: Objective, batch: Batch) -> bool:
+    """Whether the network's inputs change when only the scored tokens do."""
+    before: list[_Call] = []
+    _nll(objective, batch, group=1, calls=before)
+    for number, (inputs, positions) in enumerate(before):
+        if positions is None:
+            continue
+        x0 = batch.x0.copy()
+        x0.flat[positions.numpy()] += 1
+        after: list[_Call] = []
+        _nll(objective, replace(batch, x0=x0 % TOKENS), group=1, calls=after)
+        changed, _ = after[number]
+        for name, shown in vars(inputs).items():
+            if shown is not None and not torch.equal(shown, getattr(changed, name)):
+                return True
+    return False
