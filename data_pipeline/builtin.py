@@ -1,6 +1,7 @@
 """The built-in corpus: Python's language reference and its standard library's docstrings."""
 
 import ast
+import json
 import logging
 import os
 import platform
@@ -14,6 +15,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
 from data_pipeline.manifest import FORMAT_VERSION, MANIFEST
 from data_pipeline.preparation import prepare
+from data_pipeline.sources.text import passages
 from data_pipeline.vocabulary.training import train_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -57,7 +59,11 @@ def _build(data: Path, scratch: Path) -> None:
     text.write_text("\n\n".join(distinct_texts), encoding="utf-8", errors="replace")
     tokenizer = scratch / "tokenizer"
     train_tokenizer([text], out=tokenizer, vocab_size=VOCAB_SIZE)
-    prepare([text], out=data, tokenizer=tokenizer, fast=False)
+    # Stored runs know this corpus by its fingerprint alone, so its documents must stay as they are.
+    records = scratch / "python.jsonl"
+    documents = passages([text.read_text(encoding="utf-8").encode()])
+    records.write_text("".join(json.dumps({"text": each.decode()}) + "\n" for each in documents))
+    prepare([records], out=data, tokenizer=tokenizer, fast=False)
     shutil.rmtree(scratch)
 
 

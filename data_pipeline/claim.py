@@ -17,6 +17,9 @@ from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
 
 LOCK = ".lock"
 REVISIONS = ".revisions.json"
+# In the record of a preparation. Up to version 0.2.0 it had no such key.
+RULES = {"split_rules": 2}
+_STOPPED = f"{WORK}/stopped-on-bad-input"
 _TOKENIZER_FILES = {TokenizersBackend.file, SentencePieceBackend.file, CONFIG}
 
 
@@ -31,7 +34,7 @@ def claimed(
     """
     _refuse_foreign_folder(out)
     record = out / PREPARATION
-    stopped = out / WORK / "stopped-on-bad-input"
+    stopped = out / _STOPPED
     out.mkdir(parents=True, exist_ok=True)
     with lock_on(out / LOCK):
         finished = (out / MANIFEST).exists()
@@ -60,6 +63,14 @@ def claimed(
         with contextlib.suppress(OSError):
             stopped.touch()
         raise
+
+
+def follows_earlier_rules(out: Path) -> bool:
+    """Whether an earlier version prepared `out`, or began to and met no bad input."""
+    record = out / PREPARATION
+    if not record.is_file() or RULES.keys() <= read_json(record).keys():
+        return False
+    return (out / MANIFEST).exists() or not (out / _STOPPED).exists()
 
 
 def pinned_revisions(out: Path, sources: Sequence[Source]) -> dict[str, str]:

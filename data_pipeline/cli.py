@@ -90,6 +90,7 @@ def _prepare_flags(parser: argparse.ArgumentParser) -> None:
     add("--parse-special", action="store_true", help="read '<|endoftext|>' in text as that token")
     _reading_flags(parser)
     _validation_flags(parser)
+    _split_names_flag(parser)
     _scale_flags(parser)
 
 
@@ -98,6 +99,15 @@ def _validation_flags(parser: argparse.ArgumentParser) -> None:
     add("--val-fraction", type=float, metavar="X", help="by content (0.05; 0.005 from 100 MB)")
     add("--val-last", type=positive, metavar="N", help="the last N documents")
     add("--validation", action="extend", nargs="+", metavar="INPUT", help="inputs of its own")
+
+
+def _split_names_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-split-names",
+        dest="split_names",
+        action="store_false",
+        help="read a folder's files such as test.jsonl as ordinary text",
+    )
 
 
 def _scale_flags(parser: argparse.ArgumentParser) -> None:
@@ -115,6 +125,7 @@ def _train_tokenizer_flags(parser: argparse.ArgumentParser) -> None:
     add("--kind", choices=["bpe", "sentencepiece"], default="bpe")
     add("--vocab-size", required=True, type=positive, metavar="N", help="with EOS and the mask")
     add("--sample-bytes", type=positive, metavar="N", help="text to train on (default 256 MiB)")
+    _split_names_flag(parser)
     _reading_flags(parser)
 
 

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,10 @@ from data_pipeline.manifest import (
     SplitInfo,
     TokenizerInfo,
 )
-from data_pipeline.shards import read_shard, write_shard
+from data_pipeline.shards import offsets_of, read_shard, write_shard
 from data_pipeline.stored import read_json, write_json
 
-# By a training shard's file name: which of its documents go to validation.
+# By a shard's file name: which of its documents go to the other split.
 Choice = dict[str, NDArray[np.bool_]]
 
 
@@ -49,14 +49,17 @@ def write_journal(
     tokenizer: TokenizerInfo,
     settings: dict[str, Any],
     fill_splits: bool,
+    repeating: NDArray[np.bool_],
+    skipped_files: Mapping[str, int],
 ) -> None:
     """Decide the manifest and the renames that lead to it, changing no finished shard yet.
 
     `fill_splits` mends a split that came out empty because the corpus is very small.
+    `repeating` marks the validation documents that go back to training, and may be empty.
     """
     train = []
     validation = []
-    skipped = Counter[str]()
+    skipped = Counter(skipped_files)
     for receipt in receipts:
         train += receipt.shards["train"]
         validation += receipt.shards["validation"]
@@ -71,6 +74,8 @@ def write_journal(
     arrangement = _Arrangement(train=train, validation=validation, moves=[])
     if settings["val_last"]:
         arrangement = _hold_out(out, arrangement, _last_documents(train, settings["val_last"]))
+    elif repeating.any():
+        arrangement = _give_back(out, arrangement, _by_shard(validation, repeating))
     elif fill_splits and not validation:
         arrangement = _hold_out(out, arrangement, _copies_of_last_document(out, train))
     elif fill_splits and not train:
@@ -104,25 +109,55 @@ def replay_journal(out: Path) -> None:
 
 
 def _hold_out(out: Path, before: _Arrangement, choice: Choice) -> _Arrangement:
-    """A shard chosen whole is renamed. One chosen in part is written anew, as two, under WORK."""
-    train = []
-    validation = list(before.validation)
-    moves = list(before.moves)
-    for shard in before.train:
-        held_out = choice.get(shard.file)
-        moved = shard.file.replace("train/", "validation/")
-        if held_out is None:
-            train.append(shard)
-        elif held_out.all():
-            validation.append(shard.model_copy(update={"file": moved}))
+    def new_name(file: str) -> str:
+        return file.replace("train/", "validation/")
+
+    kept, moved, moves = _take(out, before.train, choice, new_name)
+    return _Arrangement(train=kept, validation=[*before.validation, *moved], moves=moves)
+
+
+def _give_back(out: Path, before: _Arrangement, choice: Choice) -> _Arrangement:
+    """The documents come after the other training text of their task."""
+
+    def new_name(file: str) -> str:
+        return file.replace("validation/", "train/").replace("-", "-repeating-")
+
+    kept, moved, moves = _take(out, before.validation, choice, new_name)
+    train = sorted([*before.train, *moved], key=lambda shard: shard.file)
+    return _Arrangement(train=train, validation=kept, moves=moves)
+
+
+def _take(
+    out: Path, shards: Sequence[ShardInfo], choice: Choice, new_name: Callable[[str], str]
+) -> tuple[list[ShardInfo], list[ShardInfo], list[tuple[str, str]]]:
+    """The shards that stay, those of the chosen documents, and the renames that make them.
+
+    A shard chosen whole is renamed. One chosen in part is written anew, as two, under WORK.
+    """
+    kept = []
+    taken = []
+    moves = []
+    for shard in shards:
+        chosen = choice.get(shard.file)
+        moved = new_name(shard.file)
+        if chosen is None or not chosen.any():
+            kept.append(shard)
+        elif chosen.all():
+            taken.append(shard.model_copy(update={"file": moved}))
             moves.append((shard.file, moved))
         else:
             documents = read_shard(out / shard.file)
-            train.append(write_shard(out / WORK, shard.file, documents.select(~held_out)))
-            validation.append(write_shard(out / WORK, moved, documents.select(held_out)))
+            kept.append(write_shard(out / WORK, shard.file, documents.select(~chosen)))
+            taken.append(write_shard(out / WORK, moved, documents.select(chosen)))
             moves.append((f"{WORK}/{shard.file}", shard.file))
             moves.append((f"{WORK}/{moved}", moved))
-    return _Arrangement(train=train, validation=validation, moves=moves)
+    return kept, taken, moves
+
+
+def _by_shard(shards: Sequence[ShardInfo], chosen: NDArray[np.bool_]) -> Choice:
+    starts = offsets_of([shard.documents for shard in shards])
+    parts = np.split(chosen, starts[1:-1])
+    return {shard.file: part for shard, part in zip(shards, parts, strict=True)}
 
 
 def _all_for_training(validation: Sequence[ShardInfo]) -> _Arrangement:
@@ -163,4 +198,4 @@ def _copies_of_last_document(out: Path, train: Sequence[ShardInfo]) -> Choice:
         choice[file] = np.array(is_copy)
     if all(copies.all() for copies in choice.values()):
         return {}
-    return {file: copies for file, copies in choice.items() if copies.any()}
+    return choice

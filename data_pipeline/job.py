@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo, fingerprint
+from data_pipeline.paragraphs import Lists, Passage, Unit, divide_passages
 from data_pipeline.shards import Documents, offsets_of, shard_problem, write_shard
 from data_pipeline.sources.records import ReadOptions, Record, Tally
 from data_pipeline.sources.tasks import Task, read_task
@@ -25,6 +27,8 @@ from data_pipeline.vocabulary.long_texts import Encode, encode_in_parts
 logger = logging.getLogger(__name__)
 
 WORK = ".work"
+# In WORK. It exists once the passages have turned out to repeat each other too much.
+BY_PARAGRAPH = "split-by-paragraph"
 BATCH_BYTES = 2**21
 BATCH_RECORDS = 16384
 SHARD_TOKENS = 2**25
@@ -43,7 +47,10 @@ class Receipt(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """Task `number`, which sends about `val_fraction` of its documents to validation."""
+    """Task `number`, which sends about `val_fraction` of its documents to validation.
+
+    `unit` is None where the paragraphs of passages are not looked at.
+    """
 
     out: Path
     number: int
@@ -54,6 +61,7 @@ class Job:
     tokenizer_key: str
     fast: bool
     parse_special: bool
+    unit: Unit | None = None
 
     @property
     def name(self) -> str:
@@ -65,13 +73,25 @@ class Job:
         # A task that met no malformed record gives the same shards with or without skipping.
         reading = astuple(replace(self.reading, skip_malformed=False))
         pieces = [(piece.source.key, piece.size, piece.start, piece.end) for piece in self.task]
-        key = fingerprint([pieces, reading, self.val_fraction, self.append_eos, self.tokenizer_key])
+        decisive = [pieces, reading, self.val_fraction, self.append_eos, self.tokenizer_key]
+        key = fingerprint([*decisive, self.unit] if self.unit else decisive)
         return self.out / WORK / f"{self.name}-{key}.receipt"
+
+    @property
+    def paragraph_lists(self) -> Lists:
+        return Lists.at(self.receipt)
+
+    @property
+    def is_superseded(self) -> bool:
+        return self.unit == "passage" and (self.out / WORK / BY_PARAGRAPH).exists()
 
     def forget_if_damaged(self, *, read: bool) -> None:
         """A task whose shards are lost is done again. With `read`, their checksums count too."""
         with lock_on(self.out / WORK / f"{self.name}.lock"):
             if not self.receipt.exists():
+                return
+            if self.unit == "passage" and not self.paragraph_lists.exist:
+                self.receipt.unlink()
                 return
             shards = Receipt.model_validate_json(self.receipt.read_bytes()).shards
             for shard in chain.from_iterable(shards.values()):
@@ -83,7 +103,7 @@ class Job:
     def run(self, vocabulary: Vocabulary, note: Callable[[int], None]) -> None:
         """`note` is told how many bytes of text have been read so far."""
         with lock_on(self.out / WORK / f"{self.name}.lock"):
-            if self.receipt.exists() or (self.out / MANIFEST).exists():
+            if self.receipt.exists() or self.is_superseded or (self.out / MANIFEST).exists():
                 return
             receipt = self._tokenize(vocabulary, note)
             write_bytes(self.receipt, receipt.model_dump_json().encode())
@@ -108,19 +128,26 @@ class Job:
         unknown_tokens = 0
         bytes_read = 0
         eos_tokens = 1 if self.append_eos else 0
-        for records in batches(read_task(self.task, self.reading, tally)):
-            documents = encode_records(records, encode, tokenizer, append_eos=self.append_eos)
-            self._refuse_masks(documents, tokenizer)
-            if not bytes_read:
-                self._hint_at_spelled_eos(records, vocabulary, tally)
-            unknown_tokens += _count_unknown(documents, tokenizer)
-            has_text = documents.lengths > eos_tokens
-            tally.skipped["records without tokens"] += int(np.count_nonzero(~has_text))
-            held_out = _content_draws(records) < self.val_fraction
-            writers["train"].add(documents.select(has_text & ~held_out))
-            writers["validation"].add(documents.select(has_text & held_out))
-            bytes_read += int(documents.text_bytes.sum())
-            note(bytes_read)
+        with self.paragraph_lists.writing() if self.unit == "passage" else nullcontext() as lists:
+            for records in batches(self._records(tally)):
+                held_out = _content_draws(records) < self.val_fraction
+                if self.unit == "paragraph":
+                    records, held_out = divide_passages(records, held_out, self.val_fraction)
+                documents = encode_records(records, encode, tokenizer, append_eos=self.append_eos)
+                self._refuse_masks(documents, tokenizer)
+                if not bytes_read:
+                    self._hint_at_spelled_eos(records, vocabulary, tally)
+                unknown_tokens += _count_unknown(documents, tokenizer)
+                has_text = documents.lengths > eos_tokens
+                tally.skipped["records without tokens"] += int(np.count_nonzero(~has_text))
+                training = has_text & ~held_out
+                held_out &= has_text
+                writers["train"].add(documents.select(training))
+                writers["validation"].add(documents.select(held_out))
+                if lists is not None:
+                    lists.add(records, training=training, held_out=held_out)
+                bytes_read += int(documents.text_bytes.sum())
+                note(bytes_read)
         return Receipt(
             shards={split: writer.finish() for split, writer in writers.items()},
             skipped={what: count for what, count in tally.skipped.items() if count > 0},
@@ -128,6 +155,12 @@ class Job:
             unknown_tokens=unknown_tokens,
             notes=tally.notes,
         )
+
+    def _records(self, tally: Tally) -> Iterator[Record]:
+        for piece in self.task:
+            records = read_task((piece,), self.reading, tally)
+            has_passages = self.unit is not None and piece.source.format == "text"
+            yield from map(Passage._make, records) if has_passages else records
 
     def _hint_at_spelled_eos(
         self, records: Sequence[Record], vocabulary: Vocabulary, tally: Tally

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from data_pipeline.claim import LOCK, claimed, pinned_revisions
+import numpy as np
+
+from data_pipeline.claim import LOCK, RULES, claimed, follows_earlier_rules, pinned_revisions
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.finishing import journal_path, replay_journal, write_journal
-from data_pipeline.job import Job, Receipt
+from data_pipeline.job import BY_PARAGRAPH, WORK, Job, Receipt
 from data_pipeline.locking import lock_on
 from data_pipeline.manifest import (
     MANIFEST,
@@ -19,17 +21,18 @@ from data_pipeline.manifest import (
     fingerprint,
     read_manifest,
 )
+from data_pipeline.paragraphs import Bools, Unit, repeating_passages
 from data_pipeline.shards import shard_problem
-from data_pipeline.sources.discovery import find_sources
-from data_pipeline.sources.records import ReadOptions, Source, Tally
+from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
+from data_pipeline.splitting import Inputs, SplitFlags, find_inputs, find_inputs_as_begun
+from data_pipeline.stored import write_bytes
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from data_pipeline.workers import run_jobs
 
 logger = logging.getLogger(__name__)
 
 TEXT_LAYOUTS = ("packed", "padded", "prompted")
-SMALL_CORPUS_BYTES = 100 * 10**6
 
 
 def prepare(
@@ -42,6 +45,7 @@ def prepare(
     val_fraction: float | None = None,
     val_last: int | None = None,
     validation: Sequence[str | Path] = (),
+    split_names: bool = True,
     append_eos: bool = True,
     parse_special: bool = False,
     eos_token: str | None = None,
@@ -62,30 +66,28 @@ def prepare(
     if not layout:
         layout = "prompted" if reading.prompt_field else "packed"
     _check_layout(layout, reading, append_eos=append_eos)
-    _check_split(val_fraction=val_fraction, val_last=val_last, validation=validation)
+    flags = SplitFlags(
+        val_fraction=val_fraction, val_last=val_last, validation=validation, split_names=split_names
+    )
     share, shares = task
     if not 0 <= share < shares:
         raise UserError(f"--task I/N counts from 0 to N - 1, so {share}/{shares} does not exist")
 
-    sources, held_out = _find_inputs(inputs, reading, validation=validation)
-    split_by_default = val_fraction is None and val_last is None and not held_out
-    if split_by_default:
-        val_fraction = _default_fraction(sources)
-    elif not val_fraction:
-        val_fraction = 0.0
+    as_begun = follows_earlier_rules(out)
+    found = (find_inputs_as_begun if as_begun else find_inputs)(inputs, reading, flags)
+    unit = None if as_begun else _unit(out, found, reading)
     vocabulary = load_vocabulary(
         tokenizer, parse_special=parse_special, eos=eos_token, mask=mask_token
     )
     tokenizer_key = _tokenizer_key(vocabulary)
     if losses := vocabulary.losses():
         logger.warning("the tokenizer loses %s, so no model will write them", " and ".join(losses))
-    revisions = pinned_revisions(out, [*sources, *held_out])
-    sources = [replace(source, revision=revisions.get(source.name)) for source in sources]
-    held_out = [replace(source, revision=revisions.get(source.name)) for source in held_out]
+    revisions = pinned_revisions(out, found.sources)
 
     jobs: list[Job] = []
-    for group, fraction in ((sources, val_fraction), (held_out, 1.0)):
-        for pieces in cut_into_tasks(group, reading, task_bytes):
+    for group, fraction in found.groups:
+        pinned = [replace(source, revision=revisions.get(source.name)) for source in group]
+        for pieces in cut_into_tasks(pinned, reading, task_bytes):
             job = Job(
                 out=out,
                 number=len(jobs),
@@ -96,12 +98,13 @@ def prepare(
                 tokenizer_key=f"{tokenizer_key}{parse_special}",
                 fast=fast,
                 parse_special=parse_special,
+                unit=unit if fraction < 1 else None,
             )
             jobs.append(job)
 
     settings = {
         **asdict(reading),
-        "val_fraction": val_fraction,
+        "val_fraction": found.fraction,
         "val_last": val_last,
         "append_eos": append_eos,
         "parse_special": parse_special,
@@ -111,23 +114,22 @@ def prepare(
         **settings,
         "layout": layout,
         "tokenizer": tokenizer_key,
-        "inputs": _inputs_key(sources=sources, held_out=held_out, tasks=len(jobs)),
+        "inputs": _inputs_key(found, tasks=len(jobs)),
+        **({} if as_begun else RULES),
     }
     with claimed(out, identity, vocabulary, jobs):
         _work(out, jobs[share::shares], vocabulary, workers)
         with lock_on(out / LOCK):
             if (out / MANIFEST).exists():
                 return _finished_manifest(out)
-            waiting = [job for job in jobs if not job.receipt.exists()]
+            waiting = [job for job in jobs if not (job.receipt.exists() or job.is_superseded)]
             if waiting:
                 logger.info("%d of %d tasks are left to the others", len(waiting), len(jobs))
                 return None
             if not journal_path(out).exists():
-                # Another share's shard may have been lost since.
-                _work(out, jobs, vocabulary, workers, last_look=True)
-                for source in (*sources, *held_out):
+                receipts, repeating = _last_look(out, jobs, vocabulary, workers)
+                for source in found.sources:
                     source.require_unchanged()
-                receipts = [Receipt.model_validate_json(job.receipt.read_bytes()) for job in jobs]
                 _report_fallbacks(receipts)
                 _report_notes(receipts)
                 write_journal(
@@ -136,7 +138,9 @@ def prepare(
                     layout=layout,
                     tokenizer=vocabulary.info,
                     settings=settings | {"revisions": revisions},
-                    fill_splits=split_by_default,
+                    fill_splits=flags.is_default and not found.held_out,
+                    repeating=repeating,
+                    skipped_files=found.skipped,
                 )
             replay_journal(out)
     return _finished_manifest(out)
@@ -160,36 +164,11 @@ def _check_layout(layout: str, reading: ReadOptions, *, append_eos: bool) -> Non
         raise UserError("--no-eos is for the packed layout only")
 
 
-def _check_split(
-    *, val_fraction: float | None, val_last: int | None, validation: Sequence[str | Path]
-) -> None:
-    given = [val_fraction is not None, val_last is not None, bool(validation)]
-    if given.count(True) > 1:
-        raise UserError("give only one of --val-fraction, --val-last and --validation")
-    if val_fraction is not None and not 0 <= val_fraction <= 1:
-        raise UserError(f"--val-fraction must lie between 0 and 1, not {val_fraction}")
-    if val_last is not None and val_last < 1:
-        raise UserError(f"--val-last must be at least 1, not {val_last}")
-
-
-def _find_inputs(
-    inputs: Sequence[str | Path], reading: ReadOptions, *, validation: Sequence[str | Path]
-) -> tuple[list[Source], list[Source]]:
-    """The sources to split, and those that are all for validation."""
-    sources = find_sources(inputs, reading)
-    held_out = find_sources(validation, reading)
-    # A folder of inputs may contain the validation file, which must not be trained on.
-    names = {source.name for source in held_out}
-    sources = [source for source in sources if source.name not in names]
-    if not sources and not held_out:
-        raise UserError("there is nothing to prepare; name at least one input")
-    return sources, held_out
-
-
-def _default_fraction(sources: Sequence[Source]) -> float:
-    size_is_known = all(source.format != "hub" for source in sources)
-    size = sum(source.size for source in sources)
-    return 0.05 if size_is_known and size < SMALL_CORPUS_BYTES else 0.005
+def _unit(out: Path, found: Inputs, reading: ReadOptions) -> Unit | None:
+    has_text = any(source.format == "text" for source in found.divided)
+    if not (has_text and reading.cuts_passages and 0 < found.fraction < 1):
+        return None
+    return "paragraph" if (out / WORK / BY_PARAGRAPH).exists() else "passage"
 
 
 def _tokenizer_key(vocabulary: Vocabulary) -> str:
@@ -197,12 +176,36 @@ def _tokenizer_key(vocabulary: Vocabulary) -> str:
     return fingerprint([digest, vocabulary.info.model_dump()])
 
 
-def _inputs_key(*, sources: Sequence[Source], held_out: Sequence[Source], tasks: int) -> str:
-    files = [
-        [source.key for source in sources],
-        [source.key for source in held_out],
-    ]
-    return fingerprint([files, tasks])
+def _inputs_key(found: Inputs, *, tasks: int) -> str:
+    groups = [found.divided, found.held_out, *([found.training] if found.training else [])]
+    return fingerprint([[[source.key for source in group] for group in groups], tasks])
+
+
+def _last_look(
+    out: Path, jobs: Sequence[Job], vocabulary: Vocabulary, workers: int
+) -> tuple[list[Receipt], Bools]:
+    """The receipts of sound shards, and which validation documents repeat training text."""
+    jobs = [replace(job, unit="paragraph") if job.is_superseded else job for job in jobs]
+    # Another share's shard may have been lost since.
+    _work(out, jobs, vocabulary, workers, last_look=True)
+    receipts = [Receipt.model_validate_json(job.receipt.read_bytes()) for job in jobs]
+    counts = [sum(shard.documents for shard in each.shards["validation"]) for each in receipts]
+    # The tasks of inputs that are held out whole come last.
+    lists = [job.paragraph_lists for job in jobs if job.unit == "passage"]
+    if not lists:
+        return receipts, np.zeros(0, bool)
+    repeating = repeating_passages(lists, documents=counts)
+    if repeating is None:
+        logger.info("the passages repeat each other, so the text is split again, by paragraph")
+        write_bytes(out / WORK / BY_PARAGRAPH, b"")
+        return _last_look(out, jobs, vocabulary, workers)
+    if repeating.any():
+        logger.info(
+            "%d of the %d held-out documents repeat paragraphs of the training text, and join it",
+            repeating.sum(),
+            len(repeating),
+        )
+    return receipts, repeating
 
 
 def _work(

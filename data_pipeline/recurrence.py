@@ -69,8 +69,7 @@ def _look_for(wanted: Wanted, folder: Path) -> None:
             wanted.seen[places] = True
         lengths = _text_lengths(documents, manifest)
         short = np.flatnonzero(lengths < WINDOW)
-        _, places = wanted.find(hashes_at(documents.ids, documents.offsets[short], lengths[short]))
-        wanted.seen[places] = True
+        wanted.mark(hashes_at(documents.ids, documents.offsets[short], lengths[short]))
 
     count = len(split.info.shards)
     with ThreadPoolExecutor(_THREADS) as pool, progress("shards", count, transient=True) as show:

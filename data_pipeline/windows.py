@@ -67,6 +67,10 @@ class Wanted:
         equal = self._distinct[places] == hashes[indices]
         return indices[equal], places[equal]
 
+    def mark(self, hashes: Hashes) -> None:
+        """These have been seen."""
+        self.seen[self.find(hashes)[1]] = True
+
     def find_windows(self, ids: Array, length: int) -> Iterator[tuple[Array, Array]]:
         """The starts of wanted windows and their places in `seen`, some at a time."""
         for first in range(0, len(ids), _AT_ONCE):

@@ -1,4 +1,4 @@
-"""CSV and TSV with a header row."""
+"""CSV and TSV with a header row or without one."""
 
 import csv
 import re
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources.fields import Kind, choose_fields, has_usual_name, kind_of
+from data_pipeline.sources.fields import Kind, choose_fields, kind_of
+from data_pipeline.sources.headers import NUMBER, is_header, numbered_columns
 from data_pipeline.sources.records import (
     MAX_RECORD_BYTES,
     OVERSIZED,
@@ -21,7 +22,6 @@ from data_pipeline.sources.records import (
 from data_pipeline.sources.streams import TextStream
 
 _DELIMITERS = ",;\t|"
-_NUMBER = re.compile(r"[-+.,\d\s]*")
 _UNQUOTED = "if its quotes are plain text, pass --format tsv-unquoted"
 
 # The line on which a row starts, and its cells or the reason why it has none.
@@ -41,11 +41,15 @@ def read_delimited(
         return
     head = first_values(rows, options)
     sample = [row for _, row in head if isinstance(row, list) and len(row) == len(header)]
+    if kind != "csv" and not options.text_field:
+        _require_tabs(stream.name, header)
+    if not is_header(stream.name, header, sample, options, tally):
+        head.insert(0, (line, header))
+        sample.insert(0, header)
+        header = numbered_columns(len(header))
     fields = choose_fields(
         stream.name, _kinds(header, sample, options), options, tally, complete=True
     )
-    if not (options.text_field or has_usual_name(fields[0])):
-        _doubt_header(stream.name, header, fields[0], kind, tally)
     if any(header.count(field) > 1 for field in fields):
         raise UserError(f"{stream.name} has two columns of one name in {header}; rename one")
     columns = [header.index(field) for field in fields]
@@ -71,23 +75,18 @@ def _kinds(header: list[str], sample: list[list[str]], options: ReadOptions) -> 
     kinds = {}
     for column, name in enumerate(header):
         cells = [row[column] for row in sample]
-        only_numbers = bool(cells) and all(map(_NUMBER.fullmatch, cells))
+        only_numbers = bool(cells) and all(map(NUMBER.fullmatch, cells))
         is_named = name.strip().casefold() in text_names
         kinds[name] = Kind.OTHER if only_numbers and not is_named else kind_of(cells)
     return kinds
 
 
-def _doubt_header(name: str, header: list[str], field: str, kind: str, tally: Tally) -> None:
-    if kind != "csv" and len(header) == 1 and (found := re.search("[,;|]", field)):
+def _require_tabs(name: str, first: list[str]) -> None:
+    if len(first) == 1 and (found := re.search("[,;|]", first[0])):
         raise UserError(
-            f"{name} has no tab in its header, but the separator {found[0]!r}; pass --format csv, "
-            "or name the one column with --text-field"
+            f"{name} has no tab in its first row, but the separator {found[0]!r}; pass --format "
+            "csv, or name the one column with --text-field, as column1 if it has no header"
         )
-    tally.note(
-        "header",
-        f"the first row of {name} is taken as its header, though {field[:60]!r} is no known name "
-        "for text; if it is data, add a header row. --text-field ends this warning",
-    )
 
 
 def _doubt_quotes(stream: TextStream, line: int, row: list[str], tally: Tally) -> None:

@@ -12,7 +12,8 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import PREPARATION
 from data_pipeline.sources import compression, hub
 from data_pipeline.sources.json_records import holds_array
-from data_pipeline.sources.records import Piece, ReadOptions, Source
+from data_pipeline.sources.records import Piece, ReadOptions, Source, Tally
+from data_pipeline.sources.streams import TextStream
 from data_pipeline.stored import read_json
 
 logger = logging.getLogger(__name__)
@@ -34,10 +35,19 @@ _NOT_DATA = re.compile(
     r"|.*\.(md5|sha\d*|crc|sig|asc)(sum)?|(.*\.)?(md5|sha\d+)(sum)?\.txt",
     re.IGNORECASE,
 )
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+# What a tokenizer's or a model's folder holds besides any data.
+_OF_A_TOKENIZER = re.compile(
+    r"(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|checkpoint|trainer_state)\.json"
+    r"|(.*_)?config\.json|.*\.index\.json|(vocab|merges)\.txt|.*\.(model|safetensors|bin|jinja)"
+)
+_STARTS_A_RECORD = re.compile(rb'\s*\{\s*"[^"\n]*"\s*:.*\}\s*')
 _MOST_LISTED = 5
 
 
-def find_sources(inputs: Sequence[str | Path], options: ReadOptions) -> list[Source]:
+def find_sources(
+    inputs: Sequence[str | Path], options: ReadOptions, tally: Tally | None = None
+) -> list[Source]:
     """The inputs in the order given, with folders and patterns in name order."""
     sources = []
     unknown: list[Path] = []
@@ -45,28 +55,43 @@ def find_sources(inputs: Sequence[str | Path], options: ReadOptions) -> list[Sou
         if given.startswith(hub.PREFIX):
             sources.append(Source(given, format="hub"))
             continue
-        files = list(_files(given, options))
+        root = _root(Path(given).expanduser())
+        files = list(_files(given, options, tally or Tally()))
         if not files:
             raise UserError(
                 f"{given} holds no data of a known format; name a file by itself to read it, or "
                 "pass --format for files with unknown names"
             )
-        sources += [_describe(path, options) for path in files]
-        unknown += [path for path in files if not (options.format or _suffix(path) in _SUFFIXES)]
+        sources += [replace(_describe(path, options), found_as=_way(root, path)) for path in files]
+        unknown += [path for path in files if not (options.format or has_known_format(path))]
     if unknown:
         logger.warning(
             "these are read as prose, since their names give no format: %s. --format names one",
-            _listed(unknown),
+            listed(unknown),
         )
     if empty := [source.name for source in sources if source.format != "hub" and not source.size]:
-        logger.warning("these files are empty: %s", _listed(empty))
+        logger.warning("these files are empty: %s", listed(empty))
     _refuse_repeats(sources)
     return sources
 
 
-def _listed(names: Sequence[object]) -> str:
+def listed(names: Sequence[object]) -> str:
     more = f", and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
     return ", ".join(map(str, names[:_MOST_LISTED])) + more
+
+
+def refuse_unnamed_records(sources: Sequence[Source], options: ReadOptions) -> None:
+    """JSON Lines under a name such as `part-0` would be trained on with its braces and escapes."""
+    for source in sources:
+        path = source.found_as[-1] if source.found_as else Path(source.name)
+        if options.format or source.format != "text" or has_known_format(path):
+            continue
+        first_line = next(TextStream(Piece(source, size=source.size), options).split(), b"")
+        if _STARTS_A_RECORD.fullmatch(first_line):
+            raise UserError(
+                f"{path} starts with a JSON record, and its name gives no format; pass "
+                "--format jsonl, or --format text to read it as prose"
+            )
 
 
 def _refuse_repeats(sources: Sequence[Source]) -> None:
@@ -77,41 +102,55 @@ def _refuse_repeats(sources: Sequence[Source]) -> None:
         seen.add(source.name)
 
 
-def _suffix(path: Path) -> str:
+def format_suffix(path: Path) -> str:
+    """The one before that of any compression."""
     inner = path.with_suffix("") if path.suffix.lower() in compression.SUFFIXES else path
     return inner.suffix.lower()
 
 
-def _files(given: str, options: ReadOptions) -> Iterator[Path]:
+def has_known_format(path: Path) -> bool:
+    return format_suffix(path) in _SUFFIXES
+
+
+def _root(given: Path) -> Path:
+    """The folders that exist are no pattern, whatever brackets their names hold."""
+    return given if given.exists() else next(parent for parent in given.parents if parent.is_dir())
+
+
+def _way(root: Path, path: Path) -> tuple[Path, ...]:
+    depth = len(path.parts) - len(root.parts)
+    return (path, *path.parents)[:depth][::-1]
+
+
+def _files(given: str, options: ReadOptions, tally: Tally) -> Iterator[Path]:
     """A file that is named by itself is always read."""
     path = Path(given).expanduser()
     if path.exists():
-        yield from _folder(path, options) if path.is_dir() else [path]
+        yield from _folder(path, options, tally) if path.is_dir() else [path]
         return
-    # The folders that exist are no pattern, whatever brackets their names hold.
-    root = next(parent for parent in path.parents if parent.is_dir())
+    root = _root(path)
     names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
     if not names:
         raise UserError(f"the input {given} does not exist; for a hub data set write hf:{given}")
     left_out = []
     for name in sorted(map(Path, names)):
         match = root / name
-        if any(_holds_no_input(root / inner) for inner in (name, *name.parents[:-1])):
+        if any(map(_is_no_input, _way(root, match))):
             continue
         if match.is_dir():
             if "**" not in given:
-                yield from _folder(match, options)
+                yield from _folder(match, options, tally)
         elif _is_about_data(match):
             left_out.append(match.name)
         else:
             yield match
     if left_out:
         logger.warning(
-            "left out %d of the matches of %s: %s", len(left_out), given, _listed(left_out)
+            "left out %d of the matches of %s: %s", len(left_out), given, listed(left_out)
         )
 
 
-def _folder(folder: Path, options: ReadOptions) -> Iterator[Path]:
+def _folder(folder: Path, options: ReadOptions, tally: Tally) -> Iterator[Path]:
     if (folder / "dataset_dict.json").is_file():
         folder = _only_split(folder)
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
@@ -121,17 +160,22 @@ def _folder(folder: Path, options: ReadOptions) -> Iterator[Path]:
         return
     left_out = []
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or _holds_no_input(path):
+        if _is_prepared(path):
+            logger.info("left out %s, which holds prepared data", path)
+        if path.name.startswith(".") or _is_no_input(path):
             continue
         if path.is_dir():
-            yield from _folder(path, options)
-        elif _is_data(path, options):
-            yield path
-        else:
+            yield from _folder(path, options, tally)
+        elif _is_about_data(path):
             left_out.append(path.name)
+        elif options.format is None and not has_known_format(path):
+            left_out.append(path.name)
+            tally.skipped["files of unknown formats"] += 1
+        else:
+            yield path
     if left_out:
         logger.warning(
-            "left out %d of the files in %s: %s", len(left_out), folder, _listed(left_out)
+            "left out %d of the files in %s: %s", len(left_out), folder, listed(left_out)
         )
 
 
@@ -143,10 +187,16 @@ def _only_split(folder: Path) -> Path:
     return folder / splits[0]
 
 
-def _holds_no_input(path: Path) -> bool:
-    """A prepared folder, a tokenizer's, or the one that a Mac adds to an archive."""
-    marks = (PREPARATION, "tokenizer_config.json")
-    return path.name == "__MACOSX" or any((path / mark).exists() for mark in marks)
+def _is_prepared(path: Path) -> bool:
+    marks = (PREPARATION, "train/000000-00000.arrow")
+    return (path / _TOKENIZER_CONFIG).exists() and any((path / mark).exists() for mark in marks)
+
+
+def _is_no_input(path: Path) -> bool:
+    """A prepared folder, a tokenizer's own file, or the folder that a Mac adds to an archive."""
+    if _OF_A_TOKENIZER.fullmatch(path.name) and (path.parent / _TOKENIZER_CONFIG).exists():
+        return True
+    return path.name == "__MACOSX" or _is_prepared(path)
 
 
 def _is_about_data(path: Path) -> bool:
@@ -155,16 +205,10 @@ def _is_about_data(path: Path) -> bool:
     return bool(_NOT_DATA.fullmatch(name))
 
 
-def _is_data(path: Path, options: ReadOptions) -> bool:
-    if _is_about_data(path):
-        return False
-    return options.format is not None or _suffix(path) in _SUFFIXES
-
-
 def _describe(path: Path, options: ReadOptions) -> Source:
     if not path.is_file():
         raise UserError(f"the input {path} is not a regular file; save it to one first")
-    if _suffix(path) in _ARCHIVES:
+    if format_suffix(path) in _ARCHIVES:
         raise UserError(f"{path} is an archive; unpack it and pass the folder")
     name = os.path.realpath(path)
     if path.suffix.lower() in compression.SUFFIXES and compression.decompressor(name) is None:
@@ -173,7 +217,7 @@ def _describe(path: Path, options: ReadOptions) -> Source:
         )
         raise UserError(f"{path} {problem}; get a whole copy, or rename or remove it")
     status = path.stat()
-    kind = options.format or _SUFFIXES.get(_suffix(path), "text")
+    kind = options.format or _SUFFIXES.get(format_suffix(path), "text")
     source = Source(name, format=kind, size=status.st_size, modified=status.st_mtime_ns)
     if kind == "json" and not holds_array(Piece(source, size=source.size), options):
         return replace(source, format="jsonl")

@@ -55,6 +55,11 @@ class ReadOptions:
             ) from None
 
     @property
+    def cuts_passages(self) -> bool:
+        """Whether plain text is cut by its length."""
+        return self.documents == "passages" and not self.separator
+
+    @property
     def asked_fields(self) -> list[str]:
         """The text field and then the prompt field, as far as they are named."""
         return [name for name in (self.text_field, self.prompt_field) if name]
@@ -75,13 +80,18 @@ def with_reading(flags: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Source:
-    """A file, or a hub data set, which is read at the commit `revision`."""
+    """A file, or a hub data set, which is read at the commit `revision`.
+
+    `found_as` leads to the file from the folder that the user gave: each subfolder, and then the
+    file. It is empty for a file that was named by itself.
+    """
 
     name: str
     format: str
     size: int = 0
     modified: int = 0
     revision: str | None = None
+    found_as: tuple[Path, ...] = ()
 
     @property
     def key(self) -> tuple[str, str, int, int]:

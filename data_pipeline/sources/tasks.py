@@ -86,7 +86,7 @@ def _can_cut_by_bytes(source: Source, options: ReadOptions) -> bool:
 
 
 def _pieces_by_bytes(source: Source, options: ReadOptions, task_bytes: int) -> list[Piece]:
-    if source.format == "text" and options.documents == "passages" and not options.separator:
+    if source.format == "text" and options.cuts_passages:
         # The search for a passage's end must not reach past the next piece's start.
         task_bytes = max(task_bytes, 2 * LONGEST_PASSAGE)
     count = math.ceil(source.size / task_bytes)

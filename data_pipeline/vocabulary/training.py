@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from data_pipeline.errors import UserError, unknown
-from data_pipeline.sources.discovery import find_sources
-from data_pipeline.sources.records import ReadOptions, Tally
+from data_pipeline.sources.records import ReadOptions, Source, Tally
 from data_pipeline.sources.tasks import cut_into_tasks, read_task
+from data_pipeline.splitting import find_training_text
 from data_pipeline.vocabulary.backends import Backend, SentencePieceBackend, TokenizersBackend
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, describe
 
@@ -32,8 +32,12 @@ def train_tokenizer(
     kind: Literal["bpe", "sentencepiece"] = "bpe",
     reading: ReadOptions | None = None,
     sample_bytes: int = SAMPLE_BYTES,
+    split_names: bool = True,
 ) -> Vocabulary:
-    """Train on up to about `sample_bytes` of the inputs. The size includes EOS and the mask."""
+    """Train on up to about `sample_bytes` of the inputs. The size includes EOS and the mask.
+
+    With `split_names`, the files that a folder names as held out are left out.
+    """
     trainers = {"bpe": _byte_level_bpe, "sentencepiece": _sentencepiece}
     if kind not in trainers:
         raise unknown("tokenizer kind", kind, trainers)
@@ -45,7 +49,9 @@ def train_tokenizer(
     out = Path(out)
     if out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty; choose another --out")
-    texts = list(_sample(inputs, reading or ReadOptions(), sample_bytes))
+    reading = reading or ReadOptions()
+    sources = find_training_text(inputs, reading, split_names=split_names)
+    texts = list(_sample(sources, reading, sample_bytes))
     if not texts:
         raise UserError("the inputs hold no text to train a tokenizer on")
     backend = trainers[kind](texts, vocab_size)
@@ -55,9 +61,9 @@ def train_tokenizer(
     return vocabulary
 
 
-def _sample(inputs: Sequence[str | Path], reading: ReadOptions, limit: int) -> Iterator[str]:
+def _sample(sources: Sequence[Source], reading: ReadOptions, limit: int) -> Iterator[str]:
     """The start of every task, so that the sample spans the corpus."""
-    tasks = cut_into_tasks(find_sources(inputs, reading), reading)
+    tasks = cut_into_tasks(sources, reading)
     tally = Tally()
     taken = 0
     for number, task in enumerate(tasks, start=1):

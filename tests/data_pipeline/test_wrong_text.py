@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -191,10 +192,61 @@ def test_globs_and_folders_leave_out_the_same_files(tmp_path, caplog):
     assert "part-0. --format" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("One story.\nAnother.\n", ["One story.", "Another."]),
+        ("1,it was the best of times\n0,no\n", ["it was the best of times", "no"]),
+        ("review\nFine by me.\n", ["Fine by me."]),
+        (",review\n0,Fine by me.\n", ["Fine by me."]),
+        ("stars,What did you think?\n3,Fine\n", ["Fine"]),
+        ("apple\nbanana\n", None),
+        ("Great product\nIt broke in a day.\n", None),
+        ("5,Great\n1,It broke in a day.\n", None),
+    ],
+)
+def test_a_first_row_is_a_header_or_data_or_asked_about(tmp_path, content, texts):
+    path = saved(tmp_path, "a.csv", content)
+    rows = [line.split(",") for line in content.splitlines()]
+    if texts is None:
+        with pytest.raises(UserError, match="--text-field column1"):
+            read(path)
+    else:
+        assert read(path) == texts
+    cells = [row[-1] for row in rows]
+    assert read(path, text_field=f"column{len(rows[0])}") == cells
+    assert read(path, text_field=cells[0]) == cells[1:]
+
+
+def test_data_beside_a_tokenizer_is_read_and_other_files_are_counted(
+    tmp_path, tokenizer, moons, padded
+):
+    folder = tmp_path / "in"
+    for prepared in (moons, padded):
+        shutil.copytree(prepared, folder / prepared.name)
+    shutil.copytree(tokenizer, folder / "more")
+    write_jsonl(folder / "a.jsonl", ["one"])
+    write_jsonl(folder / "more/b.jsonl", ["two"])
+    saved(folder, "more/page.html", "<p>three</p>")
+    assert read(folder) == read(folder / "**/*.jsonl") == ["one", "two"]
+    assert read(folder / "more") == ["two"]
+    assert prepare([folder], tmp_path / "out", tokenizer).skipped == {"files of unknown formats": 1}
+
+
+def test_records_under_an_unknown_name_are_not_taken_for_prose(tmp_path, tokenizer):
+    path = write_jsonl(tmp_path / "part-0", ["one", "two"])
+    with pytest.raises(UserError, match="--format jsonl"):
+        prepare([path], tmp_path / "out", tokenizer)
+
+
+def test_the_folder_of_a_run_is_not_prepared_into(tmp_path, book, tokenizer):
+    for name in (".lock", "tokenizer.json", "recipe.toml"):
+        saved(tmp_path, name, "")
+    with pytest.raises(UserError, match="holds other files"):
+        prepare([book], tmp_path, tokenizer)
+
+
 def test_doubtful_tables_are_questioned(tmp_path):
-    tally = Tally()
-    assert read(saved(tmp_path, "a.csv", "One story.\nAnother.\n"), tally=tally) == ["Another."]
-    assert "taken as its header" in tally.notes["header"][0]
     with pytest.raises(UserError, match="separator ','; pass --format csv"):
         read(saved(tmp_path, "a.tsv", "id,text\n1,Rain.\n"))
     quoted = saved(tmp_path, "b.tsv", 'id\ttext\n1\t"Go\n2\thome"\n')
