@@ -61,7 +61,7 @@ def _measurements(run: Run) -> dict[str, Blocks]:
     found[fingerprint([run.validation_data, tokens])] = Blocks(
         summary.get("val_block_nlls", []), tokens
     )
-    for result in sorted(run.results("nll"), key=lambda result: -result["protocol"].get("rows", 0)):
+    for result in sorted(run.results("nll"), key=lambda result: -result["protocol"]["rows"]):
         protocol = dict(result["protocol"])
         details = result["details"]
         depth = protocol.pop("loops"), protocol.pop("adaptive")

@@ -90,7 +90,7 @@ class Run:
         earlier = [
             (self._share_at(result["step"], result["training_flops"]), result)
             for result in self.stored_results
-            if result["task"] == task and "step" in result
+            if result["task"] == task and result.get("step")
         ]
         return earlier + [(1.0, result) for result in self.results(task)]
 

@@ -14,9 +14,9 @@ from pydantic import (
 )
 
 from data_pipeline.errors import UserError
-from pretrain.evaluation.tasks import TASKS
 from pretrain.formats.checkpoint import Parent
 from pretrain.formats.run_folder import RunFolder, read_result
+from pretrain.report.seeds import error_key
 
 _LoopCount = Annotated[str, Field(pattern=r"^\d+$")]
 
@@ -83,11 +83,24 @@ class _Protocol(_Stored):
 
 
 class _Result(_Stored):
+    task: str
     protocol: _Protocol
     details: dict[str, Any]
     weights_sha256: str
     step: int | None = None
     training_flops: float | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _figures_are_numbers(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        for key in stored:
+            if error_key(key) in stored:
+                for part in (key, error_key(key)):
+                    if not isinstance(stored[part], int | float | None):
+                        raise ValueError(f"{part} is not a number")
+        if stored.get("step") and stored.get("training_flops") is None:
+            raise ValueError("it has a step, but no training_flops")
+        return stored
 
 
 class _LoopsProtocol(_Protocol):
@@ -97,6 +110,7 @@ class _LoopsProtocol(_Protocol):
 
 class _NllProtocol(_LoopsProtocol):
     data_fingerprint: str
+    rows: PositiveInt
     draws: PositiveInt
 
 
@@ -131,14 +145,79 @@ class _SamplesProtocol(_LoopsProtocol):
 
 class _SamplesResult(_Result):
     protocol: _SamplesProtocol
+
+
+class _JudgedResult(_SamplesResult):
     perplexity: PositiveFloat
     perplexity_stderr: float | None
     entropy: float
     entropy_stderr: float | None
     data_entropy: float
     collapsed: bool
+    network_calls: float
+    mean_loops: float
     flops: float
     seconds: float
+
+
+class _ReconstructionResult(_JudgedResult):
+    data: str
+    bleu2: float
+
+
+class _ChainsResult(_SamplesResult):
+    accuracy: float
+
+
+class _Grids(_Stored):
+    puzzle: list[int]
+    solution: list[int]
+    answer: list[int]
+
+
+class _SudokuResult(_SamplesResult):
+    details: _Grids  # type: ignore[assignment]
+    solved: float
+
+
+class _Points(_Stored):
+    points: list[list[float]]
+
+
+class _MoonsResult(_SamplesResult):
+    details: _Points  # type: ignore[assignment]
+
+
+class _Token(_Stored):
+    before: str
+    token: str
+    after: str
+    by_loop: list[dict[str, Any]]
+
+
+class _LoopsResult(_Result):
+    protocol: _LoopsProtocol
+    by_time: list[dict[str, Any]]
+    by_loop: list[dict[str, Any]]
+    one_token: _Token | Annotated[dict[str, Any], Field(max_length=0)]
+
+
+class _DownstreamResult(_Result):
+    data: str
+
+
+# By task. Any other result is shown with whatever figures it has.
+_FORMS: dict[str, type[_Result]] = {
+    "nll": _NllResult,
+    "generation": _JudgedResult,
+    "markov": _JudgedResult,
+    "reconstruction": _ReconstructionResult,
+    "chains": _ChainsResult,
+    "sudoku": _SudokuResult,
+    "moons": _MoonsResult,
+    "loops": _LoopsResult,
+    "downstream": _DownstreamResult,
+}
 
 
 def _require(form: type[_Stored], content: dict[str, Any], path: Path, remedy: str) -> None:
@@ -162,11 +241,5 @@ def sound_summary(folder: RunFolder) -> dict[str, Any]:
 
 def sound_result(path: Path) -> dict[str, Any]:
     result = read_result(path)
-    task = TASKS.get(result["task"])
-    form: type[_Result] = _Result
-    if result["task"] == "nll":
-        form = _NllResult
-    elif task is not None and task.has_frontier:
-        form = _SamplesResult
-    _require(form, result, path, remedy="evaluate again")
+    _require(_FORMS.get(str(result["task"]), _Result), result, path, remedy="evaluate again")
     return result

@@ -16,6 +16,8 @@ def headline(group: Group) -> str:
     if not group.methods:
         return "No run is finished, so there is no verdict yet."
     best, *others = group.ranking
+    if best.runs[0].summary.get("likelihood_problem"):
+        return f"The likelihood of {best.label} fails its check, so there is no verdict."
     if not others:
         return (
             f"{best.label} has a validation NLL of {best.val_nll:.3f}, and no rival on equal terms."

@@ -121,7 +121,7 @@ def require_hidden_tokens(objective: Objective) -> None:
     """Independent tokens cannot be predicted, except by seeing them."""
     batch = _rows(group=1)
     copied = _nll(objective, batch, group=1, copies=True)
-    copying_helps = copied < (1 - TOLERANCE) * math.log(TOKENS)
+    copying_helps = copied < (1 - TOLERANCE) * _nll(objective, batch, group=1)
     if copying_helps or (objective.noise_kind.has_masks and _shows_scored_tokens(objective, batch)):
         raise UserError(
             "`likelihood_example` lets the network see tokens that it scores; hide each of them "

@@ -176,6 +176,9 @@ def test_a_local_sweep_costs_what_was_planned_and_refuses_changed_points(tmp_pat
     status = json.loads(sweep("status", "--json")[1])
     assert [(p["name"], p["steps"]) for p in status] == [(p["name"], p["steps"]) for p in planned]
     assert "too few sizes" in sweep("fit")[1]
+    whole = (tmp_path / "out/fit.json").read_text()
+    assert "fit-seed=0.png" in sweep("fit", "--only", "seed=0")[1]
+    assert (tmp_path / "out/fit.json").read_text() == whole
     file.write_text(file.read_text().replace("[set]", "[set]\noptimizer.lr = 0.1"))
     assert "holds a different run" in sweep("submit", "--local")[2]
 

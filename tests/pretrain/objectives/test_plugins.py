@@ -1,8 +1,15 @@
+import re
 import sys
+from contextlib import nullcontext
 
 import pytest
 
 import pretrain
+from pretrain.formats.run_folder import RunFolder
+from pretrain.objectives import objective_class
+from pretrain.objectives.stand_ins import plugin_facts
+from pretrain.training.known_likelihood import require_hidden_tokens, require_known_values
+from tests.pretrain.report.pages import report, tables_in
 from tests.support import ROOT, error_of, output_of, small_flags, status_of
 
 pytestmark = pytest.mark.slow
@@ -40,6 +47,50 @@ class Cheat(MaskedObjective):
 
 class Unfinished(MaskedObjective):
     pass
+
+class OwnTimes(MaskedObjective):
+    def example(self, batch, draws, moment):
+        t = 0.01 + 0.99 * draws.stratified("time")
+        mask = batch.corruptible & (draws.per_position("noise", batch.length) < t[:, None])
+        return TokenPrediction(*plain(batch, mask, t))
+
+class Flawed(OwnTimes):
+    flaw: str = "none"
+
+    def likelihood_example(self, batch, draws):
+        if self.flaw == "skewed times":
+            draws = self.model_copy(update={"times": "bell"}).training_draws(draws)
+        mask, t = masked_at_random_times(batch, draws)
+        weights = np.ones_like(t) if self.flaw == "no weights" else 1 / t
+        hidden = mask.copy()
+        if self.flaw == "one token shows":
+            hidden[:, -1] = False
+        return TokenPrediction(masked_inputs(batch, hidden, t), Scored.of(mask, weights, batch.x0))
+
+class Unshifted(Autoregressive):
+    def likelihood_example(self, batch, draws):
+        scored = Scored.of(batch.corruptible, np.ones(len(batch.x0)), batch.x0)
+        return TokenPrediction(Inputs.of(batch.x0, batch.attended), scored)
+
+class OwnUniformBound(UniformObjective):
+    scale: float = 1.0
+
+    def example(self, batch, draws, moment):
+        return self.bound_at(batch, draws, self.draw_times(draws))
+
+    def bound_at(self, batch, draws, t):
+        usual = super().bound_at(batch, draws, t)
+        usual.scored.weights.mul_(self.scale)
+        return usual
+
+class Misshapen(MaskedObjective):
+    part: str
+
+    def example(self, batch, draws, moment):
+        mask, t = masked_at_random_times(batch, draws)
+        inputs = masked_inputs(batch, mask.T if self.part == "inputs" else mask, t)
+        weights = mask / t[:, None] if self.part == "weights" else 1 / t
+        return TokenPrediction(inputs, Scored.of(mask, weights, batch.x0))
 """
 
 
@@ -104,3 +155,74 @@ def test_a_stored_name_is_imported_only_on_trust(faulty, tmp_path, packed, capsy
 )
 def test_a_wrong_name_is_explained(faulty, capsys, kind, message):
     assert message in error_of(capsys, "plan", "--set", f"objective.kind={kind}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("Flawed", {}, None),
+        ("OwnBound", {"scale": 1}, None),
+        ("OwnUniformBound", {}, None),
+        ("OwnBound", {"scale": 0.9}, "ignores its input"),
+        ("OwnBound", {"scale": 1.1}, "ignores its input"),
+        ("OwnUniformBound", {"scale": 0.9}, "ignores its input"),
+        ("Flawed", {"flaw": "no weights"}, "ignores its input"),
+        ("Flawed", {"flaw": "skewed times"}, "the exact predictor"),
+        ("Flawed", {"flaw": "one token shows"}, "see tokens that it scores"),
+        ("Unshifted", {}, "see tokens that it scores"),
+    ],
+)
+def test_a_likelihood_must_have_the_known_values_and_hide_its_tokens(
+    faulty, kind, settings, message
+):
+    objective = objective_class(f"faulty:{kind}")(kind=f"faulty:{kind}", **settings)
+    assert plugin_facts(objective).has_own_likelihood
+    with pytest.raises(pretrain.UserError, match=message) if message else nullcontext():
+        require_hidden_tokens(objective)
+        require_known_values(objective)
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [("weights", r"the weights the shape \[4, 29\]"), ("inputs", r"at line \d+ of .*faulty.py")],
+)
+def test_wrong_shapes_get_a_message(faulty, tmp_path, packed, capsys, part, message):
+    file = tmp_path / "recipe.toml"
+    file.write_text(f'objective = {{ kind = "faulty:Misshapen", part = "{part}" }}')
+    assert status_of("check-recipe", file, "--data", packed) == 2
+    assert re.match(f"FAIL FLOPs.*{message}", capsys.readouterr().out)
+
+
+def test_the_verdict_gives_a_plugin_equal_terms_or_says_how_it_differs(
+    faulty, tmp_path, packed, monkeypatch
+):
+    monkeypatch.syspath_prepend(ROOT / "examples/capped-mdlm")
+    objectives = {
+        "uncapped": 'kind = "capped_mdlm.objective:Capped"\ncap = 1e9',
+        "honest": 'kind = "faulty:Flawed"',
+        "cheat": 'kind = "faulty:Flawed"\nflaw = "no weights"',
+    }
+    for name, keys in objectives.items():
+        (tmp_path / f"{name}.toml").write_text(f"[objective]\n{keys}")
+    recipes = ["mdlm", *(tmp_path / f"{name}.toml" for name in objectives)]
+    flags = [*small_flags(packed, {"budget.flops": 1.5e8}), "--preset", "tuned"]
+    assert status_of("compare", "--recipes", *recipes, *flags, "--out", tmp_path / "runs") == 0
+    tables = tables_in(tmp_path / "runs/report")
+    rows = {row["method"]: row for row in tables["verdict"]}
+    assert rows["uncapped"]["val NLL"] == rows["mdlm"]["val NLL"]
+    assert {name: row["likelihood"] for name, row in rows.items()} == {
+        "mdlm": "",
+        "uncapped": "",
+        "honest": "its own",
+    }
+    warnings = {row["warning"]: row["why"] for row in tables["warnings"]}
+    assert "its own for honest" in warnings["Unequal tuning"]
+    assert "A wrong likelihood" in [row["warning"] for row in tables["warnings.2"]]
+
+    # As a release stored it, when a plug-in had no training times.
+    run = RunFolder(tmp_path / "runs/uncapped")
+    run.recipe_file.write_text(re.sub(r"times = \[[^]]*\]", "", run.recipe_file.read_text()))
+    for recipe in (run.recipe_file, recipes[1]):
+        assert status_of("train", "--recipe", recipe, *flags, "--out", run.path) == 0
+    tables, _ = report(tmp_path / "page", tmp_path / "runs/mdlm", run.path, "--samples", 0)
+    assert "uniform for uncapped" in tables["warnings"][0]["why"]

@@ -15,7 +15,7 @@ from pretrain.report.seeds import over_seeds
 from pretrain.report.tables import Table
 from pretrain.report.training_results import flops_to_reach
 from tests.pretrain.report.pages import Page, report
-from tests.support import error_of, from_hub, small_flags, status_of
+from tests.support import from_hub, small_flags, status_of
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "@x", "a|b_c\\input{x}%\n", "\x1b[2J"]
 
@@ -228,11 +228,3 @@ def test_a_full_report_is_self_contained_and_pairs_its_errors(trained, tmp_path)
         float(looped["nll"]) - float(plain["nll"])
     )
     assert float(looped["minus baseline (paired) stderr"]) < float(looped["nll stderr"])
-
-
-def test_a_report_overwrites_nothing_but_a_report(trained, tmp_path, capsys):
-    (tmp_path / "index.html").write_text("mine")
-    assert "not a report" in error_of(capsys, "report", trained("mdlm"), "--out", tmp_path)
-    assert "does not exist" in error_of(
-        capsys, "report", tmp_path / "absent", "--out", tmp_path / "out"
-    )

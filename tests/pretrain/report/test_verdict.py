@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.report.palette import Palette
 from pretrain.report.plots import Curve, _styles
 from pretrain.report.results import row_label
+from pretrain.report.runs import find_runs
 from pretrain.report.seeds import over_seeds
+from pretrain.report.training_results import history
 from pretrain.training.lock import locked
 from tests.pretrain.report.pages import report
 from tests.support import status_of
@@ -111,7 +114,64 @@ def test_a_win_over_a_smaller_budget_is_called_unequal(fake, tmp_path):
     assert any(text.startswith("On unequal terms") for text in page.texts)
 
 
-def test_a_runs_blocks_average_to_its_nll(trained):
+def test_blocks_of_an_earlier_release_give_no_interval_until_the_runs_are_evaluated(fake, tmp_path):
+    runs = []
+    for name, nll, like in (("mdlm", 4.0, "mdlm"), ("other", 4.5, "loopmdm")):
+        for seed in (0, 1):
+            run = fake(name, nll + seed / 100, seed, like, val_nll_by_block=[nll, nll + 0.01] * 16)
+            stored = {k: v for k, v in run.summary().items() if not k.startswith("val_block")}
+            run.summary_file.write_text(json.dumps(stored))
+            runs.append(run)
+    tables, page, rows = answer(tmp_path)
+    assert rows["other"]["than the baseline"] == "not resolved"
+    assert any("(no interval)" in text for text in page.texts)
+    assert "No interval" in [row["warning"] for row in tables["warnings"]]
+
+    for run in runs:
+        assert status_of("eval", run.path, "nll", "--count", 64, "--draws", 1) == 0
+    low, high = interval(answer(tmp_path)[2]["other"])
+    assert (low + high) / 2 == pytest.approx(
+        runs[2].results()[0]["nll"] - runs[0].results()[0]["nll"]
+    )
+
+
+def test_an_unfinished_baseline_is_not_replaced(fake, tmp_path):
+    fake("mdlm", 4.0, status="stopped", unigram_nll=None)
+    fake("first", 4.2)
+    fake("second", 4.4)
+    tables, page, rows = answer(tmp_path, "--baseline", "mdlm")
+    assert not any("than the baseline" in row for row in rows.values())
+    assert not any("multiplier" in row for row in tables["matched"])
+    assert "mdlm is unfinished, so none is compared with it." in page.texts
+    assert any("among the finished runs, first wins" in text for text in page.texts)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"val_nll": None}, {"flops": "many"}, {"val_nll_by_loops": {}}, {"parent": {}}, {"data": 1}],
+)
+def test_a_damaged_run_is_listed_and_the_others_are_ranked(fake, tmp_path, damage):
+    fake("mdlm", 4.0).metrics_file.write_text('{"flops": 1, "val_nll_by_loops": null}\n{"step": 2}')
+    fake("summary", 3.0, **damage)
+    fake("recipe", 3.0).recipe_file.write_text("")
+    tables, _, rows = answer(tmp_path)
+    assert list(rows) == ["mdlm"]
+    assert ["is damaged" in row["why"] for row in tables["left-out"]] == [True, True]
+
+
+def test_a_report_keeps_little_of_a_long_log(fake):
+    run = fake("mdlm", 4.0)
+    line = json.dumps({"step": 1, "flops": 1, "loss": 1.0}) + "\n"
+    run.metrics_file.write_text(line * 20_000 + run.metrics_file.read_text())
+    (found,) = find_runs([run.path]).runs
+    tracemalloc.start()
+    flops, _ = history(found, "1")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (len(flops), peak < run.metrics_file.stat().st_size / 10) == (2, True)
+
+
+def test_a_runs_blocks_add_up_to_its_nll(trained):
     summary = RunFolder(trained("loopmdm")).summary()
     assert sum(summary["val_block_tokens"]) == summary["validation_tokens"]
     nll = sum(summary["val_block_nlls"]) / summary["validation_tokens"]

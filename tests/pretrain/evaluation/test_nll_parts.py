@@ -1,0 +1,66 @@
+"""The parts of a row's NLL that are not its text's: a padded row's length, and filler."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import pretrain
+from pretrain.batches import Corpus, Rows
+from pretrain.formats.run_folder import RunFolder
+from tests.pretrain.report.pages import report
+from tests.support import output_of
+
+ROWS = 32
+
+
+def held_out(folder):
+    return Rows(Corpus([folder], [], 16, False), "validation", seed=0).read(np.arange(ROWS))
+
+
+def nll_of(capsys, run):
+    return output_of(capsys, "eval", run, "nll", "--count", ROWS, "--draws", 2, "--json")
+
+
+def test_a_diffusion_model_pays_for_the_lengths_of_padded_rows(trained, padded, tmp_path, capsys):
+    run = RunFolder(shutil.copytree(trained("loopmdm", padded), tmp_path / "run"))
+    known = pretrain.load(run.path).config.row_lengths
+    lengths = held_out(padded).attended.sum(1).tolist()
+    cost = -sum(math.log(known.count(n) / len(known)) for n in lengths) / (sum(lengths) - ROWS)
+    result, summary = nll_of(capsys, run.path), run.summary()
+    assert result["nll"] - result["nll_given_length"] == pytest.approx(cost, rel=0.01)
+    assert summary["val_nll"] - summary["val_nll_given_length"] == pytest.approx(cost, rel=0.01)
+    assert result["perplexity"] == pytest.approx(math.exp(result["nll"]))
+    assert "nll_given_length" not in nll_of(capsys, trained("ar", padded))
+
+    # As a release stored it. The report adds the cost, or else ranks the run apart.
+    given = summary["val_nll_given_length"]
+    released = {key: summary[key] for key in summary if "length_nll" not in key}
+    released |= {"val_nll": given, "val_nll_is_given_length": True}
+    run.summary_file.write_text(json.dumps(released))
+    both = [run.path, trained("ar", padded), "--samples", 0]
+    tables, _ = report(tmp_path / "page", *both)
+    (row,) = (row for row in tables["verdict"] if row["method"] == "loopmdm")
+    shown = float(row["val NLL"]), float(row["given the length"])
+    assert (len(tables["verdict"]), shown) == (2, pytest.approx((summary["val_nll"], given)))
+    run.summary_file.write_text(json.dumps(released | {"data": ["gone"]}))
+    assert len(report(tmp_path / "page", *both)[0]["verdict"]) == 1
+
+
+def test_the_answers_nll_is_given_apart_from_the_fillers(trained, prompted, capsys):
+    run, batch = trained("ar", prompted), held_out(prompted)
+    network, x0 = pretrain.load(run, "cpu").network, torch.from_numpy(batch.x0)
+    log_p = network.output.logits(network(x0, loops=1)).log_softmax(2)
+    losses = -log_p[:, :-1].gather(2, x0[:, 1:, None])[..., 0].numpy()
+    follows_eos = batch.x0[:, :-1] == batch.tokenizer.eos
+    answers = losses[batch.corruptible[:, 1:] & ~follows_eos].mean()
+    result = nll_of(capsys, run)
+    assert [result[key] for key in ("answer_nll", "filler_nll", "perplexity")] == pytest.approx(
+        [answers, losses[follows_eos].mean(), math.exp(answers)], rel=1e-4
+    )
+    assert RunFolder(run).summary()["val_answer_nll"] == pytest.approx(answers, rel=1e-4)
+    diffusion = nll_of(capsys, trained("mdlm", prompted))
+    assert diffusion["filler_nll"] < diffusion["nll"] < diffusion["answer_nll"]
