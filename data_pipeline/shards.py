@@ -288,20 +288,27 @@ class Split:
     """Random access to a split, as documents or as one stream. Shards open on first use."""
 
     def __init__(self, folder: Path, info: SplitInfo) -> None:
-        for shard in info.shards:
-            if problem := shard_problem(folder, shard, read=False):
-                raise damaged(problem)
-        if info != SplitInfo.of(info.shards):
-            raise damaged(f"the totals in {folder / MANIFEST} are not those of its shards")
         self.folder = folder
         self.info = info
+        for number in range(len(info.shards)):
+            self.check_size(number)
+        if info != SplitInfo.of(info.shards):
+            raise damaged(f"the totals in {folder / MANIFEST} are not those of its shards")
         self._first_token = offsets_of([shard.tokens for shard in info.shards])
         self._first_document = offsets_of([shard.documents for shard in info.shards])
         self.shard = lru_cache(maxsize=_MAPPED_SHARDS)(self._open)
         self._readers: dict[int, RowReader] = {}
 
     def _open(self, number: int) -> Documents:
-        return read_shard(self.folder / self.info.shards[number].file)
+        self.check_size(number)
+        return read_shard(self.path(number))
+
+    def path(self, number: int) -> Path:
+        return self.folder / self.info.shards[number].file
+
+    def check_size(self, number: int) -> None:
+        if problem := shard_problem(self.folder, self.info.shards[number], read=False):
+            raise damaged(problem)
 
     def check(self, number: int) -> None:
         if problem := shard_problem(self.folder, self.info.shards[number], read=True):

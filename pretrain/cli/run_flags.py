@@ -64,14 +64,28 @@ def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFla
     )
 
 
-def _default_recipe(options: argparse.Namespace) -> str:
-    from pretrain.planning.continuation import recipe_to_continue
+def _continued(options: argparse.Namespace) -> Path | None:
     from pretrain.recipe.precedence import assignment_layer
 
     source = assignment_layer(options.assignments).get("continue_from")
-    if source is None:
-        return "loopmdm"
-    return str(recipe_to_continue(Path(str(source.value)).expanduser(), options.out))
+    return None if source is None else Path(str(source.value)).expanduser()
+
+
+def _known_out(options: argparse.Namespace) -> Path | None:
+    """The default folder is named after the parent's settings, which may be gone by now."""
+    from pretrain.planning.continuation import begun_continuation
+
+    source = _continued(options)
+    if options.out is not None or source is None or getattr(options, "recipe", None):
+        return options.out
+    return begun_continuation(source, root=default_out(""))
+
+
+def _default_recipe(options: argparse.Namespace) -> str:
+    from pretrain.planning.continuation import recipe_to_continue
+
+    source = _continued(options)
+    return "loopmdm" if source is None else str(recipe_to_continue(source, _known_out(options)))
 
 
 def default_out(name: str) -> Path:
@@ -86,7 +100,7 @@ def run_folder(options: argparse.Namespace, ranks: int | None) -> "RunFolder":
     from pretrain.formats.run_folder import RunFolder
     from pretrain.recipe.resolve import resolve
 
-    if options.out is not None:
-        return RunFolder(options.out)
+    if out := _known_out(options):
+        return RunFolder(out)
     recipe, _ = resolve(run_flags(options), ranks)
     return RunFolder(default_out(default_name(recipe.name, recipe.size, recipe.preset)))

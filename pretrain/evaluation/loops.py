@@ -12,6 +12,7 @@ from pretrain.batches import Rows
 from pretrain.draws import EVALUATION_STEP, Bools, Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.statistics import mean, named
+from pretrain.losses.chunks import chunk_length
 from pretrain.network.blocks import AdaptiveStop
 from pretrain.network.sublayers import Attention, widen
 from pretrain.noise import masked
@@ -105,18 +106,23 @@ def _mask_attention(context: Context, inputs: Inputs, mask: Bools, loops: int) -
     """[B, loops]: what masked queries give to other masked keys, summed over the queries."""
     network = context.model.network
     where = torch.from_numpy(mask).to(context.model.device)
-    itself = torch.eye(where.shape[1], dtype=torch.bool, device=where.device)
-    pairs = where[:, :, None] & where[:, None] & ~itself
+    positions = torch.arange(where.shape[1], device=where.device)
     shares: list[Tensor] = []
 
     def record(attention: Any, arguments: tuple[Any, ...]) -> None:
         x, block_context, _ = arguments
         q, k, _ = attention.project(x, block_context.rotary)
-        scores = widen(q) @ widen(k).mT / q.shape[-1] ** 0.5
-        if inputs.attended is not None:
-            scores = scores.masked_fill(~inputs.attended[:, None, None], -torch.inf)
-        mean_over_heads = scores.softmax(-1).mean(1)
-        shares.append((mean_over_heads * pairs).sum((1, 2)))
+        rows, heads, length, head_width = q.shape
+        total = torch.zeros(rows, device=q.device)
+        at_once = chunk_length(q.device.type, bytes_a_position=4 * rows * heads * length)
+        for queries in positions.split(at_once):
+            scores = widen(q[:, :, queries]) @ widen(k).mT / head_width**0.5
+            if inputs.attended is not None:
+                scores = scores.masked_fill(~inputs.attended[:, None, None], -torch.inf)
+            pairs = where[:, queries, None] & where[:, None] & (queries[:, None] != positions)
+            mean_over_heads = scores.softmax(-1).mean(1)
+            total = total + (mean_over_heads * pairs).sum((1, 2))
+        shares.append(total)
 
     layers = [module for module in network.mid_blocks.modules() if isinstance(module, Attention)]
     hooks = [layer.register_forward_pre_hook(record) for layer in layers]

@@ -73,7 +73,7 @@ def _branch_off(entries: dict[str, Entry], name: str, trunk_name: str) -> bool:
     if not share or trunk.plan.warmup > longest_warmup:
         return False
     course = trunk.plan.course
-    step = course.first_step(lambda mark: course.progress_at(mark) >= share) or trunk.plan.last
+    step = course.first_step(lambda mark: course.progress_at(*mark) >= share) or trunk.plan.last
     checkpoint = (trunk.folder.checkpoints / step_name(step.number)).absolute()
     if step.number >= entry.plan.last.number or not _will_keep(trunk, share):
         return False

@@ -18,6 +18,16 @@ FORMAT_VERSION = 1
 INDEX = "checkpoint.json"
 
 
+class LossTrend(BaseModel):
+    """The training loss of a run's own steps: its moving average, and the lowest that has been."""
+
+    steps: int = 0
+    average: float = 0.0
+    lowest: float = 0.0
+    steps_far_above: int = 0
+    is_healthy: bool = True
+
+
 class Ledger(BaseModel):
     """What a run has spent. `updates` is the steps less the skipped ones."""
 
@@ -33,6 +43,11 @@ class Ledger(BaseModel):
     val_nll_by_block: list[float] = []
     # The last validation's other figures, under the keys that the summary gives them.
     validation: dict[str, Any] = {}
+    loss_trend: LossTrend = LossTrend()
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.loss_trend.is_healthy and not self.skipped_in_a_row
 
 
 class Part(BaseModel):
@@ -90,14 +105,23 @@ class Choices(BaseModel):
     micro_batch_by_loops: list[int] = []
 
 
+class Budget(BaseModel):
+    """Of the run that saved a checkpoint, under the keys that its summary has too."""
+
+    planned_steps: int
+    inherited_flops: int
+    flops_are_known: bool = True
+
+
 class Index(BaseModel):
-    """The first release stored no `origin` and no `choices`."""
+    """With a `budget`, the checkpoint also holds its run's recipe, and needs nothing else."""
 
     format_version: int = FORMAT_VERSION
     ledger: Ledger
     parts: list[Part]
     origin: Origin | None = None
     choices: Choices | None = None
+    budget: Budget | None = None
     # The share of the budget for which this checkpoint is kept for good.
     branch_point: float | None = None
 
@@ -114,6 +138,11 @@ class Checkpoint:
         self.ledger = index.ledger
         self._files = {key: part.file for part in index.parts for key in part.tensors}
         self._open = cache(lambda file: safe_open(folder / file, "pt"))
+
+    def hold_open(self) -> None:
+        """The tensors can then be read even if the checkpoint is deleted."""
+        for part in self.index.parts:
+            self._open(part.file)
 
     def has(self, part: str) -> bool:
         return any(key.startswith(f"{part}/") for key in self._files)

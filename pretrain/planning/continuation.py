@@ -1,12 +1,13 @@
 """Whether a run can go on from another run's checkpoint, and what it takes over."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from pretrain.batches import Corpus
-from pretrain.formats.checkpoint import INDEX, Index, Origin, Parent, committed, read_index
+from pretrain.formats.checkpoint import INDEX, Budget, Index, Origin, Parent, committed, read_index
 from pretrain.formats.run_folder import RunFolder, step_of
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
@@ -35,7 +36,7 @@ def recipe_to_continue(source: Path, out: Path | None) -> Path:
     if out is not None and committed(RunFolder(out).checkpoints):
         file = RunFolder(out).recipe_file
     else:
-        file = RunFolder.around(_checkpoint_in(source)).recipe_file
+        file = _recipe_file(source, *_checkpoint_in(source))
     stored = read_resolved(file)
     for recipe in filter(None, (stored, stored.teacher)):
         if is_plugin(recipe.objective.kind):
@@ -46,28 +47,48 @@ def recipe_to_continue(source: Path, out: Path | None) -> Path:
     return file
 
 
+def begun_continuation(source: Path, root: Path) -> Path | None:
+    """The run in `root` that goes on from `source`, if that is no longer there to name it."""
+    if (source / INDEX).is_file() or committed(RunFolder(source).checkpoints):
+        return None
+    found = []
+    for file in sorted(root.glob("*/recipe.toml")):
+        with suppress(UserError):
+            parent = RunFolder(file.parent).summary().get("parent")
+            if parent and Path(parent["source"]).resolve() == source.resolve():
+                found.append(file.parent)
+    if len(found) > 1:
+        names = " and ".join(map(str, found))
+        raise UserError(f"{source} is gone, and {names} both continue it; name one with --out")
+    return found[0] if found else None
+
+
 def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Origin]:
     """The checkpoint that `continue_from` names, and what its own run began with."""
     assert recipe.continue_from is not None
-    checkpoint = _checkpoint_in(Path(recipe.continue_from))
-    run = RunFolder.around(checkpoint)
-    summary = run.summary()
-    origin = Origin.model_validate(summary)
-    index = read_index(checkpoint)
-    earlier = read_resolved(run.recipe_file)
+    source = Path(recipe.continue_from)
+    checkpoint, index = _checkpoint_in(source)
+    earlier = read_resolved(_recipe_file(source, checkpoint, index))
+    origin = index.origin
+    budget = index.budget
+    if origin is None or budget is None:
+        summary = _run_of(checkpoint).summary()
+        origin = Origin.model_validate(summary)
+        budget = Budget.model_validate(summary)
     if corpus is not None and corpus.fingerprint != origin.data_fingerprint:
+        data = ", ".join(earlier.data.folders) or "the built-in corpus"
         raise UserError(
-            f"{run.path} was trained on other data ({', '.join(summary['data'])}), and "
+            f"{source} was trained on other data ({data}), and "
             "continue_from keeps its place in that; init_from takes a model to new data"
         )
-    _check_settings(earlier, recipe, name=str(run.path))
+    _check_settings(earlier, recipe, name=str(source))
     changed = {key for key in differences_by_key(earlier, recipe) if key.startswith(_METHOD)}
     if origin.parent:
         changed.update(origin.parent.changed_keys)
     history = [
         without_seeds(earlier),
         origin.parent.history if origin.parent else None,
-        _place_in_run(index, planned_steps=summary["planned_steps"]),
+        _place_in_run(index, planned_steps=budget.planned_steps),
     ]
     parent = Parent(
         source=recipe.continue_from,
@@ -75,20 +96,54 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Origin]:
         weights_sha256=index.weights_sha256,
         step=index.ledger.step,
         flops=index.ledger.flops,
-        inherited_flops=summary["inherited_flops"],
+        inherited_flops=budget.inherited_flops,
         initial_weights_sha256=origin.initial_weights_sha256,
-        flops_are_known=summary.get("flops_are_known", True),
+        flops_are_known=budget.flops_are_known,
         history=fingerprint(history),
         changed_keys=sorted(changed),
     )
     return parent, origin
 
 
-def _checkpoint_in(source: Path) -> Path:
+def _recipe_file(source: Path, checkpoint: Path, index: Index) -> Path:
+    """A run's own, since it may prune the checkpoint at any time."""
+    if checkpoint != source:
+        return RunFolder(source).recipe_file
+    return (_run_of(checkpoint) if index.budget is None else RunFolder(checkpoint)).recipe_file
+
+
+def _run_of(checkpoint: Path) -> RunFolder:
+    """For a checkpoint of version 0.2.0 or before, which holds neither recipe nor budget."""
+    for run in filter(None, (RunFolder.holding(checkpoint), RunFolder(checkpoint))):
+        if run.has_begun:
+            return run
+    raise UserError(
+        f"{checkpoint} does not say how it was trained; copy its run's recipe.toml and "
+        "summary.json into it"
+    )
+
+
+def _newest_in(run: RunFolder) -> tuple[Path, Index] | None:
+    """Of a failed run, the newest from before any divergence."""
+    while checkpoints := committed(run.checkpoints):
+        try:
+            newest = (checkpoints[0], read_index(checkpoints[0]))
+            if run.readable_summary().get("status") != "failed":
+                return newest
+            everyone = ((each, read_index(each)) for each in checkpoints)
+            return next((each for each in everyone if each[1].ledger.is_healthy), newest)
+        except FileNotFoundError:
+            # Unless a live run has just pruned it, it is damaged.
+            if checkpoints == committed(run.checkpoints):
+                raise
+    return None
+
+
+def _checkpoint_in(source: Path) -> tuple[Path, Index]:
     if (source / INDEX).is_file():
-        return source
-    if newest := committed(RunFolder(source).checkpoints):
-        return newest[0]
+        return source, read_index(source)
+    if newest := _newest_in(RunFolder(source)):
+        return newest
     if not source.exists():
         raise UserError(f"continue_from names {source}, which does not exist")
     if step_of(source) is not None or source.name == "model":
@@ -131,12 +186,6 @@ def _check_settings(earlier: Recipe, recipe: Recipe, name: str) -> None:
         raise UserError(
             f"continue_from needs the network, batch, seed and optimizer of {name}. Leave out "
             f"--recipe to take all its settings, or restore these:{listing}"
-        )
-    if earlier.loop.max == 1 < recipe.loop.max and recipe.loop.start == 0:
-        logger.warning(
-            "%s had no loop, and this run loops from its first layer; loop.start and loop.layers "
-            "choose the block",
-            name,
         )
     if changes:
         logger.info("changed from %s: %s", name, "; ".join(changes.values()))

@@ -1,10 +1,11 @@
 """The steps that a budget pays for. Millions of them are summed in arrays, and walked only once."""
 
+import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import count, dropwhile, islice
 from typing import Any, NamedTuple
 
@@ -80,12 +81,12 @@ class Course:
         steps = self._walk(self._last_mark(before=is_reached))
         return next((step for step in steps if is_reached(Mark(step.number, step.flops))), None)
 
-    def progress_at(self, mark: Mark) -> float:
+    def progress_at(self, done: int, spent: int) -> float:
         budget = self.recipe.budget
         if budget.flops:
-            return (mark.spent - self.inherited) / (budget.flops - self.inherited)
+            return (spent - self.inherited) / (budget.flops - self.inherited)
         assert budget.steps is not None
-        return mark.done / budget.steps
+        return done / budget.steps
 
     def draws(self, first: int) -> Iterator[tuple[int, float]]:
         """Each step's loop count, and the objective's coin."""
@@ -96,26 +97,31 @@ class Course:
             yield from zip(loops.tolist(), uniform(seed, "coin", numbers).tolist(), strict=True)
 
     def _walk(self, mark: Mark) -> Iterator[Step]:
-        recipe = self.recipe
+        passes_at = partial(self.recipe.objective.passes, self.recipe.batch.size)
         charged = cache(self.accountant.charged)
-        if recipe.budget.flops and mark.spent >= recipe.budget.flops:
+        most_steps, most_flops = self._limits
+        spent = mark.spent
+        if spent >= most_flops:
             return
-        progress = self.progress_at(mark)
-        for loops, coin in self.draws(first=mark.done + 1):
+        progress = self.progress_at(*mark)
+        for number, (loops, coin) in enumerate(self.draws(first=mark.done + 1), mark.done + 1):
             moment = Moment(progress, coin)
-            passes = recipe.objective.passes(recipe.batch.size, moment)
-            mark = Mark(mark.done + 1, mark.spent + charged(passes, loops))
-            if not self._is_in_budget(mark):
+            passes = passes_at(moment)
+            spent += charged(passes, loops)
+            if number > most_steps or spent > most_flops:
                 return
-            progress = self.progress_at(mark)
-            yield Step(mark.done, loops, moment, passes, flops=mark.spent, progress_after=progress)
+            progress = self.progress_at(number, spent)
+            yield Step(number, loops, moment, passes, spent, progress)
+
+    @cached_property
+    def _limits(self) -> tuple[float, float]:
+        """On the steps and on the FLOPs."""
+        budget = self.recipe.budget
+        return budget.steps or math.inf, budget.flops or math.inf
 
     def _is_in_budget(self, mark: Mark) -> bool:
-        budget = self.recipe.budget
-        if budget.flops:
-            return mark.spent <= budget.flops
-        assert budget.steps is not None
-        return mark.done <= budget.steps
+        most_steps, most_flops = self._limits
+        return mark.done <= most_steps and mark.spent <= most_flops
 
     def _last_mark(self, before: Callable[[Mark], bool]) -> Mark:
         return self._marks[max(0, bisect_left(self._marks, True, key=before) - 1)]

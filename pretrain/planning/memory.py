@@ -6,7 +6,7 @@ from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile, bucket_e
 
 # What the process holds before any tensor: Python and torch, or a CUDA context and NCCL.
 _RUNTIME_BYTES = {"cpu": 0.5e9, "cuda": 2e9}
-_ZERO3_LIVE_PARAMETERS = 1e9
+_ZERO3_LIVE_PARAMETERS = 10**9
 _LOGIT_COPIES_WITH_TARGET = 6
 
 
@@ -83,7 +83,7 @@ def estimate_memory(
     count = plan.parameters
     precision = deepspeed.precision(bf16_device=device == "cuda")
     size = 4 if precision == "float32" else 2
-    share = count / split.ranks
+    share = count // split.ranks
     stage = deepspeed.stage
 
     tokens = split.micro * recipe.model.length

@@ -99,7 +99,7 @@ class Plan:
         budget = self.recipe.budget.flops
 
         def reaches(share: float, mark: Mark) -> bool:
-            return share <= (mark.spent / budget if budget else self.course.progress_at(mark))
+            return share <= (mark.spent / budget if budget else self.course.progress_at(*mark))
 
         found = {}
         for share in sorted(set(shares)):

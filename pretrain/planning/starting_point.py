@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from data_pipeline.errors import UserError
 from pretrain.batches import Corpus
-from pretrain.formats.checkpoint import Origin, Parent, Position, committed, read_index
+from pretrain.formats.checkpoint import INDEX, Origin, Parent, Position, committed, read_index
 from pretrain.formats.model_config import find_model, is_imported
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.continuation import read_parent
@@ -48,7 +48,8 @@ def keeps_unscored_rows(recipe: Recipe, run: RunFolder | None) -> bool:
     origin = _recorded_origin(run) or _recorded_origin(run.teacher if run else None)
     if origin is None and recipe.continue_from:
         source = Path(recipe.continue_from)
-        origin = _recorded_origin(RunFolder.holding(source) or RunFolder(source))
+        own = read_index(source).origin if (source / INDEX).is_file() else None
+        origin = own or _recorded_origin(RunFolder.holding(source) or RunFolder(source))
     return origin is not None and origin.keeps_unscored_rows
 
 

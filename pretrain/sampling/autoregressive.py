@@ -16,4 +16,5 @@ def decode_with_cache(process: Process) -> None:
         seen = column
         tokens = process.draw(states, u[:, column])
         in_column = np.arange(process.length) == column
-        process.commit(process.free & in_column, tokens[process.free[:, column]])
+        free_rows = process.tensor(np.flatnonzero(process.free[:, column]))
+        process.commit(process.free & in_column, tokens[free_rows])

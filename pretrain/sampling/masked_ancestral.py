@@ -8,7 +8,10 @@ are projected, and a row that reveals nothing in a step needs no network call.
 from itertools import pairwise
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from pretrain.losses.chunks import chunks
 from pretrain.sampling.process import FINAL_TIME, Process
 from pretrain.sampling.tokens import distribution, draw_in_float32
 
@@ -37,6 +40,13 @@ def _joint_float32(process: Process) -> None:
     """The references' sampler: one float32 draw over the tokens and the mask together."""
     settings = process.settings
     head = process.network.output
+
+    def joint(states: Tensor, *, t: float, s: float) -> Tensor:
+        f = distribution(head, states, temperature=settings.temperature, top_p=settings.top_p)
+        weights = f.float() * (t - s)
+        weights[:, head.mask_id] = s
+        return weights
+
     for step, (t, s) in enumerate(pairwise(settings.times)):
         masked = process.free & (process.x == head.mask_id)
         if not masked.any():
@@ -44,11 +54,11 @@ def _joint_float32(process: Process) -> None:
         states_by_row = process.states(masked, t).split(masked.sum(1).tolist())
         tokens = []
         for row, states in enumerate(states_by_row):
-            f = distribution(head, states, temperature=settings.temperature, top_p=settings.top_p)
-            weights = f.float() * (t - s)
-            weights[:, head.mask_id] = s
-            tokens.append(draw_in_float32(weights, process.draws, row=row, step=step))
-        process.commit(masked, np.concatenate(tokens))
+            parts = chunks(len(states), head, torch.float64)
+            weights = (joint(states[part], t=t, s=s) for part in parts)
+            if parts:
+                tokens.append(draw_in_float32(weights, process.draws, row=row, step=step))
+        process.commit(masked, torch.cat(tokens))
     left = process.free & (process.x == head.mask_id)
     if left.any():
         process.commit(left, process.likeliest(process.states(left, FINAL_TIME)))

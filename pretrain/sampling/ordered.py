@@ -34,7 +34,7 @@ def most_confident_first(process: Process) -> None:
         order = np.argsort(-confidence, axis=1, kind="stable")
         rank = np.argsort(order, axis=1)
         chosen = masked & (rank < process.settings.top_k)
-        chosen_states = states[process.tensor(chosen[masked])]
+        chosen_states = states[process.tensor(np.flatnonzero(chosen[masked]))]
         process.commit(chosen, process.draw(chosen_states, u[chosen]))
         masked &= ~chosen
 

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from data_pipeline.errors import UserError
+from pretrain.device import sent_to
 from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.network.blocks import AdaptiveStop
 from pretrain.network.cache import KeyValueCache
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.noise import schedule
+from pretrain.sampling.replay import Replay, is_worth_replaying
 from pretrain.sampling.tokens import draw_tokens
 
 FINAL_TIME = 1e-5
@@ -69,6 +71,7 @@ class Canvas:
 class Process:
     """A sampler fills `x`. For each row, this counts the calls and the work that they took.
 
+    The ids stay on the device, so the host runs ahead of it until something reads `x`.
     `predicts_posterior` is the objective's, and `watch` is shown `x` after each change.
     """
 
@@ -86,48 +89,67 @@ class Process:
         self.draws = draws
         self.settings = settings
         self.free = canvas.free
-        self._attended = canvas.attended
         self._watch = watch
         self.predicts_posterior = predicts_posterior
-        self.x: Ints = canvas.ids.copy()
+        self.device = network.embedding.weight.device
+        ids = canvas.ids.copy()
         # Without a mask token, a sampler writes each free position before the network reads it.
         if network.config.mask_id is not None:
-            self.x[canvas.free] = network.config.mask_id
-        self.length = self.x.shape[1]
-        self.device = network.embedding.weight.device
-        self.calls = np.zeros(len(self.x), np.int64)
+            ids[canvas.free] = network.config.mask_id
+        self.ids = self.tensor(ids)
+        self.length = ids.shape[1]
+        self.calls = np.zeros(len(ids), np.int64)
         self.loops = np.zeros_like(self.calls)
         self.positions = np.zeros_like(self.calls)
         self.position_layers = np.zeros_like(self.calls)
+        self._attended = None if canvas.attended is None else self.tensor(canvas.attended)
+        self._replay = None
+        if settings.adaptive is None and is_worth_replaying(network, self.ids):
+            self._replay = Replay(network, self.ids, self._attended, loops=settings.loops)
+
+    @property
+    def x(self) -> Ints:
+        """The ids [B, L] on the host."""
+        return self.ids.cpu().numpy()
 
     def tensor(self, array: Ints | Floats | Bools) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
+        return sent_to(self.device, torch.from_numpy(np.ascontiguousarray(array)))
+
+    def _places(self, where: Bools) -> Tensor:
+        """In the flattened batch. Indexing by a mask would wait for the device to count it."""
+        return self.tensor(np.flatnonzero(where))
+
+    def ids_at(self, where: Bools) -> Tensor:
+        return self.ids.take(self._places(where))
 
     def states(self, where: Bools, t: Floats | float) -> Tensor:
-        """Hidden states [N, d] at `where`. Only the rows that have such a position are run."""
+        """Hidden states [N, d] at `where`. Only the rows that have such a position count."""
         rows: Bools = where.sum(axis=1) > 0
-        sigma = self.tensor(schedule.sigma(np.broadcast_to(t, rows.shape)[rows]))
-        attended = None if self._attended is None else self.tensor(self._attended[rows])
-        stop = None if self.settings.adaptive is None else AdaptiveStop(self.settings.adaptive)
-        hidden = self.network(
-            self.tensor(self.x[rows]),
-            loops=self.settings.loops,
-            attended=attended,
-            sigma=sigma,
-            stop=stop,
-            wanted=self.tensor(np.flatnonzero(where[rows])),
-        )
-        loops = self.settings.loops if stop is None else stop.loops.cpu().numpy()
+        sigma = schedule.sigma(np.broadcast_to(t, rows.shape))
+        loops: Ints | int = self.settings.loops
+        if self._replay is not None:
+            hidden = self._replay(self.tensor(sigma)).flatten(0, 1)[self._places(where)]
+        else:
+            chosen = self._places(rows)
+            stop = None if self.settings.adaptive is None else AdaptiveStop(self.settings.adaptive)
+            hidden = self.network(
+                self.ids[chosen],
+                loops=self.settings.loops,
+                attended=None if self._attended is None else self._attended[chosen],
+                sigma=self.tensor(sigma[rows]),
+                stop=stop,
+                wanted=self._places(where[rows]),
+            )
+            if stop is not None:
+                loops = stop.loops.cpu().numpy()
         self._count(rows, positions=self.length, loops=loops)
         return hidden
 
     def next_states(self, columns: slice, cache: KeyValueCache) -> Tensor:
         """The hidden state [B, d] after these new columns, in left-to-right decoding."""
-        hidden = self.network(
-            self.tensor(self.x[:, columns]), loops=self.settings.loops, cache=cache
-        )
+        hidden = self.network(self.ids[:, columns], loops=self.settings.loops, cache=cache)
         self._count(
-            np.ones(len(self.x), bool), positions=hidden.shape[1], loops=self.settings.loops
+            np.ones(len(self.ids), bool), positions=hidden.shape[1], loops=self.settings.loops
         )
         return hidden[:, -1]
 
@@ -138,17 +160,16 @@ class Process:
         self.positions[rows] += positions
         self.position_layers[rows] += positions * (config.layers + (loops - 1) * config.loop_layers)
 
-    def draw(self, states: Tensor, u: Floats, *, greedy: bool = False) -> Ints:
+    def draw(self, states: Tensor, u: Floats, *, greedy: bool = False) -> Tensor:
         temperature = 0.0 if greedy else self.settings.temperature
-        tokens = draw_tokens(
+        return draw_tokens(
             self.network.output, states, self.tensor(u), temperature, self.settings.top_p
         )
-        return tokens.cpu().numpy()
 
-    def likeliest(self, states: Tensor) -> Ints:
+    def likeliest(self, states: Tensor) -> Tensor:
         return self.draw(states, u=np.full(len(states), 0.5), greedy=True)
 
-    def commit(self, where: Bools, tokens: Ints) -> None:
-        self.x[where] = tokens
+    def commit(self, where: Bools, tokens: Tensor) -> None:
+        self.ids.view(-1).index_copy_(0, self._places(where), tokens)
         if self._watch is not None:
             self._watch(self.x)

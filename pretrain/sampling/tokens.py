@@ -4,10 +4,12 @@ A float32 draw starves rare tokens. That acts as a hidden lower temperature, and
 the generative perplexity, so it is kept only as a labelled mode.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-from pretrain.draws import Draws, Ints, torch_seed
+from pretrain.draws import Draws, torch_seed
 from pretrain.losses.chunks import chunks
 from pretrain.network.vocabulary_head import VocabularyHead
 
@@ -48,9 +50,17 @@ def draw_tokens(
     return tokens
 
 
-def draw_in_float32(weights: Tensor, draws: Draws, row: int, step: int) -> Ints:
-    """The reference implementations' draw for one row: argmax_j w_j / -log u_j, in float32."""
+def draw_in_float32(parts: Iterable[Tensor], draws: Draws, row: int, step: int) -> Tensor:
+    """The reference implementations' draw for one row: argmax_j w_j / -log u_j, in float32.
+
+    The weights [N, V] come a chunk of positions at a time, and there is at least one chunk.
+    """
     seed = torch_seed(draws.seed, "float32", step, int(draws.rows[row]))
-    generator = torch.Generator(weights.device).manual_seed(seed)
-    u = torch.rand(weights.shape, generator=generator, device=weights.device, dtype=torch.float32)
-    return (weights.float() / (1e-10 - (u + 1e-10).log())).argmax(1).cpu().numpy()
+    generator = None
+    tokens = []
+    for weights in parts:
+        device = weights.device
+        generator = generator or torch.Generator(device).manual_seed(seed)
+        u = torch.rand(weights.shape, generator=generator, device=device, dtype=torch.float32)
+        tokens.append((weights.float() / (1e-10 - (u + 1e-10).log())).argmax(1))
+    return torch.cat(tokens)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.draws import Ints
 from pretrain.losses.chunks import chunks
 from pretrain.noise import schedule, uniform
 from pretrain.sampling.process import Process
@@ -23,7 +22,7 @@ def sample_uniform(process: Process, *, greedy: bool) -> None:
     free = process.free
     times = process.settings.times
     noise = _alphabet(process).draw(process.draws.per_position("start", process.length))
-    process.commit(free, noise[free])
+    process.commit(free, process.tensor(noise[free]))
     alphas = [*schedule.alpha(times).tolist(), 1.0]
     calls = len(times) - 1 if greedy and process.predicts_posterior else len(times)
     for step in range(calls):
@@ -39,14 +38,14 @@ def _alphabet(process: Process) -> uniform.Alphabet:
     return uniform.Alphabet(process.network.config.vocab, process.network.config.mask_id)
 
 
-def _step(process: Process, states: Tensor, step: int, *, alpha_t: float, alpha_s: float) -> Ints:
+def _step(process: Process, states: Tensor, step: int, *, alpha_t: float, alpha_s: float) -> Tensor:
     """x_s at the free positions."""
     settings = process.settings
+    head = process.network.output
     alphabet = _alphabet(process)
-    xt = process.tensor(process.x[process.free])
+    xt = process.ids_at(process.free)
 
     def posterior(part: slice) -> Tensor:
-        head = process.network.output
         f = distribution(head, states[part], temperature=settings.temperature, top_p=settings.top_p)
         if process.predicts_posterior:
             f = uniform.leave_own_token_out(f, xt[part], alpha=alpha_t, size=alphabet.size)
@@ -56,11 +55,13 @@ def _step(process: Process, states: Tensor, step: int, *, alpha_t: float, alpha_
     if settings.precision == "float32":
         row_ends = np.cumsum([0, *process.free.sum(1)])
         for row, (start, end) in enumerate(pairwise(row_ends)):
-            weights = posterior(slice(start, end))
-            tokens.append(draw_in_float32(weights, process.draws, row=row, step=step))
+            parts = chunks(end - start, head, torch.float64)
+            weights = (posterior(slice(start + p.start, start + p.stop)) for p in parts)
+            if parts:
+                tokens.append(draw_in_float32(weights, process.draws, row=row, step=step))
     else:
         draws = replace(process.draws, step=step)
         u = process.tensor(draws.per_position("token", process.length)[process.free])
-        for part in chunks(len(u), process.network.output, torch.float64):
-            tokens.append(invert(posterior(part), u[part]).cpu().numpy())
-    return np.concatenate(tokens)
+        for part in chunks(len(u), head, torch.float64):
+            tokens.append(invert(posterior(part), u[part]))
+    return torch.cat(tokens)

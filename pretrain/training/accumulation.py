@@ -106,11 +106,11 @@ class Accumulator:
         # The many small vectors share one tensor, so that one addition serves them all.
         self._vectors = [name for name, leaf in self._leaves.items() if leaf.ndim == 1]
         sizes = [len(self._leaves[name]) for name in self._vectors]
-        self._vector_sums = self.stand_in.embedding.weight.new_empty(
-            sum(sizes), dtype=torch.float32
-        )
+        like = self.stand_in.embedding.weight
+        wide = torch.promote_types(like.dtype, torch.float32)
+        self._vector_sums = like.new_empty(sum(sizes), dtype=wide)
         self._sums = {
-            name: torch.empty_like(leaf, dtype=torch.float32)
+            name: torch.empty_like(leaf, dtype=wide)
             for name, leaf in self._leaves.items()
             if leaf.ndim > 1
         }

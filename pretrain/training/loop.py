@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.shards import DamagedDataError
 from data_pipeline.stored import write_bytes
 from pretrain.device import peak_flops
-from pretrain.formats.checkpoint import Checkpoint, Index, Ledger
+from pretrain.formats.checkpoint import Budget, Checkpoint, Index, Ledger, LossTrend
 from pretrain.formats.model_config import ModelConfig, check_tokenizer_files, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.model import describe_model, load, save_model
@@ -25,6 +25,7 @@ from pretrain.planning.plan import Plan, Step
 from pretrain.planning.row_use import RowUse, row_use
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.stored import to_toml
+from pretrain.training.divergence import diverged, followed, has_diverged
 from pretrain.training.engine import MOMENTS
 from pretrain.training.feed import Feed, Work
 from pretrain.training.learner import Learner, Stored
@@ -88,6 +89,7 @@ class Trainer:
         self.rows = plan.training_rows()
         self.shard_checks = ShardChecks(ranks)
         self._damage: DamagedDataError | None = None
+        self._damage_here: DamagedDataError | None = None
         use = ranks.on_main(self._row_use)
         self.validator = Validator(plan, ranks, self.shard_checks)
         self._milestones = plan.first_steps_past(self.recipe.checkpoint.milestones)
@@ -98,7 +100,9 @@ class Trainer:
         parent = None
         if own is None and plan.parent is not None:
             checkpoint = parents_checkpoint(plan.parent, ranks)
-            parent = RunFolder.around(checkpoint.folder)
+            # Another objective or loop count gives another loss.
+            checkpoint.ledger.loss_trend = LossTrend()
+            parent = RunFolder.holding(checkpoint.folder) or RunFolder(checkpoint.folder)
         self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
         tuning = self._tune(deepspeed, checkpoint, run=parent or folder)
         self._tuning = tuning
@@ -194,13 +198,13 @@ class Trainer:
         ledger = self.ledger
         self._announce()
         stopping, _ = self._agree()
-        steps = () if stopping else self._steps_with_sound_data()
+        works = self.feed.ahead(() if stopping else self._steps_with_sound_data())
+        work = self._next_work(works)
+        stopping = stopping or self._agree()[0]
         with progress("step", plan.last.number, ledger.step) as show:
-            clock = time.perf_counter()
-            for work in self.feed.ahead(steps):
+            while work is not None and not stopping:
                 step = work.step
                 record = self._learn(work)
-                ledger.seconds += time.perf_counter() - clock
                 if self.validator.is_due(step):
                     record |= self._validate()
                 if self._log_is_due(step, record):
@@ -208,11 +212,9 @@ class Trainer:
                 show(step.number, f"loss {record['loss']:.3f}  lr {record['lr']:.1e}")
                 self._guard()
                 self._keep_for_good(step)
+                work = self._next_work(works)
                 stopping, overdue = self._agree()
                 self.saves.after_step(step.number, overdue=overdue)
-                if stopping:
-                    break
-                clock = time.perf_counter()
         self.saves.save_now()
         if self._damage is not None:
             raise self._damage
@@ -243,12 +245,14 @@ class Trainer:
             for step in self.shard_checks.ahead(self.rows, steps, self.recipe.batch.size):
                 if self.validator.is_due(step):
                     self.shard_checks.require(*self.validator.held_out.counted_rows())
+                    self.shard_checks.require_in_place()
                 yield step
         except DamagedDataError as error:
             self._damage = error
 
     def _learn(self, work: Work) -> dict[str, Any]:
         """Take the step and charge for it, whether or not its update is applied."""
+        clock = time.perf_counter()
         step = work.step
         ledger = self.ledger
         lr = self.plan.learning_rate(step.moment.progress)
@@ -271,26 +275,52 @@ class Trainer:
             "executed_flops": ledger.executed_flops,
             "grad_norm": update.grad_norm,
         }
-        if not update.applied:
+        ledger.seconds += time.perf_counter() - clock
+        if update.applied:
+            ledger.loss_trend = followed(ledger.loss_trend, loss_sum / work.tokens, self.plan)
+        else:
             logger.warning("step %d is skipped: its loss or gradient is not finite", step.number)
             record["skipped"] = True
         return record
 
     def _guard(self) -> None:
+        ledger = self.ledger
+        trend = ledger.loss_trend
         allowance = FP16_SEARCH_STEPS if self.learner.precision == "float16" else 0
-        if self.ledger.skipped_in_a_row >= self.recipe.engine.max_skipped_steps + allowance:
-            self.saves.wait()
-            raise UserError(
-                f"the run has diverged: {self.ledger.skipped_in_a_row} steps in a row, up to step "
-                f"{self.ledger.step}, had a loss or gradient that is not finite; start again "
-                "with a lower optimizer.lr or a longer optimizer.warmup"
+        if ledger.skipped_in_a_row >= self.recipe.engine.max_skipped_steps + allowance:
+            self._give_up(
+                f"{ledger.skipped_in_a_row} steps in a row, up to step {ledger.step}, had a loss "
+                "or gradient that is not finite"
             )
+        if has_diverged(trend, self.plan):
+            self._give_up(
+                f"its loss was down to {trend.lowest:.3g}, and has stayed far above that, at "
+                f"about {trend.average:.3g} by step {ledger.step}"
+            )
+
+    def _give_up(self, symptom: str) -> NoReturn:
+        self.saves.wait()
+        raise diverged(symptom, self.plan, self.folder)
+
+    def _next_work(self, works: Iterator[Work]) -> Work | None:
+        """A shard that is damaged under a live run may show on this rank alone."""
+        clock = time.perf_counter()
+        try:
+            return next(works, None)
+        except DamagedDataError as error:
+            self._damage_here = error
+            return None
+        finally:
+            self.ledger.seconds += time.perf_counter() - clock
 
     def _agree(self) -> tuple[bool, bool]:
         """Whether to stop, and whether the clock asks for a checkpoint: the same on all ranks."""
         overdue = self.ranks.main and self.saves.is_overdue()
-        stop_votes, save_votes = self.ranks.sum([self.stop.pending(), overdue])
-        return stop_votes > 0, save_votes > 0
+        votes = [self.stop.pending(), overdue, self._damage_here is not None]
+        stop_votes, save_votes, damage_votes = self.ranks.sum(votes)
+        if damage_votes:
+            self._damage = next(filter(None, self.ranks.gather(self._damage_here)))
+        return stop_votes + damage_votes > 0, save_votes > 0
 
     def _log_is_due(self, step: Step, record: dict[str, Any]) -> bool:
         regular = step.number == 1 or step.number % self.recipe.log.every_steps == 0
@@ -323,12 +353,18 @@ class Trainer:
             parts=[],
             origin=origin_of(self.plan),
             choices=self.choices,
+            budget=Budget(
+                planned_steps=self.plan.last.number,
+                inherited_flops=self.plan.inherited_flops,
+                flops_are_known=self.plan.flops_are_known,
+            ),
             branch_point=self._branch_points.get(self.ledger.step),
         )
 
     def _complete_checkpoint(self, folder: Path, index: Index) -> None:
         if self.metrics is not None:
             self.metrics.flush()
+        write_bytes(RunFolder(folder).recipe_file, to_toml(self._tuning.recipe).encode())
         self._describe(folder, index)
 
     def _describe(self, folder: Path, index: Index) -> None:
@@ -361,9 +397,7 @@ class Trainer:
 
     def _save_final_model(self) -> None:
         if not all(map(math.isfinite, self.ledger.val_nll_by_loops.values())):
-            raise UserError(
-                "the run has diverged: its validation NLL is not finite; lower optimizer.lr"
-            )
+            self._give_up("its validation NLL is not finite")
         self._save_model(self.folder.model, self.plan.model_config(self.ledger.flops))
 
     def _save_model(self, folder: Path, config: ModelConfig) -> None:

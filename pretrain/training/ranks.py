@@ -41,6 +41,12 @@ class Ranks:
         dist.all_reduce(total)
         return total.tolist()
 
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def each(self, action: Callable[[], T]) -> list[T]:
         """Every rank's result. An expected error on one rank is raised on all, so none waits."""
         outcome: Any
@@ -48,9 +54,7 @@ class Ranks:
             outcome = action()
         except (UserError, OSError) as error:
             outcome = error
-        outcomes = [outcome] * self.world
-        if self.world > 1:
-            dist.all_gather_object(outcomes, outcome)
+        outcomes = self.gather(outcome)
         for found in outcomes:
             if isinstance(found, Exception):
                 raise found

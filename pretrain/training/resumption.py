@@ -36,16 +36,33 @@ def newest_sound_checkpoint(root: Path, ranks: Ranks) -> Checkpoint | None:
     return None
 
 
+class ParentMovedError(UserError):
+    """A live parent has saved or pruned a checkpoint since the plan was made."""
+
+
 def parents_checkpoint(parent: Parent, ranks: Ranks) -> Checkpoint:
     """Checks every byte, and that all ranks have found the same one."""
     folder = Path(parent.checkpoint)
-    if len(set(ranks.each(lambda: parent.weights_sha256))) > 1:
-        raise UserError(
-            f"{parent.source} saved a checkpoint while this job started; repeat the command"
-        )
-    index = ranks.each(partial(verified_index, folder, rank=ranks.rank, world=ranks.world))[0]
+    moved = ParentMovedError(
+        f"{parent.source} saved or deleted a checkpoint while this job started; name its run, or "
+        "one of its checkpoint.branch_points, and repeat the command"
+    )
+    if len(set(ranks.gather(parent.weights_sha256))) > 1:
+        raise moved
+    opened = []
+
+    def verify() -> None:
+        try:
+            opened.append(Checkpoint(folder, verified_index(folder, ranks.rank, ranks.world)))
+            opened[0].hold_open()
+        except (OSError, RuntimeError):
+            if folder.exists():
+                raise
+            raise moved from None
+
+    ranks.each(verify)
     logger.info("continuing from %s", folder)
-    return Checkpoint(folder, index)
+    return opened[0]
 
 
 def _set_aside(damaged: Mapping[Path, str], sound: Path) -> None:

@@ -15,6 +15,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -148,8 +149,7 @@ class Saver:
         except OSError:
             _hide(final)
             raise
-        passing = [folder for folder in committed(self._root) if not _is_branch_point(folder)]
-        for old in passing[self._keep :]:
+        for old in _superseded(self._root, self._keep):
             _hide(old)
         self._remove_leftovers()
 
@@ -176,11 +176,17 @@ def _require_parts(folder: Path, written: list[_Written]) -> None:
             raise OSError(f"{folder / part.file} has {found:,} of its {size:,} bytes")
 
 
-def _is_branch_point(checkpoint: Path) -> bool:
-    try:
-        return read_index(checkpoint).branch_point is not None
-    except (UserError, FileNotFoundError):
-        return False
+def _superseded(root: Path, keep: int) -> list[Path]:
+    """All but the newest, the branch points, and the last from before any divergence."""
+    folders = committed(root)
+    indices = {}
+    for folder in folders:
+        with suppress(UserError, FileNotFoundError):
+            indices[folder] = read_index(folder)
+    branch_points = [folder for folder in indices if indices[folder].branch_point is not None]
+    last_healthy = [folder for folder in indices if indices[folder].ledger.is_healthy][:1]
+    passing = [folder for folder in folders if folder not in branch_points]
+    return [folder for folder in passing[keep:] if folder not in last_healthy]
 
 
 def _hide(checkpoint: Path) -> None:

@@ -43,6 +43,17 @@ class ShardChecks:
         while self._rounds:
             self._finish_oldest()
 
+    def require_in_place(self) -> None:
+        """Before a validation, in which a rank could not tell the others of a truncated shard."""
+        in_order = sorted(self._assigned, key=lambda shard: shard.split.path(shard.number))
+        share = in_order[self._ranks.rank :: self._ranks.world]
+
+        def check() -> None:
+            for shard in share:
+                shard.split.check_size(shard.number)
+
+        self._ranks.each(check)
+
     def ahead(self, rows: Rows, steps: Iterable[Step], batch_size: int) -> Iterator[Step]:
         """The same steps, each once its shards are sound. Later ones are checked meanwhile."""
         waiting: deque[Step] = deque()

@@ -11,15 +11,19 @@ from data_pipeline.errors import UserError
 from data_pipeline.stored import write_json
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.identity import check_folder
-from pretrain.planning.plan import Plan
+from pretrain.planning.plan import Plan, make_plan
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.training.lock import locked
 from pretrain.training.loop import Trainer
 from pretrain.training.out_of_memory import NothingFitsError, TooLargeError, advising_on_memory
 from pretrain.training.ranks import Ranks
+from pretrain.training.resumption import ParentMovedError
 from pretrain.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
+
+# For a run whose parent keeps saving checkpoints while it starts.
+_MOST_NEW_PLANS = 5
 
 
 def train(
@@ -74,19 +78,25 @@ def _train(
                 return False
         _set_determinism(plan.recipe.deterministic)
         try:
-            return _run_until_it_fits(plan, deepspeed, folder, ranks, stop)
+            return _run_with_retries(plan, deepspeed, folder, ranks, stop)
         except Exception as error:
             if ranks.main:
                 _mark_failed(folder, error)
             raise
 
 
-def _run_until_it_fits(
+def _run_with_retries(
     plan: Plan, deepspeed: DeepSpeedFile, folder: RunFolder, ranks: Ranks, stop: StopRequest
 ) -> bool:
+    new_plans = 0
     while True:
         try:
             return _run(plan, deepspeed, folder, ranks, stop)
+        except ParentMovedError:
+            new_plans += 1
+            if new_plans > _MOST_NEW_PLANS:
+                raise
+            plan = make_plan(plan.recipe, folder)
         except TooLargeError as error:
             # Other ranks may be waiting in a collective, and only a new start frees them.
             if ranks.world > 1:

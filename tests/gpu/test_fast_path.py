@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 
 from pretrain.batches import SyntheticRows
 from pretrain.draws import Draws
+from pretrain.losses import products
 from pretrain.losses.fused import Term
 from pretrain.objectives.interface import Denoiser, Moment, to_device
 from pretrain.planning.plan import make_plan
@@ -24,6 +25,7 @@ from pretrain.training.feed import Feed
 from pretrain.training.launch import Place
 from pretrain.training.learner import Learner
 from pretrain.training.ranks import process_group
+from pretrain.training.shortcut_trial import shortcut_problem
 from tests import oracle
 
 pytestmark = pytest.mark.slow
@@ -46,7 +48,7 @@ def device(request):
 def planned(recipe, *settings, config="zero2"):
     flags = RunFlags(recipe, ds_config=config, assignments=[*SHAPE, "budget.steps=12", *settings])
     resolved, deepspeed = resolve(flags)
-    return make_plan(resolved, needs_data=False), deepspeed
+    return make_plan(resolved, needs_data=False), deepspeed.variants(resolved)[0]
 
 
 def networks(plan):
@@ -93,8 +95,9 @@ def test_compiled_bf16_matches_the_float32_oracle(device, recipe, settings):
 @pytest.mark.parametrize(
     ("recipe", "config", "settings"),
     [
-        ("loopcdlm", "zero2", []),
+        ("loopcdlm", "zero2", ["engine.reduce_once=false"]),
         ("loopmdm", "zero2", ["engine.activation_checkpointing=true"]),
+        ("loopmdm", "zero1", ["preset=tuned"]),
         ("loopmdm", "zero3", []),
         ("loopmdm", "zero2", WIDE),
     ],
@@ -119,11 +122,13 @@ def test_a_compiled_run_never_recompiles_and_follows_the_eager_one(
                 with torch._dynamo.config.patch(error_on_recompile=work.step.number > 1):
                     update = learner.learn(work.examples, work.step, work.tokens, 1e-3)
                 losses[compiled].append(update.loss_sum)
+            linear = torch.nn.functional.linear
             learner.close()
     assert len({work.step.loops for work in works}) > 2
     assert len({work.projections for work in works}) > 6
     assert counters["stats"]["unique_graphs"] > 0
     assert not counters["graph_break"]
+    assert linear is torch._C._nn.linear
     assert losses["true"] == pytest.approx(
         losses["false"], rel=1e-5 if device.type == "cpu" else 0.01
     )
@@ -142,6 +147,19 @@ def test_a_compiled_student_takes_the_padding_that_its_teacher_saw(device):
     assert not torch._functorch.config.enable_autograd_cache
 
 
+@pytest.mark.parametrize("preset", ["paper", "tuned"])
+def test_the_compiled_shortcuts_pass_their_trial(device, preset):
+    network = planned("loopmdm", f"preset={preset}")[0].network
+    assert shortcut_problem(network, torch.bfloat16, device, compiled=True) is None
+    assert not counters["graph_break"]
+
+
+@pytest.mark.gpu
+@_NEEDS_GPU
+def test_a_gpu_adds_a_bf16_product_to_a_float32_sum_in_one_kernel():
+    assert products._widens_in_the_matmul(torch.device("cuda", 0), torch.bfloat16)
+
+
 def test_tensors_in_containers_go_to_the_device():
     term = Term(torch.zeros(1), torch.zeros(1), loss=None)
     moved = to_device({"parts": [(term, 3)]}, torch.device("meta"))
@@ -152,7 +170,7 @@ def test_tensors_in_containers_go_to_the_device():
 @pytest.mark.gpu
 @_NEEDS_GPU
 @pytest.mark.parametrize("recipe", ["loopmdm", "udlm", "ar"])
-def test_a_gpu_samples_what_a_cpu_does(recipe):
+def test_a_gpu_samples_what_a_cpu_does(recipe, caplog):
     plan, batch, samples = planned(recipe)[0], ROWS.read(np.arange(4)), []
     noise, network = plan.recipe.objective.noise_kind, oracle.random_network(plan.network).eval()
     settings = replace(noise.sampling(32, plan.recipe.loop.max), steps=8)
@@ -162,3 +180,4 @@ def test_a_gpu_samples_what_a_cpu_does(recipe):
         noise.fill(process)
         samples.append(process.x)
     np.testing.assert_array_equal(*samples)
+    assert "cannot be replayed" not in caplog.text

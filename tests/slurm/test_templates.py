@@ -1,8 +1,12 @@
 """The shipped templates, unedited, on real Slurm."""
 
 import json
+import os
+import pty
 import re
 import shutil
+import subprocess
+from contextlib import suppress
 
 import pytest
 
@@ -175,6 +179,60 @@ def test_a_mistake_is_not_requeued_and_a_crash_only_twice(cluster, tmp_path, pac
     assert (tmp_path / "a").read_text().count("under one step") == 1
     assert (tmp_path / "c").read_text().count("torch sees no GPU") == 1
     assert "3 attempts in a row" in (tmp_path / "b").read_text()
+
+
+def test_an_interactive_shell_is_one_rank_and_its_own_srun_starts_several(cluster, tmp_path):
+    (tmp_path / "place.py").write_text(
+        "from data_pipeline.console import show_messages\n"
+        "from pretrain.training.launch import find_place\n"
+        "show_messages()\n"
+        "print(f'world={find_place().world}')"
+    )
+    place = f"python {tmp_path / 'place.py'}"
+    typed = f"unset RANK WORLD_SIZE; {place}; {place} < /dev/null; srun --overlap {place}; exit\n"
+    ours, theirs = pty.openpty()
+    shell = subprocess.Popen(
+        ["srun", "--ntasks-per-node=3", "--nodes=1", "--pty", "bash", "--norc"],
+        env=cluster.environment,
+        stdin=theirs,
+        stdout=theirs,
+        stderr=theirs,
+        start_new_session=True,
+    )
+    os.close(theirs)
+    shown = ""
+    with suppress(OSError), open(ours, "r+b", buffering=0) as terminal:
+        shown += terminal.read(4096).decode()
+        terminal.write(typed.encode())
+        while text := terminal.read(4096):
+            shown += text.decode()
+    assert shell.wait(60) == 0, shown
+    assert re.findall(r"world=(\d)", shown) == ["1", "1", "3", "3", "3"], shown
+    assert shown.count("runs as one rank") == 2
+
+
+TOO_LARGE_ON_RANK_1 = """
+import os, sys
+if os.environ.get("SLURM_PROCID") == "1" and "train" in sys.argv:
+    from pretrain.network.transformer import LoopedTransformer, torch
+    forward = LoopedTransformer.forward
+    def limited(network, x, **options):
+        if torch.is_grad_enabled() and len(x) > 2:
+            raise torch.OutOfMemoryError
+        return forward(network, x, **options)
+    LoopedTransformer.forward = limited
+"""
+
+
+def test_a_job_that_runs_out_of_memory_starts_again_leaner_on_its_nodes(cluster, tmp_path, packed):
+    (tmp_path / "sitecustomize.py").write_text(TOO_LARGE_ON_RANK_1)
+    flags = ["--size", "tiny", *small_flags(packed, {"budget.steps": 2} | ON_CPU)]
+    run, log = RunFolder(tmp_path / "run"), tmp_path / "log"
+    path = f"{ROOT}:{tmp_path}"
+    job = submit(cluster, log, TWO_NODES, "mdlm_1b.sh", *flags, "--out", run.path, PYTHONPATH=path)
+    ended = cluster.wait_for_end(job)
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "0"), log.read_text()
+    assert run.summary()["micro_batch"] == 2
 
 
 def test_an_array_prepares_the_same_shards(cluster, tmp_path, book, tokenizer, packed):

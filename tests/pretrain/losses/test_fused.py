@@ -1,10 +1,12 @@
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pretrain.losses.chunks import chunks
 from pretrain.losses.divergences import (
     JSD,
     CrossEntropy,
@@ -129,3 +131,12 @@ def test_a_wide_vocabulary_is_projected_in_strips_without_a_seam(block):
     with torch.no_grad():
         expected = F.linear(states, head.weight, head.bias).index_fill(1, torch.tensor(10), -1e6)
         torch.testing.assert_close(head.logits(states), expected)
+
+
+@pytest.mark.parametrize("vocab", [301, 50_258, 250_000, 2_000_000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_chunk_of_logits_has_a_bounded_size_at_any_vocabulary(vocab, dtype):
+    head = SimpleNamespace(weight=torch.empty(vocab, 0))
+    parts = chunks(5000, head, dtype)
+    assert [index for part in parts for index in range(5000)[part]] == list(range(5000))
+    assert max(part.stop - part.start for part in parts) * vocab * dtype.itemsize <= 160 * 2**20

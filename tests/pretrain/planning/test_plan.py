@@ -3,7 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from data_pipeline import UserError
 from pretrain.flops import Passes
+from pretrain.planning import course
+from pretrain.planning.course import Step
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.precedence import shipped_names
 from pretrain.recipe.resolve import RunFlags, resolve
@@ -130,3 +133,28 @@ def test_a_distillation_shares_the_budget_with_its_teacher(recipe, forwards):
 def test_the_tinygsm_models(recipe, layers):
     plan = plan_of(recipe, "budget.steps=1", size=None)
     assert plan.parameters == 125_395_968 + (layers - 14) * 3_410_944
+
+
+@pytest.mark.parametrize("recipe", ["loopmdm", "loopcdlm", "mcdlm-jsd", "mcdlm-ppl"])
+@pytest.mark.parametrize("budget", ["budget.flops=1e16", "budget.steps=1024"])
+def test_the_summed_plan_is_the_walked_one(monkeypatch, recipe, budget):
+    monkeypatch.setattr(course, "_STRETCH", 64)
+    plan = plan_of(recipe, budget, "batch.size=6")
+    walked = list(plan.steps())
+    assert plan.last == walked[-1]
+    for after in (63, 64, 65, 700, len(walked)):
+        assert list(plan.steps(after=after)) == walked[after:]
+    shares = [1e-9, 0.25, 0.5, 0.77]
+    reached = {next(s.number for s in walked if s.progress_after >= x): x for x in shares}
+    assert plan.first_steps_past([*shares, 1]) == reached | {len(walked): 1}
+
+
+def test_a_long_plan_is_not_walked_and_its_limit_goes_by_the_real_cost(monkeypatch):
+    made = []
+    monkeypatch.setattr(course, "Step", lambda *a, **k: made.append(None) or Step(*a, **k))
+    plan = plan_of("loopmdm", "loop.counts=fixed", flops="1.6e22")
+    assert plan.last.number == 16 * 10**21 // plan.accountant.charged(Passes(512), loops=12)
+    assert len(plan.first_steps_past([0.25, 0.5])) == 2
+    assert len(made) < plan.last.number / 500
+    with pytest.raises(UserError, match="over the limit"):
+        plan_of("loopmdm", "loop.counts=fixed", flops="2.2e22")

@@ -170,7 +170,7 @@ def test_the_float32_draw_gives_a_rare_token_only_a_share_of_its_chance(monkeypa
     u = torch.cartesian_prod(rival, own)
     monkeypatch.setattr(torch, "rand", lambda shape, dtype, **_: u.to(dtype))
     weights = torch.tensor([1, spacing / x]).double().expand_as(u)
-    wins = draw_in_float32(weights, Draws(0, 0, np.arange(1), 1), row=0, step=0).sum()
+    wins = draw_in_float32([weights], Draws(0, 0, np.arange(1), 1), row=0, step=0).sum().item()
     chance = spacing * wins / len(rival)
     assert chance / (spacing / x) == pytest.approx(share, abs=0.005)
 

@@ -5,8 +5,10 @@ import os
 import re
 import shutil
 import threading
+import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 
 import data_pipeline
@@ -17,8 +19,17 @@ from pretrain.batches import Corpus, Rows
 from pretrain.formats.checkpoint import committed, verified_index
 from pretrain.formats.run_folder import RunFolder
 from pretrain.training import loop
+from pretrain.training.metrics import Metrics
 from tests.pretrain.training.scenarios import run_on_ranks, run_scenarios, scenario
-from tests.support import ROOT, error_of, file_contents, small_flags, status_of, wait_until
+from tests.support import (
+    ROOT,
+    error_of,
+    file_contents,
+    small_flags,
+    small_plan,
+    status_of,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -265,3 +276,31 @@ def test_a_config_of_the_first_release_is_held_against_its_recipe(released):
     double_the_heads(checkpoint)
     with pytest.raises(UserError, match="heads = "):
         pretrain.load(checkpoint)
+
+
+def test_rows_hold_neither_mappings_nor_files_and_survive_a_touch_but_not_a_rewrite(many_shards):
+    rows = Rows(Corpus([many_shards], [], 16, score_frame=True), "train", seed=0)
+    everything = np.arange(len(rows))
+    before = rows.read(everything).x0
+    process = psutil.Process()
+    held = [*process.memory_maps(), *process.open_files()]
+    assert [each.path for each in held if str(many_shards) in each.path] == []
+    shard = sorted(many_shards.glob("train/*"))[5]
+    os.utime(shard, (0, 0))
+    np.testing.assert_array_equal(rows.read(everything).x0, before)
+    shard.write_bytes(shard.read_bytes()[::-1])
+    with pytest.raises(UserError, match="its checksum differs"):
+        rows.read(everything)
+
+
+def test_a_resumption_does_not_hold_the_metrics_in_memory(tmp_path, packed):
+    run = RunFolder(tmp_path)
+    lines = (json.dumps({"step": step, "loss": 1.0}) + "\n" for step in range(1, 20_001))
+    run.metrics_file.write_text("".join(lines))
+    recipe = small_plan("mdlm", packed)[0].recipe
+    tracemalloc.start()
+    Metrics(run, recipe, resumed_at=19_000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < run.metrics_file.stat().st_size / 2
+    assert len(run.metrics()) == 19_000

@@ -1,0 +1,145 @@
+"""A step's shortcuts against plain autograd, and the trial that guards them on a GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pretrain.losses import products
+from pretrain.losses.one_pass import cross_entropy_in_one_pass
+from pretrain.network.config import NetworkConfig
+from pretrain.objectives.interface import Denoiser
+from pretrain.training import accumulation, folding, shortcut_trial
+from pretrain.training.accumulation import Accumulator
+from tests import oracle
+
+CPU = torch.device("cpu")
+DIT = NetworkConfig(vocab=31, layers=3, width=16, heads=2, mlp_width=24, mask_id=30, length=12)
+NETWORKS = {
+    "dit": DIT,
+    "biased": replace(DIT, attention_bias=True, loop_start=1, injection=True),
+    "timed": replace(DIT, time_conditioning=True),
+    "causal": replace(DIT, causal=True),
+    "swiglu": replace(DIT, block="swiglu", qk_norm=True, tie_embeddings=True),
+    "timed swiglu": replace(DIT, block="swiglu", time_conditioning=True),
+    "gpt2": replace(DIT, block="gpt2", positions="absolute", attention_bias=True),
+}
+
+
+@pytest.mark.parametrize("shortcuts", [True, False])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_summed_gradient_is_autograds_with_dropout_on(name, shortcuts):
+    config = replace(NETWORKS[name], dropout=0.3)
+    network = oracle.random_network(config).double().train()
+    example = shortcut_trial._example(config)
+
+    def loss(of, seed):
+        torch.manual_seed(seed)
+        return (1 + seed) * example.loss(Denoiser(of, 3)).total
+
+    plain = loss(network, 0) + loss(network, 1)
+    expected = torch.autograd.grad(plain, list(network.parameters()))
+    accumulator = Accumulator(network, shortcuts=shortcuts)
+    for _ in range(2):
+        network.zero_grad()
+        accumulator.begin()
+        for seed in (0, 1):
+            accumulator.add(loss(accumulator.stand_in, seed))
+        accumulator.finish().backward()
+        for weight, right in zip(network.parameters(), expected, strict=True):
+            assert (weight.grad - right).norm() <= 1e-9 * right.norm()
+
+
+def test_many_bf16_micro_batches_are_summed_in_float32():
+    network = oracle.random_network(DIT).bfloat16()
+    example = shortcut_trial._example(DIT)
+    accumulator = Accumulator(network, shortcuts=True)
+
+    def gradients(count):
+        network.zero_grad()
+        accumulator.begin()
+        for _ in range(count):
+            accumulator.add(example.loss(Denoiser(accumulator.stand_in, 1)).total)
+        accumulator.finish().backward()
+        return [weight.grad / count for weight in network.parameters()]
+
+    torch.testing.assert_close(gradients(64), gradients(1), rtol=0, atol=0)
+
+
+class Counting(TorchDispatchMode):
+    additions = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        self.additions += operator is torch.ops.aten.add_.Tensor
+        return operator(*arguments, **keywords or {})
+
+
+def test_the_additions_of_a_micro_batch_do_not_grow_with_the_layers():
+    def additions(layers):
+        accumulator = Accumulator(
+            oracle.random_network(replace(DIT, layers=layers)), shortcuts=True
+        )
+        accumulator.begin()
+        loss = shortcut_trial._example(DIT).loss(Denoiser(accumulator.stand_in, 1)).total
+        with Counting() as counting:
+            accumulator.add(loss)
+        return counting.additions
+
+    assert additions(2) == additions(6) == 3
+
+
+def test_the_trial_passes_the_shortcuts_and_names_a_wrong_one(monkeypatch):
+    def problem():
+        return shortcut_trial.shortcut_problem(DIT, torch.bfloat16, CPU, compiled=False)
+
+    torch.manual_seed(0)
+    assert problem() is None
+    with monkeypatch.context() as patch:
+        patch.setattr(accumulation, "add_product", lambda total, a, b: total.copy_(a @ b))
+        assert "is wrong" in problem()
+    with monkeypatch.context() as patch:
+        real = folding._gated
+        patch.setattr(folding, "_gated", lambda name, layer, gate: real(name, layer, gate.detach()))
+        assert "is wrong" in problem()
+    monkeypatch.setattr(accumulation, "add_product", None)
+    assert "not callable" in problem()
+
+
+@pytest.mark.parametrize("adds", [True, False])
+def test_a_widening_matmul_is_used_only_if_it_adds(monkeypatch, adds):
+    used = []
+
+    def widened(total, left, right):
+        used.append(len(total))
+        total.addmm_(left.float(), right.float(), beta=int(adds))
+
+    monkeypatch.setattr(products, "_add_widened", widened)
+    monkeypatch.setattr(
+        products, "_widens_in_the_matmul", products._widens_in_the_matmul.__wrapped__
+    )
+    total = torch.ones(2, 2)
+    products.add_product(total, *torch.ones(2, 2, 2).bfloat16())
+    assert (total.tolist(), 2 in used) == ([[3, 3], [3, 3]], adds)
+
+
+@pytest.mark.parametrize("spread", [0.0, 1.0, 12.0])
+def test_the_loss_in_one_pass_is_cross_entropy(spread):
+    torch.manual_seed(0)
+    raw = 500 + spread * torch.randn(64, 40)
+    tokens = torch.randint(36, (64, 1))
+    values, (direction, scale) = cross_entropy_in_one_pass(raw, tokens, vocab=37, mask_id=36)
+    logits = raw[:, :36].double().requires_grad_()
+    expected = F.cross_entropy(logits, tokens[:, 0], reduction="none")
+    (gradient,) = torch.autograd.grad(expected.sum(), logits)
+    torch.testing.assert_close(values, expected.float(), rtol=1e-5, atol=1e-5)
+    found = scale[:, None] * direction
+    torch.testing.assert_close(found, F.pad(gradient, (0, 4)).float(), rtol=1e-4, atol=1e-6)
+
+
+def test_the_loss_in_one_pass_stays_finite_when_a_run_diverges():
+    raw = torch.tensor([[0.0, 3000.0, -5.0], [3000.0, 0.0, -5.0]])
+    values, (direction, scale) = cross_entropy_in_one_pass(raw, torch.tensor([[0], [0]]), 3, None)
+    assert values.tolist() == pytest.approx([3000, 0], abs=1e-6)
+    torch.testing.assert_close(scale[:, None] * direction, torch.tensor([[-1.0, 1, 0], [0, 0, 0]]))

@@ -1,0 +1,210 @@
+"""Runs that meet too little memory, a full disk, a truncated shard, or their own divergence."""
+
+import errno
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from pretrain.device import is_out_of_memory
+from pretrain.formats.checkpoint import LossTrend, committed, read_index
+from pretrain.formats.run_folder import RunFolder
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.planning.plan import Plan
+from pretrain.training import capacity
+from pretrain.training.divergence import followed, has_diverged
+from pretrain.training.learner import Learner
+from tests.pretrain.training.scenarios import assert_same_training
+from tests.ranks import exit_codes, start_ranks
+from tests.support import error_of, small_flags, small_plan, status_of, wait_until
+
+CUBLAS = "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
+
+
+def train(data, out, settings, recipe="mdlm"):
+    return ["train", "--recipe", recipe, *small_flags(data, settings), "--out", out]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (CUBLAS, True),
+        ("ncclUnhandledCudaError: Call failed.\nLast error:\nCuda failure 2 'out of memory'", True),
+        ("ncclUnhandledCudaError\nLast error:\nFailed to CUDA calloc 10485760 bytes", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx`", False),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_the_libraries_own_words_for_lack_of_memory_are_known(text, expected):
+    assert is_out_of_memory(RuntimeError(text)) == expected
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The rows and the loops of each training pass. Those that `is_too_large` run out of memory."""
+
+    def watch(is_too_large):
+        seen = []
+        forward = LoopedTransformer.forward
+
+        def watched(network, x, **options):
+            if torch.is_grad_enabled():
+                seen.append((len(x), options["loops"]))
+                if is_too_large(*seen[-1]):
+                    raise RuntimeError(CUBLAS)
+            return forward(network, x, **options)
+
+        monkeypatch.setattr(LoopedTransformer, "forward", watched)
+        return seen
+
+    return watch
+
+
+@pytest.mark.slow
+def test_shallow_steps_take_more_rows_and_a_wrong_trial_gives_way(
+    tmp_path, packed, passes, monkeypatch
+):
+    def fits(layout, loops):
+        return layout.split.micro * loops <= 8
+
+    monkeypatch.setattr(capacity, "fits_by_estimate", lambda *_: fits)
+    seen = passes(lambda rows, loops: rows * loops > room)
+    settings = {"budget.steps": 12, "validation.count": 1, "checkpoint.every_steps": 12}
+    room = 8
+    assert status_of(*train(packed, tmp_path / "roomy", settings, "loopmdm")) == 0
+    assert set(seen) == {(8, 1), (4, 2), (2, 3), (2, 4)}
+
+    room = 7
+    seen.clear()
+    assert status_of(*train(packed, tmp_path / "tight", settings, "loopmdm")) == 0
+    assert (seen[:2], {rows for rows, _ in seen[2:]}) == ([(2, 4), (2, 4)], {1})
+    losses = [
+        [line["loss"] for line in RunFolder(tmp_path / name).metrics()]
+        for name in ("roomy", "tight")
+    ]
+    np.testing.assert_allclose(*losses, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_leaner_layout_goes_on_from_the_checkpoint_and_stays(tmp_path, packed, passes, capsys):
+    seen = passes(lambda rows, loops: len(seen) > 3 and rows > 2)
+    settings = {"budget.steps": 6, "checkpoint.every_steps": 2}
+    assert status_of(*train(packed, tmp_path, settings)) == 0
+    assert "leaner layout" in capsys.readouterr().err
+    assert [rows for rows, _ in seen[:6]] == [8, 8, 8, 8, 4, 2]
+    run = RunFolder(tmp_path)
+    assert [line["step"] for line in run.metrics()] == [1, 2, 3, 4, 5, 6]
+    shutil.rmtree(run.model)
+    shutil.rmtree(committed(run.checkpoints)[0])
+    seen.clear()
+    assert status_of(*train(packed, tmp_path, settings)) == 0
+    assert {rows for rows, _ in seen} == {2}
+
+
+@pytest.mark.slow
+def test_a_shard_that_is_truncated_under_two_ranks_gives_a_save_and_status_2(tmp_path, packed):
+    data = shutil.copytree(packed, tmp_path / "data")
+    run = RunFolder(tmp_path / "run")
+    command = train(data, run.path, {"budget.steps": 100_000})
+    ranks = start_ranks(2, "-m", "pretrain", *command, stderr=subprocess.PIPE, text=True)
+    wait_until(lambda: len(run.metrics()) > 20)
+    shard = sorted(data.glob("train/*"))[1]
+    os.truncate(shard, 100)
+    assert ranks[0].wait(60) == 2
+    ranks[1].kill()
+    assert f"{shard} is truncated" in ranks[0].stderr.read()
+    assert read_index(committed(run.checkpoints)[0]).ledger.step == run.metrics()[-1]["step"]
+    exit_codes(ranks)
+
+
+@pytest.fixture
+def before_step(monkeypatch):
+    def install(action):
+        learn = Learner.learn
+
+        def watched(learner, examples, step, **options):
+            action(step.number)
+            return learn(learner, examples, step, **options)
+
+        monkeypatch.setattr(Learner, "learn", watched)
+
+    return install
+
+
+@pytest.mark.slow
+def test_a_run_outlasts_a_full_disk_and_names_the_file_if_it_cannot(
+    tmp_path, packed, before_step, monkeypatch, capsys
+):
+    settings = {"budget.steps": 6}
+    assert status_of(*train(packed, tmp_path / "whole", settings)) == 0
+    real_open = Path.open
+    steps = []
+
+    def opening(path, mode="r", *arguments, **options):
+        if path.name == "metrics.jsonl" and mode in ("a", "r+b") and steps[-1] in full_at:
+            with real_open(path, "a") as file:
+                file.write('{"step": ')
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real_open(path, mode, *arguments, **options)
+
+    before_step(steps.append)
+    monkeypatch.setattr(Path, "open", opening)
+    full_at = (2, 3)
+    assert status_of(*train(packed, tmp_path / "passing", settings)) == 0
+    assert_same_training(RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "passing"))
+    full_at = range(2, 7)
+    assert status_of(*train(packed, tmp_path / "lasting", settings)) == 1
+    last_line = capsys.readouterr().err.splitlines()[-1]
+    assert "No space left" in last_line
+    assert str(tmp_path / "lasting/metrics.jsonl") in last_line
+
+
+@pytest.mark.slow
+def test_a_diverged_run_stops_keeps_a_healthy_checkpoint_and_says_how_to_go_on(
+    tmp_path, packed, monkeypatch, capsys
+):
+    run = RunFolder(tmp_path / "it's a run")
+    settings = {"budget.steps": 60, "checkpoint.every_steps": 2, "checkpoint.keep": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(Plan, "learning_rate", lambda _, progress: 1 if progress > 0.4 else 0.01)
+        message = error_of(capsys, *train(packed, run.path, settings))
+        assert "has diverged" in error_of(capsys, *train(packed, run.path, settings))
+    assert run.summary()["status"] == "failed"
+    assert 35 <= run.metrics()[-1]["step"] <= 40
+    newest, healthy = committed(run.checkpoints)
+    assert (newest.name > "step-00000032", healthy.name) == (True, "step-00000026")
+
+    command = shlex.split(message.splitlines()[-1])
+    assert f"continue_from={healthy}" in command
+    assert status_of(*command[1:]) == 0
+    again = RunFolder(tmp_path / "it's a run-again").summary()
+    assert (again["steps"], again["parent"]["step"]) == (60, 26)
+    by_name = ["train", "--set", f"continue_from={run.path}", "--set", "budget.steps=27"]
+    assert status_of(*by_name, "--out", tmp_path / "by name") == 0
+
+
+def stops(losses, plan):
+    trend = LossTrend()
+    return any(has_diverged(trend := followed(trend, loss, plan), plan) for loss in losses)
+
+
+def test_only_a_loss_that_stays_far_up_is_a_divergence(packed):
+    plan = small_plan("mdlm", packed, {"budget.steps": 5000})[0]
+    random = np.random.default_rng(0)
+    learning = (3 + 5 * np.exp(-np.arange(2000) / 200)) * random.lognormal(0, 0.3, 2000)
+    assert not stops(learning, plan)
+    assert not stops([*learning, *[9] * 80, *learning[-500:], *[9] * 80], plan)
+    assert stops([*learning, *[7.5] * 110], plan)
+    assert stops([*learning, *[50, 50, 50, 3] * 60], plan)
+    assert stops([4.6, 4.5, *[2300] * 110], plan)
+    # A solved task's loss may grow a hundredfold, and a distillation's with each of its rounds.
+    assert not stops([*[0.01] * 100, *[1.0] * 200], plan)
+    scheduled = small_plan("mcdlm-ppl", packed, {"budget.steps": 5000})[0]
+    assert not stops([*[0.01] * 100, *[6.0] * 200], scheduled)
+    assert stops([*[0.01] * 100, *[60.0] * 200], scheduled)
