@@ -39,8 +39,6 @@ class Ledger(BaseModel):
     seconds: float = 0.0
     val_nll_by_loops: dict[str, float] = {}
     val_nll_by_corpus: dict[str, float] = {}
-    # The NLL at S_max of some equal shares of the validation rows, for a report's intervals.
-    val_nll_by_block: list[float] = []
     # The last validation's other figures, under the keys that the summary gives them.
     validation: dict[str, Any] = {}
     loss_trend: LossTrend = LossTrend()

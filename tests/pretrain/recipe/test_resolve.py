@@ -111,7 +111,8 @@ def filled(path, *assignments, ranks=2, bf16_device=False):
 def test_one_shipped_config_is_bf16_on_a_gpu_and_float32_on_a_cpu(stage):
     cpu, gpu = (filled(f"ds_configs/zero{stage}.json", bf16_device=on)[1] for on in (False, True))
     assert (cpu["bf16"], gpu["bf16"]) == ({"enabled": False}, {"enabled": True})
-    assert gpu["data_types"] == {"grad_accum_dtype": "fp32"}
+    # At stage 1 the trainer keeps that float32 sum itself.
+    assert gpu.get("data_types") == ({"grad_accum_dtype": "fp32"} if stage > 1 else None)
     assert (cpu["zero_optimization"]["stage"], cpu["gradient_clipping"]) == (stage, 1.0)
     assert "auto" not in json.dumps(cpu)
 

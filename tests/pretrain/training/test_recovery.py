@@ -171,8 +171,9 @@ def test_a_diverged_run_stops_keeps_a_healthy_checkpoint_and_says_how_to_go_on(
 ):
     run = RunFolder(tmp_path / "it's a run")
     settings = {"budget.steps": 60, "checkpoint.every_steps": 2, "checkpoint.keep": 1}
+    settings["model.block"] = "swiglu"
     with monkeypatch.context() as patch:
-        patch.setattr(Plan, "learning_rate", lambda _, progress: 1 if progress > 0.4 else 0.01)
+        patch.setattr(Plan, "learning_rate", lambda _, progress: 3 if progress > 0.4 else 0.01)
         message = error_of(capsys, *train(packed, run.path, settings))
         assert "has diverged" in error_of(capsys, *train(packed, run.path, settings))
     assert run.summary()["status"] == "failed"
