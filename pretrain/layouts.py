@@ -152,8 +152,22 @@ class Fixed(RowLayout):
             row.roles[row.ids == given] = GIVEN
         return row
 
+    def closed_row(self, given: Ids, text: Ids) -> Row:
+        return Row.of((GIVEN, given), (TEXT, text))
+
+    def open_row(self, given: Ids) -> Row:
+        return self.closed_row(given, [FREE] * (self.room - len(given)))
+
     def text_of(self, ids: Sequence[int]) -> Sequence[int]:
         return ids
+
+
+class Unframed(RowLayout):
+    """Text as an imported causal model saw it: any stretch of the stream, with no frame."""
+
+    @property
+    def context_window(self) -> int:
+        return self.length
 
 
 LAYOUTS: dict[str, type[RowLayout]] = {

@@ -18,7 +18,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.shards import checksum
 from data_pipeline.stored import flush_to_disk
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary, load_vocabulary
-from pretrain.device import default_device
+from pretrain.device import default_device, inference_dtype
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
 from pretrain.formats.checkpoint import INDEX, Checkpoint, verified_index
@@ -287,3 +287,16 @@ def load(
     if trust_code:
         objective_of_model(config, trust_code=True)
     return Model(config, network, folder, trust_code)
+
+
+def load_for_inference(
+    run: str | Path, device: torch.device, dtype: str | None, *, trust_code: bool = False
+) -> Model:
+    """In the named type, or else the device's fast one.
+
+    An imported model is never rounded below its own file: bf16 raises GPT-2's perplexity by 1%.
+    """
+    config = find_model(run)[1]
+    if dtype is None and config.imported_from and config.imported_dtype != "bfloat16":
+        dtype = "float32"
+    return load(run, device, inference_dtype(device, dtype), trust_code=trust_code)

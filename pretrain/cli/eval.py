@@ -62,6 +62,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="noise draws for each row or answer",
     )
+    add("--shots", type=natural, metavar="N", help="downstream: examples before each question")
     add("--batch", type=positive, metavar="N", help="rows at once; changes only rounding")
     add_source_flags(parser)
     add("--run-generated-code", action="store_true", help="gsm8k: allow the programs to run")
@@ -142,17 +143,16 @@ def _contexts(
     options: argparse.Namespace, processes: "Processes", device: "torch.device"
 ) -> Iterator["Context"]:
     """One for each model and seed."""
-    from pretrain.device import inference_dtype
     from pretrain.evaluation.context import Context, progress_folder
     from pretrain.formats.run_folder import RunFolder
-    from pretrain.model import load
+    from pretrain.model import load_for_inference
 
     paths = [options.run]
     if options.milestones:
         paths = processes.require(partial(processes.on_main, RunFolder(options.run).kept_models))
-    dtype = inference_dtype(device, options.dtype)
+    load = partial(load_for_inference, trust_code=options.trust_code)
     for path in paths:
-        model = processes.require(partial(load, path, device, dtype, trust_code=options.trust_code))
+        model = processes.require(partial(load, path, device, options.dtype))
         if model.config.imported_from:
             folder = RunFolder(model.folder)
         else:

@@ -78,7 +78,8 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--dtype",
         choices=["float32", "bfloat16"],
-        help="of the network's matmuls; default: bfloat16 on a GPU, and float32 on a CPU",
+        help="of the network's matmuls; default: bfloat16 on a GPU, but float32 on a CPU and for a "
+        "model imported from a finer file",
     )
 
 
@@ -147,8 +148,8 @@ def _print(name: str, samples: list["Sample"]) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.device import default_device, inference_dtype
-    from pretrain.model import load
+    from pretrain.device import default_device
+    from pretrain.model import load_for_inference
     from pretrain.report.denoising_page import record, require_free, write_page
     from pretrain.training.device_choice import claim_device
 
@@ -160,11 +161,10 @@ def run(options: argparse.Namespace) -> None:
     if choice == "auto" and default_device().type == "cpu":
         choice = "cpu"
     device = claim_device(Place(), choice, ON_CPU)
-    dtype = inference_dtype(device, options.dtype)
     records = []
     panels = []
     for path in options.runs:
-        model = load(path, device, dtype, trust_code=options.trust_code)
+        model = load_for_inference(path, device, options.dtype, trust_code=options.trust_code)
         for settings in _settings(options, model):
             if options.html:
                 row = model.row_for(options.prompt, options.infill)

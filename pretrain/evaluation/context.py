@@ -60,6 +60,7 @@ class Options:
     corpora: Sequence[str] = ()
     harness_tasks: Sequence[str] = ()
     include_path: Path | None = None
+    shots: int | None = None
     questions: str = "hf:openai/gsm8k:main:test"
     run_generated_code: bool = False
 

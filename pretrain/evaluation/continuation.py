@@ -8,10 +8,13 @@ import numpy as np
 import torch
 
 from data_pipeline.manifest import TokenizerInfo, fingerprint
-from pretrain.batches import Batch, opening_id
+from pretrain.batches import Batch
 from pretrain.device import tokens_at_once
 from pretrain.draws import Draws, Floats, Ints
+from pretrain.layouts import FILLER, TEXT, Row, RowLayout
+from pretrain.losses.chunks import chunks
 from pretrain.noise import schedule
+from pretrain.noise_kinds import NoiseKind
 from pretrain.objectives.interface import Denoiser, Inputs, Objective, to_device
 
 DRAWS = 128
@@ -20,21 +23,97 @@ T = TypeVar("T")
 
 
 class Request(NamedTuple):
+    """Without the row's frame."""
+
     context: Sequence[int]
     answer: Sequence[int]
 
 
-class _Row(NamedTuple):
-    """A row for request number `owner`, with `size` tokens of its answer from `first` on."""
+class Score(NamedTuple):
+    """`is_greedy` is whether argmax decoding from the left gives the answer."""
 
-    owner: int
-    ids: list[int]
-    first: int
-    size: int
+    log_likelihood: float
+    is_greedy: bool
 
 
-class Scorer:
-    """Rows of equal length share a batch, so there is no padding.
+def can_be_greedy(noise: NoiseKind) -> bool:
+    """Otherwise `is_greedy` is always false, and means nothing."""
+    return "left-to-right" in noise.samplers
+
+
+def _parts(request: Request, room: int) -> Iterator[Request]:
+    """An answer too long for one row is scored in parts, each given those before it."""
+    context, answer = request
+    size = len(answer) if len(answer) <= room else (room + 1) // 2
+    for start in range(0, len(answer), max(size, 1)):
+        yield Request([*context, *answer[:start]], answer[start : start + size])
+
+
+def _batches(count: int, size: int) -> Iterator[Ints]:
+    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+
+
+class CausalScorer:
+    """Exact, from one pass. A row that is too long loses its start, as in lm-eval's `hf` model."""
+
+    def __init__(
+        self, denoiser: Denoiser, layout: RowLayout, rows_at_once: int | None = None
+    ) -> None:
+        self._denoiser = denoiser
+        self._layout = layout
+        self._rows_at_once = rows_at_once
+        self._device = denoiser.network.embedding.weight.device
+
+    @property
+    def room(self) -> int:
+        """The longest answer that one row holds."""
+        return self._layout.context_window
+
+    def scores(self, requests: Sequence[Request]) -> list[Score]:
+        owned = [
+            (owner, part)
+            for owner, request in enumerate(requests)
+            for part in _parts(request, self.room)
+        ]
+        totals = [0.0] * len(requests)
+        greedy = [True] * len(requests)
+        size = self._rows_at_once or max(1, tokens_at_once(self._device) // self.room)
+        for numbers in _batches(len(owned), size):
+            owners, parts = zip(*(owned[number] for number in numbers), strict=True)
+            for owner, score in zip(owners, self._scores(parts), strict=True):
+                totals[owner] += score.log_likelihood
+                greedy[owner] &= score.is_greedy
+        return list(map(Score, totals, greedy))
+
+    def log_likelihoods(self, requests: Sequence[Request]) -> list[float]:
+        return [score.log_likelihood for score in self.scores(requests)]
+
+    @torch.no_grad()
+    def _scores(self, parts: Sequence[Request]) -> list[Score]:
+        opening = self._layout.opening
+        rows = [[*opening, *context, *answer][-self.room - 1 : -1] for context, answer in parts]
+        # Padding lies on the right, where causal attention never looks.
+        ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
+        predicts = np.zeros(ids.shape, bool)
+        for number, (row, part) in enumerate(zip(rows, parts, strict=True)):
+            ids[number, : len(row)] = row
+            predicts[number, len(row) - len(part.answer) : len(row)] = True
+        inputs = to_device(Inputs.of(ids, attended=None), self._device)
+        states = self._denoiser(inputs, torch.from_numpy(np.flatnonzero(predicts)).to(self._device))
+        tokens = torch.tensor([token for part in parts for token in part.answer]).to(self._device)
+        log_f = torch.empty(len(tokens), dtype=torch.float64, device=self._device)
+        is_likeliest = torch.empty_like(tokens, dtype=torch.bool)
+        for chunk in chunks(len(tokens), self._denoiser.head):
+            logits = self._denoiser.head.logits(states[chunk])
+            log_f[chunk] = logits.log_softmax(1).gather(1, tokens[chunk, None])[:, 0]
+            is_likeliest[chunk] = logits.argmax(1) == tokens[chunk]
+        sizes = [len(part.answer) for part in parts]
+        by_part = zip(log_f.cpu().split(sizes), is_likeliest.cpu().split(sizes), strict=True)
+        return [Score(float(own.sum()), bool(likeliest.all())) for own, likeliest in by_part]
+
+
+class DiffusionScorer:
+    """The objective's bound. Rows of equal length share a batch, so there is no padding.
 
     A row's draws depend on its own tokens alone. Its score is therefore the same in any batch.
     """
@@ -43,118 +122,101 @@ class Scorer:
         self,
         objective: Objective,
         denoiser: Denoiser,
+        layout: RowLayout,
         tokenizer: TokenizerInfo,
         draws: int = DRAWS,
         seed: int = 0,
         rows_at_once: int | None = None,
     ) -> None:
         self._objective = objective
-        self._noise = objective.noise_kind
         self._denoiser = denoiser
+        self._layout = layout
         self._tokenizer = tokenizer
         self._draws = draws
         self._seed = seed
         self._rows_at_once = rows_at_once
         self._device = denoiser.network.embedding.weight.device
-        # A diffusion model has only ever seen EOS at a row's edge, and would expect it there.
-        self._closing = [] if self._noise.causal else [tokenizer.eos]
-        self._room = denoiser.network.config.length - 1 - len(self._closing)
-        self._half_room = (self._room + 1) // 2
 
-    def log_likelihood(self, context: Sequence[int], answer: Sequence[int]) -> float:
-        return self.log_likelihoods([Request(context, answer)])[0]
+    @property
+    def room(self) -> int:
+        """The longest answer that one row holds."""
+        return self._layout.closed_room
 
-    def is_greedy(self, context: Sequence[int], answer: Sequence[int]) -> bool:
-        return self.are_greedy([Request(context, answer)])[0]
+    def scores(self, requests: Sequence[Request]) -> list[Score]:
+        return list(map(Score, self.log_likelihoods(requests), self._are_greedy(requests)))
 
     def log_likelihoods(self, requests: Sequence[Request]) -> list[float]:
-        rows: list[_Row] = []
-        for owner, request in enumerate(requests):
-            rows += self._parts(owner, request)
+        owned = [
+            (owner, self._row(*part))
+            for owner, request in enumerate(requests)
+            for part in _parts(request, self.room)
+        ]
         totals = [0.0] * len(requests)
-        for group in groups(rows, key=lambda row: (len(row.ids), self._draws_for(row))):
-            for row, nll in zip(group, self._nlls(group).tolist(), strict=True):
-                totals[row.owner] -= nll
+        for group in groups(owned, key=lambda pair: (len(pair[1].ids), self._draws_for(pair[1]))):
+            owners, rows = zip(*group, strict=True)
+            for owner, nll in zip(owners, self._nlls(rows).tolist(), strict=True):
+                totals[owner] -= nll
         return totals
 
-    def are_greedy(self, requests: Sequence[Request]) -> list[bool]:
-        """Whether argmax decoding from the left gives each answer, if the model can decode so."""
-        decodes_from_the_left = "left-to-right" in self._noise.samplers
-        greedy = [decodes_from_the_left for _ in requests]
+    def _are_greedy(self, requests: Sequence[Request]) -> list[bool]:
+        greedy = [can_be_greedy(self._objective.noise_kind) for _ in requests]
         longest = max((len(request.answer) for request in requests), default=0)
         for index in range(longest):
-            rows = [
-                self._asking_for(owner, request, index)
+            owned = [
+                (owner, self._asking_for(request, index))
                 for owner, request in enumerate(requests)
                 if greedy[owner] and index < len(request.answer)
             ]
-            for group in groups(rows, key=lambda row: len(row.ids)):
-                for row, token in zip(group, self._likeliest(group), strict=True):
-                    greedy[row.owner] = token == requests[row.owner].answer[index]
+            for group in groups(owned, key=lambda pair: len(pair[1].ids)):
+                owners, rows = zip(*group, strict=True)
+                for owner, token in zip(owners, self._likeliest(rows), strict=True):
+                    greedy[owner] = token == requests[owner].answer[index]
         return greedy
 
-    def _row(self, owner: int, context: Sequence[int], answer: Sequence[int]) -> _Row:
-        """BOS, as much of the context's end as fits, the answer and EOS."""
-        kept = context[max(0, len(context) + len(answer) - self._room) :]
-        ids = [opening_id(self._tokenizer), *kept, *answer, *self._closing]
-        return _Row(owner, ids, first=1 + len(kept), size=len(answer))
+    def _row(self, context: Sequence[int], answer: Sequence[int]) -> Row:
+        """With as much of the context's end as fits."""
+        kept = context[max(0, len(context) + len(answer) - self.room) :]
+        return self._layout.closed_row(given=kept, text=answer)
 
-    def _parts(self, owner: int, request: Request) -> Iterator[_Row]:
-        """An answer too long for one row is scored in parts, each given those before it."""
+    def _asking_for(self, request: Request, index: int) -> Row:
+        """The answer up to `index` is shown, and all that is still to predict is masked."""
         context, answer = request
-        size = len(answer) if len(answer) <= self._room else self._half_room
-        for start in range(0, len(answer), max(size, 1)):
-            yield self._row(owner, [*context, *answer[:start]], answer[start : start + size])
+        masks = [self._tokenizer.mask] * min(len(answer) - index, (self.room + 1) // 2)
+        row = self._row([*context, *answer[:index]], masks)
+        row.ids[_to_predict(row)] = self._tokenizer.mask
+        return row
 
-    def _asking_for(self, owner: int, request: Request, index: int) -> _Row:
-        """The answer up to `index` is shown, and a masked model sees masks for the rest."""
-        context, answer = request
-        masks = []
-        if self._noise.has_masks:
-            masks = [self._tokenizer.mask] * min(len(answer) - index, self._half_room)
-        return self._row(owner, [*context, *answer[:index]], masks)
-
-    def _draws_for(self, row: _Row) -> int:
+    def _draws_for(self, row: Row) -> int:
         timeless = not self._denoiser.network.config.time_conditioning
-        is_exact = not self._noise.likelihood_is_bound or (row.size == 1 and timeless)
-        return 1 if is_exact else self._draws
+        return 1 if timeless and len(_to_predict(row)) == 1 else self._draws
 
     def _batches(self, count: int, length: int) -> Iterator[Ints]:
-        size = self._rows_at_once or max(1, tokens_at_once(self._device) // length)
-        return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+        return _batches(count, self._rows_at_once or max(1, tokens_at_once(self._device) // length))
 
     @torch.no_grad()
-    def _nlls(self, rows: Sequence[_Row]) -> Floats:
+    def _nlls(self, rows: Sequence[Row]) -> Floats:
         """Each row's mean over its draws. The rows agree in length and in their number of draws."""
         draws = self._draws_for(rows[0])
-        x0 = np.array([row.ids for row in rows])
-        is_answer = np.zeros(x0.shape, bool)
-        for marks, row in zip(is_answer, rows, strict=True):
-            marks[row.first : row.first + row.size] = True
-        names = np.array([int(fingerprint([row.ids, row.size])[:12], 16) for row in rows])
+        contents = ([row.ids.tolist(), len(_to_predict(row))] for row in rows)
+        names = np.array([int(fingerprint(content)[:12], 16) for content in contents])
         losses = []
-        for numbers in self._batches(len(rows) * draws, length=x0.shape[1]):
+        for numbers in self._batches(len(rows) * draws, length=len(rows[0].ids)):
             which, draw = np.divmod(numbers, draws)
-            scored = is_answer[which]
-            batch = Batch(
-                x0=x0[which],
-                corruptible=scored,
-                frame=np.zeros_like(scored),
-                attended=None,
-                tokenizer=self._tokenizer,
-            ).with_mask_id(self._denoiser.network.config.mask_id)
+            chosen = [rows[number] for number in which]
+            batch = Batch.of(chosen, self._layout, self._tokenizer, score_frame=False)
+            batch = batch.with_mask_id(self._denoiser.network.config.mask_id)
             noise = Draws(self._seed, step=names[which], rows=draw, batch_size=draws)
             example = to_device(self._objective.likelihood_example(batch, noise), self._device)
             losses.append(example.loss(self._denoiser, target=None).by_row)
         return torch.cat(losses).double().view(len(rows), draws).mean(1).cpu().numpy()
 
     @torch.no_grad()
-    def _likeliest(self, rows: Sequence[_Row]) -> list[int]:
-        """The token at each row's first mask, or after its end where it has none."""
+    def _likeliest(self, rows: Sequence[Row]) -> list[int]:
+        """The token at each row's first mask."""
         ids = np.array([row.ids for row in rows])
         length = ids.shape[1]
-        places = np.array([row.first if row.size else length - 1 for row in rows])
-        sigma = schedule.sigma(np.array([row.size / length for row in rows]))
+        places = np.array([_to_predict(row)[0] for row in rows])
+        sigma = schedule.sigma(np.array([len(_to_predict(row)) / length for row in rows]))
         tokens: list[int] = []
         for which in self._batches(len(rows), length):
             inputs = to_device(
@@ -164,6 +226,10 @@ class Scorer:
             states = self._denoiser(inputs, wanted.to(self._device))
             tokens += self._denoiser.head.logits(states).argmax(-1).tolist()
         return tokens
+
+
+def _to_predict(row: Row) -> Ints:
+    return np.flatnonzero((row.roles == TEXT) | (row.roles == FILLER))
 
 
 def groups(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

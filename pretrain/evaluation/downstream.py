@@ -1,16 +1,19 @@
 """Downstream tasks through lm-evaluation-harness."""
 
+import json
 from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.metadata import version
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.context import Context, Options, Result
-from pretrain.evaluation.continuation import DRAWS
+from pretrain.evaluation.continuation import DRAWS, can_be_greedy
 from pretrain.evaluation.processes import Failure
+from pretrain.noise_kinds import NoiseKind
 
 # The nine of the LoopMDM paper.
 PAPER_TASKS = (
@@ -24,6 +27,8 @@ PAPER_TASKS = (
     "social_iqa",
     "winogrande",
 )
+# By the kind of request, the metric that asks whether greedy decoding gives the answer.
+_GREEDY_METRICS = {"loglikelihood": "acc", "multiple_choice": "exact_match"}
 _ADVICE = "Check the task's name and the network, or give local task files with --include-path"
 
 
@@ -81,36 +86,99 @@ def _task_manager(names: Sequence[str], local: Path | None) -> Any:
 def _run(context: Context, manager: Any, name: str, loops: int) -> list[Result]:
     from accelerate.utils import patch_environment
     from lm_eval import simple_evaluate
+    from lm_eval.utils import handle_non_serializable
 
     from pretrain.evaluation.harness_model import HarnessModel
 
     options = context.options
-    results = []
+    model = HarnessModel(
+        context.model,
+        options,
+        loops=loops,
+        rows_at_once=context.rows_at_once,
+        share_out=context.map,
+    )
     # The harness gives its results only to a process that it takes for local rank 0.
     # Its pool of bootstrap workers would wait for ever for one that a stop signal has ended.
     with patch_environment(LOCAL_RANK=0, DISABLE_MULTIPROC=1):
         output = simple_evaluate(
-            HarnessModel(context, loops),
+            model,
             tasks=[name],
             task_manager=manager,
+            num_fewshot=options.shots,
             limit=options.count,
             log_samples=True,
         )
-    for task, documents in output["samples"].items():
-        metrics = {
-            key.removesuffix(",none"): value if isinstance(value, int | float) else None
-            for key, value in output["results"][task].items()
-            if "," in key
-        }
-        hashes = [[document["prompt_hash"], document["doc_hash"]] for document in documents]
-        protocol = {
-            "harness_task": task,
-            "harness_version": version("lm_eval"),
-            "data_fingerprint": fingerprint(hashes),
-            "examples": len(documents),
+    results = []
+    for task in [*output["samples"], *output.get("groups", {})]:
+        protocol = _protocol(output, task) | {
             "draws": options.draws or DRAWS,
             "loops": loops,
             "adaptive": options.adaptive,
         }
-        results.append(context.keep("downstream", protocol, {"data": task, **metrics}))
+        values = {"data": task, **_metrics(output, task, context.model.noise)}
+        if group := _scored_group_of(output, task):
+            values["group"] = group
+        details = json.loads(json.dumps(_details(output, task), default=handle_non_serializable))
+        results.append(context.keep("downstream", protocol, values, details))
     return results
+
+
+def _tasks_under(output: Result, name: str) -> list[str]:
+    """A group's tasks, through any inner groups. A task has only itself."""
+    if name in output["samples"]:
+        return [name]
+    return [task for part in output["group_subtasks"][name] for task in _tasks_under(output, part)]
+
+
+def _scored_group_of(output: Result, name: str) -> str | None:
+    """The nearest group whose own score takes this one in."""
+    for group, parts in output["group_subtasks"].items():
+        if name in parts:
+            return group if group in output.get("groups", {}) else _scored_group_of(output, group)
+    return None
+
+
+def _metrics(output: Result, name: str, noise: NoiseKind) -> Result:
+    """None for what is not a number, or is not defined for this model."""
+    undefined = set()
+    if not can_be_greedy(noise):
+        kinds = {output["configs"][task]["output_type"] for task in _tasks_under(output, name)}
+        undefined = {_GREEDY_METRICS.get(kind) for kind in kinds}
+    metrics = {}
+    for key, value in output["results"][name].items():
+        metric, has_filter, _ = key.partition(",")
+        if has_filter:
+            is_known = isinstance(value, Real) and metric.removesuffix("_stderr") not in undefined
+            metrics[key.removesuffix(",none")] = value if is_known else None
+    return metrics
+
+
+def _protocol(output: Result, name: str) -> Result:
+    tasks = _tasks_under(output, name)
+    questions = [
+        [sample["prompt_hash"], sample["doc_hash"], sample["target_hash"]]
+        for task in tasks
+        for sample in output["samples"][task]
+    ]
+    decodings = [
+        [output["configs"][task].get(key) for key in ("generation_kwargs", "repeats")]
+        for task in tasks
+    ]
+    return {
+        "harness_task": name,
+        "harness_version": version("lm_eval"),
+        "data_fingerprint": fingerprint([questions, decodings]),
+        "examples": sum(output["n-samples"][task]["effective"] for task in tasks),
+        "shots": output["n-shot"].get(name),
+    }
+
+
+def _details(output: Result, name: str) -> Result:
+    """All that the harness reports. The hashes of a sample's question stand in for its text."""
+    parts = ("results", "configs", "versions", "higher_is_better", "n-samples", "group_subtasks")
+    samples = [
+        {key: value for key, value in sample.items() if key not in ("doc", "arguments")}
+        for sample in output["samples"].get(name, [])
+    ]
+    return {part: output[part].get(name) for part in parts} | {"samples": samples}

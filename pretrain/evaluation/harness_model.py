@@ -1,80 +1,152 @@
 """A model class for lm-evaluation-harness, for every model family."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
-from lm_eval.api.model import LM
+from lm_eval.api.model import TemplateLM
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from pretrain.evaluation.context import Context
-from pretrain.evaluation.continuation import DRAWS, Request, Scorer, groups
+from data_pipeline.manifest import fingerprint
+from pretrain.evaluation.context import Options
+from pretrain.evaluation.continuation import DRAWS, CausalScorer, DiffusionScorer, Request
+from pretrain.evaluation.harness_writing import write, writing_of
+from pretrain.model import Model
 from pretrain.network.blocks import AdaptiveStop
 from pretrain.objectives.interface import Denoiser
-from pretrain.sampling.prompts import row_for
 
 ANSWERS_AT_ONCE = 64
-DOCUMENTS_AT_ONCE = 4
+WINDOWS_AT_ONCE = 8
 
 
-class _Writing(NamedTuple):
-    """A request for text. The answer may take `room` tokens."""
+class HarnessModel(TemplateLM):
+    """`share_out` is as `Context.map`: every process has all requests, and does a part of them.
 
-    prompt: str
-    room: int
-    temperature: float | None
-    until: list[str]
+    The ids in here are without the row's frame, which the scorers and the writing put on.
+    """
 
-
-class HarnessModel(LM):
-    """Every process runs the harness on all requests, and they share out the scoring."""
-
-    def __init__(self, context: Context, loops: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        *,
+        loops: int,
+        rows_at_once: int,
+        share_out: Callable[..., list[Any]],
+    ) -> None:
         super().__init__()
-        model = context.model
-        options = context.options
-        self._context = context
+        self._model = model
+        self._options = options
         self._loops = loops
-        self._sampler = model.noise.answering_sampler
+        self._rows_at_once = rows_at_once
+        self._share_out = share_out
+        self._layout = model.config.prompt_layout
+        self._edges = {
+            model.vocabulary.decode([token]): token
+            for token in (self._layout.bos, self._layout.eos)
+        }
         stop = None if options.adaptive is None else AdaptiveStop(options.adaptive)
-        self._scorer = Scorer(
-            model.objective,
-            Denoiser(model.network, loops, stop),
-            model.config.tokenizer,
-            draws=options.draws or DRAWS,
-            seed=options.seed,
-            rows_at_once=options.batch,
+        denoiser = Denoiser(model.network, loops, stop)
+        self._scorer: CausalScorer | DiffusionScorer
+        if model.noise.causal:
+            self._scorer = CausalScorer(denoiser, self._layout, rows_at_once=options.batch)
+        else:
+            self._scorer = DiffusionScorer(
+                model.objective,
+                denoiser,
+                self._layout,
+                model.config.tokenizer,
+                draws=options.draws or DRAWS,
+                seed=options.seed,
+                rows_at_once=options.batch,
+            )
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._layout.eos
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._layout.bos
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        """A task may spell out BOS and EOS, as it does for transformers' tokenizers."""
+        ids = []
+        for part in re.split(f"({'|'.join(map(re.escape, self._edges))})", string):
+            if part in self._edges:
+                ids.append(self._edges[part])
+            elif part:
+                ids += self._model.vocabulary.encode(part).tolist()
+        return ids
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        if self._layout.prompt_end:
+            # The layout's own delimiter takes the place of the task's.
+            answer = re.sub(r"\A[ \n]", "", continuation)
+            return self._prompt(context), self.tok_encode(answer)
+        given, answer_ids = super()._encode_pair(context, continuation)
+        if continuation.strip() and not answer_ids:
+            # The answer has merged into the context's last token, and must not be free.
+            whole = self.tok_encode(context + continuation)
+            return whole[:-1], whole[-1:]
+        return given, answer_ids
+
+    def _prompt(self, text: str) -> list[int]:
+        end = self._layout.prompt_end
+        return self.tok_encode(text.removesuffix(end) + end)
+
+    def _inside_frame(self, context: list[int]) -> list[int]:
+        """A row has one BOS, also where the harness gave one, and something before its answer."""
+        opening = self._layout.opening
+        if not opening:
+            return context or [self.prefix_token_id]
+        return context[len(opening) :] if context[: len(opening)] == opening else context
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        pairs = [Request(self._inside_frame(context), answer) for _, context, answer in requests]
+        scores = self._by_length("answers", self._scorer.scores, pairs, ANSWERS_AT_ONCE)
+        return [(log_likelihood, is_greedy) for log_likelihood, is_greedy in scores]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
+        windows = [self._windows(*request.args) for request in requests]
+        flat = [window for own in windows for window in own]
+        scores = iter(self._by_length("texts", self._scorer.log_likelihoods, flat, WINDOWS_AT_ONCE))
+        return [sum((next(scores) for _ in own), 0.0) for own in windows]
+
+    def _windows(self, text: str) -> list[Request]:
+        """The harness's own. The first holds the BOS that opens a row, which is not scored."""
+        opening = self._layout.opening
+        ids = self.tok_encode(text)
+        rolling = get_rolling_token_windows(
+            [*opening, *self._inside_frame(ids)] if opening else ids,
+            prefix_token=self.prefix_token_id,
+            max_seq_len=self._scorer.room,
+            context_len=1,
         )
+        windows = [Request(*make_disjoint_window(pair)) for pair in rolling]
+        if opening:
+            windows[0] = Request([], windows[0].answer[len(opening) :])
+        return windows
 
-    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        def score(batch: list[Request]) -> list[tuple[float, bool]]:
-            scores = self._scorer.log_likelihoods(batch)
-            return list(zip(scores, self._scorer.are_greedy(batch), strict=True))
-
-        encoded = [self._split(*request.args) for request in requests]
-        results = self._by_length("answers", score, encoded, ANSWERS_AT_ONCE)
-        return [(score, is_greedy) for score, is_greedy in results]
-
-    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        encoded = [Request([], self._encode(*request.args)) for request in requests]
-        return self._by_length("texts", self._scorer.log_likelihoods, encoded, DOCUMENTS_AT_ONCE)
-
-    def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        writings = [self._writing(*request.args) for request in requests]
-        context = self._context
-        return context.map(
-            self._write, writings, batch=context.rows_at_once, name=["writing", self._loops]
+    def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
+        seen: Counter[str] = Counter()
+        writings = []
+        for text, settings in (request.args for request in requests):
+            prompt = self._inside_frame(self._prompt(text))
+            request = fingerprint([text, settings])
+            writings.append(writing_of(self._model, prompt, settings, repeat=seen[request]))
+            seen[request] += 1
+        options = self._options
+        work = partial(
+            write, self._model, loops=self._loops, adaptive=options.adaptive, seed=options.seed
         )
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self._context.model.vocabulary.encode(text).tolist())
-
-    def _split(self, context: str, answer: str) -> Request:
-        # The context's trailing space belongs to the answer's first token.
-        whole = self._encode(context + answer)
-        split = len(self._encode(context.rstrip()))
-        if answer.strip():
-            split = min(split, len(whole) - 1)
-        return Request(whole[:split], whole[split:])
+        name = ["writing", self._loops]
+        return self._share_out(work, writings, batch=self._rows_at_once, name=name)
 
     def _by_length(
         self,
@@ -87,57 +159,5 @@ class HarnessModel(LM):
         lengths = [len(context) + len(answer) for context, answer in requests]
         order = np.argsort(lengths, kind="stable")
         ordered = [requests[number] for number in order]
-        results = self._context.map(work, ordered, batch=batch, name=[name, self._loops])
+        results = self._share_out(work, ordered, batch=batch, name=[name, self._loops])
         return [results[place] for place in np.argsort(order)]
-
-    def _writing(self, prompt: str, settings: dict[str, Any]) -> _Writing:
-        model = self._context.model
-        length = model.config.length
-        room = min(settings.get("max_gen_toks", length), length // 2)
-        kept = self._encode(prompt)[-max(1, length - room - 3) :]
-        temperature = None if self._sampler == "greedy" else float(settings.get("temperature", 0))
-        until = settings.get("until", [])
-        return _Writing(
-            prompt=model.vocabulary.decode(kept),
-            room=room,
-            temperature=temperature,
-            until=[until] if isinstance(until, str) else list(until),
-        )
-
-    def _write(self, writings: list[_Writing]) -> list[str]:
-        model = self._context.model
-        options = self._context.options
-        config = model.config
-        texts = [""] * len(writings)
-        for numbers in groups(range(len(writings)), key=lambda n: writings[n].temperature):
-            sampling = model.sampling(
-                sampler=self._sampler,
-                temperature=writings[numbers[0]].temperature,
-                loops=self._loops,
-                adaptive=options.adaptive,
-            )
-            rows = [
-                row_for(model.vocabulary, config.layout, config.length, writings[number].prompt)
-                for number in numbers
-            ]
-            # Each is sample number 0, so that its draws do not depend on the other requests.
-            indices = [0] * len(rows)
-            samples = model.complete(np.array(rows), indices, sampling, seed=options.seed)
-            for number, sample in zip(numbers, samples, strict=True):
-                texts[number] = self._answer(writings[number], sample.ids)
-        return texts
-
-    def _answer(self, writing: _Writing, row: list[int]) -> str:
-        model = self._context.model
-        if model.config.layout == "prompted":
-            start = len(self._encode(writing.prompt + "\n"))
-        else:
-            start = 1 + len(self._encode(writing.prompt))
-        ids = row[start : start + writing.room]
-        eos = model.config.tokenizer.eos
-        if eos in ids:
-            ids = ids[: ids.index(eos)]
-        text = model.vocabulary.decode(ids)
-        for stop in filter(None, writing.until):
-            text = text.partition(stop)[0]
-        return text

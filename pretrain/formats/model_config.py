@@ -14,7 +14,7 @@ from data_pipeline.stored import read_json, read_versioned, write_json
 from pretrain.batches import row_layout
 from pretrain.flops import Convention
 from pretrain.formats.run_folder import RunFolder
-from pretrain.layouts import RowLayout
+from pretrain.layouts import RowLayout, Unframed
 from pretrain.network.config import NetworkConfig
 
 FORMAT_VERSION = 1
@@ -56,6 +56,9 @@ class ModelConfig(BaseModel):
     milestone: float | None = None
     # The source, for a model that `pretrain import` made. It has no run.
     imported_from: str | None = None
+    # The type of the tensors in that source, and whether its rows had our layout's frame.
+    imported_dtype: str = "float32"
+    is_framed: bool = True
     # The prepared folders behind the weights, by their fingerprints. Version 0.2.0 stored none.
     training_data: dict[str, str] = {}
 
@@ -66,6 +69,12 @@ class ModelConfig(BaseModel):
     @property
     def row_layout(self) -> RowLayout:
         return row_layout(self.layout, self.length, self.tokenizer)
+
+    @property
+    def prompt_layout(self) -> RowLayout:
+        """For lm-eval and the export, whose results are compared with those of the source."""
+        layout = self.row_layout
+        return layout if self.is_framed else Unframed(**asdict(layout))
 
 
 def is_our_model(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """The estimators against enumeration, known entropies and transformers' own loss."""
 
+import functools
 import itertools
 import math
 import signal
@@ -11,12 +12,13 @@ import torch
 
 import pretrain
 from data_pipeline import UserError
-from pretrain.evaluation.continuation import Request, Scorer
+from pretrain.evaluation.continuation import CausalScorer, DiffusionScorer, Request
 from pretrain.evaluation.judge import load_judge
 from pretrain.evaluation.nll import row_nlls
 from pretrain.evaluation.programs import extract_program, is_correct, run_program
 from pretrain.evaluation.reconstruction import bleu2
 from pretrain.evaluation.statistics import mean
+from pretrain.layouts import Packed, Prompted
 from pretrain.objectives.interface import Denoiser, Inputs
 from tests import oracle
 from tests.exact import ExactDenoiser
@@ -46,10 +48,16 @@ def test_the_standard_error_of_a_ratio_is_its_spread_over_repeats():
     assert errors.mean() == pytest.approx(values.std(), rel=0.05)
 
 
-def scorer_for(recipe, network, loops=2, **options):
-    return Scorer(
-        objective_of(recipe), Denoiser(network, loops), batch_of([[0]]).tokenizer, **options
-    )
+def scorer_for(recipe, network, layout=Packed, draws=1, rows_at_once=None):
+    denoiser, rows = Denoiser(network, 2), layout(network.config.length, bos=0, eos=0, pad=0)
+    if recipe == "ar":
+        return CausalScorer(denoiser, rows, rows_at_once)
+    tokenizer = batch_of([[0]]).tokenizer
+    return DiffusionScorer(objective_of(recipe), denoiser, rows, tokenizer, draws, 0, rows_at_once)
+
+
+def score_of(scorer, context, answer):
+    return scorer.scores([Request(context, answer)])[0]
 
 
 @torch.no_grad()
@@ -57,25 +65,35 @@ def log_f(network, ids):
     return oracle.probabilities(network, Inputs(torch.tensor([ids]), None, None), 2)[0].log()
 
 
-def test_the_multiple_choice_estimate_is_the_mean_over_all_unmasking_orders():
-    network, context, answer, total = oracle.random_network(), [0, 4, 2], [7, 1, 5], 0.0
-    for order in itertools.permutations(range(3)):
-        shown = [10] * 3
+@pytest.mark.parametrize(
+    ("layout", "given", "predicted", "closing"),
+    [(Packed, [0, 4, 2], [7, 1, 5], [0]), (Prompted, [4, 2], [7, 1, 5, 0, 0], [])],
+)
+def test_the_multiple_choice_estimate_is_the_mean_over_all_unmasking_orders(
+    layout, given, predicted, closing
+):
+    network, totals = oracle.random_network(length=7), []
+    log_f_of = functools.cache(lambda *shown: log_f(network, [*given, *shown, *closing]))
+    for order in itertools.permutations(range(len(predicted))):
+        shown, total = [10] * len(predicted), 0.0
         for index in order:
-            total += log_f(network, [*context, *shown, 0])[3 + index, answer[index]].item() / 6
-            shown[index] = answer[index]
-    estimates = [
-        scorer_for("mdlm", network, draws=6000, rows_at_once=size).log_likelihood([4, 2], answer)
-        for size in (6000, 999)
-    ]
-    assert estimates[0] == pytest.approx(total, rel=0.01)
-    assert estimates[0] == pytest.approx(estimates[1], rel=1e-9)
-    one_token = scorer_for("mdlm", network).log_likelihood([4, 2], [7])
-    assert one_token == pytest.approx(log_f(network, [*context, 10, 0])[3, 7].item())
+            total += log_f_of(*shown)[len(given) + index, predicted[index]].item()
+            shown[index] = predicted[index]
+        totals.append(total)
+    scorers = [scorer_for("mdlm", network, layout, 6000, size) for size in (6000, 999)]
+    first, second = (score_of(scorer, [4, 2], [7, 1, 5]).log_likelihood for scorer in scorers)
+    assert first == pytest.approx(np.mean(totals), rel=0.01)
+    assert first == pytest.approx(second, rel=1e-9)
+
+
+def test_a_masked_answer_of_one_token_is_exact():
+    network = oracle.random_network()
+    found = score_of(scorer_for("mdlm", network, draws=9), [4, 2], [7]).log_likelihood
+    assert found == pytest.approx(log_f(network, [0, 4, 2, 10, 0])[3, 7].item())
 
 
 def test_an_autoregressive_answer_is_exact_and_a_long_one_is_scored_in_parts():
-    network = oracle.random_network(causal=True, length=6)
+    network = oracle.random_network(causal=True, length=7)
     scorer = scorer_for("ar", network)
 
     def chain(row, count):
@@ -83,13 +101,13 @@ def test_an_autoregressive_answer_is_exact_and_a_long_one_is_scored_in_parts():
             log_f(network, row)[i - 1, row[i]].item() for i in range(len(row) - count, len(row))
         )
 
-    assert scorer.log_likelihood([9, 9, 9, 4, 2], [7, 1]) == pytest.approx(
-        chain([0, 9, 4, 2, 7, 1], 2)
-    )
-    parts = chain([0, 9, 1, 2, 3], 3) + chain([0, 2, 3, 4, 5, 6], 3)
-    assert scorer.log_likelihood([9], [1, 2, 3, 4, 5, 6]) == pytest.approx(parts)
+    cut = score_of(scorer, [9, 9, 8, 4, 2], [7, 1]).log_likelihood
+    assert cut == pytest.approx(chain([9, 8, 4, 2, 7, 1], 2))
+    parts = chain([0, 9, 1, 2, 3], 3) + chain([1, 2, 3, 4, 5, 6], 3)
+    assert score_of(scorer, [9], [1, 2, 3, 4, 5, 6]).log_likelihood == pytest.approx(parts)
     best = int(log_f(network, [0, 4])[-1].argmax())
-    assert [scorer.is_greedy([4], [token]) for token in (best, (best + 1) % 10)] == [True, False]
+    answers = [[best], [(best + 1) % 10]]
+    assert [score_of(scorer, [4], answer).is_greedy for answer in answers] == [True, False]
 
 
 @pytest.mark.slow
@@ -192,11 +210,10 @@ def test_requests_score_together_as_they_do_alone(recipe):
         for _ in range(40)
     ]
     requests += [Request([4], [token]) for token in range(10)]
-    alone = [scorer.log_likelihood(*request) for request in requests]
+    alone, greedy = zip(*(score_of(scorer, *request) for request in requests), strict=True)
     assert scorer.log_likelihoods(requests) == pytest.approx(alone, rel=1e-6)
-    greedy = scorer.are_greedy(requests)
-    assert greedy == [scorer.is_greedy(*request) for request in requests]
-    assert greedy[-10:] == [score == max(alone[-10:]) for score in alone[-10:]]
+    assert tuple(score.is_greedy for score in scorer.scores(requests)) == greedy
+    assert list(greedy[-10:]) == [score == max(alone[-10:]) for score in alone[-10:]]
 
 
 @pytest.mark.slow

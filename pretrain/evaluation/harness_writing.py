@@ -1,0 +1,126 @@
+"""The harness's requests for text, with their settings read as by its own `hf` model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+
+from data_pipeline.errors import UserError
+from data_pipeline.manifest import fingerprint
+from pretrain.draws import Ints
+from pretrain.evaluation.continuation import groups
+from pretrain.layouts import FREE
+from pretrain.model import Model
+
+# The harness's own default.
+NEW_TOKENS = 256
+# Settings that we do not have, each with the values at which it does nothing.
+_NEUTRAL: dict[str, Sequence[object]] = {
+    "num_beams": [1],
+    "repetition_penalty": [1],
+    "top_k": [0, -1],
+    "min_p": [0],
+}
+
+
+class Writing(NamedTuple):
+    """At most `room` tokens follow those `given`. `sample_number` names the draws.
+
+    A `temperature` of None asks for the model's likeliest answer.
+    """
+
+    given: list[int]
+    room: int
+    temperature: float | None
+    top_p: float
+    until: list[str]
+    sample_number: int
+
+
+def writing_of(model: Model, prompt: list[int], asked: dict[str, Any], repeat: int) -> Writing:
+    """`repeat` counts the equal requests before this one."""
+    settings = dict(normalize_gen_kwargs(asked, NEW_TOKENS))
+    layout = model.config.prompt_layout
+    window = layout.context_window
+    new_tokens = settings.pop("max_gen_toks")
+    if layout.prompt_end:
+        # A prompt is one question, which would mean nothing without its start.
+        most_given = window - 1
+    else:
+        most_given = window - new_tokens if new_tokens < window else window // 2
+    given = [*layout.opening, *prompt][-max(most_given, 1) :]
+    total = min(settings.pop("max_length", len(given) + new_tokens), window)
+
+    do_sample = settings.pop("do_sample")
+    temperature = float(settings.pop("temperature", 1.0))
+    top_p = float(settings.pop("top_p", None) or 1.0)
+    is_sampled = do_sample and temperature > 0
+    if not is_sampled or settings.get("top_k") == 1:
+        is_sampled = False
+        settings.pop("top_k", None)
+    until = [stop for stop in settings.pop("until") if stop]
+    for key, value in settings.items():
+        if value is not None and value not in _NEUTRAL.get(key, []):
+            raise UserError(
+                f"the task asks for {key} = {value}, which our samplers do not have; take it out "
+                "of the task's generation_kwargs"
+            )
+    return Writing(
+        given=given,
+        room=max(total - len(given), 0),
+        temperature=temperature if is_sampled else None,
+        top_p=top_p if is_sampled else 1.0,
+        until=until,
+        sample_number=int(fingerprint([prompt, repeat if is_sampled else 0])[:12], 16),
+    )
+
+
+def write(
+    model: Model, writings: Sequence[Writing], *, loops: int, adaptive: float | None, seed: int
+) -> list[str]:
+    texts = [""] * len(writings)
+    for numbers in groups(
+        range(len(writings)), key=lambda n: (writings[n].temperature, writings[n].top_p)
+    ):
+        alike = [writings[number] for number in numbers]
+        temperature = alike[0].temperature
+        sampler = model.noise.answering_sampler
+        if sampler == "greedy":
+            # It draws its way to a last argmax, at its own temperature.
+            sampler = "greedy" if temperature is None else "ancestral"
+        elif temperature is None:
+            temperature = 0.0
+        sampling = model.sampling(
+            sampler=sampler,
+            temperature=temperature,
+            top_p=alike[0].top_p,
+            loops=loops,
+            adaptive=adaptive,
+        )
+        rows = np.array([_row(model, writing) for writing in alike])
+        samples = model.complete(
+            rows, [writing.sample_number for writing in alike], sampling, seed=seed
+        )
+        for number, writing, sample in zip(numbers, alike, samples, strict=True):
+            texts[number] = _text(model, sample.ids[len(writing.given) :][: writing.room], writing)
+    return texts
+
+
+def _row(model: Model, writing: Writing) -> Ints:
+    """A diffusion model needs its whole row, with the frame in place of a cut prompt's start."""
+    layout = model.config.prompt_layout
+    if not model.noise.causal:
+        return layout.open_row(given=writing.given[len(layout.opening) :]).ids
+    row = np.full(layout.length, layout.eos)
+    row[: len(writing.given) + writing.room] = [*writing.given, *[FREE] * writing.room]
+    return row
+
+
+def _text(model: Model, ids: Sequence[int], writing: Writing) -> str:
+    """Without special tokens, and up to the first stop."""
+    info = model.config.tokenizer
+    special = {*model.vocabulary.backend.special.values(), info.unk_id, info.mask_id}
+    written = model.config.prompt_layout.until_end(ids)
+    text = model.vocabulary.decode(token for token in written if token not in special)
+    return postprocess_generated_text(text, stop=writing.until, think_end_token=None)
