@@ -11,7 +11,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="a folder, a hub name, or a Lightning checkpoint")
     add("--out", type=Path, required=True, metavar="DIR")
     add("--flops", metavar="N", help="what its training cost; default: unknown")
-    add("--tokenizer", metavar="NAME_OR_PATH", help="default: the source's own, or else gpt2")
+    add("--tokenizer", metavar="NAME_OR_PATH", help="default: the source's own; gpt2 for MDLM")
     add("--method", choices=["mdlm", "duo"], help="for a Lightning checkpoint that does not say")
 
 

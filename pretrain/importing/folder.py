@@ -1,5 +1,6 @@
 """From a source of any supported kind to a model folder."""
 
+from functools import reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,8 +13,9 @@ from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig, is_our_mode
 from pretrain.importing.gpt2 import read_gpt2
 from pretrain.importing.own_export import MODEL_TYPE, read_export
 from pretrain.importing.published_dit import read_from_hub, read_lightning
-from pretrain.importing.source import Imported, Source
+from pretrain.importing.source import Imported, Source, Weights
 from pretrain.model import save_model
+from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import frozen_network
 
 # By the `model_type` of a config.json.
@@ -37,14 +39,18 @@ def import_model(
                 f"it has {config.network.vocab:,} tokens, and the tokenizer "
                 f"{vocabulary.info.vocab_size:,} with the mask; name its own with --tokenizer"
             )
-        if config.network.width % config.network.heads:
-            raise UserError(f"{config.network.heads} heads do not divide its width")
+        _check_heads(config.network)
+        _check_values(weights)
         network = frozen_network(config.network, torch.device("cpu"), torch.float32)
         network.load_weights(weights)
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
-        raise UserError(f"cannot import {source}: {where}: {problem['msg']}") from None
+        found = "no value" if problem["type"] == "missing" else repr(problem["input"])
+        reason = problem["msg"].replace("Input", "it")
+        raise UserError(
+            f"cannot import {source}: its config has {where} = {found}; {reason}"
+        ) from None
     except (UserError, ValueError) as error:
         raise UserError(f"cannot import {source}: {error}") from None
     facts = {
@@ -52,6 +58,7 @@ def import_model(
         "flops": flops or 0,
         "flops_are_known": flops is not None,
         "imported_from": source,
+        "imported_dtype": _dtype_of(weights),
     }
     config = config.model_copy(update=facts)
     with TemporaryDirectory() as scratch:
@@ -60,10 +67,39 @@ def import_model(
     return config
 
 
+def _check_heads(network: NetworkConfig) -> None:
+    # Rotary positions pair up each head's channels.
+    channels = 1 if network.positions == "absolute" else 2
+    if network.heads < 1 or network.width % (channels * network.heads):
+        raise UserError(f"{network.heads} heads do not fit its width of {network.width}")
+
+
+def _check_values(weights: Weights) -> None:
+    for name, tensor in weights.items():
+        if not tensor.is_floating_point() or tensor.element_size() == 1:
+            raise UserError(f"the tensor {name} is {tensor.dtype}; use the unquantised weights")
+        if not tensor.isfinite().all():
+            raise UserError(
+                f"the tensor {name} holds NaN or infinity; use a checkpoint from before its run "
+                "diverged"
+            )
+
+
+def _dtype_of(weights: Weights) -> str:
+    """Of the blocks' matrices. Norms and tables are often kept finer."""
+    matrices = (
+        own for name, own in weights.items() if name.startswith("blocks.") and own.ndim == 2
+    )
+    dtype = reduce(torch.promote_types, (matrix.dtype for matrix in matrices))
+    return str(dtype).removeprefix("torch.")
+
+
 def _read(name: str, tokenizer: str | None, method: str | None) -> Imported:
     path = Path(name).expanduser()
     if path.is_file():
         return read_lightning(path, tokenizer, method)
+    if path.suffix == ".ckpt" and not path.exists():
+        raise UserError("there is no such file")
     if is_our_model(path):
         raise UserError("it is one of our own models already, which every command takes as it is")
     source = Source(name)

@@ -4,16 +4,19 @@ import re
 from typing import Any
 
 import torch
+from pydantic import AliasChoices, BaseModel, Field
 
 from data_pipeline.errors import UserError
-from data_pipeline.vocabulary.loading import load_vocabulary
 from pretrain.importing.source import (
     Imported,
+    Size,
     Source,
+    check_stated,
     count_blocks,
     renamed,
     shape_of,
     text_model_config,
+    without_padding,
 )
 from pretrain.network.config import NetworkConfig
 
@@ -31,53 +34,85 @@ _NAMES: dict[str, str | None] = {
     # The causal mask, which older files store.
     r"h\.\d+\.attn\.(bias|masked_bias)": None,
 }
-# Our network computes what these settings give.
-_REQUIRED = {
-    "activation_function": "gelu_new",
-    "layer_norm_epsilon": 1e-5,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
+# Our network computes what these settings give. The activations are three spellings of one.
+_SUPPORTED: dict[str, tuple[object, ...]] = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "layer_norm_epsilon": (1e-5,),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
 }
 
 
+class _Stated(BaseModel):
+    """The tensors do not show the number of heads, so that has transformers' default."""
+
+    n_head: Size = Field(12, validation_alias=AliasChoices("num_attention_heads", "n_head"))
+    n_layer: Size | None = None
+    n_embd: Size | None = None
+    n_inner: Size | None = None
+    n_positions: Size | None = None
+    vocab_size: Size | None = None
+    tie_word_embeddings: bool = True
+
+
 def read_gpt2(source: Source, settings: dict[str, Any], tokenizer: str | None) -> Imported:
-    for key, value in _REQUIRED.items():
-        if settings.get(key, value) != value:
-            raise UserError(f"it has {key} = {settings[key]}, and only {value} is supported")
-    stored = {name.removeprefix("transformer."): each for name, each in source.weights().items()}
+    stated = _Stated.model_validate(settings)
+    for key, values in _SUPPORTED.items():
+        if settings.get(key, values[0]) not in values:
+            raise UserError(f"it has {key} = {settings[key]}, and only {values[0]} is supported")
+    stored = {
+        name.removeprefix("model.").removeprefix("transformer."): tensor
+        for name, tensor in source.weights().items()
+    }
     weights = renamed(stored, _NAMES)
     for name in weights:
         # GPT-2 keeps each matrix as [inputs, outputs].
         if re.fullmatch(r"blocks\.\d+\.(attention|mlp)\.\w+\.weight", name):
             weights[name] = weights[name].T
-    tokens, width = shape_of(weights, "embedding.weight")
-    table = weights["embedding.weight"]
-    if not torch.equal(weights.pop("output.weight", table), table):
-        raise UserError(
-            "its lm_head.weight is not its input table, and only tied ones are supported"
-        )
+    if stated.tie_word_embeddings and "output.weight" in weights:
+        # safetensors keeps one name for a shared tensor, and it may be either.
+        table = weights.pop("output.weight")
+        if not torch.equal(weights.setdefault("embedding.weight", table), table):
+            raise UserError(
+                "its lm_head.weight is not its input table, though its config ties them; "
+                "set tie_word_embeddings to false there if it was trained so"
+            )
+    rows, width = shape_of(weights, "embedding.weight")
+    layers = count_blocks(weights)
+    mlp_width = shape_of(weights, "blocks.0.mlp.up.weight")[0]
+    length = shape_of(weights, "positions.weight")[0]
+    check_stated(
+        n_layer=(stated.n_layer, layers),
+        n_embd=(stated.n_embd, width),
+        n_inner=(stated.n_inner, mlp_width),
+        n_positions=(stated.n_positions, length),
+        vocab_size=(stated.vocab_size, rows),
+    )
 
-    vocabulary = load_vocabulary(tokenizer or source.name)
+    vocabulary = source.vocabulary(tokenizer)
     info = vocabulary.info
-    if info.mask_id == tokens:
+    weights = without_padding(weights, tokens=max(vocabulary.backend.pieces.values()) + 1)
+    if info.mask_id == len(weights["embedding.weight"]):
         # The mask starts as the average token. Its logit is removed, so it changes no prediction.
-        weights["embedding.weight"] = torch.cat([table, table.float().mean(0, keepdim=True)])
+        for name in weights.keys() & {"embedding.weight", "output.weight"}:
+            table = weights[name]
+            weights[name] = torch.cat([table, table.float().mean(0, keepdim=True)])
     network = NetworkConfig(
         vocab=len(weights["embedding.weight"]),
-        layers=count_blocks(weights),
+        layers=layers,
         width=width,
-        heads=settings.get("n_head", 12),
-        mlp_width=shape_of(weights, "blocks.0.mlp.up.weight")[0],
+        heads=stated.n_head,
+        mlp_width=mlp_width,
         block="gpt2",
         causal=True,
-        tie_embeddings=True,
+        tie_embeddings=stated.tie_word_embeddings,
         attention_bias=True,
         mask_id=info.mask_id,
-        length=shape_of(weights, "positions.weight")[0],
+        length=length,
         positions="absolute",
     )
     # It has never seen the EOS that closes each of our rows, so that is not scored.
     config = text_model_config(
         network, vocabulary, kind="autoregressive", noise="none", score_frame=False
     )
-    return Imported(config, weights, vocabulary)
+    return Imported(config.model_copy(update={"is_framed": False}), weights, vocabulary)

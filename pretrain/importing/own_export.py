@@ -1,14 +1,27 @@
 """A folder that `pretrain export` wrote."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
-from data_pipeline.vocabulary.loading import CONFIG, Vocabulary, load_vocabulary
+from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
 from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig
-from pretrain.importing.source import Imported, Source, renamed
+from pretrain.importing.source import (
+    Imported,
+    Size,
+    Source,
+    check_stated,
+    count_blocks,
+    renamed,
+    shape_of,
+    without_padding,
+)
+from pretrain.network.config import NetworkConfig
 
 MODEL_TYPE = "dlm-pretrain"
 # The export's own tokenizer has the added tokens too, and so another fingerprint than the data.
@@ -25,16 +38,42 @@ def is_export(path: Path) -> bool:
     return config.is_file() and read_json(config).get("model_type") == MODEL_TYPE
 
 
+class _Stated(BaseModel):
+    """What transformers builds the model from. Fine-tuning may have changed `vocab_size`."""
+
+    network: NetworkConfig
+    loops: Size
+    noise: str
+    vocab_size: Size
+    hidden_size: Size | None = None
+    num_hidden_layers: Size | None = None
+
+
 def read_export(source: Source, settings: dict[str, Any], tokenizer: str | None) -> Imported:
+    stated = _Stated.model_validate(settings)
     weights = renamed(source.weights(), _NAMES)
+    if stated.network.tie_embeddings and "output.weight" in weights:
+        weights.setdefault("embedding.weight", weights.pop("output.weight"))
+    rows, width = shape_of(weights, "embedding.weight")
+    check_stated(
+        vocab_size=(stated.vocab_size, rows),
+        hidden_size=(stated.hidden_size, width),
+        num_hidden_layers=(stated.num_hidden_layers, count_blocks(weights)),
+        width=(stated.network.width, width),
+        layers=(stated.network.layers, count_blocks(weights)),
+    )
     if "training" not in settings:
-        vocabulary = load_vocabulary(tokenizer or source.name)
+        vocabulary = source.vocabulary(tokenizer)
         return Imported(_from_model_card(source, settings, vocabulary), weights, vocabulary)
     config = ModelConfig.model_validate(settings["training"])
-    files = [
-        source.file(f"{TRAINING_TOKENIZER}/{name}") for name in (config.tokenizer.file, CONFIG)
-    ]
-    vocabulary = load_vocabulary(tokenizer or files[0] or source.name)
+    if tokenizer is None and rows == config.network.vocab:
+        names = (config.tokenizer.file, CONFIG)
+        file, _ = (source.file(f"{TRAINING_TOKENIZER}/{name}") for name in names)
+        tokenizer = None if file is None else str(file)
+    vocabulary = source.vocabulary(tokenizer)
+    weights = without_padding(weights, tokens=vocabulary.info.vocab_size)
+    network = replace(stated.network, vocab=len(weights["embedding.weight"]))
+    config = config.model_copy(update={"network": network, "loops": stated.loops})
     return Imported(config, weights, vocabulary)
 
 

@@ -2,20 +2,26 @@
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from pydantic import BaseModel, StrictBool
+from torch import Tensor
 
 from data_pipeline.errors import UserError
 from data_pipeline.vocabulary.loading import load_vocabulary
+from pretrain.importing.pickles import Inert, read_pickle
 from pretrain.importing.source import (
     Imported,
-    Inert,
+    Size,
     Source,
     Weights,
+    check_stated,
     count_blocks,
-    read_pickle,
     renamed,
     shape_of,
     text_model_config,
+    unwrapped,
+    without_padding,
 )
 from pretrain.network.config import NetworkConfig
 
@@ -44,25 +50,21 @@ _NOISES["distillation"] = "uniform"
 _KINDS = {"masked": "masked_diffusion", "uniform": "uniform_diffusion"}
 
 
-class _Stated(NamedTuple):
-    """What the file says besides its tensors. None where it does not say."""
+class _Stated(BaseModel):
+    """What the file says besides its tensors, under the hub's names. None where it does not say."""
 
     method: str | None
-    heads: int | None
-    length: int | None
-    time_conditioning: bool | None
-    tokenizer: str | None = None
+    n_heads: Size | None = None
+    n_blocks: Size | None = None
+    hidden_dim: Size | None = None
+    vocab_size: Size | None = None
+    model_length: Size | None = None
+    time_conditioning: StrictBool | None = None
+    causal: StrictBool | None = None
 
 
 def read_from_hub(source: Source, settings: dict[str, Any], tokenizer: str | None) -> Imported:
-    if settings.get("causal"):
-        raise UserError("it is causal, and only the diffusion models of this family are supported")
-    stated = _Stated(
-        method=settings["model_type"].lower(),
-        heads=settings.get("n_heads"),
-        length=settings.get("model_length"),
-        time_conditioning=settings.get("time_conditioning"),
-    )
+    stated = _Stated.model_validate(settings | {"method": settings["model_type"].lower()})
     return _build(source.weights(), stated, tokenizer)
 
 
@@ -75,12 +77,15 @@ def read_lightning(path: Path, tokenizer: str | None, method: str | None) -> Imp
     algorithm = _setting(settings, "algo") or settings
     stated = _Stated(
         method=method or _setting(algorithm, "name") or _setting(algorithm, "parameterization"),
-        heads=_setting(settings, "model", "n_heads"),
-        length=_setting(settings, "model", "length"),
+        n_heads=_setting(settings, "model", "n_heads"),
+        n_blocks=_setting(settings, "model", "n_blocks"),
+        hidden_dim=_setting(settings, "model", "hidden_size"),
+        model_length=_setting(settings, "model", "length"),
         time_conditioning=_setting(algorithm, "time_conditioning"),
-        tokenizer=_setting(settings, "data", "tokenizer_name_or_path"),
+        causal=_setting(algorithm, "causal_attention"),
     )
-    return _build(_averaged(content), stated, tokenizer)
+    own_tokenizer = _setting(settings, "data", "tokenizer_name_or_path")
+    return _build(_averaged(content), stated, tokenizer or own_tokenizer)
 
 
 def _setting(node: Any, *keys: str) -> Any:
@@ -88,20 +93,22 @@ def _setting(node: Any, *keys: str) -> Any:
     if isinstance(node, Inert) and isinstance(node.state, dict):
         node = node.state.get("_content", node.state.get("_val"))
     if not keys:
-        return node
+        # Hydra would have computed such a value.
+        return None if isinstance(node, str) and "${" in node else node
     return _setting(node.get(keys[0]), *keys[1:]) if isinstance(node, dict) else None
 
 
 def _averaged(content: dict[str, Any]) -> Weights:
     """The EMA is a list without names, in the order of the trainable parameters."""
-    raw: Weights = content["state_dict"]
+    raw = unwrapped(content["state_dict"])
     averages = _setting(content, "ema", "shadow_params")
     if averages is None:
         logger.warning("the checkpoint has no EMA, so these are its raw weights")
         return raw
     renamed(raw, _NAMES)
     names = [name for name in raw if name != _ROTARY]
-    if [raw[name].shape for name in names] != [average.shape for average in averages]:
+    shapes = [average.shape for average in averages if isinstance(average, Tensor)]
+    if [raw[name].shape for name in names] != shapes:
         raise UserError("its EMA does not have the shapes of its parameters, in their order")
     return raw | dict(zip(names, averages, strict=True))
 
@@ -111,19 +118,30 @@ def _build(stored: Weights, stated: _Stated, tokenizer: str | None) -> Imported:
         raise UserError("it does not say which method it is of; pass --method mdlm or --method duo")
     if stated.method not in _NOISES:
         raise UserError(f"it is of the method {stated.method}; only MDLM and DUO are supported")
+    if stated.causal:
+        raise UserError("it is causal, and only the diffusion models of this family are supported")
     noise = _NOISES[stated.method]
     weights = renamed(stored, _NAMES)
-    vocab, width = shape_of(weights, "embedding.weight")
+    rows, width = shape_of(weights, "embedding.weight")
     # A head has two channels for each rotary frequency.
-    heads = width // (2 * len(stored[_ROTARY])) if _ROTARY in stored else stated.heads
+    heads = width // max(2 * stored[_ROTARY].numel(), 1) if _ROTARY in stored else stated.n_heads
     if heads is None:
         raise UserError("it has neither rotary frequencies nor a setting that gives its heads")
-    vocabulary = load_vocabulary(tokenizer or stated.tokenizer or "gpt2")
+    check_stated(
+        n_heads=(stated.n_heads, heads),
+        n_blocks=(stated.n_blocks, count_blocks(weights)),
+        hidden_dim=(stated.hidden_dim, width),
+        vocab_size=(stated.vocab_size, rows),
+    )
+    vocabulary = load_vocabulary(tokenizer or "gpt2")
+    # Uniform noise draws every row of the table, so there none is mere padding.
+    if noise == "masked":
+        weights = without_padding(weights, tokens=vocabulary.info.vocab_size)
     timed = noise == "uniform" if stated.time_conditioning is None else stated.time_conditioning
-    if stated.length is None:
+    if stated.model_length is None:
         logger.warning("it does not state its row length, which is taken to be 1,024")
     network = NetworkConfig(
-        vocab=vocab,
+        vocab=len(weights["embedding.weight"]),
         layers=count_blocks(weights),
         width=width,
         heads=heads,
@@ -131,7 +149,7 @@ def _build(stored: Weights, stated: _Stated, tokenizer: str | None) -> Imported:
         time_conditioning=timed,
         # DUO has no mask. The row at our mask's id is one more token of its noise and softmax.
         mask_id=vocabulary.info.mask_id if noise == "masked" else None,
-        length=stated.length or 1024,
+        length=stated.model_length or 1024,
     )
     config = text_model_config(
         network, vocabulary, kind=_KINDS[noise], noise=noise, score_frame=True

@@ -1,25 +1,33 @@
 """The files of a model that is to be imported, and what an importer makes of them."""
 
-import pickle
 import re
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
+from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
-from data_pipeline.vocabulary.loading import Vocabulary
+from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from pretrain.formats.model_config import WEIGHTS, ModelConfig
+from pretrain.importing.pickles import read_pickle
 from pretrain.network.config import NetworkConfig
 
 Weights = dict[str, Tensor]
+# A number in a source's config.
+Size = Annotated[int, Field(strict=True, ge=1, le=2**24)]
+
+_PICKLED_WEIGHTS = "pytorch_model.bin"
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "module")
+_WRAPPERS = re.compile(r"\b(_orig_mod|module|_forward_module|_checkpoint_wrapped_module)\.")
+# Tables are padded to a multiple of one of these.
+_TABLE_MULTIPLES = (8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 class Imported(NamedTuple):
@@ -71,15 +79,14 @@ class Source:
             ) from None
 
     def weights(self) -> Weights:
-        if path := self.file(WEIGHTS):
-            return _read_safetensors(path)
-        if index := self.file(f"{WEIGHTS}.index.json"):
-            return self._weights_in_shards(index)
-        if path := self.file("pytorch_model.bin"):
-            return read_pickle(path)
-        raise UserError(f"{self.name} has neither {WEIGHTS} nor pytorch_model.bin")
+        for name, read in ((WEIGHTS, _read_safetensors), (_PICKLED_WEIGHTS, _read_state_dict)):
+            if path := self.file(name):
+                return unwrapped(read(path))
+            if index := self.file(f"{name}.index.json"):
+                return unwrapped(self._weights_in_shards(index, read))
+        raise UserError(f"{self.name} has neither {WEIGHTS} nor {_PICKLED_WEIGHTS}")
 
-    def _weights_in_shards(self, index: Path) -> Weights:
+    def _weights_in_shards(self, index: Path, read: Callable[[Path], Weights]) -> Weights:
         shard_by_tensor = read_json(index).get("weight_map")
         if not isinstance(shard_by_tensor, dict):
             raise UserError(f"{index} is damaged: it has no weight_map")
@@ -88,8 +95,31 @@ class Source:
             path = self.file(shard)
             if path is None:
                 raise UserError(f"the file {shard}, which {index.name} lists, is missing")
-            weights |= _read_safetensors(path)
+            weights |= read(path)
         return weights
+
+    def vocabulary(self, chosen: str | None) -> Vocabulary:
+        """The user's choice, or else its own."""
+        if chosen:
+            return load_vocabulary(chosen)
+        try:
+            return load_vocabulary(self.name)
+        except UserError as error:
+            raise UserError(f"{error}; name its tokenizer with --tokenizer, such as gpt2") from None
+
+
+def unwrapped(weights: Weights) -> Weights:
+    """Without the parts that torch.compile, DDP and Lightning put into the tensors' names."""
+    return {_WRAPPERS.sub("", str(name)): tensor for name, tensor in weights.items()}
+
+
+def _read_state_dict(path: Path) -> Weights:
+    """A training script often keeps the weights under a key, beside its optimizer."""
+    content = read_pickle(path)
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds no state_dict; save model.state_dict(), and not the model")
+    inner = (content[key] for key in _STATE_KEYS if isinstance(content.get(key), dict))
+    return next(inner, content)
 
 
 def _read_safetensors(path: Path) -> Weights:
@@ -97,37 +127,6 @@ def _read_safetensors(path: Path) -> Weights:
         return load_file(path)
     except SafetensorError as error:
         raise UserError(f"{path} is damaged ({error})") from None
-
-
-class Inert:
-    """Stands for every class and function that a pickle names. It only keeps what it is given."""
-
-    state: Any = None
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-def read_pickle(path: Path) -> Any:
-    """With torch's restricted unpickler, which calls only torch's own builders of tensors."""
-    try:
-        if not zipfile.is_zipfile(path):
-            # torch's format before version 1.6, which can be neither listed nor mapped.
-            return torch.load(path, map_location="cpu", weights_only=True)
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins = [(type("Inert", (Inert,), {}), name) for name in names]
-        with torch.serialization.safe_globals(list(stand_ins)):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, LookupError) as error:
-        reason = re.search(r"WeightsUnpickler error: *(.*)|(Trying to load.*)|$", str(error))
-        assert reason is not None
-        raise UserError(
-            f"{path} cannot be read without running code, or is damaged "
-            f"({reason[1] or reason[2] or repr(error).splitlines()[0]})"
-        ) from None
 
 
 def renamed(weights: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> Weights:
@@ -147,10 +146,36 @@ def renamed(weights: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> W
 
 
 def shape_of(weights: Weights, name: str) -> torch.Size:
+    """Of a matrix."""
     if name not in weights:
         raise UserError(f"the tensor {name} is missing")
+    if weights[name].ndim != 2 or not weights[name].numel():
+        raise UserError(f"the tensor {name} is not a matrix; a ZeRO-3 run must gather its weights")
     return weights[name].shape
 
 
 def count_blocks(weights: Weights) -> int:
     return len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
+
+
+def check_stated(**pairs: tuple[int | None, int]) -> None:
+    """By the config's key: what the config says, if anything, and what the tensors have."""
+    for key, (stated, found) in pairs.items():
+        if stated not in (None, found):
+            raise UserError(
+                f"its config has {key} = {stated}, and its tensors have {found}; the two files "
+                "are not of one model, or one is damaged"
+            )
+
+
+def without_padding(weights: Weights, tokens: int) -> Weights:
+    """The tables' first rows, if the others only round their number up. No token has those."""
+    rows = len(weights["embedding.weight"])
+    extra = rows - tokens
+    is_rounded = any(
+        rows % multiple == 0 and 0 < extra <= multiple for multiple in _TABLE_MULTIPLES
+    )
+    if not is_rounded or extra > max(128, tokens // 32):
+        return weights
+    tables = ("embedding.weight", "output.weight", "output.bias")
+    return weights | {name: weights[name][:tokens] for name in tables if name in weights}

@@ -3,6 +3,7 @@ import math
 import os
 import shutil
 import sys
+from collections import defaultdict, deque
 from types import ModuleType
 
 import numpy as np
@@ -14,7 +15,7 @@ import data_pipeline
 import pretrain
 from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
-from pretrain.importing.source import read_pickle
+from pretrain.importing.pickles import read_pickle
 from pretrain.network.config import NetworkConfig
 from tests import oracle
 from tests.pretrain.report.pages import report
@@ -111,6 +112,8 @@ class Touches:
 def nodes_of_an_absent_library(value, module):
     """Shaped as OmegaConf pickles them."""
     node = module.Node()
+    node.resolver_cache = defaultdict(dict, {"eval": {("1 + 1",): 2}})
+    node.history = deque([1, 2])
     if isinstance(value, dict):
         node._content = {key: nodes_of_an_absent_library(value[key], module) for key in value}
     else:
@@ -134,7 +137,10 @@ def test_published_layouts_give_their_averaged_weights(
     module.Node = type("Node", (), {"__module__": "absent"})
     stated = {"parameterization": "subs"} if method == "mdlm" else {"algo": {"name": "duo"}}
     config = nodes_of_an_absent_library(stated | {"model": {"length": 16}}, module)
-    state = list(published_layout(raw).items())
+    compiled = (
+        (name.replace(".", "._orig_mod.", 1), w) for name, w in published_layout(raw).items()
+    )
+    state = list(compiled)
     state.insert(5, ("backbone.rotary_emb.inv_freq", torch.ones(4)))
     content = {"state_dict": dict(state), "ema": {"shadow_params": list(tensors.values())}}
     content["hyper_parameters"] = {"config": config, "tokenizer": Touches(tmp_path / "touched")}
@@ -166,6 +172,10 @@ def test_published_layouts_give_their_averaged_weights(
     assert "no place for the tensors backbone.extra" in error(
         tensors | {"backbone.extra": torch.ones(1)}
     )
+    for key, value in {"n_blocks": 3, "hidden_dim": 32, "n_heads": "2", "model_length": 0}.items():
+        (hub / "config.json").write_text(json.dumps(settings | {key: value}))
+        assert f"its config has {key} = {value!r}" in error(tensors)
+    (hub / "config.json").write_text(json.dumps(settings))
     del tensors["backbone.blocks.1.norm2.weight"]
     assert "blocks.1.mlp_norm.weight is missing" in error(tensors)
     assert not (tmp_path / "no").exists()
