@@ -2,6 +2,7 @@
 
 from data_pipeline.console import markdown_text
 from data_pipeline.errors import UserError
+from pretrain.export.tokenizer import adds_bos
 from pretrain.formats.run_folder import RunFolder, step_of
 from pretrain.model import Model
 
@@ -34,14 +35,18 @@ def _example(model: Model) -> str:
     if config.layout == "fixed":
         prompt = 'tokenizer.mask_token, return_tensors="pt"'
         return f"ids = model.generate(**tokenizer({prompt}), steps=16)"
-    text = '"A\\n"' if config.layout == "prompted" else '"A"'
     new = f"max_new_tokens={min(32, max(1, config.length - 4))}"
-    if model.noise.causal:
-        opening = "" if config.layout == "prompted" else "tokenizer.bos_token + "
-        inputs = f'inputs = tokenizer({opening}{text}, return_tensors="pt")'
-        return f"{inputs}\nids = model.generate(**inputs, do_sample=True, {new})"
-    inputs = f'inputs = tokenizer({text}, return_tensors="pt")'
-    return f"{inputs}\nids = model.generate(**inputs, steps=16, {new})"
+    inputs = 'inputs = tokenizer("A", return_tensors="pt")'
+    how = "do_sample=True" if model.noise.causal else "steps=16"
+    return f"{inputs}\nids = model.generate(**inputs, {how}, {new})"
+
+
+def _framing(model: Model) -> str:
+    if adds_bos(model):
+        return "The tokenizer puts BOS before each text, as in training."
+    if model.config.layout == "prompted":
+        return "`generate` puts training's newline after a prompt that lacks one."
+    return "The tokenizer adds no token by itself."
 
 
 def model_card(model: Model) -> str:
@@ -92,5 +97,5 @@ print(tokenizer.decode(ids[0]))
 ```
 
 {model.noise.usage} `loops=` sets the loop count.
-The tokenizer adds no token by itself. Training rows had the {config.layout} layout.
+{_framing(model)} Training rows had the {config.layout} layout.
 """

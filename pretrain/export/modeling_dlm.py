@@ -5,18 +5,31 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
+from torch import Tensor
+from transformers import DynamicCache, GenerationMixin, PretrainedConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast, MaskedLMOutput
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from pretrain.export.denoising import alpha, distribution, refine, unmask
-from pretrain.network.blocks import Block
-from pretrain.network.config import NetworkConfig
-from pretrain.network.transformer import LoopedTransformer
+from pretrain.export.base_model import IGNORED, DlmModel, Texts, given_positions, one_input
+from pretrain.export.denoising import (
+    Decoding,
+    alpha,
+    masked_bound,
+    refine,
+    training_times,
+    uniform_bound,
+    unmask,
+)
+from pretrain.export.framing import ended_prompts, layout_of, rows_to_fill, rows_to_learn
+from pretrain.network.vocabulary_head import REMOVED_LOGIT
+
+# Trainer's label smoothing shifts the labels only for the classes in this list.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["dlm-pretrain-causal"] = "DlmForCausalLM"
 
 
 class DlmConfig(PretrainedConfig):
     model_type = "dlm-pretrain"
+    keys_to_ignore_at_inference = ["past_key_values"]
 
     def __init__(self, network: dict[str, Any] | None = None, loops: int = 1, **more: Any) -> None:
         self.network = network
@@ -24,91 +37,109 @@ class DlmConfig(PretrainedConfig):
         super().__init__(**more)
 
 
-class DlmModel(PreTrainedModel):
-    config_class = DlmConfig
-    _tied_weights_keys = {"network.output.weight": "network.embedding.weight"}
-
-    def __init__(self, config: DlmConfig) -> None:
-        super().__init__(config)
-        self.network = LoopedTransformer(NetworkConfig(**config.network or {}))
-        self.post_init()
-
-    def _init_weights(self, module: nn.Module) -> None:
-        """The network initialises itself."""
-
-    def get_input_embeddings(self) -> nn.Module:
-        return self.network.embedding
-
-    def _loops(self, asked: int | None) -> int:
-        """0 leaves the looped block out."""
-        if asked is not None and asked < 0:
-            raise ValueError("loops must be at least 0")
-        return self.config.loops if asked is None else asked
-
-    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        mask_id = self.network.config.mask_id
-        if mask_id is not None and (labels == mask_id).any():
-            raise ValueError(
-                "labels holds the mask token, which the model never predicts; "
-                "put the true token there, or -100"
-            )
-        return F.cross_entropy(logits.transpose(1, 2), labels)
-
-    def _run(
-        self,
-        input_ids: Tensor,
-        *,
-        loops: int | None,
-        output_hidden_states: bool | None,
-        output_attentions: bool | None,
-        **inputs: Any,
-    ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
-        """The logits. The hidden states are each block execution's input, and the final state."""
-        if output_attentions or self.config.output_attentions:
-            raise ValueError("this model's fused attention has no weights to return")
-        states: list[Tensor] = []
-        hooks = []
-        if output_hidden_states or self.config.output_hidden_states:
-            for block in (each for each in self.modules() if isinstance(each, Block)):
-                hooks.append(
-                    block.register_forward_pre_hook(lambda _, given: states.append(given[0]))
-                )
-        try:
-            hidden = self.network(input_ids, loops=self._loops(loops), **inputs)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return self.network.output.logits(hidden), (*states, hidden) if hooks else None
+class DlmCausalConfig(DlmConfig):
+    """Once it has loaded a model, `AutoModel` takes that class for every config of the same one."""
 
 
 class DlmForDiffusion(DlmModel):
+    config_class = DlmConfig
+
+    def __init__(self, config: DlmConfig) -> None:
+        super().__init__(config)
+        # Trainer then counts every label, where a causal model's first would not count.
+        self.loss_type = "ForMaskedLM"
+
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         sigma: Tensor | None = None,
         loops: int | None = None,
         labels: Tensor | None = None,
-        output_hidden_states: bool | None = None,
-        output_attentions: bool | None = None,
-        return_dict: bool | None = None,
-        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **options: Any,
     ) -> Any:
-        """`sigma` [B] is -log(alpha), for a model that is conditioned on time.
+        """`sigma` [B] is -log(alpha). A masked model takes it from the share of masks, if need be.
 
-        The loss is the mean cross-entropy where `labels` is not -100, with no weight for the time.
+        For rows that the caller has corrupted, the loss is the mean cross-entropy where `labels`
+        is not -100. Clean rows get their frame and their noise here, and the diffusion loss.
         """
-        logits, states = self._run(
-            input_ids,
-            loops=loops,
-            output_hidden_states=output_hidden_states,
-            output_attentions=output_attentions,
-            attended=None if attention_mask is None else attention_mask.bool(),
-            sigma=sigma,
-        )
-        loss = None if labels is None else self._loss(logits, labels)
+        x = one_input(input_ids, inputs_embeds)
+        given = given_positions(x, attention_mask)
+        texts = Texts.of(position_ids, given, has_table=self.network.positions is not None)
+        if texts is not None:
+            if sigma is not None:
+                raise ValueError("sigma has one value a row, so the rows cannot hold packed texts")
+            x = texts.apart(x)
+            given = texts.attended
+            labels = None if labels is None else texts.apart(labels).masked_fill(~given, IGNORED)
+        count = options.get("num_items_in_batch")
+        loss: Tensor | None
+        if labels is not None and sigma is None and self._is_clean(x, labels, given):
+            total, hidden = self._diffusion_loss(x, given, labels, loops=loops)
+            loss = total / ((labels != IGNORED).sum() if count is None else count)
+            logits = self._logits(hidden)
+            states = None
+        else:
+            if sigma is None and self.config.noise == "masked" and input_ids is not None:
+                share = ((x == self.config.mask_token_id) & given).sum(1) / given.sum(1)
+                sigma = -alpha(share).log()
+            attended = None if given.all() else given
+            hidden, states = self._run(
+                x, loops=loops, options=options, attended=attended, sigma=sigma
+            )
+            logits = self._logits(hidden)
+            loss = None if labels is None else self._loss(logits, labels, count)
+        if texts is not None:
+            logits = texts.together(logits)
+            states = states and tuple(map(texts.together, states))
         output = MaskedLMOutput(loss=loss, logits=logits, hidden_states=states)
-        return output.to_tuple() if return_dict is False else output
+        return output.to_tuple() if options.get("return_dict") is False else output
+
+    def _is_clean(self, x: Tensor, labels: Tensor, given: Tensor) -> bool:
+        """Every label stands in the input, so a cross-entropy would only teach copying."""
+        if x.is_floating_point():
+            return False
+        self._check_labels(labels)
+        return bool(((labels == x) | (labels == IGNORED) | ~given).all())
+
+    def _in_noise(self) -> Tensor:
+        """The tokens [V] that uniform noise draws."""
+        in_noise = torch.ones(self.config.vocab_size, dtype=torch.bool, device=self.device)
+        if self.network.config.mask_id is not None:
+            in_noise[self.network.config.mask_id] = False
+        return in_noise
+
+    def _diffusion_loss(
+        self, input_ids: Tensor, given: Tensor, labels: Tensor, *, loops: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """One draw of the bound, summed, and the states at the positions of `input_ids`."""
+        x0, attended, scored, places = rows_to_learn(
+            self.config, input_ids, given, labelled=labels != IGNORED
+        )
+        row_times = training_times(len(x0), x0.device)
+        t = row_times[:, None].expand_as(x0)
+        is_noisy = scored & (torch.rand_like(t) > alpha(t))
+        if self.config.noise == "masked":
+            xt = x0.masked_fill(is_noisy, self.config.mask_token_id)
+        else:
+            tokens = self._in_noise().nonzero()[:, 0]
+            xt = torch.where(is_noisy, tokens[torch.randint_like(x0, len(tokens))], x0)
+        sigma = -alpha(row_times).log()
+        hidden, _ = self._run(xt, loops=loops, options={}, attended=attended, sigma=sigma)
+        if self.config.noise == "masked":
+            losses = masked_bound(self._logits(hidden[is_noisy]), x0[is_noisy], t[is_noisy])
+        else:
+            losses = uniform_bound(
+                self._logits(hidden[scored]),
+                x0=x0[scored],
+                xt=xt[scored],
+                t=t[scored],
+                in_noise=self._in_noise(),
+                predicts_posterior=self.config.predicts_posterior,
+            )
+        return losses.sum(), hidden.take_along_dim(places[..., None], dim=1)
 
     @torch.no_grad()
     def generate(
@@ -117,28 +148,25 @@ class DlmForDiffusion(DlmModel):
         attention_mask: Tensor | None = None,
         *,
         steps: int = 64,
-        max_new_tokens: int | None = None,
         loops: int | None = None,
-        temperature: float = 1.0,
-        top_p: float = 1.0,
-        do_sample: bool = True,
-        num_return_sequences: int = 1,
-        pad_token_id: int | None = None,
+        add_newline: bool = True,
+        **settings: Any,
     ) -> Tensor:
-        """`input_ids` with each mask token filled in, and then `max_new_tokens` more.
+        """`input_ids` with each mask token filled in, and then the new tokens.
 
-        By default those fill the model's row. `do_sample=False` takes the likeliest tokens, though
-        still in a random order. No row ends early, so `pad_token_id` is never needed.
+        `Decoding` has the `settings`. A model of prompts gets the newline after a prompt that
+        lacks one, unless `add_newline` is false.
         """
-        if steps < 1 or temperature < 0 or not 0 < top_p <= 1:
-            raise ValueError(
-                "steps must be at least 1, temperature at least 0, and top_p in (0, 1]"
-            )
-        given = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        given = given.bool().repeat_interleave(num_return_sequences, dim=0)
-        input_ids = input_ids.repeat_interleave(num_return_sequences, dim=0)
-        x, attended, places = self._rows(input_ids, given, max_new_tokens)
-        free = (x == self.config.mask_token_id) & attended
+        if steps < 1:
+            raise ValueError("steps must be at least 1")
+        decoding = Decoding.of(settings)
+        copies = decoding.num_return_sequences
+        given = given_positions(input_ids, attention_mask).repeat_interleave(copies, dim=0)
+        input_ids = input_ids.repeat_interleave(copies, dim=0)
+        width = input_ids.shape[1]
+        x, attended, free, places = rows_to_fill(
+            self.config, input_ids, given, decoding.new_tokens(width), add_newline=add_newline
+        )
 
         def predict(x: Tensor, t: float, where: Tensor) -> Tensor:
             hidden = self.network(
@@ -148,54 +176,23 @@ class DlmForDiffusion(DlmModel):
                 sigma=torch.full((len(x),), -math.log(alpha(t)), device=x.device),
                 wanted=where.flatten().nonzero()[:, 0],
             )
-            logits = self.network.output.logits(hidden)
-            return distribution(logits, temperature if do_sample else 0, top_p)
+            return decoding.distribution(self._logits(hidden))
 
         if self.config.noise == "masked":
             x = unmask(x, free, predict, steps=steps)
         elif free.any():
-            in_noise = torch.ones(self.config.vocab_size, dtype=torch.bool, device=x.device)
-            if self.network.config.mask_id is not None:
-                in_noise[self.network.config.mask_id] = False
-            posterior = self.config.predicts_posterior
             x = refine(
-                x, free, predict, steps=steps, in_noise=in_noise, predicts_posterior=posterior
+                x,
+                free,
+                predict,
+                steps=steps,
+                in_noise=self._in_noise(),
+                predicts_posterior=self.config.predicts_posterior,
             )
-        output = x.gather(1, places)
-        prompts = output[:, : input_ids.shape[1]]
-        prompts[~given] = input_ids[~given]
-        return output
-
-    def _rows(
-        self, input_ids: Tensor, given: Tensor, new: int | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Rows as in training, their attended positions, and where the output's tokens lie."""
-        config = self.config
-        length = self.network.config.length
-        is_framed = config.layout in ("packed", "padded")
-        prompts = [ids[own] for ids, own in zip(input_ids, given, strict=True)]
-        needs_bos = [is_framed and ids[:1].tolist() != [config.bos_token_id] for ids in prompts]
-        starts = torch.tensor(needs_bos, device=input_ids.device).long()
-        ends = starts + given.sum(1)
-        room = length - int(ends.max()) - is_framed
-        new = room if new is None else new
-        if not 0 <= new <= room:
-            raise ValueError(f"the model's {length} positions leave room for {room} new tokens")
-
-        x = input_ids.new_full((len(prompts), length), config.mask_token_id)
-        attended = torch.ones_like(x, dtype=torch.bool)
-        if is_framed:
-            x[:, 0] = config.bos_token_id
-        for row, ids in enumerate(prompts):
-            x[row, starts[row] : ends[row]] = ids
-            if is_framed:
-                # A packed row is always full, and a padded one ends with its text.
-                last = length - 1 if config.layout == "packed" else ends[row] + new
-                x[row, last:] = config.eos_token_id
-                attended[row, last + 1 :] = False
-        of_prompt = starts[:, None] + (given.cumsum(1) - 1).clamp(min=0)
-        of_new = ends[:, None] + torch.arange(new, device=x.device)
-        return x, attended, torch.cat([of_prompt, of_new], dim=1)
+        filled = x.gather(1, places)
+        is_gap = given & (input_ids == self.config.mask_token_id)
+        prompts = torch.where(is_gap, filled[:, :width], input_ids)
+        return torch.cat([prompts, decoding.ended(filled[:, width:], self.config.pad_token_id)], 1)
 
 
 class _Past:
@@ -214,6 +211,8 @@ class _Past:
 
 
 class DlmForCausalLM(DlmModel, GenerationMixin):
+    config_class = DlmCausalConfig
+
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         """That one has an entry for each layer, and loops need more. `forward` makes its own."""
@@ -221,41 +220,87 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         past_key_values: Any = None,
         use_cache: bool | None = None,
         loops: int | None = None,
         labels: Tensor | None = None,
-        output_hidden_states: bool | None = None,
-        output_attentions: bool | None = None,
-        return_dict: bool | None = None,
-        token_type_ids: Tensor | None = None,
-        sigma: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **options: Any,
     ) -> Any:
-        """Padding may lie on either side. `sigma` has no effect, since this model has no time."""
-        if use_cache and past_key_values is None:
+        """Padding may lie on either side."""
+        x = one_input(input_ids, inputs_embeds)
+        given = given_positions(x, attention_mask)
+        if ((given.long().diff(prepend=given.new_zeros(len(x), 1)) > 0).sum(1) > 1).any():
+            raise ValueError("padding must lie before or after a text, and not inside it")
+        texts = None
+        if past_key_values is None or not past_key_values.get_seq_length():
+            texts = Texts.of(position_ids, given, has_table=self.network.positions is not None)
+        if texts is not None:
+            x = texts.apart(x)
+            given = texts.attended
+            past_key_values = None
+        elif use_cache and past_key_values is None:
             past_key_values = DynamicCache()
-        left_padding = input_ids.new_zeros(len(input_ids))
-        if attention_mask is not None:
-            if ((attention_mask.long().diff(prepend=left_padding[:, None]) > 0).sum(1) > 1).any():
-                raise ValueError("padding must lie before or after a text, and not inside it")
-            left_padding = attention_mask.long().argmax(1)
-        logits, states = self._run(
-            input_ids,
+        is_spare = self._spare_bos(x, given) if past_key_values is None else None
+        left_padding = (given if is_spare is None else given & ~is_spare).long().argmax(1)
+        cache = None if past_key_values is None else _Past(past_key_values)
+        # Without a mask, attention can use its fastest kernel. That one takes no cached keys.
+        needs_mask = cache is not None or left_padding.any()
+        hidden, states = self._run(
+            x,
             loops=loops,
-            output_hidden_states=output_hidden_states,
-            output_attentions=output_attentions,
-            cache=None if past_key_values is None else _Past(past_key_values),
-            left_padding=left_padding,
+            options=options,
+            cache=cache,
+            left_padding=left_padding if needs_mask else None,
         )
+        logits = self._logits(hidden)
+        if is_spare is not None:
+            certain = torch.full_like(logits[0, 0], REMOVED_LOGIT)
+            certain[layout_of(self.config).bos] = 0
+            logits = torch.where(is_spare[..., None], certain, logits)
+        if texts is not None:
+            logits = texts.together(logits)
+            states = states and tuple(map(texts.together, states))
         loss = None
         if labels is not None:
-            loss = self._loss(logits[:, :-1], labels[:, 1:])
+            following = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+            loss = self._loss(logits, following, options.get("num_items_in_batch"))
         output = CausalLMOutputWithPast(
             loss=loss, logits=logits, past_key_values=past_key_values, hidden_states=states
         )
-        return output.to_tuple() if return_dict is False else output
+        return output.to_tuple() if options.get("return_dict") is False else output
+
+    def _spare_bos(self, x: Tensor, given: Tensor) -> Tensor | None:
+        """Where a caller, such as lm-eval's rolling window, has put BOS before the tokenizer's own.
+
+        Training's rows open with one, which is certain. So the spare one counts as padding.
+        """
+        layout = layout_of(self.config)
+        if x.is_floating_point() or not layout.opening:
+            return None
+        is_bos = given & (x == layout.bos)
+        is_spare = is_bos & (given.cumsum(1) == 1) & F.pad(is_bos[:, 1:], (0, 1))
+        return is_spare if is_spare.any() else None
+
+    def generate(
+        self, inputs: Tensor | None = None, *more: Any, add_newline: bool = True, **settings: Any
+    ) -> Any:
+        """A model of prompts gets the newline after a prompt that lacks one."""
+        input_ids = settings.get("input_ids") if inputs is None else inputs
+        if input_ids is not None and settings.get("past_key_values") is None:
+            given = given_positions(input_ids, settings.get("attention_mask"))
+            is_spare = self._spare_bos(input_ids, given)
+            if is_spare is not None:
+                settings["attention_mask"] = (given & ~is_spare).long()
+            elif add_newline and self.config.newline is not None:
+                settings["ended_prompts"] = torch.stack(
+                    ended_prompts(self.config, input_ids, given), dim=1
+                )
+                settings["prompt_width"] = input_ids.shape[1]
+        return super().generate(inputs, *more, **settings)
 
     def prepare_inputs_for_generation(
         self,
@@ -263,15 +308,27 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         past_key_values: Any = None,
         use_cache: bool | None = None,
+        loops: int | None = None,
+        ended_prompts: Tensor | None = None,
+        prompt_width: int = 0,
+        token_type_ids: Tensor | None = None,
         **more: Any,
     ) -> dict[str, Any]:
+        """`ended_prompts` [B, 2, L], ids and mask, replace the first `prompt_width` columns.
+
+        So only the network sees a prompt's newline, and no stopping rule takes it for output.
+        """
+        if ended_prompts is not None:
+            prompts, marks = ended_prompts.unbind(1)
+            written = input_ids[:, prompt_width:]
+            input_ids = torch.cat([prompts, written], dim=1)
+            attention_mask = torch.cat([marks, torch.ones_like(written)], dim=1)
         seen = 0 if past_key_values is None else past_key_values.get_seq_length()
         return {
             "input_ids": input_ids[:, seen:],
             "attention_mask": attention_mask,
             "past_key_values": past_key_values,
             "use_cache": use_cache,
-            **{
-                key: more.get(key) for key in ("loops", "output_hidden_states", "output_attentions")
-            },
+            "loops": loops,
+            **{key: more.get(key) for key in ("output_hidden_states", "output_attentions")},
         }

@@ -103,7 +103,8 @@ def test_exported_models_give_the_same_logits_without_this_package(trained, tmp_
             load_file(tmp_path / f"hf-{name}/found"),
         )
         special = [model.config.tokenizer.mask_id, model.config.tokenizer.eos_id]
-        assert found["ids"].tolist() == [model.vocabulary.encode(TEXT).tolist() + special], name
+        opening = model.config.row_layout.opening if name == "causal" else []
+        assert found["ids"].tolist() == [[*opening, *model.vocabulary.encode(TEXT), *special]], name
         hidden = model.network(found["ids"], loops=model.config.loops, sigma=torch.ones(1))
         torch.testing.assert_close(found["logits"], model.network.output.logits(hidden))
         torch.testing.assert_close(found["last_state"], hidden)

@@ -1,0 +1,142 @@
+"""What the causal and the diffusion model share, as transformers expects it of any model."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from pretrain.export.framing import packed_texts
+from pretrain.network.blocks import Block, Stack
+from pretrain.network.config import NetworkConfig
+from pretrain.network.transformer import LoopedTransformer
+
+IGNORED = -100
+
+
+class DlmModel(PreTrainedModel):
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["LoopedTransformer"]
+    _tied_weights_keys = {"network.output.weight": "network.embedding.weight"}
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.gradient_checkpointing = False
+        # `resize_token_embeddings` changes only `vocab_size`.
+        self.network = LoopedTransformer(
+            NetworkConfig(**config.network | {"vocab": config.vocab_size})
+        )
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """The network initialises itself."""
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.network.embedding
+
+    def set_input_embeddings(self, embedding: nn.Embedding) -> None:
+        self.network.embedding = embedding
+
+    def get_output_embeddings(self) -> nn.Linear:
+        """The head's own parameters, in the only class that transformers can resize."""
+        head = self.network.output
+        linear = nn.Linear(head.weight.shape[-1], len(head.weight), bias=False, device="meta")
+        linear.weight = head.weight
+        linear.bias = head.bias  # type: ignore[assignment]
+        return linear
+
+    def set_output_embeddings(self, linear: nn.Linear) -> None:
+        self.network.output.weight = linear.weight
+        self.network.output.bias = linear.bias
+
+    def _loops(self, asked: int | None) -> int:
+        """0 leaves the looped block out."""
+        if asked is not None and asked < 0:
+            raise ValueError("loops must be at least 0")
+        return self.config.loops if asked is None else asked
+
+    def _check_labels(self, labels: Tensor) -> None:
+        mask_id = self.network.config.mask_id
+        if mask_id is not None and (labels == mask_id).any():
+            raise ValueError(
+                "labels holds the mask token, which the model never predicts; "
+                "put the true token there, or -100"
+            )
+
+    def _loss(self, logits: Tensor, labels: Tensor, count: Tensor | int | None) -> Tensor:
+        """`count` is Trainer's number of labels in the whole batch, over all its parts."""
+        self._check_labels(labels)
+        total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        return total / ((labels != IGNORED).sum() if count is None else count)
+
+    def _run(
+        self, x: Tensor, *, loops: int | None, options: dict[str, Any], **inputs: Any
+    ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+        """The final state. The hidden states are each block execution's input, and that one."""
+        if options.get("output_attentions") or self.config.output_attentions:
+            raise ValueError("this model's fused attention has no weights to return")
+        length = self.network.config.length
+        if self.network.positions is not None and x.shape[1] > length:
+            raise ValueError(f"this model has {length} positions, and the row {x.shape[1]} tokens")
+        states: list[Tensor] = []
+        hooks = []
+        wants_states = options.get("output_hidden_states") or self.config.output_hidden_states
+        for module in self.network.modules():
+            if isinstance(module, Stack):
+                module.recompute = self.gradient_checkpointing and inputs.get("cache") is None
+            if isinstance(module, Block) and wants_states:
+                hooks.append(
+                    module.register_forward_pre_hook(lambda _, given: states.append(given[0]))
+                )
+        try:
+            hidden = self.network(x, loops=self._loops(loops), **inputs)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return hidden, (*states, hidden) if hooks else None
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """Through the head's own call, where ZeRO-3 and FSDP make its weights whole."""
+        return self.network.output(hidden, lambda head, states: head.logits(states))
+
+
+class Texts:
+    """Texts that `position_ids` has packed into rows. Each is run as a row of its own."""
+
+    def __init__(self, places: list[Tensor], shape: torch.Size) -> None:
+        self._places = pad_sequence(places, batch_first=True, padding_value=-1)
+        self._shape = shape
+        self.attended = self._places >= 0
+
+    @classmethod
+    def of(cls, position_ids: Tensor | None, given: Tensor, has_table: bool) -> "Texts | None":
+        if position_ids is None:
+            return None
+        places = packed_texts(position_ids, given, has_table=has_table)
+        return None if places is None else cls(places, given.shape)
+
+    def apart(self, packed: Tensor) -> Tensor:
+        return packed.flatten(0, 1)[self._places]
+
+    def together(self, apart: Tensor) -> Tensor:
+        packed = apart.new_zeros(self._shape.numel(), *apart.shape[2:])
+        packed[self._places[self.attended]] = apart[self.attended]
+        return packed.unflatten(0, self._shape)
+
+
+def one_input(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+    if input_ids is not None and inputs_embeds is None:
+        return input_ids
+    if input_ids is None and inputs_embeds is not None:
+        return inputs_embeds
+    raise ValueError("give either input_ids or inputs_embeds")
+
+
+def given_positions(x: Tensor, attention_mask: Tensor | None) -> Tensor:
+    if attention_mask is None:
+        return torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
+    if attention_mask.ndim != 2:
+        raise ValueError("attention_mask must be [batch, length]; position_ids can pack texts")
+    return attention_mask.bool()

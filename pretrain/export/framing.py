@@ -1,0 +1,157 @@
+"""From the padded batches that transformers gives a model, to rows as training framed them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from pretrain.layouts import (
+    FILLER,
+    FREE,
+    GIVEN,
+    LAYOUTS,
+    PADDING,
+    TEXT,
+    RowLayout,
+    Unframed,
+    attended_positions,
+)
+
+
+class Framed(NamedTuple):
+    """Rows of ids [B, L]. `places` [B, N] says where the caller's N columns lie in them."""
+
+    ids: Tensor
+    attended: Tensor
+    to_predict: Tensor
+    places: Tensor
+
+
+def layout_of(config: Any) -> RowLayout:
+    kind = LAYOUTS[config.layout] if config.is_framed else Unframed
+    return kind(**config.row_layout)
+
+
+def _texts(input_ids: Tensor, given: Tensor) -> list[list[int]]:
+    return [ids[own].tolist() for ids, own in zip(input_ids, given, strict=True)]
+
+
+def _opened(layout: RowLayout, ids: list[int]) -> int:
+    """How much of the row's opening the caller has put there already."""
+    return len(layout.opening) if ids[: len(layout.opening)] == layout.opening else 0
+
+
+def _places(given: Tensor, starts: Sequence[int]) -> Tensor:
+    first = torch.tensor(starts, device=given.device)
+    return first[:, None] + (given.cumsum(1) - 1).clamp(min=0)
+
+
+def _ended(config: Any, prompt: list[int]) -> list[int]:
+    """With the newline that follows a prompt, as the tokenizer would have encoded the two."""
+    newline = config.newline
+    if newline is None or not prompt or prompt[-1] in newline["ending"]:
+        return prompt
+    if joined := newline["joined"].get(str(prompt[-1])):
+        return [*prompt[:-1], joined]
+    return [*prompt, *newline["ids"]]
+
+
+def ended_prompts(config: Any, input_ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+    """For a causal model: the prompts with their newlines, padded on the left, and their mask."""
+    prompts = [input_ids.new_tensor(_ended(config, ids)) for ids in _texts(input_ids, given)]
+    marks = [torch.ones_like(ids) for ids in prompts]
+    return (
+        pad_sequence(prompts, batch_first=True, padding_side="left"),
+        pad_sequence(marks, batch_first=True, padding_side="left"),
+    )
+
+
+def rows_to_fill(
+    config: Any, input_ids: Tensor, given: Tensor, new: int | None, *, add_newline: bool
+) -> Framed:
+    """For a diffusion model. The columns are those of `input_ids`, and then the `new` ones."""
+    layout = layout_of(config)
+    prompts = []
+    starts = []
+    for ids in _texts(input_ids, given):
+        opened = _opened(layout, ids)
+        starts.append(len(layout.opening) - opened)
+        if add_newline and config.mask_token_id not in ids:
+            ids = _ended(config, ids)
+        prompts.append([FREE if token == config.mask_token_id else token for token in ids[opened:]])
+    ends = [len(layout.opening) + len(prompt) for prompt in prompts]
+    room = (layout.closed_room if layout.has_padding else layout.room) - max(map(len, prompts))
+    count = room if new is None else new
+    if not 0 <= count <= room:
+        raise ValueError(f"the model's {layout.length} positions leave room for {room} new tokens")
+
+    if layout.has_padding and new is not None:
+        rows = [layout.row(prompt, [*[FREE] * new, layout.eos]) for prompt in prompts]
+    else:
+        rows = [layout.open_row(prompt) for prompt in prompts]
+    x = np.array([row.ids for row in rows])
+    attended = np.array([row.roles != PADDING for row in rows])
+    if layout.has_padding and new is None:
+        u = torch.rand(len(rows), dtype=torch.float64).numpy()
+        attended = attended_positions(x, config.training["row_lengths"], u)
+        x[~attended] = layout.pad
+    device = input_ids.device
+    of_new = torch.tensor(ends, device=device)[:, None] + torch.arange(count, device=device)
+    return Framed(
+        ids=torch.from_numpy(np.where(x == FREE, config.mask_token_id, x)).to(device),
+        attended=torch.from_numpy(attended).to(device),
+        to_predict=torch.from_numpy(x == FREE).to(device),
+        places=torch.cat([_places(given, starts), of_new], dim=1),
+    )
+
+
+def rows_to_learn(config: Any, input_ids: Tensor, given: Tensor, labelled: Tensor) -> Framed:
+    """For a diffusion model. What is `labelled` is to be predicted, and so is an answer's end."""
+    layout = layout_of(config)
+    rows = []
+    starts = []
+    for ids, marks in zip(_texts(input_ids, given), _texts(labelled, given), strict=True):
+        opened = _opened(layout, ids)
+        starts.append(len(layout.opening) - opened)
+        text = ids[opened:]
+        if text[-1:] == [layout.eos]:
+            text = text[:-1]
+        roomy = replace(layout, length=max(layout.length, len(layout.opening) + len(text) + 1))
+        row = roomy.closed_row(given=[], text=text)
+        roles = np.where(marks[opened:], TEXT, GIVEN)
+        row.roles[len(layout.opening) :][: len(roles)] = roles
+        rows.append(row)
+
+    def stacked(arrays: list[Any], padding: int) -> Tensor:
+        tensors = [torch.from_numpy(array) for array in arrays]
+        return pad_sequence(tensors, batch_first=True, padding_value=padding).to(input_ids.device)
+
+    all_roles = stacked([row.roles for row in rows], PADDING)
+    return Framed(
+        ids=stacked([row.ids for row in rows], layout.pad),
+        attended=all_roles != PADDING,
+        to_predict=(all_roles == TEXT) | (all_roles == FILLER),
+        places=_places(given, starts),
+    )
+
+
+def packed_texts(position_ids: Tensor, given: Tensor, *, has_table: bool) -> list[Tensor] | None:
+    """The flat positions of each text, where `position_ids` starts again inside a row.
+
+    None where each row is one text. Rotary positions are relative, so they may start anywhere.
+    """
+    texts = []
+    flat = torch.arange(given.numel(), device=given.device).view_as(given)
+    for numbers, places, own in zip(position_ids.expand_as(given), flat, given, strict=True):
+        numbers = numbers[own]
+        restarts = (numbers[1:] == 0).nonzero()[:, 0] + 1
+        has_gap = ((numbers.diff() != 1) & (numbers[1:] != 0)).any()
+        is_moved = has_table and numbers[:1].tolist() not in ([], [0], [int(own.long().argmax())])
+        if has_gap or is_moved:
+            raise ValueError("position_ids must count up by one, from 0 at each text's start")
+        texts += places[own].tensor_split(restarts.tolist())
+    return texts if len(texts) > len(given) else None
