@@ -1,6 +1,7 @@
 """What can be checked before a job waits in the queue. Nothing here changes a run's folder."""
 
 import importlib.metadata
+import math
 import os
 import platform
 import shutil
@@ -29,6 +30,9 @@ from pretrain.training.engine import TESTED_DEEPSPEED
 from pretrain.training.wandb_mirror import wandb_has_login
 
 MANY_EPOCHS = 20
+# The papers go over OpenWebText about 60 times, and `sudoku-plain` over its puzzles 112 times.
+MOST_EPOCHS = 100
+MOST_EPOCHS_OF_A_TOY = 500
 CHECKING_SECONDS = 30
 
 
@@ -49,6 +53,7 @@ def preflight(
         yield Finding("plan", "FAIL", str(error))
         return
     yield _attempt("data", lambda: _data(plan))
+    yield _attempt("held out", lambda: _held_out(plan))
     yield _attempt("rows", lambda: _rows(plan))
     yield _attempt("shards", lambda: _shards(plan))
     yield _attempt("memory", lambda: _memory(plan, deepspeed, gpus))
@@ -116,11 +121,38 @@ def _data(plan: Plan) -> tuple[bool, str]:
     # Opening the rows checks that each shard is there.
     train = len(Rows(plan.corpus, "train", seed=0))
     validation = len(Rows(plan.corpus, "validation", seed=0))
+    _refuse_endless_repeats(plan)
     epochs = max(plan.epochs)
     return epochs < MANY_EPOCHS, (
         f"{train:,} training and {validation:,} validation rows, with every shard in place; "
         f"{plan.last.number:,} steps make {epochs:.2f} epochs"
     )
+
+
+def _refuse_endless_repeats(plan: Plan) -> None:
+    assert plan.corpus is not None
+    folders = plan.corpus.folders
+    most = MOST_EPOCHS_OF_A_TOY if plan.corpus.layout == "fixed" else MOST_EPOCHS
+    repeated = [
+        f"{epochs:,.0f} epochs of {folder}"
+        for folder, epochs in zip(folders, plan.epochs, strict=True)
+        if epochs > most
+    ]
+    if repeated:
+        factor = math.ceil(max(plan.epochs) / most)
+        lower = "the budget" if len(folders) == 1 else "the budget or that source's share"
+        raise UserError(
+            f"{plan.last.number:,} steps make {' and '.join(repeated)}, and past {most} a model "
+            f"mostly learns its data by heart; prepare {factor:,} times as much data, or divide "
+            f"{lower} by {factor:,}"
+        )
+
+
+def _held_out(plan: Plan) -> tuple[bool, str]:
+    """The search is remembered, so the job will not have to wait for it."""
+    if count := plan.validation_corpus.trained_on_documents:
+        return False, f"{count:,} validation documents are trained on, and will be left out"
+    return True, "no validation document is known to be another folder's training text"
 
 
 def _rows(plan: Plan) -> tuple[bool, str]:

@@ -1,7 +1,6 @@
 """A run's later life on one rank. test_two_ranks.py continues runs on two."""
 
 import json
-import logging
 import shutil
 
 import numpy as np
@@ -126,14 +125,23 @@ def test_a_run_outlives_its_initial_model_whose_flops_count_in_its_shares(
     assert (kept.milestone, kept.flops) == (0.9, pytest.approx(4.5e8, rel=0.02))
 
 
-def test_a_start_from_our_own_causal_run_is_told_to_shift_its_outputs(trained, packed, caplog):
+def test_a_start_from_our_own_causal_run_shifts_its_outputs(trained, packed, tmp_path):
     block = {"model.block": "swiglu", "model.mlp_width": 40}
-    start = {"init_from": str(trained("ar", model__block="swiglu", model__mlp_width=40))}
-    logging.getLogger("pretrain").propagate = True
-    small_plan("mdlm", packed, block | start | {"model.shift_outputs": True})
-    assert "shift_outputs" not in caplog.text
-    small_plan("mdlm", packed, block | start)
-    assert "--set model.shift_outputs=true" in caplog.text
+    source = shutil.copytree(
+        trained("ar", model__block="swiglu", model__mlp_width=40), tmp_path / "ar"
+    )
+    start = block | {"init_from": str(source), "budget.steps": 2}
+    assert not small_plan("ar", packed, start)[0].network.shift_outputs
+    shifted = train(tmp_path / "shifted", "mdlm", packed, start)
+    assert pretrain.load(shifted.path).config.network.shift_outputs
+    onward, _ = small_plan("mdlm", packed, start | {"init_from": str(shifted.path)})
+    assert onward.network.shift_outputs
+    plain = train(tmp_path / "plain", "mdlm", packed, start | {"model.shift_outputs": False})
+    assert not pretrain.load(plain.path).config.network.shift_outputs
+    # Each is still the same run to the plain command, even without the initial model.
+    shutil.rmtree(source)
+    for run in (shifted, plain):
+        train(run.path, "mdlm", packed, start)
 
 
 def first_rows(plan):
