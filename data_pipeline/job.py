@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo, fingerprint
-from data_pipeline.paragraphs import Lists, Passage, Unit, divide_passages
+from data_pipeline.repeats import Lists, Passage, Unit, divide_passages
 from data_pipeline.shards import Documents, offsets_of, shard_problem, write_shard
 from data_pipeline.sources.records import ReadOptions, Record, Tally
 from data_pipeline.sources.tasks import Task, read_task

@@ -21,7 +21,7 @@ from data_pipeline.manifest import (
     fingerprint,
     read_manifest,
 )
-from data_pipeline.paragraphs import Bools, Unit, repeating_passages
+from data_pipeline.repeats import Bools, Unit, repeating_passages
 from data_pipeline.shards import shard_problem
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks

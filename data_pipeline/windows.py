@@ -9,7 +9,7 @@ from data_pipeline.shards import Array
 
 # Few enough to stay in the processor's cache.
 _AT_ONCE = 2**16
-_BASE = 0x9E3779B97F4A7C15
+BASE = 0x9E3779B97F4A7C15
 
 Hashes = NDArray[np.uint64]
 
@@ -18,7 +18,7 @@ def window_hashes(ids: Array, length: int) -> Hashes:
     """One for each start of a window: a polynomial in its tokens, built up by doubling."""
     if length == 1:
         # The factor spreads the last token over the high bits too.
-        return ids.astype(np.uint64) * np.uint64(_BASE)
+        return ids.astype(np.uint64) * np.uint64(BASE)
     if length % 2:
         left = window_hashes(ids, length - 1)
         right = window_hashes(ids, 1)
@@ -27,7 +27,7 @@ def window_hashes(ids: Array, length: int) -> Hashes:
         right_length = length // 2
         left = right = window_hashes(ids, right_length)
     right = right[length - right_length :]
-    return left[: len(right)] * np.uint64(pow(_BASE, right_length, 2**64)) + right
+    return left[: len(right)] * np.uint64(pow(BASE, right_length, 2**64)) + right
 
 
 def hashes_at(ids: Array, starts: Array, lengths: Array) -> Hashes:
@@ -36,7 +36,7 @@ def hashes_at(ids: Array, starts: Array, lengths: Array) -> Hashes:
     for place in range(lengths.max(initial=0)):
         longer = np.flatnonzero(lengths > place)
         tokens = ids[starts[longer] + place].astype(np.uint64)
-        hashes[longer] = (hashes[longer] + tokens) * np.uint64(_BASE)
+        hashes[longer] = (hashes[longer] + tokens) * np.uint64(BASE)
     return hashes
 
 

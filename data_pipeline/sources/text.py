@@ -17,6 +17,8 @@ _AFTER_WORD = rb"(?<=\S)(?= \S)"
 _AFTER_CHARACTER = rb"(?=[^\x80-\xbf\n])"
 # In order of preference.
 _CUTS = (_AFTER_BLANK_LINE, _AFTER_LINE, _AFTER_WORD, _AFTER_CHARACTER)
+# In decoded text every line ends in LF, and a pattern that starts with it is found much faster.
+_DECODED_CUTS = [re.compile(cut.replace(LINE_END, rb"\n")) for cut in _CUTS]
 
 
 def read_text(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
@@ -55,18 +57,18 @@ def passages(blocks: Iterable[bytes]) -> Iterator[bytes]:
         text = text[start:] + block
         start = 0
         while len(text) - start > LONGEST_PASSAGE:
-            end = _cut(text, start, _CUTS)
+            end = _cut(text, start, _DECODED_CUTS)
             yield text[start:end]
             start = end
     while start < len(text):
-        end = _cut(text, start, [_AFTER_BLANK_LINE])
+        end = _cut(text, start, _DECODED_CUTS[:1])
         yield text[start:end]
         start = end
 
 
-def _cut(text: bytes, start: int, cuts: Iterable[bytes]) -> int:
+def _cut(text: bytes, start: int, cuts: Iterable[re.Pattern[bytes]]) -> int:
     limit = min(start + LONGEST_PASSAGE, len(text))
     for cut in cuts:
-        if match := re.compile(cut).search(text, start + SHORTEST_PASSAGE, limit):
+        if match := cut.search(text, start + SHORTEST_PASSAGE, limit):
             return match.end()
     return limit

@@ -2,15 +2,19 @@
 
 import json
 import random
+import re
 import string
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from data_pipeline import ReadOptions, UserError, claim, prepare, train_tokenizer, verify
 from data_pipeline import preparation as preparing
 from data_pipeline.cli import main
 from data_pipeline.manifest import SPLITS
 from data_pipeline.overlap import overlap
+from data_pipeline.paragraphs import LONGEST_PARAGRAPH, SHORTEST_PARAGRAPH, Paragraphs
 from tests.data_pipeline.test_preparation import products, texts_in
 from tests.data_pipeline.test_sources import saved
 
@@ -100,6 +104,22 @@ def test_a_tokenizer_learns_nothing_from_a_test_file(tmp_path):
     saved(tmp_path, "in/test.txt", "zyzzyva " * 500)
     vocabulary = train_tokenizer([tmp_path / "in"], tmp_path / "out", vocab_size=270)
     assert len(vocabulary.encode("zyzzyva")) == 7
+
+
+PIECES = st.sampled_from([b"\n", b"\n\n", b" ", b"\t", b"a", b"word " * 7, b"long " * 200])
+
+
+@given(st.lists(st.lists(PIECES, min_size=1, max_size=30).map(b"".join), max_size=4))
+def test_paragraphs_are_what_a_plain_loop_finds(passages):
+    expected = []
+    for number, passage in enumerate(passages):
+        for block in map(bytes.strip, re.split(rb"\n\s*\n", passage)):
+            parts = block.split(b"\n") if len(block) > LONGEST_PARAGRAPH else [block]
+            expected += [(number, p.strip()) for p in parts if len(p.strip()) >= SHORTEST_PARAGRAPH]
+    found = Paragraphs.of(passages)
+    texts = [found.text[start:end] for start, end in zip(found.starts, found.ends, strict=True)]
+    assert list(zip(found.passages, texts, strict=True)) == expected
+    assert list(found.hashes()) == [Paragraphs.of([text]).hashes()[0] for text in texts]
 
 
 def paragraphs(count, lines=1):

@@ -162,7 +162,12 @@ def test_doctor_fails_a_plan_that_repeats_any_source_without_end(
     tmp_path, packed, small, monkeypatch, capsys
 ):
     monkeypatch.setattr(preflight, "_environment", lambda recipe: [])
-    doctor = ["doctor", *small_flags(f"{packed}=1", {"budget.steps": 5000}), "--out", tmp_path / "run"]
+    doctor = [
+        "doctor",
+        *small_flags(f"{packed}=1", {"budget.steps": 5000}),
+        "--out",
+        tmp_path / "run",
+    ]
     assert status_of(*doctor) == 0
     assert status_of(*doctor, "--data", f"{small}=1") == 2
     (failure,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("FAIL"))
