@@ -202,17 +202,8 @@ class Context:
         `name` tells this work from any other that the command does on equal items. JSON must be
         able to hold it, the items and the results.
         """
-        return self._map(work, items, batch=batch, name=[name, self._named_inputs])
-
-    def _map(
-        self,
-        work: Callable[[list[Item]], Sequence[T]],
-        items: Sequence[Item],
-        *,
-        batch: int,
-        name: Sequence[object],
-    ) -> list[T]:
-        journal = Journal(self.progress_folder, key=fingerprint([name, batch, list(items)]))
+        key = fingerprint([name, self._named_inputs, batch, list(items)])
+        journal = Journal(self.progress_folder, key)
         return self.processes.map(work, items, batch=batch, journal=journal)
 
     def complete(self, rows: Ints, sampling: Sampling) -> list[Sample]:
@@ -220,9 +211,11 @@ class Context:
             samples = self.model.complete(rows[indices], indices, sampling, seed=self.options.seed)
             return [asdict(sample) for sample in samples]
 
-        name = ["samples", asdict(sampling), hashlib.sha256(rows.tobytes()).hexdigest()]
         # Samples depend on neither the data nor the judge, so they outlive a change of either.
-        found = self._map(work, range(len(rows)), batch=self.rows_at_once, name=name)
+        batch = self.rows_at_once
+        key = fingerprint([asdict(sampling), hashlib.sha256(rows.tobytes()).hexdigest(), batch])
+        journal = Journal(self.progress_folder, key)
+        found = self.processes.map(work, range(len(rows)), batch=batch, journal=journal)
         return [Sample(**fields) for fields in found]
 
     def sample_count(self, default: int) -> int:

@@ -102,8 +102,12 @@ def _zero_shot(members: Sequence[Labelled], own_data: Container[str]) -> Iterato
 
 
 def _downstream(members: Sequence[Labelled], own_data: Container[str]) -> Iterator[Table]:
-    scored = [pair for pair in members if pair[1].get("acc") is not None]
-    rows = _by_task(scored, lambda result: "acc_norm" if "acc_norm" in result else "acc", scale=100)
+    # A group's own score stands for its tasks.
+    ungrouped = [pair for pair in members if not pair[1].get("group")]
+    scored = [pair for pair in ungrouped if pair[1].get("acc") is not None]
+    rows = _by_task(
+        scored, lambda result: "acc" if result.get("acc_norm") is None else "acc_norm", scale=100
+    )
     notes = ["Accuracy is normalised by the answer's length where a task has that.", _SEEDS_NOTE]
     yield Table("downstream-by-task", "Downstream accuracy, in percent", rows, notes)
 

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
-from pretrain.evaluation.blocks import in_parts, validation_rows
-from pretrain.evaluation.context import own_corpus
-from pretrain.evaluation.lengths import length_nlls
-from pretrain.formats.model_config import find_model, is_imported, read_model_config
-from pretrain.formats.run_folder import RunFolder, step_folders, step_name
+from pretrain.formats.model_config import ModelConfig, find_model, is_imported, read_model_config
+from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
+from pretrain.report.earlier_releases import earlier_meaning, with_cost_of_lengths
 from pretrain.report.seeds import Labelled, Result, over_seeds
 from pretrain.report.soundness import sound_result, sound_summary
 from pretrain.report.training_log import TrainingLog, read_log
@@ -171,7 +169,7 @@ def _read_imported(folder: RunFolder, found: Found) -> ImportedModel:
     label = f"imported {folder.path.absolute().name}"
     if any(model.label == label for model in found.imported):
         label = f"imported {folder.path}"
-    results = _read_results(folder, config.weights_sha256, config.loops, found.left_out)
+    results = _read_results(folder, config, config.loops, found.left_out)
     return ImportedModel(label, config.flops if config.flops_are_known else None, results)
 
 
@@ -180,7 +178,7 @@ def _read_run(folder: RunFolder, left_out: list[LeftOut]) -> Run:
         teacher = _read_run(folder.teacher, left_out)
         name = f"the teacher of {folder.path.absolute().name}"
         return replace(teacher, recipe=teacher.recipe.model_copy(update={"name": name}))
-    summary = read_summary(folder)
+    summary = with_cost_of_lengths(folder, sound_summary(folder))
     recipe = read_resolved(folder.recipe_file)
     if summary["status"] != "finished":
         results = _read_results(folder, None, recipe.loop.max, left_out)
@@ -193,53 +191,13 @@ def _read_run(folder: RunFolder, left_out: list[LeftOut]) -> Run:
         recipe,
         summary,
         weights_sha256=config.weights_sha256,
-        stored_results=_read_results(folder, config.weights_sha256, recipe.loop.max, left_out),
+        stored_results=_read_results(folder, config, recipe.loop.max, left_out),
         has_own_likelihood=config.plugin is not None and config.plugin.has_own_likelihood,
     )
 
 
-def read_summary(folder: RunFolder) -> dict[str, Any]:
-    """Up to version 0.2.0, a diffusion run on padded rows left out the cost of their lengths.
-
-    It is added here, if the run's data is still there to give them.
-    """
-    summary = sound_summary(folder)
-    if not summary["val_nll_is_given_length"]:
-        return summary
-    try:
-        cost = _length_nll(folder)
-    except (UserError, OSError):
-        return summary
-    given = summary["val_nll"]
-    by_loops = summary["val_nll_by_loops"]
-    return summary | {
-        "val_nll": None if given is None else given + cost,
-        "val_nll_by_loops": {s: nll + cost for s, nll in by_loops.items() if nll is not None},
-        "val_nll_by_corpus": {},
-        "val_nll_given_length": given,
-        "val_length_nll": cost,
-        "val_nll_is_given_length": False,
-    }
-
-
-def _length_nll(folder: RunFolder) -> float:
-    """In nats a token, over the run's validation rows."""
-    checkpoints = step_folders(folder.checkpoints)
-    config = read_model_config(
-        folder.model if folder.finished or not checkpoints else checkpoints[-1]
-    )
-    most = read_resolved(folder.recipe_file).validation.rows
-    rows, numbers = validation_rows(own_corpus(folder, config), most)
-    nats = 0.0
-    tokens = 0
-    for batch in map(rows.read, in_parts(numbers)):
-        nats += float(length_nlls(batch, config.row_lengths).sum())
-        tokens += int(batch.corruptible.sum())
-    return nats / tokens
-
-
 def _read_results(
-    folder: RunFolder, final_weights: str | None, loops: int, left_out: list[LeftOut]
+    folder: RunFolder, final: ModelConfig | None, loops: int, left_out: list[LeftOut]
 ) -> list[Result]:
     results = []
     for path in folder.result_files():
@@ -248,10 +206,9 @@ def _read_results(
         except (UserError, OSError) as error:
             left_out.append(LeftOut(path, str(error)))
             continue
-        if result.pop("given_length", None):
-            # It leaves out the cost of the lengths, so it must not share a table with others.
-            result["protocol"]["given_length"] = True
-        if result.get("step") or result["weights_sha256"] == final_weights:
+        if result["task"] == "nll":
+            result["protocol"] |= earlier_meaning(result, final)
+        if result.get("step") or (final and result["weights_sha256"] == final.weights_sha256):
             results.append(result | {"trained_loops": loops})
         else:
             left_out.append(LeftOut(path, "it does not say which step it is of; evaluate again"))

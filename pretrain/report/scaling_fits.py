@@ -16,8 +16,9 @@ from data_pipeline.stored import write_bytes, write_json
 from pretrain.experiments.scaling import PREDICTED_FLOPS, Estimate, Run, ScalingFit, fit_scaling
 from pretrain.experiments.sweep import Point, Sweep
 from pretrain.recipe.stored import read_resolved, without_seeds
+from pretrain.report.earlier_releases import with_cost_of_lengths
 from pretrain.report.plots import literal, png_of
-from pretrain.report.runs import read_summary
+from pretrain.report.soundness import sound_summary
 from pretrain.report.tables import text_table
 
 
@@ -61,10 +62,10 @@ def _terms(summary: dict[str, Any]) -> dict[str, Any]:
 
 def _fit(points: Sequence[Point]) -> ScalingFit:
     """Of several settings at one size and budget, the best counts, with all its seeds."""
-    first = _terms(read_summary(points[0].folder))
+    summaries = [with_cost_of_lengths(p.folder, sound_summary(p.folder)) for p in points]
+    first = _terms(summaries[0])
     cells: dict[tuple[float, float], dict[str, dict[str, Run]]] = defaultdict(dict)
-    for point in points:
-        summary = read_summary(point.folder)
+    for point, summary in zip(points, summaries, strict=True):
         for key, value in _terms(summary).items():
             if value != first[key]:
                 raise UserError(

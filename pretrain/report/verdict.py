@@ -51,6 +51,8 @@ def _reservations(best: Method, rival: Method) -> Iterator[str]:
     for method in (best, rival):
         if method.runs[0].has_own_likelihood:
             yield f"{method.label} is scored by its own likelihood."
+    if rival.runs[0].summary["val_nll_is_bound"] and not best.runs[0].summary["val_nll_is_bound"]:
+        yield f"The NLL of {rival.label} is only an upper bound, so its true gap may be smaller."
     if keys := preset_differences([best, rival]):
         yield f"The two differ in {', '.join(keys)}, which the preset chose."
     if len(best.runs) == len(rival.runs) == 1:

@@ -64,3 +64,16 @@ def test_the_answers_nll_is_given_apart_from_the_fillers(trained, prompted, caps
     assert RunFolder(run).summary()["val_answer_nll"] == pytest.approx(answers, rel=1e-4)
     diffusion = nll_of(capsys, trained("mdlm", prompted))
     assert diffusion["filler_nll"] < diffusion["nll"] < diffusion["answer_nll"]
+
+
+def test_an_earlier_releases_perplexity_with_filler_gets_a_table_of_its_own(
+    trained, prompted, tmp_path, capsys
+):
+    run = RunFolder(shutil.copytree(trained("ar", prompted), tmp_path / "run"))
+    nll_of(capsys, run.path)
+    (file,) = run.result_files()
+    result = json.loads(file.read_text())
+    del result["details"]["row_blocks"]
+    file.write_text(json.dumps(result))
+    _, page = report(tmp_path / "page", run.path, "--samples", 0)
+    assert any("perplexity_includes_filler = True" in text for text in page.texts)

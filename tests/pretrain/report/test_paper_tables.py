@@ -39,6 +39,13 @@ def test_tasks_are_columns_and_only_a_full_row_has_an_average():
     assert "a (protocol 2)" in table.headings
 
 
+def test_an_average_counts_neither_a_groups_tasks_nor_an_undefined_accuracy():
+    members = [("x", scored("a", 0.2)), ("x", scored("both", 0.6)), ("y", scored("a", None))]
+    members += [("x", scored("part", 0.9, group="both")), ("y", scored("both", 0.5))]
+    (table,) = paper_tables("downstream", members, own_data=())
+    assert [row[-1] for row in cells(table)] == ["40.0 ± 21.2", ""]
+
+
 def sampled(steps, perplexity, **protocol):
     usual = {"sampler": "ancestral", "steps": steps, "loops": 1, "temperature": 1}
     figures = {"perplexity": perplexity, "entropy": 5.25, "data_entropy": 5.5, "collapsed": False}

@@ -135,6 +135,12 @@ def test_blocks_of_an_earlier_release_give_no_interval_until_the_runs_are_evalua
     )
 
 
+def test_a_win_over_a_bound_says_that_it_is_one(fake, tmp_path):
+    fake("mdlm", 4.0)
+    fake("ar", 3.9, like="ar")
+    assert any("mdlm is only an upper bound" in text for text in answer(tmp_path)[1].texts)
+
+
 def test_an_unfinished_baseline_is_not_replaced(fake, tmp_path):
     fake("mdlm", 4.0, status="stopped", unigram_nll=None)
     fake("first", 4.2)
