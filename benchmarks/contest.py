@@ -1,7 +1,7 @@
 """Times contenders side by side: each in a process of its own, taking turns.
 
-Separate processes give each its own peak memory and allocator. Turns let a busy spell of the
-machine fall on all of them.
+Separate processes give each its own peak memory. Turns let a busy spell of the machine fall on
+all of them. All get the same allocator setting.
 """
 
 import statistics
@@ -13,7 +13,13 @@ from typing import NamedTuple
 
 import torch
 
-from pretrain.device import default_device, device_name, peak_memory_bytes, seconds_of
+from pretrain.device import (
+    default_device,
+    device_name,
+    keep_freed_memory,
+    peak_memory_bytes,
+    seconds_of,
+)
 
 # Sets a contender up, and returns the work to time.
 Contender = Callable[[], Callable[[], object]]
@@ -29,8 +35,10 @@ class Result(NamedTuple):
     value: object
 
 
-def _set_up(contender: Contender, warm_up: bool) -> None:
+def _set_up(contender: Contender, warm_up: bool, keeps_memory: bool) -> None:
     global _work
+    if keeps_memory:
+        keep_freed_memory()
     _work = contender()
     if warm_up:
         _work()
@@ -44,7 +52,11 @@ def _turn() -> Result:
 
 
 def race(
-    contenders: Mapping[str, Contender], turns: int, *, warm_up: bool = True
+    contenders: Mapping[str, Contender],
+    turns: int,
+    *,
+    warm_up: bool = True,
+    keeps_memory: bool = True,
 ) -> dict[str, Result]:
     print(f"{device_name(default_device())}, torch {torch.__version__}, median of {turns} turns")
     with ExitStack() as stack:
@@ -53,7 +65,7 @@ def race(
             pool = ProcessPoolExecutor(max_workers=1, mp_context=get_context("spawn"))
             pools[name] = stack.enter_context(pool)
         for name, pool in pools.items():
-            pool.submit(_set_up, contenders[name], warm_up).result()
+            pool.submit(_set_up, contenders[name], warm_up, keeps_memory).result()
         results: dict[str, list[Result]] = {name: [] for name in contenders}
         for _ in range(turns):
             for name, pool in pools.items():

@@ -36,7 +36,7 @@ def main() -> None:
     options.assignments += ["budget.steps=1000"]
     flags = run_flags(options, "mdlm")
     contenders = {name: partial(switched, name, flags) for name in [ALL, *SWITCHES]}
-    results = race(contenders, options.turns)
+    results = race(contenders, options.turns, keeps_memory=False)
     for name, result in results.items():
         print(f"{name:21} {result.seconds:.3f} s, {result.seconds / results[ALL].seconds:.0%}")
 

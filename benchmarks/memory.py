@@ -19,7 +19,7 @@ from pretrain.losses.fused import Term, fused_loss
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.memory import estimate_memory
 from pretrain.planning.plan import Plan, make_plan
-from pretrain.recipe.deepspeed_config import split_batch
+from pretrain.planning.step_layout import expected_layout, usable_memory
 from pretrain.recipe.resolve import resolve
 
 
@@ -60,7 +60,8 @@ def main() -> None:
         status = pretrain(["train", *steps, *sys.argv[1:], "--out", out])
     if status != 0:
         sys.exit(status)
-    parts = estimate_memory(plan, deepspeed, split_batch(recipe, ranks=1), device="cpu")
+    layout = expected_layout(plan, deepspeed, 1, "cpu", room=usable_memory("cpu"))
+    parts = estimate_memory(plan, layout.deepspeed, layout.split, device="cpu")
     estimate = sum(parts.values()) / 1e9
     print(
         f"{plan.parameters:,} parameters: peak {peak_gigabytes():.2f} GB, estimate "

@@ -3,8 +3,8 @@
 Usage: python benchmarks/passes.py --size 170m --set batch.size=2 [RUN FLAGS]
 
 All get the same rows, half of them masked, with dropout off. ModernBERT has the same FLOPs a token:
-global attention in every layer, a gated MLP of 8d/3, and sparse prediction. "+allocator" gives a
-rival the malloc setting that our commands use on a CPU.
+global attention in every layer, a gated MLP of 8d/3, and sparse prediction. All have our commands'
+malloc setting, or with --plain-allocator none has. On a GPU, all are compiled.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import torch
 from contest import race
 
 from pretrain.cli.run_flags import add_run_flags, run_flags
-from pretrain.device import default_device, keep_freed_memory
+from pretrain.device import default_device
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Inputs, Scored, TokenPrediction, to_device
@@ -77,8 +77,6 @@ def ours(config: NetworkConfig, rows: int) -> Work:
     device = default_device()
     if device.type == "cuda":
         network.bfloat16().compile_passes()
-    else:
-        keep_freed_memory()
     inputs = Inputs.of(xt, attended=None)
     scored = Scored.of(where=xt != x0, row_weights=1 / t, tokens=x0)
     example = to_device(TokenPrediction(inputs, scored), device)
@@ -94,8 +92,10 @@ def baseline(config: NetworkConfig, rows: int) -> Work:
     network = random_network(config)
     xt, x0, t = _rows_on_device(config, rows)
 
+    dense_loss = torch.compile(dense.loss, disable=not xt.is_cuda)
+
     def loss() -> torch.Tensor:
-        return dense.loss(network, xt=xt, x0=x0, t=t.float()) / x0.numel()
+        return dense_loss(network, xt=xt, x0=x0, t=t.float()) / x0.numel()
 
     return _passes(network, loss)
 
@@ -121,6 +121,7 @@ def modern_bert(config: NetworkConfig, rows: int) -> Work:
     )
     model = ModernBertForMaskedLM(shape).to(default_device())
     xt, x0, _ = _rows_on_device(config, rows)
+    model.compile(disable=not xt.is_cuda)
     labels = x0.masked_fill(xt == x0, NOT_SCORED)
 
     def loss() -> torch.Tensor:
@@ -130,17 +131,7 @@ def modern_bert(config: NetworkConfig, rows: int) -> Work:
     return _passes(model, loss)
 
 
-def with_our_allocator(contender: Callable[..., Work], *arguments: object) -> Work:
-    keep_freed_memory()
-    return contender(*arguments)
-
-
-CONTENDERS = {
-    "dense": baseline,
-    "modernbert": modern_bert,
-    "dense+allocator": partial(with_our_allocator, baseline),
-    "modernbert+allocator": partial(with_our_allocator, modern_bert),
-}
+CONTENDERS = {"dense": baseline, "modernbert": modern_bert}
 
 
 def main() -> None:
@@ -148,13 +139,14 @@ def main() -> None:
     add_run_flags(parser)
     parser.add_argument("--against", nargs="*", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--plain-allocator", action="store_true")
     options = parser.parse_args()
     config, rows = configured(options)
     print(f"{config.layers} x {config.width}, {rows} rows of {config.length}, V = {config.vocab}")
     contenders = {"ours": partial(ours, config, rows)}
     for name in options.against:
         contenders[name] = partial(CONTENDERS[name], config, rows)
-    results = race(contenders, options.turns)
+    results = race(contenders, options.turns, keeps_memory=not options.plain_allocator)
     own = results["ours"]
     for name, result in results.items():
         print(

@@ -26,6 +26,7 @@ from pretrain.training.step_timing import typical_steps
 def contender(flags: RunFlags) -> Callable[[], int]:
     """The work returns its executed FLOPs."""
     recipe, deepspeed = resolve(flags)
+    deepspeed = deepspeed.variants(recipe)[0]
     plan = make_plan(recipe, needs_data=False)
     split = split_batch(recipe, ranks=1)
     (step,) = typical_steps(plan, count=1)

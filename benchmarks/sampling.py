@@ -14,7 +14,7 @@ from contest import Contender, race
 from passes import configured, random_network
 
 from pretrain.cli.run_flags import add_run_flags
-from pretrain.device import default_device, keep_freed_memory
+from pretrain.device import default_device
 from pretrain.draws import Draws
 from pretrain.network.config import NetworkConfig
 from pretrain.noise_kinds import noise_kind
@@ -25,8 +25,6 @@ def ours(config: NetworkConfig, rows: int, settings: Sampling) -> Callable[[], i
     """The work returns its layer executions."""
     network = random_network(config).eval()
     free = np.ones((rows, config.length), bool)
-    if default_device().type == "cpu":
-        keep_freed_memory()
 
     def work() -> int:
         canvas = Canvas(ids=np.zeros(free.shape, np.int64), free=free)

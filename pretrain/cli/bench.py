@@ -62,6 +62,8 @@ def _describe(facts: dict[str, Any]) -> str:
         "waiting   {share_waiting_for_data:.2%} of the time, for data",
         f"memory    {facts['peak_memory_bytes'] / 1e9:.2f} GB at the peak",
     ]
+    if facts["micro_batch_by_loops"]:
+        lines.append("rows      {micro_batch_by_loops} at once, with 1, 2, 3... loops")
     if facts["mfu"]:
         lines.append("MFU       {mfu:.1%}")
     if facts["muon"]:
