@@ -12,6 +12,7 @@ from pretrain.export.framing import packed_texts
 from pretrain.network.blocks import Block, Stack
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import LoopedTransformer
+from pretrain.network.vocabulary_head import clean_logits
 
 IGNORED = -100
 
@@ -28,6 +29,12 @@ class DlmModel(PreTrainedModel):
         self.network = LoopedTransformer(
             NetworkConfig(**config.network | {"vocab": config.vocab_size})
         )
+        # A plain Linear is the only head that transformers can resize, and that PEFT knows.
+        own = self.network.output
+        head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, device="meta")
+        for name, parameter in own.named_parameters():
+            setattr(head, name, parameter)
+        self.set_output_embeddings(head)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -39,17 +46,13 @@ class DlmModel(PreTrainedModel):
     def set_input_embeddings(self, embedding: nn.Embedding) -> None:
         self.network.embedding = embedding
 
-    def get_output_embeddings(self) -> nn.Linear:
-        """The head's own parameters, in the only class that transformers can resize."""
-        head = self.network.output
-        linear = nn.Linear(head.weight.shape[-1], len(head.weight), bias=False, device="meta")
-        linear.weight = head.weight
-        linear.bias = head.bias  # type: ignore[assignment]
-        return linear
+    def get_output_embeddings(self) -> nn.Module:
+        return self.network.output
 
-    def set_output_embeddings(self, linear: nn.Linear) -> None:
-        self.network.output.weight = linear.weight
-        self.network.output.bias = linear.bias
+    def set_output_embeddings(self, linear: nn.Module) -> None:
+        # The network asks its head whether it is compiled.
+        setattr(linear, "compiled", False)  # noqa: B010
+        self.network.add_module("output", linear)
 
     def _loops(self, asked: int | None) -> int:
         """0 leaves the looped block out."""
@@ -98,8 +101,9 @@ class DlmModel(PreTrainedModel):
         return hidden, (*states, hidden) if hooks else None
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        """Through the head's own call, where ZeRO-3 and FSDP make its weights whole."""
-        return self.network.output(hidden, lambda head, states: head.logits(states))
+        head = self.network.output
+        raw = head(hidden.to(head.weight.dtype))
+        return clean_logits(raw, vocab=raw.shape[-1], mask_id=self.network.config.mask_id)
 
 
 class Texts:

@@ -29,7 +29,7 @@ MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["dlm-pretrain-causal"] = "DlmForCausalLM"
 
 class DlmConfig(PretrainedConfig):
     model_type = "dlm-pretrain"
-    keys_to_ignore_at_inference = ["past_key_values"]
+    keys_to_ignore_at_inference = ["past_key_values", "cache"]
 
     def __init__(self, network: dict[str, Any] | None = None, loops: int = 1, **more: Any) -> None:
         self.network = network
@@ -230,7 +230,8 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
         inputs_embeds: Tensor | None = None,
         **options: Any,
     ) -> Any:
-        """Padding may lie on either side."""
+        """Padding may lie on either side. Later transformers call `past_key_values` the `cache`."""
+        past_key_values = options.get("cache", past_key_values)
         x = one_input(input_ids, inputs_embeds)
         given = given_positions(x, attention_mask)
         if ((given.long().diff(prepend=given.new_zeros(len(x), 1)) > 0).sum(1) > 1).any():
@@ -263,6 +264,7 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
             logits = torch.where(is_spare[..., None], certain, logits)
         if texts is not None:
             logits = texts.together(logits)
+            hidden = texts.together(hidden)
             states = states and tuple(map(texts.together, states))
         loss = None
         if labels is not None:
@@ -271,6 +273,8 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
         output = CausalLMOutputWithPast(
             loss=loss, logits=logits, past_key_values=past_key_values, hidden_states=states
         )
+        # This model is its own `base_model`, from which TRL takes the states for its loss.
+        output.last_hidden_state = hidden
         return output.to_tuple() if options.get("return_dict") is False else output
 
     def _spare_bos(self, x: Tensor, given: Tensor) -> Tensor | None:
@@ -290,7 +294,8 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
     ) -> Any:
         """A model of prompts gets the newline after a prompt that lacks one."""
         input_ids = settings.get("input_ids") if inputs is None else inputs
-        if input_ids is not None and settings.get("past_key_values") is None:
+        has_past = settings.get("cache", settings.get("past_key_values")) is not None
+        if input_ids is not None and not has_past:
             given = given_positions(input_ids, settings.get("attention_mask"))
             is_spare = self._spare_bos(input_ids, given)
             if is_spare is not None:
@@ -309,6 +314,7 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
         past_key_values: Any = None,
         use_cache: bool | None = None,
         loops: int | None = None,
+        inputs_embeds: Tensor | None = None,
         ended_prompts: Tensor | None = None,
         prompt_width: int = 0,
         token_type_ids: Tensor | None = None,
@@ -323,9 +329,15 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
             written = input_ids[:, prompt_width:]
             input_ids = torch.cat([prompts, written], dim=1)
             attention_mask = torch.cat([marks, torch.ones_like(written)], dim=1)
+        past_key_values = more.get("cache", past_key_values)
         seen = 0 if past_key_values is None else past_key_values.get_seq_length()
+        x = {"input_ids": input_ids[:, seen:]}
+        if inputs_embeds is not None:
+            # `input_ids` then holds only what has been written.
+            embedded = torch.cat([inputs_embeds, self.get_input_embeddings()(input_ids)], dim=1)
+            x = {"inputs_embeds": embedded[:, seen:]}
         return {
-            "input_ids": input_ids[:, seen:],
+            **x,
             "attention_mask": attention_mask,
             "past_key_values": past_key_values,
             "use_cache": use_cache,

@@ -132,6 +132,13 @@ def test_a_causal_model_takes_transformers_usual_arguments(trained, opened):
     assert not torch.allclose(once, logits[:, -1])
     for prompt in (ids, twice):
         torch.testing.assert_close(model.generate(prompt, loops=1, **greedy).logits[0], once)
+    widths = []
+    model.network.register_forward_pre_hook(lambda _, given: widths.append(given[0].shape[1]))
+    three = {"max_new_tokens": 3, "min_new_tokens": 3}
+    assert model.generate(ids, **three)[:, -3:].equal(
+        model.generate(inputs_embeds=embedded, **three)
+    )
+    assert widths == [ids.shape[1], 1, 1] * 2
 
 
 def test_a_diffusion_model_ends_and_measures_its_rows_as_transformers_does(trained, opened, padded):
