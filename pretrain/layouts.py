@@ -64,8 +64,12 @@ class RowLayout:
 
     @property
     def context_window(self) -> int:
-        """The most tokens after which a causal model has learned to predict more text."""
-        return len(self.opening) + self.room - 1
+        """The most tokens, besides BOS, after which a causal model has learned to go on."""
+        return self.room - 1
+
+    def opened(self, ids: list[int]) -> list[int]:
+        """With the row's opening, unless they have it."""
+        return ids if ids[: len(self.opening)] == self.opening else [*self.opening, *ids]
 
     def row(self, given: Ids, text: Ids) -> Row:
         """As training has it. What does not fit is cut off the end."""

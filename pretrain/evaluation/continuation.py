@@ -54,7 +54,7 @@ def _batches(count: int, size: int) -> Iterator[Ints]:
 
 
 class CausalScorer:
-    """Exact, from one pass. A row that is too long loses its start, as in lm-eval's `hf` model."""
+    """Exact, from one pass. A long context is cut where lm-eval cuts it, but keeps its BOS."""
 
     def __init__(
         self, denoiser: Denoiser, layout: RowLayout, rows_at_once: int | None = None
@@ -90,8 +90,9 @@ class CausalScorer:
 
     @torch.no_grad()
     def _scores(self, parts: Sequence[Request]) -> list[Score]:
-        opening = self._layout.opening
-        rows = [[*opening, *context, *answer][-self.room - 1 : -1] for context, answer in parts]
+        layout = self._layout
+        uncut = ([*layout.opening, *context, *answer[:-1]] for context, answer in parts)
+        rows = [layout.opened(ids[-self.room :]) for ids in uncut]
         # Padding lies on the right, where causal attention never looks.
         ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
         predicts = np.zeros(ids.shape, bool)

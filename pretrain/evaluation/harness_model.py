@@ -121,11 +121,10 @@ class HarnessModel(TemplateLM):
     def _windows(self, text: str) -> list[Request]:
         """The harness's own. The first holds the BOS that opens a row, which is not scored."""
         opening = self._layout.opening
-        ids = self.tok_encode(text)
         rolling = get_rolling_token_windows(
-            [*opening, *self._inside_frame(ids)] if opening else ids,
+            self._layout.opened(self.tok_encode(text)),
             prefix_token=self.prefix_token_id,
-            max_seq_len=self._scorer.room,
+            max_seq_len=self._layout.context_window,
             context_len=1,
         )
         windows = [Request(*make_disjoint_window(pair)) for pair in rolling]

@@ -67,7 +67,7 @@ def writing_of(model: Model, prompt: list[int], asked: dict[str, Any], repeat: i
                 "of the task's generation_kwargs"
             )
     return Writing(
-        given=given,
+        given=layout.opened(given),
         room=max(total - len(given), 0),
         temperature=temperature if is_sampled else None,
         top_p=top_p if is_sampled else 1.0,
@@ -108,7 +108,7 @@ def write(
 
 
 def _row(model: Model, writing: Writing) -> Ints:
-    """A diffusion model needs its whole row, with the frame in place of a cut prompt's start."""
+    """A diffusion model needs its whole row, and a causal one can stop after the answer."""
     layout = model.config.prompt_layout
     if not model.noise.causal:
         return layout.open_row(given=writing.given[len(layout.opening) :]).ids

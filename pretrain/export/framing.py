@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -63,11 +64,27 @@ def _ended(config: Any, prompt: list[int]) -> list[int]:
 def ended_prompts(config: Any, input_ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
     """For a causal model: the prompts with their newlines, padded on the left, and their mask."""
     prompts = [input_ids.new_tensor(_ended(config, ids)) for ids in _texts(input_ids, given)]
-    marks = [torch.ones_like(ids) for ids in prompts]
+    marks = [torch.ones_like(ids, dtype=torch.bool) for ids in prompts]
     return (
         pad_sequence(prompts, batch_first=True, padding_side="left"),
         pad_sequence(marks, batch_first=True, padding_side="left"),
     )
+
+
+def spare_bos(config: Any, input_ids: Tensor, given: Tensor) -> Tensor:
+    """[B, N]: a BOS before the tokenizer's own, such as lm-eval's rolling window puts there."""
+    layout = layout_of(config)
+    is_bos = given & (input_ids == layout.bos) & bool(layout.opening)
+    return is_bos & (given.cumsum(1) == 1) & F.pad(is_bos[:, 1:], (0, 1))
+
+
+def reopened(config: Any, input_ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows that were cut on the left, and their mask, with a column for the BOS that some lost."""
+    layout = layout_of(config)
+    has_lost = given[:, :1] & (input_ids[:, :1] != layout.bos) & bool(layout.opening)
+    if not has_lost.any():
+        return input_ids, given
+    return F.pad(input_ids, (1, 0), value=layout.bos), torch.cat([has_lost, given], dim=1)
 
 
 def rows_to_fill(

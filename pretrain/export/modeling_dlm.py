@@ -20,7 +20,14 @@ from pretrain.export.denoising import (
     uniform_bound,
     unmask,
 )
-from pretrain.export.framing import ended_prompts, layout_of, rows_to_fill, rows_to_learn
+from pretrain.export.framing import (
+    ended_prompts,
+    layout_of,
+    reopened,
+    rows_to_fill,
+    rows_to_learn,
+    spare_bos,
+)
 from pretrain.network.vocabulary_head import REMOVED_LOGIT
 
 # Trainer's label smoothing shifts the labels only for the classes in this list.
@@ -230,7 +237,12 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
         inputs_embeds: Tensor | None = None,
         **options: Any,
     ) -> Any:
-        """Padding may lie on either side. Later transformers call `past_key_values` the `cache`."""
+        """Padding may lie on either side. Later transformers call `past_key_values` the `cache`.
+
+        Training's rows open with one BOS, and the network does much worse without it. So a spare
+        one counts as padding, and a row that a tool has cut to `max_position_embeddings` gets
+        its BOS back.
+        """
         past_key_values = options.get("cache", past_key_values)
         x = one_input(input_ids, inputs_embeds)
         given = given_positions(x, attention_mask)
@@ -245,8 +257,14 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
             past_key_values = None
         elif use_cache and past_key_values is None:
             past_key_values = DynamicCache()
-        is_spare = self._spare_bos(x, given) if past_key_values is None else None
-        left_padding = (given if is_spare is None else given & ~is_spare).long().argmax(1)
+        width = x.shape[1]
+        is_spare = torch.zeros_like(given)
+        if past_key_values is None and input_ids is not None:
+            is_spare = spare_bos(self.config, x, given)
+            given = given & ~is_spare
+            if width == self.config.max_position_embeddings:
+                x, given = reopened(self.config, x, given)
+        left_padding = given.long().argmax(1)
         cache = None if past_key_values is None else _Past(past_key_values)
         # Without a mask, attention can use its fastest kernel. That one takes no cached keys.
         needs_mask = cache is not None or left_padding.any()
@@ -257,8 +275,11 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
             cache=cache,
             left_padding=left_padding if needs_mask else None,
         )
+        hidden = hidden[:, -width:]
+        states = states and tuple(state[:, -width:] for state in states)
         logits = self._logits(hidden)
-        if is_spare is not None:
+        if is_spare.any():
+            # As in training, the BOS that opens a row is certain.
             certain = torch.full_like(logits[0, 0], REMOVED_LOGIT)
             certain[layout_of(self.config).bos] = 0
             logits = torch.where(is_spare[..., None], certain, logits)
@@ -277,33 +298,22 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
         output.last_hidden_state = hidden
         return output.to_tuple() if options.get("return_dict") is False else output
 
-    def _spare_bos(self, x: Tensor, given: Tensor) -> Tensor | None:
-        """Where a caller, such as lm-eval's rolling window, has put BOS before the tokenizer's own.
-
-        Training's rows open with one, which is certain. So the spare one counts as padding.
-        """
-        layout = layout_of(self.config)
-        if x.is_floating_point() or not layout.opening:
-            return None
-        is_bos = given & (x == layout.bos)
-        is_spare = is_bos & (given.cumsum(1) == 1) & F.pad(is_bos[:, 1:], (0, 1))
-        return is_spare if is_spare.any() else None
-
     def generate(
         self, inputs: Tensor | None = None, *more: Any, add_newline: bool = True, **settings: Any
     ) -> Any:
-        """A model of prompts gets the newline after a prompt that lacks one."""
+        """Prompts get one BOS as in `forward`, and a model of prompts its newline after them."""
         input_ids = settings.get("input_ids") if inputs is None else inputs
         has_past = settings.get("cache", settings.get("past_key_values")) is not None
         if input_ids is not None and not has_past:
+            prompts = input_ids
             given = given_positions(input_ids, settings.get("attention_mask"))
-            is_spare = self._spare_bos(input_ids, given)
-            if is_spare is not None:
-                settings["attention_mask"] = (given & ~is_spare).long()
-            elif add_newline and self.config.newline is not None:
-                settings["ended_prompts"] = torch.stack(
-                    ended_prompts(self.config, input_ids, given), dim=1
-                )
+            marks = given & ~spare_bos(self.config, input_ids, given)
+            if add_newline and self.config.newline is not None:
+                prompts, marks = ended_prompts(self.config, prompts, marks)
+            if settings.get("max_length") == self.config.max_position_embeddings:
+                prompts, marks = reopened(self.config, prompts, marks)
+            if not (prompts.equal(input_ids) and marks.equal(given)):
+                settings["framed_prompts"] = torch.stack([prompts, marks.long()], dim=1)
                 settings["prompt_width"] = input_ids.shape[1]
         return super().generate(inputs, *more, **settings)
 
@@ -315,17 +325,17 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
         use_cache: bool | None = None,
         loops: int | None = None,
         inputs_embeds: Tensor | None = None,
-        ended_prompts: Tensor | None = None,
+        framed_prompts: Tensor | None = None,
         prompt_width: int = 0,
         token_type_ids: Tensor | None = None,
         **more: Any,
     ) -> dict[str, Any]:
-        """`ended_prompts` [B, 2, L], ids and mask, replace the first `prompt_width` columns.
+        """`framed_prompts` [B, 2, L], ids and mask, replace the first `prompt_width` columns.
 
-        So only the network sees a prompt's newline, and no stopping rule takes it for output.
+        So only the network sees a prompt's frame, and no stopping rule takes it for output.
         """
-        if ended_prompts is not None:
-            prompts, marks = ended_prompts.unbind(1)
+        if framed_prompts is not None:
+            prompts, marks = framed_prompts.unbind(1)
             written = input_ids[:, prompt_width:]
             input_ids = torch.cat([prompts, written], dim=1)
             attention_mask = torch.cat([marks, torch.ones_like(written)], dim=1)

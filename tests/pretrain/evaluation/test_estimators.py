@@ -93,7 +93,7 @@ def test_a_masked_answer_of_one_token_is_exact():
 
 
 def test_an_autoregressive_answer_is_exact_and_a_long_one_is_scored_in_parts():
-    network = oracle.random_network(causal=True, length=7)
+    network = oracle.random_network(causal=True, length=8)
     scorer = scorer_for("ar", network)
 
     def chain(row, count):
@@ -102,8 +102,8 @@ def test_an_autoregressive_answer_is_exact_and_a_long_one_is_scored_in_parts():
         )
 
     cut = score_of(scorer, [9, 9, 8, 4, 2], [7, 1]).log_likelihood
-    assert cut == pytest.approx(chain([9, 8, 4, 2, 7, 1], 2))
-    parts = chain([0, 9, 1, 2, 3], 3) + chain([1, 2, 3, 4, 5, 6], 3)
+    assert cut == pytest.approx(chain([0, 9, 8, 4, 2, 7, 1], 2))
+    parts = chain([0, 9, 1, 2, 3], 3) + chain([0, 1, 2, 3, 4, 5, 6], 3)
     assert score_of(scorer, [9], [1, 2, 3, 4, 5, 6]).log_likelihood == pytest.approx(parts)
     best = int(log_f(network, [0, 4])[-1].argmax())
     answers = [[best], [(best + 1) % 10]]
