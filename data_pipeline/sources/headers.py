@@ -8,6 +8,7 @@ from data_pipeline.sources.fields import has_usual_name
 from data_pipeline.sources.records import ReadOptions, Tally
 
 NUMBER = re.compile(r"[-+.,\d\s]*")
+_NUMBER_OR_GAP = re.compile(r"[-+.,\s]*(\d[-+.,\d\s]*|nan|inf\w*|n/?a|null|none|#\S+)\s*", re.I)
 _COLUMN = re.compile(r"column\d+")
 _IDENTIFIER = re.compile(r"\s*[\w.-]*\w\s*|\s*")
 _PROSE = re.compile(r".*[^\W\d][.!?…][\"'”’)]?\s*|\s*(\S+\s+){4,}\S+\s*", re.DOTALL)
@@ -29,18 +30,19 @@ def is_header(
         return True
     columns = list(zip(*below, strict=True)) or [()] * len(first)
     pairs = list(zip(first, columns, strict=True))
-    if any(_names_numbers(cell, column) for cell, column in pairs):
-        return True
-    if any(map(_PROSE.fullmatch, first)):
+    names_numbers = any(_names_numbers(cell, column) for cell, column in pairs)
+    has_sentence = any(map(_PROSE.fullmatch, first))
+    if has_sentence and not names_numbers:
         tally.note(
             "header",
             f"{name} has no header, so its first row is read as text; if that row does name the "
             "columns, choose one with --text-field",
         )
         return False
-    starts_with_number = any(_is_number(cell) and _are_numbers(column) for cell, column in pairs)
+    has_number = any(_NUMBER_OR_GAP.fullmatch(cell) and _are_numbers(own) for cell, own in pairs)
+    is_all_words = all(map(_IDENTIFIER.fullmatch, first)) and not has_number
     stands_out = any(_is_unlike(cell, column) for cell, column in pairs)
-    if all(map(_IDENTIFIER.fullmatch, first)) and stands_out and not starts_with_number:
+    if not has_sentence and (names_numbers or (is_all_words and stands_out)):
         tally.note(
             "header",
             f"the first row of {name} is taken as its header: {', '.join(first)[:60]!r}; "
@@ -54,16 +56,12 @@ def is_header(
     )
 
 
-def _is_number(cell: str) -> bool:
-    return bool(cell.strip() and NUMBER.fullmatch(cell))
-
-
 def _are_numbers(column: Sequence[str]) -> bool:
-    return any(map(_is_number, column)) and all(map(NUMBER.fullmatch, column))
+    return any(map(str.strip, column)) and all(map(NUMBER.fullmatch, column))
 
 
 def _names_numbers(cell: str, column: Sequence[str]) -> bool:
-    return _are_numbers(column) and not NUMBER.fullmatch(cell)
+    return _are_numbers(column) and not (NUMBER.fullmatch(cell) or _NUMBER_OR_GAP.fullmatch(cell))
 
 
 def _is_unlike(cell: str, column: Sequence[str]) -> bool:
