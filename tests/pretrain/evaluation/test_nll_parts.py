@@ -14,6 +14,8 @@ from pretrain.formats.run_folder import RunFolder
 from tests.pretrain.report.pages import report
 from tests.support import output_of
 
+pytestmark = pytest.mark.slow
+
 ROWS = 32
 
 

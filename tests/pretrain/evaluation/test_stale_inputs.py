@@ -10,6 +10,8 @@ import data_pipeline
 from pretrain.formats.run_folder import RunFolder
 from tests.support import error_of, output_of, status_of
 
+pytestmark = pytest.mark.slow
+
 TASK = """
 from weights import WEIGHT
 
