@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from data_pipeline.console import positive
 from data_pipeline.errors import UserError
 
 
@@ -13,6 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--flops", metavar="N", help="what its training cost; default: unknown")
     add("--tokenizer", metavar="NAME_OR_PATH", help="default: the source's own; gpt2 for MDLM")
     add("--method", choices=["mdlm", "duo"], help="for a Lightning checkpoint that does not say")
+    add("--length", type=positive, metavar="N", help="of an MDLM's or DUO's rows, likewise")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -24,7 +26,12 @@ def run(options: argparse.Namespace) -> None:
     except ValueError as error:
         raise UserError(f"--flops {options.flops}: {error}") from None
     config = import_model(
-        options.source, options.out, flops=flops, tokenizer=options.tokenizer, method=options.method
+        options.source,
+        options.out,
+        flops=flops,
+        tokenizer=options.tokenizer,
+        method=options.method,
+        length=options.length,
     )
     network = config.network
     cost = f"{config.flops:.4g}" if config.flops_are_known else "unknown"

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from data_pipeline.errors import UserError
 from pretrain.draws import EVALUATION_STEP, Draws
+from pretrain.evaluation.blocks import blocks_of
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.generation import (
     grid,
@@ -22,7 +23,7 @@ from pretrain.evaluation.generation import (
     quality_and_cost,
     texts_at_once,
 )
-from pretrain.evaluation.statistics import Mean, mean, named
+from pretrain.evaluation.statistics import Mean, mean, mean_over_blocks, named
 from pretrain.evaluation.suite import fetch_corpora, over_corpora
 from pretrain.layouts import FREE
 
@@ -95,14 +96,16 @@ def _reconstruct(context: Context) -> Result:
     u = draws.per_position("corruption", batch.length)
     damaged = np.where(~batch.frame & (u < CORRUPTED), FREE, batch.x0)
     real = batch.x0.tolist()
+    blocks = blocks_of(rows, numbers)
     results = []
     for sampling in settings:
         samples = context.complete(damaged, sampling)
         made = [sample.ids for sample in samples]
+        scores = list(map(bleu2, made, real))
         values = {
             "data": ", ".join(folder.name for folder in context.corpus.folders),
             **quality_and_cost(context, samples),
-            **named("bleu2", mean(list(map(bleu2, made, real)))),
+            **named("bleu2", mean_over_blocks(scores, np.ones(count), blocks)),
             **named("mauve", _mauve(context, real, made)),
         }
         protocol = protocol_of(context, sampling, count) | {"judge": context.judge.name}

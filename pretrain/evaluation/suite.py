@@ -26,10 +26,10 @@ def _prepare_if_absent(folder: Path, tokenizer: str | Path) -> None:
     name = folder.name
     if (folder / MANIFEST).exists():
         if name in ("pubmed", "arxiv") and "revisions" not in read_manifest(folder).settings:
-            logger.warning(
-                "version 0.1.0 prepared %s, and its hub source had spaces where the published "
-                "protocol has newlines; delete the folder to prepare it again",
-                folder,
+            raise UserError(
+                f"version 0.1.0 prepared {folder}, and its hub source had spaces where the "
+                "published protocol has newlines; delete the folder to prepare it again, or score "
+                "it as it is with `nll --data`"
             )
         return
     if name not in ZERO_SHOT:

@@ -29,11 +29,12 @@ def import_model(
     flops: int | None = None,
     tokenizer: str | None = None,
     method: str | None = None,
+    length: int | None = None,
 ) -> ModelConfig:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not an empty folder; choose another --out")
     try:
-        config, weights, vocabulary = _read(source, tokenizer, method)
+        config, weights, vocabulary = _read(source, tokenizer, method, length)
         if vocabulary.info.vocab_size != config.network.vocab:
             raise UserError(
                 f"it has {config.network.vocab:,} tokens, and the tokenizer "
@@ -94,10 +95,10 @@ def _dtype_of(weights: Weights) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _read(name: str, tokenizer: str | None, method: str | None) -> Imported:
+def _read(name: str, tokenizer: str | None, method: str | None, length: int | None) -> Imported:
     path = Path(name).expanduser()
     if path.is_file():
-        return read_lightning(path, tokenizer, method)
+        return read_lightning(path, tokenizer, method, length)
     if path.suffix == ".ckpt" and not path.exists():
         raise UserError("there is no such file")
     if is_our_model(path):
@@ -108,8 +109,8 @@ def _read(name: str, tokenizer: str | None, method: str | None) -> Imported:
         checkpoints = sorted(path.glob("*.ckpt"))
         if len(checkpoints) != 1:
             raise UserError(f"it has no {MODEL_CONFIG}; for Lightning, name one .ckpt file")
-        return read_lightning(checkpoints[0], tokenizer, method)
-    settings = read_json(file)
+        return read_lightning(checkpoints[0], tokenizer, method, length)
+    settings = read_json(file) | ({"model_length": length} if length else {})
     kind = str(settings.get("model_type")).lower()
     if kind not in _READERS:
         raise UserError(f"its model_type is {kind}, and these are supported: {', '.join(_READERS)}")

@@ -68,7 +68,9 @@ def read_from_hub(source: Source, settings: dict[str, Any], tokenizer: str | Non
     return _build(source.weights(), stated, tokenizer)
 
 
-def read_lightning(path: Path, tokenizer: str | None, method: str | None) -> Imported:
+def read_lightning(
+    path: Path, tokenizer: str | None, method: str | None, length: int | None
+) -> Imported:
     content = read_pickle(path)
     if not (isinstance(content, dict) and isinstance(content.get("state_dict"), dict)):
         raise UserError("it has no state_dict, so it is not a Lightning checkpoint")
@@ -80,7 +82,7 @@ def read_lightning(path: Path, tokenizer: str | None, method: str | None) -> Imp
         n_heads=_setting(settings, "model", "n_heads"),
         n_blocks=_setting(settings, "model", "n_blocks"),
         hidden_dim=_setting(settings, "model", "hidden_size"),
-        model_length=_setting(settings, "model", "length"),
+        model_length=length or _setting(settings, "model", "length"),
         time_conditioning=_setting(algorithm, "time_conditioning"),
         causal=_setting(algorithm, "causal_attention"),
     )
@@ -139,7 +141,7 @@ def _build(stored: Weights, stated: _Stated, tokenizer: str | None) -> Imported:
         weights = without_padding(weights, tokens=vocabulary.info.vocab_size)
     timed = noise == "uniform" if stated.time_conditioning is None else stated.time_conditioning
     if stated.model_length is None:
-        logger.warning("it does not state its row length, which is taken to be 1,024")
+        raise UserError("it does not state the length of its rows; pass it, as in --length 1024")
     network = NetworkConfig(
         vocab=len(weights["embedding.weight"]),
         layers=count_blocks(weights),
@@ -149,7 +151,7 @@ def _build(stored: Weights, stated: _Stated, tokenizer: str | None) -> Imported:
         time_conditioning=timed,
         # DUO has no mask. The row at our mask's id is one more token of its noise and softmax.
         mask_id=vocabulary.info.mask_id if noise == "masked" else None,
-        length=stated.model_length or 1024,
+        length=stated.model_length,
     )
     config = text_model_config(
         network, vocabulary, kind=_KINDS[noise], noise=noise, score_frame=True

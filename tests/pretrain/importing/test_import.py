@@ -175,6 +175,9 @@ def test_published_layouts_give_their_averaged_weights(
     for key, value in {"n_blocks": 3, "hidden_dim": 32, "n_heads": "2", "model_length": 0}.items():
         (hub / "config.json").write_text(json.dumps(settings | {key: value}))
         assert f"its config has {key} = {value!r}" in error(tensors)
+    (hub / "config.json").write_text(json.dumps(settings | {"model_length": None}))
+    assert "--length 1024" in error(tensors)
+    assert imported(hub, tmp_path / "told", "--tokenizer", packed, "--length", 8).config.length == 8
     (hub / "config.json").write_text(json.dumps(settings))
     del tensors["backbone.blocks.1.norm2.weight"]
     assert "blocks.1.mlp_norm.weight is missing" in error(tensors)
