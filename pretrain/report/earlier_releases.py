@@ -51,11 +51,17 @@ def _length_nll(folder: RunFolder) -> float:
     return nats / tokens
 
 
-def earlier_meaning(result: Result, model: ModelConfig | None) -> dict[str, bool]:
-    """For the protocol of an `nll` result, so that an earlier one gets a table of its own."""
-    if result.get("given_length"):
-        return {"given_length": True}
-    is_earlier = "row_blocks" not in result["details"]
-    if is_earlier and model is not None and model.layout == "prompted":
-        return {"perplexity_includes_filler": True}
-    return {}
+def up_to_date(result: Result, model: ModelConfig | None) -> Result:
+    """An `nll` of another meaning says so in its protocol, and so gets a table of its own."""
+    if result["task"] == "nll" and result.get("given_length"):
+        return result | {"protocol": result["protocol"] | {"given_length": True}}
+    if model is None:
+        return result
+    is_earlier_nll = result["task"] == "nll" and "row_blocks" not in result["details"]
+    if is_earlier_nll and model.layout == "prompted":
+        return result | {"protocol": result["protocol"] | {"perplexity_includes_filler": True}}
+    # Only a task that asks whether greedy decoding gives the answer has both figures.
+    asks_for_greedy = result["task"] == "downstream" and {"acc", "perplexity"} <= result.keys()
+    if asks_for_greedy and model.noise == "uniform":
+        return result | {"acc": None, "acc_stderr": None}
+    return result

@@ -12,7 +12,7 @@ from pretrain.formats.model_config import ModelConfig, find_model, is_imported, 
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
-from pretrain.report.earlier_releases import earlier_meaning, with_cost_of_lengths
+from pretrain.report.earlier_releases import up_to_date, with_cost_of_lengths
 from pretrain.report.seeds import Labelled, Result, over_seeds
 from pretrain.report.soundness import sound_result, sound_summary
 from pretrain.report.training_log import TrainingLog, read_log
@@ -202,12 +202,10 @@ def _read_results(
     results = []
     for path in folder.result_files():
         try:
-            result = sound_result(path)
+            result = up_to_date(sound_result(path), final)
         except (UserError, OSError) as error:
             left_out.append(LeftOut(path, str(error)))
             continue
-        if result["task"] == "nll":
-            result["protocol"] |= earlier_meaning(result, final)
         if result.get("step") or (final and result["weights_sha256"] == final.weights_sha256):
             results.append(result | {"trained_loops": loops})
         else:

@@ -141,6 +141,18 @@ def test_a_win_over_a_bound_says_that_it_is_one(fake, tmp_path):
     assert any("mdlm is only an upper bound" in text for text in answer(tmp_path)[1].texts)
 
 
+@pytest.mark.parametrize(("like", "shown"), [("udlm", None), ("mdlm", 0.0)])
+def test_an_undefined_accuracy_that_a_release_stored_as_zero_is_missing(fake, like, shown):
+    run = fake("run", 4.0, like=like)
+    (weights,) = (found.weights_sha256 for found in find_runs([run.path]).runs)
+    result = {"format_version": 1, "task": "downstream", "data": "lambada", "protocol": {}}
+    result |= {"acc": 0.0, "perplexity": 9.0, "weights_sha256": weights, "details": {}}
+    run.evaluations.mkdir()
+    (run.evaluations / "downstream-1.json").write_text(json.dumps(result))
+    (found,) = find_runs([run.path]).runs
+    assert [each["acc"] for each in found.results("downstream")] == [shown]
+
+
 def test_an_unfinished_baseline_is_not_replaced(fake, tmp_path):
     fake("mdlm", 4.0, status="stopped", unigram_nll=None)
     fake("first", 4.2)
