@@ -81,8 +81,8 @@ def find_training_text(
     inputs: Sequence[str | Path], reading: ReadOptions, *, split_names: bool
 ) -> list[Source]:
     """Without the files that are named as held out."""
-    flags = SplitFlags(val_fraction=0, split_names=split_names)
-    return find_inputs(inputs, reading, flags).divided
+    found = find_inputs(inputs, reading, SplitFlags(split_names=split_names))
+    return [*found.divided, *found.training]
 
 
 def find_inputs_as_begun(
@@ -97,7 +97,7 @@ def find_inputs_as_begun(
         return [
             source
             for source in find_sources(names, reading)
-            if not any((path / mark).exists() for path in source.found_as for mark in marks)
+            if not any((path / mark).exists() for path in source.found_as[1:] for mark in marks)
         ]
 
     marks = (PREPARATION, CONFIG)
@@ -105,7 +105,7 @@ def find_inputs_as_begun(
     chosen = Inputs(divided=_without(find(inputs), held_out), held_out=held_out)
     chosen.fraction = _fraction(chosen, flags)
     with suppress(UserError):
-        named = marked_splits(chosen.divided, among=chosen.divided)
+        named = marked_splits(chosen.divided, among=chosen.divided, of_given_paths=flags.is_default)
         leaked = [name for name, mark in named.items() if mark.split != "train"]
         if leaked and flags.split_names and chosen.fraction < 1:
             logger.warning(
@@ -127,7 +127,7 @@ def _honour_names(chosen: Inputs, found: Sequence[Source], *, holds_out: bool) -
 
     Without `holds_out`, a flag chooses the validation split, and both kinds are left out.
     """
-    marks = marked_splits(chosen.divided, among=found)
+    marks = marked_splits(chosen.divided, among=found, of_given_paths=holds_out)
     with_validation = {mark.folder for mark in marks.values() if mark.split == "validation"}
     with_held_out = {mark.folder for mark in marks.values() if mark.split != "train"}
     if not with_held_out:
@@ -153,7 +153,7 @@ def _honour_names(chosen: Inputs, found: Sequence[Source], *, holds_out: bool) -
         )
     if named_held_out:
         chosen.held_out += named_held_out
-        logger.info("held out for validation, as their names say: %s", _paths(named_held_out))
+        logger.info("held out, as their names say: %s", _paths(named_held_out))
     if left_out:
         chosen.skipped["files named as held out"] = len(left_out)
         logger.info("left out, since their names mark held-out text: %s", _paths(left_out))

@@ -62,7 +62,9 @@ def find_sources(
                 f"{given} holds no data of a known format; name a file by itself to read it, or "
                 "pass --format for files with unknown names"
             )
-        sources += [replace(_describe(path, options), found_as=_way(root, path)) for path in files]
+        for path in files:
+            found_as = (root, *_way(root, path))
+            sources.append(replace(_describe(path, options), found_as=found_as))
         unknown += [path for path in files if not (options.format or has_known_format(path))]
     if unknown:
         logger.warning(
@@ -83,14 +85,13 @@ def listed(names: Sequence[object]) -> str:
 def refuse_unnamed_records(sources: Sequence[Source], options: ReadOptions) -> None:
     """JSON Lines under a name such as `part-0` would be trained on with its braces and escapes."""
     for source in sources:
-        path = source.found_as[-1] if source.found_as else Path(source.name)
-        if options.format or source.format != "text" or has_known_format(path):
+        if options.format or source.format != "text" or has_known_format(source.found_as[-1]):
             continue
         first_line = next(TextStream(Piece(source, size=source.size), options).split(), b"")
         if _STARTS_A_RECORD.fullmatch(first_line):
             raise UserError(
-                f"{path} starts with a JSON record, and its name gives no format; pass "
-                "--format jsonl, or --format text to read it as prose"
+                f"{source.found_as[-1]} starts with a JSON record, and its name gives no format; "
+                "pass --format jsonl, or --format text to read it as prose"
             )
 
 

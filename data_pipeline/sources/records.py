@@ -82,8 +82,7 @@ def with_reading(flags: dict[str, Any]) -> dict[str, Any]:
 class Source:
     """A file, or a hub data set, which is read at the commit `revision`.
 
-    `found_as` leads to the file from the folder that the user gave: each subfolder, and then the
-    file. It is empty for a file that was named by itself.
+    `found_as` leads from the path that the user gave, through any subfolders, to the file.
     """
 
     name: str

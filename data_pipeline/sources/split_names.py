@@ -42,11 +42,21 @@ class _Name(NamedTuple):
     splits: frozenset[SplitName]
     others: tuple[str, ...]
     has_word_at_an_end: bool
+    is_given: bool
 
 
-def marked_splits(sources: Sequence[Source], among: Sequence[Source]) -> dict[str, Mark]:
-    """By the source's name. `among` are all the sources that were found with these."""
-    names = {source.name: _names_on_the_way(source) for source in among}
+def marked_splits(
+    sources: Sequence[Source], among: Sequence[Source], *, of_given_paths: bool
+) -> dict[str, Mark]:
+    """By the source's name. `among` are all the sources that were found with these.
+
+    With `of_given_paths`, a path that the user gave is marked too, if its partner for training was
+    given with it. That is how `data/*` arrives from a shell.
+    """
+    names = {
+        source.name: [name for name in _names_to(source) if of_given_paths or not name.is_given]
+        for source in among
+    }
     splits_of_alike: dict[tuple[Path, tuple[str, ...]], set[SplitName]] = defaultdict(set)
     for own in names.values():
         for name in own:
@@ -58,7 +68,7 @@ def marked_splits(sources: Sequence[Source], among: Sequence[Source]) -> dict[st
         for name in names[source.name]:
             alike = splits_of_alike[name.path.parent, name.others]
             has_partner = alike != name.splits
-            if is_source_tree:
+            if is_source_tree or name.is_given:
                 is_sure = has_partner and "train" in alike
             else:
                 is_sure = has_partner or bool(_ALONE.fullmatch(name.path.name.lower()))
@@ -85,7 +95,7 @@ def _is_data_file(source: Source) -> bool:
     return format_suffix(path).removeprefix(".") in ("", *_WORDS)
 
 
-def _names_on_the_way(source: Source) -> list[_Name]:
+def _names_to(source: Source) -> list[_Name]:
     """Outermost first, so that `train/test_3.txt` is for training."""
     names = []
     for path in source.found_as:
@@ -99,11 +109,15 @@ def _names_on_the_way(source: Source) -> list[_Name]:
         if splits := frozenset(_WORDS[word] for word in words if word in _WORDS):
             others = tuple(word for word in words if word not in _WORDS)
             at_an_end = words[0] in _WORDS or words[-1] in _WORDS
-            names.append(_Name(path, splits, others, has_word_at_an_end=at_an_end))
+            is_given = path == source.found_as[0]
+            names.append(
+                _Name(path, splits, others, has_word_at_an_end=at_an_end, is_given=is_given)
+            )
     return names
 
 
 def _may_mark(name: _Name, source: Source) -> bool:
     """A book may be called `the_test_of_time.txt`."""
     is_title = source.format == "text" and not name.has_word_at_an_end
-    return name.splits != {"train"} and not is_title and _is_data_file(source)
+    is_for_training = name.splits == {"train"}
+    return _is_data_file(source) and not (is_for_training or is_title or name.is_given)

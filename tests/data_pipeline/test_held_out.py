@@ -87,6 +87,15 @@ def test_doubtful_names_are_refused_until_a_flag_decides(tmp_path, tokenizer, na
     assert names_in(tmp_path / "all") == ["", names]
 
 
+@pytest.mark.parametrize("names", ["test.txt train.txt", "test/a.txt train/a.txt"])
+def test_names_count_when_the_shell_has_expanded_the_folder(tmp_path, tokenizer, names):
+    test, train = sorted(folder_of(tmp_path, names).iterdir())
+    prepare([test, train], tmp_path / "both", tokenizer)
+    assert names_in(tmp_path / "both") == names.split()[::-1]
+    prepare([test], tmp_path / "alone", tokenizer)
+    assert names_in(tmp_path / "alone") == [names.split()[0], ""]
+
+
 def test_a_split_flag_divides_the_training_files_alone(tmp_path, tokenizer):
     folder = folder_of(tmp_path, "test.txt train1.txt train2.txt")
     prepare([folder], tmp_path / "out", tokenizer, val_last=1)
