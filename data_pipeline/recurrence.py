@@ -24,12 +24,11 @@ def recurring_documents(held_out: Path, *, training: Path) -> Array:
     """Their indices in the validation split. The folders must share a tokenizer."""
     manifest = read_manifest(held_out)
     split = _split(held_out, manifest, "validation")
-    shards = [split.shard(number) for number in range(len(split.info.shards))]
     is_tiny_grid = manifest.layout == "fixed" and manifest.settings["length"] < WINDOW
-    if not shards or is_tiny_grid:
+    if not split.info.shards or is_tiny_grid:
         # There are so few tiny grids that fresh draws repeat them.
         return np.zeros(0, np.int64)
-    probes = [_probes(shard, manifest) for shard in shards]
+    probes = [_probes(split.shard(number), manifest) for number in range(len(split.info.shards))]
     wanted = Wanted(np.concatenate([hashes for hashes, _ in probes]))
     _look_for(wanted, training)
     counts = np.concatenate([counts for _, counts in probes])

@@ -39,6 +39,6 @@ class Selection(CheckedSplit):
         self._whole.check(number)
 
     def _open(self, number: int) -> Documents:
-        documents = self._whole.shard(number)
+        documents = self._whole._open(number)
         kept = self._kept[number]
         return documents if kept.all() else documents.select(kept)
