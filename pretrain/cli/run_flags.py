@@ -73,7 +73,7 @@ def _continued(options: argparse.Namespace) -> Path | None:
 
 def _known_out(options: argparse.Namespace) -> Path | None:
     """The default folder is named after the parent's settings, which may be gone by now."""
-    from pretrain.planning.continuation import begun_continuation
+    from pretrain.planning.parent import begun_continuation
 
     source = _continued(options)
     if options.out is not None or source is None or getattr(options, "recipe", None):
@@ -82,7 +82,7 @@ def _known_out(options: argparse.Namespace) -> Path | None:
 
 
 def _default_recipe(options: argparse.Namespace) -> str:
-    from pretrain.planning.continuation import recipe_to_continue
+    from pretrain.planning.parent import recipe_to_continue
 
     source = _continued(options)
     return "loopmdm" if source is None else str(recipe_to_continue(source, _known_out(options)))

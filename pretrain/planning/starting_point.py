@@ -13,7 +13,7 @@ from pretrain.batches import Corpus
 from pretrain.formats.checkpoint import INDEX, Origin, Parent, Position, committed, read_index
 from pretrain.formats.model_config import find_model, is_imported
 from pretrain.formats.run_folder import RunFolder
-from pretrain.planning.continuation import read_parent
+from pretrain.planning.parent import read_parent
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved
 

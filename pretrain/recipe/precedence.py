@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError, unknown
 
-SHIPPED = Path(__file__).parent
+# The folder of each kind of shipped file.
+SHIPPED = {
+    "size": Path(__file__).with_name("sizes"),
+    "preset": Path(__file__).with_name("presets"),
+    "recipe": Path(__file__).with_name("methods"),
+}
 MAX_FILE_BYTES = 2**20
 # The keys that name an earlier run.
 STARTS = ("init_from", "continue_from")
@@ -75,13 +80,13 @@ def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def shipped_names(kind: str) -> list[str]:
-    return sorted(path.stem for path in (SHIPPED / f"{kind}s").glob("*.toml"))
+    return sorted(path.stem for path in SHIPPED[kind].glob("*.toml"))
 
 
 def _shipped(kind: str, name: str) -> Path:
     if name not in shipped_names(kind):
         raise unknown(kind, name, shipped_names(kind))
-    return SHIPPED / f"{kind}s" / f"{name}.toml"
+    return SHIPPED[kind] / f"{name}.toml"
 
 
 def size_layer(name: str, convention: str) -> Layer:
