@@ -78,7 +78,7 @@ def ours(config: NetworkConfig, rows: int) -> Work:
     if device.type == "cuda":
         network.bfloat16().compile_passes()
     inputs = Inputs.of(xt, attended=None)
-    scored = Scored.of(where=xt != x0, row_weights=1 / t, tokens=x0)
+    scored = Scored.of(where=xt != x0, weights=1 / t, tokens=x0)
     example = to_device(TokenPrediction(inputs, scored), device)
 
     def loss() -> torch.Tensor:

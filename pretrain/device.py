@@ -61,13 +61,6 @@ def inference_dtype(device: torch.device, name: str | None) -> torch.dtype:
     return torch.bfloat16 if prefers_bf16(device) else torch.float32
 
 
-def sent_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    """Without waiting for the device."""
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
-
-
 def tokens_at_once(device: torch.device) -> int:
     """Enough to keep the device busy, in a pass that keeps no activations."""
     return 32768 if device.type == "cuda" else 8192

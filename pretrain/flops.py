@@ -1,6 +1,7 @@
 """The FLOP rules, in Python integers: a real budget overflows 64 bits."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from pretrain.network.config import NetworkConfig
@@ -29,11 +30,16 @@ class Accountant:
     convention: Convention = "dense"
 
     @property
+    def attention(self) -> int:
+        """The scores and their weighted sum, for one token."""
+        shape = self.network.block_shape
+        keys = self.network.pattern.keys_charged(self.network.length)
+        return 4 * keys * shape.heads * shape.head_width
+
+    @cached_property
     def layer(self) -> int:
         """One layer's forward pass for one token: 24 d^2 + 4 L d with the usual MLP."""
-        d = self.network.width
-        matrices = 3 if self.network.block == "swiglu" else 2
-        return 8 * d * d + 2 * matrices * d * self.network.mlp_width + 4 * self.network.length * d
+        return 2 * self.network.block_shape.elements + self.attention
 
     @property
     def projection(self) -> int:
@@ -42,9 +48,9 @@ class Accountant:
     @property
     def muon(self) -> int:
         """Orthogonalising every block's matrices once. Like any optimizer's work, it is free."""
-        a_step = sum(
-            4 * short**2 * long + 2 * short**3 for short, long in self.network.block_matrices
-        )
+        matrices = self.network.block_shape.matrices
+        maps = [sorted((each.inputs, width)) for each in matrices for width in each.outputs]
+        a_step = sum(4 * short**2 * long + 2 * short**3 for short, long in maps)
         return self.network.layers * NEWTON_SCHULZ_STEPS * a_step
 
     def blocks(self, loops: int) -> int:
@@ -65,7 +71,7 @@ class Accountant:
         The last block's output matrix and MLP may run at those positions alone, too.
         """
         network = self.network
-        mixing = 6 * network.width**2 + 4 * network.length * network.width
+        mixing = 2 * network.block_shape.matrices.qkv.elements + self.attention
         spared = self.layer - mixing if network.skips_unwanted else 0
         everywhere = rows.forwards * network.length * (self.blocks(loops) - spared)
         return everywhere + projections * (self.projection + spared)

@@ -30,7 +30,6 @@ from pretrain.formats.model_config import (
     find_model,
     write_model_config,
 )
-from pretrain.layouts import FREE, attended_positions
 from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.noise_kinds import NoiseKind, noise_kind
 from pretrain.objectives.interface import Objective
@@ -138,7 +137,7 @@ class Model:
         return samples
 
     def row_for(self, prompt: str, infill: str) -> Ints:
-        if infill and self.noise.causal:
+        if infill and self.config.network.causal:
             raise UserError("an autoregressive model cannot see the text after a gap; use --prompt")
         return row_for(self.vocabulary, self.config.layout, self.config.length, prompt, infill)
 
@@ -165,10 +164,11 @@ class Model:
         seed: int,
         watch: Callable[[Ints], None] | None = None,
     ) -> Process:
+        config = self.config
         draws = Draws(seed, step=0, rows=np.array(indices), batch_size=len(rows))
         return Process(
             self.network,
-            self._canvas(rows, draws),
+            Canvas.of(rows, draws, row_lengths=config.row_lengths, eos=config.tokenizer.eos),
             draws,
             sampling,
             predicts_posterior=self.objective.predicts_posterior,
@@ -198,15 +198,6 @@ class Model:
             seconds=seconds,
             network_precision=self.network_precision,
         )
-
-    def _canvas(self, rows: Ints, draws: Draws) -> Canvas:
-        """A model that was told each row's length gets one from training's, past what is given."""
-        free = rows == FREE
-        if not self.config.row_lengths:
-            return Canvas(rows, free)
-        attended = attended_positions(rows, self.config.row_lengths, u=draws.per_row("length"))
-        ids = np.where(attended, rows, self.config.tokenizer.eos)
-        return Canvas(ids, free=free & attended, attended=attended)
 
     def _text(self, ids: Ints) -> str:
         return self.vocabulary.decode(self.config.row_layout.text_of(ids.tolist()))

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from pretrain.network.config import NetworkConfig
+from pretrain.network.sight import CAUSAL, FULL, Placement
 from pretrain.network.transformer import LoopedTransformer
 
 EPS = 1e-3
 
 
-def random_network(config=None, seed=0, **shape):
+def random_network(config=None, seed=0, causal=False, **shape):
+    shape.setdefault("pattern", CAUSAL if causal else FULL)
     """In float64, with no weight at zero, so that every path carries signal."""
     small = {"vocab": 11, "layers": 3, "width": 8, "heads": 2, "mlp_width": 12, "mask_id": 10}
     torch.manual_seed(seed)
@@ -27,7 +29,9 @@ def probabilities(network, inputs, loops):
     x = inputs.ids
     if inputs.mixture is not None:
         x = (network.embedding(x) * inputs.mixture[..., None]).sum(2)
-    hidden = network(x, loops=loops, attended=inputs.attended, sigma=inputs.sigma)
+    hidden = network(
+        x, loops=loops, placement=Placement(segments=inputs.attended), sigma=inputs.sigma
+    )
     logits = F.linear(hidden, network.output.weight, network.output.bias)
     removed = torch.arange(logits.shape[-1]) == network.config.mask_id
     return logits.masked_fill(removed, -1e6).softmax(-1)

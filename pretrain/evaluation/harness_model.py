@@ -51,7 +51,7 @@ class HarnessModel(TemplateLM):
         stop = None if options.adaptive is None else AdaptiveStop(options.adaptive)
         denoiser = Denoiser(model.network, loops, stop)
         self._scorer: CausalScorer | DiffusionScorer
-        if model.noise.causal:
+        if model.config.network.causal:
             self._scorer = CausalScorer(denoiser, self._layout, rows_at_once=options.batch)
         else:
             self._scorer = DiffusionScorer(

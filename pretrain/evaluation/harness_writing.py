@@ -110,7 +110,7 @@ def write(
 def _row(model: Model, writing: Writing) -> Ints:
     """A diffusion model needs its whole row, and a causal one can stop after the answer."""
     layout = model.config.prompt_layout
-    if not model.noise.causal:
+    if not model.config.network.causal:
         return layout.open_row(given=writing.given[len(layout.opening) :]).ids
     row = np.full(layout.length, layout.eos)
     row[: len(writing.given) + writing.room] = [*writing.given, *[FREE] * writing.room]

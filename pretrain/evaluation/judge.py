@@ -152,7 +152,7 @@ class RunJudge(Judge):
         self._model = load(run, device)
         self._vocabulary = self._model.vocabulary
         config = self._model.config
-        if not self._model.noise.causal or config.layout not in ("packed", "padded"):
+        if not self._model.config.network.causal or config.layout not in ("packed", "padded"):
             raise UserError(
                 f"the judge {config.imported_from or run} is not a causal model of free text; "
                 "pass a run of the recipe ar"

@@ -89,7 +89,7 @@ def _measure(
     """By row: masked tokens, NLL at one loop and at all, adaptive loops, attention by loop."""
     network = context.model.network
     x0, mask, inputs = _masked_at(context, rows, np.array(numbers), t)
-    scored = Scored.of(mask, row_weights=np.ones(len(numbers)), tokens=x0)
+    scored = Scored.of(mask, weights=np.ones(len(numbers)), tokens=x0)
     prediction = TokenPrediction(inputs, to_device(scored, context.model.device))
     columns = [mask.sum(1)]
     for count in (1, loops):
@@ -113,12 +113,14 @@ def _mask_attention(context: Context, inputs: Inputs, mask: Bools, loops: int) -
         x, block_context, _ = arguments
         q, k, _ = attention.project(x, block_context.rotary)
         rows, heads, length, head_width = q.shape
+        k = k.repeat_interleave(heads // k.shape[1], dim=1)
         total = torch.zeros(rows, device=q.device)
         at_once = chunk_length(q.device.type, bytes_a_position=4 * rows * heads * length)
         for queries in positions.split(at_once):
             scores = widen(q[:, :, queries]) @ widen(k).mT / head_width**0.5
-            if inputs.attended is not None:
-                scores = scores.masked_fill(~inputs.attended[:, None, None], -torch.inf)
+            if (visible := block_context.sight.mask) is not None:
+                visible = visible.expand(-1, -1, length, -1)[:, :, queries]
+                scores = scores.masked_fill(~visible, -torch.inf)
             pairs = where[:, queries, None] & where[:, None] & (queries[:, None] != positions)
             mean_over_heads = scores.softmax(-1).mean(1)
             total = total + (mean_over_heads * pairs).sum((1, 2))

@@ -41,7 +41,7 @@ def score_rows(
     device = denoisers[0].network.embedding.weight.device
     example = to_device(objective.likelihood_example(batch, noise), device)
     filler = batch.filler
-    if filler is not None and objective.noise_kind.causal:
+    if filler is not None and objective.pattern.is_causal:
         # A token's loss lies at the position before it.
         filler = np.roll(filler, -1, axis=1)
     scores = []

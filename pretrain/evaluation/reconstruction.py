@@ -82,7 +82,7 @@ def evaluate(context: Context) -> Result:
 
 
 def _reconstruct(context: Context) -> Result:
-    if context.model.noise.causal or context.corpus.layout != "packed":
+    if context.model.config.network.causal or context.corpus.layout != "packed":
         raise UserError("reconstruction needs a diffusion model and packed text")
     rows, count = context.held_out(ROWS)
     settings = grid(context, STEPS, start=CORRUPTED)

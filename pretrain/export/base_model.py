@@ -27,7 +27,7 @@ class DlmModel(PreTrainedModel):
         self.gradient_checkpointing = False
         # `resize_token_embeddings` changes only `vocab_size`.
         self.network = LoopedTransformer(
-            NetworkConfig(**config.network | {"vocab": config.vocab_size})
+            NetworkConfig.of(config.network | {"vocab": config.vocab_size})
         )
         # A plain Linear is the only head that transformers can resize, and that PEFT knows.
         own = self.network.output

@@ -37,7 +37,7 @@ def _example(model: Model) -> str:
         return f"ids = model.generate(**tokenizer({prompt}), steps=16)"
     new = f"max_new_tokens={min(32, max(1, config.length - 4))}"
     inputs = 'inputs = tokenizer("A", return_tensors="pt")'
-    how = "do_sample=True" if model.noise.causal else "steps=16"
+    how = "do_sample=True" if model.config.network.causal else "steps=16"
     return f"{inputs}\nids = model.generate(**inputs, {how}, {new})"
 
 

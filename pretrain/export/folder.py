@@ -1,22 +1,25 @@
-"""Write the folder: weights, config, the network's own source, tokenizer and model card."""
+"""Write the folder: weights, config, the model's own source, tokenizer and model card."""
 
+import inspect
 import re
 import shutil
 from dataclasses import asdict
+from importlib import import_module
+from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
-from data_pipeline.stored import write_json
-from pretrain import layouts, network
+from data_pipeline.stored import append_text, write_json
 from pretrain.export.card import model_card
 from pretrain.export.tokenizer import newline_tokens, special_ids, write_tokenizer
 from pretrain.formats.model_config import WEIGHTS
 from pretrain.importing.own_export import MODEL_TYPE, TRAINING_TOKENIZER
 from pretrain.model import Model, load, save_tensors
+from pretrain.noise_kinds import noise_modules
 
 _MODELING = "modeling_dlm"
-_MODELING_PARTS = ("base_model", "denoising", "framing")
+_OWN_IMPORT = re.compile(r"^from ((?:pretrain|data_pipeline)?\.[\w.]+) import", re.MULTILINE)
 
 
 def export(run: Path, out: Path, *, trust_code: bool = False) -> None:
@@ -29,7 +32,7 @@ def export(run: Path, out: Path, *, trust_code: bool = False) -> None:
     weights = {f"network.{name}": tensor for name, tensor in model.network.named_parameters()}
     save_tensors(partial / WEIGHTS, weights)
     write_json(partial / "config.json", _config(model))
-    _copy_source(partial)
+    _copy_source(partial, model.config.noise)
     write_tokenizer(model, partial)
     (partial / TRAINING_TOKENIZER).mkdir()
     model.vocabulary.save(partial / TRAINING_TOKENIZER)
@@ -66,7 +69,9 @@ def _config(model: Model) -> dict[str, Any]:
         "hidden_size": config.network.width,
         "num_hidden_layers": config.network.layers,
         # The states at a causal row's last positions have never learned to predict text.
-        "max_position_embeddings": layout.context_window if model.noise.causal else config.length,
+        "max_position_embeddings": layout.context_window
+        if model.config.network.causal
+        else config.length,
         "tie_word_embeddings": config.network.tie_embeddings,
         "use_cache": config.network.causal,
         "dtype": "float32",
@@ -74,21 +79,27 @@ def _config(model: Model) -> dict[str, Any]:
     }
 
 
-def _copy_source(folder: Path) -> None:
-    files = [
-        path
-        for path in sorted(Path(network.__file__).parent.glob("*.py"))
-        if path.stem != "__init__"
-    ]
-    files.append(Path(layouts.__file__))
-    files += [Path(__file__).with_name(f"{name}.py") for name in _MODELING_PARTS]
-    for path in files:
-        (folder / path.name).write_text(_with_relative_imports(path), "utf-8")
-    source = _with_relative_imports(Path(__file__).with_name(f"{_MODELING}.py"))
+def _copy_source(folder: Path, noise: str) -> None:
+    """The model's own file, and all of ours that it needs, side by side in one folder."""
+    noise_module = next(name for name, kind in noise_modules().items() if kind.name == noise)
+    # The real one looks through a package for every kind.
+    only_noise = f"from {noise_module} import NOISE\n\n\ndef noise_kind(_):\n    return NOISE\n"
+    modules: dict[str, str] = {}
+    waiting = [f"{__package__}.{_MODELING}"]
+    while waiting:
+        module = waiting.pop()
+        name = module.rpartition(".")[2]
+        if name in modules:
+            assert modules[name] == module, f"{module} and {modules[name]} have one name"
+            continue
+        modules[name] = module
+        is_noises = module == "pretrain.noise_kinds"
+        source = only_noise if is_noises else inspect.getsource(import_module(module))
+        package = module.rpartition(".")[0]
+        waiting += [resolve_name(found[1], package) for found in _OWN_IMPORT.finditer(source)]
+        flat = _OWN_IMPORT.sub(lambda found: f"from .{found[1].rpartition('.')[2]} import", source)
+        (folder / f"{name}.py").write_text(flat, "utf-8")
     # transformers takes along only the files that the model's own file imports.
-    imports = "".join(f"from .{path.stem} import __name__ as _\n" for path in files)
-    (folder / f"{_MODELING}.py").write_text(f"{source}\n\n{imports}", "utf-8")
-
-
-def _with_relative_imports(path: Path) -> str:
-    return re.sub(r"from pretrain\.(\w+\.)?", "from .", path.read_text("utf-8"))
+    others = sorted(modules.keys() - {_MODELING})
+    imports = "".join(f"from .{name} import __name__ as _\n" for name in others)
+    append_text(folder / f"{_MODELING}.py", f"\n\n{imports}")

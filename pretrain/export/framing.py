@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from pretrain.draws import Draws
 from pretrain.layouts import (
     FILLER,
     FREE,
@@ -19,8 +20,8 @@ from pretrain.layouts import (
     TEXT,
     RowLayout,
     Unframed,
-    attended_positions,
 )
+from pretrain.sampling.process import Canvas
 
 
 class Framed(NamedTuple):
@@ -88,9 +89,15 @@ def reopened(config: Any, input_ids: Tensor, given: Tensor) -> tuple[Tensor, Ten
 
 
 def rows_to_fill(
-    config: Any, input_ids: Tensor, given: Tensor, new: int | None, *, add_newline: bool
-) -> Framed:
-    """For a diffusion model. The columns are those of `input_ids`, and then the `new` ones."""
+    config: Any,
+    input_ids: Tensor,
+    given: Tensor,
+    new: int | None,
+    draws: Draws,
+    *,
+    add_newline: bool,
+) -> tuple[Canvas, Tensor]:
+    """For a diffusion model. With the places of the columns of `input_ids` and the `new` ones."""
     layout = layout_of(config)
     prompts = []
     starts = []
@@ -111,19 +118,14 @@ def rows_to_fill(
     else:
         rows = [layout.open_row(prompt) for prompt in prompts]
     x = np.array([row.ids for row in rows])
-    attended = np.array([row.roles != PADDING for row in rows])
-    if layout.has_padding and new is None:
-        u = torch.rand(len(rows), dtype=torch.float64).numpy()
-        attended = attended_positions(x, config.training["row_lengths"], u)
-        x[~attended] = layout.pad
+    if layout.has_padding and new is not None:
+        attended = np.array([row.roles != PADDING for row in rows])
+        canvas = Canvas(x, free=x == FREE, attended=attended)
+    else:
+        canvas = Canvas.of(x, draws, row_lengths=config.training["row_lengths"], eos=layout.eos)
     device = input_ids.device
     of_new = torch.tensor(ends, device=device)[:, None] + torch.arange(count, device=device)
-    return Framed(
-        ids=torch.from_numpy(np.where(x == FREE, config.mask_token_id, x)).to(device),
-        attended=torch.from_numpy(attended).to(device),
-        to_predict=torch.from_numpy(x == FREE).to(device),
-        places=torch.cat([_places(given, starts), of_new], dim=1),
-    )
+    return canvas, torch.cat([_places(given, starts), of_new], dim=1)
 
 
 def rows_to_learn(config: Any, input_ids: Tensor, given: Tensor, labelled: Tensor) -> Framed:

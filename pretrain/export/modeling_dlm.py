@@ -1,8 +1,8 @@
 """The looped transformer as a transformers model. Export copies the files that it needs."""
 
-import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,16 +10,10 @@ from transformers import DynamicCache, GenerationMixin, PretrainedConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast, MaskedLMOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from pretrain.draws import Draws
 from pretrain.export.base_model import IGNORED, DlmModel, Texts, given_positions, one_input
-from pretrain.export.denoising import (
-    Decoding,
-    alpha,
-    masked_bound,
-    refine,
-    training_times,
-    uniform_bound,
-    unmask,
-)
+from pretrain.export.bounds import alpha, masked_bound, training_times, uniform_bound
+from pretrain.export.decoding import Decoding, TruncatedHead
 from pretrain.export.framing import (
     ended_prompts,
     layout_of,
@@ -28,7 +22,10 @@ from pretrain.export.framing import (
     rows_to_learn,
     spare_bos,
 )
+from pretrain.network.sight import Placement
 from pretrain.network.vocabulary_head import REMOVED_LOGIT
+from pretrain.noise_kinds import noise_kind
+from pretrain.sampling.process import Process
 
 # Trainer's label smoothing shifts the labels only for the classes in this list.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["dlm-pretrain-causal"] = "DlmForCausalLM"
@@ -92,9 +89,9 @@ class DlmForDiffusion(DlmModel):
             if sigma is None and self.config.noise == "masked" and input_ids is not None:
                 share = ((x == self.config.mask_token_id) & given).sum(1) / given.sum(1)
                 sigma = -alpha(share).log()
-            attended = None if given.all() else given
+            placement = Placement(segments=None if given.all() else given)
             hidden, states = self._run(
-                x, loops=loops, options=options, attended=attended, sigma=sigma
+                x, loops=loops, options=options, placement=placement, sigma=sigma
             )
             logits = self._logits(hidden)
             loss = None if labels is None else self._loss(logits, labels, count)
@@ -130,11 +127,14 @@ class DlmForDiffusion(DlmModel):
         is_noisy = scored & (torch.rand_like(t) > alpha(t))
         if self.config.noise == "masked":
             xt = x0.masked_fill(is_noisy, self.config.mask_token_id)
-        else:
+        elif self.config.noise == "uniform":
             tokens = self._in_noise().nonzero()[:, 0]
             xt = torch.where(is_noisy, tokens[torch.randint_like(x0, len(tokens))], x0)
+        else:
+            raise ValueError(f"{self.config.noise} noise has no loss here; corrupt the rows first")
         sigma = -alpha(row_times).log()
-        hidden, _ = self._run(xt, loops=loops, options={}, attended=attended, sigma=sigma)
+        placement = Placement(segments=attended)
+        hidden, _ = self._run(xt, loops=loops, options={}, placement=placement, sigma=sigma)
         if self.config.noise == "masked":
             losses = masked_bound(self._logits(hidden[is_noisy]), x0[is_noisy], t[is_noisy])
         else:
@@ -156,47 +156,42 @@ class DlmForDiffusion(DlmModel):
         *,
         steps: int = 64,
         loops: int | None = None,
+        sampler: str | None = None,
+        seed: int | None = None,
         add_newline: bool = True,
         **settings: Any,
     ) -> Tensor:
         """`input_ids` with each mask token filled in, and then the new tokens.
 
+        The samplers are those of `pretrain sample`, and give its samples for the same `seed`.
         `Decoding` has the `settings`. A model of prompts gets the newline after a prompt that
         lacks one, unless `add_newline` is false.
         """
-        if steps < 1:
-            raise ValueError("steps must be at least 1")
         decoding = Decoding.of(settings)
+        noise = noise_kind(self.config.noise)
+        sampling = decoding.sampling(noise, sampler, steps=steps, loops=self._loops(loops))
         copies = decoding.num_return_sequences
         given = given_positions(input_ids, attention_mask).repeat_interleave(copies, dim=0)
         input_ids = input_ids.repeat_interleave(copies, dim=0)
-        width = input_ids.shape[1]
-        x, attended, free, places = rows_to_fill(
-            self.config, input_ids, given, decoding.new_tokens(width), add_newline=add_newline
+        rows, width = input_ids.shape
+        seed = int(torch.randint(2**62, ())) if seed is None else seed
+        draws = Draws(seed, step=0, rows=np.arange(rows), batch_size=rows)
+        new = decoding.new_tokens(width)
+        canvas, places = rows_to_fill(
+            self.config, input_ids, given, new, draws, add_newline=add_newline
         )
-
-        def predict(x: Tensor, t: float, where: Tensor) -> Tensor:
-            hidden = self.network(
-                x,
-                loops=self._loops(loops),
-                attended=attended,
-                sigma=torch.full((len(x),), -math.log(alpha(t)), device=x.device),
-                wanted=where.flatten().nonzero()[:, 0],
-            )
-            return decoding.distribution(self._logits(hidden))
-
-        if self.config.noise == "masked":
-            x = unmask(x, free, predict, steps=steps)
-        elif free.any():
-            x = refine(
-                x,
-                free,
-                predict,
-                steps=steps,
-                in_noise=self._in_noise(),
-                predicts_posterior=self.config.predicts_posterior,
-            )
-        filled = x.gather(1, places)
+        head = TruncatedHead(
+            self._logits,
+            weight=self.network.output.weight,
+            mask_id=self.network.config.mask_id,
+            top_k=0 if sampler == "top-k" else decoding.top_k,
+        )
+        posterior = self.config.predicts_posterior
+        process = Process(
+            self.network, canvas, draws, sampling, predicts_posterior=posterior, head=head
+        )
+        noise.fill(process)
+        filled = process.ids.gather(1, places)
         is_gap = given & (input_ids == self.config.mask_token_id)
         prompts = torch.where(is_gap, filled[:, :width], input_ids)
         return torch.cat([prompts, decoding.ended(filled[:, width:], self.config.pad_token_id)], 1)
@@ -264,16 +259,17 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
             given = given & ~is_spare
             if width == self.config.max_position_embeddings:
                 x, given = reopened(self.config, x, given)
-        left_padding = given.long().argmax(1)
         cache = None if past_key_values is None else _Past(past_key_values)
-        # Without a mask, attention can use its fastest kernel. That one takes no cached keys.
-        needs_mask = cache is not None or left_padding.any()
+        placement = Placement()
+        # Without padding on the left, attention can use its fastest kernel.
+        if not given[:, 0].all():
+            placement = Placement(positions=(given.cumsum(1) - 1).clamp(min=0), segments=given)
         hidden, states = self._run(
             x,
             loops=loops,
             options=options,
             cache=cache,
-            left_padding=left_padding if needs_mask else None,
+            placement=placement,
         )
         hidden = hidden[:, -width:]
         states = states and tuple(state[:, -width:] for state in states)

@@ -25,7 +25,7 @@ def special_ids(tokenizer: TokenizerInfo) -> dict[str, int | None]:
 
 def adds_bos(model: Model) -> bool:
     """A diffusion model frames its own rows, since their end needs a frame too."""
-    return model.noise.causal and bool(model.config.prompt_layout.opening)
+    return model.config.network.causal and bool(model.config.prompt_layout.opening)
 
 
 def newline_tokens(vocabulary: Vocabulary, newline: str) -> dict[str, Any]:
@@ -56,9 +56,9 @@ def write_tokenizer(model: Model, folder: Path) -> None:
     }
     layout = model.config.prompt_layout
     config |= {
-        "model_max_length": layout.length if model.noise.causal else layout.room,
+        "model_max_length": layout.length if model.config.network.causal else layout.room,
         "model_input_names": ["input_ids", "attention_mask"],
-        "padding_side": "left" if model.noise.causal else "right",
+        "padding_side": "left" if model.config.network.causal else "right",
         "clean_up_tokenization_spaces": False,
     }
     if vocabulary.backend.file == "tokenizer.json":

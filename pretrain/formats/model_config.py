@@ -3,9 +3,9 @@
 import tomllib
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import Layout, TokenizerInfo, fingerprint
@@ -16,10 +16,21 @@ from pretrain.flops import Convention
 from pretrain.formats.run_folder import RunFolder
 from pretrain.layouts import RowLayout, Unframed
 from pretrain.network.config import NetworkConfig
+from pretrain.network.sight import CAUSAL, FULL
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WEIGHTS = "model.safetensors"
 MODEL_CONFIG = "config.json"
+
+
+def _upgraded(network: Any) -> Any:
+    """Format 1 had the flag `causal` in place of the pattern."""
+    if not (isinstance(network, dict) and "causal" in network):
+        return network
+    return network | {"pattern": asdict(CAUSAL if network["causal"] else FULL)}
+
+
+StoredNetwork = Annotated[NetworkConfig, BeforeValidator(_upgraded)]
 
 
 class PluginFacts(BaseModel, frozen=True):
@@ -36,7 +47,7 @@ class ModelConfig(BaseModel):
     """
 
     format_version: int = FORMAT_VERSION
-    network: NetworkConfig
+    network: StoredNetwork
     objective: dict[str, Any]
     noise: str
     loops: int
@@ -99,7 +110,7 @@ def find_model(run: str | Path) -> tuple[Path, ModelConfig]:
 
 
 def write_model_config(folder: Path, config: ModelConfig) -> None:
-    content = config.model_dump(mode="json")
+    content = config.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
     write_json(folder / MODEL_CONFIG, content | {"checksum": fingerprint(content)})
 
 

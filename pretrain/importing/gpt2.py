@@ -19,6 +19,7 @@ from pretrain.importing.source import (
     without_padding,
 )
 from pretrain.network.config import NetworkConfig
+from pretrain.network.sight import CAUSAL
 
 _NAMES: dict[str, str | None] = {
     r"wte\.weight": "embedding.weight",
@@ -104,7 +105,7 @@ def read_gpt2(source: Source, settings: dict[str, Any], tokenizer: str | None) -
         heads=stated.n_head,
         mlp_width=mlp_width,
         block="gpt2",
-        causal=True,
+        pattern=CAUSAL,
         tie_embeddings=stated.tie_word_embeddings,
         attention_bias=True,
         mask_id=info.mask_id,

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
-from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig
+from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig, StoredNetwork
 from pretrain.importing.source import (
     Imported,
     Size,
@@ -21,7 +21,6 @@ from pretrain.importing.source import (
     shape_of,
     without_padding,
 )
-from pretrain.network.config import NetworkConfig
 
 MODEL_TYPE = "dlm-pretrain"
 # The export's own tokenizer has the added tokens too, and so another fingerprint than the data.
@@ -41,7 +40,7 @@ def is_export(path: Path) -> bool:
 class _Stated(BaseModel):
     """What transformers builds the model from. Fine-tuning may have changed `vocab_size`."""
 
-    network: NetworkConfig
+    network: StoredNetwork
     loops: Size
     noise: str
     vocab_size: Size

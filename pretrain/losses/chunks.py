@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from pretrain.network.vocabulary_head import VocabularyHead
+from pretrain.network.vocabulary_head import Head
 
 
 class _Limits(NamedTuple):
@@ -31,7 +31,7 @@ def longest_chunk(device_type: str, vocab: int) -> int:
     return int((1 + _LONGEST_REST) * chunk_length(device_type, bytes_a_position=4 * vocab))
 
 
-def chunks(count: int, head: VocabularyHead, dtype: torch.dtype = torch.float32) -> list[slice]:
+def chunks(count: int, head: Head, dtype: torch.dtype = torch.float32) -> list[slice]:
     """Slices that cover range(count), for the head's logits in `dtype`."""
     if count == 0:
         return []

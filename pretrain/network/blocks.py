@@ -1,15 +1,14 @@
-"""The transformer block, in its three kinds, and a stack of blocks that can repeat."""
+"""The transformer block, and a stack of blocks that can repeat."""
 
 from collections.abc import Callable, Iterable
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .block_context import BlockContext
 from .compile_once import call_compiled
 from .config import CONDITIONING_WIDTH, NetworkConfig
-from .sublayers import Attention, Linear, Norm, at, widen, zeroed
+from .sublayers import Attention, FeedForward, Linear, Norm, at, widen, zeroed
 
 LoopObserver = Callable[[int, Tensor], None]
 
@@ -26,23 +25,6 @@ class AdaptiveStop:
         self.tolerance = tolerance
 
 
-class FeedForward(nn.Module):
-    """SwiGLU without biases, or in the other blocks tanh-GELU with them."""
-
-    def __init__(self, config: NetworkConfig) -> None:
-        super().__init__()
-        self.gated = config.block == "swiglu"
-        inner = config.mlp_width
-        self.up = Linear(config.width, 2 * inner if self.gated else inner, bias=not self.gated)
-        self.down = Linear(inner, config.width, bias=not self.gated)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.gated:
-            gate, value = self.up(x).chunk(2, dim=-1)
-            return self.down(F.silu(gate) * value)
-        return self.down(F.gelu(self.up(x), approximate="tanh"))
-
-
 class Block(nn.Module):
     """A pre-norm block. When modulated, each of its two branches is
 
@@ -51,10 +33,11 @@ class Block(nn.Module):
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
-        self.attention_norm = Norm(config)
+        shape = config.block_shape
+        self.attention_norm = Norm(shape)
         self.attention = Attention(config)
-        self.mlp_norm = Norm(config)
-        self.mlp = FeedForward(config)
+        self.mlp_norm = Norm(shape)
+        self.mlp = FeedForward(shape)
         self.dropout = nn.Dropout(config.dropout)
         self.modulation = None
         if config.modulated:
@@ -68,11 +51,8 @@ class Block(nn.Module):
             return self._compute(h, context, wanted)
         varying = [wanted]
         if not self.training:
-            if context.attended is not None:
-                # A tensor keeps its mark, and the online network may be given this one next.
-                context = context._replace(attended=context.attended.detach())
             # A target network sees only some rows of each micro-batch.
-            varying += [h, context.attended]
+            varying += [h, context.sight.mask]
             if self.timed:
                 varying.append(context.g)
         return call_compiled(

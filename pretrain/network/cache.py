@@ -14,23 +14,19 @@ class Cache(Protocol):
 
 
 class KeyValueCache:
-    """One entry per layer *execution*: each loop of a shared block has keys of its own.
-
-    The first call may hold any number of positions, and each later call holds one.
-    """
+    """One entry per layer *execution*: each loop of a shared block has keys of its own."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: list[tuple[Tensor, Tensor]] = []
         self._execution = 0
-        self._start = self._end = 0
+        self._start = 0
+        self.length = 0
 
     def advance(self, positions: int) -> int:
-        if self._end and positions != 1:
-            raise ValueError("after the first call, a cache takes one position at a time")
         self._execution = 0
-        self._start = self._end
-        self._end += positions
+        self._start = self.length
+        self.length += positions
         return self._start
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,6 +35,6 @@ class KeyValueCache:
             self._entries.append((k.new_empty(shape), v.new_empty(shape)))
         keys, values = self._entries[self._execution]
         self._execution += 1
-        keys[:, :, self._start : self._end] = k
-        values[:, :, self._start : self._end] = v
-        return keys[:, :, : self._end], values[:, :, : self._end]
+        keys[:, :, self._start : self.length] = k
+        values[:, :, self._start : self.length] = v
+        return keys[:, :, : self.length], values[:, :, : self.length]

@@ -1,7 +1,10 @@
 """The shape of a network."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from .block_shape import KINDS, BlockName, BlockShape
+from .sight import FULL, Pattern
 
 CONDITIONING_WIDTH = 128
 
@@ -15,11 +18,11 @@ class NetworkConfig:
     width: int
     heads: int
     mlp_width: int
-    block: Literal["dit", "swiglu", "gpt2"] = "dit"
+    block: BlockName = "dit"
     dropout: float = 0.0
     loop_start: int = 0
     loop_layers: int = 1
-    causal: bool = False
+    pattern: Pattern = FULL
     time_conditioning: bool = False
     tie_embeddings: bool = False
     attention_bias: bool = False
@@ -35,11 +38,44 @@ class NetworkConfig:
     positions: Literal["rotary", "learned", "sudoku", "absolute"] = "rotary"
     # Whether a position's token is predicted by the state before it, as in a causal network.
     shift_outputs: bool = False
+    # Unset, these are `heads`, width / heads, and the epsilon of the block's kind.
+    kv_heads: int | None = None
+    head_width: int | None = None
+    norm_eps: float | None = None
+    rope_base: float = 10000.0
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "NetworkConfig":
+        """The inverse of `dataclasses.asdict`."""
+        fields: dict[str, Any] = stored | {"pattern": Pattern(**stored["pattern"])}
+        return cls(**fields)
+
+    @property
+    def causal(self) -> bool:
+        """Such a network predicts the next token, and has no noise level to be modulated by."""
+        return self.pattern.is_causal
+
+    @property
+    def block_shape(self) -> BlockShape:
+        kind = KINDS[self.block]
+        return BlockShape(
+            kind=kind._replace(
+                modulated=kind.modulated and not self.causal,
+                norm_eps=self.norm_eps or kind.norm_eps,
+            ),
+            width=self.width,
+            heads=self.heads,
+            kv_heads=self.kv_heads or self.heads,
+            head_width=self.head_width or self.width // self.heads,
+            mlp_width=self.mlp_width,
+            rope_base=self.rope_base,
+            attention_bias=self.attention_bias,
+            qk_norm=self.qk_norm,
+        )
 
     @property
     def modulated(self) -> bool:
-        """Whether blocks are shifted, scaled and gated by the noise level (adaLN)."""
-        return self.block == "dit" and not self.causal
+        return self.block_shape.kind.modulated
 
     @property
     def can_fold(self) -> bool:
@@ -53,13 +89,6 @@ class NetworkConfig:
         A looped block cannot, and a block modulated row by row would gain nothing.
         """
         return self.loop_start + self.loop_layers < self.layers and not self.time_conditioning
-
-    @property
-    def block_matrices(self) -> list[tuple[int, int]]:
-        """The shapes of one block's linear maps, with fused ones apart and the short side first."""
-        attention = [(self.width, self.width)] * 4
-        mlp = (min(self.width, self.mlp_width), max(self.width, self.mlp_width))
-        return attention + [mlp] * (3 if self.block == "swiglu" else 2)
 
     def executions(self, loops: int) -> int:
         """Layers that a token passes through: n_head + S * n_mid + n_tail."""

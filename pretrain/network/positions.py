@@ -15,10 +15,8 @@ class AbsolutePositions(nn.Module):
         self.weight = nn.Parameter(torch.empty(27 if self.sudoku else config.length, config.width))
         nn.init.uniform_(self.weight, -(config.width**-0.5), config.width**-0.5)
 
-    def forward(self, h: Tensor, start: int, left_padding: Tensor | None = None) -> Tensor:
-        index = torch.arange(start, start + h.shape[1], device=h.device)
-        if left_padding is not None:
-            index = (index - left_padding[:, None]).clamp(min=0)
+    def forward(self, h: Tensor, index: Tensor) -> Tensor:
+        """For the positions [B or 1, L] of h."""
         if not self.sudoku:
             return h + self.weight[index]
         row = index // 9

@@ -5,22 +5,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .block_shape import BlockShape
+
 
 class Rotation(NamedTuple):
-    """The cosine and the sine [L, 1, head_width / 2] of each position's angles."""
+    """The cosine and the sine [B or 1, L, 1, head_width / 2] of each position's angles."""
 
     cos: Tensor
     sin: Tensor
 
 
-def frequencies(count: int, like: Tensor) -> Tensor:
-    return 10000.0 ** (-torch.arange(count, device=like.device, dtype=like.dtype) / count)
+def frequencies(count: int, like: Tensor, base: float = 10000.0) -> Tensor:
+    return base ** (-torch.arange(count, device=like.device, dtype=like.dtype) / count)
 
 
-def rotation(h: Tensor, head_width: int, start: int) -> Rotation:
-    """For the positions of h [B, L, d], which are numbered from `start`."""
-    positions = torch.arange(start, start + h.shape[1], device=h.device, dtype=h.dtype)
-    phases = positions[:, None, None] * frequencies(head_width // 2, h)
+def rotation(positions: Tensor, shape: BlockShape, like: Tensor) -> Rotation:
+    """For positions [B or 1, L]."""
+    rates = frequencies(shape.head_width // 2, like, base=shape.rope_base)
+    phases = positions.to(like.dtype)[..., None, None] * rates
     return Rotation(cos=phases.cos(), sin=phases.sin())
 
 

@@ -1,4 +1,4 @@
-"""Parts that both kinds of block share.
+"""The parts of a block.
 
 Matmuls run in the weights' type. The residual stream, norms and rotary phases stay in float32.
 """
@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .block_context import BlockContext
+from .block_shape import BlockShape, Matrix
 from .config import CONDITIONING_WIDTH, NetworkConfig
 from .rotary import Rotation, frequencies, turned
 
 # With `neighbour_init`, the attention logit that a head's own neighbour starts with.
 NEIGHBOUR_SCORE = 9.0
+# In a block whose other norms are not RMSNorms.
+_QK_NORM_EPS = 1e-6
 
 
 def widen(x: Tensor) -> Tensor:
@@ -29,39 +32,41 @@ def zeroed(layer: nn.Linear) -> nn.Linear:
 class Linear(nn.Linear):
     """A linear layer that takes float32 activations whatever its weights' type."""
 
+    @classmethod
+    def of(cls, matrix: Matrix) -> "Linear":
+        return cls(matrix.inputs, sum(matrix.outputs), bias=matrix.has_bias)
+
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
 
 
 class Norm(nn.Module):
-    """RMSNorm in the SwiGLU block, and otherwise LayerNorm. Only GPT-2's has a bias.
-
-    Training may fold the weight and the bias into the next matrix, and leave none here.
-    """
+    """Training may fold the weight and the bias into the next matrix, and leave none here."""
 
     weight: Tensor | None
 
-    def __init__(self, config: NetworkConfig) -> None:
+    def __init__(self, shape: BlockShape) -> None:
         super().__init__()
-        self.centred = config.block != "swiglu"
-        self.weight = nn.Parameter(torch.ones(config.width))
-        self.bias = nn.Parameter(torch.zeros(config.width)) if config.block == "gpt2" else None
+        self.centred = shape.kind.norm == "layer"
+        self.eps = shape.kind.norm_eps
+        self.weight = nn.Parameter(torch.ones(shape.width))
+        self.bias = nn.Parameter(torch.zeros(shape.width)) if shape.kind.norm_bias else None
 
     def forward(self, h: Tensor, modulation: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """With a shift and a scale [B or 1, 1, d], this is LayerNorm(h) * (1 + scale) + shift."""
+        """With a shift and a scale that broadcast, this is LayerNorm(h) * (1 + scale) + shift."""
         shape = h.shape[-1:]
         gain = None if self.weight is None else widen(self.weight)
         if not self.centred:
-            return F.rms_norm(h, shape, gain, eps=1e-6)
+            return F.rms_norm(h, shape, gain, eps=self.eps)
         if modulation is None:
             bias = None if self.bias is None else widen(self.bias)
-            return F.layer_norm(h, shape, gain, bias, eps=1e-5)
+            return F.layer_norm(h, shape, gain, bias, eps=self.eps)
         assert gain is not None
         shift, scale = modulation
         gain = gain * (1 + scale)
-        if len(gain) == 1:
-            return F.layer_norm(h, shape, gain.flatten(), shift.flatten(), eps=1e-5)
-        return shift.addcmul(F.layer_norm(h, shape, eps=1e-5), gain)
+        if gain.shape[:2] == (1, 1):
+            return F.layer_norm(h, shape, gain.flatten(), shift.flatten(), eps=self.eps)
+        return shift.addcmul(F.layer_norm(h, shape, eps=self.eps), gain)
 
 
 def at(x: Tensor, wanted: Tensor | None) -> Tensor:
@@ -69,11 +74,11 @@ def at(x: Tensor, wanted: Tensor | None) -> Tensor:
     return x if wanted is None else x.flatten(0, 1).index_select(0, wanted)[None]
 
 
-def _normalised(x: Tensor, gain: Tensor | None) -> Tensor:
+def _normalised(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     """RMSNorm of each head's channels, if there is a gain."""
     if gain is None:
         return x
-    return F.rms_norm(widen(x), gain.shape, widen(gain), eps=1e-6).to(x.dtype)
+    return F.rms_norm(widen(x), gain.shape, widen(gain), eps=eps).to(x.dtype)
 
 
 def _neighbour_biases(config: NetworkConfig, like: Tensor) -> Tensor:
@@ -84,8 +89,8 @@ def _neighbour_biases(config: NetworkConfig, like: Tensor) -> Tensor:
     head = torch.arange(config.heads, device=like.device)[:, None]
     # -1, -2, -3... in a causal network, and otherwise 1, -1, 2, -2...
     offsets = -(head + 1) if config.causal else (head // 2 + 1) * (1 - 2 * (head % 2))
-    head_width = config.width // config.heads
-    rates = frequencies(head_width // 2, like)
+    head_width = config.block_shape.head_width
+    rates = frequencies(head_width // 2, like, base=config.rope_base)
     # The slow channels cannot tell neighbours apart, and are left to the content.
     is_fast = rates > 0.05
     amplitudes = is_fast * (NEIGHBOUR_SCORE * head_width**0.5 / is_fast.sum()).sqrt()
@@ -93,37 +98,32 @@ def _neighbour_biases(config: NetworkConfig, like: Tensor) -> Tensor:
     return torch.cat([amplitudes * angles.cos(), amplitudes * angles.sin()], dim=-1).flatten()
 
 
-def _causal_past(left_padding: Tensor, *, queries: int, keys: int) -> Tensor:
-    """[B, 1, queries, keys], for the last queries. Padding sees itself, so it is never NaN."""
-    key = torch.arange(keys, device=left_padding.device)
-    query = key[-queries:, None]
-    return (key <= query) & (key >= left_padding[:, None, None, None]) | (key == query)
-
-
 class Attention(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
-        self.heads = config.heads
-        self.causal = config.causal
-        self.qkv = Linear(config.width, 3 * config.width, bias=config.attention_bias)
-        self.out = Linear(config.width, config.width, bias=config.attention_bias)
+        shape = config.block_shape
+        self.head_width = shape.head_width
+        self.heads = (shape.heads, shape.kv_heads, shape.kv_heads)
+        self.eps = shape.kind.norm_eps if shape.kind.norm == "rms" else _QK_NORM_EPS
+        self.qkv = Linear.of(shape.matrices.qkv)
+        self.out = Linear.of(shape.matrices.out)
         # With QK-norm, one gain for the queries' channels and one for the keys'. Heads share them.
-        head_width = config.width // config.heads
-        self.query_gain = nn.Parameter(torch.ones(head_width)) if config.qk_norm else None
-        self.key_gain = nn.Parameter(torch.ones(head_width)) if config.qk_norm else None
+        self.query_gain = nn.Parameter(torch.ones(shape.head_width)) if shape.qk_norm else None
+        self.key_gain = nn.Parameter(torch.ones(shape.head_width)) if shape.qk_norm else None
+        queries_and_keys = slice(sum(shape.matrices.qkv.outputs[:2]))
         if config.neighbour_init:
             with torch.no_grad():
-                self.qkv.bias[: 2 * config.width] = _neighbour_biases(config, like=self.qkv.bias)
+                self.qkv.bias[queries_and_keys] = _neighbour_biases(config, like=self.qkv.bias)
         elif config.local_init:
             # Equal query and key biases make the rotary score peak at distance zero. Without
             # that preference a small model sits at the unigram loss for hundreds of steps.
-            nn.init.ones_(self.qkv.bias[: 2 * config.width])
+            nn.init.ones_(self.qkv.bias[queries_and_keys])
 
     def project(self, x: Tensor, rotary: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values [B, H, L, D]."""
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        q = _normalised(q, self.query_gain)
-        k = _normalised(k, self.key_gain)
+        q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_width)).split(self.heads, dim=2)
+        q = _normalised(q, self.query_gain, self.eps)
+        k = _normalised(k, self.key_gain, self.eps)
         if rotary is not None:
             q = turned(q, rotary)
             k = turned(k, rotary)
@@ -133,20 +133,28 @@ class Attention(nn.Module):
         q, k, v = self.project(x, context.rotary)
         if context.cache is not None:
             k, v = context.cache.extend(k, v)
-        if context.left_padding is not None:
-            visible = _causal_past(context.left_padding, queries=q.shape[2], keys=k.shape[2])
-            mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
-        elif self.causal:
-            # Padding lies on the right, where causal attention never looks.
-            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1)
-        else:
-            keys = None if context.attended is None else context.attended[:, None, None, :]
-            mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=keys)
+        mixed = context.sight.attend(q, k, v)
         return self.out(at(mixed.transpose(1, 2).flatten(2), wanted))
 
 
+class FeedForward(nn.Module):
+    """SwiGLU, or GELU in its tanh form."""
+
+    def __init__(self, shape: BlockShape) -> None:
+        super().__init__()
+        self.gated = shape.kind.mlp == "swiglu"
+        self.up = Linear.of(shape.matrices.up)
+        self.down = Linear.of(shape.matrices.down)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gated:
+            gate, value = self.up(x).chunk(2, dim=-1)
+            return self.down(F.silu(gate) * value)
+        return self.down(F.gelu(self.up(x), approximate="tanh"))
+
+
 class NoiseEmbedding(nn.Module):
-    """The noise level sigma = -log(alpha) [B] as a conditioning vector g [B, 1, c]."""
+    """The noise level sigma = -log(alpha) [B] or [B, L] as a vector g [B, 1 or L, c]."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -154,6 +162,6 @@ class NoiseEmbedding(nn.Module):
         self.second = Linear(CONDITIONING_WIDTH, CONDITIONING_WIDTH)
 
     def forward(self, sigma: Tensor) -> Tensor:
-        phases = sigma[:, None, None] * frequencies(CONDITIONING_WIDTH, sigma)
+        phases = sigma.view(len(sigma), -1, 1) * frequencies(CONDITIONING_WIDTH, sigma)
         features = torch.cat([phases.cos(), phases.sin()], dim=-1)
         return F.silu(self.second(F.silu(self.first(features))))

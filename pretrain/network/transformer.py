@@ -17,6 +17,7 @@ from .compile_once import enough_to_compile
 from .config import CONDITIONING_WIDTH, NetworkConfig
 from .positions import AbsolutePositions
 from .rotary import rotation
+from .sight import Placement, sight_of
 from .sublayers import Linear, NoiseEmbedding, Norm, at, widen, zeroed
 from .vocabulary_head import VocabularyHead
 
@@ -45,7 +46,7 @@ class LoopedTransformer(nn.Module):
         self.head_blocks = Stack(config, range(config.loop_start))
         self.mid_blocks = Stack(config, range(config.loop_start, loop_end))
         self.tail_blocks = Stack(config, range(loop_end, config.layers))
-        self.final_norm = Norm(config)
+        self.final_norm = Norm(config.block_shape)
         self.final_modulation = None
         if config.modulated:
             self.final_modulation = zeroed(Linear(CONDITIONING_WIDTH, 2 * width))
@@ -71,20 +72,18 @@ class LoopedTransformer(nn.Module):
         x: Tensor,
         *,
         loops: int = 1,
-        attended: Tensor | None = None,
+        placement: Placement | None = None,
         sigma: Tensor | None = None,
         observer: LoopObserver | None = None,
         cache: Cache | None = None,
-        left_padding: Tensor | None = None,
         stop: AdaptiveStop | None = None,
         wanted: Tensor | None = None,
     ) -> Tensor:
         """Hidden states [B, L, d] of ids [B, L] or embeddings [B, L, d].
 
-        `attended` [B, L] is false at padding. A causal network takes padding on the right, and
-        `left_padding` [B] counts any on the left. `sigma` [B] is the noise level, which counts only
-        with time conditioning on. `observer(k, Hk)` is called after each loop, unless `stop`
-        is given. With `stop`, `loops` is the most that a sequence may take.
+        `sigma` [B] or [B, L] is the noise level, which counts only with time conditioning on.
+        `observer(k, Hk)` is called after each loop, unless `stop` is given. With `stop`, `loops` is
+        the most that a sequence may take.
 
         With `wanted`, positions [N] of the flattened batch, the result is their states [N, d]
         alone, which saves most of the last block.
@@ -94,16 +93,19 @@ class LoopedTransformer(nn.Module):
         if wanted is not None and self.output.compiled:
             wanted = enough_to_compile(wanted)
         spread = self._mask_noise_spread(x, h)
-        start = 0 if cache is None else cache.advance(h.shape[1])
+        placement = placement or Placement()
+        cached = 0 if cache is None else cache.advance(h.shape[1])
+        keys = cached + h.shape[1]
+        positions = placement.numbered(keys, h.device)[:, cached:]
         if self.positions is not None:
-            h = self.positions(h, start, left_padding)
+            h = self.positions(h, positions)
         g = self._conditioning(h, sigma)
         if self.noise_shift is not None:
             h = h + self.noise_shift(g)
         rotary = None
         if self.config.positions != "absolute":
-            rotary = rotation(h, head_width=self.config.width // self.config.heads, start=start)
-        context = BlockContext(g, rotary, attended=attended, cache=cache, left_padding=left_padding)
+            rotary = rotation(positions, self.config.block_shape, like=h)
+        context = BlockContext(g, rotary, sight_of(self.config.pattern, placement, h, keys), cache)
         if self.config.shift_outputs and wanted is not None:
             wanted = _one_to_the_left(wanted, length=h.shape[1])
 
@@ -115,7 +117,9 @@ class LoopedTransformer(nn.Module):
             prepare = partial(self._loop_input, h0=h, spread=spread)
             h = self.mid_blocks(h, context, repeats=loops, observer=observer, prepare=prepare)
         else:
-            h = self._loop_until_settled(h, context, spread=spread, loops=loops, stop=stop)
+            h = self._loop_until_settled(
+                h, context, placement.segments, spread=spread, loops=loops, stop=stop
+            )
 
         # output = tail(HS)
         if self.config.skips_unwanted:
@@ -163,6 +167,7 @@ class LoopedTransformer(nn.Module):
         self,
         h0: Tensor,
         context: BlockContext,
+        segments: Tensor | None,
         *,
         spread: Tensor | None,
         loops: int,
@@ -171,8 +176,6 @@ class LoopedTransformer(nn.Module):
         """A sequence that has settled leaves the batch, and costs nothing more."""
         h = h0.clone()
         active = torch.arange(len(h), device=h.device)
-        if context.g is not None:
-            context = context._replace(g=context.g.expand(len(h), -1, -1))
         stop.loops = torch.zeros_like(active)
         for loop in range(1, loops + 1):
             own = context.of_rows(active)
@@ -182,8 +185,9 @@ class LoopedTransformer(nn.Module):
             after = self.mid_blocks(start, own)
             h[active] = after
             stop.loops[active] = loop
-            change = _row_norms(after - before, own.attended)
-            active = active[change >= stop.tolerance * _row_norms(after, own.attended)]
+            is_text = None if segments is None else segments[active] != 0
+            change = _row_norms(after - before, is_text)
+            active = active[change >= stop.tolerance * _row_norms(after, is_text)]
             if not len(active):
                 break
         return h
@@ -235,10 +239,10 @@ def _one_to_the_left(positions: Tensor, length: int) -> Tensor:
     return torch.where(positions % length == 0, positions + length - 1, positions - 1)
 
 
-def _row_norms(h: Tensor, attended: Tensor | None) -> Tensor:
+def _row_norms(h: Tensor, is_text: Tensor | None) -> Tensor:
     """The norm [B] of each sequence's states, without those at padding."""
-    if attended is not None:
-        h = torch.where(attended[..., None], h, 0)
+    if is_text is not None:
+        h = torch.where(is_text[..., None], h, 0)
     return h.flatten(1).norm(dim=1)
 
 

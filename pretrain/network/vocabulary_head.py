@@ -1,7 +1,7 @@
 """The vocabulary projection, from hidden states to logits."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,15 @@ STRIP_WIDTH = 512
 FEWEST_ROWS_FOR_STRIPS = 64
 
 T = TypeVar("T")
+
+
+class Head(Protocol):
+    """What sampling needs of a vocabulary head."""
+
+    weight: Tensor
+    mask_id: int | None
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
 
 
 class Projection(NamedTuple):
@@ -57,7 +66,8 @@ class VocabularyHead(nn.Module):
             self.weight = embedding
         else:
             self.weight = nn.Parameter(torch.zeros(config.vocab, config.width))
-        self.bias = nn.Parameter(torch.zeros(config.vocab)) if config.block == "dit" else None
+        has_bias = config.block_shape.kind.head_bias
+        self.bias = nn.Parameter(torch.zeros(config.vocab)) if has_bias else None
 
     def projection(self) -> Projection:
         """In half precision, tensor cores need the rows padded."""

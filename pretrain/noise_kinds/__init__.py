@@ -7,14 +7,19 @@ from importlib import import_module
 from data_pipeline.errors import unknown
 from pretrain.noise_kinds.kind import NoiseKind
 
-__all__ = ["NoiseKind", "noise_kind", "noise_kinds", "takes_steps"]
+__all__ = ["NoiseKind", "noise_kind", "noise_kinds", "noise_modules", "takes_steps"]
+
+
+@cache
+def noise_modules() -> dict[str, NoiseKind]:
+    names = [found.name for found in pkgutil.iter_modules(__path__)]
+    modules = [import_module(f"{__name__}.{name}") for name in names]
+    return {module.__name__: module.NOISE for module in modules if "NOISE" in vars(module)}
 
 
 @cache
 def noise_kinds() -> dict[str, NoiseKind]:
-    names = [found.name for found in pkgutil.iter_modules(__path__)]
-    modules = [import_module(f"{__name__}.{name}") for name in names]
-    return {module.NOISE.name: module.NOISE for module in modules if "NOISE" in vars(module)}
+    return {kind.name: kind for kind in noise_modules().values()}
 
 
 def noise_kind(name: str) -> NoiseKind:

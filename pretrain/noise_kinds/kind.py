@@ -4,7 +4,7 @@ The corruption itself is in `pretrain.noise`, where an objective calls it. All k
 schedule in `pretrain.noise.schedule`, and so the sigma that a network is given for a time.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from data_pipeline.errors import UserError
-from pretrain.sampling.process import Process, Sampling
+from pretrain.sampling.process import Call, Process, Sampling
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampler:
-    run: Callable[[Process], None]
+    calls: Callable[[Process], Iterable[Call]]
     # Whether it takes a number of steps. Otherwise it sets its own pace.
     takes_steps: bool
     default_temperature: float
@@ -32,8 +32,8 @@ class NoiseKind:
     # For the card of an exported model: how to call it.
     usage: str
 
-    # Whether the network reads left to right, where diffusion sees the whole row.
-    causal: bool = False
+    # Adaptive stopping reads the whole row, which would show a model its clean later tokens.
+    allows_adaptive_stop: bool = True
     # Whether a noisy position holds the mask token.
     has_masks: bool = False
     # Whether the network must be told the noise level.
@@ -78,7 +78,7 @@ class NoiseKind:
             raise UserError(
                 "this model was trained without loops; leave --loops and --adaptive out"
             )
-        if self.causal and adaptive is not None:
+        if adaptive is not None and not self.allows_adaptive_stop:
             raise UserError(
                 "adaptive stopping looks at the whole sequence, which an autoregressive model "
                 "must not"
@@ -88,7 +88,7 @@ class NoiseKind:
     def fill(self, process: Process) -> None:
         """Run the process's sampler."""
         if process.free.any():
-            self._sampler(process.settings.sampler).run(process)
+            process.run(self._sampler(process.settings.sampler).calls(process))
 
     def _sampler(self, name: str) -> Sampler:
         if name in self.samplers:

@@ -1,16 +1,18 @@
 """No noise at all: the autoregressive baseline predicts each token from those before it."""
 
 from pretrain.noise_kinds.kind import NoiseKind, Sampler
-from pretrain.sampling.autoregressive import decode_with_cache
+from pretrain.sampling.ordered import column_by_column
 
 NOISE = NoiseKind(
     name="none",
     model_phrase="an autoregressive model",
     usage="The logits at each position predict the next token, and `generate` works.",
-    causal=True,
+    allows_adaptive_stop=False,
     likelihood_is_bound=False,
     samplers={
-        "left-to-right": Sampler(run=decode_with_cache, takes_steps=False, default_temperature=1.0),
+        "left-to-right": Sampler(
+            calls=column_by_column, takes_steps=False, default_temperature=1.0
+        ),
     },
     answering_sampler="left-to-right",
     gsm8k_decodings=[{"temperature": 0.0}],

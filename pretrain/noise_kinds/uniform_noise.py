@@ -3,7 +3,7 @@
 from functools import partial
 
 from pretrain.noise_kinds.kind import NoiseKind, Sampler
-from pretrain.sampling.uniform_ancestral import sample_uniform
+from pretrain.sampling.uniform_ancestral import refine
 
 NOISE = NoiseKind(
     name="uniform",
@@ -17,10 +17,10 @@ NOISE = NoiseKind(
     logit_copies=6,
     samplers={
         "ancestral": Sampler(
-            run=partial(sample_uniform, greedy=False), takes_steps=True, default_temperature=1.0
+            calls=partial(refine, greedy=False), takes_steps=True, default_temperature=1.0
         ),
         "greedy": Sampler(
-            run=partial(sample_uniform, greedy=True), takes_steps=True, default_temperature=1.0
+            calls=partial(refine, greedy=True), takes_steps=True, default_temperature=1.0
         ),
     },
     answering_sampler="greedy",

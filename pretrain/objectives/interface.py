@@ -16,11 +16,13 @@ from pretrain.flops import Passes
 from pretrain.losses.divergences import CrossEntropy, PositionLoss
 from pretrain.losses.fused import Loss, Term, fused_loss, log_probabilities
 from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.sight import CAUSAL, FULL, Pattern, Placement
 from pretrain.network.sublayers import widen
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import VocabularyHead
 from pretrain.noise_kinds import NoiseKind, noise_kind
 from pretrain.settings import Settings
+from pretrain.transfer import sent_to
 
 
 class Moment(NamedTuple):
@@ -47,7 +49,7 @@ def _require_shape(name: str, array: Bools | Floats, shape: tuple[int, ...]) -> 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a network is shown: ids [B, L], the attended positions, and sigma [B].
+    """What a network is shown: ids [B, L], the attended positions, and sigma [B] or [B, L].
 
     With a `mixture` [B, L, k], the ids are [B, L, k] too, and their embeddings are mixed.
     """
@@ -60,7 +62,7 @@ class Inputs:
     @classmethod
     def of(cls, ids: Ints, attended: Bools | None, sigma: Floats | None = None) -> "Inputs":
         if sigma is not None:
-            _require_shape("the times", sigma, ids.shape[:1])
+            _require_shape("the times", sigma, ids.shape[: max(1, min(sigma.ndim, 2))])
         return cls(
             ids=torch.from_numpy(ids),
             attended=None if attended is None else torch.from_numpy(attended),
@@ -85,14 +87,17 @@ class Scored:
     tokens: Tensor
 
     @classmethod
-    def of(cls, where: Bools, row_weights: Floats, tokens: Ints) -> "Scored":
+    def of(cls, where: Bools, weights: Floats, tokens: Ints) -> "Scored":
+        """`weights` has one for each row [B], or one for each position [B, L]."""
         _require_shape("the scored positions", where, tokens.shape)
-        _require_shape("the weights", row_weights, tokens.shape[:1])
+        _require_shape("the weights", weights, tokens.shape[: max(1, weights.ndim)])
         positions = np.flatnonzero(where)
-        rows = positions // where.shape[1]
+        by_position = np.broadcast_to(
+            weights[:, None] if weights.ndim == 1 else weights, where.shape
+        )
         return cls(
             positions=torch.from_numpy(positions),
-            weights=torch.from_numpy(row_weights[rows]),
+            weights=torch.from_numpy(by_position[where.astype(bool)]),
             tokens=torch.from_numpy(tokens.ravel()[positions]),
         )
 
@@ -120,7 +125,7 @@ class Denoiser:
         return self.network(
             x,
             loops=self.loops,
-            attended=inputs.attended,
+            placement=Placement(segments=inputs.attended),
             sigma=inputs.sigma,
             stop=self.stop,
             wanted=positions,
@@ -199,6 +204,11 @@ class Objective(Settings):
     def noise_kind(self) -> NoiseKind:
         return noise_kind(self.noise)
 
+    @property
+    def pattern(self) -> Pattern:
+        """Who sees whom. Without noise, nothing else would hide the token that is predicted."""
+        return CAUSAL if self.noise == "none" else FULL
+
     def passes(self, rows: int, moment: Moment) -> Passes:
         """The rows of a global batch that go through a network. The budget is charged for them."""
         return Passes(rows)
@@ -237,9 +247,7 @@ class Objective(Settings):
 def to_device(value: Any, device: torch.device) -> Any:
     """An example with its tensors on the device, without waiting for the copies."""
     if isinstance(value, Tensor):
-        if device.type == "cuda":
-            value = value.pin_memory()
-        return value.to(device, non_blocking=True)
+        return sent_to(device, value)
     if is_dataclass(value) and not isinstance(value, type):
         moved = {part.name: to_device(getattr(value, part.name), device) for part in fields(value)}
         return replace(value, **moved)

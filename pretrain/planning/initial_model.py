@@ -31,7 +31,7 @@ def with_shift_of(model: ModelConfig, recipe: Recipe, run: RunFolder | None) -> 
 
     The user's own setting wins, and a run that has begun keeps the one that it began with.
     """
-    if "shift_outputs" in recipe.model.model_fields_set or recipe.objective.noise_kind.causal:
+    if "shift_outputs" in recipe.model.model_fields_set or recipe.objective.pattern.is_causal:
         return recipe
     if run is not None and run.has_begun and run.recipe_file.is_file():
         shift = read_resolved(run.recipe_file).model.shift_outputs

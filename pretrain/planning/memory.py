@@ -15,31 +15,31 @@ def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = 
     network = plan.network
     size = 4 if precision == "float32" else 2
     d = network.width
-    inner = network.mlp_width
+    shape = network.block_shape
+    queries, keys, values = shape.matrices.qkv.outputs
     # Each of the two branches keeps its float32 input, and the matmul's copy of its norm.
     kept = 2 * (4 + size) * d
     # Turned queries and keys, attention's output, and the whole projection that the values are in.
-    kept += 6 * size * d
-    kept += (4 if network.block == "swiglu" else 2) * size * inner
+    kept += size * (queries + keys + queries + (queries + keys + values))
+    # Each branch of the MLP, before and after its activation or product.
+    kept += 2 * size * sum(shape.matrices.up.outputs)
     if network.modulated and not folded:
         # A gate keeps its branch's output, and a scale for each row keeps the plain norm.
         kept += 2 * size * d
         if network.time_conditioning:
             kept += 2 * 4 * d
-    elif network.block == "swiglu" and device == "cpu" and not folded:
+    elif shape.kind.norm == "rms" and device == "cpu" and not folded:
         kept += 2 * 4 * d
     if network.qk_norm:
         # Each of the two norms keeps its float32 result before the gain.
-        kept += 2 * 4 * d
+        kept += 4 * (queries + keys)
     if network.dropout:
         kept += 2 * (size if device == "cpu" else 1) * d
     return kept
 
 
 def block_matrix_elements(plan: Plan) -> int:
-    return plan.network.layers * sum(
-        rows * columns for rows, columns in plan.network.block_matrices
-    )
+    return plan.network.layers * plan.network.block_shape.elements
 
 
 def muon_bytes(plan: Plan, ranks: int) -> int:
@@ -52,8 +52,9 @@ def muon_bytes(plan: Plan, ranks: int) -> int:
 def _folded_elements(plan: Plan) -> int:
     """Of the matrices that a step makes its own copies of. Only gates change the outgoing ones."""
     network = plan.network
-    outgoing = network.layers * network.width * (network.width + network.mlp_width)
-    return block_matrix_elements(plan) - (0 if network.modulated else outgoing)
+    matrices = network.block_shape.matrices
+    folded = matrices if network.modulated else (matrices.qkv, matrices.up)
+    return network.layers * sum(matrix.elements for matrix in folded)
 
 
 def update_bytes(plan: Plan, deepspeed: DeepSpeedFile, ranks: int, precision: str) -> int:

@@ -239,7 +239,7 @@ class Plan:
     def is_given_lengths(self) -> bool:
         """Padding is not attended, so a diffusion model sees where each row ends."""
         padded = self.corpus is not None and self.corpus.layout == "padded"
-        return padded and not self.recipe.objective.noise_kind.causal
+        return padded and not self.network.causal
 
     @cached_property
     def _row_lengths(self) -> list[int]:
@@ -334,7 +334,7 @@ def _check_data(recipe: Recipe, corpus: Corpus) -> None:
         )
     if recipe.objective.noise_kind.has_masks and tokenizer.mask_id is None:
         raise UserError(f"{folder} has no mask token, which {recipe.name} needs; prepare it again")
-    if recipe.objective.noise_kind.causal and corpus.layout == "fixed":
+    if recipe.objective.pattern.is_causal and corpus.layout == "fixed":
         raise UserError(
             f"{folder} has clues all over its rows, which an autoregressive model cannot see; "
             "use a diffusion recipe, and sample it with --sampler left-to-right"

@@ -1,6 +1,5 @@
 """Every setting of a run. docs/training.md describes the keys."""
 
-import math
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
 
@@ -15,6 +14,7 @@ from pydantic import (
 
 from pretrain.device import DeviceChoice
 from pretrain.flops import Convention
+from pretrain.network.block_shape import KINDS, BlockName
 from pretrain.network.config import NetworkConfig
 from pretrain.objectives.interface import Objective
 from pretrain.settings import Count, Fraction, Rate, Settings
@@ -52,7 +52,7 @@ class ModelSettings(Settings):
     heads: Count
     length: Annotated[int, Field(ge=2, le=2**20)]
     dropout: Rate = 0.0
-    block: Literal["dit", "swiglu", "gpt2"] = "dit"
+    block: BlockName = "dit"
     mlp_width: Count | None = None
     vocab: Count | None = None
     time_conditioning: bool = False
@@ -216,11 +216,11 @@ class Recipe(Settings):
                 f"{layers}); move or shorten it"
             )
         noise = self.objective.noise_kind
-        if self.model.time_conditioning and noise.causal:
+        if self.model.time_conditioning and self.objective.pattern.is_causal:
             raise ValueError(
                 "model.time_conditioning needs a diffusion objective, which has a time"
             )
-        if self.model.shift_outputs and noise.causal:
+        if self.model.shift_outputs and self.objective.pattern.is_causal:
             raise ValueError("model.shift_outputs is for a diffusion objective")
         if noise.needs_time and not self.model.time_conditioning:
             raise ValueError(
@@ -235,16 +235,14 @@ class Recipe(Settings):
 
     def network(self, vocab: int, mask_id: int | None) -> NetworkConfig:
         model = self.model
-        # Three SwiGLU matrices of 8d/3 cost what the DiT's two of 4d do.
-        usual = 8 * math.ceil(model.width / 3) if model.block == "swiglu" else 4 * model.width
         return NetworkConfig(
             **model.model_dump(exclude={"vocab", "mlp_width"}),
             vocab=vocab,
             mask_id=mask_id,
-            mlp_width=model.mlp_width or usual,
+            mlp_width=model.mlp_width or KINDS[model.block].usual_mlp_width(model.width),
             loop_start=self.loop.start,
             loop_layers=self.loop.layers,
             mask_noise=self.loop.mask_noise,
             injection=self.loop.injection,
-            causal=self.objective.noise_kind.causal,
+            pattern=self.objective.pattern,
         )

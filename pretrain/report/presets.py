@@ -20,7 +20,7 @@ def preset_differences(methods: Sequence[Method]) -> dict[str, dict[str, list[st
         labels_by_value: dict[str, list[str]] = {}
         for label, run in runs.items():
             # A method without noise has no times to differ in.
-            if key != _TIMES or not run.recipe.objective.noise_kind.causal:
+            if key != _TIMES or not run.recipe.objective.pattern.is_causal:
                 labels_by_value.setdefault(str(_value(run, key)), []).append(label)
         if len(labels_by_value) > 1:
             differences[key] = labels_by_value

@@ -5,60 +5,54 @@ its reveal time is uniform and can be drawn at the start. Only the positions rev
 are projected, and a row that reveals nothing in a step needs no network call.
 """
 
+from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pretrain.draws import Bools
 from pretrain.losses.chunks import chunks
-from pretrain.sampling.process import FINAL_TIME, Process
-from pretrain.sampling.tokens import distribution, draw_in_float32
+from pretrain.sampling.process import FINAL_TIME, Call, Process
+from pretrain.sampling.tokens import draw_in_float32
 
 
-def sample_masked(process: Process) -> None:
-    if process.settings.precision == "float64":
-        _reveal_first(process)
-    else:
-        _joint_float32(process)
-
-
-def _reveal_first(process: Process) -> None:
+def random_order(process: Process) -> Iterator[Call]:
+    if process.settings.precision == "float32":
+        yield from _joint_float32(process)
+        return
     times = process.settings.times
     reveal_time = times[0] * process.draws.per_position("reveal", process.length)
     reveal_step = np.searchsorted(-times, -reveal_time) - 1
-    u = process.draws.per_position("token", process.length)
     for step in np.unique(reveal_step[process.free]):
-        revealed = process.free & (reveal_step == step)
-        states = process.states(revealed, times[step])
         # One more "step" after the last fills what is left, by argmax.
-        is_extra = step == len(times) - 1
-        process.commit(revealed, process.draw(states, u[revealed], greedy=is_extra))
+        draw = process.likeliest if step == len(times) - 1 else None
+        yield Call(process.free & (reveal_step == step), times[step], draw=draw)
 
 
-def _joint_float32(process: Process) -> None:
+def _joint_float32(process: Process) -> Iterator[Call]:
     """The references' sampler: one float32 draw over the tokens and the mask together."""
-    settings = process.settings
-    head = process.network.output
+    mask_id = process.head.mask_id
 
-    def joint(states: Tensor, *, t: float, s: float) -> Tensor:
-        f = distribution(head, states, temperature=settings.temperature, top_p=settings.top_p)
-        weights = f.float() * (t - s)
-        weights[:, head.mask_id] = s
-        return weights
+    def weights(states: Tensor, *, t: float, s: float) -> Tensor:
+        joint = process.distribution(states).float() * (t - s)
+        joint[:, mask_id] = s
+        return joint
 
-    for step, (t, s) in enumerate(pairwise(settings.times)):
-        masked = process.free & (process.x == head.mask_id)
-        if not masked.any():
-            return
-        states_by_row = process.states(masked, t).split(masked.sum(1).tolist())
+    def draw(states: Tensor, *, masked: Bools, step: int, t: float, s: float) -> Tensor:
         tokens = []
-        for row, states in enumerate(states_by_row):
-            parts = chunks(len(states), head, torch.float64)
-            weights = (joint(states[part], t=t, s=s) for part in parts)
-            if parts:
-                tokens.append(draw_in_float32(weights, process.draws, row=row, step=step))
-        process.commit(masked, torch.cat(tokens))
-    left = process.free & (process.x == head.mask_id)
+        for row, own in enumerate(states.split(masked.sum(1).tolist())):
+            if parts := chunks(len(own), process.head, torch.float64):
+                in_parts = (weights(own[part], t=t, s=s) for part in parts)
+                tokens.append(draw_in_float32(in_parts, process.draws, row=row, step=step))
+        return torch.cat(tokens)
+
+    for step, (t, s) in enumerate(pairwise(process.settings.times)):
+        masked = process.free & (process.x == mask_id)
+        if masked.any():
+            yield Call(masked, t, draw=partial(draw, masked=masked, step=step, t=t, s=s))
+    left = process.free & (process.x == mask_id)
     if left.any():
-        process.commit(left, process.likeliest(process.states(left, FINAL_TIME)))
+        yield Call(left, FINAL_TIME, draw=process.likeliest)

@@ -1,6 +1,6 @@
-"""What every sampler works on: its settings, the rows being filled, and their ledger."""
+"""The one sampling loop: it calls the network, draws the tokens, and keeps the ledger."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,14 +9,18 @@ import torch
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from pretrain.device import sent_to
 from pretrain.draws import Bools, Draws, Floats, Ints
+from pretrain.layouts import FREE, attended_positions
+from pretrain.losses.chunks import chunks
 from pretrain.network.blocks import AdaptiveStop
 from pretrain.network.cache import KeyValueCache
+from pretrain.network.sight import Placement
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.noise import schedule
+from pretrain.network.vocabulary_head import Head
+from pretrain.noise.schedule import sigma as noise_level
 from pretrain.sampling.replay import Replay, is_worth_replaying
-from pretrain.sampling.tokens import draw_tokens
+from pretrain.sampling.tokens import distribution, draw_tokens
+from pretrain.transfer import sent_to
 
 FINAL_TIME = 1e-5
 MAX_LOOPS = 1024
@@ -67,9 +71,33 @@ class Canvas:
     free: Bools
     attended: Bools | None = None
 
+    @classmethod
+    def of(cls, rows: Ints, draws: Draws, *, row_lengths: Sequence[int], eos: int) -> "Canvas":
+        """A model that was told each row's length gets one of training's, past what is given."""
+        free = rows == FREE
+        if not row_lengths:
+            return cls(rows, free)
+        attended = attended_positions(rows, row_lengths, u=draws.per_row("length"))
+        return cls(np.where(attended, rows, eos), free=free & attended, attended=attended)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One network call at the time t, which predicts the positions `where` [B, L].
+
+    A sampler yields these. Each position gets a token drawn from f, unless the call says more:
+    given the hidden states [N, d], `choose` picks the positions [B, L] that get one now, and
+    `draw` gives the tokens [N] in its own way.
+    """
+
+    where: Bools
+    t: Floats | float = 0.0
+    choose: Callable[[Tensor], Bools] | None = None
+    draw: Callable[[Tensor], Tensor] | None = None
+
 
 class Process:
-    """A sampler fills `x`. For each row, this counts the calls and the work that they took.
+    """Rows that are being filled. For each, this counts the calls and the work that they took.
 
     The ids stay on the device, so the host runs ahead of it until something reads `x`.
     `predicts_posterior` is the objective's, and `watch` is shown `x` after each change.
@@ -84,11 +112,15 @@ class Process:
         *,
         predicts_posterior: bool = False,
         watch: Callable[[Ints], None] | None = None,
+        head: Head | None = None,
     ) -> None:
         self.network = network
+        self.head = head or network.output
         self.draws = draws
         self.settings = settings
         self.free = canvas.free
+        # The free positions that no call has written yet.
+        self.open = canvas.free.copy()
         self._watch = watch
         self.predicts_posterior = predicts_posterior
         self.device = network.embedding.weight.device
@@ -103,9 +135,43 @@ class Process:
         self.positions = np.zeros_like(self.calls)
         self.position_layers = np.zeros_like(self.calls)
         self._attended = None if canvas.attended is None else self.tensor(canvas.attended)
+        self._cache = KeyValueCache(self.length)
         self._replay = None
         if settings.adaptive is None and is_worth_replaying(network, self.ids):
-            self._replay = Replay(network, self.ids, self._attended, loops=settings.loops)
+            placement = Placement(segments=self._attended)
+            self._replay = Replay(network, self.ids, placement, loops=settings.loops)
+
+    def run(self, calls: Iterable[Call]) -> None:
+        u = self.draws.per_position("token", self.length)
+        predict = self._next_states if self.network.config.causal else self._states
+        for call in calls:
+            where = call.where
+            states = predict(call)
+            if call.choose is not None:
+                where = call.choose(states)
+                states = states[self._places(where[call.where])]
+            if call.draw is not None:
+                tokens = call.draw(states)
+            else:
+                tokens = self._draw(states, self.tensor(u[where]))
+            self.write(where, tokens)
+
+    def _draw(self, states: Tensor, u: Tensor) -> Tensor:
+        return draw_tokens(self.head, states, u, self.settings.temperature, self.settings.top_p)
+
+    def distribution(self, states: Tensor) -> Tensor:
+        """f [N, V] in float64, at the sampling's temperature and top-p."""
+        return distribution(self.head, states, self.settings.temperature, self.settings.top_p)
+
+    def likeliest(self, states: Tensor) -> Tensor:
+        parts = chunks(len(states), self.head)
+        return torch.cat([self.head.logits(states[part]).argmax(1) for part in parts])
+
+    def write(self, where: Bools, tokens: Tensor) -> None:
+        self.ids.view(-1).index_copy_(0, self._places(where), tokens)
+        self.open &= ~where
+        if self._watch is not None:
+            self._watch(self.x)
 
     @property
     def x(self) -> Ints:
@@ -122,20 +188,22 @@ class Process:
     def ids_at(self, where: Bools) -> Tensor:
         return self.ids.take(self._places(where))
 
-    def states(self, where: Bools, t: Floats | float) -> Tensor:
-        """Hidden states [N, d] at `where`. Only the rows that have such a position count."""
+    def _states(self, call: Call) -> Tensor:
+        """Hidden states [N, d]. Only the rows that have a position to predict count."""
+        where = call.where
         rows: Bools = where.sum(axis=1) > 0
-        sigma = schedule.sigma(np.broadcast_to(t, rows.shape))
+        sigma = noise_level(np.broadcast_to(call.t, rows.shape))
         loops: Ints | int = self.settings.loops
         if self._replay is not None:
             hidden = self._replay(self.tensor(sigma)).flatten(0, 1)[self._places(where)]
         else:
             chosen = self._places(rows)
             stop = None if self.settings.adaptive is None else AdaptiveStop(self.settings.adaptive)
+            attended = None if self._attended is None else self._attended[chosen]
             hidden = self.network(
                 self.ids[chosen],
                 loops=self.settings.loops,
-                attended=None if self._attended is None else self._attended[chosen],
+                placement=Placement(segments=attended),
                 sigma=self.tensor(sigma[rows]),
                 stop=stop,
                 wanted=self._places(where[rows]),
@@ -145,13 +213,13 @@ class Process:
         self._count(rows, positions=self.length, loops=loops)
         return hidden
 
-    def next_states(self, columns: slice, cache: KeyValueCache) -> Tensor:
-        """The hidden state [B, d] after these new columns, in left-to-right decoding."""
-        hidden = self.network(self.ids[:, columns], loops=self.settings.loops, cache=cache)
-        self._count(
-            np.ones(len(self.ids), bool), positions=hidden.shape[1], loops=self.settings.loops
-        )
-        return hidden[:, -1]
+    def _next_states(self, call: Call) -> Tensor:
+        """A causal network predicts one column from those before it, and keeps their keys."""
+        (column,) = np.flatnonzero(call.where.any(axis=0))
+        new = self.ids[:, self._cache.length : column]
+        hidden = self.network(new, loops=self.settings.loops, cache=self._cache)
+        self._count(np.ones(len(new), bool), positions=new.shape[1], loops=self.settings.loops)
+        return hidden[self._places(call.where[:, column]), -1]
 
     def _count(self, rows: Bools, positions: int, loops: Ints | int) -> None:
         config = self.network.config
@@ -159,17 +227,3 @@ class Process:
         self.loops[rows] += loops
         self.positions[rows] += positions
         self.position_layers[rows] += positions * (config.layers + (loops - 1) * config.loop_layers)
-
-    def draw(self, states: Tensor, u: Floats, *, greedy: bool = False) -> Tensor:
-        temperature = 0.0 if greedy else self.settings.temperature
-        return draw_tokens(
-            self.network.output, states, self.tensor(u), temperature, self.settings.top_p
-        )
-
-    def likeliest(self, states: Tensor) -> Tensor:
-        return self.draw(states, u=np.full(len(states), 0.5), greedy=True)
-
-    def commit(self, where: Bools, tokens: Tensor) -> None:
-        self.ids.view(-1).index_copy_(0, self._places(where), tokens)
-        if self._watch is not None:
-            self._watch(self.x)

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from pretrain.network.sight import Placement
 from pretrain.network.transformer import LoopedTransformer
 
 logger = logging.getLogger(__name__)
@@ -23,8 +24,9 @@ _TOLERANCE = 0.01
 
 
 def is_worth_replaying(network: LoopedTransformer, ids: Tensor) -> bool:
-    """Mask noise is drawn on the host, which a graph cannot hold."""
-    return ids.is_cuda and ids.numel() <= _MOST_TOKENS and not network.config.mask_noise
+    """Mask noise is drawn on the host, which a graph cannot hold, and a cache's shapes grow."""
+    config = network.config
+    return ids.is_cuda and ids.numel() <= _MOST_TOKENS and not (config.mask_noise or config.causal)
 
 
 def record(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -45,10 +47,10 @@ class Replay:
     """Gives the hidden states [B, L, d] of `ids`, which the sampler changes in place."""
 
     def __init__(
-        self, network: LoopedTransformer, ids: Tensor, attended: Tensor | None, *, loops: int
+        self, network: LoopedTransformer, ids: Tensor, placement: Placement, *, loops: int
     ) -> None:
         self._sigma = ids.new_zeros(len(ids), dtype=torch.float64)
-        self._plain = partial(network, ids, loops=loops, attended=attended, sigma=self._sigma)
+        self._plain = partial(network, ids, loops=loops, placement=placement, sigma=self._sigma)
         self._recorded: Callable[[], Tensor] | None = None
         self._calls = 0
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from pretrain.draws import Draws, torch_seed
 from pretrain.losses.chunks import chunks
-from pretrain.network.vocabulary_head import VocabularyHead
+from pretrain.network.vocabulary_head import Head
 
 
 def distribution(
-    head: VocabularyHead, states: Tensor, temperature: float = 1.0, top_p: float = 1.0
+    head: Head, states: Tensor, temperature: float = 1.0, top_p: float = 1.0
 ) -> Tensor:
     """f [N, V] for hidden states [N, d]. Temperature 0 puts it all on the likeliest token."""
     logits = head.logits(states).double()
@@ -41,7 +41,7 @@ def invert(weights: Tensor, u: Tensor) -> Tensor:
 
 
 def draw_tokens(
-    head: VocabularyHead, states: Tensor, u: Tensor, temperature: float = 1.0, top_p: float = 1.0
+    head: Head, states: Tensor, u: Tensor, temperature: float = 1.0, top_p: float = 1.0
 ) -> Tensor:
     tokens = torch.empty(len(u), dtype=torch.int64, device=states.device)
     for chunk in chunks(len(u), head, torch.float64):

@@ -87,12 +87,12 @@ class Accumulator:
         for path, block in self.stand_in.named_modules():
             if not isinstance(block, Block):
                 continue
-            for name in ("attention.qkv", "attention.out", "mlp.up", "mlp.down"):
-                layer = block.get_submodule(name)
+            for matrix in self.stand_in.config.block_shape.matrices:
+                layer = block.get_submodule(matrix.path)
                 layer.__class__ = _SummingLinear
                 assert isinstance(layer, _SummingLinear)
                 layer.weight.requires_grad_(False)
-                summing[f"{path}.{name}.weight"] = layer
+                summing[f"{path}.{matrix.path}.weight"] = layer
         return summing
 
     def begin(self) -> None:

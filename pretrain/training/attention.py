@@ -6,12 +6,12 @@ import warnings
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from data_pipeline.errors import UserError
 from pretrain.device import seconds_of
+from pretrain.network.sight import Placement, sight_of
 from pretrain.planning.plan import Plan
 from pretrain.training.ranks import Ranks
 
@@ -73,23 +73,28 @@ class AttentionTrial:
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         network = plan.network
         rows = max(1, _TRIAL_TOKENS // network.length)
-        shape = (4, rows, network.length, network.heads, network.width // network.heads)
+        shape = network.block_shape
         generator = torch.Generator(device).manual_seed(0)
-        drawn = torch.randn(shape, generator=generator, device=device, dtype=dtype).transpose(2, 3)
-        self._qkv = [tensor.detach().requires_grad_() for tensor in drawn[:3]]
-        self._d_output = drawn[3]
-        self._causal = network.causal
+
+        def drawn(heads: int) -> Tensor:
+            sizes = (rows, network.length, heads, shape.head_width)
+            return torch.randn(sizes, generator=generator, device=device, dtype=dtype)
+
+        qkv = [drawn(heads) for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        self._qkv = [tensor.transpose(1, 2).requires_grad_() for tensor in qkv]
+        self._d_output = drawn(shape.heads).transpose(1, 2)
         self._device = device
-        self._keys = None
+        placement = Placement()
         if plan.is_given_lengths:
-            attended = torch.arange(network.length, device=device) <= network.length // 2
-            self._keys = attended.repeat(rows, 1, 1, 1)
+            is_text = torch.arange(network.length, device=device) <= network.length // 2
+            placement = Placement(segments=is_text.repeat(rows, 1))
+        self._sight = sight_of(network.pattern, placement, new=qkv[0], keys=network.length)
 
     def _pass(self, name: str, rows: slice = slice(None)) -> list[Tensor]:
         q, k, v = (tensor[rows] for tensor in self._qkv)
-        keys = None if self._keys is None else self._keys[rows]
+        mask = self._sight.mask
         with sdpa_kernel(BACKENDS[name]):
-            output = F.scaled_dot_product_attention(q, k, v, attn_mask=keys, is_causal=self._causal)
+            output = self._sight._replace(mask=None if mask is None else mask[rows]).attend(q, k, v)
         return [output, *torch.autograd.grad(output, (q, k, v), self._d_output[rows])]
 
     def seconds(self, name: str) -> float:

@@ -59,7 +59,7 @@ class _Predictor(Denoiser):
         self.calls.append((inputs, positions))
         evidence = self._evidence(inputs)
         by_group = evidence.unflatten(1, (-1, self.group))
-        if self.objective.noise_kind.causal:
+        if self.objective.pattern.is_causal:
             logits = by_group.cumsum(2)
             # A group's last token says nothing of the next one.
             logits[:, :, -1] = 0

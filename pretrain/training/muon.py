@@ -108,7 +108,9 @@ class Muon:
         matrices = exchange.to_owners(directions)
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for name, matrix in matrices.items():
-            for piece in matrix.chunk(self._fused_maps(name)):
+            fused = self._network.block_shape.matrix_of(name)
+            assert fused is not None
+            for piece in matrix.split(fused.outputs):
                 by_shape.setdefault(piece.shape, []).append(piece)
         for shape, pieces in by_shape.items():
             scale = UPDATE_RMS * math.sqrt(max(shape))
@@ -118,12 +120,6 @@ class Muon:
                 for piece, result in zip(batch, orthogonalise(torch.stack(batch)), strict=True):
                     piece.copy_(result).mul_(scale)
         return exchange.from_owners(matrices)
-
-    def _fused_maps(self, name: str) -> int:
-        """Queries, keys and values are three maps in one tensor, and SwiGLU's two branches two."""
-        if name.endswith("qkv.weight"):
-            return 3
-        return 2 if name.endswith("up.weight") and self._network.block == "swiglu" else 1
 
 
 class _Exchange:

@@ -5,7 +5,6 @@ output grows with the width under Adam, and with its square root under Muon, so 
 """
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,8 +12,6 @@ from torch import nn
 
 from pretrain.network.config import NetworkConfig
 from pretrain.recipe.schema import OptimizerSettings
-
-_BLOCK_MATRIX = re.compile(r"blocks\.\d+\.(attention|mlp)\.\w+\.weight")
 
 
 class Treatment(NamedTuple):
@@ -30,7 +27,7 @@ def treatment(
         return Treatment(by_muon=False, lr_ratio=1.0, weight_decay=0.0)
     narrowing = 1.0 if settings.base_width is None else settings.base_width / network.width
     by_muon = False
-    if _BLOCK_MATRIX.fullmatch(name):
+    if network.block_shape.matrix_of(name):
         by_muon = settings.kind == "muon"
         lr_ratio = math.sqrt(narrowing) if by_muon else narrowing
     elif name == ("embedding.weight" if network.tie_embeddings else "output.weight"):

@@ -80,7 +80,7 @@ def _example(config: NetworkConfig) -> TokenPrediction:
     is_scored = (ids != config.mask_id) & (positions % 2 == 1)
     return TokenPrediction(
         Inputs.of(ids, attended=None, sigma=u[:, 0].copy()),
-        Scored.of(is_scored, row_weights=1 + u[:, 0], tokens=ids),
+        Scored.of(is_scored, weights=1 + u[:, 0], tokens=ids),
     )
 
 

@@ -4,12 +4,10 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from scipy.stats import chi2_contingency
 
 import data_pipeline
 import pretrain
@@ -20,6 +18,14 @@ from tests.support import error_of, output_of, status_of
 pytestmark = pytest.mark.slow
 
 TEXT = "def f(x):\n    return the value"
+SAMPLERS = {
+    "masked": {
+        "ancestral": {"steps": 4, "top_p": 0.9},
+        "top-k": {"sampler": "top-k", "top_k": 3, "temperature": 0.8},
+        "left-to-right": {"sampler": "left-to-right", "temperature": 1.0},
+    },
+    "uniform": {"ancestral": {"steps": 4}, "greedy": {"sampler": "greedy", "steps": 3}},
+}
 LOADER = """
 import json, sys
 sys.modules.update(dict.fromkeys(["pretrain", "data_pipeline", "deepspeed"]))
@@ -61,22 +67,11 @@ for folder, auto in json.loads(sys.argv[1]).items():
         filled = model.generate(**batch, steps=3, max_new_tokens=2)
         assert tokenizer.mask_token_id not in filled
         assert (filled[:, :-2] != batch["input_ids"]).nonzero().tolist() == [[0, 2]]
-        torch.manual_seed(0)
-        found["generated"] = model.generate(
-            torch.zeros(3, 0, dtype=torch.long), steps=4, num_return_sequences=100, pad_token_id=0
-        )
+        for name, settings in json.loads(sys.argv[3])[model.config.noise].items():
+            nothing = torch.zeros(1, 0, dtype=torch.long)
+            found[name] = model.generate(nothing, num_return_sequences=5, seed=3, **settings)
     save_file(found, folder + "/found")
 """
-
-
-def same_frequencies(first, second):
-    """Of the commonest tokens and of all others, by a chi-squared test."""
-    common = np.argsort(-np.bincount(np.concatenate([first, second]).ravel()))[:20]
-    counts = [
-        [*((ids == token).sum() for token in common), (~np.isin(ids, common)).sum()]
-        for ids in (first, second)
-    ]
-    return first.shape == second.shape and chi2_contingency(counts).pvalue > 1e-3
 
 
 def test_exported_models_give_the_same_logits_without_this_package(trained, tmp_path, book):
@@ -94,7 +89,10 @@ def test_exported_models_give_the_same_logits_without_this_package(trained, tmp_
     folders = json.dumps({str(tmp_path / f"hf-{name}"): auto for name, (_, auto) in cases.items()})
     environment = os.environ | {"HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1"}
     subprocess.run(
-        [sys.executable, "-c", LOADER, folders, TEXT], cwd=tmp_path, env=environment, check=True
+        [sys.executable, "-c", LOADER, folders, TEXT, json.dumps(SAMPLERS)],
+        cwd=tmp_path,
+        env=environment,
+        check=True,
     )
 
     for name, (run, _) in cases.items():
@@ -111,9 +109,9 @@ def test_exported_models_give_the_same_logits_without_this_package(trained, tmp_
         ids, logits = found["ids"][0], found["logits"][0]
         scored = (logits[:-1], ids[1:]) if name == "causal" else (logits, ids)
         torch.testing.assert_close(found["loss"], F.cross_entropy(*scored, ignore_index=special[0]))
-        if name != "causal":
-            ours = np.array([sample.ids[1:-1] for sample in model.generate(300, steps=4)])
-            assert same_frequencies(ours, found["generated"].numpy()), name
+        for sampler, settings in SAMPLERS.get(model.config.noise, {}).items():
+            ours = [sample.ids[1:-1] for sample in model.generate(5, seed=3, **settings)]
+            assert ours == found[sampler].tolist(), (name, sampler)
         assert f"{model.config.flops:.4g}" in (tmp_path / f"hf-{name}/README.md").read_text()
 
 

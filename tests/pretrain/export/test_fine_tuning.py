@@ -178,7 +178,9 @@ def test_a_prompt_gets_its_newline(trained, opened, prompted, recipe):
     for prompt in ("1+2", "1+2\n"):
         seen.clear()
         inputs = tokenizer([prompt, "9"], return_tensors="pt", padding=True)
-        output = model.generate(**inputs, max_new_tokens=2, eos_token_id=1)
+        # With more steps, the first call may leave the first row out.
+        steps = {"steps": 1} if recipe == "mdlm" else {}
+        output = model.generate(**inputs, max_new_tokens=2, eos_token_id=1, **steps)
         assert seen[0][: row.index(-1)] == row[: row.index(-1)]
         assert output[:, :-2].tolist() == inputs.input_ids.tolist()
 

@@ -10,6 +10,7 @@ from pretrain.network.blocks import AdaptiveStop
 from pretrain.network.cache import KeyValueCache
 from pretrain.network.config import NetworkConfig
 from pretrain.network.rotary import rotation
+from pretrain.network.sight import CAUSAL, FULL, Placement
 from pretrain.network.transformer import LoopedTransformer, count_parameters, frozen_network
 from tests.oracle import random_network
 
@@ -26,7 +27,7 @@ TINYGSM = NetworkConfig(
         (PAPER, 169_627_218),
         (replace(PAPER, loop_start=1, loop_layers=2), 169_627_218),
         (replace(PAPER, vocab=30522), 139_292_986),
-        (replace(PAPER, causal=True), 162_246_482),
+        (replace(PAPER, pattern=CAUSAL), 162_246_482),
         (TINYGSM, 125_395_968),
     ],
 )
@@ -107,14 +108,14 @@ def test_initial_weights_do_not_depend_on_the_loop_block():
 @pytest.mark.parametrize("block", ["dit", "swiglu"])
 def test_padding_is_not_attended(block):
     network, attended = random_network(block=block), torch.arange(6).expand(2, 6) < 4
-    padded = network(IDS, loops=2, attended=attended)
+    padded = network(IDS, loops=2, placement=Placement(segments=attended))
     torch.testing.assert_close(padded[:, :4], network(IDS[:, :4], loops=2))
 
 
 @pytest.mark.parametrize("block", ["dit", "swiglu"])
 def test_cached_decoding_equals_one_causal_pass(block):
     network, cache = random_network(block=block, causal=True), KeyValueCache(6)
-    parts = [network(ids, loops=3, cache=cache) for ids in IDS.split([3, 1, 1, 1], dim=1)]
+    parts = [network(ids, loops=3, cache=cache) for ids in IDS.split([2, 1, 2, 1], dim=1)]
     torch.testing.assert_close(torch.cat(parts, 1), network(IDS, loops=3))
 
 
@@ -169,12 +170,15 @@ def test_adaptive_stopping_is_per_sequence_and_saves_the_work(mask_noise):
     attended = torch.arange(6) < torch.randint(3, 7, (12, 1))
     hook = network.mid_blocks.register_forward_hook(lambda _, __, h: rows_run.append(len(h)))
     stop = AdaptiveStop(0.3)
-    hidden = network(ids, loops=9, attended=attended, sigma=sigma, stop=stop)
+    hidden = network(ids, loops=9, placement=Placement(segments=attended), sigma=sigma, stop=stop)
     hook.remove()
     assert sum(rows_run) == stop.loops.sum() < 12 * 9
     assert len(set(stop.loops.tolist())) > 1
     for row, loops in enumerate(stop.loops.tolist()):
-        states, given = [], {"attended": attended[[row]], "sigma": sigma[[row]]}
+        states, given = (
+            [],
+            {"placement": Placement(segments=attended[[row]]), "sigma": sigma[[row]]},
+        )
         alone = network(ids[[row]], loops=loops, observer=lambda _, h: states.append(h), **given)  # noqa: B023
         torch.testing.assert_close(hidden[[row]], alone)
         states = [h[attended[[row]]] for h in states]
@@ -203,7 +207,7 @@ def test_mask_noise_reaches_only_masked_positions_at_the_mask_embeddings_scale()
 def test_sudoku_cells_share_their_row_column_and_box_vectors():
     positions = random_network(positions="sudoku", length=81, width=28, heads=1).positions
     positions.weight.data = torch.eye(27, 28).double()
-    marks = positions(torch.zeros(1, 81, 28).double(), 0)[0]
+    marks = positions(torch.zeros(1, 81, 28).double(), torch.arange(81))[0]
     assert marks[41].nonzero()[:, 0].tolist() == [4, 9 + 5, 18 + 4]
     assert ((marks @ marks.T > 0).sum(1) == 21).all()
 
@@ -258,12 +262,16 @@ def test_qk_norm_makes_attention_ignore_the_size_of_queries_and_keys(qk_norm):
     assert torch.allclose(network(IDS), before, atol=1e-3) == qk_norm
 
 
-@pytest.mark.parametrize(("causal", "offsets"), [(False, [1, -1, 2, -2]), (True, [-1, -2, -3, -4])])
-def test_each_head_starts_at_its_own_neighbour(causal, offsets):
-    config = NetworkConfig(11, 1, 64, 4, 8, causal=causal, attention_bias=True, neighbour_init=True)
+@pytest.mark.parametrize(
+    ("pattern", "offsets"), [(FULL, [1, -1, 2, -2]), (CAUSAL, [-1, -2, -3, -4])]
+)
+def test_each_head_starts_at_its_own_neighbour(pattern, offsets):
+    config = NetworkConfig(
+        11, 1, 64, 4, 8, pattern=pattern, attention_bias=True, neighbour_init=True
+    )
     x = torch.zeros(1, 20, 64)
     attention = LoopedTransformer(config).mid_blocks["0"].attention
-    q, k, _ = attention.project(x, rotation(x, head_width=16, start=0))
+    q, k, _ = attention.project(x, rotation(torch.arange(20)[None], config.block_shape, like=x))
     best = (q @ k.mT / 4)[0, :, 10].max(-1)
     assert (best.indices - 10).tolist() == offsets
     assert best.values.tolist() == pytest.approx([9] * 4)

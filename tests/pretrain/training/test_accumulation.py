@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pretrain.losses import products
 from pretrain.losses.one_pass import cross_entropy_in_one_pass
 from pretrain.network.config import NetworkConfig
+from pretrain.network.sight import CAUSAL
 from pretrain.objectives.interface import Denoiser
 from pretrain.training import accumulation, folding, shortcut_trial
 from pretrain.training.accumulation import Accumulator
@@ -21,7 +22,7 @@ NETWORKS = {
     "dit": DIT,
     "biased": replace(DIT, attention_bias=True, loop_start=1, injection=True),
     "timed": replace(DIT, time_conditioning=True),
-    "causal": replace(DIT, causal=True),
+    "causal": replace(DIT, pattern=CAUSAL),
     "swiglu": replace(DIT, block="swiglu", qk_norm=True, tie_embeddings=True),
     "timed swiglu": replace(DIT, block="swiglu", time_conditioning=True),
     "gpt2": replace(DIT, block="gpt2", positions="absolute", attention_bias=True),
