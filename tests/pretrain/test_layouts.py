@@ -1,5 +1,7 @@
 """Each layout's rows against rows that are written out, and what is left out of a run."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -72,6 +74,14 @@ def test_only_a_run_that_began_with_unscored_rows_keeps_them(some_too_long, tmp_
     assert output_of(capsys, "eval", run.path, "nll", "--json")["protocol"]["rows"] == 16
     recipe = read_resolved(run.recipe_file)
     assert len(make_plan(recipe, run).training_rows()) == 64
+
+    summary = run.summary()
+    del summary["keeps_unscored_rows"]
+    run.summary_file.write_text(json.dumps(summary))
+    assert len(make_plan(recipe, run).training_rows()) == 80
+    budget = recipe.budget.model_copy(update={"steps": 2})
+    longer = recipe.model_copy(update={"continue_from": str(run.path), "budget": budget})
+    assert len(make_plan(longer).training_rows()) == 80
 
 
 @pytest.mark.slow
