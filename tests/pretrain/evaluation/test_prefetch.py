@@ -15,7 +15,7 @@ def test_what_was_prefetched_is_evaluated_once_its_source_is_gone(
     """Folders under the repositories' names stand in for the hub."""
     monkeypatch.setenv("DLM_PRETRAIN_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    saved(tmp_path, "fancyzhx/ag_news/test.parquet", parquet(pa.table({"text": [prose[:500]]})))
+    saved(tmp_path, "fancyzhx/ag_news/test.parquet", parquet(pa.table({"text": [prose[500:0:-1]]})))
     sums = pa.table({"question": ["1+2"], "answer": ["#### 3"]})
     saved(tmp_path, "fancyzhx/sums/train.parquet", parquet(sums))
     flags = ["--corpora", "ag-news", "--questions", "hf:fancyzhx/sums"]
