@@ -1,6 +1,7 @@
 """Files in every released format open whole. Never regenerate a fixture: add the next version's."""
 
 import json
+import shlex
 import shutil
 
 import pytest
@@ -10,15 +11,14 @@ import data_pipeline
 import pretrain
 from pretrain.cli.main import main
 from pretrain.formats.run_folder import RunFolder
-from pretrain.recipe.precedence import flatten, read_toml
 from tests.pretrain.report.pages import report
-from tests.support import ROOT, assignments, error_of, status_of, stored_ids
+from tests.support import ROOT, error_of, small_flags, stored_ids
 
 
 @pytest.fixture(params=sorted(path.name for path in ROOT.glob("tests/fixtures/v*")))
 def stored(request, tmp_path):
     """A copy of one version's files, and what that version computed from them."""
-    folder = shutil.copytree(ROOT / "tests/fixtures" / request.param, tmp_path / "stored")
+    folder = shutil.copytree(ROOT / "tests/fixtures" / request.param, tmp_path / "it's $old")
     return folder, json.loads((folder / "expected.json").read_text())
 
 
@@ -38,12 +38,14 @@ def test_a_model_computes_and_samples_what_it_did(stored):
     assert hidden[0, 3].tolist() == pytest.approx(expected["hidden"], abs=1e-4)
 
 
-def test_a_stopped_run_resumes_to_the_end_that_it_would_have_had(stored):
+def test_a_stopped_run_resumes_by_the_command_that_a_refusal_names(stored, capsys):
     folder, expected = stored
     run = RunFolder(folder / "run")
     assert (run.summary()["status"], run.summary()["steps"]) == ("stopped", 4)
-    flags = ["--recipe", run.recipe_file, "--data", folder / "data", "--out", run.path]
-    assert main(["train", *map(str, flags)]) == 0
+    flags = ["--recipe", "loopcdlm", *small_flags(folder / "data"), "--out", run.path]
+    program, *command = shlex.split(error_of(capsys, "train", *flags).splitlines()[-1])
+    assert (program, command[:3]) == ("pretrain", ["train", "--recipe", str(run.recipe_file)])
+    assert main(command) == 0
     assert [line["loss"] for line in run.metrics()] == pytest.approx(expected["losses"], rel=1e-4)
     assert run.summary()["val_nll"] == pytest.approx(expected["val_nll"], rel=1e-4)
     assert run.summary()["flops"] == expected["flops"]
@@ -57,29 +59,3 @@ def test_a_report_shows_the_stored_evaluations(stored, tmp_path):
     assert shown == pytest.approx({each["protocol"]["loops"]: each["nll"] for each in results})
     assert sorted(shown) == [1, 4]
     assert float(tables["verdict"][0]["val NLL"]) == pytest.approx(expected["val_nll"], rel=1e-4)
-
-
-@pytest.mark.parametrize("stored", ["v1"], indirect=True)
-def test_a_run_of_a_recipe_that_was_corrected_since_resumes_by_its_old_command(stored, capsys):
-    folder, expected = stored
-    run = RunFolder(folder / "run")
-    settings = flatten(read_toml(run.recipe_file))
-    own = {
-        key: settings[key] for key in settings if key.partition(".")[0] not in ("objective", "data")
-    }
-    own |= {key: settings[key] for key in ("objective.warm", "data.score_frame")}
-    flags = [f"--set={pair}" for pair in assignments(own)]
-    command = [
-        "train",
-        "--recipe",
-        "loopcdlm",
-        *flags,
-        "--data",
-        folder / "data",
-        "--out",
-        run.path,
-    ]
-    assert "different run" in error_of(capsys, *command, "--set", "objective.kappa=0.5")
-    assert status_of(*command) == 0
-    assert "goes on under its stored settings" in capsys.readouterr().err
-    assert run.summary()["val_nll"] == pytest.approx(expected["val_nll"], rel=1e-4)

@@ -13,11 +13,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pretrain.recipe.corrections import resolve_for_folder
+    from pretrain.recipe.resolve import resolve
     from pretrain.training.preflight import preflight
 
     folder = run_folder(options, options.gpus)
-    recipe, deepspeed = resolve_for_folder(folder, run_flags(options), options.gpus)
+    recipe, deepspeed = resolve(run_flags(options), options.gpus)
     status = 0
     for finding in preflight(recipe, deepspeed, folder, options.gpus or recipe.engine.gpus):
         print(f"{finding.level:<5}{finding.subject:<11}{finding.text}", flush=True)

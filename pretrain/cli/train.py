@@ -13,13 +13,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     with training_job() as (place, stop):
         from pretrain.planning.plan import make_plan
-        from pretrain.recipe.corrections import resolve_for_folder
         from pretrain.recipe.deepspeed_config import split_batch
+        from pretrain.recipe.resolve import resolve
         from pretrain.training.ranks import process_group
         from pretrain.training.start import train
 
         folder = run_folder(options, place.world)
-        recipe, deepspeed = resolve_for_folder(folder, run_flags(options), place.world)
+        recipe, deepspeed = resolve(run_flags(options), place.world)
         split_batch(recipe, place.world)
         plan = make_plan(recipe, folder)
         with process_group(place, recipe.engine.timeout_minutes, recipe.engine.device) as ranks:
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
         summary = folder.summary()
         bound = " (a bound)" if summary["val_nll_is_bound"] else ""
         controls = f"unigram {summary['unigram_nll']:.3f}"
-        if summary.get("bigram_nll") is not None:
+        if summary["bigram_nll"] is not None:
             controls += f", bigram {summary['bigram_nll']:.3f}"
         spent = f"{summary['steps']:,} steps and {summary['flops']:.4g} FLOPs"
         if inherited := summary["inherited_flops"]:

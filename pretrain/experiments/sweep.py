@@ -15,6 +15,7 @@ from pretrain.experiments.sweep_file import SweepFile, find_sweep, read_sweep_fi
 from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.precedence import Setting, assignment_layer, flatten
 from pretrain.recipe.resolve import RIVALS, RunFlags
+from pretrain.recipe.shipped_files import shipped_folder
 
 MAX_POINTS = 10_000
 _BUDGET_KEYS = {"budget.flops", "budget.steps"}
@@ -41,8 +42,9 @@ class Sweep:
     out: Path
     points: list[Point]
     file: SweepFile
-    # A point that has begun keeps its own values of these keys.
-    corrected: set[str]
+    is_shipped: bool
+    # The keys of --set.
+    overridden: set[str]
 
 
 class _Run(NamedTuple):
@@ -111,7 +113,8 @@ def read_sweep(
         out=out,
         points=_chosen(points, only),
         file=file,
-        corrected=set(file.corrected) - replaced,
+        is_shipped=path.parent == shipped_folder("sweeps"),
+        overridden=replaced,
     )
 
 

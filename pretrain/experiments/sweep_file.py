@@ -47,8 +47,6 @@ class SweepFile(Settings):
     grid: list[dict[str, Any]]
     slurm: SlurmSettings = SlurmSettings()
     published: list[Published] = []
-    # In a shipped sweep: the keys that an earlier release set otherwise.
-    corrected: list[str] = []
 
     @field_validator("grid", mode="before")
     @classmethod

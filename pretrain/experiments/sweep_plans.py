@@ -5,9 +5,10 @@ from data_pipeline.errors import UserError
 from pretrain.experiments.comparison import Entry
 from pretrain.experiments.sweep import Point, Sweep
 from pretrain.experiments.trunks import share_trunks
+from pretrain.planning.identity import as_begun
 from pretrain.planning.plan import make_plan
-from pretrain.recipe.corrections import as_begun, resolve_for_folder
 from pretrain.recipe.deepspeed_config import split_batch
+from pretrain.recipe.resolve import chosen_keys, resolve
 
 
 def plan_points(
@@ -25,7 +26,9 @@ def plan_points(
 
 
 def _plan_point(sweep: Sweep, point: Point, ranks: int | None, *, needs_data: bool) -> Entry:
-    recipe, deepspeed = resolve_for_folder(point.folder, point.flags, ranks)
-    recipe = as_begun(point.folder, recipe, corrected=sweep.corrected)
+    recipe, deepspeed = resolve(point.flags, ranks)
+    # A shipped sweep is like a shipped recipe: it may change, and its values are not the user's.
+    chosen = sweep.overridden if sweep.is_shipped else chosen_keys(point.flags)
+    recipe = as_begun(point.folder, recipe, chosen)
     split_batch(recipe, ranks or recipe.engine.gpus)
     return Entry(make_plan(recipe, point.folder, needs_data=needs_data), deepspeed, point.folder)

@@ -1,6 +1,8 @@
 """Whether a folder is free for a planned run, or holds that same run."""
 
 import logging
+import shlex
+from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +12,8 @@ from pretrain.formats.checkpoint import Origin, Parent, committed, read_index
 from pretrain.formats.model_config import read_model_config
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import Plan
-from pretrain.recipe.schema import Recipe
-from pretrain.recipe.stored import differences, read_resolved
+from pretrain.recipe.schema import DataSettings, Recipe
+from pretrain.recipe.stored import differences, differences_by_key, read_resolved, with_results_of
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,39 @@ def _initial_weights(plan: Plan) -> str | None:
     if plan.parent is not None:
         return plan.parent.initial_weights_sha256
     return None if plan.initial is None else plan.initial.weights_sha256
+
+
+def as_begun(folder: RunFolder, recipe: Recipe, chosen: Set[str]) -> Recipe:
+    """For a run of a set, which cannot be given its own recipe.toml: it goes on as it began.
+
+    A change to a key that the user has `chosen` is left in, for `check_folder` to refuse.
+    """
+    if not (folder.has_begun and folder.recipe_file.is_file()):
+        if recipe.teacher is None:
+            return recipe
+        teacher = as_begun(folder.teacher, recipe.teacher, chosen)
+        return recipe.model_copy(update={"teacher": teacher})
+    stored = read_resolved(folder.recipe_file)
+    changes = differences_by_key(stored, recipe)
+    is_chosen = not _bare(chosen).isdisjoint(_bare(changes.keys()))
+    if not changes or is_chosen or _labels(stored) != _labels(recipe):
+        return recipe
+    logger.warning(
+        "%s goes on under its stored settings (%s); choose another --out for today's",
+        folder.path,
+        "; ".join(changes.values()),
+    )
+    return with_results_of(stored, recipe)
+
+
+def _bare(keys: Set[str]) -> set[str]:
+    return {key.removeprefix("teacher.").removeprefix("scale.") for key in keys}
+
+
+def _labels(recipe: Recipe) -> list[str]:
+    """With the objectives among them, a stored file cannot name a plug-in to import."""
+    own = [recipe.name, recipe.size, recipe.preset, recipe.objective.kind]
+    return own + (_labels(recipe.teacher) if recipe.teacher else [])
 
 
 def check_folder(folder: RunFolder, plan: Plan) -> None:
@@ -53,10 +88,26 @@ def check_folder(folder: RunFolder, plan: Plan) -> None:
     if changes:
         listing = "".join(f"\n  {change}" for change in changes)
         if all(change.startswith("budget.") for change in changes):
-            listing += f"\nTo train it longer, pass a new --out and --set continue_from={path}"
+            longer = shlex.quote(f"continue_from={path}")
+            listing += f"\nTo train it longer, pass a new --out and --set {longer}"
+        is_same_data = not any(change.startswith("the data ") for change in changes)
+        has_moved = is_same_data and plan.recipe.data.folders != stored.data.folders
+        listing += (
+            "\nTo go on with it as it began, add any --ds_config that it had to this command:"
+            f"\n  {_own_command(folder, plan.recipe.data if has_moved else DataSettings())}"
+        )
         raise UserError(
             f"{path} holds a different run; choose another --out, or restore these:{listing}"
         )
+
+
+def _own_command(folder: RunFolder, moved_data: DataSettings) -> str:
+    run = RunFolder(folder.path.absolute())
+    words = ["pretrain", "train", "--recipe", str(run.recipe_file), "--out", str(run.path)]
+    weights = moved_data.weights
+    for index, name in enumerate(moved_data.folders):
+        words += ["--data", f"{name}={weights[index]}" if weights else name]
+    return shlex.join(words)
 
 
 def _holds_no_learning(folder: RunFolder) -> bool:
@@ -74,7 +125,13 @@ def _check_unused(folder: RunFolder, plan: Plan) -> None:
             "it from; restore one, or choose another --out"
         )
     if plan.teacher is not None:
-        check_folder(folder.teacher, plan.teacher)
+        try:
+            check_folder(folder.teacher, plan.teacher)
+        except UserError as error:
+            start = shlex.quote(f"init_from={folder.teacher.path}")
+            raise UserError(
+                f"{error}\nOnce that teacher is finished, a new --out and --set {start} distil it"
+            ) from None
     # Logs are often sent into the folder before the run starts.
     others = sorted(
         entry.name

@@ -86,6 +86,13 @@ def resolve(
     return validate(_with_teacher(_merge(layers))), deepspeed
 
 
+def chosen_keys(flags: RunFlags) -> set[str]:
+    """Those that the user's own files and flags set."""
+    deepspeed = DeepSpeedFile.read(flags.ds_config)
+    layers = [*recipe_layers(flags.recipe), flags.layer(), deepspeed.layer(ranks=1)]
+    return {key for layer in layers for key, setting in layer.items() if setting.explicit}
+
+
 def _over_size(layers: Sequence[Layer]) -> Layer:
     """Merge the layers over the size and preset that they name. `scale.KEY` multiplies those.
 

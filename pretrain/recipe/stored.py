@@ -7,7 +7,7 @@ from typing import Any
 from data_pipeline.errors import UserError
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.checking import FROM_STUDENT, validate
-from pretrain.recipe.precedence import ALWAYS_STORED, flatten, read_toml, recipe_layers
+from pretrain.recipe.precedence import ALWAYS_STORED, Setting, flatten, read_toml, recipe_layers
 from pretrain.recipe.schema import Recipe
 
 # These change how a run is carried out or watched, so a resumed run may change them. The data and
@@ -84,6 +84,13 @@ def result_settings(recipe: Recipe) -> dict[str, Any]:
         if kind and is_plugin(kind) and values.get(f"{prefix}objective.times") == "uniform":
             del values[f"{prefix}objective.times"]
     return {key: value for key, value in values.items() if not _is_operational(key)}
+
+
+def with_results_of(stored: Recipe, recipe: Recipe) -> Recipe:
+    """`recipe` with the stored settings wherever they decide the result."""
+    operational = {k: v for k, v in flatten(_values(recipe)).items() if _is_operational(k)}
+    values = operational | result_settings(stored)
+    return validate({key: Setting(value, "the stored recipe") for key, value in values.items()})
 
 
 def without_seeds(recipe: Recipe) -> dict[str, Any]:

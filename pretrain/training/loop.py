@@ -38,7 +38,7 @@ from pretrain.training.saving import Saver
 from pretrain.training.shard_checks import ShardChecks
 from pretrain.training.stopping import StopRequest
 from pretrain.training.summary import write_summary
-from pretrain.training.tuning import Tuning, tune, tune_as_released
+from pretrain.training.tuning import Tuning, tune
 from pretrain.training.validator import Validator
 
 logger = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ class Trainer:
             checkpoint.ledger.loss_trend = LossTrend()
             parent = RunFolder.holding(checkpoint.folder) or RunFolder(checkpoint.folder)
         self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
-        tuning = self._tune(deepspeed, checkpoint, run=parent or folder)
+        tuning = self._tune(deepspeed, checkpoint)
         self._tuning = tuning
         with ruling_out_if_too_large(tuning, folder):
             self._start_learner(tuning, checkpoint)
@@ -125,7 +125,7 @@ class Trainer:
             "precision": self.learner.precision,
         }
         # The run's own files come last, so that a refused start leaves the folder free.
-        ranks.on_main(lambda: write_bytes(folder.recipe_file, to_toml(tuning.recipe).encode()))
+        ranks.on_main(lambda: write_bytes(folder.recipe_file, to_toml(self.recipe).encode()))
         self._summarize("running", self.ledger)
         self.metrics = None
         if ranks.main:
@@ -151,15 +151,11 @@ class Trainer:
         use.warn()
         return use
 
-    def _tune(
-        self, deepspeed: DeepSpeedFile, checkpoint: Checkpoint | None, run: RunFolder
-    ) -> Tuning:
+    def _tune(self, deepspeed: DeepSpeedFile, checkpoint: Checkpoint | None) -> Tuning:
         # The memory trials and the rehearsal read the first step's rows.
         self.shard_checks.require(self.rows, np.arange(self.recipe.batch.size))
         earlier = checkpoint.index.choices if checkpoint else None
         failures = self.ranks.on_main(lambda: too_large(self.folder))
-        if checkpoint and earlier is None and not failures:
-            return tune_as_released(self.plan, deepspeed, self.rows, self.ranks, run)
         return tune(self.plan, deepspeed, self.rows, self.ranks, earlier, failures)
 
     def _start_learner(self, tuning: Tuning, checkpoint: Checkpoint | None) -> None:
@@ -364,7 +360,7 @@ class Trainer:
     def _complete_checkpoint(self, folder: Path, index: Index) -> None:
         if self.metrics is not None:
             self.metrics.flush()
-        write_bytes(RunFolder(folder).recipe_file, to_toml(self._tuning.recipe).encode())
+        write_bytes(RunFolder(folder).recipe_file, to_toml(self.recipe).encode())
         self._describe(folder, index)
 
     def _describe(self, folder: Path, index: Index) -> None:

@@ -12,12 +12,10 @@ import torch
 from pretrain.batches import RowSource
 from pretrain.device import device_name
 from pretrain.formats.checkpoint import Choices
-from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import Plan
 from pretrain.planning.step_layout import StepLayout, layouts_to_try, splits_to_try
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.recipe.schema import Recipe
-from pretrain.recipe.stored import read_resolved
 from pretrain.training.attention import attention_backend, choose_attention
 from pretrain.training.capacity import Capacity
 from pretrain.training.learner import precision_on
@@ -25,11 +23,8 @@ from pretrain.training.ranks import Ranks
 
 
 class Tuning(NamedTuple):
-    """`recipe` is the one to store: with it, the same search would come out the same."""
-
     layout: StepLayout
     choices: Choices
-    recipe: Recipe
     has_leaner: bool
 
 
@@ -53,7 +48,7 @@ def tune(
 
     def tuning(layout: StepLayout, choices: Choices) -> Tuning:
         has_leaner = bool(choices.micro_batch_by_loops) or layout != layouts[-1]
-        return Tuning(layout, choices, recipe, has_leaner)
+        return Tuning(layout, choices, has_leaner)
 
     if earlier is not None and earlier.conditions == conditions and earlier not in failures:
         return tuning(_layout_of(earlier, deepspeed, recipe, ranks), earlier)
@@ -97,24 +92,6 @@ def _layout_of(
     variant = deepspeed.at_stage(choices.zero_stage)
     reduces_once = choices.reduces_once or choices.zero_stage == 1
     return StepLayout(replace(variant, reduces_once=reduces_once), split)
-
-
-def tune_as_released(
-    plan: Plan,
-    deepspeed: DeepSpeedFile,
-    rows: RowSource,
-    ranks: Ranks,
-    folder: RunFolder,
-) -> Tuning:
-    """For a checkpoint without choices. Its run's recipe.toml tells the micro-batch."""
-    recipe = plan.recipe
-    tokens = recipe.batch.micro_tokens or read_resolved(folder.recipe_file).batch.micro_tokens
-    batch = recipe.batch.model_copy(update={"micro_tokens": tokens})
-    capped = replace(plan, recipe=recipe.model_copy(update={"batch": batch}))
-    tuning = tune(capped, deepspeed, rows, ranks, earlier=None)
-    # The next resumption has no such limit, and must still find these choices valid.
-    conditions = _conditions(plan, deepspeed, ranks)
-    return tuning._replace(choices=tuning.choices.model_copy(update={"conditions": conditions}))
 
 
 def _conditions(plan: Plan, deepspeed: DeepSpeedFile, ranks: Ranks) -> dict[str, Any]:

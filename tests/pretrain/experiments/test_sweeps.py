@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,8 +9,11 @@ from pretrain.cli.main import main
 from pretrain.experiments.scaling import Run, fit_scaling
 from pretrain.experiments.sweep import read_sweep
 from pretrain.formats.run_folder import RunFolder
+from pretrain.recipe.precedence import SHIPPED
 from pretrain.recipe.resolve import resolve
-from tests.support import ROOT, SMALL, assignments, output_of
+from pretrain.recipe.stored import read_resolved
+from pretrain.training.loop import Trainer
+from tests.support import ROOT, SMALL, assignments, error_of, output_of
 
 
 def chinchilla(sizes_around_best, budgets=(1e17, 1e18, 1e19, 1e20, 3e20), noise=0.0, seed=0):
@@ -115,15 +119,31 @@ def test_every_size_of_the_ladder_loops_the_same_share_of_its_layers(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_point_that_began_before_its_sweep_was_corrected_goes_on(tmp_path, packed, capsys):
-    settings = "\n".join(assignments(SMALL))
-    text = f'out = "out"\ndata = "{packed}"\n[set]\n{settings}\nflops = 2e7\n[grid]\nseed = 0'
+@pytest.mark.parametrize("recipe", ["mcdlm", "sdtt"])
+def test_a_begun_point_outlives_a_change_to_what_is_shipped(
+    recipe, tmp_path, packed, capsys, monkeypatch
+):
+    presets = shutil.copytree(SHIPPED["preset"], tmp_path / "presets")
+    monkeypatch.setitem(SHIPPED, "preset", presets)
+    monkeypatch.setattr("pretrain.experiments.sweep.shipped_folder", lambda name: tmp_path)
+    settings = "\n".join(assignments(SMALL | {"recipe": recipe, "budget.steps": 8}))
+    text = f'out = "out"\ndata = "{packed}"\n[set]\n{settings}\nema.eval = 0.5\n[grid]\nseed = 0'
     (file := tmp_path / "sweep.toml").write_text(text)
-    assert main(["sweep", "submit", "--local", str(file)]) == 0
-    file.write_text('corrected = ["budget.flops"]\n' + text.replace("2e7", "4e7"))
-    assert main(["sweep", "submit", "--local", str(file)]) == 0
+    submit = ["sweep", "submit", "--local", str(file)]
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "run", lambda trainer: False)
+        assert main(submit) == 75
+
+    (presets / "paper.toml").write_text("optimizer.warmup_steps = 3")
+    file.write_text(text.replace("0.5", "0.25").replace("seed = 0", "seed = [0, 1]"))
+    for change in ("ema.eval=0.75", "preset=tuned"):
+        assert "holds a different run" in error_of(capsys, *submit, "--set", change)
+    assert main(submit) == 0
     assert "goes on under its stored settings" in capsys.readouterr().err
-    assert main(["sweep", "submit", "--local", str(file), "--set", "flops=5e7"]) == 2
+    first_trained = "teacher/recipe.toml" if recipe == "sdtt" else "recipe.toml"
+    begun, new = map(read_resolved, sorted(tmp_path.glob(f"out/*/{first_trained}")))
+    assert (begun.ema.eval, begun.optimizer.warmup_steps) == (0.5, None)
+    assert (new.ema.eval, new.optimizer.warmup_steps) == (0.25, 3)
 
 
 def sweep_of(folder, text):

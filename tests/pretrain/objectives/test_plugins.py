@@ -222,7 +222,7 @@ def test_the_verdict_gives_a_plugin_equal_terms_or_says_how_it_differs(
     # As a release stored it, when a plug-in had no training times.
     run = RunFolder(tmp_path / "runs/uncapped")
     run.recipe_file.write_text(re.sub(r"times = \[[^]]*\]", "", run.recipe_file.read_text()))
-    for recipe in (run.recipe_file, recipes[1]):
-        assert status_of("train", "--recipe", recipe, *flags, "--out", run.path) == 0
+    assert status_of("train", "--recipe", run.recipe_file, "--out", run.path) == 0
+    assert status_of("compare", "--recipes", *recipes[:2], *flags, "--out", tmp_path / "runs") == 0
     tables, _ = report(tmp_path / "page", tmp_path / "runs/mdlm", run.path, "--samples", 0)
     assert "uniform for uncapped" in tables["warnings"][0]["why"]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import threading
 import tracemalloc
@@ -220,20 +219,6 @@ def test_the_first_releases_run_resumes_without_its_summary(released):
     assert status_of("train", *flags) == 0
     expected = json.loads((released / "expected.json").read_text())
     assert run.summary()["val_nll"] == pytest.approx(expected["val_nll"], rel=1e-4)
-
-
-def test_the_first_releases_micro_batch_survives_a_start_that_saves_nothing(released, monkeypatch):
-    run = RunFolder(released / "run")
-    recipe = released / "recipe.toml"
-    stored = run.recipe_file.read_text()
-    recipe.write_text(re.sub(r"micro_tokens = .*", "", stored))
-    run.recipe_file.write_text(re.sub(r"micro_tokens = .*", "micro_tokens = 1", stored))
-    command = ["train", "--recipe", recipe, "--data", released / "data", "--out", run.path]
-    with monkeypatch.context() as patch:
-        patch.setattr(loop.Trainer, "run", lambda trainer: False)
-        assert status_of(*command) == 75
-    assert status_of(*command) == 0
-    assert run.summary()["micro_batch"] == 1
 
 
 def test_a_model_without_checkpoints_or_summary_is_not_trained_over(packed, tmp_path, capsys):
