@@ -10,7 +10,9 @@ import torch
 import data_pipeline
 import pretrain
 from pretrain.cli.main import main
+from pretrain.formats.checkpoint import committed, read_index
 from pretrain.formats.run_folder import RunFolder
+from pretrain.report.runs import find_runs
 from tests.pretrain.report.pages import report
 from tests.support import ROOT, error_of, small_flags, stored_ids
 
@@ -49,6 +51,17 @@ def test_a_stopped_run_resumes_by_the_command_that_a_refusal_names(stored, capsy
     assert [line["loss"] for line in run.metrics()] == pytest.approx(expected["losses"], rel=1e-4)
     assert run.summary()["val_nll"] == pytest.approx(expected["val_nll"], rel=1e-4)
     assert run.summary()["flops"] == expected["flops"]
+
+
+def test_every_format_is_read_with_todays_keys(stored):
+    folder, expected = stored
+    (checkpoint,) = committed(folder / "run/checkpoints")
+    index = read_index(checkpoint)
+    assert (index.origin.data_fingerprint, index.budget.planned_steps) == ("b060f5f87b9bda02", 8)
+    (run,) = find_runs([folder / "evaluated"]).runs
+    assert (run.summary["parent"], run.validation_data) == (None, "b060f5f87b9bda02")
+    spent = [(each["step"], each["training_flops"]) for each in run.results("nll")]
+    assert spent == [(8, expected["flops"])] * 2
 
 
 def test_a_report_shows_the_stored_evaluations(stored, tmp_path):

@@ -1,10 +1,11 @@
 """The checkpoint format: whole float32 tensors by name, for any rank count and ZeRO stage."""
 
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from safetensors import safe_open
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from data_pipeline.shards import checksum
 from data_pipeline.stored import read_versioned, write_json
-from pretrain.formats.run_folder import step_folders
+from pretrain.formats.run_folder import RunFolder, step_folders
 
 FORMAT_VERSION = 1
 INDEX = "checkpoint.json"
@@ -112,7 +113,7 @@ class Budget(BaseModel):
 
 
 class Index(BaseModel):
-    """With a `budget`, the checkpoint also holds its run's recipe, and needs nothing else."""
+    """The `origin` or the `budget` is unknown only in an old checkpoint whose summary is lost."""
 
     format_version: int = FORMAT_VERSION
     ledger: Ledger
@@ -160,7 +161,20 @@ def read_index(folder: Path) -> Index:
     content: dict[str, Any] = read_versioned(folder / INDEX, "checkpoint", FORMAT_VERSION)
     if content.pop("checksum", None) != fingerprint(content):
         raise UserError(f"{folder / INDEX} has been altered")
-    return Index.model_validate(content)
+    return _up_to_date(Index.model_validate(content), folder)
+
+
+def _up_to_date(index: Index, folder: Path) -> Index:
+    """Up to version 0.2.0 only the run's summary had the budget, and in 0.1.0 the origin too."""
+    if index.budget is not None:
+        return index
+    for run in filter(None, (RunFolder.holding(folder), RunFolder(folder))):
+        summary = run.readable_summary()
+        with suppress(ValidationError):
+            origin = Origin.model_validate(summary)
+            budget = Budget.model_validate(summary)
+            return index.model_copy(update={"origin": origin, "budget": budget})
+    return index
 
 
 def write_index(folder: Path, index: Index) -> None:

@@ -154,7 +154,7 @@ class RunFolder:
         if not self.summary_file.is_file():
             problem = "has no summary.json" if self.path.exists() else "does not exist"
             raise UserError(f"{self.path} {problem}; give the folder of a run (its --out)")
-        return read_versioned(self.summary_file, "run summary", FORMAT_VERSION)
+        return _up_to_date(read_versioned(self.summary_file, "run summary", FORMAT_VERSION))
 
     def metrics(self) -> list[dict[str, Any]]:
         return list(self.logged_steps())
@@ -183,7 +183,7 @@ class RunFolder:
         """The milestones, and the final model if there is one."""
         milestones = step_folders(self.milestones)
         # A branch or a student may begin after all the shares that its recipe lists.
-        if not (self.summary().get("milestones") or milestones):
+        if not (self.summary()["milestones"] or milestones):
             raise UserError(
                 f"{self.path} has no milestone; a run keeps them if it is trained with, say, "
                 "--set 'checkpoint.milestones=[0.25, 0.5]'"
@@ -201,6 +201,27 @@ class RunFolder:
         if saved := step_folders(self.checkpoints):
             remedy += f", or name a checkpoint, such as {saved[-1]}"
         raise UserError(f"the run in {self.path} {state}; {remedy}")
+
+
+def _up_to_date(summary: dict[str, Any]) -> dict[str, Any]:
+    """With the keys that versions 0.1.0 and 0.2.0 did not write."""
+    data = summary.get("data_fingerprint")
+    implied: dict[str, Any] = {
+        "preset": "paper",
+        "flops_are_known": True,
+        "parent": None,
+        "milestones": [],
+        "validation_fingerprint": data,
+        # The rest were not measured.
+        "corpus_fingerprints": [],
+        "epochs": 0,
+        "bigram_nll": None,
+        "val_nll_by_corpus": {},
+        # The blocks of 0.2.0's `val_nll_by_block` shared rows and documents, so they are not used.
+        "val_block_nlls": [],
+        "val_block_tokens": [],
+    }
+    return summary | {key: implied[key] for key in implied if key not in summary}
 
 
 def read_result(path: Path) -> dict[str, Any]:

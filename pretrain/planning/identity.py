@@ -178,7 +178,7 @@ def _other_origin_by_checkpoints(folder: RunFolder, stored: Recipe, plan: Plan) 
         with suppress(UserError, FileNotFoundError):
             if origin := read_index(checkpoint).origin:
                 return _other_origin(origin, stored.data.folders, plan)
-    # The first release's checkpoints have no origin. The tokenizer and the old folders remain.
+    # The origin is lost. The tokenizer and the old folders remain.
     if plan.corpus is None:
         return []
     for checkpoint in checkpoints:

@@ -7,7 +7,7 @@ from pathlib import Path
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from pretrain.batches import Corpus
-from pretrain.formats.checkpoint import INDEX, Budget, Index, Origin, Parent, committed, read_index
+from pretrain.formats.checkpoint import INDEX, Index, Origin, Parent, committed, read_index
 from pretrain.formats.run_folder import RunFolder, step_of
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
@@ -36,7 +36,7 @@ def recipe_to_continue(source: Path, out: Path | None) -> Path:
     if out is not None and committed(RunFolder(out).checkpoints):
         file = RunFolder(out).recipe_file
     else:
-        file = _recipe_file(source, *_checkpoint_in(source))
+        file = _recipe_file(source, checkpoint=_checkpoint_in(source)[0])
     stored = read_resolved(file)
     for recipe in filter(None, (stored, stored.teacher)):
         if is_plugin(recipe.objective.kind):
@@ -54,7 +54,7 @@ def begun_continuation(source: Path, root: Path) -> Path | None:
     found = []
     for file in sorted(root.glob("*/recipe.toml")):
         with suppress(UserError):
-            parent = RunFolder(file.parent).summary().get("parent")
+            parent = RunFolder(file.parent).summary()["parent"]
             if parent and Path(parent["source"]).resolve() == source.resolve():
                 found.append(file.parent)
     if len(found) > 1:
@@ -68,13 +68,11 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Origin]:
     assert recipe.continue_from is not None
     source = Path(recipe.continue_from)
     checkpoint, index = _checkpoint_in(source)
-    earlier = read_resolved(_recipe_file(source, checkpoint, index))
+    earlier = read_resolved(_recipe_file(source, checkpoint))
     origin = index.origin
     budget = index.budget
     if origin is None or budget is None:
-        summary = _run_of(checkpoint).summary()
-        origin = Origin.model_validate(summary)
-        budget = Budget.model_validate(summary)
+        raise _undescribed(checkpoint)
     if corpus is not None and corpus.fingerprint != origin.data_fingerprint:
         data = ", ".join(earlier.data.folders) or "the built-in corpus"
         raise UserError(
@@ -105,19 +103,18 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Origin]:
     return parent, origin
 
 
-def _recipe_file(source: Path, checkpoint: Path, index: Index) -> Path:
-    """A run's own, since it may prune the checkpoint at any time."""
-    if checkpoint != source:
-        return RunFolder(source).recipe_file
-    return (_run_of(checkpoint) if index.budget is None else RunFolder(checkpoint)).recipe_file
+def _recipe_file(source: Path, checkpoint: Path) -> Path:
+    """A run that is named gives its own, since it may prune the checkpoint at any time."""
+    for run in filter(
+        None, (RunFolder(source), RunFolder(checkpoint), RunFolder.holding(checkpoint))
+    ):
+        if run.recipe_file.is_file():
+            return run.recipe_file
+    raise _undescribed(checkpoint)
 
 
-def _run_of(checkpoint: Path) -> RunFolder:
-    """For a checkpoint of version 0.2.0 or before, which holds neither recipe nor budget."""
-    for run in filter(None, (RunFolder.holding(checkpoint), RunFolder(checkpoint))):
-        if run.has_begun:
-            return run
-    raise UserError(
+def _undescribed(checkpoint: Path) -> UserError:
+    return UserError(
         f"{checkpoint} does not say how it was trained; copy its run's recipe.toml and "
         "summary.json into it"
     )

@@ -26,7 +26,7 @@ class Start(NamedTuple):
 
 
 def _recorded_origin(run: RunFolder | None) -> Origin | None:
-    """None until the run has begun. The first release's checkpoints have only the defaults."""
+    """None until the run has begun. One whose origin is lost has only the defaults."""
     if run is None:
         return None
     if summary := run.readable_summary():
@@ -48,8 +48,8 @@ def keeps_unscored_rows(recipe: Recipe, run: RunFolder | None) -> bool:
     origin = _recorded_origin(run) or _recorded_origin(run.teacher if run else None)
     if origin is None and recipe.continue_from:
         source = Path(recipe.continue_from)
-        own = read_index(source).origin if (source / INDEX).is_file() else None
-        origin = own or _recorded_origin(RunFolder.holding(source) or RunFolder(source))
+        is_checkpoint = (source / INDEX).is_file()
+        origin = read_index(source).origin if is_checkpoint else _recorded_origin(RunFolder(source))
     return origin is not None and origin.keeps_unscored_rows
 
 

@@ -85,7 +85,7 @@ def training_data_of_model(model: Path) -> TrainingData:
             recipe = read_resolved(run.recipe_file)
             if earlier := recipe.init_from or recipe.continue_from:
                 folders = training_data_of_model(_any_model_in(Path(earlier))).folders
-    fingerprints = summary.get("corpus_fingerprints", [])
+    fingerprints = summary["corpus_fingerprints"]
     if len(summary["data"]) == 1:
         fingerprints = [summary["data_fingerprint"]]
     elif not fingerprints:

@@ -42,14 +42,14 @@ def _has_idle_loops(method: Method) -> bool:
 
 def _is_above(control: str) -> Callable[[Method], bool]:
     def test(method: Method) -> bool:
-        nll = method.runs[0].summary.get(control)
+        nll = method.runs[0].summary[control]
         return nll is not None and method.val_nll >= nll
 
     return test
 
 
 def _about_methods(group: Group) -> Iterator[tuple[str, str]]:
-    most_epochs = max((m.runs[0].summary.get("epochs", 0) for m in group.methods), default=0)
+    most_epochs = max((m.runs[0].summary["epochs"] for m in group.methods), default=0)
     tests: list[tuple[str, str, Callable[[Method], bool]]] = [
         (
             "Collapse",
@@ -82,12 +82,12 @@ def _about_methods(group: Group) -> Iterator[tuple[str, str]]:
         (
             "Repeated data",
             f"Up to {most_epochs:.1f} epochs, which methods may bear differently",
-            lambda method: method.runs[0].summary.get("epochs", 0) > 1,
+            lambda method: method.runs[0].summary["epochs"] > 1,
         ),
         (
             "Changed on the way",
             "Its first steps were a parent's, which had another objective or other loops",
-            lambda method: bool((method.runs[0].summary.get("parent") or {}).get("changed_keys")),
+            lambda method: bool((method.runs[0].summary["parent"] or {}).get("changed_keys")),
         ),
         (
             "One seed",
@@ -146,7 +146,7 @@ def _about_terms(group: Group) -> Iterator[tuple[str, str]]:
             "Bounds beside exact values",
             "A diffusion model's true NLL is lower than its bound, by an unknown amount.",
         )
-    if not all(summary.get("flops_are_known", True) for summary in summaries):
+    if not all(summary["flops_are_known"] for summary in summaries):
         yield "Unknown compute", "The FLOPs leave out the imported model that a run started from."
     if group.imported:
         yield "Imported models", not_matched(group.imported)

@@ -85,7 +85,7 @@ class Group:
         found = set()
         for run in (run for method in self.begun for run in method.runs):
             found |= {run.summary["data_fingerprint"], run.validation_data}
-            found.update(run.summary.get("corpus_fingerprints", []))
+            found.update(run.summary["corpus_fingerprints"])
         return found
 
     @property
@@ -116,8 +116,8 @@ class Group:
             method = (
                 self.baseline if self.baseline.finished or not self.methods else self.methods[0]
             )
-            return method.runs[0].summary.get(key)
-        known = (run.summary.get(key) for method in self.begun for run in method.runs)
+            return method.runs[0].summary[key]
+        known = (run.summary[key] for method in self.begun for run in method.runs)
         return next((nll for nll in known if nll is not None), None)
 
     def results(self, task: str, *, trials: bool = False) -> list[Labelled]:
@@ -203,7 +203,7 @@ def _named(method: Method, keys: Sequence[str]) -> Method:
         return method
     run = method.runs[0]
     shown = dict(run.settings)
-    if parent := run.summary.get("parent"):
+    if parent := run.summary["parent"]:
         checkpoint = Path(parent["checkpoint"])
         shown["continue_from"] = f"{checkpoint.parent.parent.name} at step {parent['step']:,}"
     return replace(method, label=f"{method.label} ({_describe(shown, keys)})")

@@ -51,22 +51,15 @@ class Blocks(NamedTuple):
 
 
 def _measurements(run: Run) -> dict[str, Blocks]:
-    """By what was scored: the last validation first, and then each `eval nll` of the same text.
-
-    Up to version 0.2.0, a summary's blocks shared their rows or documents, so those are not read.
-    """
-    summary = run.summary
-    found = {}
-    tokens = summary.get("val_block_tokens", [])
-    found[fingerprint([run.validation_data, tokens])] = Blocks(
-        summary.get("val_block_nlls", []), tokens
-    )
+    """By what was scored: the last validation first, and then each `eval nll` of the same text."""
+    own = Blocks(run.summary["val_block_nlls"], run.summary["val_block_tokens"])
+    found = {fingerprint([run.validation_data, own.tokens]): own}
     for result in sorted(run.results("nll"), key=lambda result: -result["protocol"]["rows"]):
         protocol = dict(result["protocol"])
         details = result["details"]
         depth = protocol.pop("loops"), protocol.pop("adaptive")
         is_own = protocol["data_fingerprint"] == run.validation_data
-        if is_own and depth == (run.recipe.loop.max, None) and "row_blocks" in details:
+        if is_own and depth == (run.recipe.loop.max, None) and details["row_blocks"]:
             tokens = np.bincount(details["row_blocks"], details["row_tokens"]).tolist()
             nlls = np.bincount(details["row_blocks"], details["row_nlls"]).tolist()
             found[fingerprint([protocol | {"draws": None}, tokens])] = Blocks(nlls, tokens)

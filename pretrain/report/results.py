@@ -129,9 +129,8 @@ def _paired(row: Labelled, baseline: Labelled) -> Mean:
     """
     ours = row[1]["details"]
     theirs = baseline[1]["details"]
-    blocks = ours.get("row_blocks") or theirs.get("row_blocks")
-    if blocks is None or ours["row_tokens"] != theirs["row_tokens"]:
-        # Up to version 0.2.0 a result did not say which of its rows share a document.
+    blocks = ours["row_blocks"] or theirs["row_blocks"]
+    if not blocks or ours["row_tokens"] != theirs["row_tokens"]:
         return Mean(row[1]["nll"] - baseline[1]["nll"], None)
     gaps = np.subtract(ours["row_nlls"], theirs["row_nlls"])
     gap, over_rows = mean_over_blocks(gaps, ours["row_tokens"], blocks)

@@ -12,9 +12,8 @@ from pretrain.formats.model_config import ModelConfig, find_model, is_imported, 
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
-from pretrain.report.earlier_releases import up_to_date, with_cost_of_lengths
 from pretrain.report.seeds import Labelled, Result, over_seeds
-from pretrain.report.soundness import sound_result, sound_summary
+from pretrain.report.stored_figures import read_evaluation, read_metrics, read_summary
 from pretrain.report.training_log import TrainingLog, read_log
 
 
@@ -40,7 +39,7 @@ class Run:
         is_whole = self.validation_data == summary["data_fingerprint"]
         return {
             "budget": self.summary["budget_flops"],
-            "all FLOPs known": self.summary.get("flops_are_known", True),
+            "all FLOPs known": self.summary["flops_are_known"],
             "convention": self.summary["convention"],
             "data": self.summary["data_fingerprint"],
             "model.length": self.recipe.model.length,
@@ -61,24 +60,23 @@ class Run:
             own["budget"] = f"{steps} steps"
         if initial := self.summary["initial_weights_sha256"]:
             own["init_from"] = initial[:8]
-        if parent := self.summary.get("parent"):
+        if parent := self.summary["parent"]:
             own["continue_from"] = parent["history"][:8]
         return own
 
     @cached_property
     def log(self) -> TrainingLog:
-        return read_log(self.folder, length_nll=self.summary.get("val_length_nll", 0))
+        return read_log(read_metrics(self.folder, self.summary))
 
     @property
     def validation_data(self) -> str:
         """It differs from the data's fingerprint if text that was trained on is left out."""
-        return self.summary.get("validation_fingerprint", self.summary["data_fingerprint"])
+        return self.summary["validation_fingerprint"]
 
     def results(self, task: str) -> list[Result]:
-        """The evaluations of the final weights. Version 0.1.0 stored no step and no FLOPs."""
-        spent = {"step": self.summary["steps"], "training_flops": self.summary["flops"]}
+        """The evaluations of the final weights."""
         return [
-            result | spent
+            result
             for result in self.stored_results
             if result["task"] == task and result["weights_sha256"] == self.weights_sha256
         ]
@@ -88,7 +86,7 @@ class Run:
         earlier = [
             (self._share_at(result["step"], result["training_flops"]), result)
             for result in self.stored_results
-            if result["task"] == task and result.get("step")
+            if result["task"] == task and result["weights_sha256"] != self.weights_sha256
         ]
         return earlier + [(1.0, result) for result in self.results(task)]
 
@@ -178,7 +176,7 @@ def _read_run(folder: RunFolder, left_out: list[LeftOut]) -> Run:
         teacher = _read_run(folder.teacher, left_out)
         name = f"the teacher of {folder.path.absolute().name}"
         return replace(teacher, recipe=teacher.recipe.model_copy(update={"name": name}))
-    summary = with_cost_of_lengths(folder, sound_summary(folder))
+    summary = read_summary(folder)
     recipe = read_resolved(folder.recipe_file)
     if summary["status"] != "finished":
         results = _read_results(folder, None, recipe.loop.max, left_out)
@@ -191,23 +189,22 @@ def _read_run(folder: RunFolder, left_out: list[LeftOut]) -> Run:
         recipe,
         summary,
         weights_sha256=config.weights_sha256,
-        stored_results=_read_results(folder, config, recipe.loop.max, left_out),
+        stored_results=_read_results(folder, config, recipe.loop.max, left_out, summary["steps"]),
         has_own_likelihood=config.plugin is not None and config.plugin.has_own_likelihood,
     )
 
 
 def _read_results(
-    folder: RunFolder, final: ModelConfig | None, loops: int, left_out: list[LeftOut]
+    folder: RunFolder,
+    final: ModelConfig | None,
+    loops: int,
+    left_out: list[LeftOut],
+    steps: int | None = None,
 ) -> list[Result]:
     results = []
     for path in folder.result_files():
         try:
-            result = up_to_date(sound_result(path), final)
+            results.append(read_evaluation(path, final, steps) | {"trained_loops": loops})
         except (UserError, OSError) as error:
             left_out.append(LeftOut(path, str(error)))
-            continue
-        if result.get("step") or (final and result["weights_sha256"] == final.weights_sha256):
-            results.append(result | {"trained_loops": loops})
-        else:
-            left_out.append(LeftOut(path, "it does not say which step it is of; evaluate again"))
     return results

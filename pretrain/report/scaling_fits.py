@@ -16,9 +16,8 @@ from data_pipeline.stored import write_bytes, write_json
 from pretrain.experiments.scaling import PREDICTED_FLOPS, Estimate, Run, ScalingFit, fit_scaling
 from pretrain.experiments.sweep import Point, Sweep
 from pretrain.recipe.stored import read_resolved, without_seeds
-from pretrain.report.earlier_releases import with_cost_of_lengths
 from pretrain.report.plots import literal, png_of
-from pretrain.report.soundness import sound_summary
+from pretrain.report.stored_figures import read_summary
 from pretrain.report.tables import text_table
 
 
@@ -56,13 +55,12 @@ def _finished_points(sweep: Sweep) -> dict[str, list[Point]]:
 
 def _terms(summary: dict[str, Any]) -> dict[str, Any]:
     keys = ("data_fingerprint", "convention", "length", "score_frame", "val_nll_is_given_length")
-    validation_data = summary.get("validation_fingerprint", summary["data_fingerprint"])
-    return {key: summary[key] for key in keys} | {"validation_fingerprint": validation_data}
+    return {key: summary[key] for key in (*keys, "validation_fingerprint")}
 
 
 def _fit(points: Sequence[Point]) -> ScalingFit:
     """Of several settings at one size and budget, the best counts, with all its seeds."""
-    summaries = [with_cost_of_lengths(p.folder, sound_summary(p.folder)) for p in points]
+    summaries = [read_summary(point.folder) for point in points]
     first = _terms(summaries[0])
     cells: dict[tuple[float, float], dict[str, dict[str, Run]]] = defaultdict(dict)
     for point, summary in zip(points, summaries, strict=True):

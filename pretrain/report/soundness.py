@@ -22,7 +22,7 @@ _LoopCount = Annotated[str, Field(pattern=r"^\d+$")]
 
 
 class _Stored(BaseModel):
-    """A key with a default is one that some release did not write."""
+    """A key with a default may be absent."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -49,12 +49,12 @@ class _Summary(_Stored):
     val_nll_is_given_length: bool
     inference_flops_by_loops: dict[_LoopCount, float]
     unigram_nll: float | None
-    bigram_nll: float | None = None
-    flops_are_known: bool = True
-    epochs: float = 0
-    corpus_fingerprints: list[str] = []
-    validation_fingerprint: str = ""
-    parent: Parent | None = None
+    bigram_nll: float | None
+    flops_are_known: bool
+    epochs: float
+    corpus_fingerprints: list[str]
+    validation_fingerprint: str
+    parent: Parent | None
     val_length_nll: float = 0
     likelihood_problem: str | None = None
 
@@ -62,11 +62,11 @@ class _Summary(_Stored):
 class _FinishedSummary(_Summary):
     val_nll: float
     val_nll_by_loops: dict[_LoopCount, float]  # type: ignore[assignment]
-    val_nll_by_corpus: dict[str, float] = {}
+    val_nll_by_corpus: dict[str, float]
     val_nll_given_length: float = 0
     val_answer_nll: float = 0
-    val_block_nlls: list[float] = []
-    val_block_tokens: list[PositiveInt] = []
+    val_block_nlls: list[float]
+    val_block_tokens: list[PositiveInt]
     unigram_nll: float
 
     @model_validator(mode="after")

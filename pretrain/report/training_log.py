@@ -1,10 +1,10 @@
 """The little that a report keeps of a run's metrics, which may have millions of lines."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pretrain.formats.run_folder import RunFolder
 from pretrain.sampling.prompts import is_collapsed
 
 
@@ -27,10 +27,9 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def read_log(folder: RunFolder, length_nll: float) -> TrainingLog:
-    """In one pass. `length_nll` is added to the validations that left the rows' lengths out."""
+def read_log(lines: Iterable[dict[str, Any]]) -> TrainingLog:
     log = TrainingLog()
-    for line in folder.logged_steps():
+    for line in lines:
         if is_number(line.get("sample_entropy")) and is_number(line.get("data_entropy")):
             log.collapsed = is_collapsed(line["sample_entropy"], line["data_entropy"])
         if not is_number(line.get("flops")):
@@ -39,7 +38,6 @@ def read_log(folder: RunFolder, length_nll: float) -> TrainingLog:
         if is_number(line.get("step")):
             log.step = line["step"]
         if isinstance(table := line.get("val_nll_by_loops"), dict):
-            missing = 0 if "val_nll_given_length" in line else length_nll
-            nlls = {loops: nll + missing for loops, nll in table.items() if is_number(nll)}
+            nlls = {loops: nll for loops, nll in table.items() if is_number(nll)}
             log.validations.append(Validation(float(line["flops"]), nlls))
     return log

@@ -125,7 +125,7 @@ def folders_table(group: Group) -> Table:
     rows: list[dict[str, Cell]] = []
     for method in group.begun:
         for run in method.runs:
-            parent = run.summary.get("parent")
+            parent = run.summary["parent"]
             rows.append(
                 {
                     "method": method.label,
@@ -140,7 +140,7 @@ def folders_table(group: Group) -> Table:
 def by_corpus_table(group: Group) -> Table:
     rows: list[dict[str, Cell]] = []
     for method in group.ranking:
-        tables = [run.summary.get("val_nll_by_corpus") or {} for run in method.runs]
+        tables = [run.summary["val_nll_by_corpus"] for run in method.runs]
         # The seeds may have found the same corpora in different places.
         if tables[0] and all(tables):
             by_corpus = zip(*(table.values() for table in tables), strict=True)

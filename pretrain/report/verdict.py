@@ -27,7 +27,7 @@ def headline(group: Group) -> str:
         return "No method beats a table of token frequencies, so there is no verdict."
     budget = best.runs[0].summary["budget_flops"]
     terms = "On unequal terms" if group.unmatched else f"At equal compute ({budget:.3g} FLOPs)"
-    if not (group.unmatched or best.runs[0].summary.get("flops_are_known", True)):
+    if not (group.unmatched or best.runs[0].summary["flops_are_known"]):
         terms = "At equal added compute, after imported models"
     if group.unfinished:
         terms += " and among the finished runs"

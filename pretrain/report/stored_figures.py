@@ -1,5 +1,10 @@
-"""The figures that had another meaning up to version 0.2.0, brought up to date or set apart."""
+"""A run's summary, metrics and evaluation results, as a report reads them.
 
+A figure that had another meaning up to version 0.2.0 is brought up to date here, or set apart.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
@@ -10,13 +15,15 @@ from pretrain.formats.model_config import ModelConfig, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_folders
 from pretrain.recipe.stored import read_resolved
 from pretrain.report.seeds import Result
+from pretrain.report.soundness import sound_result, sound_summary
 
 
-def with_cost_of_lengths(folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
+def read_summary(folder: RunFolder) -> dict[str, Any]:
     """A diffusion run on padded rows left out the cost of their lengths.
 
     It is added here, if the run's data is still there to give them.
     """
+    summary = sound_summary(folder)
     if not summary["val_nll_is_given_length"]:
         return summary
     try:
@@ -51,17 +58,37 @@ def _length_nll(folder: RunFolder) -> float:
     return nats / tokens
 
 
-def up_to_date(result: Result, model: ModelConfig | None) -> Result:
-    """An `nll` of another meaning says so in its protocol, and so gets a table of its own."""
-    if result["task"] == "nll" and result.get("given_length"):
-        return result | {"protocol": result["protocol"] | {"given_length": True}}
-    if model is None:
-        return result
-    is_earlier_nll = result["task"] == "nll" and "row_blocks" not in result["details"]
-    if is_earlier_nll and model.layout == "prompted":
-        return result | {"protocol": result["protocol"] | {"perplexity_includes_filler": True}}
+def read_metrics(folder: RunFolder, summary: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The validations that left the rows' lengths out get the summary's cost of them."""
+    cost = summary.get("val_length_nll")
+    for line in folder.logged_steps():
+        nlls = line.get("val_nll_by_loops")
+        if cost and isinstance(nlls, dict) and "val_nll_given_length" not in line:
+            line["val_nll_by_loops"] = {
+                s: nlls[s] + cost for s in nlls if isinstance(nlls[s], float)
+            }
+        yield line
+
+
+def read_evaluation(path: Path, final: ModelConfig | None, steps: int | None) -> Result:
+    """Of a run whose `final` model took `steps`.
+
+    An `nll` of another meaning says so in its protocol, and so gets a table of its own.
+    """
+    result = sound_result(path)
+    is_final = final is not None and result["weights_sha256"] == final.weights_sha256
+    if not (is_final or result.get("step")):
+        raise UserError("it does not say which step it is of; evaluate again")
+    if final and steps and "step" not in result:
+        result |= {"step": steps, "training_flops": final.flops}
+    if result["task"] == "nll":
+        blocks = result["details"].setdefault("row_blocks", [])
+        if result.get("given_length"):
+            result["protocol"]["given_length"] = True
+        elif not blocks and final and final.layout == "prompted":
+            result["protocol"]["perplexity_includes_filler"] = True
     # Only a task that asks whether greedy decoding gives the answer has both figures.
     asks_for_greedy = result["task"] == "downstream" and {"acc", "perplexity"} <= result.keys()
-    if asks_for_greedy and model.noise == "uniform":
-        return result | {"acc": None, "acc_stderr": None}
+    if asks_for_greedy and final and final.noise == "uniform":
+        result |= {"acc": None, "acc_stderr": None}
     return result
