@@ -31,7 +31,7 @@ def commands(tmp_path_factory, trained, padded, tokenizer, prose):
     from_hub("distilgpt2", "config.json")
     root = tmp_path_factory.mktemp("evaluations")
     text = write_jsonl(
-        root / "in.jsonl", [dict.fromkeys(["text", "sentence", "article"], prose[:300])]
+        root / "in.jsonl", [dict.fromkeys(["text", "sentence", "article"], prose[300:0:-1])]
     )
     for name in ZERO_SHOT:
         given = {"inputs": [text], "out": root / name, "tokenizer": tokenizer}
