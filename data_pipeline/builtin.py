@@ -13,7 +13,7 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
-from data_pipeline.manifest import FORMAT_VERSION, MANIFEST
+from data_pipeline.manifest import FORMAT_VERSION, MANIFEST, read_manifest
 from data_pipeline.preparation import prepare
 from data_pipeline.sources.text import passages
 from data_pipeline.vocabulary.training import train_tokenizer
@@ -21,6 +21,7 @@ from data_pipeline.vocabulary.training import train_tokenizer
 logger = logging.getLogger(__name__)
 
 VOCAB_SIZE = 2048
+_RELEASED = "python-docs"
 _NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "pydoc_data"}
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -30,10 +31,20 @@ def cache_folder() -> Path:
     return Path(os.environ.get("DLM_PRETRAIN_CACHE") or base / "dlm-pretrain")
 
 
-def builtin_corpus() -> Path:
-    """The prepared folder, made on first use. Its text depends on the Python version."""
+def builtin_corpus(fingerprint: str | None = None) -> Path:
+    """The prepared folder, made on first use. Its text depends on the Python version.
+
+    A run that has begun gives its data's `fingerprint`, and may get the split of version 0.2.0.
+    """
+    data = _prepared("python-docs-2")
+    if fingerprint in (None, read_manifest(data).fingerprint):
+        return data
+    return _prepared(_RELEASED)
+
+
+def _prepared(name: str) -> Path:
     home = cache_folder() / f"builtin-{FORMAT_VERSION}-python-{platform.python_version()}"
-    data = home / "python-docs"
+    data = home / name
     if (data / MANIFEST).exists():
         return data
     try:
@@ -59,11 +70,13 @@ def _build(data: Path, scratch: Path) -> None:
     text.write_text("\n\n".join(distinct_texts), encoding="utf-8", errors="replace")
     tokenizer = scratch / "tokenizer"
     train_tokenizer([text], out=tokenizer, vocab_size=VOCAB_SIZE)
-    # Stored runs know this corpus by its fingerprint alone, so its documents must stay as they are.
-    records = scratch / "python.jsonl"
-    documents = passages([text.read_text(encoding="utf-8").encode()])
-    records.write_text("".join(json.dumps({"text": each.decode()}) + "\n" for each in documents))
-    prepare([records], out=data, tokenizer=tokenizer, fast=False)
+    if data.name == _RELEASED:
+        # The same passages as records, whose repeated paragraphs are not kept on one side.
+        content = text.read_text(encoding="utf-8").encode()
+        documents = [json.dumps(each.decode()) for each in passages([content])]
+        text = scratch / "python.jsonl"
+        text.write_text("\n".join(documents))
+    prepare([text], out=data, tokenizer=tokenizer, fast=False)
     shutil.rmtree(scratch)
 
 

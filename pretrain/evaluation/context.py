@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from data_pipeline.builtin import builtin_corpus
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import MANIFEST, fingerprint, read_manifest
 from data_pipeline.shards import checksum
@@ -69,13 +70,16 @@ def own_corpus(run: RunFolder, config: ModelConfig) -> Corpus:
     """The data that a run trained on, if it still lies where it did."""
     summary = run.summary()
     folders = [Path(path) for path in summary["data"]]
-    if moved := [path for path in folders if not (path / MANIFEST).is_file()]:
+    data = read_resolved(run.recipe_file).data
+    moved = [path for path in folders if not (path / MANIFEST).is_file()]
+    if moved and not data.folders:
+        folders = [builtin_corpus(summary["data_fingerprint"])]
+    elif moved:
         raise UserError(
             f"the run's data is no longer in {moved[0]}; tell `pretrain eval` its new place "
             "with --data DIR"
         )
-    weights = read_resolved(run.recipe_file).data.weights
-    corpus = Corpus(folders, weights, length=config.length, score_frame=config.score_frame)
+    corpus = Corpus(folders, data.weights, length=config.length, score_frame=config.score_frame)
     if corpus.fingerprint != summary["data_fingerprint"]:
         raise UserError(
             f"the data in {' and '.join(summary['data'])} has been prepared again since the run "

@@ -43,13 +43,18 @@ def recorded_start(run: RunFolder | None) -> Start | None:
     return None if origin is None else Start(origin.position, origin.parent)
 
 
-def keeps_unscored_rows(recipe: Recipe, run: RunFolder | None) -> bool:
-    """Whether the run, its teacher or its parent began on rows with nothing to score."""
+def earlier_origin(recipe: Recipe, run: RunFolder | None) -> Origin | None:
+    """What the run, its teacher or its parent began with. It goes on with the same rows."""
     origin = _recorded_origin(run) or _recorded_origin(run.teacher if run else None)
     if origin is None and recipe.continue_from:
         source = Path(recipe.continue_from)
         is_checkpoint = (source / INDEX).is_file()
         origin = read_index(source).origin if is_checkpoint else _recorded_origin(RunFolder(source))
+    return origin
+
+
+def keeps_unscored_rows(recipe: Recipe, run: RunFolder | None) -> bool:
+    origin = earlier_origin(recipe, run)
     return origin is not None and origin.keeps_unscored_rows
 
 
