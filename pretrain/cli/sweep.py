@@ -193,8 +193,7 @@ def _fit(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from filelock import FileLock
-
+    from data_pipeline.locking import lock_on
     from pretrain.experiments.sweep_evaluations import evaluate_due, finished_points
     from pretrain.report.page import write_report
 
@@ -221,7 +220,7 @@ def _report(options: argparse.Namespace) -> None:
     runs = [point.folder.path for point in sweep.points if point.folder.path.exists()]
     if not runs:
         raise UserError(f"no point in {sweep.out} has begun; run `pretrain sweep submit` first")
-    with FileLock(sweep.out / ".report.lock"):
+    with lock_on(sweep.out / ".report.lock"):
         text = write_report(
             runs,
             sweep.out / _output_name("report", options.only),

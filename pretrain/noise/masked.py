@@ -1,22 +1,22 @@
 """Masking noise: a token survives to time t with probability alpha_t = 1 - (1 - eps) t.
 
-Times are [B]; positions and the uniform draws u are [B, L].
+Times are [B] or [B, L]; positions and the uniform draws u are [B, L].
 """
 
 import numpy as np
 
 from pretrain.draws import Bools, Floats, Ints
-from pretrain.noise.schedule import EPSILON
+from pretrain.noise.schedule import EPSILON, at_positions
 
 
 def corrupt(corruptible: Bools, t: Floats, u: Floats) -> Bools:
     """The positions masked in x_t ~ q(. | x_0)."""
-    return corruptible & (u < (1 - EPSILON) * t[:, None])
+    return corruptible & (u < at_positions((1 - EPSILON) * t, u))
 
 
 def bridge(masked_at_t: Bools, t: Floats, s: Floats, u: Floats) -> Bools:
     """The positions still masked in x_s ~ q(. | x_t, x_0): each stays with probability s / t."""
-    return masked_at_t & (u < (s / t)[:, None])
+    return masked_at_t & (u < at_positions(s / t, u))
 
 
 def corrupt_exactly(corruptible: Bools, k: Ints, u: Floats) -> tuple[Bools, Floats]:

@@ -1,11 +1,19 @@
 """The schedule of both discrete processes: a token survives to time t with probability alpha_t."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from pretrain.draws import Floats
 
 EPSILON = 1e-3
 MIN_TRAINING_TIME = 1e-3
+
+
+def at_positions(values: NDArray[Any], like: NDArray[Any]) -> NDArray[Any]:
+    """One value for each row [B], or one for each position, as a view of the shape [B, L]."""
+    return np.broadcast_to(values[:, None] if values.ndim == 1 else values, like.shape)
 
 
 def training_time(u: Floats) -> Floats:

@@ -1,6 +1,7 @@
 """Uniform noise: q(x_t | x_0) = alpha_t onehot(x_0) + (1 - alpha_t) / K.
 
-K counts the real tokens: the mask is never drawn. Levels are [B]; ids and draws u are [B, L].
+K counts the real tokens: the mask is never drawn.
+Levels are [B] or [B, L]; ids and draws u are [B, L].
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pretrain.draws import Bools, Floats, Ints
-from pretrain.noise.schedule import EPSILON
+from pretrain.noise.schedule import EPSILON, at_positions
 
 D_ALPHA = -(1 - EPSILON)
 
@@ -42,15 +43,15 @@ class Alphabet(NamedTuple):
 
 def corrupt(x0: Ints, corruptible: Bools, alpha: Floats, u: Floats, random: Ints) -> Ints:
     """x_t. A `random` replacement may equal the token that it replaces."""
-    return np.where(corruptible & (u >= alpha[:, None]), random, x0)
+    return np.where(corruptible & (u >= at_positions(alpha, u)), random, x0)
 
 
 def bridge(
     x0: Ints, xt: Ints, alpha_t: Floats, alpha_s: Floats, size: int, u: Floats, random: Ints
 ) -> Ints:
     """x_s ~ q(. | x_t, x_0), as a choice among keeping x_t, jumping to x_0, and a random token."""
-    alpha_t = alpha_t[:, None]
-    alpha_s = alpha_s[:, None]
+    alpha_t = at_positions(alpha_t, u)
+    alpha_s = at_positions(alpha_s, u)
     r = alpha_t / alpha_s
     keep = size * alpha_t * (xt == x0) + r - alpha_t
     jump = alpha_s - alpha_t

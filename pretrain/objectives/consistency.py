@@ -6,15 +6,16 @@ With M the scored positions, delta = t - s, and x_s drawn from the exact bridge:
     anchor loss:       w(t)        sum_M D(f(x_t), x0)
     loss = (1 - kappa) consistency + kappa anchor
 
-Rows are either shared by both losses, or split between them in the ratio of those weights.
-`Consistency.example` is one step's loss. The masked and the uniform subclass supply `corrupt`,
-`bridge` and w(t). The trainer divides by the batch's tokens, and moves the target after the update.
+That sum has two readings, `shared_weights` and `split_weights`. `Consistency.example` draws the
+noise on the host, and `ConsistencyExample.loss` runs the networks on the device. The masked and the
+uniform subclass supply `corrupt`, `bridge` and w(t). The trainer divides by the batch's tokens, and
+moves the target after the update.
 """
 
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from pretrain.losses import divergences
 from pretrain.losses.divergences import PositionLoss
 from pretrain.losses.fused import Loss, Term
 from pretrain.noise import schedule
+from pretrain.noise.schedule import at_positions
 from pretrain.objectives.consistency_schedules import ConsistencySchedules
 from pretrain.objectives.interface import Denoiser, Inputs, Moment, Scored
 from pretrain.settings import Fraction
@@ -49,7 +51,7 @@ _DIVERGENCES = {
 
 
 class Times(NamedTuple):
-    """Each row's t and s [B]. The rows that are not `paired` have only an anchor, and s = 0."""
+    """t and s, both [B] or both [B, L]. Rows that are not `paired` [B] have only an anchor."""
 
     paired: Bools
     t: Floats
@@ -63,6 +65,46 @@ class Noisy(NamedTuple):
     in_doubt: Bools
 
 
+class Weights(NamedTuple):
+    """At each position [B, L]: loss = consistency * D(f, f_target) + anchor * D(f, x0)."""
+
+    consistency: Floats
+    anchor: Floats
+
+
+def shared_weights(kappa: float, *, delta: Floats, w: Floats) -> Weights:
+    """Every row has (1 - kappa) consistency + kappa anchor."""
+    return Weights(consistency=(1 - kappa) / delta, anchor=kappa * w)
+
+
+def split_weights(paired: Bools, *, delta: Floats, w: Floats) -> Weights:
+    """Each row has one whole loss. A share 1 - kappa are paired, so the mean is the same sum."""
+    return Weights(consistency=np.where(paired, 1 / delta, 0.0), anchor=np.where(paired, 0.0, w))
+
+
+@dataclass(frozen=True)
+class Paired:
+    """A part of M in paired rows, with the consistency loss's weights, and the anchor's if any."""
+
+    scored: Scored
+    anchor_weights: Tensor | None
+
+    @classmethod
+    def of(cls, where: Bools, weights: Weights, x0: Ints) -> Self:
+        anchor = weights.anchor[where]
+        return cls(
+            scored=Scored.of(where, weights.consistency, x0),
+            anchor_weights=torch.from_numpy(anchor) if anchor.any() else None,
+        )
+
+    def term(self, *, consistency: PositionLoss, anchor: PositionLoss) -> Term:
+        """The weighted sum of both losses, as one term, so that a position is projected once."""
+        if self.anchor_weights is None:
+            return self.scored.term(consistency)
+        ratios = self.anchor_weights / self.scored.weights
+        return self.scored.term(divergences.Plus(consistency, anchor, ratios))
+
+
 @dataclass(frozen=True)
 class ConsistencyExample:
     """x_t for all rows and x_s for the paired rows, with M in three parts."""
@@ -71,30 +113,44 @@ class ConsistencyExample:
     xs: Inputs
     # In the rows that have only an anchor.
     anchored: Scored
-    # In paired rows, where x_s shows the clean token, so that the target would predict it.
-    revealed: Scored
+    # Where x_s shows the clean token, so that the target would predict it.
+    revealed: Paired
     # The rest, which need the target network. `in_xs` is where they lie in the flattened x_s.
-    open: Scored
+    open: Paired
     in_xs: Tensor
-    # For each row [B], the anchor's weight over the consistency loss's. None unless rows have both.
-    anchor_ratios: Tensor | None
-    finish: Callable[["ConsistencyExample", Denoiser, Denoiser], Loss]
+    divergence: Divergence
+    anchor: Divergence
+
+    @property
+    def parts(self) -> tuple[Scored, Scored, Scored]:
+        return self.anchored, self.revealed.scored, self.open.scored
 
     @property
     def projected(self) -> Passes:
-        scored = len(self.anchored) + len(self.revealed) + len(self.open)
-        return Passes(with_gradient=scored, forward_only=len(self.open))
-
-    def paired_term(self, part: Scored, consistency: PositionLoss, anchor: _Forms) -> Term:
-        """The consistency loss on a part of M, and the anchor loss too if the rows have both."""
-        if self.anchor_ratios is None:
-            return part.term(consistency)
-        ratios = self.anchor_ratios[part.positions // self.xt.ids.shape[1]]
-        return part.term(divergences.Plus(consistency, anchor.against_token(part.tokens), ratios))
+        return Passes(with_gradient=sum(map(len, self.parts)), forward_only=len(self.in_xs))
 
     def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
         assert target is not None
-        return self.finish(self, online, target)
+        divergence = _DIVERGENCES[self.divergence]
+        anchor = _DIVERGENCES[self.anchor].against_token
+
+        # 5. Predict online: f(x_t), on all of M.
+        states = online(self.xt, torch.cat([part.positions for part in self.parts]))
+
+        # 6. Compare with x0, where that is the only goal.
+        x0 = self.revealed.scored.tokens
+        terms = [
+            self.anchored.term(anchor(self.anchored.tokens)),
+            self.revealed.term(consistency=divergence.against_token(x0), anchor=anchor(x0)),
+        ]
+
+        # 7. Compare the rest with the target, which has no gradient: f_target(x_s).
+        if len(self.xs.ids):
+            log_p = target.log_probabilities(target.states(self.xs, self.in_xs))
+            x0 = self.open.scored.tokens
+            consistency = divergence.against_target(log_p)
+            terms.append(self.open.term(consistency=consistency, anchor=anchor(x0)))
+        return online.compare(self.xt, states, terms)
 
 
 class Consistency(ConsistencySchedules):
@@ -110,63 +166,38 @@ class Consistency(ConsistencySchedules):
         return self.late_from < 1 or self.delta_schedule != "random" or 0 < self.warm < 1
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> ConsistencyExample:
-        """Parts 1 to 3 run now, on the host. `finish` gets the result once it is on the device."""
         # 1. Draw the times s < t.
-        paired, t, s = self.draw_pairs(draws, moment)
-        delta = t - s
-        kappa = self.kappa_at(moment.progress)
-        weights = np.where(paired, 1 / delta, self.anchor_weight(t))
-        anchor_ratios = None
-        if self.anchor_rows == "shared" and 0 < kappa < 1:
-            weights = (1 - kappa) / delta
-            anchor_ratios = torch.from_numpy(kappa * self.anchor_weight(t) / weights)
+        paired_rows, t, s = self.draw_pairs(draws, moment)
 
         # 2. Corrupt: x_t ~ q(. | x0).
         xt = self.corrupt(batch, draws, t)
 
         # 3. Bridge: x_s ~ q(. | x_t, x0).
         xs = self.bridge(batch, draws, xt, t=t, s=s)
-        anchored = xt.in_doubt & ~paired[:, None]
-        revealed = xt.in_doubt & ~xs.in_doubt & paired[:, None]
-        still_open = xs.in_doubt & paired[:, None]
 
-        def finish(rows: ConsistencyExample, online: Denoiser, target: Denoiser) -> Loss:
-            # 4. Predict online: f(x_t), on all of M.
-            scored = (rows.anchored, rows.revealed, rows.open)
-            states = online(rows.xt, torch.cat([part.positions for part in scored]))
-
-            # 5. Predict with the target, without a gradient: f_target(x_s).
-            has_pairs = len(rows.xs.ids) > 0
-            if has_pairs:
-                log_p = target.log_probabilities(target.states(rows.xs, rows.in_xs))
-
-            # 6. Compare.
-            anchor = _DIVERGENCES["cross_entropy" if moment.progress < self.warm else self.anchor]
-            divergence = _DIVERGENCES[self.divergence]
-            terms = [
-                rows.anchored.term(anchor.against_token(rows.anchored.tokens)),
-                rows.paired_term(
-                    rows.revealed, divergence.against_token(rows.revealed.tokens), anchor
-                ),
-            ]
-            if has_pairs:
-                terms.append(rows.paired_term(rows.open, divergence.against_target(log_p), anchor))
-            return online.compare(rows.xt, states, terms)
+        # 4. Weigh: (1 - kappa) consistency + kappa anchor.
+        paired = at_positions(paired_rows, batch.x0)
+        delta = at_positions(t - s, batch.x0)
+        w = at_positions(self.anchor_weight(t), batch.x0)
+        if self.anchor_rows == "shared":
+            weights = shared_weights(self.kappa_at(moment.progress), delta=delta, w=w)
+        else:
+            weights = split_weights(paired, delta=delta, w=w)
 
         at_s = Inputs.of(xs.ids, batch.attended, schedule.sigma(s))
         return ConsistencyExample(
             xt=Inputs.of(xt.ids, batch.attended, schedule.sigma(t)),
-            xs=at_s.select(torch.from_numpy(paired)),
-            anchored=Scored.of(anchored, weights, batch.x0),
-            revealed=Scored.of(revealed, weights, batch.x0),
-            open=Scored.of(still_open, weights, batch.x0),
-            in_xs=torch.from_numpy(np.flatnonzero(still_open[paired])),
-            anchor_ratios=anchor_ratios,
-            finish=finish,
+            xs=at_s.select(torch.from_numpy(paired_rows)),
+            anchored=Scored.of(~paired & xt.in_doubt, weights.anchor, batch.x0),
+            revealed=Paired.of(paired & xt.in_doubt & ~xs.in_doubt, weights, batch.x0),
+            open=Paired.of(paired & xs.in_doubt, weights, batch.x0),
+            in_xs=torch.from_numpy(np.flatnonzero(xs.in_doubt[paired_rows])),
+            divergence=self.divergence,
+            anchor="cross_entropy" if moment.progress < self.warm else self.anchor,
         )
 
     def draw_pairs(self, draws: Draws, moment: Moment) -> Times:
-        """Unpaired rows draw t as MDLM does, and paired ones t >= delta. Both are stratified."""
+        """Stratified. Unpaired rows draw t as MDLM does, with s = 0, and paired ones t >= delta."""
         anchors = self.anchors(draws.batch_size, moment)
         paired = draws.rows >= anchors
         delta = self.step_sizes(draws.per_row("delta"), moment.progress)

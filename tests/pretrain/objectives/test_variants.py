@@ -5,7 +5,8 @@ from scipy import stats
 
 from data_pipeline import UserError
 from pretrain.draws import Draws
-from pretrain.objectives.interface import Moment
+from pretrain.objectives.consistency import Times
+from pretrain.objectives.interface import Denoiser, Moment
 from tests import oracle
 from tests.examples import assert_fused_is_dense, batch_of, example_of, objective_of
 from tests.support import small_plan
@@ -43,6 +44,38 @@ def test_training_times_follow_their_beta_and_validation_stays_uniform(recipe):
     first, second = (each.likelihood_example(batch, draws) for each in (plain, skewed))
     torch.testing.assert_close(first.inputs.sigma, second.inputs.sigma)
     torch.testing.assert_close(first.scored.weights, second.scored.weights)
+
+
+@pytest.mark.parametrize("recipe", ["mcdlm", "mcdlm-jsd", "ucdlm"])
+def test_each_block_of_a_row_may_have_times_of_its_own(recipe):
+    """Its noise and its weights are those of a whole row at these times."""
+    batch, draws = batch_of(np.arange(320).reshape(8, 40) % 10), Draws(0, 1, np.arange(8), 8)
+    objective, moment = objective_of(recipe), Moment(0.5, 0.5)
+    paired, t, s = objective.draw_pairs(draws, moment)
+    left = np.arange(40) < 20
+
+    def noise_and_weights(t, s):
+        class Timed(type(objective)):
+            def draw_pairs(self, draws, moment):
+                return Times(paired, t, s)
+
+        example = Timed(**objective.model_dump()).example(batch, draws, moment)
+        weights = torch.zeros(2, 320, dtype=torch.float64)
+        for part in example.parts:
+            weights[0, part.positions] = part.weights
+        for part in (example.revealed, example.open):
+            if part.anchor_weights is not None:
+                weights[1, part.scored.positions] = part.anchor_weights
+        return torch.cat([example.xt.ids, example.xs.ids, weights.view(16, 40)]), example
+
+    blocks, example = noise_and_weights(
+        *(np.where(left, x[:, None], x[:, None] / 2) for x in (t, s))
+    )
+    first, second = noise_and_weights(t, s)[0], noise_and_weights(t / 2, s / 2)[0]
+    assert not first.equal(second)
+    assert blocks.equal(torch.where(torch.from_numpy(left), first, second))
+    timed = Denoiser(oracle.random_network(time_conditioning=True), 1)
+    assert example.loss(timed, timed).total.isfinite()
 
 
 def test_shared_rows_take_the_anchors_times_above_their_step():
