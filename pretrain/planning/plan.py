@@ -28,6 +28,7 @@ from pretrain.planning.initial_model import (
     with_shift_of,
 )
 from pretrain.planning.starting_point import (
+    earlier_origin,
     keeps_unscored_rows,
     position_after,
     recorded_start,
@@ -258,7 +259,8 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
     if not folders and recipe.size == "tiny" and (needs_data or recipe.model.vocab is None):
         from data_pipeline.builtin import builtin_corpus
 
-        folders = [builtin_corpus()]
+        origin = earlier_origin(recipe, run)
+        folders = [builtin_corpus(origin.data_fingerprint if origin else None)]
     initial = None
     recorded = None
     if recipe.init_from:
