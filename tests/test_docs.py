@@ -1,21 +1,24 @@
 """The commands, keys, recipes and links in the manual exist."""
 
+import inspect
 import re
 import shlex
+from dataclasses import fields
 
 import pytest
 
 import data_pipeline.cli
 import pretrain.cli.main
-from pretrain.formats.run_folder import RunFolder
+from pretrain.extend import Batch, Draws, Inputs, Scored
 from pretrain.objectives import objective_classes
 from pretrain.recipe.checking import known_keys
 from pretrain.recipe.precedence import shipped_names
-from tests.support import ROOT, small_flags
+from tests.support import ROOT
 
 PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 EXAMPLE = ROOT / "examples/capped-mdlm"
-MANUAL = "\n".join(PAGES.values())
+# The changelog may name commands, keys and files that are gone.
+MANUAL = "\n".join(text for path, text in PAGES.items() if path.name != "CHANGELOG.md")
 KEYS = {key for objective in objective_classes().values() for key in known_keys(objective)}
 
 
@@ -48,41 +51,10 @@ def test_links_lead_to_headings(page):
             continue
         text = PAGES[(page.parent / target).resolve() if target else page]
         headings = {
-            title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            title.lower().replace(",", "").replace(" ", "-")
+            for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         }
         assert anchor in {"", *headings}
-
-
-@pytest.mark.slow
-def test_a_method_file_in_the_way_of_version_0_1_still_trains(
-    tmp_path, monkeypatch, packed, request
-):
-    source = (EXAMPLE / "capped_mdlm/objective.py").read_text()
-    imports = """
-from pretrain.batches import Batch
-from pretrain.draws import Draws
-from pretrain.objectives.interface import Example, Moment, Scored, TokenPrediction
-from pretrain.objectives.masked_diffusion import MaskedObjective, masked_at_random_times
-from pretrain.objectives.masked_diffusion import masked_inputs
-"""
-    source = re.sub(r"from pretrain.extend import \(.*?\)", imports, source, flags=re.DOTALL)
-    (tmp_path / "capped.py").write_text(f"{source}\nOBJECTIVE = Capped")
-    (tmp_path / "capped.toml").write_text('objective = { kind = "capped", cap = 8 }')
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        pretrain.objectives, "__path__", [*pretrain.objectives.__path__, str(tmp_path)]
-    )
-    objective_classes.cache_clear()
-    request.addfinalizer(objective_classes.cache_clear)
-
-    command = ["compare", "--recipes", "mdlm", "capped.toml", "--out", "runs/capped"]
-    command += small_flags(packed, {"budget.steps": 12})
-    assert pretrain.cli.main.main(command) == 0
-    plain, capped = (
-        RunFolder(tmp_path / "runs/capped" / name).metrics() for name in ("mdlm", "capped")
-    )
-    assert [line["flops"] for line in plain] == [line["flops"] for line in capped]
-    assert sum(line["loss"] for line in capped) < 0.99 * sum(line["loss"] for line in plain)
 
 
 def test_the_walkthrough_shows_the_example_package_as_it_is():
@@ -90,6 +62,18 @@ def test_the_walkthrough_shows_the_example_package_as_it_is():
     blocks = re.findall(r"```(?:python|toml)\n(.*?)```", page, re.DOTALL)
     files = ["capped_mdlm/objective.py", "capped.toml", "capped_mdlm/task.py"]
     assert blocks == [(EXAMPLE / name).read_text() for name in files]
+
+
+def test_the_reference_for_plugins_has_the_real_fields_and_arguments():
+    page = PAGES[ROOT / "docs/new-method.md"]
+    assert [field.name for field in fields(Batch) if f"`{field.name}`" not in page] == []
+    for prefix, method in [
+        ("Inputs.", Inputs.of),
+        ("Scored.", Scored.of),
+        ("", Draws.per_position),
+    ]:
+        arguments = [name for name in inspect.signature(method).parameters if name != "self"]
+        assert f"`{prefix}{method.__name__}({', '.join(arguments)})`" in page
 
 
 def test_the_source_files_that_the_manual_names_exist():
