@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import textwrap
 from pathlib import Path
 from typing import Any
+
+from tabulate import tabulate
 
 from data_pipeline.console import positive
 from pretrain.cli.run_flags import add_run_flags, run_flags
@@ -120,4 +123,5 @@ def _describe(facts: dict[str, Any]) -> str:
         "traffic": traffic,
     }
     title = f"{facts['recipe']} at {facts['size']}"
-    return "\n".join([title, *(f"  {heading:<12}{text}" for heading, text in lines.items())])
+    table = tabulate(lines.items(), tablefmt="plain", disable_numparse=True)
+    return f"{title}\n{textwrap.indent(table, '  ')}"

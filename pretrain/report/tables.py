@@ -39,10 +39,10 @@ _LATEX |= {"[": "{[}", "*": "{*}"}
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 
 
-def text_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns, the first on the left. No cell is ever cut to fit a terminal."""
+def text_table(headings: Sequence[str], rows: Sequence[Sequence[str]], form: str = "simple") -> str:
+    """In one of tabulate's forms, the first column on the left. No cell is ever cut to fit."""
     alignments = ["left"] + ["right" for _ in headings[1:]]
-    return tabulate(rows, headings, colalign=alignments, disable_numparse=True)
+    return tabulate(rows, headings, tablefmt=form, colalign=alignments, disable_numparse=True)
 
 
 def shown(cell: Cell) -> str:
@@ -103,25 +103,15 @@ class Table:
         )
 
     def markdown(self) -> str:
-        head, *body = (f"| {' | '.join(map(markdown_text, row))} |" for row in self._grid())
-        lines = [
-            f"**{markdown_text(self.title)}**",
-            "",
-            head,
-            "|" + "---|" * len(self.headings),
-            *body,
-        ]
-        return "\n".join([*lines, *(f"\n{markdown_text(note)}" for note in self.notes), ""])
+        headings, *rows = (list(map(markdown_text, row)) for row in self._grid())
+        title = f"**{markdown_text(self.title)}**"
+        table = text_table(headings, rows, "pipe")
+        return "\n\n".join([title, table, *map(markdown_text, self.notes)]) + "\n"
 
     def latex(self) -> str:
-        rows = [
-            " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row)
-            for row in self._grid()
-        ]
-        head, *body = (row + r" \\" for row in rows)
-        columns = "l" + "r" * (len(self.headings) - 1)
-        lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline"]
-        return "\n".join([*lines, r"\end{tabular}", ""])
+        escapes = str.maketrans(_LATEX)
+        headings, *rows = ([cell.translate(escapes) for cell in row] for row in self._grid())
+        return text_table(headings, rows, "latex_raw") + "\n"
 
     def csv(self) -> str:
         """Numbers keep every digit, and each error has a column of its own."""

@@ -31,8 +31,8 @@ def test_text_stays_text_in_every_form():
     assert [row["text"] for row in rows[:4]] == [HOSTILE[0], "'=1+1", "'@x", HOSTILE[3]]
     assert (rows[0]["n"], rows[0]["n stderr"]) == ("-1.5", "0.25")
     assert r"a\textbar{}b\_c\textbackslash{}input\{x\}\% " in table.latex()
-    assert r"| a\|b\_c\\input{x}%<br> |" in table.markdown()
-    assert "\n{*}a &" in Table("t", "", [{"name": "*a", "n": 1}]).latex()
+    assert r"| a\|b\_c\\input{x}%<br> " in table.markdown()
+    assert "\n {*}a " in Table("t", "", [{"name": "*a", "n": 1}]).latex()
     assert "\x1b" not in table.text()
     assert len(table.text().splitlines()) == 4 + len(HOSTILE)
 
