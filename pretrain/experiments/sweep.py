@@ -22,6 +22,7 @@ _BUDGET_KEYS = {"budget.flops", "budget.steps"}
 _SCALE_KEYS = {"size", *_BUDGET_KEYS, "model.layers", "model.width"}
 # Part of the scale if any table sets them together with it, and otherwise part of the method.
 _FOLLOW_SCALE = {"model.heads", "model.mlp_width", "optimizer.lr", "batch.size"}
+MAY_VARY_IN_METHOD = _SCALE_KEYS | _FOLLOW_SCALE | {"seed"}
 
 
 @dataclass(frozen=True)

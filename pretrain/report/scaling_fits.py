@@ -14,8 +14,9 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from data_pipeline.stored import write_bytes, write_json
 from pretrain.experiments.scaling import PREDICTED_FLOPS, Estimate, Run, ScalingFit, fit_scaling
-from pretrain.experiments.sweep import Point, Sweep
-from pretrain.recipe.stored import read_resolved, without_seeds
+from pretrain.experiments.sweep import MAY_VARY_IN_METHOD, Point, Sweep
+from pretrain.recipe.schema import Recipe
+from pretrain.recipe.stored import differences_by_key, read_resolved, without_seeds
 from pretrain.report.plots import literal, png_of
 from pretrain.report.stored_figures import read_summary
 from pretrain.report.tables import text_table
@@ -58,9 +59,24 @@ def _terms(summary: dict[str, Any]) -> dict[str, Any]:
     return {key: summary[key] for key in (*keys, "validation_fingerprint")}
 
 
+def _require_one_method(recipes: dict[str, Recipe]) -> None:
+    """A point keeps the settings that it began with, which the sweep may since have changed."""
+    first_of_size: dict[str, str] = {}
+    for name, recipe in recipes.items():
+        first = first_of_size.setdefault(recipe.size, name)
+        for key, change in differences_by_key(recipes[first], recipe).items():
+            if key.removeprefix("teacher.") not in MAY_VARY_IN_METHOD:
+                raise UserError(
+                    f"{first} and {name} cannot share a curve: {change}. Move the earlier points "
+                    "away, and submit the sweep again"
+                )
+
+
 def _fit(points: Sequence[Point]) -> ScalingFit:
     """Of several settings at one size and budget, the best counts, with all its seeds."""
     summaries = [read_summary(point.folder) for point in points]
+    recipes = {point.name: read_resolved(point.folder.recipe_file) for point in points}
+    _require_one_method(recipes)
     first = _terms(summaries[0])
     cells: dict[tuple[float, float], dict[str, dict[str, Run]]] = defaultdict(dict)
     for point, summary in zip(points, summaries, strict=True):
@@ -71,7 +87,7 @@ def _fit(points: Sequence[Point]) -> ScalingFit:
                     "losses cannot share a curve; give all points the same"
                 )
         run = Run(summary["parameters"], float(summary["budget_flops"]), summary["val_nll"])
-        settings = fingerprint(without_seeds(read_resolved(point.folder.recipe_file)))
+        settings = fingerprint(without_seeds(recipes[point.name]))
         cells[run.parameters, run.flops].setdefault(settings, {})[point.name] = run
     runs: list[Run] = []
     beaten: list[str] = []

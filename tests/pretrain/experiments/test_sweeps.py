@@ -144,6 +144,7 @@ def test_a_begun_point_outlives_a_change_to_what_is_shipped(
     begun, new = map(read_resolved, sorted(tmp_path.glob(f"out/*/{first_trained}")))
     assert (begun.ema.eval, begun.optimizer.warmup_steps) == (0.5, None)
     assert (new.ema.eval, new.optimizer.warmup_steps) == (0.25, 3)
+    assert "cannot share a curve" in error_of(capsys, "sweep", "fit", file)
 
 
 def sweep_of(folder, text):
