@@ -25,13 +25,13 @@ dlm_srun() {
     local status
     # A signal may reach only this shell. The ranks need it, and time to save.
     # srun passes it on without the controller, which may be busy.
-    trap 'kill -USR1 $!' USR1 TERM
+    trap 'dlm_signalled=1; kill -USR1 $!' USR1 TERM
     srun --kill-on-bad-exit=1 --export=ALL "$@" &
     # A signal also ends `wait`, so wait until srun is really gone.
     while kill -0 $! 2>/dev/null; do wait $!; done
     wait $!
     status=$?
-    trap '' USR1
+    trap 'dlm_signalled=1' USR1
     trap - TERM
     return "$status"
 }
@@ -53,7 +53,7 @@ dlm_train() {
         case $? in
         0) break ;;
         # It ran out of memory, and has a leaner layout to try on the same nodes.
-        3) continue ;;
+        3) [[ -n ${dlm_signalled:-} ]] && break ;;
         *) return "$status" ;;
         esac
     done

@@ -3,6 +3,8 @@
 import argparse
 import os
 
+from data_pipeline.console import USER_ERROR
+from pretrain.cli.job import STOPPED
 from pretrain.cli.run_flags import add_run_flags, run_folder
 
 START_AGAIN = 3
@@ -17,7 +19,7 @@ def run(options: argparse.Namespace) -> int:
     from pretrain.training.requeue import has_leaner_layout_to_try, should_requeue
 
     folder = run_folder(options, ranks=int(os.environ.get("SLURM_NTASKS", 1)))
-    if has_leaner_layout_to_try(folder):
+    if has_leaner_layout_to_try(folder) and options.status not in (STOPPED, USER_ERROR):
         return START_AGAIN
     job = os.environ.get("SLURM_JOB_ID", "")
     return 0 if should_requeue(folder, job, options.status) else 1

@@ -44,7 +44,7 @@ class ConsistencySchedules(TrainingTimes):
 
     def _late(self, progress: float) -> float:
         """How far the late phase has come, from 0 to 1."""
-        if progress <= self.late_from:
+        if self.late_from == 1 or progress <= self.late_from:
             return 0
         return (progress - self.late_from) / (1 - self.late_from)
 
@@ -60,7 +60,11 @@ class ConsistencySchedules(TrainingTimes):
         if self.anchor_rows == "shared":
             return rows if kappa == 1 else 0
         # Rounded at random, so that the mean is exact.
-        return min(int(kappa * rows + moment.coin), rows)
+        unrounded = kappa * rows + moment.coin
+        if isinstance(unrounded, np.ndarray):
+            # The plan asks about many steps at once.
+            return np.minimum(unrounded.astype(np.int64), rows)
+        return min(int(unrounded), rows)
 
     def step_sizes(self, u: Floats, progress: float) -> Floats:
         """Each row's delta = t - s, for its uniform draw u."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pretrain.draws import uniform
+from pretrain.draws import Ints, uniform
 from pretrain.flops import Accountant, Passes
 from pretrain.objectives.interface import Moment
 from pretrain.planning.loop_counts import loop_counts
@@ -135,25 +135,26 @@ class Course:
         return marks
 
     def _after_stretch(self, mark: Mark) -> Mark | None:
-        passes = self._passes_of_every_step
-        if passes is None:
+        numbers = mark.done + 1 + np.arange(_STRETCH)
+        forwards = self._forwards_of(numbers)
+        if forwards is None:
             walked = list(islice(self._walk(mark), _STRETCH))
             return Mark(walked[-1].number, walked[-1].flops) if len(walked) == _STRETCH else None
-        numbers = mark.done + 1 + np.arange(_STRETCH)
-        all_loops = int(loop_counts(self.recipe.loop, self.recipe.seed, numbers).sum())
-        # A step's cost is linear in its loops.
-        without_loops = self.accountant.charged(passes, loops=0)
-        a_loop = self.accountant.charged(passes, loops=1) - without_loops
-        cost = _STRETCH * without_loops + all_loops * a_loop
+        loops = loop_counts(self.recipe.loop, self.recipe.seed, numbers)
+        # A step's cost is linear in its passes, and in its loops.
+        one_pass = Passes(with_gradient=0, forward_only=1)
+        without_loops = self.accountant.charged(one_pass, loops=0)
+        a_loop = self.accountant.charged(one_pass, loops=1) - without_loops
+        cost = int(forwards.sum()) * without_loops + int((forwards * loops).sum()) * a_loop
         return Mark(mark.done + _STRETCH, mark.spent + cost)
 
-    @cached_property
-    def _passes_of_every_step(self) -> Passes | None:
-        """None if the objective's passes may differ from step to step."""
+    def _forwards_of(self, numbers: Ints) -> Ints | None:
+        """Of these steps at once. None if the objective reads the progress, or takes no arrays."""
         objective = self.recipe.objective
-        unread: Any = _Unread()
-        moment = Moment(progress=unread if objective.has_schedule else 0.0, coin=unread)
+        progress: Any = _Unread() if objective.has_schedule else 0.0
+        coins: Any = uniform(self.recipe.seed, "coin", numbers)
         try:
-            return objective.passes(self.recipe.batch.size, moment)
+            passes = objective.passes(self.recipe.batch.size, Moment(progress, coins))
         except Exception:
             return None
+        return np.broadcast_to(passes.forwards, numbers.shape)

@@ -121,11 +121,11 @@ def _undescribed(checkpoint: Path) -> UserError:
 
 
 def _newest_in(run: RunFolder) -> tuple[Path, Index] | None:
-    """Of a failed run, the newest from before any divergence."""
+    """Of a run that has diverged, the newest from before that."""
     while checkpoints := committed(run.checkpoints):
         try:
             newest = (checkpoints[0], read_index(checkpoints[0]))
-            if run.readable_summary().get("status") != "failed":
+            if "has diverged" not in run.readable_summary().get("error", ""):
                 return newest
             everyone = ((each, read_index(each)) for each in checkpoints)
             return next((each for each in everyone if each[1].ledger.is_healthy), newest)

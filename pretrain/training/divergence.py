@@ -32,10 +32,14 @@ def followed(trend: LossTrend, loss: float, plan: Plan) -> LossTrend:
     # An average of few steps is noisy, and must not set the bar for the whole run.
     is_settling = steps <= _SMOOTHING_STEPS and trend.is_healthy
     lowest = average if steps == 1 else min(trend.lowest, average)
-    far = _far_above(lowest, plan)
+    far = max(_FAR_RATIO * lowest, lowest + _FAR_NATS)
+    is_near = average <= lowest + _HEALTHY_SHARE * (far - lowest)
+    if plan.recipe.objective.has_schedule:
+        # A schedule may make the task harder, up to about the loss of a blind guess.
+        far = max(far, math.log(plan.network.vocab) + _FAR_NATS)
     # One good step among bad ones does not start the count anew.
     steps_far_above = max(0, trend.steps_far_above + (1 if loss > far else -1))
-    is_healthy = not steps_far_above and average <= lowest + _HEALTHY_SHARE * (far - lowest)
+    is_healthy = is_near and not steps_far_above
     return LossTrend(
         steps=steps,
         average=average,
@@ -43,13 +47,6 @@ def followed(trend: LossTrend, loss: float, plan: Plan) -> LossTrend:
         steps_far_above=steps_far_above,
         is_healthy=is_healthy,
     )
-
-
-def _far_above(lowest: float, plan: Plan) -> float:
-    if plan.recipe.objective.has_schedule:
-        # A schedule may make the task harder, up to about the loss of a blind guess.
-        lowest = max(lowest, math.log(plan.network.vocab))
-    return max(_FAR_RATIO * lowest, lowest + _FAR_NATS)
 
 
 def has_diverged(trend: LossTrend, plan: Plan) -> bool:

@@ -1,6 +1,7 @@
 """All that changes as a run learns: the engine's weights and moments, and their two averages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -78,22 +79,39 @@ class Learner:
             recipe, split, self.precision, plan.parameters, compiled=self.compiled
         )
         self._engine = Engine(network, recipe.optimizer, config, ranks, accumulator)
+        self.updates = 0
+        with self._closing_on_failure():
+            self._make_averages()
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """While a run starts, nothing else would."""
+        try:
+            yield
+        except BaseException:
+            # Only this frees the engine's memory, which a leaner attempt needs.
+            self.close()
+            raise
+
+    def _make_averages(self) -> None:
+        plan = self._plan
         self.partition = self._engine.partition
         self.muon = self._engine.muon
         self.state = self._engine.state()
         self._target = None
         self.state["ema"] = [weights.clone() for weights in self.state["weights"]]
-        if recipe.objective.uses_target:
+        if plan.recipe.objective.uses_target:
             self.state["target"] = [weights.clone() for weights in self.state["weights"]]
             self._target = Replica(plan.network, self.partition, self._engine.dtype)
             self._target.fill(self.state["target"])
             if self.compiled:
                 self._target.network.compile_passes()
-        self.updates = 0
 
     def rehearse(self, examples: Sequence[Example], loops: int) -> None:
         """Take a step that changes no weight, to meet the run's peak memory at its start."""
-        self._update(examples, step=0, loops=loops, tokens=self._plan.recipe.model.length, lr=0.0)
+        tokens = self._plan.recipe.model.length
+        with self._closing_on_failure():
+            self._update(examples, step=0, loops=loops, tokens=tokens, lr=0.0)
         for name in MOMENTS:
             for moment in self.state[name]:
                 moment.zero_()

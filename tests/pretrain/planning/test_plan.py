@@ -135,7 +135,7 @@ def test_the_tinygsm_models(recipe, layers):
     assert plan.parameters == 125_395_968 + (layers - 14) * 3_410_944
 
 
-@pytest.mark.parametrize("recipe", ["loopmdm", "loopcdlm", "mcdlm-jsd", "mcdlm-ppl"])
+@pytest.mark.parametrize("recipe", ["loopmdm", "loopcdlm", "mcdlm-jsd", "mcdlm-warm", "mcdlm-ppl"])
 @pytest.mark.parametrize("budget", ["budget.flops=1e16", "budget.steps=1024"])
 def test_the_summed_plan_is_the_walked_one(monkeypatch, recipe, budget):
     monkeypatch.setattr(course, "_STRETCH", 64)

@@ -82,8 +82,13 @@ def test_shallow_steps_take_more_rows_and_a_wrong_trial_gives_way(
 
     room = 7
     seen.clear()
+    closed = []
+    close = Learner.close
+    monkeypatch.setattr(Learner, "close", lambda learner: closed.append(close(learner)))
     assert status_of(*train(packed, tmp_path / "tight", settings, "loopmdm")) == 0
     assert (seen[:2], {rows for rows, _ in seen[2:]}) == ([(2, 4), (2, 4)], {1})
+    # Each failed rehearsal has given its engine's memory back.
+    assert len(closed) == 3
     losses = [
         [line["loss"] for line in RunFolder(tmp_path / name).metrics()]
         for name in ("roomy", "tight")
@@ -98,6 +103,8 @@ def test_the_leaner_layout_goes_on_from_the_checkpoint_and_stays(tmp_path, packe
     assert status_of(*train(packed, tmp_path, settings)) == 0
     assert "leaner layout" in capsys.readouterr().err
     assert [rows for rows, _ in seen[:6]] == [8, 8, 8, 8, 4, 2]
+    # A later stop at the time limit is no call to start again at once.
+    assert status_of("should-requeue", "--status", 75, *train(packed, tmp_path, settings)[1:]) == 0
     run = RunFolder(tmp_path)
     assert [line["step"] for line in run.metrics()] == [1, 2, 3, 4, 5, 6]
     shutil.rmtree(run.model)
@@ -208,4 +215,4 @@ def test_only_a_loss_that_stays_far_up_is_a_divergence(packed):
     assert not stops([*[0.01] * 100, *[1.0] * 200], plan)
     scheduled = small_plan("mcdlm-ppl", packed, {"budget.steps": 5000})[0]
     assert not stops([*[0.01] * 100, *[6.0] * 200], scheduled)
-    assert stops([*[0.01] * 100, *[60.0] * 200], scheduled)
+    assert stops([*[0.01] * 100, *[9.0] * 200], scheduled)
