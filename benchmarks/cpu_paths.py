@@ -18,7 +18,7 @@ from pretrain.recipe.resolve import RunFlags
 ALL = "all paths"
 SWITCHES = {
     "no strips": patch("pretrain.network.vocabulary_head.FEWEST_ROWS_FOR_STRIPS", math.inf),
-    "no allocator setting": patch("pretrain.training.device_choice.keep_freed_memory"),
+    "no allocator setting": patch("pretrain.training.launching.device_choice.keep_freed_memory"),
 }
 
 

@@ -34,7 +34,7 @@ else
     exit 2
 fi
 
-if ! "$python" -c 'import deepspeed, pretrain.training.bench, pytest' >/dev/null; then
+if ! "$python" -c 'import deepspeed, pretrain.training.tools.bench, pytest' >/dev/null; then
     echo "install the project and pytest for $python first; nothing is downloaded here" >&2
     exit 2
 fi

@@ -13,7 +13,7 @@ from pretrain.cli.run_flags import add_run_flags, run_flags
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.resolve import resolve
-from pretrain.training.feed import Feed
+from pretrain.training.step.feed import Feed
 
 STEPS = 30
 

@@ -19,10 +19,10 @@ from pretrain.batches import SyntheticRows
 from pretrain.planning.plan import ASSUMED_VOCAB, make_plan
 from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.resolve import RunFlags, resolve
-from pretrain.training.feed import Feed
-from pretrain.training.launch import Place
-from pretrain.training.learner import Learner
-from pretrain.training.ranks import process_group
+from pretrain.training.launching.launch import Place
+from pretrain.training.launching.process_group import process_group
+from pretrain.training.step.feed import Feed
+from pretrain.training.step.learner import Learner
 
 MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "add_product")
 

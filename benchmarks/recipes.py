@@ -16,11 +16,11 @@ from pretrain.cli.run_flags import add_run_flags, run_flags
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.resolve import RunFlags, resolve
-from pretrain.training.feed import Feed
-from pretrain.training.launch import Place
-from pretrain.training.learner import Learner
-from pretrain.training.ranks import process_group
-from pretrain.training.step_timing import typical_steps
+from pretrain.training.launching.launch import Place
+from pretrain.training.launching.process_group import process_group
+from pretrain.training.step.feed import Feed
+from pretrain.training.step.learner import Learner
+from pretrain.training.tools.step_timing import typical_steps
 
 
 def contender(flags: RunFlags) -> Callable[[], int]:

@@ -8,7 +8,7 @@ import torch
 
 from pretrain.batches import Rows
 from pretrain.draws import Draws
-from pretrain.training.learner import initial_network
+from pretrain.training.step.learner import initial_network
 from tests import oracle
 
 

@@ -28,9 +28,9 @@ def run(options: argparse.Namespace) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         from pretrain.recipe.resolve import resolve
-        from pretrain.training.bench import bench
-        from pretrain.training.out_of_memory import advising_on_memory
-        from pretrain.training.ranks import process_group
+        from pretrain.training.launching.process_group import process_group
+        from pretrain.training.tools.bench import bench
+        from pretrain.training.tuning.out_of_memory import advising_on_memory
 
         recipe, deepspeed = resolve(run_flags(options), place.world)
         with (

@@ -14,7 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     with training_job() as (place, _):
-        from pretrain.training.contract import check_recipe
+        from pretrain.training.tools.contract import check_recipe
 
         status = 0
         for finding in check_recipe(options.recipe, options.data, place):

@@ -22,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     with training_job() as (place, stop):
         from pretrain.experiments.comparison import plan_comparison, shared_device
-        from pretrain.training.ranks import process_group
+        from pretrain.training.launching.process_group import process_group
         from pretrain.training.start import train
 
         flags = [run_flags(options, recipe) for recipe in options.recipes]

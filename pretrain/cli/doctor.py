@@ -14,7 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from pretrain.recipe.resolve import resolve
-    from pretrain.training.preflight import preflight
+    from pretrain.training.tools.preflight import preflight
 
     folder = run_folder(options, options.gpus)
     recipe, deepspeed = resolve(run_flags(options), options.gpus)

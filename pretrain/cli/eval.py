@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import fields, replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from pretrain.cli.job import STOPPED, training_job
 from pretrain.cli.sample import ON_CPU, add_device_flags, add_sampler_flags, add_trust_flag
 from pretrain.evaluation.tasks import TASKS
 from pretrain.sampling.limits import MOST_DRAWS
-from pretrain.training.launch import Place
+from pretrain.training.launching.launch import Place
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from pretrain.device import DeviceChoice
     from pretrain.evaluation.context import Context, Options
     from pretrain.evaluation.processes import Processes
+    from pretrain.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -98,14 +100,14 @@ def run(options: argparse.Namespace) -> int:
         from pretrain.evaluation.running import merge_results, run_tasks
         from pretrain.report.results import results_as_text
 
-        processes = Processes(place.rank, place.world, stop.pending)
         results: dict[str, Any] = {}
         errors: dict[str, str] = {}
         journals = []
         # Libraries print, and standard output is for the results.
-        with redirect_stdout(sys.stderr), _device(place, options.device) as device:
+        with redirect_stdout(sys.stderr), _ranks(place, options.device) as ranks:
+            processes = Processes(ranks, stop.pending)
             try:
-                for context in _contexts(options, processes, device):
+                for context in _contexts(options, processes, ranks.device):
                     found, failed = run_tasks(context, options.tasks)
                     results = merge_results(results, found)
                     errors |= failed
@@ -127,16 +129,17 @@ def run(options: argparse.Namespace) -> int:
 
 
 @contextmanager
-def _device(place: Place, choice: "DeviceChoice") -> Iterator["torch.device"]:
+def _ranks(place: Place, choice: "DeviceChoice") -> Iterator["Ranks"]:
     """With the process group that several processes need."""
-    from pretrain.training.device_choice import claim_device
-    from pretrain.training.ranks import process_group
+    from pretrain.ranks import Ranks
+    from pretrain.training.launching.device_choice import claim_device
+    from pretrain.training.launching.process_group import process_group
 
     if place.world == 1:
-        yield claim_device(place, choice, ON_CPU)
+        yield Ranks(0, 1, claim_device(place, choice, ON_CPU), timedelta(minutes=TIMEOUT_MINUTES))
         return
     with process_group(place, TIMEOUT_MINUTES, choice, ON_CPU, sends_tensors=False) as ranks:
-        yield ranks.device
+        yield ranks
 
 
 def _contexts(

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from data_pipeline.console import USER_ERROR
 from data_pipeline.errors import UserError
-from pretrain.training.launch import Place, find_place
-from pretrain.training.stopping import StopRequest, catching_signals
+from pretrain.training.launching.launch import Place, find_place
+from pretrain.training.launching.stopping import StopRequest, catching_signals
 
 # EX_TEMPFAIL: the run saved and stopped on request, and can be resumed.
 STOPPED = 75

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from data_pipeline.console import at_most, natural, positive, printable, progress
 from data_pipeline.errors import UserError
 from pretrain.sampling.limits import MOST_SAMPLES
-from pretrain.training.launch import Place
+from pretrain.training.launching.launch import Place
 
 if TYPE_CHECKING:
     from pretrain.model import Model, Sample
@@ -151,7 +151,7 @@ def run(options: argparse.Namespace) -> None:
     from pretrain.device import default_device
     from pretrain.model import load_for_inference
     from pretrain.report.denoising_page import record, require_free, write_page
-    from pretrain.training.device_choice import claim_device
+    from pretrain.training.launching.device_choice import claim_device
 
     if options.html:
         require_free(options.html)

@@ -16,7 +16,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pretrain.training.requeue import has_leaner_layout_to_try, should_requeue
+    from pretrain.training.launching.requeue import has_leaner_layout_to_try, should_requeue
 
     folder = run_folder(options, ranks=int(os.environ.get("SLURM_NTASKS", 1)))
     if has_leaner_layout_to_try(folder) and options.status not in (STOPPED, USER_ERROR):

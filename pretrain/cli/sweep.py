@@ -16,7 +16,7 @@ from pretrain.cli.job import STOPPED, training_job
 from pretrain.cli.plan import add_pricing_flags
 from pretrain.cli.run_flags import default_out
 from pretrain.planning.assumptions import Assumptions
-from pretrain.training.launch import find_place
+from pretrain.training.launching.launch import find_place
 
 if TYPE_CHECKING:
     from pretrain.experiments.sweep import Sweep

@@ -15,7 +15,7 @@ def run(options: argparse.Namespace) -> int:
         from pretrain.planning.plan import make_plan
         from pretrain.recipe.deepspeed_config import split_batch
         from pretrain.recipe.resolve import resolve
-        from pretrain.training.ranks import process_group
+        from pretrain.training.launching.process_group import process_group
         from pretrain.training.start import train
 
         folder = run_folder(options, place.world)

@@ -12,7 +12,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.continuation import DRAWS, can_be_greedy
-from pretrain.evaluation.processes import Failure
+from pretrain.evaluation.processes import Crash, Failure
 from pretrain.noise_kinds import NoiseKind
 
 # The nine of the LoopMDM paper.
@@ -46,7 +46,9 @@ def evaluate(context: Context) -> Result:
             outcome = context.processes.attempt(run, trace=False)
             if isinstance(outcome, Failure):
                 # The harness passes on the errors of `datasets` and the hub.
-                errors[name] = outcome.text if outcome.expected else f"{outcome.text}. {_ADVICE}"
+                errors[name] = (
+                    f"{outcome.text}. {_ADVICE}" if isinstance(outcome, Crash) else outcome.text
+                )
                 break
             results += outcome
     return {"results": results, "errors": errors}

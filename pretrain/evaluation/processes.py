@@ -7,12 +7,12 @@ exchange a process is waiting in, it therefore hears of another's failure there.
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from pretrain.evaluation.journal import Journal
+from pretrain.ranks import Ranks, is_lost_rank
 
 logger = logging.getLogger(__name__)
 
@@ -27,29 +27,24 @@ class Stopped(Exception):
     """A signal has ended the evaluation. The journal has all its finished batches."""
 
 
-@dataclass(frozen=True)
-class Failure:
-    """`expected` is that the text already names the cause and the remedy."""
+class Failure(Exception):
+    """What every process hears of an error on one of them."""
 
-    text: str
-    expected: bool
+    @property
+    def text(self) -> str:
+        return str(self)
 
 
-class _HeardOfFailure(Exception):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+class Crash(Failure):
+    """Its text names no remedy."""
 
 
 class Processes:
-    """Several need a process group, which the caller has started."""
-
-    def __init__(self, rank: int, world: int, stop_requested: Callable[[], bool]) -> None:
-        self.main = rank == 0
-        self._rank = rank
-        self._world = world
+    def __init__(self, ranks: Ranks, stop_requested: Callable[[], bool]) -> None:
+        self.main = ranks.main
+        self._ranks = ranks
         self._stop_requested = stop_requested
         self._stopping = False
-        self._exchanging = False
 
     def attempt(self, work: Callable[[], T], *, trace: bool = True) -> T | Failure:
         """All processes do the work. If it fails on one, all get that failure."""
@@ -57,8 +52,8 @@ class Processes:
         self._exchange("enter")
         try:
             return self._agreed(work, trace)
-        except _HeardOfFailure as heard:
-            return heard.failure
+        except Failure as heard:
+            return heard
 
     def require(self, work: Callable[[], T]) -> T:
         """As `attempt`, for work without which the command cannot go on."""
@@ -91,7 +86,9 @@ class Processes:
             while left := [number for number in range(len(batches)) if number not in done]:
                 if self._stopping:
                     raise Stopped
-                own = self._work_for_a_round(work, batches, left[self._rank :: self._world])
+                own = self._work_for_a_round(
+                    work, batches, left[self._ranks.rank :: self._ranks.world]
+                )
                 reports = self._exchange(journal.key, (own, self._stop_requested()))
                 found: dict[int, list[Any]] = {}
                 for theirs, _ in reports:
@@ -121,49 +118,32 @@ class Processes:
     def _agreed(self, work: Callable[[], T], trace: bool) -> T:
         try:
             result = work()
-        except (_HeardOfFailure, Stopped):
+        except (Failure, Stopped):
             raise
         except Exception as error:
-            if self._exchanging:
-                # A process is gone, so nothing can be agreed any more.
+            # Once a process is gone, nothing can be agreed any more.
+            if is_lost_rank(error):
                 raise
-            failure = _failure_of(error)
-            if trace and not failure.expected:
-                logger.error("process %d crashed", self._rank, exc_info=True)
-            raise _HeardOfFailure(_first_failure(self._gather(failure)) or failure) from None
+            explained = _explanation(error)
+            if trace and explained is None:
+                logger.error("process %d crashed", self._ranks.rank, exc_info=True)
+            self._ranks.exchange(
+                Failure(explained) if explained else Crash(f"{type(error).__name__}: {error}")
+            )
         self._exchange("leave")
         return result
 
     def _exchange(self, subject: str, value: object = None) -> list[Any]:
-        messages = self._gather((subject, value))
-        if failure := _first_failure(messages):
-            raise _HeardOfFailure(failure)
+        messages = self._ranks.exchange((subject, value))
         if any(theirs != subject for theirs, _ in messages):
-            text = "the processes were given different work; check that all see the same files"
-            raise _HeardOfFailure(Failure(text, expected=True))
+            raise Failure(
+                "the processes were given different work; check that all see the same files"
+            )
         return [theirs for _, theirs in messages]
 
-    def _gather(self, message: object) -> list[Any]:
-        if self._world == 1:
-            return [message]
-        from accelerate import PartialState
-        from accelerate.utils import gather_object
 
-        self._exchanging = True
-        # With cpu=True, accelerate takes the running group and leaves the device as it is.
-        PartialState(cpu=True)
-        messages = gather_object([message])
-        self._exchanging = False
-        return messages
-
-
-def _failure_of(error: Exception) -> Failure:
-    if isinstance(error, UserError):
-        return Failure(str(error), expected=True)
+def _explanation(error: Exception) -> str | None:
+    """For an error that names its own cause."""
     if isinstance(error, OSError) and error.filename:
-        return Failure(f"{error.filename}: {error.strerror}", expected=True)
-    return Failure(f"{type(error).__name__}: {error}", expected=False)
-
-
-def _first_failure(messages: Sequence[object]) -> Failure | None:
-    return next((message for message in messages if isinstance(message, Failure)), None)
+        return f"{error.filename}: {error.strerror}"
+    return str(error) if isinstance(error, UserError) else None

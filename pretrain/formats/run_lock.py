@@ -1,4 +1,4 @@
-"""What a run's lock files say of the job that holds them. `training/lock.py` takes the lock."""
+"""What a run's lock files say of the job that holds them. The trainer takes the lock."""
 
 import fcntl
 import os

@@ -20,8 +20,7 @@ from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
 from pretrain.objectives.interface import Moment
 from pretrain.objectives.stand_ins import plugin_facts
-from pretrain.planning.course import Course, Mark
-from pretrain.planning.course import Step as Step
+from pretrain.planning.course import Course, Mark, Step
 from pretrain.planning.initial_model import (
     check_initial_model,
     initial_model_as_recorded,

@@ -8,11 +8,11 @@ from pretrain.experiments.comparison import shared_device
 from pretrain.experiments.submission import snapshot_due_points, submitting
 from pretrain.experiments.sweep import Sweep
 from pretrain.planning.plan import make_plan
-from pretrain.training.launch import Place
-from pretrain.training.lock import InUseError
-from pretrain.training.ranks import process_group
+from pretrain.training.launching.launch import Place
+from pretrain.training.launching.lock import InUseError
+from pretrain.training.launching.process_group import process_group
+from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.start import train
-from pretrain.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
 

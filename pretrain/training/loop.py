@@ -20,26 +20,27 @@ from pretrain.formats.model_config import ModelConfig, check_tokenizer_files, re
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.model import describe_model, load, save_model
 from pretrain.network.config import NetworkConfig
+from pretrain.planning.course import Step
 from pretrain.planning.identity import origin_of
-from pretrain.planning.plan import Plan, Step
+from pretrain.planning.plan import Plan
 from pretrain.planning.row_use import RowUse, row_use
+from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.stored import to_toml
-from pretrain.training.divergence import diverged, followed, has_diverged
-from pretrain.training.engine import MOMENTS
-from pretrain.training.feed import Feed, Work
-from pretrain.training.learner import Learner, Stored
-from pretrain.training.metrics import Metrics
-from pretrain.training.out_of_memory import ruling_out_if_too_large, too_large
-from pretrain.training.ranks import Ranks
-from pretrain.training.resumption import newest_sound_checkpoint, parents_checkpoint
-from pretrain.training.save_schedule import SaveSchedule
-from pretrain.training.saving import Saver
+from pretrain.training.launching.stopping import StopRequest
+from pretrain.training.saving.metrics import Metrics
+from pretrain.training.saving.resumption import newest_sound_checkpoint, parents_checkpoint
+from pretrain.training.saving.save_schedule import SaveSchedule
+from pretrain.training.saving.saver import Saver
+from pretrain.training.saving.summary import write_summary
 from pretrain.training.shard_checks import ShardChecks
-from pretrain.training.stopping import StopRequest
-from pretrain.training.summary import write_summary
-from pretrain.training.tuning import Tuning, tune
-from pretrain.training.validator import Validator
+from pretrain.training.step.engine import MOMENTS
+from pretrain.training.step.feed import Feed, Work
+from pretrain.training.step.learner import Learner, Stored
+from pretrain.training.tuning.choices import Tuning, tune
+from pretrain.training.tuning.out_of_memory import ruling_out_if_too_large, too_large
+from pretrain.training.validation.divergence import diverged, followed, has_diverged
+from pretrain.training.validation.validator import Validator
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from pretrain.batches import Rows, Shard
 from pretrain.draws import Ints
-from pretrain.planning.plan import Step
-from pretrain.training.ranks import Ranks
+from pretrain.planning.course import Step
+from pretrain.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 

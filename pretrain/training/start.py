@@ -12,13 +12,17 @@ from data_pipeline.stored import write_json
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.identity import check_folder
 from pretrain.planning.plan import Plan, make_plan
+from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
-from pretrain.training.lock import locked
+from pretrain.training.launching.lock import locked
+from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.loop import Trainer
-from pretrain.training.out_of_memory import NothingFitsError, TooLargeError, advising_on_memory
-from pretrain.training.ranks import Ranks
-from pretrain.training.resumption import ParentMovedError
-from pretrain.training.stopping import StopRequest
+from pretrain.training.saving.resumption import ParentMovedError
+from pretrain.training.tuning.out_of_memory import (
+    NothingFitsError,
+    TooLargeError,
+    advising_on_memory,
+)
 
 logger = logging.getLogger(__name__)
 

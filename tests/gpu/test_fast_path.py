@@ -21,11 +21,11 @@ from pretrain.planning.plan import make_plan
 from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.sampling.process import Canvas, Process
-from pretrain.training.feed import Feed
-from pretrain.training.launch import Place
-from pretrain.training.learner import Learner
-from pretrain.training.ranks import process_group
-from pretrain.training.shortcut_trial import shortcut_problem
+from pretrain.training.launching.launch import Place
+from pretrain.training.launching.process_group import process_group
+from pretrain.training.step.feed import Feed
+from pretrain.training.step.learner import Learner
+from pretrain.training.tuning.shortcut_trial import shortcut_problem
 from tests import oracle
 
 pytestmark = pytest.mark.slow

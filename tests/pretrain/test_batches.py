@@ -4,7 +4,7 @@ import pytest
 import data_pipeline
 from data_pipeline import UserError
 from pretrain.batches import MIXTURE_PERIOD, Corpus, Rows
-from pretrain.training.validation import HeldOut
+from pretrain.training.validation.held_out import HeldOut
 from tests.support import stored_ids, write_jsonl
 
 

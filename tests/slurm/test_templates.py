@@ -184,7 +184,7 @@ def test_a_mistake_is_not_requeued_and_a_crash_only_twice(cluster, tmp_path, pac
 def test_an_interactive_shell_is_one_rank_and_its_own_srun_starts_several(cluster, tmp_path):
     (tmp_path / "place.py").write_text(
         "from data_pipeline.console import show_messages\n"
-        "from pretrain.training.launch import find_place\n"
+        "from pretrain.training.launching.launch import find_place\n"
         "show_messages()\n"
         "print(f'world={find_place().world}')"
     )

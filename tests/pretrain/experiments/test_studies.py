@@ -16,7 +16,7 @@ from pretrain.experiments.sweep import read_sweep
 from pretrain.experiments.sweep_evaluations import evaluate_due
 from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.resolve import resolve
-from pretrain.training.lock import locked
+from pretrain.training.launching.lock import locked
 from tests.support import error_of, stored_ids, wait_until
 
 SWEEP = """

@@ -6,7 +6,7 @@ import torch
 
 from pretrain.objectives.interface import Denoiser, Moment
 from pretrain.recipe.precedence import shipped_names
-from pretrain.training.contract import counted_flops
+from pretrain.training.tools.contract import counted_flops
 from tests import oracle
 from tests.examples import assert_fused_is_dense, example_of, networks
 from tests.support import small_plan

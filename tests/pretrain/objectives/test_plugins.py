@@ -8,7 +8,10 @@ import pretrain
 from pretrain.formats.run_folder import RunFolder
 from pretrain.objectives import objective_class
 from pretrain.objectives.stand_ins import plugin_facts
-from pretrain.training.known_likelihood import require_hidden_tokens, require_known_values
+from pretrain.training.validation.known_likelihood import (
+    require_hidden_tokens,
+    require_known_values,
+)
 from tests.pretrain.report.pages import report, tables_in
 from tests.support import ROOT, error_of, output_of, small_flags, status_of
 

@@ -15,7 +15,7 @@ from data_pipeline.toys.sudoku import prepare_sudoku
 from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.training_data import TrainingData
-from pretrain.training import preflight
+from pretrain.training.tools import preflight
 from tests.support import error_of, output_of, small_flags, status_of, write_jsonl
 
 

@@ -15,7 +15,7 @@ from pretrain.report.results import row_label
 from pretrain.report.runs import find_runs
 from pretrain.report.seeds import over_seeds
 from pretrain.report.training_results import history
-from pretrain.training.lock import locked
+from pretrain.training.launching.lock import locked
 from tests.pretrain.report.pages import report
 from tests.support import status_of
 

@@ -16,11 +16,12 @@ from data_pipeline import UserError
 from pretrain.extend import MaskedObjective, TokenPrediction
 from pretrain.formats.checkpoint import committed
 from pretrain.formats.run_folder import RunFolder
-from pretrain.training import engine, validation
-from pretrain.training.launch import find_place
-from pretrain.training.ranks import process_group
+from pretrain.training.launching.launch import find_place
+from pretrain.training.launching.process_group import process_group
+from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.start import train
-from pretrain.training.stopping import StopRequest
+from pretrain.training.step import engine
+from pretrain.training.validation import held_out as validation
 from tests.ranks import exit_codes, start_ranks
 from tests.support import file_contents, small_plan
 

@@ -12,8 +12,9 @@ from pretrain.losses.one_pass import cross_entropy_in_one_pass
 from pretrain.network.config import NetworkConfig
 from pretrain.network.sight import CAUSAL
 from pretrain.objectives.interface import Denoiser
-from pretrain.training import accumulation, folding, shortcut_trial
-from pretrain.training.accumulation import Accumulator
+from pretrain.training.step import accumulation, folding
+from pretrain.training.step.accumulation import Accumulator
+from pretrain.training.tuning import shortcut_trial
 from tests import oracle
 
 CPU = torch.device("cpu")

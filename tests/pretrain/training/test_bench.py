@@ -10,12 +10,12 @@ from data_pipeline import UserError
 from pretrain.batches import Rows
 from pretrain.flops import Passes
 from pretrain.network.transformer import LoopedTransformer
+from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import BatchSplit
-from pretrain.training import capacity
-from pretrain.training.bench import fitting_layout
-from pretrain.training.ranks import Ranks
-from pretrain.training.step_timing import typical_steps
-from pretrain.training.tuning import tune
+from pretrain.training.tools.bench import fitting_layout
+from pretrain.training.tools.step_timing import typical_steps
+from pretrain.training.tuning import capacity
+from pretrain.training.tuning.choices import tune
 from tests.ranks import exit_codes, start_ranks
 from tests.support import ROOT, error_of, output_of, small_flags, small_plan, status_of
 

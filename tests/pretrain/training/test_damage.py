@@ -18,7 +18,7 @@ from pretrain.batches import Corpus, Rows
 from pretrain.formats.checkpoint import committed, verified_index
 from pretrain.formats.run_folder import RunFolder
 from pretrain.training import loop
-from pretrain.training.metrics import Metrics
+from pretrain.training.saving.metrics import Metrics
 from tests.pretrain.training.scenarios import run_on_ranks, run_scenarios, scenario
 from tests.support import (
     ROOT,
@@ -170,7 +170,7 @@ def test_one_failed_save_is_tried_again(packed, tmp_path, before_commit, capsys)
 
 
 def test_training_goes_on_during_a_save_which_holds_its_own_step(packed, tmp_path, monkeypatch):
-    from pretrain.training import saving
+    from pretrain.training.saving import saver as saving
 
     settings = {"budget.steps": 8, "checkpoint.every_steps": 4}
     assert status_of(*train(packed, tmp_path / "plain", settings)) == 0

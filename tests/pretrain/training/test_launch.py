@@ -13,10 +13,11 @@ import torch
 from pretrain.device import peak_flops
 from pretrain.formats.checkpoint import committed, verified_index
 from pretrain.formats.run_folder import RunFolder
-from pretrain.training import attention, capacity, launch
-from pretrain.training.ranks import Ranks
-from pretrain.training.requeue import should_requeue
-from pretrain.training.stopping import catching_signals
+from pretrain.ranks import Ranks
+from pretrain.training.launching import launch
+from pretrain.training.launching.requeue import should_requeue
+from pretrain.training.launching.stopping import catching_signals
+from pretrain.training.tuning import attention, capacity
 from tests.pretrain.training.scenarios import run_scenarios, scenario
 from tests.ranks import exit_codes, start_ranks
 from tests.support import error_of, small_flags, small_plan, status_of

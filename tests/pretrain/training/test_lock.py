@@ -14,8 +14,8 @@ from data_pipeline import locking, prepare
 from pretrain.formats import run_lock
 from pretrain.formats.run_folder import RunFolder
 from pretrain.formats.run_lock import is_held
-from pretrain.training import lock
-from pretrain.training.lock import InUseError, locked
+from pretrain.training.launching import lock
+from pretrain.training.launching.lock import InUseError, locked
 from tests.support import file_contents
 
 LEASE_SECONDS = 0.8
@@ -24,7 +24,7 @@ import fcntl, pathlib, sys
 from data_pipeline import locking
 locking.LEASE_SECONDS, locking.RENEWAL_SECONDS = {LEASE_SECONDS}, 0.02
 from pretrain.formats.run_folder import RunFolder
-from pretrain.training import lock
+from pretrain.training.launching import lock
 lock._take_flock = lambda file, folder: False
 with lock.locked(RunFolder(pathlib.Path(sys.argv[1]))):
     print(flush=True)

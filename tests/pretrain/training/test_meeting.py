@@ -13,8 +13,8 @@ from torch.distributed import HashStore
 
 from data_pipeline import UserError
 from pretrain.formats.run_folder import RunFolder
-from pretrain.training import meeting
-from pretrain.training.launch import Place
+from pretrain.training.launching import meeting
+from pretrain.training.launching.launch import Place
 from tests.ranks import exit_codes, free_port, start_ranks
 from tests.support import small_flags, wait_until
 

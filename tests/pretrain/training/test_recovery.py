@@ -16,9 +16,9 @@ from pretrain.formats.checkpoint import LossTrend, committed, read_index
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.plan import Plan
-from pretrain.training import capacity
-from pretrain.training.divergence import followed, has_diverged
-from pretrain.training.learner import Learner
+from pretrain.training.step.learner import Learner
+from pretrain.training.tuning import capacity
+from pretrain.training.validation.divergence import followed, has_diverged
 from tests.pretrain.training.scenarios import assert_same_training
 from tests.ranks import exit_codes, start_ranks
 from tests.support import error_of, small_flags, small_plan, status_of, wait_until

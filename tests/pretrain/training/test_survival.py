@@ -18,8 +18,8 @@ from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import TokenPrediction
-from pretrain.training import lock
-from pretrain.training.requeue import should_requeue
+from pretrain.training.launching import lock
+from pretrain.training.launching.requeue import should_requeue
 from tests.pretrain.training.scenarios import run_on_ranks, run_scenarios, scenario
 from tests.ranks import exit_codes, start_ranks
 from tests.support import ROOT, file_contents, small_flags, wait_until

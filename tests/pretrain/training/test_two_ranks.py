@@ -12,7 +12,7 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.memory import estimate_memory
 from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.precedence import shipped_names
-from pretrain.training.learner import initial_network
+from pretrain.training.step.learner import initial_network
 from tests.plain_training import train_in_plain_pytorch
 from tests.pretrain.training.scenarios import CONSTANT, assert_same_training, run_on_ranks, scenario
 from tests.support import file_contents, output_of, small_plan

@@ -69,7 +69,7 @@ def test_points_past_the_checkpoint_do_not_stay_in_the_history(server, run, trai
 
 
 def test_a_server_that_takes_nothing_does_not_hold_the_run(server, run, train, monkeypatch, caplog):
-    monkeypatch.setattr("pretrain.training.wandb_mirror.FINISH_SECONDS", 1)
+    monkeypatch.setattr("pretrain.training.saving.wandb_mirror.FINISH_SECONDS", 1)
     server.takes_history = False
     train()
     assert run.finished

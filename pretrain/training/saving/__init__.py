@@ -1,0 +1,1 @@
+"""What a run writes as it goes, and how it finds its checkpoint again."""

@@ -1,0 +1,78 @@
+"""Find the checkpoint to resume from, on all ranks together."""
+
+import logging
+import shutil
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from data_pipeline.errors import UserError
+from data_pipeline.stored import NewerFormatError
+from pretrain.formats.checkpoint import Checkpoint, Parent, committed, verified_index
+from pretrain.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+def newest_sound_checkpoint(root: Path, ranks: Ranks) -> Checkpoint | None:
+    """Checks every byte. Damaged checkpoints are set aside if an older one is sound."""
+    damaged: dict[Path, str] = {}
+    for folder in ranks.on_main(lambda: committed(root)):
+        try:
+            verify = partial(verified_index, folder, rank=ranks.rank, world=ranks.world)
+            index = ranks.each(verify)[0]
+        except NewerFormatError:
+            raise
+        except (UserError, FileNotFoundError) as problem:
+            damaged[folder] = str(problem)
+            continue
+        ranks.on_main(partial(_set_aside, damaged, sound=folder))
+        return Checkpoint(folder, index)
+    if damaged:
+        raise UserError(
+            f"every checkpoint is damaged ({'; '.join(damaged.values())}); restore one, "
+            f"or delete {root} to start the run again"
+        )
+    return None
+
+
+class ParentMovedError(UserError):
+    """A live parent has saved or pruned a checkpoint since the plan was made."""
+
+
+def parents_checkpoint(parent: Parent, ranks: Ranks) -> Checkpoint:
+    """Checks every byte, and that all ranks have found the same one."""
+    folder = Path(parent.checkpoint)
+    moved = ParentMovedError(
+        f"{parent.source} saved or deleted a checkpoint while this job started; name its run, or "
+        "one of its checkpoint.branch_points, and repeat the command"
+    )
+    if len(set(ranks.gather(parent.weights_sha256))) > 1:
+        raise moved
+    opened = []
+
+    def verify() -> None:
+        try:
+            opened.append(Checkpoint(folder, verified_index(folder, ranks.rank, ranks.world)))
+            opened[0].hold_open()
+        except (OSError, RuntimeError):
+            if folder.exists():
+                raise
+            raise moved from None
+
+    ranks.each(verify)
+    logger.info("continuing from %s", folder)
+    return opened[0]
+
+
+def _set_aside(damaged: Mapping[Path, str], sound: Path) -> None:
+    for folder, problem in damaged.items():
+        aside = folder.with_name(f"damaged-{folder.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        folder.rename(aside)
+        logger.warning(
+            "DAMAGED CHECKPOINT: %s. It is now %s, and the run falls back to %s",
+            problem,
+            aside.name,
+            sound.name,
+        )

@@ -1,0 +1,212 @@
+"""Save checkpoints behind the training's back, one at a time.
+
+1. The ranks copy the state to their hosts. Only this holds the training up.
+2. Each rank's thread writes and hashes its parts, in a hidden folder with a fresh name. A node
+   with a stale NFS handle to an earlier folder therefore cannot write into that one.
+3. Rank 0's thread sees every part, renames the folder, and sees every part again. Only then does
+   it delete older checkpoints.
+
+The threads make no collective call. The ranks agree between steps that a phase is over.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from data_pipeline.errors import UserError
+from data_pipeline.shards import checksum
+from data_pipeline.stored import flush_to_disk
+from pretrain.formats.checkpoint import Index, Part, committed, read_index, write_index
+from pretrain.formats.run_folder import step_name
+from pretrain.model import save_tensors
+from pretrain.training.step.partition import Partition, Sharded
+
+PART_ELEMENTS = 2**28
+# The parts of about 1 GiB that may wait in a rank's host memory. On a CPU, training needs it.
+_PARTS_HELD = {"cuda": 8, "cpu": 1}
+
+
+class SaveError(OSError):
+    """A checkpoint was not committed. The earlier ones are untouched."""
+
+
+class _Written(NamedTuple):
+    part: Part
+    size: int
+
+
+@dataclass
+class _Save:
+    """`index` has no parts yet. `commit` exists once all ranks have written theirs."""
+
+    index: Index
+    folder: Path
+    writes: list[Future[_Written]] = field(default_factory=list)
+    commit: Future[None] | None = None
+
+
+class Saver:
+    """All ranks make the same calls. A failed save raises SaveError on all of them.
+
+    `complete(folder, index)` runs on rank 0 just before the commit, and may add files.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        partition: Partition,
+        keep: int,
+        complete: Callable[[Path, Index], None],
+    ) -> None:
+        self._root = root
+        self._partition = partition
+        self._ranks = partition.ranks
+        self._keep = keep
+        self._complete = complete
+        self._thread = ThreadPoolExecutor(1, "save")
+        self._save: _Save | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._save is not None
+
+    def begin(self, index: Index, state: Mapping[str, Sharded]) -> None:
+        """Once this returns, the state may change."""
+        assert self._save is None
+        ranks = self._ranks
+        name = ranks.on_main(lambda: f".partial-{index.ledger.step}-{uuid.uuid4().hex}")
+        save = _Save(index, self._root / name)
+        self._save = save
+        groups = _group_into_parts(state, self._partition)
+        most_held = _PARTS_HELD[ranks.device.type]
+        for first in range(0, len(groups), ranks.world):
+            if len(save.writes) >= most_held:
+                futures.wait([save.writes[-most_held]])
+            tensors = {}
+            for writer, keys in enumerate(groups[first : first + ranks.world]):
+                for part, weight in keys:
+                    tensor = self._partition.gather(state[part], weight, to=writer)
+                    if tensor is not None:
+                        tensors[f"{part}/{weight}"] = tensor
+            # After the collectives, so that all ranks copy at the same time.
+            tensors = {key: tensor.cpu() for key, tensor in tensors.items()}
+            if tensors:
+                path = save.folder / f"part-{first + ranks.rank:05d}.safetensors"
+                save.writes.append(self._thread.submit(_write_part, path, tensors))
+
+    def advance(self, *, wait: bool) -> Index | None:
+        """Take the save as far as it has come, or with `wait` to its end. Returns it there."""
+        save = self._save
+        if save is None:
+            return None
+        try:
+            if save.commit is None:
+                if not (wait or self._all_done(all(write.done() for write in save.writes))):
+                    return None
+                by_rank = self._ranks.each(lambda: [write.result() for write in save.writes])
+                written = [each for own in by_rank for each in own]
+                save.commit = self._thread.submit(self._commit, save, written)
+            if not (wait or self._all_done(save.commit.done())):
+                return None
+            self._ranks.each(save.commit.result)
+        except OSError as error:
+            self._save = None
+            futures.wait(save.writes)
+            # No rank may still be writing when the folder goes.
+            self._ranks.each(lambda: None)
+            self._ranks.on_main(self._remove_leftovers)
+            raise SaveError(f"step {save.index.ledger.step} was not saved: {error}") from None
+        self._save = None
+        return save.index
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _all_done(self, done_here: bool) -> bool:
+        return self._ranks.sum([done_here])[0] == self._ranks.world
+
+    def _commit(self, save: _Save, written: list[_Written]) -> None:
+        if not self._ranks.main:
+            return
+        written.sort(key=lambda each: each.part.file)
+        index = save.index.model_copy(update={"parts": [each.part for each in written]})
+        write_index(save.folder, index)
+        self._complete(save.folder, index)
+        _require_parts(save.folder, written)
+        final = save.folder.rename(self._root / step_name(index.ledger.step))
+        try:
+            flush_to_disk(self._root)
+            _require_parts(final, written)
+        except OSError:
+            _hide(final)
+            raise
+        for old in _superseded(self._root, self._keep):
+            _hide(old)
+        self._remove_leftovers()
+
+    def _remove_leftovers(self) -> None:
+        """Those of killed jobs too. NFS may refuse while a file is open; the next save retries."""
+        for folder in self._root.glob(".partial*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _write_part(path: Path, tensors: dict[str, Tensor]) -> _Written:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_tensors(path, tensors)
+    part = Part(file=path.name, sha256=checksum(path), tensors=list(tensors))
+    tensors.clear()
+    return _Written(part, path.stat().st_size)
+
+
+def _require_parts(folder: Path, written: list[_Written]) -> None:
+    for part, size in written:
+        # Opening a file makes NFS ask the server, where stat may answer from its cache.
+        with (folder / part.file).open("rb") as file:
+            found = os.fstat(file.fileno()).st_size
+        if found != size:
+            raise OSError(f"{folder / part.file} has {found:,} of its {size:,} bytes")
+
+
+def _superseded(root: Path, keep: int) -> list[Path]:
+    """All but the newest, the branch points, and the last from before any divergence."""
+    folders = committed(root)
+    indices = {}
+    for folder in folders:
+        with suppress(UserError, FileNotFoundError):
+            indices[folder] = read_index(folder)
+    branch_points = [folder for folder in indices if indices[folder].branch_point is not None]
+    last_healthy = [folder for folder in indices if indices[folder].ledger.is_healthy][:1]
+    passing = [folder for folder in folders if folder not in branch_points]
+    return [folder for folder in passing[keep:] if folder not in last_healthy]
+
+
+def _hide(checkpoint: Path) -> None:
+    """Before it is deleted, so that a kill leaves no half checkpoint in sight."""
+    checkpoint.rename(checkpoint.with_name(f".partial-old-{uuid.uuid4().hex}"))
+
+
+def _group_into_parts(
+    state: Mapping[str, Sharded], partition: Partition
+) -> list[list[tuple[str, str]]]:
+    """About one part a rank, and small enough that writing needs little memory."""
+    total = len(state) * sum(shape.numel() for shape in partition.shapes.values())
+    limit = min(PART_ELEMENTS, total / partition.ranks.world)
+    groups: list[list[tuple[str, str]]] = []
+    size = limit
+    for part in state:
+        for name, shape in partition.shapes.items():
+            if size >= limit:
+                groups.append([])
+                size = 0
+            groups[-1].append((part, name))
+            size += shape.numel()
+    return groups

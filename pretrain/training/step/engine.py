@@ -1,0 +1,236 @@
+"""The DeepSpeed engine. This is the only file that imports DeepSpeed or knows its insides."""
+
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from data_pipeline.errors import UserError
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.objectives.interface import Denoiser, Example, to_device
+from pretrain.ranks import Ranks
+from pretrain.recipe.schema import OptimizerSettings
+from pretrain.training.step.accumulation import Accumulator
+from pretrain.training.step.gradient_order import GradientOrder
+from pretrain.training.step.muon import Muon
+from pretrain.training.step.parameter_groups import parameter_groups
+from pretrain.training.step.partition import Fragment, Partition, Sharded
+
+TESTED_DEEPSPEED = "0.20.3"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_PLAIN_LINEAR = F.linear
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    # Its log handler keeps the stream that is stdout at this moment.
+    with contextlib.redirect_stdout(sys.__stderr__):
+        import deepspeed
+    logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
+    # No native op is used. DeepSpeed would probe for each at every start, and on a CPU it would
+    # spend minutes on compiling one.
+    deepspeed.ops.__compatible_ops__ = {}
+    # ZeRO imports DeepSpeed's own Muon, which is not used, and takes seconds to set up a compiler.
+    with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+        import deepspeed.runtime.zero.muon.original_muon
+    warnings.filterwarnings(
+        "ignore", category=FutureWarning, module=r"torch\.distributed|deepspeed"
+    )
+    return deepspeed
+
+
+class _LossModule(nn.Module):
+    """Under ZeRO-3 the weights exist only inside the wrapped module's forward, so the loss is."""
+
+    def __init__(self, network: LoopedTransformer) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
+        return loss()
+
+
+@dataclass(frozen=True)
+class Update:
+    """`loss_sum` is this rank's. An update with a non-finite gradient is not `applied`."""
+
+    loss_sum: float
+    grad_norm: float
+    applied: bool
+
+
+class Engine:
+    """With an `accumulator` for the network, ZeRO gets one gradient a step, and else each one."""
+
+    def __init__(
+        self,
+        network: LoopedTransformer,
+        settings: OptimizerSettings,
+        config: dict[str, Any],
+        ranks: Ranks,
+        accumulator: Accumulator | None,
+    ) -> None:
+        deepspeed = _import_deepspeed(ranks.device)
+        self._ranks = ranks
+        self._network = network
+        self._accumulator = accumulator
+        weights = network.weights()
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        self._adamw = torch.optim.AdamW(
+            parameter_groups(weights, settings, network.config),
+            lr=settings.lr,
+            betas=settings.betas,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+        # ZeRO-3 gathers each of these whole. Otherwise a changing S would keep invalidating its
+        # prefetch trace, and its hooks would cut up a compiled block.
+        for unit in (
+            *network.head_blocks.values(),
+            network.mid_blocks,
+            *network.tail_blocks.values(),
+        ):
+            deepspeed.utils.set_z3_leaf_module(unit, True)
+        deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+        # DeepSpeed would make this group itself, but without our timeout.
+        if deepspeed.utils.groups._WORLD_GROUP is None:
+            deepspeed.utils.groups._WORLD_GROUP = torch.distributed.new_group(timeout=ranks.timeout)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                module = _LossModule(network)
+                self._engine = deepspeed.initialize(
+                    model=module, optimizer=self._adamw, config=config
+                )[0]
+        except (ValueError, AssertionError, NotImplementedError) as error:
+            raise UserError(f"DeepSpeed refuses the --ds_config: {_first_problem(error)}") from None
+        self.dtype: torch.dtype = self._engine.get_data_types()[0]
+        self._masters, fragments = self._locate_masters(weights)
+        self.partition = Partition(shapes, fragments, ranks)
+        held = ranks.sum([sum(fragment.size for fragment in fragments.values())])[0]
+        if held != sum(shape.numel() for shape in shapes.values()):
+            raise UserError("the --ds_config does not give each weight to exactly one rank")
+        for master in self._masters:
+            # Made now, not at the first update, so that a checkpoint has somewhere to go.
+            moments = {name: torch.zeros_like(master.detach()) for name in MOMENTS}
+            self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
+        self._order = None
+        if ranks.world > 1 and self._engine.zero_optimization_stage() == 2 and accumulator is None:
+            self._order = GradientOrder(weights.values(), ranks)
+        self.muon = None
+        if settings.kind == "muon":
+            self.muon = Muon(
+                self._adamw, self._masters, self.partition, network.config, settings.momentum
+            )
+
+    def _locate_masters(
+        self, weights: dict[str, nn.Parameter]
+    ) -> tuple[Sharded, dict[str, Fragment]]:
+        zero = self._engine.optimizer
+        fragments = {}
+        sharded: dict[str, Any] = weights
+        if self._engine.zero_optimization_stage() == 3:
+            for name, weight in sharded.items():
+                group, offset, size = zero.grad_position[zero.get_param_id(weight)]
+                start = self._ranks.rank * size
+                if start < weight.ds_numel:
+                    fragments[name] = Fragment(
+                        group=group,
+                        offset=offset,
+                        start=start,
+                        size=min(size, weight.ds_numel - start),
+                    )
+            return list(zero.fp32_partitioned_groups_flat), fragments
+        for name, weight in sharded.items():
+            if (mapping := weight._hp_mapping) is not None:
+                flat = mapping.hp_fragment_address
+                own = mapping.lp_fragment_address
+                fragments[name] = Fragment(
+                    group=mapping.param_group_index,
+                    offset=flat.start,
+                    start=own.start,
+                    size=own.numel,
+                )
+        return [group["params"][0] for group in self._adamw.param_groups], fragments
+
+    def state(self) -> dict[str, Sharded]:
+        """The float32 weights and Adam's moments, as views that can be read or overwritten."""
+        moments = {
+            name: [self._adamw.state[master][name] for master in self._masters] for name in MOMENTS
+        }
+        return {"weights": [master.detach() for master in self._masters], **moments}
+
+    def set_update_count(self, updates: int) -> None:
+        for master in self._masters:
+            self._adamw.state[master]["step"].fill_(updates)
+
+    def update(
+        self,
+        examples: Sequence[Example],
+        *,
+        loops: int,
+        target: LoopedTransformer | None,
+        tokens: int,
+        lr: float,
+        reseed: Callable[[int], object],
+    ) -> Update:
+        """One optimizer step on this rank's micro-batches, out of `tokens` on all ranks."""
+        engine = self._engine
+        for group in self._adamw.param_groups:
+            group["lr"] = lr * group["lr_ratio"]
+        accumulator = self._accumulator
+        online = Denoiser(self._network if accumulator is None else accumulator.stand_in, loops)
+        frozen = None if target is None else Denoiser(target, loops)
+        losses = []
+
+        def scaled_loss(index: int) -> Tensor:
+            reseed(index)
+            loss = to_device(examples[index], self._ranks.device).loss(online, frozen).total
+            losses.append(loss.detach())
+            # DeepSpeed averages over the ranks, and a mean of means is wrong for unequal rows.
+            # 0 * loss is NaN for a loss that is not finite, which makes ZeRO skip the update.
+            return loss * (self._ranks.world / tokens + 0 * loss.detach())
+
+        if accumulator is None:
+            for index in range(len(examples)):
+                self._backward(partial(scaled_loss, index), is_last=index == len(examples) - 1)
+        else:
+            accumulator.begin()
+            for index in range(len(examples)):
+                accumulator.add(scaled_loss(index))
+            self._backward(accumulator.finish, is_last=True)
+        applied = bool(engine.was_step_applied())
+        norm = float(engine.get_global_grad_norm()) if applied else float("nan")
+        if self._order is not None:
+            self._order.require_alike()
+        loss_sum = torch.stack(losses).double().sum().item()
+        return Update(loss_sum=loss_sum, grad_norm=norm, applied=applied)
+
+    def _backward(self, loss: Callable[[], Tensor], *, is_last: bool) -> None:
+        """After a step's last one, ZeRO clips the gradients and steps the optimizer."""
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        self._engine.backward(self._engine(loss), scale_wrt_gas=False)
+        self._engine.step()
+
+    def close(self) -> None:
+        self._engine.destroy()
+        # ZeRO-3 may have replaced it for the whole process.
+        F.linear = _PLAIN_LINEAR
+
+
+def _first_problem(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc']))} = {problem['input']!r}: {problem['msg']}"

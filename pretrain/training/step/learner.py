@@ -1,0 +1,189 @@
+"""All that changes as a run learns: the engine's weights and moments, and their two averages."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from data_pipeline.errors import UserError
+from pretrain.device import prefers_bf16
+from pretrain.draws import torch_seed
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.objectives.interface import Example
+from pretrain.planning.course import Step
+from pretrain.planning.plan import Plan
+from pretrain.ranks import Ranks
+from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
+from pretrain.training.step.accumulation import Accumulator
+from pretrain.training.step.engine import MOMENTS, Engine, Update
+from pretrain.training.step.partition import Replica
+from pretrain.training.tuning.attention import DEFAULT, attention_backend
+from pretrain.training.tuning.compile_choice import compiles
+from pretrain.training.tuning.shortcut_trial import shortcuts_work
+
+# The whole float32 tensor for a part of the state ("weights", "ema"...) and a parameter's name.
+Stored = Callable[[str, str], Tensor]
+
+
+def initial_network(plan: Plan, device: torch.device) -> LoopedTransformer:
+    torch.manual_seed(torch_seed(plan.recipe.seed, "initial weights"))
+    with device:
+        return LoopedTransformer(plan.network)
+
+
+def precision_on(device: torch.device, deepspeed: DeepSpeedFile) -> str:
+    return deepspeed.precision(bf16_device=prefers_bf16(device))
+
+
+class Learner:
+    """The averages are float32, since bf16 would round their small updates away."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        deepspeed: DeepSpeedFile,
+        split: BatchSplit,
+        ranks: Ranks,
+        stored: Stored | None = None,
+        attention: str = DEFAULT,
+    ) -> None:
+        self._attention = attention
+        self._plan = plan
+        self._ranks = ranks
+        self._stored = stored
+        recipe = plan.recipe
+        self.precision = precision_on(ranks.device, deepspeed)
+        self.compiled = compiles(recipe, ranks)
+        if self.precision == "float16" and not recipe.objective.noise_kind.fits_float16:
+            raise UserError(
+                f"{recipe.objective.noise} noise overflows fp16; enable bf16, or neither, "
+                f"in {deepspeed.name}"
+            )
+        network = initial_network(plan, ranks.device)
+        if stored is not None:
+            network.load_weights({name: stored("weights", name) for name in network.weights()})
+        if recipe.engine.activation_checkpointing:
+            network.recompute_activations()
+        if self.compiled:
+            # An earlier run's graphs hold its attention back end.
+            torch.compiler.reset()
+            network.compile_passes()
+        accumulator = None
+        if deepspeed.sums_on_each_rank(self.precision):
+            dtype = getattr(torch, self.precision)
+            with attention_backend(attention):
+                shortcuts = shortcuts_work(plan.network, dtype, ranks, compiled=self.compiled)
+            accumulator = Accumulator(network, shortcuts=shortcuts)
+        config = deepspeed.filled(
+            recipe, split, self.precision, plan.parameters, compiled=self.compiled
+        )
+        self._engine = Engine(network, recipe.optimizer, config, ranks, accumulator)
+        self.updates = 0
+        with self._closing_on_failure():
+            self._make_averages()
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """While a run starts, nothing else would."""
+        try:
+            yield
+        except BaseException:
+            # Only this frees the engine's memory, which a leaner attempt needs.
+            self.close()
+            raise
+
+    def _make_averages(self) -> None:
+        plan = self._plan
+        self.partition = self._engine.partition
+        self.muon = self._engine.muon
+        self.state = self._engine.state()
+        self._target = None
+        self.state["ema"] = [weights.clone() for weights in self.state["weights"]]
+        if plan.recipe.objective.uses_target:
+            self.state["target"] = [weights.clone() for weights in self.state["weights"]]
+            self._target = Replica(plan.network, self.partition, self._engine.dtype)
+            self._target.fill(self.state["target"])
+            if self.compiled:
+                self._target.network.compile_passes()
+
+    def rehearse(self, examples: Sequence[Example], loops: int) -> None:
+        """Take a step that changes no weight, to meet the run's peak memory at its start."""
+        tokens = self._plan.recipe.model.length
+        with self._closing_on_failure():
+            self._update(examples, step=0, loops=loops, tokens=tokens, lr=0.0)
+        for name in MOMENTS:
+            for moment in self.state[name]:
+                moment.zero_()
+        self._engine.set_update_count(0)
+
+    def restore(self, updates: int) -> None:
+        """Take up the stored state. The network already has the weights, in its own precision."""
+        stored = self._stored
+        self._stored = None
+        assert stored is not None
+        for part, sharded in self.state.items():
+            self.partition.scatter(sharded, partial(stored, part))
+        self.updates = updates
+        self._engine.set_update_count(updates)
+        if self._target is not None:
+            self._target.fill(self.state["target"])
+
+    def learn(self, examples: Sequence[Example], step: Step, tokens: int, lr: float) -> Update:
+        recipe = self._plan.recipe
+        update = self._update(examples, step=step.number, loops=step.loops, tokens=tokens, lr=lr)
+        if update.applied:
+            self.updates += 1
+            # An early average forgets faster, or it would stay near the initial weights.
+            early_decay = (1 + self.updates) / (10 + self.updates)
+            self._average("ema", decay=min(recipe.ema.eval, early_decay))
+        if self._target is not None:
+            rate = recipe.ema.target if update.applied else 1.0
+            decay = recipe.objective.target_decay(step.moment.progress, step.progress_after, rate)
+            if decay < 1:
+                self._average("target", decay)
+                self._target.fill(self.state["target"])
+        return update
+
+    def _update(
+        self, examples: Sequence[Example], *, step: int, loops: int, tokens: int, lr: float
+    ) -> Update:
+        seed = self._plan.recipe.seed
+        ranks = self._ranks
+        on_gpu = ranks.device.type == "cuda"
+        generator = (
+            torch.cuda.default_generators[ranks.device.index] if on_gpu else torch.default_generator
+        )
+        with attention_backend(self._attention):
+            return self._engine.update(
+                examples,
+                loops=loops,
+                target=None if self._target is None else self._target.network,
+                tokens=tokens,
+                lr=lr,
+                reseed=lambda micro: generator.manual_seed(
+                    torch_seed(seed, "dropout", step, ranks.rank, micro)
+                ),
+            )
+
+    def _average(self, part: str, decay: float) -> None:
+        for average, weights in zip(self.state[part], self.state["weights"], strict=True):
+            average.lerp_(weights, 1 - decay)
+
+    def averaged_network(self) -> LoopedTransformer:
+        """A plain copy with the evaluation average, in the training precision."""
+        replica = Replica(self._plan.network, self.partition, self._engine.dtype)
+        return replica.fill(self.state["ema"])
+
+    def averaged_weights(self) -> dict[str, Tensor]:
+        """The evaluation average in float32 on rank 0, and nothing on the others."""
+        weights = {}
+        for name in self.partition.shapes:
+            whole = self.partition.gather(self.state["ema"], name, to=0)
+            if whole is not None:
+                weights[name] = whole.cpu()
+        return weights
+
+    def close(self) -> None:
+        self._engine.close()

@@ -1,0 +1,202 @@
+"""Muon on ZeRO's sharded float32 weights. With the clipped gradient G of a matrix W:
+
+    M <- beta M + (1 - beta) G
+    U  = orthogonalise(beta M + (1 - beta) G)
+    W <- W - lr (0.2 sqrt(max(rows, columns)) U + weight_decay W)
+
+Only the middle line needs the whole matrix. Each matrix therefore has an owner, to which the ranks
+send their parts of it, and from which they get their parts of U. M is kept as Adam's first moment.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pretrain.flops import NEWTON_SCHULZ_STEPS
+from pretrain.network.config import NetworkConfig
+from pretrain.training.step.partition import Fragment, Partition, Sharded
+
+# This gives U the size of a typical Adam update, so that both take the same learning rate.
+UPDATE_RMS = 0.2
+# Keller Jordan's polynomial. It drives every singular value to between about 0.7 and 1.2.
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ELEMENTS_AT_ONCE = 2**26
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Nearly U V^T for each U S V^T of matrices [N, rows, columns], by Newton-Schulz steps."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if is_tall else matrices
+    # The floor only keeps zero at zero. Under a large loss denominator, real norms can be tiny.
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    a, b, c = _COEFFICIENTS
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    return x.mT if is_tall else x
+
+
+class Muon:
+    """Takes over the optimizer's groups that are marked `by_muon`. All ranks make the same calls.
+
+    ZeRO unscales and clips the gradients, and then steps the optimizer once for each flat tensor.
+    Hooks on that step update our tensors, and hide them from AdamW.
+    """
+
+    def __init__(
+        self,
+        adamw: torch.optim.Optimizer,
+        masters: Sharded,
+        partition: Partition,
+        network: NetworkConfig,
+        momentum: float,
+    ) -> None:
+        self._adamw = adamw
+        self._masters = masters
+        self._partition = partition
+        self._network = network
+        self._momentum = momentum
+        self._fragments_by_rank = partition.ranks.each(lambda: dict(partition.fragments))
+        self._exchanges: dict[int, _Exchange] = {}
+        self._hidden: list[tuple[Tensor, Tensor]] = []
+        adamw.register_step_pre_hook(self._before_adamw)
+        adamw.register_step_post_hook(self._after_adamw)
+
+    def rehearse(self) -> None:
+        """The sending and the orthogonalising of one step, for timing. No weight changes."""
+        for index in self._exchanges:
+            self._updates(index, self._adamw.state[self._masters[index]]["exp_avg"])
+
+    @torch.no_grad()
+    def _before_adamw(self, *_: Any) -> None:
+        for group in self._adamw.param_groups:
+            if not group["by_muon"]:
+                continue
+            for master in group["params"]:
+                self._step(master, lr=group["lr"], weight_decay=group["weight_decay"])
+                self._hidden.append((master, master.grad))
+                master.grad = None
+
+    def _after_adamw(self, *_: Any) -> None:
+        """With an offloaded optimizer, ZeRO keeps using these buffers."""
+        while self._hidden:
+            master, gradient = self._hidden.pop()
+            master.grad = gradient
+
+    def _step(self, master: Tensor, *, lr: float, weight_decay: float) -> None:
+        assert master.grad is not None
+        index = next(index for index, each in enumerate(self._masters) if each is master)
+        momentum = self._adamw.state[master]["exp_avg"]
+        momentum.lerp_(master.grad, 1 - self._momentum)
+        nesterov = master.grad.lerp(momentum, self._momentum)
+        master.mul_(1 - lr * weight_decay)
+        for fragment, update in self._updates(index, nesterov):
+            fragment.of(self._masters).add_(update.to(master.device), alpha=-lr)
+
+    def _updates(self, index: int, directions: Tensor) -> list[tuple[Fragment, Tensor]]:
+        """For each of this rank's fragments in flat tensor `index`, its part of the scaled U."""
+        if index not in self._exchanges:
+            self._exchanges[index] = _Exchange(index, self._partition, self._fragments_by_rank)
+        exchange = self._exchanges[index]
+        matrices = exchange.to_owners(directions)
+        by_shape: dict[torch.Size, list[Tensor]] = {}
+        for name, matrix in matrices.items():
+            fused = self._network.block_shape.matrix_of(name)
+            assert fused is not None
+            for piece in matrix.split(fused.outputs):
+                by_shape.setdefault(piece.shape, []).append(piece)
+        for shape, pieces in by_shape.items():
+            scale = UPDATE_RMS * math.sqrt(max(shape))
+            at_once = max(1, _ELEMENTS_AT_ONCE // shape.numel())
+            for start in range(0, len(pieces), at_once):
+                batch = pieces[start : start + at_once]
+                for piece, result in zip(batch, orthogonalise(torch.stack(batch)), strict=True):
+                    piece.copy_(result).mul_(scale)
+        return exchange.from_owners(matrices)
+
+
+class _Exchange:
+    """Brings the matrices of one flat tensor to their owners, and the results back."""
+
+    def __init__(
+        self, index: int, partition: Partition, by_rank: Sequence[Mapping[str, Fragment]]
+    ) -> None:
+        self._shapes = partition.shapes
+        self._ranks = partition.ranks
+        held = [
+            {name: fragment for name, fragment in theirs.items() if fragment.group == index}
+            for theirs in by_rank
+        ]
+        owners = _owners(held, partition.shapes)
+        me = self._ranks.rank
+        self._owned = [name for name in owners if owners[name] == me]
+        # By the other rank: our fragments of its matrices, and its fragments of ours.
+        self._outgoing = [
+            [held[me][name] for name in owners if owners[name] == rank and name in held[me]]
+            for rank in range(len(held))
+        ]
+        self._incoming = [
+            {name: theirs[name] for name in self._owned if name in theirs} for theirs in held
+        ]
+        self._sent_sizes = [sum(each.size for each in group) for group in self._outgoing]
+        self._received_sizes = [
+            sum(each.size for each in group.values()) for group in self._incoming
+        ]
+
+    def to_owners(self, flat: Tensor) -> dict[str, Tensor]:
+        """The whole matrices that this rank owns, as copies."""
+        fragments = [fragment for group in self._outgoing for fragment in group]
+        parts = [flat.narrow(0, fragment.offset, fragment.size) for fragment in fragments]
+        received = self._swap(parts, sent=self._sent_sizes, received=self._received_sizes)
+        matrices = {name: received.new_empty(self._shapes[name]) for name in self._owned}
+        places = self._places(matrices)
+        for place, part in zip(places, received.split([len(p) for p in places]), strict=True):
+            place.copy_(part)
+        return matrices
+
+    def from_owners(self, matrices: Mapping[str, Tensor]) -> list[tuple[Fragment, Tensor]]:
+        parts = self._places(matrices)
+        returned = self._swap(parts, sent=self._received_sizes, received=self._sent_sizes)
+        fragments = [fragment for group in self._outgoing for fragment in group]
+        return list(zip(fragments, returned.split([f.size for f in fragments]), strict=True))
+
+    def _places(self, matrices: Mapping[str, Tensor]) -> list[Tensor]:
+        """Where each rank's fragments lie in the owned matrices, in the order that they travel."""
+        return [
+            fragment.within(matrices[name])
+            for group in self._incoming
+            for name, fragment in group.items()
+        ]
+
+    def _swap(self, parts: list[Tensor], *, sent: list[int], received: list[int]) -> Tensor:
+        device = self._ranks.device
+        outgoing = torch.cat(parts).to(device) if parts else torch.empty(0, device=device)
+        if self._ranks.world == 1:
+            return outgoing
+        incoming = outgoing.new_empty(sum(received))
+        dist.all_to_all_single(
+            incoming, outgoing, output_split_sizes=received, input_split_sizes=sent
+        )
+        return incoming
+
+
+def _owners(
+    held: Sequence[Mapping[str, Fragment]], shapes: Mapping[str, torch.Size]
+) -> dict[str, int]:
+    """Of the ranks that hold part of a matrix, the one with the least work so far owns it."""
+    holders = {name: [rank for rank, own in enumerate(held) if name in own] for name in shapes}
+    names = [name for name in shapes if holders[name]]
+    work = [0] * len(held)
+    owners = {}
+    # A matrix that lies on one rank has no choice, so those are counted first.
+    for name in sorted(names, key=lambda name: (len(holders[name]), -shapes[name].numel())):
+        owners[name] = min(holders[name], key=work.__getitem__)
+        work[owners[name]] += shapes[name].numel()
+    return owners

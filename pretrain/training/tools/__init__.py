@@ -1,0 +1,1 @@
+"""The commands that try a run out: `bench`, `doctor` and `check-recipe`."""

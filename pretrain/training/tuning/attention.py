@@ -1,0 +1,114 @@
+"""Which back end of scaled_dot_product_attention a run trains with."""
+
+import logging
+import math
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from data_pipeline.errors import UserError
+from pretrain.device import seconds_of
+from pretrain.network.sight import Placement, sight_of
+from pretrain.planning.plan import Plan
+from pretrain.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+# torch's own choice for each call.
+DEFAULT = "default"
+BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+# math keeps every L x L matrix for the backward pass, so only a user may choose it.
+_FUSED = ("flash", "cudnn", "efficient")
+_TRIAL_TOKENS = 8192
+_TIMED_TURNS = 10
+# Of the output and the gradients, relative to math's. bf16's rounding gives under 0.01.
+_TOLERANCE = 0.05
+
+
+def attention_backend(name: str) -> AbstractContextManager[object]:
+    """A call that the named back end cannot take falls to a more general one."""
+    if name == DEFAULT:
+        return nullcontext()
+    order = ["math"] if name == "math" else dict.fromkeys([name, "efficient", "math"])
+    return sdpa_kernel([BACKENDS[each] for each in order], set_priority=True)
+
+
+def choose_attention(plan: Plan, dtype: torch.dtype, ranks: Ranks) -> str:
+    """The same on all ranks. A CPU has one fused kernel, and a trial is not deterministic."""
+    asked = plan.recipe.engine.attention
+    if asked == "auto":
+        by_trial = ranks.device.type == "cuda" and not plan.recipe.deterministic
+        return fastest_attention(plan, dtype, ranks) if by_trial else DEFAULT
+    (seconds,) = ranks.sum([AttentionTrial(plan, dtype, ranks.device).seconds(asked)])
+    if math.isinf(seconds):
+        raise UserError(
+            f"engine.attention = {asked} cannot compute this model's attention in {dtype} on "
+            f"this {ranks.device.type} device; use auto"
+        )
+    return asked
+
+
+def fastest_attention(plan: Plan, dtype: torch.dtype, ranks: Ranks) -> str:
+    trial = AttentionTrial(plan, dtype, ranks.device)
+    totals = ranks.sum([trial.seconds(name) for name in _FUSED])
+    working = {name: s for name, s in zip(_FUSED, totals, strict=True) if math.isfinite(s)}
+    if not working:
+        return DEFAULT
+    times = (f"{name} {1000 * seconds / ranks.world:.2f} ms" for name, seconds in working.items())
+    logger.info("attention, forward and backward: %s", ", ".join(times))
+    return min(working, key=working.__getitem__)
+
+
+class AttentionTrial:
+    """One layer's attention, with the run's shapes, strides and mask."""
+
+    def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
+        network = plan.network
+        rows = max(1, _TRIAL_TOKENS // network.length)
+        shape = network.block_shape
+        generator = torch.Generator(device).manual_seed(0)
+
+        def drawn(heads: int) -> Tensor:
+            sizes = (rows, network.length, heads, shape.head_width)
+            return torch.randn(sizes, generator=generator, device=device, dtype=dtype)
+
+        qkv = [drawn(heads) for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        self._qkv = [tensor.transpose(1, 2).requires_grad_() for tensor in qkv]
+        self._d_output = drawn(shape.heads).transpose(1, 2)
+        self._device = device
+        placement = Placement()
+        if plan.is_given_lengths:
+            is_text = torch.arange(network.length, device=device) <= network.length // 2
+            placement = Placement(segments=is_text.repeat(rows, 1))
+        self._sight = sight_of(network.pattern, placement, new=qkv[0], keys=network.length)
+
+    def _pass(self, name: str, rows: slice = slice(None)) -> list[Tensor]:
+        q, k, v = (tensor[rows] for tensor in self._qkv)
+        mask = self._sight.mask
+        with sdpa_kernel(BACKENDS[name]):
+            output = self._sight._replace(mask=None if mask is None else mask[rows]).attend(q, k, v)
+        return [output, *torch.autograd.grad(output, (q, k, v), self._d_output[rows])]
+
+    def seconds(self, name: str) -> float:
+        """Infinite for a back end that refuses these inputs, or gets them wrong."""
+        try:
+            # torch warns of each reason for a refusal.
+            with warnings.catch_warnings(action="ignore"):
+                found = self._pass(name)
+            expected = self._pass("math", slice(1))
+        except RuntimeError:
+            return math.inf
+        for ours, right in zip(found, expected, strict=True):
+            error = (ours[:1] - right).float().norm() / right.float().norm()
+            if not error < _TOLERANCE:
+                logger.warning("the %s attention kernel gives wrong results here", name)
+                return math.inf
+        return min(seconds_of(lambda: self._pass(name), self._device) for _ in range(_TIMED_TURNS))

@@ -1,0 +1,102 @@
+"""What fits on this job's devices: by trial on a GPU, and by estimate on a CPU."""
+
+import gc
+from collections.abc import Callable, Sequence
+
+import torch
+
+from pretrain.batches import RowSource
+from pretrain.device import is_out_of_memory
+from pretrain.objectives.interface import Denoiser, to_device
+from pretrain.planning.memory import estimate_memory, update_bytes
+from pretrain.planning.plan import Plan
+from pretrain.planning.step_layout import (
+    GPU_RESERVE,
+    Fits,
+    StepLayout,
+    best_layout,
+    fits_by_estimate,
+    micro_batch_by_loops,
+    usable_memory,
+)
+from pretrain.ranks import Ranks
+from pretrain.recipe.deepspeed_config import BatchSplit
+from pretrain.training.step.accumulation import Accumulator
+from pretrain.training.step.feed import Feed
+from pretrain.training.step.learner import initial_network, precision_on
+
+
+class Capacity:
+    """All ranks make the same calls, and get what fits on every one of them."""
+
+    def __init__(self, plan: Plan, rows: RowSource, ranks: Ranks) -> None:
+        self._loop = plan.recipe.loop
+        self._ranks = ranks
+        if ranks.device.type == "cpu":
+            # A process that tried too much would be killed, and get no error.
+            self._fits = fits_by_estimate(plan, "cpu", usable_memory("cpu"))
+        else:
+            self._fits = fits_by_trial(plan, rows, ranks)
+
+    def best(self, layouts: Sequence[StepLayout]) -> StepLayout | None:
+        return best_layout(layouts, self._fits, self._loop.deepest, self._least)
+
+    def micro_batch_by_loops(self, layout: StepLayout, splits: Sequence[BatchSplit]) -> list[int]:
+        """Empty if one micro-batch serves every step."""
+        if self._loop.counts == "fixed":
+            return []
+        rows = micro_batch_by_loops(layout, splits, self._fits, self._loop.deepest, self._least)
+        return rows if rows[0] > layout.split.micro else []
+
+    def _least(self, count: Callable[[], int]) -> int:
+        """No trial involves another rank, so running out of memory leaves none of them waiting."""
+        return min(self._ranks.each(count))
+
+
+def fits_by_trial(plan: Plan, rows: RowSource, ranks: Ranks) -> Fits:
+    """Runs a micro-batch, with ballast in place of the engine's state."""
+    recipe = plan.recipe
+    device = ranks.device
+
+    def attempt(layout: StepLayout, loops: int) -> None:
+        precision = precision_on(device, layout.deepspeed)
+        sums_here = layout.deepspeed.sums_on_each_rank(precision)
+        dtype = getattr(torch, precision)
+        network = initial_network(plan, device).to(dtype)
+        if recipe.engine.activation_checkpointing:
+            network.recompute_activations()
+        parts = estimate_memory(plan, layout.deepspeed, layout.split, device.type)
+        state = parts["optimizer"] + parts["averages"]
+        if not sums_here:
+            state += parts["weights"] + parts["gradients"] - dtype.itemsize * plan.parameters
+        _ballast = torch.empty(state, dtype=torch.uint8, device=device)
+        if sums_here:
+            accumulator = Accumulator(network, shortcuts=True)
+            accumulator.begin()
+            network = accumulator.stand_in
+        example = Feed(recipe, rows, layout.split, ranks.rank).rehearsal(loops)[-1]
+        denoiser = Denoiser(network, loops)
+        to_device(example, device).loss(denoiser, denoiser).total.backward()
+        network.zero_grad()
+        update = update_bytes(plan, layout.deepspeed, ranks.world, precision)
+        _update = torch.empty(update, dtype=torch.uint8, device=device)
+
+    def limit(share: float) -> None:
+        if device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(share, device)
+
+    def fits(layout: StepLayout, loops: int) -> bool:
+        limit(1 - GPU_RESERVE)
+        try:
+            attempt(layout, loops)
+            outcome = True
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            outcome = False
+        limit(1.0)
+        return outcome
+
+    return fits

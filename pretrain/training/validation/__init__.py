@@ -1,0 +1,1 @@
+"""What a run measures of itself, and the alarms that it raises."""
