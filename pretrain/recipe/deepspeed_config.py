@@ -1,12 +1,13 @@
 """A user's DeepSpeed JSON: its concrete values become settings, and its "auto" is filled in."""
 
 import copy
-import json
 import logging
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import hjson
 
 from data_pipeline.errors import UserError
 from pretrain.recipe.deepspeed_keys import SCHEDULERS, SETTINGS, check_keys, quote
@@ -242,16 +243,11 @@ def _parse(path: Path) -> dict[str, Any]:
 
     text = read_settings_text(path)
     try:
-        content = json.loads(text, object_pairs_hook=without_repeats)
-    except (ValueError, RecursionError) as error:
-        import hjson
-
-        try:
-            # DeepSpeed itself reads Hjson, so people's files have comments and trailing commas.
-            content = hjson.loads(text, object_pairs_hook=without_repeats) if "{" in text else None
-        except (ValueError, RecursionError, IndexError):
-            raise UserError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
+        # DeepSpeed itself reads Hjson, so people's files have comments and trailing commas.
+        content = hjson.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError, IndexError, OverflowError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict) or "{" not in text:
         raise UserError(f"{path} should hold a JSON object, {{...}}")
     if "bfloat16" in content and "bf16" not in content:
         content["bf16"] = content.pop("bfloat16")

@@ -175,7 +175,7 @@ def test_a_contradiction_names_both_sides(ds_config, content, assignment):
         ({"train_batch_size": -4}, "batch.size cannot be -4 .*train_batch_size"),
         ('{"train_batch_size": 4, "train_batch_size": 8}', "twice"),
         ('{"train_batch_size": 4', "not valid JSON"),
-        ('{"gradient_clipping": NaN}', "should be a finite number"),
+        ('{"gradient_clipping": NaN\n}', "should be a finite number"),
         ("", "JSON object"),
     ],
 )
