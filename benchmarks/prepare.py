@@ -9,6 +9,7 @@ of its own, with `pip install "datatrove[processing]==0.10.1" orjson "tokenizers
 """
 
 import argparse
+import json
 import os
 import shutil
 import sys
@@ -20,7 +21,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import orjson
 import psutil
 
 from data_pipeline.manifest import read_manifest
@@ -66,7 +66,8 @@ def write_corpus(texts: list[Path], folder: Path, megabytes: int) -> None:
         with (folder / f"{number}.jsonl").open("wb") as file:
             while file.tell() < megabytes * 1e6 / FILES:
                 for document in draw_documents(words, pool, generator):
-                    file.write(orjson.dumps({"text": document}) + b"\n")
+                    line = json.dumps({"text": document}, ensure_ascii=False, separators=(",", ":"))
+                    file.write(f"{line}\n".encode())
 
 
 def draw_documents(

@@ -3,21 +3,12 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
 from data_pipeline.sources.json_records import to_records
-from data_pipeline.sources.records import (
-    Malformed,
-    Piece,
-    ReadOptions,
-    Record,
-    Source,
-    Tally,
-    first_values,
-)
+from data_pipeline.sources.records import Malformed, Piece, ReadOptions, Record, Source, Tally
 
 PREFIX = "hf:"
 
@@ -94,13 +85,10 @@ def read_hub(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Recor
     with _hub_errors(name):
         dataset = _stream(piece.source)
         shard = dataset.shard(num_shards=dataset.num_shards, index=piece.start)
-        rows = enumerate(shard, start=1)
-        head = first_values(rows, options)
         yield from to_records(
-            chain(head, rows),
+            enumerate(shard, start=1),
             options,
             tally,
-            sample=[row for _, row in head],
             name=name,
             place=lambda row: f"{name}, file {piece.start + 1}, row {row}",
         )

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -50,38 +50,32 @@ def read_jsonl(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Rec
             f"{stream.name} has an object that spans lines, so it is neither JSON Lines nor an "
             "array; save its records as one of those"
         )
-    sample = [value for _, value in first_values(_lines(head, Tally()), options)]
     values = _lines(stream, tally)
-    return to_records(values, options, tally, sample=sample, name=stream.name, place=stream.place)
+    first = first_values(_lines(head, Tally()), options)
+    return to_records(values, options, tally, first=first, name=stream.name, place=stream.place)
 
 
 def read_json_array(
     piece: Piece, options: ReadOptions, tally: Tally
 ) -> Iterator[Record | Malformed]:
     stream = TextStream(piece, options)
-    values = _elements(stream)
-    head = first_values(values, options)
-    sample = [value for _, value in head]
-    return to_records(
-        chain(head, values), options, tally, sample=sample, name=stream.name, place=stream.place
-    )
+    return to_records(_elements(stream), options, tally, name=stream.name, place=stream.place)
 
 
 def _lines(stream: TextStream, tally: Tally) -> Iterator[Numbered]:
-    import orjson
+    """orjson refuses NaN, which Python writes, and half a surrogate pair in any field."""
+    import ujson
 
     for number, line in enumerate(stream.split(), start=1):
+        text = line
+        if not (line.startswith(b"{") and line.endswith(b"}")):
+            # Files joined with `cat` have a mark inside.
+            text = line.decode().lstrip("\ufeff").strip().encode()
         try:
-            yield number, orjson.loads(line)
-        except ValueError:
-            if problem := stream.problem(line):
-                yield number, ValueError(problem)
-            # Files joined with `cat` have a mark inside, and Python writes NaN, which is not JSON.
-            elif text := line.decode().lstrip("\ufeff").strip():
-                try:
-                    yield number, json.loads(text)
-                except (ValueError, RecursionError) as error:
-                    yield number, ValueError(f"not valid JSON ({getattr(error, 'msg', error)})")
+            yield number, ujson.loads(text)
+        except ValueError as error:
+            if (problem := stream.problem(line)) or text:
+                yield number, ValueError(problem or f"not valid JSON ({error})")
             else:
                 tally.skipped["blank lines"] += 1
 
@@ -89,14 +83,15 @@ def _lines(stream: TextStream, tally: Tally) -> Iterator[Numbered]:
 def _elements(stream: TextStream) -> Iterator[Numbered]:
     """Of one array, without holding the file in memory.
 
-    ijson and json-stream refuse NaN or half a surrogate pair, or alter it, and name no line.
+    Only the standard decoder reads all that Python writes: ijson refuses NaN, and turns half a
+    surrogate pair into "?". `json.load` would take several times the file's size in memory.
     """
     decode = json.JSONDecoder(strict=False).raw_decode
     text = ""
     start = 0
     line = 1
     before = _OPENING
-    blocks = map(bytes.decode, stream.blocks())
+    blocks = stream.texts()
     for block in chain(blocks, [""]):
         text = text[start:] + block
         start = 0
@@ -149,24 +144,27 @@ def _lookup(record: dict[str, Any], field: str) -> object:
 
 
 def to_records(
-    values: Iterable[Numbered],
+    values: Iterator[Numbered],
     options: ReadOptions,
     tally: Tally,
     *,
-    sample: list[object],
+    first: list[Numbered] | None = None,
     name: str,
     place: Callable[[int], str],
 ) -> Iterator[Record | Malformed]:
-    """Records out of parsed values, with the fields chosen by a `sample` of them."""
+    """Records out of parsed values, with the fields chosen by the source's `first` ones."""
+    if first is None:
+        first = first_values(values, options)
+        values = chain(first, values)
     by_field = defaultdict(list)
-    for record in sample:
+    for _, record in first:
         for field, value in _fields(record) if isinstance(record, dict) else ():
             by_field[field].append(value)
     kinds = {field: kind_of(values) for field, values in by_field.items()}
     fields = []
     if kinds or options.text_field:
         fields = choose_fields(name, kinds, options, tally, complete=False)
-    elif options.prompt_field and sample:
+    elif options.prompt_field and first:
         raise UserError(f"{name} does not start with objects, so pass --text-field too")
     is_guess = not options.text_field and "text" not in kinds
     for number, value in values:

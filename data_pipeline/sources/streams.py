@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import mmap
 import re
 from collections.abc import Iterator, Sequence
@@ -19,57 +20,55 @@ BLOCK_CHARACTERS = 2**18
 _COUNTED_AT_ONCE = 2**26
 LINE_END = rb"(?:\r\n|\n|\r(?=[^\n]))"
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8-sig",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _AS_NUL = "data_pipeline.nul"
 codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))
 
 
-def _marked_encoding(name: str) -> str | None:
-    with open_binary(name) as file:
-        head = file.read(4)
-    return next((encoding for marks, encoding in _MARKS.items() if head.startswith(marks)), None)
+def _encoding(source: Source, options: ReadOptions) -> str:
+    with open_binary(source.name) as file:
+        marked = json.detect_encoding(file.read(4))
+    if marked in _MARKED:
+        return marked
+    # --encoding is for the files that need it, so that one run can read a mixed folder.
+    return options.encoding if options.encoding and not _is_mostly_utf8(source) else "utf-8"
 
 
-def can_seek(name: str, options: ReadOptions) -> bool:
-    plain = options.encoding is None and decompressor(name) is None
-    return plain and _marked_encoding(name) in (None, "utf-8-sig")
+@cache
+def _is_mostly_utf8(source: Source) -> bool:
+    """Of its bytes beyond ASCII. Encoding detectors take UTF-8 with one bad byte for Latin-1."""
+    beyond_ascii = 0
+    bad = 0
+    for text in _texts(source, "utf-8", errors="surrogateescape"):
+        beyond_ascii += len(text) - len(text.encode("ascii", "ignore"))
+        bad += len(text) - len(text.encode("utf-8", "ignore").decode())
+    return beyond_ascii > 0 and bad <= beyond_ascii / 2
+
+
+def can_seek(source: Source, options: ReadOptions) -> bool:
+    plain = options.encoding is None and decompressor(source.name) is None
+    return plain and _encoding(source, options).startswith("utf-8")
 
 
 def _texts(
-    name: str, encoding: str, start: int = 0, end: int | None = None, errors: str = _AS_NUL
+    source: Source, encoding: str, start: int = 0, end: int | None = None, errors: str = _AS_NUL
 ) -> Iterator[str]:
-    with open_binary(name) as file:
+    with open_binary(source.name) as file:
         if start or end is not None:
-            size = (Path(name).stat().st_size if end is None else end) - start
+            size = (source.size if end is None else end) - start
             file = pa.PythonFile(file, "r").get_stream(start, max(size, 0))
         text = io.TextIOWrapper(file, encoding, errors=errors)
         try:
             yield from iter(partial(text.read, BLOCK_CHARACTERS), "")
         except UnicodeError:
             raise UserError(
-                f"{name} has no byte order mark; try --encoding {encoding}-le"
+                f"{source.name} has no byte order mark; try --encoding {encoding}-le"
             ) from None
 
 
 @cache
 def _count_lines(source: Source, start: int, end: int) -> int:
-    return sum(text.count("\n") for text in _texts(source.name, "utf-8", start, end))
-
-
-@cache
-def _is_mostly_utf8(source: Source, start: int, end: int | None) -> bool:
-    """Of its bytes beyond ASCII, which another encoding would garble. It must have some."""
-    beyond_ascii = 0
-    bad = 0
-    for text in _texts(source.name, "utf-8", start, end, errors="surrogateescape"):
-        beyond_ascii += len(text) - len(text.encode("ascii", "ignore"))
-        bad += len(text) - len(text.encode("utf-8", "ignore").decode())
-    return beyond_ascii > 0 and bad <= beyond_ascii / 2
+    return sum(text.count("\n") for text in _texts(source, "utf-8", start, end))
 
 
 class TextStream:
@@ -90,14 +89,7 @@ class TextStream:
         self._source = piece.source
         self._start = self._align(piece.start, boundaries, reach) if piece.start else 0
         self._end = None if piece.end is None else self._align(piece.end, boundaries, reach)
-        self._encoding = (None if self._start else _marked_encoding(self.name)) or "utf-8"
-        # --encoding is for the files that need it, so that one run can read a mixed folder.
-        if options.encoding and not self._is_known():
-            self._encoding = options.encoding
-
-    def _is_known(self) -> bool:
-        """Whether the file itself shows its encoding."""
-        return self._encoding != "utf-8" or _is_mostly_utf8(self._source, self._start, self._end)
+        self._encoding = "utf-8" if self._start else _encoding(piece.source, options)
 
     def _align(self, offset: int, boundaries: Sequence[bytes], reach: int | None) -> int:
         with (
@@ -128,15 +120,16 @@ class TextStream:
             return OVERSIZED
         if b"\0" not in record:
             return None
-        reason = (
-            f"it holds a NUL, or a byte that is not {self._encoding.removesuffix('-sig').upper()}"
+        return (
+            f"it holds a NUL, or a byte that is not {self._encoding.removesuffix('-sig').upper()} "
+            "(if the whole file is in another encoding, name that with --encoding)"
         )
-        if not self._is_known():
-            reason += " (if the whole file is in another encoding, name that with --encoding)"
-        return reason
+
+    def texts(self) -> Iterator[str]:
+        return _texts(self._source, self._encoding, self._start, self._end)
 
     def blocks(self) -> Iterator[bytes]:
-        return map(str.encode, _texts(self.name, self._encoding, self._start, self._end))
+        return map(str.encode, self.texts())
 
     def split(self, separator: bytes = b"\n") -> Iterator[bytes]:
         """The text between separators. Of a record past the limit, only the start is given."""

@@ -10,14 +10,7 @@ from data_pipeline.sources.columnar import group_sizes, read_columnar
 from data_pipeline.sources.delimited import read_delimited
 from data_pipeline.sources.detokenizers import DETOKENIZERS
 from data_pipeline.sources.json_records import read_json_array, read_jsonl
-from data_pipeline.sources.records import (
-    Malformed,
-    Piece,
-    ReadOptions,
-    Record,
-    Source,
-    Tally,
-)
+from data_pipeline.sources.records import Malformed, Piece, ReadOptions, Record, Source, Tally
 from data_pipeline.sources.streams import can_seek
 from data_pipeline.sources.text import LONGEST_PASSAGE, read_text
 
@@ -82,7 +75,7 @@ def _pieces_by_group(source: Source, task_bytes: int) -> list[Piece]:
 
 def _can_cut_by_bytes(source: Source, options: ReadOptions) -> bool:
     by_line = source.format == "jsonl" or (source.format == "text" and options.documents != "file")
-    return by_line and can_seek(source.name, options)
+    return by_line and can_seek(source, options)
 
 
 def _pieces_by_bytes(source: Source, options: ReadOptions, task_bytes: int) -> list[Piece]:
@@ -97,17 +90,12 @@ def _pieces_by_bytes(source: Source, options: ReadOptions, task_bytes: int) -> l
     ]
 
 
-def _read_piece(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
-    piece.source.require_unchanged()
-    yield from _READERS[piece.source.format](piece, options, tally)
-    piece.source.require_unchanged()
-
-
 def read_task(task: Task, options: ReadOptions, tally: Tally) -> Iterator[Record]:
     """The task's usable records. What is left out is counted in `tally`."""
     detokenize = DETOKENIZERS[options.detokenizer] if options.detokenizer else None
     for piece in task:
-        for record in _read_piece(piece, options, tally):
+        piece.source.require_unchanged()
+        for record in _READERS[piece.source.format](piece, options, tally):
             if isinstance(record, Malformed):
                 if not options.skip_malformed:
                     raise UserError(
@@ -121,7 +109,6 @@ def read_task(task: Task, options: ReadOptions, tally: Tally) -> Iterator[Record
                 tally.skipped["empty records"] += 1
                 continue
             if detokenize:
-                text = detokenize(text.decode()).encode()
-            if prompt is not None:
-                prompt += b"\n"
-            yield Record(text, prompt)
+                record = record._replace(text=detokenize(text.decode()).encode())
+            yield record if prompt is None else Record(record.text, prompt + b"\n")
+        piece.source.require_unchanged()

@@ -193,6 +193,12 @@ def test_an_unclear_text_field_lists_the_fields(tmp_path):
             read(path, text_field=field)
 
 
+def test_what_python_writes_beside_the_text_is_read(tmp_path):
+    record = {"text": "a", "score": float("nan"), "title": "cut \ud83d", "id": 10**30}
+    for name, content in [("a.jsonl", record), ("a.json", [record])]:
+        assert read(saved(tmp_path, name, json.dumps(content))) == ["a"]
+
+
 def test_empty_and_null_text_is_skipped_and_counted(tmp_path):
     lines = ['{"text": null}', "", '{"text": "", "n": NaN}', '\ufeff{"text": " "}', '{"text": "a"}']
     tally = Tally()
@@ -202,7 +208,15 @@ def test_empty_and_null_text_is_skipped_and_counted(tmp_path):
 
 @pytest.mark.parametrize(
     "line",
-    ['{"text": "cut', '{"text": 5}', '{"other": "a"}', "[1]", '{"text": "\\ud800"}', "[" * 9999],
+    [
+        '{"text": "cut',
+        '{"text": 5}',
+        '{"other": "a"}',
+        "[1]",
+        '{"text": "\\ud800"}',
+        '"a" "b"',
+        "[" * 9999,
+    ],
 )
 def test_a_malformed_line_is_named_or_skipped(tmp_path, line):
     path, tally = saved(tmp_path, "a.jsonl", f"{LINES}\n{line}\n{LINES}"), Tally()

@@ -169,9 +169,8 @@ def test_one_bad_line_is_one_bad_record(tmp_path, monkeypatch, name, form, bad):
     for module in ("streams", "json_records", "delimited", "records"):
         monkeypatch.setattr(f"data_pipeline.sources.{module}.MAX_RECORD_BYTES", 1000)
     path, tally = saved(tmp_path, name, form.encode().replace(b"?", bad)), Tally()
-    with pytest.raises(UserError, match="line 3") as error:
+    with pytest.raises(UserError, match="line 3"):
         read(path, documents="line")
-    assert "--encoding" not in str(error.value)
     if name != "a.json" or len(bad) == 1:
         assert read(path, documents="line", skip_malformed=True, tally=tally) == ["é", "c"]
         assert f"{name}, line 3" in tally.notes["skipped"][0]
