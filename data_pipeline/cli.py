@@ -5,7 +5,10 @@ import json
 import logging
 import os
 import re
+import textwrap
 from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,11 @@ from data_pipeline.sources.records import DOCUMENT_RULES, FORMATS, with_reading
 logger = logging.getLogger(__name__)
 
 _INPUTS = "files, folders, quoted globs, or hf:NAME[@REVISION][:CONFIG[:SPLIT[:FOLDER]]]"
+_TOYS = {
+    "moons": "prepare the quantized two-moons toy",
+    "markov": "prepare walks on a Markov chain of known likelihood",
+    "chains": "prepare little programs whose variables form a chain",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,14 +53,8 @@ def build_parser() -> Parser:
     sudoku.add_argument("--clues", type=positive, metavar="N", help="in a generated puzzle (40)")
     _toy_flags(sudoku)
 
-    moons = command("moons", _moons, "prepare the quantized two-moons toy")
-    _toy_flags(moons)
-
-    markov = command("markov", _markov, "prepare walks on a Markov chain of known likelihood")
-    _toy_flags(markov)
-
-    chains = command("chains", _chains, "prepare little programs whose variables form a chain")
-    _toy_flags(chains)
+    for toy, summary in _TOYS.items():
+        _toy_flags(command(toy, partial(_toy, toy), summary))
 
     inspect = command("inspect", _inspect, "show a prepared folder's counts and samples")
     inspect.add_argument("folder", type=Path, metavar="DIR")
@@ -200,39 +202,23 @@ def _train_tokenizer(options: argparse.Namespace) -> None:
 
 
 def _sudoku(options: argparse.Namespace) -> None:
-    from data_pipeline.toys.sudoku import prepare_sudoku
-
     generating = (options.count, options.clues, options.seed)
     if options.table and any(flag is not None for flag in generating):
         raise UserError(
             "--count, --clues and --seed are for generated puzzles; drop them or the file"
         )
-    manifest = prepare_sudoku(**_given(options))
-    _print_counts(options.out, manifest.model_dump())
+    _toy("sudoku", options)
 
 
-def _moons(options: argparse.Namespace) -> None:
-    from data_pipeline.toys.moons import prepare_moons
-
-    manifest = prepare_moons(**_given(options))
-    _print_counts(options.out, manifest.model_dump())
-
-
-def _markov(options: argparse.Namespace) -> None:
-    from data_pipeline.toys.markov import prepare_markov
-
-    manifest = prepare_markov(**_given(options))
-    _print_counts(options.out, manifest.model_dump())
-
-
-def _chains(options: argparse.Namespace) -> None:
-    from data_pipeline.toys.chains import prepare_chains
-
-    manifest = prepare_chains(**_given(options))
+def _toy(name: str, options: argparse.Namespace) -> None:
+    prepare_toy = getattr(import_module(f"data_pipeline.toys.{name}"), f"prepare_{name}")
+    manifest = prepare_toy(**_given(options))
     _print_counts(options.out, manifest.model_dump())
 
 
 def _print_counts(folder: Path, facts: dict[str, Any]) -> None:
+    from tabulate import tabulate
+
     tokenizer = facts["tokenizer"]
     special = ", ".join(
         f"{key.removesuffix('_id')} {value}"
@@ -240,11 +226,15 @@ def _print_counts(folder: Path, facts: dict[str, Any]) -> None:
         if key.endswith("_id") and value is not None
     )
     print(f"{folder}: {facts['layout']}, vocabulary {tokenizer['vocab_size']:,} ({special})")
-    for name, split in facts["splits"].items():
-        counts = f"  {name:<11}{split['documents']:>13,} documents {split['tokens']:>16,} tokens"
-        if split["text_bytes"]:
-            counts += f" {split['text_bytes']:>18,} bytes of text"
-        print(counts)
+    units = {"documents": "documents", "tokens": "tokens", "text_bytes": "bytes of text"}
+    if facts["layout"] == "fixed":
+        del units["text_bytes"]
+    rows = [
+        [name, *(f"{split[key]:,} {unit}" for key, unit in units.items())]
+        for name, split in facts["splits"].items()
+    ]
+    table = tabulate(rows, tablefmt="plain", colalign=["left", *["right"] * len(units)])
+    print(textwrap.indent(table, "  "))
     tokens = sum(split["tokens"] for split in facts["splits"].values())
     unknown = facts["unknown_tokens"]
     print(f"  unknown tokens: {unknown:,} ({unknown / max(tokens, 1):.3%})")

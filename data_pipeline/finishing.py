@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from data_pipeline.errors import UserError
 from data_pipeline.job import WORK, Receipt
@@ -21,11 +20,11 @@ from data_pipeline.manifest import (
     SplitInfo,
     TokenizerInfo,
 )
-from data_pipeline.shards import offsets_of, read_shard, write_shard
+from data_pipeline.shards import Bools, offsets_of, read_shard, write_shard
 from data_pipeline.stored import read_json, write_json
 
 # By a shard's file name: which of its documents go to the other split.
-Choice = dict[str, NDArray[np.bool_]]
+Choice = dict[str, Bools]
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def write_journal(
     tokenizer: TokenizerInfo,
     settings: dict[str, Any],
     fill_splits: bool,
-    repeating: NDArray[np.bool_],
+    repeating: Bools,
     skipped_files: Mapping[str, int],
 ) -> None:
     """Decide the manifest and the renames that lead to it, changing no finished shard yet.
@@ -79,7 +78,8 @@ def write_journal(
     elif fill_splits and not validation:
         arrangement = _hold_out(out, arrangement, _copies_of_last_document(out, train))
     elif fill_splits and not train:
-        arrangement = _all_for_training(validation)
+        everything = np.ones(SplitInfo.of(validation).documents, bool)
+        arrangement = _give_back(out, arrangement, _by_shard(validation, everything))
 
     manifest = Manifest(
         layout=layout,
@@ -154,37 +154,20 @@ def _take(
     return kept, taken, moves
 
 
-def _by_shard(shards: Sequence[ShardInfo], chosen: NDArray[np.bool_]) -> Choice:
+def _by_shard(shards: Sequence[ShardInfo], chosen: Bools) -> Choice:
     starts = offsets_of([shard.documents for shard in shards])
     parts = np.split(chosen, starts[1:-1])
     return {shard.file: part for shard, part in zip(shards, parts, strict=True)}
 
 
-def _all_for_training(validation: Sequence[ShardInfo]) -> _Arrangement:
-    train = []
-    moves = []
-    for shard in validation:
-        moved = shard.file.replace("validation/", "train/")
-        train.append(shard.model_copy(update={"file": moved}))
-        moves.append((shard.file, moved))
-    return _Arrangement(train=train, validation=[], moves=moves)
-
-
 def _last_documents(train: Sequence[ShardInfo], count: int) -> Choice:
-    total = sum(shard.documents for shard in train)
-    if count >= total:
+    chosen = np.zeros(sum(shard.documents for shard in train), bool)
+    if count >= len(chosen):
         raise UserError(
-            f"--val-last {count:,} leaves nothing to train on: there are {total:,} documents"
+            f"--val-last {count:,} leaves nothing to train on: there are {len(chosen):,} documents"
         )
-    choice = {}
-    wanted = count
-    for shard in reversed(train):
-        if wanted <= 0:
-            break
-        first_held_out = shard.documents - wanted
-        choice[shard.file] = np.arange(shard.documents) >= first_held_out
-        wanted -= shard.documents
-    return choice
+    chosen[-count:] = True
+    return _by_shard(train, chosen)
 
 
 def _copies_of_last_document(out: Path, train: Sequence[ShardInfo]) -> Choice:

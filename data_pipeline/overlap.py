@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.job import batches, encode_records
 from data_pipeline.manifest import MANIFEST, Manifest, read_manifest
-from data_pipeline.shards import Array, Documents, content_problem, damaged, read_shard
+from data_pipeline.shards import Array, Bools, CheckedSplit, Documents
 from data_pipeline.sources.discovery import find_sources
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import cut_into_tasks, read_task
@@ -26,19 +25,10 @@ WINDOW = 13
 EXAMPLES = 5
 _SHOWN_TOKENS = 60
 
-Bools = NDArray[np.bool_]
-
 
 def _within_a_document(documents: Documents, starts: Array, *, eos: bool) -> Bools:
     ends = documents.offsets[documents.offsets.searchsorted(starts, side="right")]
     return starts + WINDOW <= ends - (1 if eos else 0)
-
-
-def _shards(folder: Path, manifest: Manifest, split: str) -> Iterator[Documents]:
-    for shard in manifest.splits[split].shards:
-        if problem := content_problem(folder, shard, manifest.tokenizer.vocab_size):
-            raise damaged(problem)
-        yield read_shard(folder / shard.file)
 
 
 def _held_out(
@@ -52,7 +42,7 @@ def _held_out(
         if manifest.tokenizer.fingerprint != vocabulary.info.fingerprint:
             raise UserError(f"{path} has another tokenizer than {folder}; name its raw files")
         for split in manifest.splits if against else ["validation"]:
-            for documents in _shards(path, manifest, split):
+            for documents in CheckedSplit.of(path, manifest, split).shards():
                 yield documents, manifest.has_eos
     tally = Tally()
     sources = find_sources([name for name in against if Path(name) not in prepared], reading)
@@ -66,7 +56,7 @@ def _held_out(
 def _seen_in_training(folder: Path, manifest: Manifest, hashes: Hashes) -> Bools:
     wanted = Wanted(hashes)
     with progress("shard", len(manifest.splits["train"].shards), transient=True) as show:
-        for number, documents in enumerate(_shards(folder, manifest, "train")):
+        for number, documents in enumerate(CheckedSplit.of(folder, manifest, "train").shards()):
             show(number, "")
             for starts, places in wanted.find_windows(documents.ids, WINDOW):
                 whole = _within_a_document(documents, starts, eos=manifest.has_eos)

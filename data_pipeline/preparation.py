@@ -14,15 +14,9 @@ from data_pipeline.errors import UserError, unknown
 from data_pipeline.finishing import journal_path, replay_journal, write_journal
 from data_pipeline.job import BY_PARAGRAPH, WORK, Job, Receipt
 from data_pipeline.locking import lock_on
-from data_pipeline.manifest import (
-    MANIFEST,
-    Layout,
-    Manifest,
-    fingerprint,
-    read_manifest,
-)
-from data_pipeline.repeats import Bools, Unit, repeating_passages
-from data_pipeline.shards import shard_problem
+from data_pipeline.manifest import MANIFEST, Layout, Manifest, fingerprint, read_manifest
+from data_pipeline.repeats import Unit, repeating_passages
+from data_pipeline.shards import Bools, shard_problem
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
 from data_pipeline.splitting import Inputs, SplitFlags, find_inputs, find_inputs_as_begun

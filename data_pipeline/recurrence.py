@@ -23,12 +23,12 @@ _THREADS = 4
 def recurring_documents(held_out: Path, *, training: Path) -> Array:
     """Their indices in the validation split. The folders must share a tokenizer."""
     manifest = read_manifest(held_out)
-    split = _split(held_out, manifest, "validation")
+    split = CheckedSplit.of(held_out, manifest, "validation")
     is_tiny_grid = manifest.layout == "fixed" and manifest.settings["length"] < WINDOW
     if not split.info.shards or is_tiny_grid:
         # There are so few tiny grids that fresh draws repeat them.
         return np.zeros(0, np.int64)
-    probes = [_probes(split.shard(number), manifest) for number in range(len(split.info.shards))]
+    probes = [_probes(documents, manifest) for documents in split.shards()]
     wanted = Wanted(np.concatenate([hashes for hashes, _ in probes]))
     _look_for(wanted, training)
     counts = np.concatenate([counts for _, counts in probes])
@@ -36,10 +36,6 @@ def recurring_documents(held_out: Path, *, training: Path) -> Array:
     # Different prompts and grids may share most of their tokens, as a template.
     enough = 0.5 if manifest.layout in ("packed", "padded") else 1.0
     return np.flatnonzero(found >= enough * counts)
-
-
-def _split(folder: Path, manifest: Manifest, name: str) -> CheckedSplit:
-    return CheckedSplit(folder, manifest.splits[name], manifest.tokenizer.vocab_size)
 
 
 def _text_lengths(documents: Documents, manifest: Manifest) -> Array:
@@ -60,7 +56,7 @@ def _probes(documents: Documents, manifest: Manifest) -> tuple[Hashes, Array]:
 
 def _look_for(wanted: Wanted, folder: Path) -> None:
     manifest = read_manifest(folder)
-    split = _split(folder, manifest, "train")
+    split = CheckedSplit.of(folder, manifest, "train")
 
     def search(number: int) -> None:
         documents = split.shard(number)

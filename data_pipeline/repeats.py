@@ -15,17 +15,15 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from data_pipeline.paragraphs import Paragraphs
-from data_pipeline.shards import offsets_of
+from data_pipeline.shards import Bools, offsets_of
 from data_pipeline.sources.records import Record
 from data_pipeline.stored import replacing
 from data_pipeline.windows import Hashes, Wanted
 
 # What the hash that decides the split is taken of.
 Unit = Literal["passage", "paragraph"]
-Bools = NDArray[np.bool_]
 
 # The share of a held-out passage that may be training text.
 MOST_REPEATED = 0.05

@@ -15,10 +15,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import MANIFEST, ShardInfo, SplitInfo
+from data_pipeline.manifest import MANIFEST, Manifest, ShardInfo, SplitInfo
 from data_pipeline.stored import replacing
 
 Array = NDArray[np.integer[Any]]
+Bools = NDArray[np.bool_]
 T = TypeVar("T")
 
 # For work that goes through whole shards. Rows are read without a mapping.
@@ -65,7 +66,7 @@ class Documents:
         """A document's ids, and how many of them are its prompt."""
         return self[index], 0 if self.prompt_lengths is None else int(self.prompt_lengths[index])
 
-    def select(self, chosen: NDArray[np.bool_]) -> "Documents":
+    def select(self, chosen: Bools) -> "Documents":
         # Neighbours are copied together: a run starts or ends wherever `chosen` changes.
         changes = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
         bounds = self.offsets[changes].reshape(-1, 2)
@@ -303,6 +304,9 @@ class Split:
         self.check_size(number)
         return read_shard(self.path(number))
 
+    def shards(self) -> Iterator[Documents]:
+        return map(self.shard, range(len(self.info.shards)))
+
     def path(self, number: int) -> Path:
         return self.folder / self.info.shards[number].file
 
@@ -365,6 +369,10 @@ class CheckedSplit(Split):
         super().__init__(folder, info)
         self.sound: set[int] = set()
         self._vocab_size = vocab_size
+
+    @staticmethod
+    def of(folder: Path, manifest: Manifest, name: str) -> "CheckedSplit":
+        return CheckedSplit(folder, manifest.splits[name], manifest.tokenizer.vocab_size)
 
     def check(self, number: int) -> None:
         if problem := content_problem(self.folder, self.info.shards[number], self._vocab_size):
