@@ -14,7 +14,9 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/pretrain compare --preset tuned --out runs/demo
 
+# The tests start many processes, and each would compile the source where it may not cache that.
 test: $(READY)
+	$(BIN)/python -m compileall -q pretrain data_pipeline
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-quick: $(READY)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from data_pipeline.console import Parser
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import fingerprint
 from pretrain.cli import eval
 from pretrain.cli.job import STOPPED, training_job
 from pretrain.cli.plan import add_pricing_flags
@@ -179,6 +178,8 @@ def _status(options: argparse.Namespace) -> None:
 
 def _output_name(whole: str, only: list[str]) -> str:
     """What is made of some points must not replace what was made of all."""
+    from data_pipeline.manifest import fingerprint
+
     if not only:
         return whole
     parts = "+".join(sorted(set(only)))

@@ -9,15 +9,22 @@ from torch import Tensor
 logger = logging.getLogger(__name__)
 
 
-@torch.library.custom_op("dlm::add_product", mutates_args=["total"])
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right. As an operator of its own, it stays in place in a compiled graph."""
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     elif _widens_in_the_matmul(total.device, left.dtype):
         _add_widened(total, left, right)
     else:
         total += left @ right
+
+
+# As an operator of its own, it stays in place in a compiled graph. `torch.library.custom_op`
+# would add tens of microseconds to each of a step's thousands of calls.
+torch.library.define("dlm::add_product", "(Tensor(a!) total, Tensor left, Tensor right) -> ()")
+torch.library.impl("dlm::add_product", "default", _add_product)
+torch.library.register_fake("dlm::add_product", lambda total, left, right: None)
+add_product = torch.ops.dlm.add_product.default
 
 
 def _add_widened(total: Tensor, left: Tensor, right: Tensor) -> None:

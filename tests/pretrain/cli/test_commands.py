@@ -229,9 +229,10 @@ def test_a_bare_node_trains_and_a_terminal_gets_a_bar(tmp_path, packed):
 
 
 def test_a_mixture_trains_and_its_weights_belong_to_the_run(
-    tmp_path, packed, book, tokenizer, capsys
+    tmp_path, packed, prose, tokenizer, capsys
 ):
-    data_pipeline.prepare([book], tmp_path / "a=b", tokenizer, val_last=9)
+    (tmp_path / "other.txt").write_text(prose[::-1], "utf-8")
+    data_pipeline.prepare([tmp_path / "other.txt"], tmp_path / "a=b", tokenizer, val_last=9)
     command = [
         "train",
         *small_flags(f"{packed}=3", {"budget.steps": 2}),

@@ -17,6 +17,7 @@ from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
 from pretrain.importing.pickles import read_pickle
 from pretrain.network.config import NetworkConfig
+from pretrain.network.sight import Placement
 from tests import oracle
 from tests.pretrain.report.pages import report
 from tests.support import error_of, from_hub, output_of, small_flags, status_of
@@ -218,7 +219,7 @@ def test_a_masked_run_from_a_causal_model_reads_its_outputs_one_place_on(packed,
     # The one step has a rate of zero. With only position 0 attended, that state is the causal one.
     model = pretrain.load(tmp_path / "run")
     ids = torch.arange(5, 21)[None]
-    inputs = {"attended": torch.arange(16)[None] < 1}
+    inputs = {"placement": Placement(segments=torch.arange(16)[None] < 1)}
     expected = theirs(ids).logits[0, 0]
     torch.testing.assert_close(logits_of(model, ids, **inputs)[0, 1, 2:], expected[2:])
     chosen = logits_of(model, ids, wanted=torch.tensor([0, 1, 15]), **inputs)

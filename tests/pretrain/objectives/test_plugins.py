@@ -92,7 +92,7 @@ class Misshapen(MaskedObjective):
     def example(self, batch, draws, moment):
         mask, t = masked_at_random_times(batch, draws)
         inputs = masked_inputs(batch, mask.T if self.part == "inputs" else mask, t)
-        weights = mask / t[:, None] if self.part == "weights" else 1 / t
+        weights = mask.T / t if self.part == "weights" else 1 / t
         return TokenPrediction(inputs, Scored.of(mask, weights, batch.x0))
 """
 
@@ -187,7 +187,7 @@ def test_a_likelihood_must_have_the_known_values_and_hide_its_tokens(
 
 @pytest.mark.parametrize(
     ("part", "message"),
-    [("weights", r"the weights the shape \[4, 29\]"), ("inputs", r"at line \d+ of .*faulty.py")],
+    [("weights", r"the weights the shape \[29, 4\]"), ("inputs", r"at line \d+ of .*faulty.py")],
 )
 def test_wrong_shapes_get_a_message(faulty, tmp_path, packed, capsys, part, message):
     file = tmp_path / "recipe.toml"

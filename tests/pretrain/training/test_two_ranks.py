@@ -103,6 +103,8 @@ TRAFFIC_SETTINGS = {"bf16-2": WIDE | EACH}
 NOISY = {"budget.steps": 5, "batch.micro": 2, "model.dropout": 0.2, "validation.count": 1}
 # These differ from another recipe only in their depth, which is set alike here.
 TWINS = ("tinygsm-18", "tinygsm-21", "sudoku-deep", "chains-deep")
+# And these only in having no loop.
+TWINS += ("tinygsm-14", "sudoku-plain", "chains-plain")
 OWN = {recipe: {"objective.rounds": 2} for recipe in ("sdtt", "mcdlm-sdtt", "dcd")}
 OWN |= {recipe: {"model.layers": 4} for recipe in shipped_names("recipe") if "tinygsm" in recipe}
 OWN |= {"sudoku-deep": {"model.layers": 1}, "chains-deep": {"model.layers": 2}}
@@ -269,7 +271,7 @@ def test_the_planned_traffic_is_what_a_rank_writes_to_its_sockets(runs, capsys, 
     flags = ["--recipe", run.recipe_file, "--ds_config", file, "--set", "engine.device=cpu"]
     plan = output_of(capsys, "plan", *flags, "--gpus", 2, "--json")
     # Validation, which gathers the average, falls in every other step.
-    counted = min(np.diff(json.loads((run.path / ".written").read_text())))
+    counted = min(np.diff(json.loads((run.path / ".written").read_text())[1:]))
     assert plan["communication_bytes_per_step"] == pytest.approx(counted, rel=0.05)
 
 
