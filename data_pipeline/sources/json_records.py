@@ -68,7 +68,7 @@ def _lines(stream: TextStream, tally: Tally) -> Iterator[Numbered]:
 
     for number, line in enumerate(stream.split(), start=1):
         text = line
-        if not (line.startswith(b"{") and line.endswith(b"}")):
+        if line[:1] != b"{" or line[-1:] != b"}":
             # Files joined with `cat` have a mark inside.
             text = line.decode().lstrip("\ufeff").strip().encode()
         try:
@@ -180,10 +180,10 @@ def to_records(
 
 
 def _record_of(value: object, fields: list[str]) -> Record:
+    if fields and isinstance(value, dict):
+        return to_record([_lookup(value, field) for field in fields])
     if isinstance(value, ValueError):
         raise value
-    if isinstance(value, dict) and fields:
-        return to_record([_lookup(value, field) for field in fields])
     if value is None or (isinstance(value, str) and not fields):
         return to_record([value])
     raise ValueError("the record is not an object with a text field")
