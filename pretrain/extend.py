@@ -3,52 +3,26 @@
 docs/new-method.md shows them in use.
 """
 
-from pretrain.batches import Batch
-from pretrain.draws import Draws
-from pretrain.evaluation.context import Context, Result
-from pretrain.evaluation.statistics import mean, named
-from pretrain.flops import Passes
-from pretrain.losses.divergences import CrossEntropy, Gradient, PositionLoss
-from pretrain.losses.fused import Loss
-from pretrain.objectives.autoregressive import Autoregressive
-from pretrain.objectives.interface import (
-    Denoiser,
-    Example,
-    Inputs,
-    Moment,
-    Objective,
-    Scored,
-    TokenPrediction,
-)
-from pretrain.objectives.masked_diffusion import (
-    MaskedObjective,
-    masked_at_random_times,
-    masked_inputs,
-)
-from pretrain.objectives.uniform_diffusion import UniformObjective
-
-__all__ = [
-    "Autoregressive",
-    "Batch",
-    "Context",
-    "CrossEntropy",
-    "Denoiser",
-    "Draws",
-    "Example",
-    "Gradient",
-    "Inputs",
-    "Loss",
-    "MaskedObjective",
-    "Moment",
-    "Objective",
-    "Passes",
-    "PositionLoss",
-    "Result",
-    "Scored",
-    "TokenPrediction",
-    "UniformObjective",
-    "masked_at_random_times",
-    "masked_inputs",
-    "mean",
-    "named",
-]
+from pretrain.batches import Batch as Batch
+from pretrain.draws import Draws as Draws
+from pretrain.evaluation.context import Context as Context
+from pretrain.evaluation.context import Result as Result
+from pretrain.evaluation.statistics import mean as mean
+from pretrain.evaluation.statistics import named as named
+from pretrain.flops import Passes as Passes
+from pretrain.losses.divergences import CrossEntropy as CrossEntropy
+from pretrain.losses.divergences import Gradient as Gradient
+from pretrain.losses.divergences import PositionLoss as PositionLoss
+from pretrain.losses.fused import Loss as Loss
+from pretrain.objectives.autoregressive import Autoregressive as Autoregressive
+from pretrain.objectives.interface import Denoiser as Denoiser
+from pretrain.objectives.interface import Example as Example
+from pretrain.objectives.interface import Inputs as Inputs
+from pretrain.objectives.interface import Moment as Moment
+from pretrain.objectives.interface import Objective as Objective
+from pretrain.objectives.interface import Scored as Scored
+from pretrain.objectives.interface import TokenPrediction as TokenPrediction
+from pretrain.objectives.masked_diffusion import MaskedObjective as MaskedObjective
+from pretrain.objectives.masked_diffusion import masked_at_random_times as masked_at_random_times
+from pretrain.objectives.masked_diffusion import masked_inputs as masked_inputs
+from pretrain.objectives.uniform_diffusion import UniformObjective as UniformObjective

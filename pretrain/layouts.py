@@ -42,20 +42,18 @@ class RowLayout:
 
     # What follows a prompt. It is tokenized with the prompt, since a token may span the two.
     prompt_end: ClassVar[str] = ""
+    has_bos: ClassVar[bool] = False
+    has_closing_eos: ClassVar[bool] = False
     has_padding: ClassVar[bool] = False
 
     @property
     def opening(self) -> list[int]:
-        return []
-
-    @property
-    def closing(self) -> list[int]:
-        return []
+        return [self.bos] if self.has_bos else []
 
     @property
     def room(self) -> int:
         """The positions inside the frame."""
-        return self.length - len(self.opening) - len(self.closing)
+        return self.length - len(self.opening) - int(self.has_closing_eos)
 
     @property
     def closed_room(self) -> int:
@@ -94,13 +92,8 @@ class RowLayout:
 class Packed(RowLayout):
     """BOS, a stretch of the stream of documents, and EOS."""
 
-    @property
-    def opening(self) -> list[int]:
-        return [self.bos]
-
-    @property
-    def closing(self) -> list[int]:
-        return [self.eos]
+    has_bos = True
+    has_closing_eos = True
 
     def row(self, given: Ids, text: Ids) -> Row:
         return self.closed_row(given, text[: self.room - len(given)])
@@ -113,11 +106,8 @@ class Packed(RowLayout):
 class Padded(RowLayout):
     """BOS, one document with its EOS, and padding."""
 
+    has_bos = True
     has_padding = True
-
-    @property
-    def opening(self) -> list[int]:
-        return [self.bos]
 
     def row(self, given: Ids, text: Ids) -> Row:
         text = text[: self.room - len(given)]

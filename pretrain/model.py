@@ -262,9 +262,8 @@ def load(
     try:
         if is_checkpoint:
             checkpoint = Checkpoint(folder, verified_index(folder))
-            network.load_weights(
-                {name: checkpoint.tensor("ema", name) for name in network.weights()}
-            )
+            averages = {name: checkpoint.tensor("ema", name) for name in network.weights()}
+            network.load_weights(averages)
         else:
             network.load_weights(load_file(folder / WEIGHTS))
             if checksum(folder / WEIGHTS) != config.weights_sha256:

@@ -1,42 +1,27 @@
 """The `pretrain` command."""
 
 from collections.abc import Sequence
+from importlib import import_module
 
 from data_pipeline.console import Parser, run_command
-from pretrain.cli import (
-    bench,
-    check_recipe,
-    compare,
-    doctor,
-    eval,
-    export,
-    import_,
-    plan,
-    prefetch,
-    report,
-    sample,
-    should_requeue,
-    sweep,
-    templates,
-    train,
-)
 
+# Each is a file of this package.
 COMMANDS = (
-    train,
-    plan,
-    compare,
-    sample,
-    eval,
-    prefetch,
-    report,
-    import_,
-    export,
-    sweep,
-    bench,
-    doctor,
-    check_recipe,
-    templates,
-    should_requeue,
+    "train",
+    "plan",
+    "compare",
+    "sample",
+    "eval",
+    "prefetch",
+    "report",
+    "import_",
+    "export",
+    "sweep",
+    "bench",
+    "doctor",
+    "check_recipe",
+    "templates",
+    "should_requeue",
 )
 
 
@@ -45,8 +30,9 @@ def build_parser() -> Parser:
         prog="pretrain", description="Train diffusion language models at equal compute."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in COMMANDS:
-        name = module.__name__.rpartition(".")[2].rstrip("_").replace("_", "-")
+    for file in COMMANDS:
+        module = import_module(f"{__package__}.{file}")
+        name = file.rstrip("_").replace("_", "-")
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_flags(command)

@@ -5,9 +5,7 @@ import argparse
 from pretrain.cli.job import STOPPED, training_job
 from pretrain.cli.run_flags import add_run_flags, run_flags, run_folder
 
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_run_flags(parser)
+add_flags = add_run_flags
 
 
 def run(options: argparse.Namespace) -> int:

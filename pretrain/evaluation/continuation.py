@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from data_pipeline.manifest import TokenizerInfo, fingerprint
 from pretrain.batches import Batch
 from pretrain.device import tokens_at_once
 from pretrain.draws import Draws, Floats, Ints
+from pretrain.evaluation.blocks import in_parts
 from pretrain.layouts import FILLER, TEXT, Row, RowLayout
 from pretrain.losses.chunks import chunks
 from pretrain.noise import schedule
@@ -41,44 +43,29 @@ def can_be_greedy(noise: NoiseKind) -> bool:
     return "left-to-right" in noise.samplers
 
 
-def _parts(request: Request, room: int) -> Iterator[Request]:
-    """An answer too long for one row is scored in parts, each given those before it."""
-    context, answer = request
-    size = len(answer) if len(answer) <= room else (room + 1) // 2
-    for start in range(0, len(answer), max(size, 1)):
-        yield Request([*context, *answer[:start]], answer[start : start + size])
+def _parts(requests: Sequence[Request], room: int) -> Iterator[tuple[int, Request]]:
+    """With its request's number. An answer too long for one row is scored in several parts."""
+    for owner, (context, answer) in enumerate(requests):
+        size = len(answer) if len(answer) <= room else (room + 1) // 2
+        for start in range(0, len(answer), max(size, 1)):
+            yield owner, Request([*context, *answer[:start]], answer[start : start + size])
 
 
-def _batches(count: int, size: int) -> Iterator[Ints]:
-    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
-
-
+@dataclass(frozen=True)
 class CausalScorer:
     """Exact, from one pass. A long context is cut where lm-eval cuts it, but keeps its BOS."""
 
-    def __init__(
-        self, denoiser: Denoiser, layout: RowLayout, rows_at_once: int | None = None
-    ) -> None:
-        self._denoiser = denoiser
-        self._layout = layout
-        self._rows_at_once = rows_at_once
-        self._device = denoiser.network.embedding.weight.device
-
-    @property
-    def room(self) -> int:
-        """The longest answer that one row holds."""
-        return self._layout.context_window
+    denoiser: Denoiser
+    layout: RowLayout
+    rows_at_once: int | None = None
 
     def scores(self, requests: Sequence[Request]) -> list[Score]:
-        owned = [
-            (owner, part)
-            for owner, request in enumerate(requests)
-            for part in _parts(request, self.room)
-        ]
+        room = self.layout.context_window
+        owned = list(_parts(requests, room))
         totals = [0.0] * len(requests)
         greedy = [True] * len(requests)
-        size = self._rows_at_once or max(1, tokens_at_once(self._device) // self.room)
-        for numbers in _batches(len(owned), size):
+        size = self.rows_at_once or max(1, tokens_at_once(self.denoiser.device) // room)
+        for numbers in in_parts(np.arange(len(owned)), size):
             owners, parts = zip(*(owned[number] for number in numbers), strict=True)
             for owner, score in zip(owners, self._scores(parts), strict=True):
                 totals[owner] += score.log_likelihood
@@ -90,22 +77,23 @@ class CausalScorer:
 
     @torch.no_grad()
     def _scores(self, parts: Sequence[Request]) -> list[Score]:
-        layout = self._layout
+        layout = self.layout
+        device = self.denoiser.device
         uncut = ([*layout.opening, *context, *answer[:-1]] for context, answer in parts)
-        rows = [layout.opened(ids[-self.room :]) for ids in uncut]
+        rows = [layout.opened(ids[-layout.context_window :]) for ids in uncut]
         # Padding lies on the right, where causal attention never looks.
         ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
         predicts = np.zeros(ids.shape, bool)
         for number, (row, part) in enumerate(zip(rows, parts, strict=True)):
             ids[number, : len(row)] = row
             predicts[number, len(row) - len(part.answer) : len(row)] = True
-        inputs = to_device(Inputs.of(ids, attended=None), self._device)
-        states = self._denoiser(inputs, torch.from_numpy(np.flatnonzero(predicts)).to(self._device))
-        tokens = torch.tensor([token for part in parts for token in part.answer]).to(self._device)
-        log_f = torch.empty(len(tokens), dtype=torch.float64, device=self._device)
+        inputs = to_device(Inputs.of(ids, attended=None), device)
+        states = self.denoiser(inputs, torch.from_numpy(np.flatnonzero(predicts)).to(device))
+        tokens = torch.tensor([token for part in parts for token in part.answer]).to(device)
+        log_f = torch.empty(len(tokens), dtype=torch.float64, device=device)
         is_likeliest = torch.empty_like(tokens, dtype=torch.bool)
-        for chunk in chunks(len(tokens), self._denoiser.head):
-            logits = self._denoiser.head.logits(states[chunk])
+        for chunk in chunks(len(tokens), self.denoiser.head):
+            logits = self.denoiser.head.logits(states[chunk])
             log_f[chunk] = logits.log_softmax(1).gather(1, tokens[chunk, None])[:, 0]
             is_likeliest[chunk] = logits.argmax(1) == tokens[chunk]
         sizes = [len(part.answer) for part in parts]
@@ -113,45 +101,27 @@ class CausalScorer:
         return [Score(float(own.sum()), bool(likeliest.all())) for own, likeliest in by_part]
 
 
+@dataclass(frozen=True)
 class DiffusionScorer:
     """The objective's bound. Rows of equal length share a batch, so there is no padding.
 
     A row's draws depend on its own tokens alone. Its score is therefore the same in any batch.
     """
 
-    def __init__(
-        self,
-        objective: Objective,
-        denoiser: Denoiser,
-        layout: RowLayout,
-        tokenizer: TokenizerInfo,
-        draws: int = DRAWS,
-        seed: int = 0,
-        rows_at_once: int | None = None,
-    ) -> None:
-        self._objective = objective
-        self._denoiser = denoiser
-        self._layout = layout
-        self._tokenizer = tokenizer
-        self._draws = draws
-        self._seed = seed
-        self._rows_at_once = rows_at_once
-        self._device = denoiser.network.embedding.weight.device
-
-    @property
-    def room(self) -> int:
-        """The longest answer that one row holds."""
-        return self._layout.closed_room
+    objective: Objective
+    denoiser: Denoiser
+    layout: RowLayout
+    tokenizer: TokenizerInfo
+    draws: int = DRAWS
+    seed: int = 0
+    rows_at_once: int | None = None
 
     def scores(self, requests: Sequence[Request]) -> list[Score]:
         return list(map(Score, self.log_likelihoods(requests), self._are_greedy(requests)))
 
     def log_likelihoods(self, requests: Sequence[Request]) -> list[float]:
-        owned = [
-            (owner, self._row(*part))
-            for owner, request in enumerate(requests)
-            for part in _parts(request, self.room)
-        ]
+        parts = _parts(requests, self.layout.closed_room)
+        owned = [(owner, self._row(*part)) for owner, part in parts]
         totals = [0.0] * len(requests)
         for group in groups(owned, key=lambda pair: (len(pair[1].ids), self._draws_for(pair[1]))):
             owners, rows = zip(*group, strict=True)
@@ -160,7 +130,7 @@ class DiffusionScorer:
         return totals
 
     def _are_greedy(self, requests: Sequence[Request]) -> list[bool]:
-        greedy = [can_be_greedy(self._objective.noise_kind) for _ in requests]
+        greedy = [can_be_greedy(self.objective.noise_kind) for _ in requests]
         longest = max((len(request.answer) for request in requests), default=0)
         for index in range(longest):
             owned = [
@@ -176,23 +146,24 @@ class DiffusionScorer:
 
     def _row(self, context: Sequence[int], answer: Sequence[int]) -> Row:
         """With as much of the context's end as fits."""
-        kept = context[max(0, len(context) + len(answer) - self.room) :]
-        return self._layout.closed_row(given=kept, text=answer)
+        kept = context[max(0, len(context) + len(answer) - self.layout.closed_room) :]
+        return self.layout.closed_row(given=kept, text=answer)
 
     def _asking_for(self, request: Request, index: int) -> Row:
         """The answer up to `index` is shown, and all that is still to predict is masked."""
         context, answer = request
-        masks = [self._tokenizer.mask] * min(len(answer) - index, (self.room + 1) // 2)
+        masks = [self.tokenizer.mask] * min(len(answer) - index, (self.layout.closed_room + 1) // 2)
         row = self._row([*context, *answer[:index]], masks)
-        row.ids[_to_predict(row)] = self._tokenizer.mask
+        row.ids[_to_predict(row)] = self.tokenizer.mask
         return row
 
     def _draws_for(self, row: Row) -> int:
-        timeless = not self._denoiser.network.config.time_conditioning
-        return 1 if timeless and len(_to_predict(row)) == 1 else self._draws
+        timeless = not self.denoiser.network.config.time_conditioning
+        return 1 if timeless and len(_to_predict(row)) == 1 else self.draws
 
-    def _batches(self, count: int, length: int) -> Iterator[Ints]:
-        return _batches(count, self._rows_at_once or max(1, tokens_at_once(self._device) // length))
+    def _batches(self, count: int, length: int) -> list[Ints]:
+        size = self.rows_at_once or max(1, tokens_at_once(self.denoiser.device) // length)
+        return in_parts(np.arange(count), size)
 
     @torch.no_grad()
     def _nlls(self, rows: Sequence[Row]) -> Floats:
@@ -204,11 +175,13 @@ class DiffusionScorer:
         for numbers in self._batches(len(rows) * draws, length=len(rows[0].ids)):
             which, draw = np.divmod(numbers, draws)
             chosen = [rows[number] for number in which]
-            batch = Batch.of(chosen, self._layout, self._tokenizer, score_frame=False)
-            batch = batch.with_mask_id(self._denoiser.network.config.mask_id)
-            noise = Draws(self._seed, step=names[which], rows=draw, batch_size=draws)
-            example = to_device(self._objective.likelihood_example(batch, noise), self._device)
-            losses.append(example.loss(self._denoiser, target=None).by_row)
+            batch = Batch.of(chosen, self.layout, self.tokenizer, score_frame=False)
+            batch = batch.with_mask_id(self.denoiser.network.config.mask_id)
+            noise = Draws(self.seed, step=names[which], rows=draw, batch_size=draws)
+            example = to_device(
+                self.objective.likelihood_example(batch, noise), self.denoiser.device
+            )
+            losses.append(example.loss(self.denoiser, target=None).by_row)
         return torch.cat(losses).double().view(len(rows), draws).mean(1).cpu().numpy()
 
     @torch.no_grad()
@@ -218,14 +191,13 @@ class DiffusionScorer:
         length = ids.shape[1]
         places = np.array([_to_predict(row)[0] for row in rows])
         sigma = schedule.sigma(np.array([len(_to_predict(row)) / length for row in rows]))
+        device = self.denoiser.device
         tokens: list[int] = []
         for which in self._batches(len(rows), length):
-            inputs = to_device(
-                Inputs.of(ids[which], attended=None, sigma=sigma[which]), self._device
-            )
+            inputs = to_device(Inputs.of(ids[which], attended=None, sigma=sigma[which]), device)
             wanted = torch.from_numpy(length * np.arange(len(which)) + places[which])
-            states = self._denoiser(inputs, wanted.to(self._device))
-            tokens += self._denoiser.head.logits(states).argmax(-1).tolist()
+            states = self.denoiser(inputs, wanted.to(device))
+            tokens += self.denoiser.head.logits(states).argmax(-1).tolist()
         return tokens
 
 

@@ -46,9 +46,8 @@ def evaluate(context: Context) -> Result:
             outcome = context.processes.attempt(run, trace=False)
             if isinstance(outcome, Failure):
                 # The harness passes on the errors of `datasets` and the hub.
-                errors[name] = (
-                    f"{outcome.text}. {_ADVICE}" if isinstance(outcome, Crash) else outcome.text
-                )
+                advice = f". {_ADVICE}" if isinstance(outcome, Crash) else ""
+                errors[name] = f"{outcome}{advice}"
                 break
             results += outcome
     return {"results": results, "errors": errors}

@@ -47,9 +47,6 @@ class Judge(ABC):
         tensors = [torch.tensor(row or [0]) for row in rows]
         return pad_sequence(tensors, batch_first=True).to(self._device)
 
-    def score(self, text: str, length: int) -> tuple[float, int]:
-        return self.scores([text], length)[0]
-
     @torch.no_grad()
     def scores(self, texts: Sequence[str], length: int) -> list[tuple[float, int]]:
         """The summed NLL and the count of targets: all after the first, but only a first EOS."""

@@ -1,7 +1,7 @@
 """What the loops of a masked model do, on held-out rows masked at several levels."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,14 +24,6 @@ TIMES = (0.1, 0.3, 0.5, 0.7, 0.9)
 MIDDLE = 0.5
 TOLERANCE = 0.1
 SHOWN_TOKENS = 12
-
-
-class _Masked(NamedTuple):
-    """Clean rows, where they are masked, and what the network is shown."""
-
-    x0: Ints
-    mask: Bools
-    inputs: Inputs
 
 
 def evaluate(context: Context) -> Result:
@@ -72,14 +64,15 @@ def evaluate(context: Context) -> Result:
     return context.keep("loops", protocol, values)
 
 
-def _masked_at(context: Context, rows: Rows, numbers: Ints, t: float) -> _Masked:
+def _masked_at(context: Context, rows: Rows, numbers: Ints, t: float) -> tuple[Ints, Bools, Inputs]:
+    """Clean rows, where they are masked, and what the network is shown."""
     batch = rows.read(numbers)
     draws = Draws(context.options.seed, step=EVALUATION_STEP, rows=numbers, batch_size=1)
     times = np.full(len(numbers), t)
     u = draws.per_position("noise", batch.length)
     mask = masked.corrupt(batch.corruptible & ~batch.frame, times, u)
     inputs = to_device(masked_inputs(batch, mask, times), context.model.device)
-    return _Masked(batch.x0, mask, inputs)
+    return batch.x0, mask, inputs
 
 
 @torch.no_grad()

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,20 +25,12 @@ ROWS = 4096
 DRAWS = 8
 
 
-class RowScores(NamedTuple):
-    """Each row's NLL [B], and the part of it that lies on the row's filler."""
-
-    nlls: Floats
-    filler_nlls: Floats
-
-
 @torch.no_grad()
 def score_rows(
     objective: Objective, denoisers: Sequence[Denoiser], batch: Batch, noise: Draws
-) -> list[RowScores]:
-    """By each denoiser, under one draw of the noise."""
-    device = denoisers[0].network.embedding.weight.device
-    example = to_device(objective.likelihood_example(batch, noise), device)
+) -> list[tuple[Floats, Floats]]:
+    """By each denoiser, under one draw: each row's NLL [B], and the part of it on the filler."""
+    example = to_device(objective.likelihood_example(batch, noise), denoisers[0].device)
     filler = batch.filler
     if filler is not None and objective.pattern.is_causal:
         # A token's loss lies at the position before it.
@@ -52,7 +43,7 @@ def score_rows(
         filler_nlls = np.zeros_like(nlls)
         if filler is not None:
             filler_nlls = (by_position[0].double().cpu().numpy() * filler).sum(1)
-        scores.append(RowScores(nlls, filler_nlls))
+        scores.append((nlls, filler_nlls))
     return scores
 
 

@@ -30,10 +30,6 @@ class Stopped(Exception):
 class Failure(Exception):
     """What every process hears of an error on one of them."""
 
-    @property
-    def text(self) -> str:
-        return str(self)
-
 
 class Crash(Failure):
     """Its text names no remedy."""
@@ -59,7 +55,7 @@ class Processes:
         """As `attempt`, for work without which the command cannot go on."""
         outcome = self.attempt(work)
         if isinstance(outcome, Failure):
-            raise UserError(outcome.text)
+            raise UserError(str(outcome))
         return outcome
 
     def on_main(self, work: Callable[[], T]) -> T:
@@ -86,9 +82,8 @@ class Processes:
             while left := [number for number in range(len(batches)) if number not in done]:
                 if self._stopping:
                     raise Stopped
-                own = self._work_for_a_round(
-                    work, batches, left[self._ranks.rank :: self._ranks.world]
-                )
+                share = left[self._ranks.rank :: self._ranks.world]
+                own = self._work_for_a_round(work, {number: batches[number] for number in share})
                 reports = self._exchange(journal.key, (own, self._stop_requested()))
                 found: dict[int, list[Any]] = {}
                 for theirs, _ in reports:
@@ -101,16 +96,13 @@ class Processes:
         return [result for number in range(len(batches)) for result in done[number]]
 
     def _work_for_a_round(
-        self,
-        work: Callable[[list[Item]], Sequence[T]],
-        batches: Sequence[list[Item]],
-        numbers: Sequence[int],
+        self, work: Callable[[list[Item]], Sequence[T]], batches: dict[int, list[Item]]
     ) -> dict[int, list[T]]:
         """At least one batch, so that even a job that is stopped at once gets somewhere."""
         results = {}
         deadline = time.monotonic() + ROUND_SECONDS
-        for number in numbers:
-            results[number] = list(work(batches[number]))
+        for number, batch in batches.items():
+            results[number] = list(work(batch))
             if time.monotonic() > deadline or self._stop_requested():
                 break
         return results

@@ -33,7 +33,7 @@ def run_tasks(context: Context, names: Sequence[str]) -> tuple[dict[str, Result]
         logger.info("evaluating %s", name)
         outcome = context.processes.attempt(partial(_run_task, name, context))
         if isinstance(outcome, Failure):
-            errors[name] = outcome.text
+            errors[name] = str(outcome)
             continue
         for part, text in outcome.pop("errors", {}).items():
             errors[f"{name} {part}"] = text

@@ -60,7 +60,7 @@ def over_corpora(
     for name in names:
         outcome = context.processes.attempt(partial(evaluate_on, suite / name))
         if isinstance(outcome, Failure):
-            errors[name] = outcome.text
+            errors[name] = str(outcome)
         else:
             results += outcome["results"]
     return {"results": results, "errors": errors}

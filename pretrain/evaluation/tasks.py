@@ -72,14 +72,14 @@ TASKS = {
         by_loops=True,
     ),
     "chains": Task(
-        function="chains:evaluate",
+        function="toys:evaluate_chains",
         measure=Measure("accuracy", "share of values that are right"),
         by_loops=True,
     ),
     "moons": Task(
         function="toys:evaluate_moons", measure=Measure("off_support", "share off the support")
     ),
-    "markov": Task(function="markov:evaluate", measure=_PERPLEXITY, has_frontier=True),
+    "markov": Task(function="toys:evaluate_markov", measure=_PERPLEXITY, has_frontier=True),
     "loops": Task(function="loops:evaluate", has_table=False),
 }
 

@@ -1,21 +1,26 @@
-"""Sudoku by loop count, and two moons by step count."""
+"""The toy tasks, each its own exact judge: Sudoku, two moons, chains, and a Markov chain."""
 
 from typing import Any
 
 import numpy as np
 
 from data_pipeline.errors import UserError
+from data_pipeline.toys.chains import value_tokens
 from data_pipeline.toys.sudoku_solver import solves
 from pretrain.batches import Rows
+from pretrain.draws import Floats, Ints
 from pretrain.evaluation.context import Context, Result
-from pretrain.evaluation.generation import grid, protocol_of
-from pretrain.evaluation.statistics import mean, named
-from pretrain.sampling.prompts import FREE
+from pretrain.evaluation.generation import entropy_and_cost, grid, protocol_of
+from pretrain.evaluation.statistics import exponential, mean, named
+from pretrain.layouts import FREE
 
 PUZZLES = 1000
 POINTS = 4000
 SUPPORT_POINTS = 10**5
 MOONS_STEPS = (1, 2, 3, 5, 10, 30)
+PROGRAMS = 1000
+WALKS = 512
+MARKOV_STEPS = (1, 2, 4, 8, 16, 32)
 
 
 def require_task(context: Context, task: str) -> dict[str, Any]:
@@ -61,4 +66,55 @@ def evaluate_moons(context: Context) -> Result:
         values = named("off_support", mean([tuple(point) not in support for point in points]))
         protocol = protocol_of(context, sampling, count)
         results.append(context.keep("moons", protocol, values, details={"points": points}))
+    return {"results": results}
+
+
+def evaluate_chains(context: Context) -> Result:
+    """By default all values come from one network call, so only the network's depth can chain."""
+    require_task(context, "chains")
+    rows, count = context.held_out(PROGRAMS)
+    batch = rows.read(np.arange(count))
+    programs = np.where(batch.corruptible, FREE, batch.x0)
+    truth = value_tokens(batch.x0)
+    results = []
+    for steps in context.options.steps or [1]:
+        for loops in context.options.loops or range(1, context.model.config.loops + 1):
+            sampling = context.sampling(steps=steps, loops=loops, temperature=0.0)
+            samples = context.complete(programs, sampling)
+            right = value_tokens(np.array([sample.ids for sample in samples])) == truth
+            values = named("accuracy", mean(right.mean(1)))
+            for length, column in enumerate(right.T, 1):
+                values |= named(f"length_{length}", mean(column))
+            values["flops"] = float(np.mean([sample.flops for sample in samples]))
+            results.append(context.keep("chains", protocol_of(context, sampling, count), values))
+    return {"results": results}
+
+
+def true_nlls(transitions: Floats, walks: Ints) -> Floats:
+    """Nats a token for each walk. A token that is no state costs as much as the rarest step."""
+    size = len(transitions)
+    valid = (walks >= 1) & (walks <= size)
+    states = (walks - 1).clip(0, size - 1)
+    chances = transitions[states[:, :-1], states[:, 1:]]
+    chances = np.where(valid[:, :-1] & valid[:, 1:], chances, transitions.min())
+    return (np.log(size) - np.log(chances).sum(1)) / walks.shape[1]
+
+
+def evaluate_markov(context: Context) -> Result:
+    """`data_perplexity` is that of held-out walks, which a perfect model's samples would match."""
+    transitions = np.array(require_task(context, "markov")["transitions"])
+    rows, _ = context.held_out(WALKS)
+    count = context.sample_count(WALKS)
+    held_out_walks = rows.read(np.arange(len(rows))).x0
+    real = exponential(mean(true_nlls(transitions, held_out_walks))).value
+    results = []
+    for sampling in grid(context, MARKOV_STEPS):
+        samples = context.complete(np.full((count, context.corpus.length), FREE), sampling)
+        nlls = true_nlls(transitions, np.array([sample.ids for sample in samples]))
+        values = {
+            **named("perplexity", exponential(mean(nlls))),
+            "data_perplexity": real,
+            **entropy_and_cost(context, samples),
+        }
+        results.append(context.keep("markov", protocol_of(context, sampling, count), values))
     return {"results": results}

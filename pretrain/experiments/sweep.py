@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.manifest import fingerprint
@@ -48,13 +48,6 @@ class Sweep:
     overridden: set[str]
 
 
-class _Run(NamedTuple):
-    """`varied` has those of its cell's values that apply to it."""
-
-    flags: RunFlags
-    varied: dict[str, Any]
-
-
 def read_sweep(
     name: str,
     runs: Path,
@@ -84,7 +77,8 @@ def read_sweep(
     axes = [_axes(grid) for grid in file.grid]
     _check_counts(path, [math.prod(map(len, each.values())) for each in axes])
     grids = [list(_cells(each)) for each in axes]
-    scale_keys = _scale_keys([cell for cells in grids for cell in cells])
+    all_cells = [cell for cells in grids for cell in cells]
+    scale_keys = _scale_keys(all_cells)
     overrides = _values({key: each.value for key, each in assignment_layer(assignments).items()})
     replaced = _with_rivals(overrides)
     points: dict[str, Point] = {}
@@ -96,7 +90,7 @@ def read_sweep(
             label = _label(flags.recipe, named)
             plain_name = _label(flags.recipe, varied)
             if plain_names.setdefault(label, plain_name) != plain_name:
-                keys = " and ".join(sorted(replaced & _varied_keys(grids)))
+                keys = " and ".join(sorted(replaced & set().union(*map(_values, all_cells))))
                 raise UserError(
                     f"{path} varies {keys}, so --set would make several points the same"
                 )
@@ -133,10 +127,6 @@ def _chosen(points: dict[str, Point], only: Sequence[str]) -> list[Point]:
     ]
 
 
-def _varied_keys(grids: Sequence[Sequence[dict[str, Any]]]) -> set[str]:
-    return {key for cells in grids for cell in cells for key in _values(cell)}
-
-
 def _with_rivals(keys: Iterable[str]) -> set[str]:
     """A budget in FLOPs replaces one in steps, and so on."""
     return {each for key in keys for each in (key, RIVALS.get(key, key))}
@@ -170,8 +160,8 @@ def _runs(
     *,
     overrides: dict[str, Any],
     shared: RunFlags,
-) -> Iterator[_Run]:
-    """One for each cell of a grid. Later wins: `set`, `for_size`, the cell, --set."""
+) -> Iterator[tuple[RunFlags, dict[str, Any]]]:
+    """Each cell's run, and its values that apply. Later wins: `set`, `for_size`, cell, --set."""
     fixed = _values(flatten(file.set))
     values = []
     bare = []
@@ -190,7 +180,7 @@ def _runs(
         settings = {key: Setting(own[key], str(path)) for key in own if key in keys}
         replaced = _with_rivals(overrides.keys() & keys)
         varied = {key: value for key, value in _values(cell).items() if key in keys | replaced}
-        yield _Run(replace(shared, recipe=flags.recipe, data=data, settings=settings), varied)
+        yield replace(shared, recipe=flags.recipe, data=data, settings=settings), varied
 
 
 def _axes(grid: dict[str, Any]) -> dict[str, list[Any]]:

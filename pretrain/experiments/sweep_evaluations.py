@@ -56,16 +56,11 @@ def evaluate_due(
         due = waiting
         waiting = []
         for point in due:
-            lock = lock_on(point.folder.evaluations / ".lock")
             try:
-                lock.acquire(timeout)
+                with lock_on(point.folder.evaluations / ".lock").acquire(timeout):
+                    errors += _evaluate_point(point, evaluate, data[point.name])
             except Timeout:
                 waiting.append(point)
-                continue
-            try:
-                errors += _evaluate_point(point, evaluate, data[point.name])
-            finally:
-                lock.release()
     return errors
 
 

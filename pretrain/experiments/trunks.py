@@ -12,7 +12,7 @@ from data_pipeline.manifest import fingerprint
 from pretrain.experiments.comparison import Branch, Entry
 from pretrain.formats.run_folder import step_name
 from pretrain.planning.plan import Plan, make_plan
-from pretrain.planning.starting_point import recorded_start
+from pretrain.planning.starting_point import recorded_origin
 from pretrain.recipe.stored import read_resolved, result_settings
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def share_trunks(entries: dict[str, Entry]) -> dict[str, Entry]:
         trunks: list[str] = []
         for name in sorted(family, key=lambda name: -entries[name].plan.last.flops):
             entry = entries[name]
-            begun = recorded_start(entry.folder)
+            begun = recorded_origin(entry.folder)
             if begun and begun.parent:
                 recipe = entry.plan.recipe.model_copy(update={"continue_from": begun.parent.source})
                 shared[name] = replace(entry, plan=make_plan(recipe, entry.folder))

@@ -5,10 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from pretrain.export.framing import packed_texts
 from pretrain.network.blocks import Block, Stack
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import LoopedTransformer
@@ -104,30 +102,6 @@ class DlmModel(PreTrainedModel):
         head = self.network.output
         raw = head(hidden.to(head.weight.dtype))
         return clean_logits(raw, vocab=raw.shape[-1], mask_id=self.network.config.mask_id)
-
-
-class Texts:
-    """Texts that `position_ids` has packed into rows. Each is run as a row of its own."""
-
-    def __init__(self, places: list[Tensor], shape: torch.Size) -> None:
-        self._places = pad_sequence(places, batch_first=True, padding_value=-1)
-        self._shape = shape
-        self.attended = self._places >= 0
-
-    @classmethod
-    def of(cls, position_ids: Tensor | None, given: Tensor, has_table: bool) -> "Texts | None":
-        if position_ids is None:
-            return None
-        places = packed_texts(position_ids, given, has_table=has_table)
-        return None if places is None else cls(places, given.shape)
-
-    def apart(self, packed: Tensor) -> Tensor:
-        return packed.flatten(0, 1)[self._places]
-
-    def together(self, apart: Tensor) -> Tensor:
-        packed = apart.new_zeros(self._shape.numel(), *apart.shape[2:])
-        packed[self._places[self.attended]] = apart[self.attended]
-        return packed.unflatten(0, self._shape)
 
 
 def one_input(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:

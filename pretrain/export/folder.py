@@ -42,9 +42,10 @@ def export(run: Path, out: Path, *, trust_code: bool = False) -> None:
 
 def _config(model: Model) -> dict[str, Any]:
     config = model.config
-    name = "DlmForCausalLM" if config.network.causal else "DlmForDiffusion"
-    config_name = "DlmCausalConfig" if config.network.causal else "DlmConfig"
-    auto = "AutoModelForCausalLM" if config.network.causal else "AutoModelForMaskedLM"
+    is_causal = config.network.causal
+    name = "DlmForCausalLM" if is_causal else "DlmForDiffusion"
+    config_name = "DlmCausalConfig" if is_causal else "DlmConfig"
+    auto = "AutoModelForCausalLM" if is_causal else "AutoModelForMaskedLM"
     layout = config.prompt_layout
     newline = newline_tokens(model.vocabulary, layout.prompt_end) if layout.prompt_end else None
     return {
@@ -69,11 +70,9 @@ def _config(model: Model) -> dict[str, Any]:
         "hidden_size": config.network.width,
         "num_hidden_layers": config.network.layers,
         # The states at a causal row's last positions have never learned to predict text.
-        "max_position_embeddings": layout.context_window
-        if model.config.network.causal
-        else config.length,
+        "max_position_embeddings": layout.context_window if is_causal else config.length,
         "tie_word_embeddings": config.network.tie_embeddings,
-        "use_cache": config.network.causal,
+        "use_cache": is_causal,
         "dtype": "float32",
         **{f"{role}_token_id": index for role, index in special_ids(config.tokenizer).items()},
     }

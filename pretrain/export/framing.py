@@ -158,11 +158,30 @@ def rows_to_learn(config: Any, input_ids: Tensor, given: Tensor, labelled: Tenso
     )
 
 
-def packed_texts(position_ids: Tensor, given: Tensor, *, has_table: bool) -> list[Tensor] | None:
-    """The flat positions of each text, where `position_ids` starts again inside a row.
+class Texts:
+    """Texts that `position_ids` has packed into rows. Each is run as a row of its own."""
+
+    def __init__(self, places: list[Tensor], shape: torch.Size) -> None:
+        self._places = pad_sequence(places, batch_first=True, padding_value=-1)
+        self._shape = shape
+        self.attended = self._places >= 0
+
+    def apart(self, packed: Tensor) -> Tensor:
+        return packed.flatten(0, 1)[self._places]
+
+    def together(self, apart: Tensor) -> Tensor:
+        packed = apart.new_zeros(self._shape.numel(), *apart.shape[2:])
+        packed[self._places[self.attended]] = apart[self.attended]
+        return packed.unflatten(0, self._shape)
+
+
+def packed_texts(position_ids: Tensor | None, given: Tensor, *, has_table: bool) -> Texts | None:
+    """A new text begins where `position_ids` starts again inside a row.
 
     None where each row is one text. Rotary positions are relative, so they may start anywhere.
     """
+    if position_ids is None:
+        return None
     texts = []
     flat = torch.arange(given.numel(), device=given.device).view_as(given)
     for numbers, places, own in zip(position_ids.expand_as(given), flat, given, strict=True):
@@ -173,4 +192,4 @@ def packed_texts(position_ids: Tensor, given: Tensor, *, has_table: bool) -> lis
         if has_gap or is_moved:
             raise ValueError("position_ids must count up by one, from 0 at each text's start")
         texts += places[own].tensor_split(restarts.tolist())
-    return texts if len(texts) > len(given) else None
+    return Texts(texts, given.shape) if len(texts) > len(given) else None

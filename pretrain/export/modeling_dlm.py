@@ -11,19 +11,22 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MaskedLMOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pretrain.draws import Draws
-from pretrain.export.base_model import IGNORED, DlmModel, Texts, given_positions, one_input
+from pretrain.export.base_model import IGNORED, DlmModel, given_positions, one_input
 from pretrain.export.bounds import alpha, masked_bound, training_times, uniform_bound
 from pretrain.export.decoding import Decoding, TruncatedHead
 from pretrain.export.framing import (
     ended_prompts,
     layout_of,
+    packed_texts,
     reopened,
     rows_to_fill,
     rows_to_learn,
     spare_bos,
 )
+from pretrain.losses.uniform_bound import UniformBound
 from pretrain.network.sight import Placement
 from pretrain.network.vocabulary_head import REMOVED_LOGIT
+from pretrain.noise.uniform import Alphabet
 from pretrain.noise_kinds import noise_kind
 from pretrain.sampling.process import Process
 
@@ -71,7 +74,7 @@ class DlmForDiffusion(DlmModel):
         """
         x = one_input(input_ids, inputs_embeds)
         given = given_positions(x, attention_mask)
-        texts = Texts.of(position_ids, given, has_table=self.network.positions is not None)
+        texts = packed_texts(position_ids, given, has_table=self.network.positions is not None)
         if texts is not None:
             if sigma is not None:
                 raise ValueError("sigma has one value a row, so the rows cannot hold packed texts")
@@ -108,13 +111,6 @@ class DlmForDiffusion(DlmModel):
         self._check_labels(labels)
         return bool(((labels == x) | (labels == IGNORED) | ~given).all())
 
-    def _in_noise(self) -> Tensor:
-        """The tokens [V] that uniform noise draws."""
-        in_noise = torch.ones(self.config.vocab_size, dtype=torch.bool, device=self.device)
-        if self.network.config.mask_id is not None:
-            in_noise[self.network.config.mask_id] = False
-        return in_noise
-
     def _diffusion_loss(
         self, input_ids: Tensor, given: Tensor, labels: Tensor, *, loops: int | None
     ) -> tuple[Tensor, Tensor]:
@@ -125,10 +121,12 @@ class DlmForDiffusion(DlmModel):
         row_times = training_times(len(x0), x0.device)
         t = row_times[:, None].expand_as(x0)
         is_noisy = scored & (torch.rand_like(t) > alpha(t))
+        alphabet = Alphabet(self.config.vocab_size, self.network.config.mask_id)
         if self.config.noise == "masked":
             xt = x0.masked_fill(is_noisy, self.config.mask_token_id)
         elif self.config.noise == "uniform":
-            tokens = self._in_noise().nonzero()[:, 0]
+            tokens = torch.arange(alphabet.vocab, device=x0.device)
+            tokens = tokens if alphabet.mask_id is None else tokens[tokens != alphabet.mask_id]
             xt = torch.where(is_noisy, tokens[torch.randint_like(x0, len(tokens))], x0)
         else:
             raise ValueError(f"{self.config.noise} noise has no loss here; corrupt the rows first")
@@ -138,14 +136,14 @@ class DlmForDiffusion(DlmModel):
         if self.config.noise == "masked":
             losses = masked_bound(self._logits(hidden[is_noisy]), x0[is_noisy], t[is_noisy])
         else:
-            losses = uniform_bound(
-                self._logits(hidden[scored]),
+            bound = UniformBound(
                 x0=x0[scored],
                 xt=xt[scored],
-                t=t[scored],
-                in_noise=self._in_noise(),
-                predicts_posterior=self.config.predicts_posterior,
+                alpha=alpha(t[scored].double()),
+                size=alphabet.size,
+                leave_one_out=self.config.predicts_posterior,
             )
+            losses = uniform_bound(self._logits(hidden[scored]), bound)
         return losses.sum(), hidden.take_along_dim(places[..., None], dim=1)
 
     @torch.no_grad()
@@ -245,7 +243,7 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
             raise ValueError("padding must lie before or after a text, and not inside it")
         texts = None
         if past_key_values is None or not past_key_values.get_seq_length():
-            texts = Texts.of(position_ids, given, has_table=self.network.positions is not None)
+            texts = packed_texts(position_ids, given, has_table=self.network.positions is not None)
         if texts is not None:
             x = texts.apart(x)
             given = texts.attended

@@ -1,5 +1,6 @@
 """The checkpoint format: whole float32 tensors by name, for any rank count and ZeRO stage."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -162,6 +163,13 @@ def read_index(folder: Path) -> Index:
     if content.pop("checksum", None) != fingerprint(content):
         raise UserError(f"{folder / INDEX} has been altered")
     return _up_to_date(Index.model_validate(content), folder)
+
+
+def readable_indices(folders: Iterable[Path]) -> Iterator[tuple[Path, Index]]:
+    """Without the checkpoints that are damaged, or have just been pruned."""
+    for folder in folders:
+        with suppress(UserError, FileNotFoundError):
+            yield folder, read_index(folder)
 
 
 def _up_to_date(index: Index, folder: Path) -> Index:

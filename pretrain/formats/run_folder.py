@@ -34,9 +34,23 @@ def step_folders(root: Path) -> list[Path]:
     return sorted(path for path in root.glob("step-*") if step_of(path) is not None)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class RunFolder:
     path: Path
+
+    def __post_init__(self) -> None:
+        self.recipe_file = self.path / "recipe.toml"
+        self.summary_file = self.path / "summary.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.stop_file = self.path / "STOP"
+        self.out_of_memory_file = self.path / ".out-of-memory"
+        # The layouts of a step that ran out of memory, where a leaner one was left.
+        self.too_large_file = self.path / ".too-large.jsonl"
+        self.lock_file = self.path / ".lock"
+        self.checkpoints = self.path / "checkpoints"
+        self.milestones = self.path / "milestones"
+        self.evaluations = self.path / "eval"
+        self.model = self.path / "model"
 
     @classmethod
     def around(cls, model: Path) -> "RunFolder":
@@ -57,51 +71,6 @@ class RunFolder:
     def steps_behind(self, model: Path) -> int:
         """The steps that one of this run's models was trained for."""
         return step_of(model) or self.summary()["steps"]
-
-    @property
-    def recipe_file(self) -> Path:
-        return self.path / "recipe.toml"
-
-    @property
-    def summary_file(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def metrics_file(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def stop_file(self) -> Path:
-        return self.path / "STOP"
-
-    @property
-    def out_of_memory_file(self) -> Path:
-        return self.path / ".out-of-memory"
-
-    @property
-    def too_large_file(self) -> Path:
-        """The layouts of a step that ran out of memory, where a leaner one was left."""
-        return self.path / ".too-large.jsonl"
-
-    @property
-    def lock_file(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def milestones(self) -> Path:
-        return self.path / "milestones"
-
-    @property
-    def evaluations(self) -> Path:
-        return self.path / "eval"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
 
     @property
     def teacher(self) -> "RunFolder":
@@ -139,22 +108,17 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any]:
         try:
-            return self._read_summary()
-        except NewerFormatError:
-            raise
-        except UserError:
-            if not self.can_rebuild_summary:
+            if not self.summary_file.is_file():
+                problem = "has no summary.json" if self.path.exists() else "does not exist"
+                raise UserError(f"{self.path} {problem}; give the folder of a run (its --out)")
+            return _up_to_date(read_versioned(self.summary_file, "run summary", FORMAT_VERSION))
+        except UserError as error:
+            if isinstance(error, NewerFormatError) or not self.can_rebuild_summary:
                 raise
         raise UserError(
             f"{self.summary_file} is missing or damaged; repeat the training command, which "
             "rebuilds it from the checkpoints"
         )
-
-    def _read_summary(self) -> dict[str, Any]:
-        if not self.summary_file.is_file():
-            problem = "has no summary.json" if self.path.exists() else "does not exist"
-            raise UserError(f"{self.path} {problem}; give the folder of a run (its --out)")
-        return _up_to_date(read_versioned(self.summary_file, "run summary", FORMAT_VERSION))
 
     def metrics(self) -> list[dict[str, Any]]:
         return list(self.logged_steps())

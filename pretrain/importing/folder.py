@@ -13,7 +13,8 @@ from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig, is_our_mode
 from pretrain.importing.gpt2 import read_gpt2
 from pretrain.importing.own_export import MODEL_TYPE, read_export
 from pretrain.importing.published_dit import read_from_hub, read_lightning
-from pretrain.importing.source import Imported, Source, Weights
+from pretrain.importing.source import Imported, Source
+from pretrain.importing.weights import Weights
 from pretrain.model import save_model
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import frozen_network

@@ -7,17 +7,8 @@ import torch
 from pydantic import AliasChoices, BaseModel, Field
 
 from data_pipeline.errors import UserError
-from pretrain.importing.source import (
-    Imported,
-    Size,
-    Source,
-    check_stated,
-    count_blocks,
-    renamed,
-    shape_of,
-    text_model_config,
-    without_padding,
-)
+from pretrain.importing.source import Imported, Size, Source, check_stated, text_model_config
+from pretrain.importing.weights import count_blocks, renamed, shape_of, without_padding
 from pretrain.network.config import NetworkConfig
 from pretrain.network.sight import CAUSAL
 
@@ -114,6 +105,6 @@ def read_gpt2(source: Source, settings: dict[str, Any], tokenizer: str | None) -
     )
     # It has never seen the EOS that closes each of our rows, so that is not scored.
     config = text_model_config(
-        network, vocabulary, kind="autoregressive", noise="none", score_frame=False
+        network, vocabulary, kind="autoregressive", noise="none", score_frame=False, is_framed=False
     )
-    return Imported(config.model_copy(update={"is_framed": False}), weights, vocabulary)
+    return Imported(config, weights, vocabulary)

@@ -11,16 +11,8 @@ from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
 from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig, StoredNetwork
-from pretrain.importing.source import (
-    Imported,
-    Size,
-    Source,
-    check_stated,
-    count_blocks,
-    renamed,
-    shape_of,
-    without_padding,
-)
+from pretrain.importing.source import Imported, Size, Source, check_stated, text_model_config
+from pretrain.importing.weights import count_blocks, renamed, shape_of, without_padding
 
 MODEL_TYPE = "dlm-pretrain"
 # The export's own tokenizer has the added tokens too, and so another fingerprint than the data.
@@ -63,7 +55,7 @@ def read_export(source: Source, settings: dict[str, Any], tokenizer: str | None)
     )
     if "training" not in settings:
         vocabulary = source.vocabulary(tokenizer)
-        return Imported(_from_model_card(source, settings, vocabulary), weights, vocabulary)
+        return Imported(_from_model_card(source, stated, vocabulary), weights, vocabulary)
     config = ModelConfig.model_validate(settings["training"])
     if tokenizer is None and rows == config.network.vocab:
         names = (config.tokenizer.file, CONFIG)
@@ -76,9 +68,7 @@ def read_export(source: Source, settings: dict[str, Any], tokenizer: str | None)
     return Imported(config, weights, vocabulary)
 
 
-def _from_model_card(
-    source: Source, settings: dict[str, Any], vocabulary: Vocabulary
-) -> ModelConfig:
+def _from_model_card(source: Source, stated: _Stated, vocabulary: Vocabulary) -> ModelConfig:
     """Version 0.1.0 recorded the objective and the layout only there."""
     card = source.file("README.md")
     text = card.read_text("utf-8") if card else ""
@@ -86,18 +76,9 @@ def _from_model_card(
     layout = re.search(r"had the (\w+) layout", text)
     if kind is None or layout is None:
         raise UserError("this export of version 0.1.0 needs its README.md; restore it")
-    if layout[1] == "padded" and settings["noise"] != "none":
+    if layout[1] == "padded" and stated.noise != "none":
         raise UserError(
             "this export of version 0.1.0 lacks its rows' lengths; export its run again"
         )
-    return ModelConfig.model_validate(
-        {
-            **{key: settings[key] for key in ("network", "noise", "loops")},
-            "objective": {"kind": kind[1]},
-            "layout": layout[1],
-            "score_frame": False,
-            "tokenizer": vocabulary.info,
-            "flops": 0,
-            "convention": "dense",
-        }
-    )
+    facts = {"noise": stated.noise, "loops": stated.loops, "layout": layout[1]}
+    return text_model_config(stated.network, vocabulary, kind=kind[1], score_frame=False, **facts)

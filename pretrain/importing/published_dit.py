@@ -14,15 +14,11 @@ from pretrain.importing.source import (
     Imported,
     Size,
     Source,
-    Weights,
     check_stated,
-    count_blocks,
-    renamed,
-    shape_of,
     text_model_config,
     unwrapped,
-    without_padding,
 )
+from pretrain.importing.weights import Weights, count_blocks, renamed, shape_of, without_padding
 from pretrain.network.config import NetworkConfig
 
 logger = logging.getLogger(__name__)

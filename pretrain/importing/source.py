@@ -1,33 +1,29 @@
 """The files of a model that is to be imported, and what an importer makes of them."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-import torch
 from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from pretrain.formats.model_config import WEIGHTS, ModelConfig
 from pretrain.importing.pickles import read_pickle
+from pretrain.importing.weights import Weights
 from pretrain.network.config import NetworkConfig
 
-Weights = dict[str, Tensor]
 # A number in a source's config.
 Size = Annotated[int, Field(strict=True, ge=1, le=2**24)]
 
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 _STATE_KEYS = ("state_dict", "model_state_dict", "model", "module")
 _WRAPPERS = re.compile(r"\b(_orig_mod|module|_forward_module|_checkpoint_wrapped_module)\.")
-# Tables are padded to a multiple of one of these.
-_TABLE_MULTIPLES = (8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 class Imported(NamedTuple):
@@ -39,20 +35,12 @@ class Imported(NamedTuple):
 
 
 def text_model_config(
-    network: NetworkConfig, vocabulary: Vocabulary, *, kind: str, noise: str, score_frame: bool
+    network: NetworkConfig, vocabulary: Vocabulary, *, kind: str, **facts: Any
 ) -> ModelConfig:
-    """Of a plain network for packed text."""
-    return ModelConfig(
-        network=network,
-        objective={"kind": kind},
-        noise=noise,
-        loops=1,
-        layout="packed",
-        score_frame=score_frame,
-        tokenizer=vocabulary.info,
-        flops=0,
-        convention="dense",
-    )
+    """Of a plain network for packed text, unless the `facts` say otherwise."""
+    usual = {"loops": 1, "layout": "packed", "flops": 0, "convention": "dense"}
+    own = {"network": network, "objective": {"kind": kind}, "tokenizer": vocabulary.info}
+    return ModelConfig.model_validate(usual | own | facts)
 
 
 @dataclass(frozen=True)
@@ -129,35 +117,6 @@ def _read_safetensors(path: Path) -> Weights:
         raise UserError(f"{path} is damaged ({error})") from None
 
 
-def renamed(weights: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> Weights:
-    """Each rule is a pattern for a whole name, and its replacement. None drops the tensor."""
-    placed = {}
-    unplaced = []
-    for name, tensor in weights.items():
-        pattern = next((pattern for pattern in rules if re.fullmatch(pattern, name)), None)
-        if pattern is None or not isinstance(tensor, Tensor):
-            unplaced.append(name)
-        elif (replacement := rules[pattern]) is not None:
-            placed[re.sub(f"^{pattern}$", replacement, name)] = tensor
-    if unplaced:
-        more = f", and {len(unplaced) - 5} more" if len(unplaced) > 5 else ""
-        raise UserError(f"there is no place for the tensors {', '.join(unplaced[:5])}{more}")
-    return placed
-
-
-def shape_of(weights: Weights, name: str) -> torch.Size:
-    """Of a matrix."""
-    if name not in weights:
-        raise UserError(f"the tensor {name} is missing")
-    if weights[name].ndim != 2 or not weights[name].numel():
-        raise UserError(f"the tensor {name} is not a matrix; a ZeRO-3 run must gather its weights")
-    return weights[name].shape
-
-
-def count_blocks(weights: Weights) -> int:
-    return len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
-
-
 def check_stated(**pairs: tuple[int | None, int]) -> None:
     """By the config's key: what the config says, if anything, and what the tensors have."""
     for key, (stated, found) in pairs.items():
@@ -166,16 +125,3 @@ def check_stated(**pairs: tuple[int | None, int]) -> None:
                 f"its config has {key} = {stated}, and its tensors have {found}; the two files "
                 "are not of one model, or one is damaged"
             )
-
-
-def without_padding(weights: Weights, tokens: int) -> Weights:
-    """The tables' first rows, if the others only round their number up. No token has those."""
-    rows = len(weights["embedding.weight"])
-    extra = rows - tokens
-    is_rounded = any(
-        rows % multiple == 0 and 0 < extra <= multiple for multiple in _TABLE_MULTIPLES
-    )
-    if not is_rounded or extra > max(128, tokens // 32):
-        return weights
-    tables = ("embedding.weight", "output.weight", "output.bias")
-    return weights | {name: weights[name][:tokens] for name in tables if name in weights}

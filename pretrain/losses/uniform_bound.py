@@ -23,7 +23,7 @@ class UniformBound:
     size: int
     leave_one_out: bool = False
 
-    def arguments(self, chunk: slice) -> tuple[Tensor | int, ...]:
+    def arguments(self, chunk: slice) -> tuple[Tensor, Tensor, Tensor, int, bool]:
         x0 = self.x0[chunk, None]
         xt = self.xt[chunk, None]
         alpha = self.alpha[chunk, None].double()

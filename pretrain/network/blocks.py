@@ -10,8 +10,6 @@ from .compile_once import call_compiled
 from .config import CONDITIONING_WIDTH, NetworkConfig
 from .sublayers import Attention, FeedForward, Linear, Norm, at, widen, zeroed
 
-LoopObserver = Callable[[int, Tensor], None]
-
 
 class AdaptiveStop:
     """Asks that a sequence stop looping once |Hk - Hk-1| / |Hk| < tolerance, over its positions.
@@ -89,11 +87,10 @@ class Stack(nn.ModuleDict):
         context: BlockContext,
         *,
         repeats: int = 1,
-        observer: LoopObserver | None = None,
         prepare: Callable[[int, Tensor], Tensor] | None = None,
         wanted: Tensor | None = None,
     ) -> Tensor:
-        """`prepare` makes the input of each repeat, and `observer` sees the result of each.
+        """`prepare` makes the input of each repeat.
 
         `wanted` is for the last block of a stack that does not repeat.
         """
@@ -103,8 +100,6 @@ class Stack(nn.ModuleDict):
             for number, block in enumerate(self.values(), 1):
                 is_last = number == len(self)
                 h = self._run(block, h, context, wanted=wanted if is_last else None)
-            if observer is not None:
-                observer(repeat, h)
         return h
 
     def _run(

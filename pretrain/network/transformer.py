@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .block_context import BlockContext
-from .blocks import AdaptiveStop, Block, LoopObserver, Stack
+from .blocks import AdaptiveStop, Block, Stack
 from .cache import Cache
 from .compile_once import enough_to_compile
 from .config import CONDITIONING_WIDTH, NetworkConfig
@@ -74,7 +74,6 @@ class LoopedTransformer(nn.Module):
         loops: int = 1,
         placement: Placement | None = None,
         sigma: Tensor | None = None,
-        observer: LoopObserver | None = None,
         cache: Cache | None = None,
         stop: AdaptiveStop | None = None,
         wanted: Tensor | None = None,
@@ -82,8 +81,7 @@ class LoopedTransformer(nn.Module):
         """Hidden states [B, L, d] of ids [B, L] or embeddings [B, L, d].
 
         `sigma` [B] or [B, L] is the noise level, which counts only with time conditioning on.
-        `observer(k, Hk)` is called after each loop, unless `stop` is given. With `stop`, `loops` is
-        the most that a sequence may take.
+        With `stop`, `loops` is the most that a sequence may take.
 
         With `wanted`, positions [N] of the flattened batch, the result is their states [N, d]
         alone, which saves most of the last block.
@@ -115,7 +113,7 @@ class LoopedTransformer(nn.Module):
         # Hk = mid(Hk-1), with the same weights for every k
         if stop is None:
             prepare = partial(self._loop_input, h0=h, spread=spread)
-            h = self.mid_blocks(h, context, repeats=loops, observer=observer, prepare=prepare)
+            h = self.mid_blocks(h, context, repeats=loops, prepare=prepare)
         else:
             h = self._loop_until_settled(
                 h, context, placement.segments, spread=spread, loops=loops, stop=stop

@@ -20,6 +20,7 @@ from pretrain.network.sight import CAUSAL, FULL, Pattern, Placement
 from pretrain.network.sublayers import widen
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import VocabularyHead
+from pretrain.noise.schedule import at_positions
 from pretrain.noise_kinds import NoiseKind, noise_kind
 from pretrain.settings import Settings
 from pretrain.transfer import sent_to
@@ -70,12 +71,8 @@ class Inputs:
         )
 
     def select(self, rows: Tensor) -> "Inputs":
-        return Inputs(
-            ids=self.ids[rows],
-            attended=None if self.attended is None else self.attended[rows],
-            sigma=None if self.sigma is None else self.sigma[rows],
-            mixture=None if self.mixture is None else self.mixture[rows],
-        )
+        given = {name: part[rows] for name, part in vars(self).items() if part is not None}
+        return replace(self, **given)
 
 
 @dataclass(frozen=True)
@@ -92,9 +89,7 @@ class Scored:
         _require_shape("the scored positions", where, tokens.shape)
         _require_shape("the weights", weights, tokens.shape[: max(1, weights.ndim)])
         positions = np.flatnonzero(where)
-        by_position = np.broadcast_to(
-            weights[:, None] if weights.ndim == 1 else weights, where.shape
-        )
+        by_position = at_positions(weights, like=where)
         return cls(
             positions=torch.from_numpy(positions),
             weights=torch.from_numpy(by_position[where.astype(bool)]),
@@ -159,6 +154,10 @@ class Denoiser:
     def log_probabilities(self, states: Tensor) -> Callable[[slice], Tensor]:
         """As a loss's target: the states are projected a chunk at a time, when it asks."""
         return lambda chunk: log_probabilities(self.head, states[chunk])
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.embedding.weight.device
 
     @property
     def head(self) -> VocabularyHead:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from pretrain.batches import Corpus
-from pretrain.formats.checkpoint import Origin, Parent, committed, read_index
+from pretrain.formats.checkpoint import Origin, Parent, committed, readable_indices
 from pretrain.formats.model_config import read_model_config
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import Plan
@@ -19,13 +19,12 @@ logger = logging.getLogger(__name__)
 
 
 def origin_of(plan: Plan) -> Origin:
-    assert plan.corpus is not None
     return Origin(
-        data_fingerprint=plan.corpus.fingerprint,
+        data_fingerprint=plan.data.fingerprint,
         initial_weights_sha256=_initial_weights(plan),
         position=plan.position,
         parent=plan.parent,
-        keeps_unscored_rows=plan.corpus.keeps_unscored_rows,
+        keeps_unscored_rows=plan.data.keeps_unscored_rows,
     )
 
 
@@ -174,10 +173,9 @@ def _same_parent(recorded: Parent | None, planned: Parent | None) -> bool:
 
 def _other_origin_by_checkpoints(folder: RunFolder, stored: Recipe, plan: Plan) -> list[str]:
     checkpoints = committed(folder.checkpoints)
-    for checkpoint in checkpoints:
-        with suppress(UserError, FileNotFoundError):
-            if origin := read_index(checkpoint).origin:
-                return _other_origin(origin, stored.data.folders, plan)
+    for _, index in readable_indices(checkpoints):
+        if index.origin is not None:
+            return _other_origin(index.origin, stored.data.folders, plan)
     # The origin is lost. The tokenizer and the old folders remain.
     if plan.corpus is None:
         return []

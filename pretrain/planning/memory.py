@@ -42,13 +42,6 @@ def block_matrix_elements(plan: Plan) -> int:
     return plan.network.layers * plan.network.block_shape.elements
 
 
-def muon_bytes(plan: Plan, ranks: int) -> int:
-    """In its update: the direction, what a rank sends and receives, and the matrices it owns."""
-    if plan.recipe.optimizer.kind != "muon":
-        return 0
-    return 4 * 4 * block_matrix_elements(plan) // ranks
-
-
 def _folded_elements(plan: Plan) -> int:
     """Of the matrices that a step makes its own copies of. Only gates change the outgoing ones."""
     network = plan.network
@@ -59,7 +52,10 @@ def _folded_elements(plan: Plan) -> int:
 
 def update_bytes(plan: Plan, deepspeed: DeepSpeedFile, ranks: int, precision: str) -> int:
     """What the end of a step holds in place of the activations."""
-    muon = muon_bytes(plan, ranks)
+    muon = 0
+    if plan.recipe.optimizer.kind == "muon":
+        # The direction, what a rank sends and receives, and the matrices that it owns.
+        muon = 4 * 4 * block_matrix_elements(plan) // ranks
     if not deepspeed.sums_on_each_rank(precision):
         return muon
     count = plan.parameters

@@ -28,9 +28,8 @@ from pretrain.planning.initial_model import (
 )
 from pretrain.planning.starting_point import (
     earlier_origin,
-    keeps_unscored_rows,
     position_after,
-    recorded_start,
+    recorded_origin,
     starting_point,
 )
 from pretrain.planning.training_data import TrainingData, training_data_of_run
@@ -53,6 +52,12 @@ class Plan:
     position: Position | None = None
     parent: Parent | None = None
     training_data: TrainingData = field(default_factory=TrainingData)
+
+    @property
+    def data(self) -> Corpus:
+        """Of a plan that is to be trained. One that is only priced may have no corpus."""
+        assert self.corpus is not None
+        return self.corpus
 
     @property
     def inherited_flops(self) -> int:
@@ -174,14 +179,12 @@ class Plan:
     @cached_property
     def validation_corpus(self) -> Corpus:
         """Without the held-out documents that another folder has taught the model."""
-        assert self.corpus is not None
-        return self.training_data.new_text_of(self.corpus)
+        return self.training_data.new_text_of(self.data)
 
     def training_rows(self) -> Rows:
         """Step n reads the n-th batch of these."""
-        assert self.corpus is not None
         start = position_after(self.recipe, self.position, steps=0)
-        return Rows(self.corpus, "train", seed=start.seed, first=start.row)
+        return Rows(self.data, "train", seed=start.seed, first=start.row)
 
     @cached_property
     def warmup(self) -> float:
@@ -217,16 +220,15 @@ class Plan:
 
     def model_config(self, flops: int | None = None) -> ModelConfig:
         """The config of the model that this run makes, at its end or after `flops`."""
-        assert self.corpus is not None
         recipe = self.recipe
         return ModelConfig(
             network=self.network,
             objective=recipe.objective.model_dump(),
             noise=recipe.objective.noise,
             loops=recipe.loop.max,
-            layout=self.corpus.layout,
+            layout=self.data.layout,
             score_frame=recipe.data.score_frame,
-            tokenizer=self.corpus.tokenizer,
+            tokenizer=self.data.tokenizer,
             flops=flops or self.last.flops,
             convention=recipe.budget.convention,
             row_lengths=self._row_lengths,
@@ -255,10 +257,10 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
     `run` is the folder that it will train in, and may have begun in.
     """
     folders = [Path(folder) for folder in recipe.data.folders]
+    origin = earlier_origin(recipe, run)
     if not folders and recipe.size == "tiny" and (needs_data or recipe.model.vocab is None):
         from data_pipeline.builtin import builtin_corpus
 
-        origin = earlier_origin(recipe, run)
         folders = [builtin_corpus(origin.data_fingerprint if origin else None)]
     initial = None
     recorded = None
@@ -272,7 +274,7 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
             recipe.data.weights,
             length=recipe.model.length,
             score_frame=recipe.data.score_frame,
-            keeps_unscored_rows=keeps_unscored_rows(recipe, run),
+            keeps_unscored_rows=origin is not None and origin.keeps_unscored_rows,
         )
         _check_data(recipe, corpus)
         vocab = corpus.tokenizer.vocab_size
@@ -291,7 +293,7 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
     if recipe.teacher is not None:
         teachers_run = run.teacher if run else None
         teacher = make_plan(recipe.teacher, teachers_run, needs_data=needs_data)
-        if recorded_start(teachers_run) is None:
+        if recorded_origin(teachers_run) is None:
             teacher = replace(
                 teacher, position=position_after(teacher.recipe, teacher.position, steps=0)
             )

@@ -4,13 +4,18 @@ A run that has begun keeps the start that it recorded, whatever has become of th
 """
 
 import logging
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from data_pipeline.errors import UserError
 from pretrain.batches import Corpus
-from pretrain.formats.checkpoint import INDEX, Origin, Parent, Position, committed, read_index
+from pretrain.formats.checkpoint import (
+    INDEX,
+    Origin,
+    Parent,
+    Position,
+    committed,
+    read_index,
+    readable_indices,
+)
 from pretrain.formats.model_config import find_model, is_imported
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.parent import read_parent
@@ -20,48 +25,31 @@ from pretrain.recipe.stored import read_resolved
 logger = logging.getLogger(__name__)
 
 
-class Start(NamedTuple):
-    position: Position | None = None
-    parent: Parent | None = None
-
-
-def _recorded_origin(run: RunFolder | None) -> Origin | None:
+def recorded_origin(run: RunFolder | None) -> Origin | None:
     """None until the run has begun. One whose origin is lost has only the defaults."""
     if run is None:
         return None
     if summary := run.readable_summary():
         return Origin.model_validate(summary)
-    for checkpoint in committed(run.checkpoints):
-        with suppress(UserError, FileNotFoundError):
-            stored = read_index(checkpoint).origin
-            return stored or Origin(data_fingerprint="", initial_weights_sha256=None)
+    for _, index in readable_indices(committed(run.checkpoints)):
+        return index.origin or Origin(data_fingerprint="", initial_weights_sha256=None)
     return None
-
-
-def recorded_start(run: RunFolder | None) -> Start | None:
-    origin = _recorded_origin(run)
-    return None if origin is None else Start(origin.position, origin.parent)
 
 
 def earlier_origin(recipe: Recipe, run: RunFolder | None) -> Origin | None:
     """What the run, its teacher or its parent began with. It goes on with the same rows."""
-    origin = _recorded_origin(run) or _recorded_origin(run.teacher if run else None)
+    origin = recorded_origin(run) or recorded_origin(run.teacher if run else None)
     if origin is None and recipe.continue_from:
         source = Path(recipe.continue_from)
         is_checkpoint = (source / INDEX).is_file()
-        origin = read_index(source).origin if is_checkpoint else _recorded_origin(RunFolder(source))
+        origin = read_index(source).origin if is_checkpoint else recorded_origin(RunFolder(source))
     return origin
-
-
-def keeps_unscored_rows(recipe: Recipe, run: RunFolder | None) -> bool:
-    origin = earlier_origin(recipe, run)
-    return origin is not None and origin.keeps_unscored_rows
 
 
 def starting_point(
     recipe: Recipe, corpus: Corpus | None, run: RunFolder | None, after_teacher: Position | None
-) -> Start:
-    recorded = recorded_start(run)
+) -> tuple[Position | None, Parent | None]:
+    recorded = recorded_origin(run)
     if recipe.continue_from:
         # Until it has a checkpoint of its own, a run needs one that its parent still has.
         stands_alone = run is not None and (run.finished or committed(run.checkpoints))
@@ -69,14 +57,14 @@ def starting_point(
         # A relative path reads differently once the folders have moved.
         is_gone = begun_from is not None and not Path(recipe.continue_from).exists()
         if stands_alone and recorded and (begun_from == recipe.continue_from or is_gone):
-            return recorded
+            return recorded.position, recorded.parent
         parent, origin = read_parent(recipe, corpus)
-        return Start(origin.position, parent)
+        return origin.position, parent
     if recorded is not None:
-        return Start(recorded.position)
+        return recorded.position, None
     if recipe.init_from and corpus is not None:
-        return Start(_position_after_model(find_model(recipe.init_from)[0], corpus))
-    return Start(after_teacher)
+        return _position_after_model(find_model(recipe.init_from)[0], corpus), None
+    return after_teacher, None
 
 
 def position_after(recipe: Recipe, start: Position | None, steps: int) -> Position:

@@ -6,9 +6,8 @@ Neither changes what is learned. A lower stage sends less, and a larger micro-ba
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.memory import estimate_memory
@@ -19,12 +18,10 @@ from pretrain.recipe.deepspeed_config import (
     DeepSpeedFile,
     split_batch,
 )
-from pretrain.recipe.schema import Recipe
+from pretrain.recipe.schema import LoopSettings, Recipe
 
 # Of a GPU's memory, for fragmentation and the communication library.
 GPU_RESERVE = 0.1
-
-T = TypeVar("T")
 
 
 class StepLayout(NamedTuple):
@@ -36,8 +33,6 @@ class StepLayout(NamedTuple):
 
 # Whether a step with this many loops fits.
 Fits = Callable[[StepLayout, int], bool]
-# On several ranks, this gives the least of their counts.
-Agree = Callable[[Callable[[], int]], int]
 
 
 def splits_to_try(
@@ -71,37 +66,35 @@ def layouts_to_try(
     ]
 
 
-def best_layout(
-    layouts: Sequence[StepLayout], fits: Fits, loops: int, agree: Agree = lambda count: count()
-) -> StepLayout | None:
-    """The first that fits, or None."""
+def best_layout(layouts: Sequence[StepLayout], fits: Fits, loops: int) -> StepLayout | None:
+    """The first that fits, or None. Each stage's micro-batches are searched by bisection."""
     for _, alike in groupby(layouts, key=lambda layout: layout.deepspeed):
         smallest_first = list(alike)[::-1]
-        fitting = agree(partial(_count, smallest_first, lambda layout: fits(layout, loops)))
+        fitting = bisect_left(smallest_first, True, key=lambda layout: not fits(layout, loops))
         if fitting:
             return smallest_first[fitting - 1]
     return None
 
 
 def micro_batch_by_loops(
-    layout: StepLayout, splits: Sequence[BatchSplit], fits: Fits, deepest: int, agree: Agree
+    layout: StepLayout, splits: Sequence[BatchSplit], fits: Fits, loop: LoopSettings
 ) -> list[int]:
-    """For S = 1, 2... A step with fewer loops keeps fewer activations, and so takes more rows."""
-    rows = [layout.split.micro] * deepest
-    most_loops = deepest - 1
+    """For S = 1, 2... A step with fewer loops keeps fewer activations, and so takes more rows.
+
+    Empty if one micro-batch serves every step.
+    """
+    if loop.counts == "fixed":
+        return []
+    rows = [layout.split.micro] * loop.deepest
+    depths = range(1, loop.deepest)
     for split in splits[splits.index(layout.split) + 1 :]:
         # Each size is compiled anew, which is not worth it for a few more rows.
         if split.micro < 2 * rows[0]:
             continue
         larger = layout._replace(split=split)
-        most_loops = agree(partial(_count, range(1, most_loops + 1), partial(fits, larger)))
-        rows[:most_loops] = [split.micro] * most_loops
-    return rows
-
-
-def _count(ascending: Sequence[T], fits: Callable[[T], bool]) -> int:
-    """How many fit, found by bisection."""
-    return bisect_left(ascending, True, key=lambda each: not fits(each))
+        depths = depths[: bisect_left(depths, True, key=lambda loops: not fits(larger, loops))]
+        rows[: len(depths)] = [split.micro] * len(depths)
+    return rows if rows[0] > layout.split.micro else []
 
 
 def usable_memory(device_type: str, gpu_bytes: float = Assumptions.gpu_bytes) -> float:

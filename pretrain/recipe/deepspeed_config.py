@@ -86,9 +86,6 @@ class DeepSpeedFile:
             concrete["zero_optimization"]["stage"] = "auto"
         return cls(name, concrete)
 
-    def _quote(self, key: str, value: object) -> str:
-        return quote(self.name, key, value)
-
     @property
     def stages(self) -> tuple[int, ...]:
         """Those that a run may use. Stage 0 runs as 1, with the same updates in less memory."""
@@ -133,13 +130,13 @@ class DeepSpeedFile:
         for path, key in SETTINGS.items():
             if path not in flat:
                 continue
-            setting = Setting(flat[path], self._quote(path, flat[path]))
+            setting = Setting(flat[path], quote(self.name, path, flat[path]))
             if key not in layer:
                 layer[key] = setting
             elif layer[key].value != setting.value:
                 raise UserError(f"{layer[key].origin} contradicts {setting.origin}; keep one")
         if scheduler := flat.get("scheduler.type"):
-            origin = self._quote("scheduler.type", scheduler)
+            origin = quote(self.name, "scheduler.type", scheduler)
             layer |= {key: Setting(value, origin) for key, value in SCHEDULERS[scheduler].items()}
         factors = [layer[key] for key in ("batch.micro", "batch.accumulation") if key in layer]
         if "batch.size" not in layer and [type(factor.value) for factor in factors] == [int, int]:
@@ -167,8 +164,8 @@ class DeepSpeedFile:
         for key in ("communication_data_type", "data_types.grad_accum_dtype"):
             if flat.get(key, "fp32") not in ("fp32", _TYPE_NAMES[precision]):
                 raise UserError(
-                    f'{self._quote(key, flat[key])} does not fit a run in {precision}; use "fp32" '
-                    'or "auto"'
+                    f"{quote(self.name, key, flat[key])} does not fit a run in {precision}; "
+                    'use "fp32" or "auto"'
                 )
 
     def filled(

@@ -8,7 +8,6 @@ of each other method's samples.
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,11 +16,6 @@ from pretrain.report.groups import Group, Method
 from pretrain.report.results import protocol_note
 from pretrain.report.seeds import Result, over_seeds
 from pretrain.report.tables import Cell, Table
-
-
-class _Setting(NamedTuple):
-    steps: int
-    protocol: str
 
 
 def perplexity_ratio(results: Sequence[Result], curves: Sequence[Sequence[Result]]) -> Mean | None:
@@ -67,9 +61,9 @@ def _log_gap(result: Result, curve: Sequence[Result]) -> Mean | None:
     return Mean(gap, math.hypot(*errors))
 
 
-def _by_setting(method: Method, task: str) -> dict[_Setting, list[list[Result]]]:
-    """For each seed, its ancestral samples at the trained depth, at each temperature."""
-    found: dict[_Setting, dict[int, list[Result]]] = {}
+def _by_setting(method: Method, task: str) -> dict[tuple[int, str], list[list[Result]]]:
+    """By steps and protocol: each seed's ancestral samples at its depth, at each temperature."""
+    found: dict[tuple[int, str], dict[int, list[Result]]] = {}
     for run in method.runs:
         for _, result in over_seeds(method.label, {0: run.results(task)}):
             protocol = result["protocol"]
@@ -81,20 +75,20 @@ def _by_setting(method: Method, task: str) -> dict[_Setting, list[list[Result]]]
             }
             if usual.items() <= protocol.items():
                 rest = protocol_note({"protocol": protocol | {"seed": None}})
-                setting = _Setting(protocol["steps"], rest)
+                setting = (protocol["steps"], rest)
                 found.setdefault(setting, {}).setdefault(run.recipe.seed, []).append(result)
     return {setting: list(found[setting].values()) for setting in sorted(found)}
 
 
 def equal_entropy_table(group: Group, task: str) -> Table:
     baseline = _by_setting(group.baseline, task)
-    protocols = sorted({setting.protocol for setting in baseline})
+    protocols = sorted({protocol for _, protocol in baseline})
     rows: list[dict[str, Cell]] = []
     for method in group.methods:
         if method is group.baseline:
             continue
-        for setting, by_seed in _by_setting(method, task).items():
-            curves = [curve for curve in baseline.get(setting, []) if len(curve) > 1]
+        for (steps, protocol), by_seed in _by_setting(method, task).items():
+            curves = [curve for curve in baseline.get((steps, protocol), []) if len(curve) > 1]
             results = [
                 each for own in by_seed for each in own if each["protocol"]["temperature"] == 1
             ]
@@ -104,8 +98,8 @@ def equal_entropy_table(group: Group, task: str) -> Table:
             rows.append(
                 {
                     "method": method.label,
-                    "steps": setting.steps,
-                    "protocol": protocols.index(setting.protocol) + 1 if protocols[1:] else None,
+                    "steps": steps,
+                    "protocol": protocols.index(protocol) + 1 if protocols[1:] else None,
                     "entropy": mean([result["entropy"] for result in results]),
                     "perplexity": mean([result["perplexity"] for result in results]),
                     "ratio at equal entropy": ratio or "outside the baseline's entropies",

@@ -11,6 +11,7 @@ from pretrain.report.results import (
     as_evaluated,
     by_protocol,
     by_run,
+    figure_of,
     protocol_note,
     steps_of,
     told_apart,
@@ -34,12 +35,8 @@ def frontier(results: Sequence[Result], cost: str) -> list[Result]:
 
 
 def _curve(label: str, results: Sequence[Result], x: str) -> Curve:
-    return Curve(
-        label,
-        x=[result[x] for result in results],
-        y=[result["perplexity"] for result in results],
-        errors=[result["perplexity_stderr"] or 0.0 for result in results],
-    )
+    perplexities = [figure_of(result, "perplexity") for result in results]
+    return Curve.of(label, x=[result[x] for result in results], y=perplexities)
 
 
 def _equal_cost(members: Sequence[Labelled], cost: str, palette: Palette) -> Iterator[Table | Plot]:

@@ -44,13 +44,7 @@ class Method:
         return over_seeds(self.label, {run.recipe.seed: run.results(task) for run in self.runs})
 
     def results_over_training(self, task: str) -> Iterator[Labelled]:
-        """Each has the `share` of the budget that its model had."""
-        by_seed = {
-            run.recipe.seed: [
-                result | {"share": share} for share, result in run.results_over_training(task)
-            ]
-            for run in self.runs
-        }
+        by_seed = {run.recipe.seed: run.results_over_training(task) for run in self.runs}
         return over_seeds(self.label, by_seed)
 
     def finished_part(self) -> "Method":
@@ -113,9 +107,8 @@ class Group:
     def control(self, key: str) -> float | None:
         """The unigram's or the bigram's NLL, from any run that has it."""
         if set(self.unmatched) - {"budget", "convention"}:
-            method = (
-                self.baseline if self.baseline.finished or not self.methods else self.methods[0]
-            )
+            has_baseline = self.baseline.finished or not self.methods
+            method = self.baseline if has_baseline else self.methods[0]
             return method.runs[0].summary[key]
         known = (run.summary[key] for method in self.begun for run in method.runs)
         return next((nll for nll in known if nll is not None), None)

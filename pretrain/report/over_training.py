@@ -1,33 +1,18 @@
 """The evaluations of milestones and checkpoints, against the compute behind them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from pretrain.evaluation.tasks import Measure
 from pretrain.report.groups import Group
-from pretrain.report.paper_tables import figure_of, paper_tables
+from pretrain.report.paper_tables import paper_tables
 from pretrain.report.plots import Curve, Plot, panel_plot
-from pretrain.report.results import by_protocol, in_table_order, row_label, share_text
-from pretrain.report.seeds import Labelled, Result
+from pretrain.report.results import (
+    by_protocol,
+    figure_of,
+    pivot,
+    share_text,
+)
 from pretrain.report.tables import Cell, Table
-
-
-def _series(members: Sequence[Labelled]) -> dict[str, dict[float, Result]]:
-    """By label and share of the budget."""
-    series: dict[str, dict[float, Result]] = {}
-    for label, result in in_table_order(members):
-        series.setdefault(row_label(label, result, along=["share"]), {})[result["share"]] = result
-    return {label: dict(sorted(own.items())) for label, own in series.items()}
-
-
-def _curve(label: str, results: Sequence[Result], measure: Measure) -> Curve:
-    figures = [figure_of(result, measure.key) for result in results]
-    return Curve(
-        label,
-        x=[float(result["training_flops"]) for result in results],
-        y=[figure.value for figure in figures],
-        errors=[figure.stderr or 0.0 for figure in figures],
-    )
 
 
 def over_training(task: str, group: Group) -> Iterator[Table | Plot]:
@@ -51,9 +36,11 @@ def over_training(task: str, group: Group) -> Iterator[Table | Plot]:
         if title in panels:
             title += f" (protocol {number})"
         panels[title] = []
-        for label, own in _series(alike).items():
-            panels[title].append(_curve(label, list(own.values()), measure))
-            cells = {share_text(share): figure_of(own[share], measure.key) for share in own}
+        for label, own in pivot(alike, lambda result: result["share"], along=["share"]).items():
+            figures = {share: figure_of(own[share], measure.key) for share in sorted(own)}
+            flops = [float(own[share]["training_flops"]) for share in figures]
+            panels[title].append(Curve.of(label, x=flops, y=list(figures.values())))
+            cells = {share_text(share): figure for share, figure in figures.items()}
             rows.append({"method": label, "on": title, **blanks, **cells})
     name = f"{task}-over-training"
     title = f"The task {task} over training"

@@ -13,7 +13,7 @@ from pretrain.report.folder import MARK, PAGE, replace_report, require_free
 from pretrain.report.groups import Group, group_runs
 from pretrain.report.plots import Plot, text_plot
 from pretrain.report.runs import find_runs
-from pretrain.report.sections import Item, Section, imported_sections, sections
+from pretrain.report.sections import Item, Section, imported_items, sections
 from pretrain.report.tables import Cell, Table
 from pretrain.report.training_results import nll_curves
 from pretrain.report.verdict import headline
@@ -51,23 +51,19 @@ img {{ max-width: min(100%, 56rem) }}
 """
 
 
-class _Files:
-    """The tables and plots as files, by their paths in the report's folder."""
-
-    def __init__(self) -> None:
-        self.contents: dict[str, bytes] = {}
-        self._used = Counter[str]()
-
-    def add(self, item: Item) -> None:
+def _as_files(items: Sequence[Item]) -> Iterator[tuple[str, bytes]]:
+    """The tables and plots, with their paths in the report's folder."""
+    used = Counter[str]()
+    for item in items:
         stem = f"plots/{item.name}" if isinstance(item, Plot) else f"tables/{item.name}"
-        self._used[stem] += 1
-        if self._used[stem] > 1:
-            stem += f".{self._used[stem]}"
+        used[stem] += 1
+        if used[stem] > 1:
+            stem += f".{used[stem]}"
         if isinstance(item, Plot):
-            self.contents[f"{stem}.png"] = item.png
-            return
+            yield f"{stem}.png", item.png
+            continue
         forms = {"md": item.markdown(), "csv": item.csv(), "tex": item.latex(), "html": item.html()}
-        self.contents |= {f"{stem}.{suffix}": form.encode() for suffix, form in forms.items()}
+        yield from ((f"{stem}.{suffix}", form.encode()) for suffix, form in forms.items())
 
 
 def _item_html(item: Item) -> str:
@@ -157,7 +153,7 @@ def write_report(
     groups = group_runs(runs, imported, baseline, ignoring)
     body = [_HEAD]
     text: list[str] = []
-    files = _Files()
+    items: list[Item] = []
     if len(groups) > 1:
         body.append(_overview(groups))
     for number, group in enumerate(groups, 1):
@@ -166,21 +162,17 @@ def write_report(
             group, parts, prefix=f"Comparison {number}: " if len(groups) > 1 else ""
         )
         text += _for_terminal(group, parts)
-        for part in parts:
-            for item in part.items:
-                files.add(item)
+        items += [item for part in parts for item in part.items]
     if not groups:
-        (part,) = imported_sections(imported)
-        body += [f"<h2>{part.title}</h2>", *map(_item_html, part.items)]
-        text += [item.text() for item in part.items if isinstance(item, Table)]
-        for item in part.items:
-            files.add(item)
+        items = imported_items(imported)
+        body += ["<h2>Imported models</h2>", *map(_item_html, items)]
+        text += [item.text() for item in items if isinstance(item, Table)]
     if left_out:
         table = Table("left-out", "Left out", [{"path": str(p), "why": why} for p, why in left_out])
         body.insert(1, f'<div class="warnings">{table.html()}</div>')
-        files.add(table)
+        items.append(table)
     for path, reason in left_out:
         logger.warning("%s is left out: %s", path, reason)
 
-    replace_report(out, "\n".join([*body, "</body></html>\n"]), files.contents)
+    replace_report(out, "\n".join([*body, "</body></html>\n"]), dict(_as_files(items)))
     return "\n\n".join([*filter(None, text), f"The report is {out / PAGE}"])

@@ -10,21 +10,16 @@ from pretrain.evaluation.statistics import Mean, mean
 from pretrain.evaluation.tasks import TASKS
 from pretrain.report.results import (
     by_protocol,
-    in_table_order,
+    figure_of,
+    pivot,
     protocol_note,
-    row_label,
     shared_protocol,
     steps_of,
 )
-from pretrain.report.seeds import Labelled, Result, error_key
+from pretrain.report.seeds import Labelled, Result
 from pretrain.report.tables import Cell, Compound, Table
 
 _SEEDS_NOTE = "Means are over training and evaluation seeds."
-
-
-def figure_of(result: Result, key: str, scale: float = 1) -> Mean:
-    error = result.get(error_key(key))
-    return Mean(scale * result[key], None if error is None else scale * error)
 
 
 def _pair(result: Result, first: str, second: str) -> Compound:
@@ -36,16 +31,6 @@ def _pair(result: Result, first: str, second: str) -> Compound:
     return Compound(
         f"{one.value:.1f}{error} / {other.value:.2f}{mark}", {first: one, second: other}
     )
-
-
-def _pivot(
-    members: Sequence[Labelled], column: Callable[[Result], str], *, along: Sequence[str] = ()
-) -> dict[str, dict[str, Result]]:
-    """By row and column. Of results that differ only in their draws, the one with most counts."""
-    rows: dict[str, dict[str, Result]] = {}
-    for label, result in in_table_order(members):
-        rows.setdefault(row_label(label, result, along), {})[column(result)] = result
-    return rows
 
 
 def _data_columns(members: Sequence[Labelled]) -> Callable[[Result], str]:
@@ -81,7 +66,7 @@ def _by_task(
     column = _data_columns(members)
     columns = sorted({column(result) for _, result in members})
     rows = []
-    for label, results in _pivot(members, column).items():
+    for label, results in pivot(members, column).items():
         row: dict[str, Cell] = {"method": label}
         for name in columns:
             result = results.get(name)
@@ -115,7 +100,7 @@ def _downstream(members: Sequence[Labelled], own_data: Container[str]) -> Iterat
 def _reconstruction(members: Sequence[Labelled], own_data: Container[str]) -> Iterator[Table]:
     rows: list[dict[str, Cell]] = [
         {"method": label} | {name: _pair(each, "perplexity", "bleu2") for name, each in own.items()}
-        for label, own in _pivot(members, _data_columns(members)).items()
+        for label, own in pivot(members, _data_columns(members)).items()
     ]
     title = "Reconstruction: perplexity / BLEU-2"
     yield Table("reconstruction-by-corpus", title, rows, [_SEEDS_NOTE])
@@ -131,7 +116,7 @@ def _by_steps(task: str, members: Sequence[Labelled]) -> Iterator[Table]:
         in_order = sorted((result for _, result in alike), key=lambda r: steps_of(r) or math.inf)
         blanks: dict[str, Cell] = dict.fromkeys(map(_steps_column, in_order), "")
         rows: list[dict[str, Cell]] = []
-        for label, own in _pivot(alike, _steps_column, along=["steps"]).items():
+        for label, own in pivot(alike, _steps_column, along=["steps"]).items():
             cells = {name: _pair(each, "perplexity", "entropy") for name, each in own.items()}
             rows.append({"method": label, **blanks, **cells})
         first = alike[0][1]

@@ -1,6 +1,6 @@
 """What the models make: text, a Sudoku grid by loop count, and two moons by step count."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,6 +11,7 @@ from data_pipeline.toys.moons import BINS
 from pretrain.batches import Rows
 from pretrain.evaluation.context import corpus_for, data_entropy
 from pretrain.evaluation.statistics import mean
+from pretrain.layouts import FREE
 from pretrain.model import load
 from pretrain.report.groups import Group
 from pretrain.report.palette import COLOURS
@@ -19,7 +20,7 @@ from pretrain.report.results import by_protocol, told_apart
 from pretrain.report.runs import Run
 from pretrain.report.seeds import Labelled, Result
 from pretrain.report.tables import Cell, Table
-from pretrain.sampling.prompts import FREE, is_collapsed, row_for
+from pretrain.sampling.prompts import is_collapsed
 
 SAMPLING_STEPS = 64
 SHOWN_CHARACTERS = 400
@@ -40,8 +41,7 @@ def _sampled(run: Run, count: int) -> dict[str, Cell]:
         batch = Rows(corpus, "validation", seed=0).read(np.arange(count))
         rows = np.where(batch.corruptible, FREE, batch.x0)
     else:
-        empty_row = row_for(model.vocabulary, config.layout, config.length, prompt="")
-        rows = np.tile(empty_row, (count, 1))
+        rows = np.tile(model.row_for(prompt="", infill=""), (count, 1))
     samples = model.complete(rows, range(count), model.sampling(steps=SAMPLING_STEPS), seed=0)
     entropy = mean([sample.entropy for sample in samples])
     return {
@@ -66,25 +66,21 @@ def samples_table(group: Group, count: int) -> Table:
     return Table("samples", "Samples", rows, [note])
 
 
-def _panels(members: Sequence[Labelled], key: str) -> tuple[Figure, list[tuple[Axes, str, Result]]]:
+def _panels(members: Sequence[Labelled], key: str, draw: Callable[[Axes, Result], None]) -> bytes:
     """A row of panels for each of the first runs, and a column for each value of `key`."""
     members = told_apart(members, key)
     labels = list(dict(members))[:COLOURS]
-    members = [(label, result) for label, result in members if label in labels]
-    values = sorted({result["protocol"][key] for _, result in members})
+    shown = {(label, each["protocol"][key]): each for label, each in members if label in labels}
+    values = sorted({value for _, value in shown})
     figure = Figure(figsize=(max(4, 2.1 * len(values)), 2.3 * len(labels)), layout="constrained")
     grid = figure.subplots(len(labels), len(values), squeeze=False)
-    panels = {}
     for axes in grid.flat:
         axes.set_axis_off()
-    for label, result in members:
-        place = labels.index(label), values.index(result["protocol"][key])
-        panels[place] = (
-            grid[place],
-            f"{literal(label)}\n{key}: {result['protocol'][key]}",
-            result["details"],
-        )
-    return figure, list(panels.values())
+    for (label, value), result in shown.items():
+        axes = grid[labels.index(label), values.index(value)]
+        draw(axes, result["details"])
+        axes.set_title(f"{literal(label)}\n{key}: {value}", size=8)
+    return png_of(figure)
 
 
 def _draw_grid(axes: Axes, grids: Result) -> None:
@@ -112,26 +108,18 @@ def _draw_grid(axes: Axes, grids: Result) -> None:
     axes.set(xlim=(-0.1, 9.1), ylim=(9.1, -0.1), aspect=1)
 
 
+def _draw_points(axes: Axes, details: Result) -> None:
+    x, y = np.array(details["points"]).T
+    axes.hist2d(x, y, bins=BINS, range=[(0.5, BINS + 0.5)] * 2, cmap="Blues", cmin=1, vmin=-2)
+
+
 def sudoku_plots(results: Sequence[Labelled]) -> Iterator[Plot]:
+    note = "The first held-out puzzle. Clues are black, right cells blue, and wrong ones bold red."
     for members in by_protocol(results):
-        figure, panels = _panels(members, "loops")
-        for axes, title, grids in panels:
-            _draw_grid(axes, grids)
-            axes.set_title(title, size=8)
-        note = (
-            "The first held-out puzzle. Clues are black, right cells blue, and wrong ones bold red."
-        )
-        yield Plot("sudoku", "Sudoku by loop count", png_of(figure), [note])
+        yield Plot("sudoku", "Sudoku by loop count", _panels(members, "loops", _draw_grid), [note])
 
 
 def moons_plots(results: Sequence[Labelled]) -> Iterator[Plot]:
     uncooled = [(label, each) for label, each in results if each["protocol"]["temperature"] == 1]
     for members in by_protocol(uncooled):
-        figure, panels = _panels(members, "steps")
-        for axes, title, details in panels:
-            x, y = np.array(details["points"]).T
-            axes.hist2d(
-                x, y, bins=BINS, range=[(0.5, BINS + 0.5)] * 2, cmap="Blues", cmin=1, vmin=-2
-            )
-            axes.set_title(title, size=8)
-        yield Plot("moons", "Two moons by step count", png_of(figure))
+        yield Plot("moons", "Two moons by step count", _panels(members, "steps", _draw_points))

@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
+from pretrain.evaluation.statistics import Mean
 from pretrain.report.palette import COLOURS, Palette
 
 _COLUMNS = 64
@@ -32,6 +33,11 @@ class Curve:
     y: Sequence[float]
     errors: Sequence[float] | None = None
     main: bool = True
+
+    @classmethod
+    def of(cls, label: str, x: Sequence[float], y: Sequence[Mean], *, main: bool = True) -> "Curve":
+        errors = [each.stderr or 0.0 for each in y]
+        return cls(label, x=x, y=[each.value for each in y], errors=errors, main=main)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Stored evaluation results as tables: one for each task and protocol."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from pretrain.evaluation.statistics import Mean, mean, mean_over_blocks
 from pretrain.noise_kinds import takes_steps
 from pretrain.report.seeds import Labelled, Result, error_key
 from pretrain.report.tables import Cell, Table
+
+Column = TypeVar("Column")
 
 # The settings that a table compares. Results that differ in any other part of their protocol do not
 # share a table.
@@ -25,6 +27,11 @@ _NOT_SHOWN = (
     "data_entropy",
     "layer_executions",
 )
+
+
+def figure_of(result: Result, key: str, scale: float = 1) -> Mean:
+    error = result.get(error_key(key))
+    return Mean(scale * result[key], None if error is None else scale * error)
 
 
 def cells_of(values: Mapping[str, Any]) -> dict[str, Cell]:
@@ -166,6 +173,16 @@ def in_table_order(members: Sequence[Labelled]) -> list[Labelled]:
     return [(label, result) for label in runs for result in sorted(runs[label], key=settings)]
 
 
+def pivot(
+    members: Sequence[Labelled], column: Callable[[Result], Column], *, along: Sequence[str] = ()
+) -> dict[str, dict[Column, Result]]:
+    """By row and column. Of results that differ only in their draws, the one with most counts."""
+    rows: dict[str, dict[Column, Result]] = {}
+    for label, result in in_table_order(members):
+        rows.setdefault(row_label(label, result, along), {})[column(result)] = result
+    return rows
+
+
 def result_tables(
     task: str, results: Sequence[Labelled], baseline: tuple[str, int] | None = None
 ) -> Iterator[Table]:
@@ -207,22 +224,16 @@ def result_tables(
 
 
 def loop_tables(label: str, result: Result) -> Iterator[Table]:
-    prefix = f"{label}: " if label else ""
-    token = result["one_token"]
-    title = f"{prefix}NLL gain of {result['protocol']['loops']} loops over one, by noise level"
-    yield Table(
-        "loops-by-time", title, list(map(cells_of, result["by_time"])), [protocol_note(result)]
-    )
-    title = f"{prefix}share of masked queries' attention on other masks, by loop, at t = 0.5"
-    yield Table("loops-attention", title, list(map(cells_of, result["by_loop"])))
-    if token:
+    def table(name: str, title: str, rows: Sequence[Result], *notes: str) -> Table:
+        return Table(name, f"{label}: {title}" if label else title, [*map(cells_of, rows)], notes)
+
+    title = f"NLL gain of {result['protocol']['loops']} loops over one, by noise level"
+    yield table("loops-by-time", title, result["by_time"], protocol_note(result))
+    title = "share of masked queries' attention on other masks, by loop, at t = 0.5"
+    yield table("loops-attention", title, result["by_loop"])
+    if token := result["one_token"]:
         around = f"Context: {token['before']}[{token['token']}]{token['after']}"
-        yield Table(
-            "loops-token",
-            f"{prefix}one token across loops",
-            list(map(cells_of, token["by_loop"])),
-            [around],
-        )
+        yield table("loops-token", "one token across loops", token["by_loop"], around)
 
 
 def results_as_text(by_task: Mapping[str, Result]) -> str:

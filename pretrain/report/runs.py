@@ -13,8 +13,7 @@ from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
 from pretrain.report.seeds import Labelled, Result, over_seeds
-from pretrain.report.stored_figures import read_evaluation, read_metrics, read_summary
-from pretrain.report.training_log import TrainingLog, read_log
+from pretrain.report.stored_figures import TrainingLog, read_evaluation, read_log, read_summary
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Run:
 
     @cached_property
     def log(self) -> TrainingLog:
-        return read_log(read_metrics(self.folder, self.summary))
+        return read_log(self.folder, length_nll=self.summary.get("val_length_nll", 0))
 
     @property
     def validation_data(self) -> str:
@@ -81,14 +80,14 @@ class Run:
             if result["task"] == task and result["weights_sha256"] == self.weights_sha256
         ]
 
-    def results_over_training(self, task: str) -> list[tuple[float, Result]]:
-        """Those of all its models, each with the share of the budget that was spent on it."""
+    def results_over_training(self, task: str) -> list[Result]:
+        """Those of all its models, each with the `share` of the budget that was spent on it."""
         earlier = [
-            (self._share_at(result["step"], result["training_flops"]), result)
+            result | {"share": self._share_at(result["step"], result["training_flops"])}
             for result in self.stored_results
             if result["task"] == task and result["weights_sha256"] != self.weights_sha256
         ]
-        return earlier + [(1.0, result) for result in self.results(task)]
+        return earlier + [result | {"share": 1.0} for result in self.results(task)]
 
     def share_spent(self, step: int, flops: int) -> float:
         summary = self.summary

@@ -45,8 +45,11 @@ def sections(group: Group, samples: int, published: Sequence[Published]) -> list
         "Evaluations": list(_evaluations(group)),
         "Over training": [item for task in group.tasks for item in over_training(task, group)],
     }
+    training_details: list[Item] = [folders_table(group)]
+    if group.methods:
+        training_details += [matched_table(group), search_table(group)]
     details: dict[str, list[Item]] = {
-        "Runs, compute, loop counts and learning rates": list(_training_details(group)),
+        "Runs, compute, loop counts and learning rates": training_details,
         "Samples": [samples_table(group, samples)] if samples else [],
         "Every evaluation, with its protocol": list(_evaluation_details(group)),
     }
@@ -80,7 +83,7 @@ def _shown(items: Sequence[Item], published: Sequence[Published]) -> Iterator[It
                 yield Table(f"{item.name}-published", f"Published: {figures.title}", rows)
 
 
-def imported_sections(models: Sequence[ImportedModel]) -> list[Section]:
+def imported_items(models: Sequence[ImportedModel]) -> list[Item]:
     """For a report that has no run."""
     items: list[Item] = []
     for name, task in tasks_of(each for model in models for each in model.stored_results).items():
@@ -89,7 +92,7 @@ def imported_sections(models: Sequence[ImportedModel]) -> list[Section]:
         if task.has_table:
             items += result_tables(name, results)
     warning = Table("warnings", "Not ranked", [{"warning": "Imported", "why": not_matched(models)}])
-    return [Section("Imported models", list(_shown([warning, *items], published=())))]
+    return list(_shown([warning, *items], published=()))
 
 
 def _evaluations(group: Group) -> Iterator[Item]:
@@ -101,13 +104,6 @@ def _evaluations(group: Group) -> Iterator[Item]:
             yield equal_entropy_table(group, name)
         if task.by_loops and task.measure is not None:
             yield from loop_plots(name, task.measure, group)
-
-
-def _training_details(group: Group) -> Iterator[Item]:
-    yield folders_table(group)
-    if group.methods:
-        yield matched_table(group)
-        yield search_table(group)
 
 
 def _evaluation_details(group: Group) -> Iterator[Item]:

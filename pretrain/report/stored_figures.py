@@ -3,9 +3,10 @@
 A figure that had another meaning up to version 0.2.0 is brought up to date here, or set apart.
 """
 
-from collections.abc import Iterator
+import math
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
 from pretrain.evaluation.blocks import in_parts, validation_rows
@@ -16,6 +17,7 @@ from pretrain.formats.run_folder import RunFolder, step_folders
 from pretrain.recipe.stored import read_resolved
 from pretrain.report.seeds import Result
 from pretrain.report.soundness import sound_result, sound_summary
+from pretrain.sampling.prompts import is_collapsed
 
 
 def read_summary(folder: RunFolder) -> dict[str, Any]:
@@ -58,18 +60,6 @@ def _length_nll(folder: RunFolder) -> float:
     return nats / tokens
 
 
-def read_metrics(folder: RunFolder, summary: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The validations that left the rows' lengths out get the summary's cost of them."""
-    cost = summary.get("val_length_nll")
-    for line in folder.logged_steps():
-        nlls = line.get("val_nll_by_loops")
-        if cost and isinstance(nlls, dict) and "val_nll_given_length" not in line:
-            line["val_nll_by_loops"] = {
-                s: nlls[s] + cost for s in nlls if isinstance(nlls[s], float)
-            }
-        yield line
-
-
 def read_evaluation(path: Path, final: ModelConfig | None, steps: int | None) -> Result:
     """Of a run whose `final` model took `steps`.
 
@@ -92,3 +82,43 @@ def read_evaluation(path: Path, final: ModelConfig | None, steps: int | None) ->
     if asks_for_greedy and final and final.noise == "uniform":
         result |= {"acc": None, "acc_stderr": None}
     return result
+
+
+class Validation(NamedTuple):
+    flops: float
+    nll_by_loops: dict[str, float]
+
+
+@dataclass
+class TrainingLog:
+    """The little that a report keeps of a run's metrics, which may have millions of lines.
+
+    `step` and `flops` are the last line's. `collapsed` is the last collapse alarm's word.
+    """
+
+    validations: list[Validation] = field(default_factory=list)
+    step: int = 0
+    flops: int = 0
+    collapsed: bool = False
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def read_log(folder: RunFolder, length_nll: float) -> TrainingLog:
+    """The validations that left the rows' lengths out get the summary's `length_nll`."""
+    log = TrainingLog()
+    for line in folder.logged_steps():
+        if is_number(line.get("sample_entropy")) and is_number(line.get("data_entropy")):
+            log.collapsed = is_collapsed(line["sample_entropy"], line["data_entropy"])
+        if not is_number(line.get("flops")):
+            continue
+        log.flops = line["flops"]
+        if is_number(line.get("step")):
+            log.step = line["step"]
+        if isinstance(table := line.get("val_nll_by_loops"), dict):
+            missing = 0 if "val_nll_given_length" in line else length_nll
+            nlls = {loops: nll + missing for loops, nll in table.items() if is_number(nll)}
+            log.validations.append(Validation(float(line["flops"]), nlls))
+    return log

@@ -27,15 +27,14 @@ _LATEX = {
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
     "±": r"$\pm$",
-}
-_LATEX |= {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "\n": " ",
+    # After the \\ that ends a row, LaTeX would take these for its own.
+    "[": "{[}",
+    "*": "{*}",
 }
-# After the \\ that ends a row, LaTeX would take these for its own.
-_LATEX |= {"[": "{[}", "*": "{*}"}
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 
 
@@ -117,24 +116,18 @@ class Table:
         """Numbers keep every digit, and each error has a column of its own."""
         rows = list(map(_one_figure_a_cell, self.rows))
         with_error = {key for row in rows for key, cell in row.items() if isinstance(cell, Mean)}
-        headings = replace(self, rows=rows).headings
+        names = []
+        for key in replace(self, rows=rows).headings:
+            names += [key, f"{key} stderr"] if key in with_error else [key]
         out = io.StringIO()
         writer = csv.writer(out)
-        names = []
-        for key in headings:
-            names.append(key)
-            if key in with_error:
-                names.append(f"{key} stderr")
         writer.writerow(map(_no_formula, names))
         for row in rows:
-            fields = []
-            for key in headings:
-                cell = row.get(key)
-                value, error = cell if isinstance(cell, Mean) else (cell, None)
-                fields.append(_no_formula(value))
-                if key in with_error:
-                    fields.append(error)
-            writer.writerow(fields)
+            fields = dict(row)
+            for key, cell in row.items():
+                if isinstance(cell, Mean):
+                    fields[key], fields[f"{key} stderr"] = cell
+            writer.writerow(_no_formula(fields.get(name)) for name in names)
         return out.getvalue()
 
     def html(self) -> str:

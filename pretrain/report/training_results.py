@@ -154,9 +154,7 @@ def _curve_over_seeds(label: str, method: Method, loops: str, *, main: bool) -> 
     histories = [history(run, loops) for run in method.runs]
     x, _ = histories[0]
     by_seed = np.array([np.interp(x, flops, nlls) for flops, nlls in histories])
-    means = [mean(column) for column in by_seed.T]
-    errors = [each.stderr or 0.0 for each in means]
-    return Curve(label, x=x, y=[each.value for each in means], errors=errors, main=main)
+    return Curve.of(label, x=x, y=[mean(column) for column in by_seed.T], main=main)
 
 
 def nll_curves(group: Group) -> list[Curve]:

@@ -15,11 +15,6 @@ def state_of(run: Run) -> str:
     return status
 
 
-def _share_done(run: Run) -> float:
-    """By the log, which is ahead of the summary."""
-    return run.share_spent(run.log.step, run.log.flops)
-
-
 def standing_table(group: Group) -> Table:
     runs = list(group.unfinished)
     if runs:
@@ -29,16 +24,17 @@ def standing_table(group: Group) -> Table:
     rows: list[dict[str, Cell]] = []
     for (label, run), (flops, nlls) in zip(runs, curves, strict=True):
         reaches = bool(flops) and flops[0] <= common
+        at_common = float(np.interp(common, flops, nlls)) if reaches else None
+        # By the log, which is ahead of the summary.
+        done = 1 if run.finished else run.share_spent(run.log.step, run.log.flops)
         rows.append(
             {
                 "method": label,
                 "folder": run.folder.path.absolute().name,
                 "state": state_of(run),
-                "done": "100%" if run.finished else f"{_share_done(run):.0%}",
+                "done": f"{done:.0%}",
                 "latest val NLL": nlls[-1] if nlls else None,
-                f"at {common:.3g} FLOPs": float(np.interp(common, flops, nlls))
-                if reaches
-                else None,
+                f"at {common:.3g} FLOPs": at_common,
             }
         )
     note = (

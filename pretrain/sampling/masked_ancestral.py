@@ -10,13 +10,10 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pretrain.draws import Bools
-from pretrain.losses.chunks import chunks
 from pretrain.sampling.process import FINAL_TIME, Call, Process
-from pretrain.sampling.tokens import draw_in_float32
 
 
 def random_order(process: Process) -> Iterator[Call]:
@@ -36,18 +33,13 @@ def _joint_float32(process: Process) -> Iterator[Call]:
     """The references' sampler: one float32 draw over the tokens and the mask together."""
     mask_id = process.head.mask_id
 
-    def weights(states: Tensor, *, t: float, s: float) -> Tensor:
-        joint = process.distribution(states).float() * (t - s)
-        joint[:, mask_id] = s
-        return joint
-
     def draw(states: Tensor, *, masked: Bools, step: int, t: float, s: float) -> Tensor:
-        tokens = []
-        for row, own in enumerate(states.split(masked.sum(1).tolist())):
-            if parts := chunks(len(own), process.head, torch.float64):
-                in_parts = (weights(own[part], t=t, s=s) for part in parts)
-                tokens.append(draw_in_float32(in_parts, process.draws, row=row, step=step))
-        return torch.cat(tokens)
+        def weights(part: slice) -> Tensor:
+            joint = process.distribution(states[part]).float() * (t - s)
+            joint[:, mask_id] = s
+            return joint
+
+        return process.draw_in_float32(masked, weights, step)
 
     for step, (t, s) in enumerate(pairwise(process.settings.times)):
         masked = process.free & (process.x == mask_id)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -19,7 +20,7 @@ from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import Head
 from pretrain.noise.schedule import sigma as noise_level
 from pretrain.sampling.replay import Replay, is_worth_replaying
-from pretrain.sampling.tokens import distribution, draw_tokens
+from pretrain.sampling.tokens import distribution, draw_in_float32, draw_tokens
 from pretrain.transfer import sent_to
 
 FINAL_TIME = 1e-5
@@ -158,6 +159,17 @@ class Process:
 
     def _draw(self, states: Tensor, u: Tensor) -> Tensor:
         return draw_tokens(self.head, states, u, self.settings.temperature, self.settings.top_p)
+
+    def draw_in_float32(
+        self, where: Bools, weights: Callable[[slice], Tensor], step: int
+    ) -> Tensor:
+        """Row by row, as the references do. `weights` is given a slice of the N positions."""
+        tokens = []
+        for row, (start, end) in enumerate(pairwise(np.cumsum([0, *where.sum(1)]))):
+            if parts := chunks(end - start, self.head, torch.float64):
+                own = (weights(slice(start + part.start, start + part.stop)) for part in parts)
+                tokens.append(draw_in_float32(own, self.draws, row=row, step=step))
+        return torch.cat(tokens)
 
     def distribution(self, states: Tensor) -> Tensor:
         """f [N, V] in float64, at the sampling's temperature and top-p."""

@@ -9,7 +9,7 @@ from data_pipeline.manifest import Layout
 from data_pipeline.vocabulary.loading import Vocabulary
 from pretrain.batches import row_layout
 from pretrain.draws import Ints
-from pretrain.layouts import FREE as FREE
+from pretrain.layouts import FREE
 
 _GAP = re.compile(r"<gap:(\d{1,7})>")
 

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +11,7 @@ from pretrain.losses.chunks import chunks
 from pretrain.noise.schedule import alpha
 from pretrain.noise.uniform import Alphabet, leave_own_token_out, posterior
 from pretrain.sampling.process import Call, Process
-from pretrain.sampling.tokens import draw_in_float32, invert
+from pretrain.sampling.tokens import invert
 
 
 def refine(process: Process, *, greedy: bool) -> Iterator[Call]:
@@ -44,8 +42,6 @@ def _alphabet(process: Process) -> Alphabet:
 
 def _step(process: Process, states: Tensor, *, step: int, alpha_t: float, alpha_s: float) -> Tensor:
     """x_s at the free positions."""
-    settings = process.settings
-    head = process.head
     alphabet = _alphabet(process)
     xt = process.ids_at(process.free)
 
@@ -55,17 +51,9 @@ def _step(process: Process, states: Tensor, *, step: int, alpha_t: float, alpha_
             f = leave_own_token_out(f, xt[part], alpha=alpha_t, size=alphabet.size)
         return posterior(f, xt[part], alpha_t=alpha_t, alpha_s=alpha_s, alphabet=alphabet)
 
-    tokens = []
-    if settings.precision == "float32":
-        row_ends = np.cumsum([0, *process.free.sum(1)])
-        for row, (start, end) in enumerate(pairwise(row_ends)):
-            parts = chunks(end - start, head, torch.float64)
-            weights = (weights_of(slice(start + p.start, start + p.stop)) for p in parts)
-            if parts:
-                tokens.append(draw_in_float32(weights, process.draws, row=row, step=step))
-    else:
-        draws = replace(process.draws, step=step)
-        u = process.tensor(draws.per_position("token", process.length)[process.free])
-        for part in chunks(len(u), head, torch.float64):
-            tokens.append(invert(weights_of(part), u[part]))
-    return torch.cat(tokens)
+    if process.settings.precision == "float32":
+        return process.draw_in_float32(process.free, weights_of, step)
+    draws = replace(process.draws, step=step)
+    u = process.tensor(draws.per_position("token", process.length)[process.free])
+    parts = chunks(len(u), process.head, torch.float64)
+    return torch.cat([invert(weights_of(part), u[part]) for part in parts])

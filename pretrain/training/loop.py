@@ -18,8 +18,7 @@ from pretrain.device import peak_flops
 from pretrain.formats.checkpoint import Budget, Checkpoint, Index, Ledger, LossTrend
 from pretrain.formats.model_config import ModelConfig, check_tokenizer_files, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_name
-from pretrain.model import describe_model, load, save_model
-from pretrain.network.config import NetworkConfig
+from pretrain.model import describe_model, save_model
 from pretrain.planning.course import Step
 from pretrain.planning.identity import origin_of
 from pretrain.planning.plan import Plan
@@ -29,43 +28,24 @@ from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.stored import to_toml
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.saving.metrics import Metrics
-from pretrain.training.saving.resumption import newest_sound_checkpoint, parents_checkpoint
+from pretrain.training.saving.resumption import (
+    initial_state,
+    newest_sound_checkpoint,
+    parents_checkpoint,
+    saved_state,
+)
 from pretrain.training.saving.save_schedule import SaveSchedule
 from pretrain.training.saving.saver import Saver
 from pretrain.training.saving.summary import write_summary
 from pretrain.training.shard_checks import ShardChecks
-from pretrain.training.step.engine import MOMENTS
 from pretrain.training.step.feed import Feed, Work
 from pretrain.training.step.learner import Learner, Stored
 from pretrain.training.tuning.choices import Tuning, tune
 from pretrain.training.tuning.out_of_memory import ruling_out_if_too_large, too_large
-from pretrain.training.validation.divergence import diverged, followed, has_diverged
+from pretrain.training.validation.divergence import diverged, followed, symptom_of
 from pretrain.training.validation.validator import Validator
 
 logger = logging.getLogger(__name__)
-
-# fp16 starts by skipping steps until its loss scale has come down.
-FP16_SEARCH_STEPS = 32
-
-
-def _initial_state(run: str | Path, network: NetworkConfig) -> Stored:
-    """A trained model as the weights and both averages, with the optimizer starting afresh."""
-    weights: dict[str, torch.Tensor] = dict(load(run, "cpu").network.weights())
-    if network.positions == "absolute":
-        # Shorter rows use the first positions.
-        weights["positions.weight"] = weights["positions.weight"][: network.length]
-
-    def stored(part: str, name: str) -> torch.Tensor:
-        return torch.zeros_like(weights[name]) if part in MOMENTS else weights[name]
-
-    return stored
-
-
-def _saved_state(checkpoint: Checkpoint) -> Stored:
-    """A run that brings a target network to its parent's state starts it as the weights."""
-    if checkpoint.has("target"):
-        return checkpoint.tensor
-    return lambda part, name: checkpoint.tensor("weights" if part == "target" else part, name)
 
 
 class Trainer:
@@ -79,14 +59,12 @@ class Trainer:
         ranks: Ranks,
         stop: StopRequest,
     ) -> None:
-        assert plan.corpus is not None
         self.plan = plan
         self.recipe = plan.recipe
-        self.corpus = plan.corpus
         self.folder = folder
         self.ranks = ranks
         self.stop = stop
-        ranks.on_main(self.corpus.require_sound_tokenizer)
+        ranks.on_main(plan.data.require_sound_tokenizer)
         self.rows = plan.training_rows()
         self.shard_checks = ShardChecks(ranks)
         self._damage: DamagedDataError | None = None
@@ -105,10 +83,9 @@ class Trainer:
             checkpoint.ledger.loss_trend = LossTrend()
             parent = RunFolder.holding(checkpoint.folder) or RunFolder(checkpoint.folder)
         self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
-        tuning = self._tune(deepspeed, checkpoint)
-        self._tuning = tuning
-        with ruling_out_if_too_large(tuning, folder):
-            self._start_learner(tuning, checkpoint)
+        self.tuning = self._tune(deepspeed, checkpoint)
+        with ruling_out_if_too_large(self.tuning, folder):
+            self._start_learner(self.tuning, checkpoint)
         if own:
             logger.info("resuming from %s", own.folder)
             self._mend_description(own)
@@ -146,7 +123,7 @@ class Trainer:
         )
 
     def _row_use(self) -> RowUse:
-        use = row_use(self.corpus)
+        use = row_use(self.plan.data)
         if use.cut or use.padding:
             logger.info("%s", use.summary)
         use.warn()
@@ -168,9 +145,9 @@ class Trainer:
 
         stored: Stored | None = None
         if checkpoint:
-            stored = _saved_state(checkpoint)
+            stored = saved_state(checkpoint)
         elif self.plan.teacher or self.plan.initial:
-            stored = _initial_state(recipe.init_from or self.folder.teacher.path, self.plan.network)
+            stored = initial_state(recipe.init_from or self.folder.teacher.path, self.plan.network)
         self.learner = Learner(
             self.plan,
             tuning.layout.deepspeed,
@@ -183,14 +160,10 @@ class Trainer:
             for loops in reversed(self.feed.fullest_loops):
                 self.learner.rehearse(self.feed.rehearsal(loops), loops)
         if stored:
-            self.learner.restore(self.ledger.updates)
+            self.learner.restore(stored, self.ledger.updates)
 
     def run(self) -> bool:
         """Train until the budget is spent (True) or a stop is requested (False)."""
-        with ruling_out_if_too_large(self._tuning, self.folder):
-            return self._run()
-
-    def _run(self) -> bool:
         plan = self.plan
         ledger = self.ledger
         self._announce()
@@ -207,7 +180,8 @@ class Trainer:
                 if self._log_is_due(step, record):
                     self._log(record)
                 show(step.number, f"loss {record['loss']:.3f}  lr {record['lr']:.1e}")
-                self._guard()
+                if symptom := symptom_of(ledger, plan, self.learner.precision):
+                    self._give_up(symptom)
                 self._keep_for_good(step)
                 work = self._next_work(works)
                 stopping, overdue = self._agree()
@@ -280,21 +254,6 @@ class Trainer:
             record["skipped"] = True
         return record
 
-    def _guard(self) -> None:
-        ledger = self.ledger
-        trend = ledger.loss_trend
-        allowance = FP16_SEARCH_STEPS if self.learner.precision == "float16" else 0
-        if ledger.skipped_in_a_row >= self.recipe.engine.max_skipped_steps + allowance:
-            self._give_up(
-                f"{ledger.skipped_in_a_row} steps in a row, up to step {ledger.step}, had a loss "
-                "or gradient that is not finite"
-            )
-        if has_diverged(trend, self.plan):
-            self._give_up(
-                f"its loss was down to {trend.lowest:.3g}, and has stayed far above that, at "
-                f"about {trend.average:.3g} by step {ledger.step}"
-            )
-
     def _give_up(self, symptom: str) -> NoReturn:
         self.saves.wait()
         raise diverged(symptom, self.plan, self.folder)
@@ -324,9 +283,8 @@ class Trainer:
         return regular or "val_nll" in record or "skipped" in record
 
     def _validate(self) -> dict[str, Any]:
-        record = self.validator.validate(
-            self.learner.averaged_network(), self.ledger, micro=self.split.micro
-        )
+        network = self.learner.averaged_network()
+        record = self.validator.validate(network, self.ledger, micro=self.split.micro)
         self.facts |= self.validator.control_nlls
         return record
 
@@ -366,7 +324,7 @@ class Trainer:
 
     def _describe(self, folder: Path, index: Index) -> None:
         config = self.plan.model_config(index.ledger.flops)
-        describe_model(config, self.corpus.folders[0], folder, index.weights_sha256)
+        describe_model(config, self.plan.data.folders[0], folder, index.weights_sha256)
 
     def _mend_description(self, checkpoint: Checkpoint) -> None:
         """Training needs neither the config nor the tokenizer, so their damage costs no step."""
@@ -399,7 +357,7 @@ class Trainer:
 
     def _save_model(self, folder: Path, config: ModelConfig) -> None:
         weights = self.learner.averaged_weights()
-        self.ranks.on_main(lambda: save_model(folder, config, weights, self.corpus.folders[0]))
+        self.ranks.on_main(lambda: save_model(folder, config, weights, self.plan.data.folders[0]))
 
     def _summarize(self, status: str, ledger: Ledger) -> None:
         self.ranks.on_main(

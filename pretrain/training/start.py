@@ -22,6 +22,7 @@ from pretrain.training.tuning.out_of_memory import (
     NothingFitsError,
     TooLargeError,
     advising_on_memory,
+    ruling_out_if_too_large,
 )
 
 logger = logging.getLogger(__name__)
@@ -117,6 +118,7 @@ def _run(
     with (
         advising_on_memory(plan.recipe),
         closing(Trainer(plan, deepspeed, folder, ranks, stop)) as trainer,
+        ruling_out_if_too_large(trainer.tuning, folder),
     ):
         return trainer.run()
 

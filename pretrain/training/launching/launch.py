@@ -40,22 +40,19 @@ def find_place() -> Place:
             local_world=local_world,
         )
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have this.
-    if "SLURM_STEP_NUM_TASKS" in env and _is_in_interactive_shell():
-        if int(env["SLURM_STEP_NUM_TASKS"]) > 1:
+    if "SLURM_STEP_NUM_TASKS" not in env:
+        return Place()
+    tasks = int(env["SLURM_STEP_NUM_TASKS"])
+    if _is_in_interactive_shell():
+        if tasks > 1:
             logger.info(
                 "this shell is the only live one of %s Slurm tasks, so the command runs as one "
                 "rank; put srun or deepspeed before it for more",
-                env["SLURM_STEP_NUM_TASKS"],
+                tasks,
             )
         return Place()
-    if "SLURM_STEP_NUM_TASKS" in env:
-        # Slurm gives each task its own cores, so there is nothing to divide among local ranks.
-        return Place(
-            rank=int(env["SLURM_PROCID"]),
-            world=int(env["SLURM_STEP_NUM_TASKS"]),
-            local_rank=int(env["SLURM_LOCALID"]),
-        )
-    return Place()
+    # Slurm gives each task its own cores, so there is nothing to divide among local ranks.
+    return Place(rank=int(env["SLURM_PROCID"]), world=tasks, local_rank=int(env["SLURM_LOCALID"]))
 
 
 def _is_in_interactive_shell() -> bool:

@@ -7,6 +7,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
@@ -36,28 +37,28 @@ def meet(place: Place, timeout: timedelta) -> Store:
     return store
 
 
+@dataclass
 class _Wait:
-    def __init__(self, place: Place, seconds: float) -> None:
-        self._place = place
-        self._seconds = seconds
-        self._start = time.monotonic()
-        self._has_said = False
+    place: Place
+    seconds: float
+    start: float = field(default_factory=time.monotonic)
+    has_said: bool = False
 
     def pause(self, missing: str, *, says_so: bool) -> None:
-        waited = time.monotonic() - self._start
+        waited = time.monotonic() - self.start
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        if waited > self._seconds:
+        if waited > self.seconds:
             # Not a UserError: on other nodes, the same command may well start.
             raise ConnectionError(
                 f"gave up waiting for {missing} at {address} after {waited:.0f} s; every one of "
-                f"the {self._place.world} ranks must run this command, and reach that address"
+                f"the {self.place.world} ranks must run this command, and reach that address"
             )
-        if waited > QUIET_SECONDS and says_so and not self._has_said:
-            self._has_said = True
+        if waited > QUIET_SECONDS and says_so and not self.has_said:
+            self.has_said = True
             # The other ranks show only errors.
-            level = logging.INFO if self._place.rank == 0 else logging.ERROR
+            level = logging.INFO if self.place.rank == 0 else logging.ERROR
             logger.log(
-                level, "waiting for %s at %s, for up to %.0f s", missing, address, self._seconds
+                level, "waiting for %s at %s, for up to %.0f s", missing, address, self.seconds
             )
         time.sleep(_PAUSE_SECONDS if waited < QUIET_SECONDS else 1)
 

@@ -1,4 +1,4 @@
-"""Find the checkpoint to resume from, on all ranks together."""
+"""Find the checkpoint to resume from, on all ranks together, and the state that a run takes up."""
 
 import logging
 import shutil
@@ -6,10 +6,16 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from data_pipeline.errors import UserError
 from data_pipeline.stored import NewerFormatError
 from pretrain.formats.checkpoint import Checkpoint, Parent, committed, verified_index
+from pretrain.model import load
+from pretrain.network.config import NetworkConfig
 from pretrain.ranks import Ranks
+from pretrain.training.step.engine import MOMENTS
+from pretrain.training.step.learner import Stored
 
 logger = logging.getLogger(__name__)
 
@@ -76,3 +82,23 @@ def _set_aside(damaged: Mapping[Path, str], sound: Path) -> None:
             aside.name,
             sound.name,
         )
+
+
+def initial_state(run: str | Path, network: NetworkConfig) -> Stored:
+    """A trained model as the weights and both averages, with the optimizer starting afresh."""
+    weights: dict[str, torch.Tensor] = dict(load(run, "cpu").network.weights())
+    if network.positions == "absolute":
+        # Shorter rows use the first positions.
+        weights["positions.weight"] = weights["positions.weight"][: network.length]
+
+    def stored(part: str, name: str) -> torch.Tensor:
+        return torch.zeros_like(weights[name]) if part in MOMENTS else weights[name]
+
+    return stored
+
+
+def saved_state(checkpoint: Checkpoint) -> Stored:
+    """A run that brings a target network to its parent's state starts it as the weights."""
+    if checkpoint.has("target"):
+        return checkpoint.tensor
+    return lambda part, name: checkpoint.tensor("weights" if part == "target" else part, name)

@@ -15,17 +15,21 @@ import uuid
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
-from data_pipeline.errors import UserError
 from data_pipeline.shards import checksum
 from data_pipeline.stored import flush_to_disk
-from pretrain.formats.checkpoint import Index, Part, committed, read_index, write_index
+from pretrain.formats.checkpoint import (
+    Index,
+    Part,
+    committed,
+    readable_indices,
+    write_index,
+)
 from pretrain.formats.run_folder import step_name
 from pretrain.model import save_tensors
 from pretrain.training.step.partition import Partition, Sharded
@@ -54,24 +58,20 @@ class _Save:
     commit: Future[None] | None = None
 
 
+@dataclass
 class Saver:
     """All ranks make the same calls. A failed save raises SaveError on all of them.
 
     `complete(folder, index)` runs on rank 0 just before the commit, and may add files.
     """
 
-    def __init__(
-        self,
-        root: Path,
-        partition: Partition,
-        keep: int,
-        complete: Callable[[Path, Index], None],
-    ) -> None:
-        self._root = root
-        self._partition = partition
-        self._ranks = partition.ranks
-        self._keep = keep
-        self._complete = complete
+    root: Path
+    partition: Partition
+    keep: int
+    complete: Callable[[Path, Index], None]
+
+    def __post_init__(self) -> None:
+        self._ranks = self.partition.ranks
         self._thread = ThreadPoolExecutor(1, "save")
         self._save: _Save | None = None
 
@@ -84,9 +84,9 @@ class Saver:
         assert self._save is None
         ranks = self._ranks
         name = ranks.on_main(lambda: f".partial-{index.ledger.step}-{uuid.uuid4().hex}")
-        save = _Save(index, self._root / name)
+        save = _Save(index, self.root / name)
         self._save = save
-        groups = _group_into_parts(state, self._partition)
+        groups = _group_into_parts(state, self.partition)
         most_held = _PARTS_HELD[ranks.device.type]
         for first in range(0, len(groups), ranks.world):
             if len(save.writes) >= most_held:
@@ -94,7 +94,7 @@ class Saver:
             tensors = {}
             for writer, keys in enumerate(groups[first : first + ranks.world]):
                 for part, weight in keys:
-                    tensor = self._partition.gather(state[part], weight, to=writer)
+                    tensor = self.partition.gather(state[part], weight, to=writer)
                     if tensor is not None:
                         tensors[f"{part}/{weight}"] = tensor
             # After the collectives, so that all ranks copy at the same time.
@@ -140,22 +140,22 @@ class Saver:
         written.sort(key=lambda each: each.part.file)
         index = save.index.model_copy(update={"parts": [each.part for each in written]})
         write_index(save.folder, index)
-        self._complete(save.folder, index)
+        self.complete(save.folder, index)
         _require_parts(save.folder, written)
-        final = save.folder.rename(self._root / step_name(index.ledger.step))
+        final = save.folder.rename(self.root / step_name(index.ledger.step))
         try:
-            flush_to_disk(self._root)
+            flush_to_disk(self.root)
             _require_parts(final, written)
         except OSError:
             _hide(final)
             raise
-        for old in _superseded(self._root, self._keep):
+        for old in _superseded(self.root, self.keep):
             _hide(old)
         self._remove_leftovers()
 
     def _remove_leftovers(self) -> None:
         """Those of killed jobs too. NFS may refuse while a file is open; the next save retries."""
-        for folder in self._root.glob(".partial*"):
+        for folder in self.root.glob(".partial*"):
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -179,10 +179,7 @@ def _require_parts(folder: Path, written: list[_Written]) -> None:
 def _superseded(root: Path, keep: int) -> list[Path]:
     """All but the newest, the branch points, and the last from before any divergence."""
     folders = committed(root)
-    indices = {}
-    for folder in folders:
-        with suppress(UserError, FileNotFoundError):
-            indices[folder] = read_index(folder)
+    indices = dict(readable_indices(folders))
     branch_points = [folder for folder in indices if indices[folder].branch_point is not None]
     last_healthy = [folder for folder in indices if indices[folder].ledger.is_healthy][:1]
     passing = [folder for folder in folders if folder not in branch_points]

@@ -13,8 +13,7 @@ from pretrain.training.validation.plugin_findings import plugin_findings
 
 def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **facts: Any) -> None:
     recipe = plan.recipe
-    corpus = plan.corpus
-    assert corpus is not None
+    corpus = plan.data
     # So it is in a checkpoint of version 0.2.0 or before, until the run's next validation.
     leaves_lengths_out = plan.is_given_lengths and "val_length_nll" not in ledger.validation
     summary = {

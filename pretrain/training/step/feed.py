@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count, pairwise
 
 import numpy as np
 
@@ -30,22 +30,18 @@ class Work:
         return sum(example.projected.forwards for example in self.examples)
 
 
+@dataclass
 class Feed:
     """A step with S loops takes micro-batches of up to `micro_batch_by_loops[S - 1]` rows."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        rows: RowSource,
-        split: BatchSplit,
-        rank: int,
-        micro_batch_by_loops: Sequence[int] = (),
-    ) -> None:
-        self._recipe = recipe
-        self._rows = rows
-        self._ranks = split.ranks
-        self._rank = rank
-        self._most_rows = micro_batch_by_loops or [split.micro] * recipe.loop.deepest
+    recipe: Recipe
+    rows: RowSource
+    split: BatchSplit
+    rank: int
+    micro_batch_by_loops: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        self._most_rows = self.micro_batch_by_loops or [self.split.micro] * self.recipe.loop.deepest
 
     @property
     def fullest_loops(self) -> list[int]:
@@ -53,29 +49,30 @@ class Feed:
         return list({rows: loops for loops, rows in enumerate(self._most_rows, 1)}.values())
 
     def _micro_batches(self, loops: int) -> list[Ints]:
-        size = self._recipe.batch.size
-        own_rows = size // self._ranks
+        size = self.recipe.batch.size
+        ranks = self.split.ranks
+        own_rows = size // ranks
         fewest = math.ceil(own_rows / self._most_rows[loops - 1])
         accumulation = next(each for each in count(fewest) if own_rows % each == 0)
         # A row's place in the batch sets its time. Dealing rows round-robin therefore gives
         # every micro-batch about the same number of masked positions.
-        hands = self._ranks * accumulation
-        return [np.arange(hand, size, hands) for hand in range(self._rank, hands, self._ranks)]
+        hands = ranks * accumulation
+        return [np.arange(hand, size, hands) for hand in range(self.rank, hands, ranks)]
 
     def work(self, step: Step) -> Work:
-        objective = self._recipe.objective
-        size = self._recipe.batch.size
+        objective = self.recipe.objective
+        size = self.recipe.batch.size
         first = (step.number - 1) * size
         everyone = np.arange(size)
-        draws = Draws(self._recipe.seed, step=step.number, rows=everyone, batch_size=size)
+        draws = Draws(self.recipe.seed, step=step.number, rows=everyone, batch_size=size)
         draws = objective.training_draws(draws)
         examples = [
-            objective.example(self._rows.read(first + rows), replace(draws, rows=rows), step.moment)
+            objective.example(self.rows.read(first + rows), replace(draws, rows=rows), step.moment)
             for rows in self._micro_batches(step.loops)
         ]
         tokens = objective.denominator(
-            self._rows.corruptible_count(first + everyone),
-            lambda: self._rows.read(first + everyone),
+            self.rows.corruptible_count(first + everyone),
+            lambda: self.rows.read(first + everyone),
             draws,
         )
         return Work(step, examples, tokens=max(1, tokens))
@@ -85,17 +82,14 @@ class Feed:
         start = Moment(progress=0.0, coin=0.5)
         examples = []
         for rows in self._micro_batches(loops)[:2]:
-            draws = Draws(seed=0, step=0, rows=rows, batch_size=self._recipe.batch.size)
-            examples.append(self._recipe.objective.example(self._rows.read(rows), draws, start))
+            draws = Draws(seed=0, step=0, rows=rows, batch_size=self.recipe.batch.size)
+            examples.append(self.recipe.objective.example(self.rows.read(rows), draws, start))
         return examples
 
     def ahead(self, steps: Iterable[Step]) -> Iterator[Work]:
         with ThreadPoolExecutor(1, "feed") as thread:
-            current: Future[Work] | None = None
-            for step in steps:
-                following = thread.submit(self.work, step)
-                if current is not None:
-                    yield current.result()
-                current = following
-            if current is not None:
+            begun = (thread.submit(self.work, step) for step in steps)
+            # Taking a pair begins the following step's work.
+            for current, _ in pairwise(chain(begun, [None])):
+                assert current is not None
                 yield current.result()

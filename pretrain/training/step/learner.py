@@ -52,7 +52,6 @@ class Learner:
         self._attention = attention
         self._plan = plan
         self._ranks = ranks
-        self._stored = stored
         recipe = plan.recipe
         self.precision = precision_on(ranks.device, deepspeed)
         self.compiled = compiles(recipe, ranks)
@@ -118,11 +117,8 @@ class Learner:
                 moment.zero_()
         self._engine.set_update_count(0)
 
-    def restore(self, updates: int) -> None:
+    def restore(self, stored: Stored, updates: int) -> None:
         """Take up the stored state. The network already has the weights, in its own precision."""
-        stored = self._stored
-        self._stored = None
-        assert stored is not None
         for part, sharded in self.state.items():
             self.partition.scatter(sharded, partial(stored, part))
         self.updates = updates
@@ -151,10 +147,9 @@ class Learner:
     ) -> Update:
         seed = self._plan.recipe.seed
         ranks = self._ranks
-        on_gpu = ranks.device.type == "cuda"
-        generator = (
-            torch.cuda.default_generators[ranks.device.index] if on_gpu else torch.default_generator
-        )
+        generator = torch.default_generator
+        if ranks.device.type == "cuda":
+            generator = torch.cuda.default_generators[ranks.device.index]
         with attention_backend(self._attention):
             return self._engine.update(
                 examples,

@@ -10,6 +10,7 @@ send their parts of it, and from which they get their parts of U. M is kept as A
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x.mT if is_tall else x
 
 
+@dataclass
 class Muon:
     """Takes over the optimizer's groups that are marked `by_muon`. All ranks make the same calls.
 
@@ -50,33 +52,27 @@ class Muon:
     Hooks on that step update our tensors, and hide them from AdamW.
     """
 
-    def __init__(
-        self,
-        adamw: torch.optim.Optimizer,
-        masters: Sharded,
-        partition: Partition,
-        network: NetworkConfig,
-        momentum: float,
-    ) -> None:
-        self._adamw = adamw
-        self._masters = masters
-        self._partition = partition
-        self._network = network
-        self._momentum = momentum
-        self._fragments_by_rank = partition.ranks.each(lambda: dict(partition.fragments))
+    adamw: torch.optim.Optimizer
+    masters: Sharded
+    partition: Partition
+    network: NetworkConfig
+    momentum: float
+
+    def __post_init__(self) -> None:
+        self._fragments_by_rank = self.partition.ranks.each(lambda: dict(self.partition.fragments))
         self._exchanges: dict[int, _Exchange] = {}
         self._hidden: list[tuple[Tensor, Tensor]] = []
-        adamw.register_step_pre_hook(self._before_adamw)
-        adamw.register_step_post_hook(self._after_adamw)
+        self.adamw.register_step_pre_hook(self._before_adamw)
+        self.adamw.register_step_post_hook(self._after_adamw)
 
     def rehearse(self) -> None:
         """The sending and the orthogonalising of one step, for timing. No weight changes."""
         for index in self._exchanges:
-            self._updates(index, self._adamw.state[self._masters[index]]["exp_avg"])
+            self._updates(index, self.adamw.state[self.masters[index]]["exp_avg"])
 
     @torch.no_grad()
     def _before_adamw(self, *_: Any) -> None:
-        for group in self._adamw.param_groups:
+        for group in self.adamw.param_groups:
             if not group["by_muon"]:
                 continue
             for master in group["params"]:
@@ -92,23 +88,23 @@ class Muon:
 
     def _step(self, master: Tensor, *, lr: float, weight_decay: float) -> None:
         assert master.grad is not None
-        index = next(index for index, each in enumerate(self._masters) if each is master)
-        momentum = self._adamw.state[master]["exp_avg"]
-        momentum.lerp_(master.grad, 1 - self._momentum)
-        nesterov = master.grad.lerp(momentum, self._momentum)
+        index = next(index for index, each in enumerate(self.masters) if each is master)
+        momentum = self.adamw.state[master]["exp_avg"]
+        momentum.lerp_(master.grad, 1 - self.momentum)
+        nesterov = master.grad.lerp(momentum, self.momentum)
         master.mul_(1 - lr * weight_decay)
         for fragment, update in self._updates(index, nesterov):
-            fragment.of(self._masters).add_(update.to(master.device), alpha=-lr)
+            fragment.of(self.masters).add_(update.to(master.device), alpha=-lr)
 
     def _updates(self, index: int, directions: Tensor) -> list[tuple[Fragment, Tensor]]:
         """For each of this rank's fragments in flat tensor `index`, its part of the scaled U."""
         if index not in self._exchanges:
-            self._exchanges[index] = _Exchange(index, self._partition, self._fragments_by_rank)
+            self._exchanges[index] = _Exchange(index, self.partition, self._fragments_by_rank)
         exchange = self._exchanges[index]
         matrices = exchange.to_owners(directions)
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for name, matrix in matrices.items():
-            fused = self._network.block_shape.matrix_of(name)
+            fused = self.network.block_shape.matrix_of(name)
             assert fused is not None
             for piece in matrix.split(fused.outputs):
                 by_shape.setdefault(piece.shape, []).append(piece)
@@ -138,22 +134,22 @@ class _Exchange:
         me = self._ranks.rank
         self._owned = [name for name in owners if owners[name] == me]
         # By the other rank: our fragments of its matrices, and its fragments of ours.
-        self._outgoing = [
+        outgoing = [
             [held[me][name] for name in owners if owners[name] == rank and name in held[me]]
             for rank in range(len(held))
         ]
         self._incoming = [
             {name: theirs[name] for name in self._owned if name in theirs} for theirs in held
         ]
-        self._sent_sizes = [sum(each.size for each in group) for group in self._outgoing]
+        self._outgoing = [fragment for group in outgoing for fragment in group]
+        self._sent_sizes = [sum(each.size for each in group) for group in outgoing]
         self._received_sizes = [
             sum(each.size for each in group.values()) for group in self._incoming
         ]
 
     def to_owners(self, flat: Tensor) -> dict[str, Tensor]:
         """The whole matrices that this rank owns, as copies."""
-        fragments = [fragment for group in self._outgoing for fragment in group]
-        parts = [flat.narrow(0, fragment.offset, fragment.size) for fragment in fragments]
+        parts = [flat.narrow(0, fragment.offset, fragment.size) for fragment in self._outgoing]
         received = self._swap(parts, sent=self._sent_sizes, received=self._received_sizes)
         matrices = {name: received.new_empty(self._shapes[name]) for name in self._owned}
         places = self._places(matrices)
@@ -164,8 +160,8 @@ class _Exchange:
     def from_owners(self, matrices: Mapping[str, Tensor]) -> list[tuple[Fragment, Tensor]]:
         parts = self._places(matrices)
         returned = self._swap(parts, sent=self._received_sizes, received=self._sent_sizes)
-        fragments = [fragment for group in self._outgoing for fragment in group]
-        return list(zip(fragments, returned.split([f.size for f in fragments]), strict=True))
+        sizes = [fragment.size for fragment in self._outgoing]
+        return list(zip(self._outgoing, returned.split(sizes), strict=True))
 
     def _places(self, matrices: Mapping[str, Tensor]) -> list[Tensor]:
         """Where each rank's fragments lie in the owned matrices, in the order that they travel."""

@@ -18,7 +18,13 @@ from pretrain.draws import Draws
 from pretrain.formats.checkpoint import Index, Ledger
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.plan import Plan, make_plan
-from pretrain.planning.step_layout import StepLayout, layouts_to_try, splits_to_try
+from pretrain.planning.step_layout import (
+    StepLayout,
+    best_layout,
+    layouts_to_try,
+    micro_batch_by_loops,
+    splits_to_try,
+)
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.schema import BudgetSettings, Recipe
@@ -27,7 +33,7 @@ from pretrain.training.saving.saver import Saver
 from pretrain.training.step.learner import Learner, precision_on
 from pretrain.training.tools.step_timing import Stopwatch
 from pretrain.training.tuning.attention import attention_backend, choose_attention
-from pretrain.training.tuning.capacity import Capacity
+from pretrain.training.tuning.capacity import fits_on_all
 
 logger = logging.getLogger(__name__)
 
@@ -111,9 +117,10 @@ def fitting_layout(
 ) -> tuple[StepLayout, list[int]]:
     """With the micro-batch for each loop count, if they differ."""
     splits = splits_to_try(plan.recipe, ranks.world, ranks.device.type, cpu_tokens=_CPU_TOKENS)
-    capacity = Capacity(plan, rows, ranks)
-    if layout := capacity.best(layouts_to_try(plan.recipe, deepspeed, splits)):
-        return layout, capacity.micro_batch_by_loops(layout, splits)
+    fits = fits_on_all(plan, rows, ranks)
+    layouts = layouts_to_try(plan.recipe, deepspeed, splits)
+    if layout := best_layout(layouts, fits, plan.recipe.loop.deepest):
+        return layout, micro_batch_by_loops(layout, splits, fits, plan.recipe.loop)
     raise UserError(
         f"a micro-batch of {splits[0].micro} does not fit in memory, with up to "
         f"{plan.recipe.loop.deepest} loops; try a smaller batch.micro or --size, "

@@ -17,6 +17,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import read_manifest
 from pretrain.draws import Draws, Ints
 from pretrain.formats.run_folder import RunFolder
+from pretrain.layouts import FREE
 from pretrain.losses.fused import Loss
 from pretrain.model import load
 from pretrain.network.config import CONDITIONING_WIDTH
@@ -27,13 +28,12 @@ from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.precedence import Setting
 from pretrain.recipe.resolve import RunFlags, resolve
-from pretrain.sampling.prompts import FREE
 from pretrain.training.launching.launch import Place
 from pretrain.training.launching.process_group import process_group
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.start import train
 from pretrain.training.tools.preflight import Finding
-from pretrain.training.validation import known_likelihood
+from pretrain.training.validation.known_likelihood import check_hidden_tokens, check_known_values
 from pretrain.training.validation.plugin_findings import explained
 
 ROWS = 4
@@ -58,10 +58,6 @@ _SMALL = {
     "engine.compile": False,
 }
 _MOMENTS = [Moment(progress, coin=0.5) for progress in (0.1, 0.5, 0.9)]
-
-
-class _Breach(UserError):
-    """Says what the objective did, and what it must do."""
 
 
 def counted_flops(loss: Callable[[], Tensor]) -> int:
@@ -101,8 +97,8 @@ def check_recipe(name: str, data: str | None, place: Place) -> Iterator[Finding]
         checks: dict[str, Callable[[], str]] = {
             "FLOPs": lambda: _flops(plan),
             "micro-batches": lambda: _micro_batches(plan),
-            "likelihood": lambda: _likelihood(plan),
-            "hidden tokens": lambda: _hidden_tokens(plan),
+            "likelihood": lambda: check_known_values(recipe.objective),
+            "hidden tokens": lambda: check_hidden_tokens(recipe.objective),
             "resumption": lambda: _resumption(plan, deepspeed, ranks, whole),
             "sampling": lambda: _sampling(plan, whole),
         }
@@ -164,7 +160,7 @@ def _flops(plan: Plan) -> str:
         ratios.append(counted_flops(lambda: loss(example).total) / declared)  # noqa: B023
     worst = max(ratios, key=lambda ratio: abs(ratio - 1))
     if abs(worst - 1) > TOLERANCE:
-        raise _Breach(
+        raise UserError(
             f"torch counts {worst:.2f} times what the objective declares; `passes` and the "
             "example's `projected` must cover every pass through a network"
         )
@@ -180,21 +176,11 @@ def _micro_batches(plan: Plan) -> str:
             float(loss(_example(plan, np.array([row]), moment)).total) for row in range(ROWS)
         )
         if not np.isclose(together, apart, rtol=1e-4):
-            raise _Breach(
+            raise UserError(
                 f"the loss is {together:.6g} for a batch, and {apart:.6g} for its rows one by one; "
                 "it must be a sum over rows, with all its randomness from `draws`"
             )
     return "a batch's loss is the sum of its rows' losses"
-
-
-def _likelihood(plan: Plan) -> str:
-    known_likelihood.require_known_values(plan.recipe.objective)
-    return f"it is within {known_likelihood.TOLERANCE:.0%} of two known values"
-
-
-def _hidden_tokens(plan: Plan) -> str:
-    known_likelihood.require_hidden_tokens(plan.recipe.objective)
-    return "its likelihood shows the network no token that it scores"
 
 
 class _StopHalfway(StopRequest):
@@ -212,7 +198,7 @@ def _resumption(plan: Plan, deepspeed: DeepSpeedFile, ranks: Ranks, whole: RunFo
     train(plan, deepspeed, resumed, ranks, _StopHalfway(resumed))
     train(plan, deepspeed, resumed, ranks, StopRequest())
     if len({load(run.path, "cpu").config.weights_sha256 for run in (whole, resumed)}) > 1:
-        raise _Breach(
+        raise UserError(
             "a resumed run ends with other weights; the objective must keep no state, and take "
             "all its randomness from `draws`"
         )
@@ -221,11 +207,11 @@ def _resumption(plan: Plan, deepspeed: DeepSpeedFile, ranks: Ranks, whole: RunFo
 
 def _sampling(plan: Plan, whole: RunFolder) -> str:
     if not whole.finished:
-        raise _Breach("no model could be trained to sample from")
+        raise UserError("no model could be trained to sample from")
     model = load(whole.path, "cpu")
     batch = plan.training_rows().read(np.arange(2))
     rows = np.where(batch.corruptible & ~batch.frame, FREE, batch.x0)
     samples = model.complete(rows, range(2), model.sampling(steps=4), seed=0)
     if any(plan.network.mask_id in sample.ids for sample in samples):
-        raise _Breach("a sample still holds a mask")
+        raise UserError("a sample still holds a mask")
     return "its model samples, without importing the objective"

@@ -117,10 +117,9 @@ def _batch(recipe: Recipe, gpus: int) -> tuple[bool, str]:
 
 
 def _data(plan: Plan) -> tuple[bool, str]:
-    assert plan.corpus is not None
     # Opening the rows checks that each shard is there.
-    train = len(Rows(plan.corpus, "train", seed=0))
-    validation = len(Rows(plan.corpus, "validation", seed=0))
+    train = len(Rows(plan.data, "train", seed=0))
+    validation = len(Rows(plan.data, "validation", seed=0))
     _refuse_endless_repeats(plan)
     epochs = max(plan.epochs)
     return epochs < MANY_EPOCHS, (
@@ -130,9 +129,8 @@ def _data(plan: Plan) -> tuple[bool, str]:
 
 
 def _refuse_endless_repeats(plan: Plan) -> None:
-    assert plan.corpus is not None
-    folders = plan.corpus.folders
-    most = MOST_EPOCHS_OF_A_TOY if plan.corpus.layout == "fixed" else MOST_EPOCHS
+    folders = plan.data.folders
+    most = MOST_EPOCHS_OF_A_TOY if plan.data.layout == "fixed" else MOST_EPOCHS
     repeated = [
         f"{epochs:,.0f} epochs of {folder}"
         for folder, epochs in zip(folders, plan.epochs, strict=True)
@@ -156,16 +154,14 @@ def _held_out(plan: Plan) -> tuple[bool, str]:
 
 
 def _rows(plan: Plan) -> tuple[bool, str]:
-    assert plan.corpus is not None
-    use = row_use(plan.corpus)
+    use = row_use(plan.data)
     return not use.warnings, "; ".join([use.summary, *use.warnings])
 
 
 def _shards(plan: Plan) -> tuple[bool, str]:
     """Reads as many as it can in a short time."""
-    assert plan.corpus is not None
-    plan.corpus.require_sound_tokenizer()
-    splits = [*plan.corpus.splits("validation"), *plan.corpus.splits("train")]
+    plan.data.require_sound_tokenizer()
+    splits = [*plan.data.splits("validation"), *plan.data.splits("train")]
     shards = [Shard(split, n) for split in splits for n in range(len(split.info.shards))]
     deadline = time.monotonic() + CHECKING_SECONDS
     for done, shard in enumerate(shards):
@@ -179,16 +175,14 @@ def _shards(plan: Plan) -> tuple[bool, str]:
 
 
 def _memory(plan: Plan, deepspeed: DeepSpeedFile, gpus: int) -> tuple[bool, str]:
-    if plan.recipe.engine.device == "cpu":
-        device_type = "cpu"
+    device_type = "cpu" if plan.recipe.engine.device == "cpu" else "cuda"
+    if device_type == "cpu":
         total = usable_memory("cpu")
         whose = f"a rank, of this machine's {total / 1e9:.0f}"
     elif torch.cuda.is_available():
-        device_type = "cuda"
         total = torch.cuda.get_device_properties().total_memory
         whose = f"a GPU, of {total / 1e9:.0f}"
     else:
-        device_type = "cuda"
         total = Assumptions.gpu_bytes
         whose = f"a GPU, of an assumed {total / 1e9:.0f}"
     room = usable_memory(device_type, gpu_bytes=total)

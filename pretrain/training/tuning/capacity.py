@@ -1,7 +1,6 @@
 """What fits on this job's devices: by trial on a GPU, and by estimate on a CPU."""
 
 import gc
-from collections.abc import Callable, Sequence
 
 import torch
 
@@ -14,43 +13,24 @@ from pretrain.planning.step_layout import (
     GPU_RESERVE,
     Fits,
     StepLayout,
-    best_layout,
     fits_by_estimate,
-    micro_batch_by_loops,
     usable_memory,
 )
 from pretrain.ranks import Ranks
-from pretrain.recipe.deepspeed_config import BatchSplit
 from pretrain.training.step.accumulation import Accumulator
 from pretrain.training.step.feed import Feed
 from pretrain.training.step.learner import initial_network, precision_on
 
 
-class Capacity:
-    """All ranks make the same calls, and get what fits on every one of them."""
-
-    def __init__(self, plan: Plan, rows: RowSource, ranks: Ranks) -> None:
-        self._loop = plan.recipe.loop
-        self._ranks = ranks
-        if ranks.device.type == "cpu":
-            # A process that tried too much would be killed, and get no error.
-            self._fits = fits_by_estimate(plan, "cpu", usable_memory("cpu"))
-        else:
-            self._fits = fits_by_trial(plan, rows, ranks)
-
-    def best(self, layouts: Sequence[StepLayout]) -> StepLayout | None:
-        return best_layout(layouts, self._fits, self._loop.deepest, self._least)
-
-    def micro_batch_by_loops(self, layout: StepLayout, splits: Sequence[BatchSplit]) -> list[int]:
-        """Empty if one micro-batch serves every step."""
-        if self._loop.counts == "fixed":
-            return []
-        rows = micro_batch_by_loops(layout, splits, self._fits, self._loop.deepest, self._least)
-        return rows if rows[0] > layout.split.micro else []
-
-    def _least(self, count: Callable[[], int]) -> int:
-        """No trial involves another rank, so running out of memory leaves none of them waiting."""
-        return min(self._ranks.each(count))
+def fits_on_all(plan: Plan, rows: RowSource, ranks: Ranks) -> Fits:
+    """All ranks make the same calls, and hear whether a layout fits on every one of them."""
+    if ranks.device.type == "cpu":
+        # A process that tried too much would be killed, and get no error.
+        fits = fits_by_estimate(plan, "cpu", usable_memory("cpu"))
+    else:
+        fits = fits_by_trial(plan, rows, ranks)
+    # No trial involves another rank, so running out of memory leaves none of them waiting.
+    return lambda layout, loops: all(ranks.each(lambda: fits(layout, loops)))
 
 
 def fits_by_trial(plan: Plan, rows: RowSource, ranks: Ranks) -> Fits:

@@ -13,13 +13,19 @@ from pretrain.batches import RowSource
 from pretrain.device import device_name
 from pretrain.formats.checkpoint import Choices
 from pretrain.planning.plan import Plan
-from pretrain.planning.step_layout import StepLayout, layouts_to_try, splits_to_try
+from pretrain.planning.step_layout import (
+    StepLayout,
+    best_layout,
+    layouts_to_try,
+    micro_batch_by_loops,
+    splits_to_try,
+)
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.recipe.schema import Recipe
 from pretrain.training.step.learner import precision_on
 from pretrain.training.tuning.attention import attention_backend, choose_attention
-from pretrain.training.tuning.capacity import Capacity
+from pretrain.training.tuning.capacity import fits_on_all
 
 
 class Tuning(NamedTuple):
@@ -64,12 +70,12 @@ def tune(
     layout = layouts[-1]
     by_loops = []
     if len(layouts) > 1:
-        capacity = Capacity(plan, rows, ranks)
+        fits = fits_on_all(plan, rows, ranks)
         with attention_backend(attention):
             # The search leaves a margin, so where nothing passes it, the leanest may still run.
-            layout = capacity.best(layouts) or layout
+            layout = best_layout(layouts, fits, recipe.loop.deepest) or layout
             if not failures:
-                by_loops = capacity.micro_batch_by_loops(layout, splits)
+                by_loops = micro_batch_by_loops(layout, splits, fits, recipe.loop)
     choices = Choices(
         conditions=conditions,
         zero_stage=layout.deepspeed.stage,

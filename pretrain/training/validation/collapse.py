@@ -32,8 +32,7 @@ def sample_entropies(
         count = SAMPLES if objective.uses_target else 0
     if not count:
         return {}
-    assert plan.corpus is not None
-    rows = Rows(plan.corpus, "validation", seed=0)
+    rows = Rows(plan.data, "validation", seed=0)
     noise = objective.noise_kind
     settings = noise.sampling(recipe.model.length, trained_loops=recipe.loop.max, steps=STEPS)
     own = np.arange(ranks.rank, count, ranks.world)

@@ -2,11 +2,10 @@
 
 import math
 import shlex
-from contextlib import suppress
 from pathlib import Path
 
 from data_pipeline.errors import UserError
-from pretrain.formats.checkpoint import LossTrend, committed, read_index
+from pretrain.formats.checkpoint import Ledger, LossTrend, committed, readable_indices
 from pretrain.formats.run_folder import RunFolder
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
@@ -23,6 +22,8 @@ _HEALTHY_SHARE = 1 / 4
 _PATIENCE_SHARE = 0.02
 _LEAST_PATIENCE = 10
 _MOST_PATIENCE = 500
+# fp16 starts by skipping steps until its loss scale has come down.
+_FP16_SEARCH_STEPS = 32
 
 
 def followed(trend: LossTrend, loss: float, plan: Plan) -> LossTrend:
@@ -54,6 +55,22 @@ def has_diverged(trend: LossTrend, plan: Plan) -> bool:
     return trend.steps_far_above >= patience
 
 
+def symptom_of(ledger: Ledger, plan: Plan, precision: str) -> str | None:
+    """Why the run should give up, if it should."""
+    allowance = _FP16_SEARCH_STEPS if precision == "float16" else 0
+    if ledger.skipped_in_a_row >= plan.recipe.engine.max_skipped_steps + allowance:
+        return (
+            f"{ledger.skipped_in_a_row} steps in a row, up to step {ledger.step}, had a loss or "
+            "gradient that is not finite"
+        )
+    if has_diverged(ledger.loss_trend, plan):
+        return (
+            f"its loss was down to {ledger.loss_trend.lowest:.3g}, and has stayed far above that, "
+            f"at about {ledger.loss_trend.average:.3g} by step {ledger.step}"
+        )
+    return None
+
+
 def diverged(symptom: str, plan: Plan, folder: RunFolder) -> UserError:
     """With the command that goes on from the last healthy checkpoint."""
     recipe = plan.recipe
@@ -74,8 +91,5 @@ def diverged(symptom: str, plan: Plan, folder: RunFolder) -> UserError:
 
 def _last_healthy(plan: Plan, folder: RunFolder) -> Path | None:
     parents = [Path(plan.parent.checkpoint)] if plan.parent else []
-    for checkpoint in [*committed(folder.checkpoints), *parents]:
-        with suppress(UserError, FileNotFoundError):
-            if read_index(checkpoint).ledger.is_healthy:
-                return checkpoint
-    return None
+    candidates = readable_indices([*committed(folder.checkpoints), *parents])
+    return next((path for path, index in candidates if index.ledger.is_healthy), None)

@@ -84,10 +84,6 @@ class _Predictor(Denoiser):
         return torch.log(shown + _SLACK).masked_fill(is_mask, 0)
 
 
-def _draws() -> Draws:
-    return Draws(seed=0, step=EVALUATION_STEP, rows=np.arange(ROWS), batch_size=ROWS)
-
-
 @torch.no_grad()
 def _nll(objective: Objective, batch: Batch, **predictor: Any) -> float:
     """In nats a token. Only the network's vocabulary head is used, which passes the logits on."""
@@ -98,13 +94,14 @@ def _nll(objective: Objective, batch: Batch, **predictor: Any) -> float:
         network = LoopedTransformer(config)
     torch.nn.init.eye_(network.output.weight)
     online = _Predictor(network, loops=1, objective=objective, **predictor)
-    by_row = objective.likelihood_example(batch, _draws()).loss(online, target=None).by_row
+    draws = Draws(seed=0, step=EVALUATION_STEP, rows=np.arange(ROWS), batch_size=ROWS)
+    by_row = objective.likelihood_example(batch, draws).loss(online, target=None).by_row
     if by_row.shape != (ROWS,):
         raise UserError(f"its loss has `by_row` of the shape {list(by_row.shape)}, for {ROWS} rows")
     return float(by_row.double().sum()) / int(batch.corruptible.sum())
 
 
-def require_known_values(objective: Objective) -> None:
+def check_known_values(objective: Objective) -> str:
     """Only the second predictor does better at less noise, and so shows times that are skewed."""
     predictors = {1: "a predictor that ignores its input", GROUP: "the exact predictor of its rows"}
     for group, predictor in predictors.items():
@@ -115,9 +112,10 @@ def require_known_values(objective: Objective) -> None:
                 f"`likelihood_example` gives {found:.3f} nats a token for {predictor}, whose NLL "
                 f"is {known:.3f}; check its weights, its times and the tokens that it scores"
             )
+    return f"it is within {TOLERANCE:.0%} of two known values"
 
 
-def require_hidden_tokens(objective: Objective) -> None:
+def check_hidden_tokens(objective: Objective) -> str:
     """Independent tokens cannot be predicted, except by seeing them."""
     batch = _rows(group=1)
     copied = _nll(objective, batch, group=1, copies=True)
@@ -127,6 +125,7 @@ def require_hidden_tokens(objective: Objective) -> None:
             "`likelihood_example` lets the network see tokens that it scores; hide each of them "
             "in the inputs"
         )
+    return "its likelihood shows the network no token that it scores"
 
 
 def _shows_scored_tokens(objective: Objective, batch: Batch) -> bool:

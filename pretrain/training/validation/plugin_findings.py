@@ -14,10 +14,7 @@ from pretrain.objectives.interface import Moment, Objective
 from pretrain.objectives.stand_ins import plugin_facts
 from pretrain.objectives.training_times import TrainingTimes
 from pretrain.planning.plan import Plan
-from pretrain.training.validation.known_likelihood import (
-    require_hidden_tokens,
-    require_known_values,
-)
+from pretrain.training.validation.known_likelihood import check_hidden_tokens, check_known_values
 
 
 @contextmanager
@@ -53,8 +50,8 @@ def plugin_findings(plan: Plan) -> dict[str, Any]:
 def _likelihood_problem(objective: Objective) -> str | None:
     try:
         with explained(objective):
-            require_hidden_tokens(objective)
-            require_known_values(objective)
+            check_hidden_tokens(objective)
+            check_known_values(objective)
     except UserError as error:
         return str(error)
     return None

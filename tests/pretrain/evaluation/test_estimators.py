@@ -129,7 +129,7 @@ def test_the_judges_perplexity_is_transformers_own_loss():
         (text, 99, [*ids, eos], [*ids, eos]),
         (f"<|endoftext|>{text}<|endoftext|>", 99, [eos, *ids, eos], [eos, *ids, -100]),
     ]:
-        total, count = judge.score(given, length)
+        ((total, count),) = judge.scores([given], length)
         assert total / count == pytest.approx(
             model(torch.tensor([row]), labels=torch.tensor([labels])).loss.item(), rel=1e-5
         )

@@ -16,9 +16,9 @@ from data_pipeline.toys.sudoku import prepare_sudoku
 from pretrain.batches import Corpus, Rows
 from pretrain.draws import Draws
 from pretrain.formats.run_folder import RunFolder
+from pretrain.layouts import FREE
 from pretrain.model import Model
 from pretrain.objectives.interface import Inputs
-from pretrain.sampling.prompts import FREE
 from tests import oracle
 from tests.support import (
     error_of,

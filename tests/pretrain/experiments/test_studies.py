@@ -11,7 +11,7 @@ import pytest
 from data_pipeline.cli import main as data_pipeline
 from data_pipeline.manifest import read_manifest
 from pretrain.cli.main import main
-from pretrain.evaluation.markov import true_nlls
+from pretrain.evaluation.toys import true_nlls
 from pretrain.experiments.sweep import read_sweep
 from pretrain.experiments.sweep_evaluations import evaluate_due
 from pretrain.formats.run_folder import RunFolder

@@ -1,5 +1,6 @@
 import itertools
 import math
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -119,11 +120,20 @@ def test_cached_decoding_equals_one_causal_pass(block):
     torch.testing.assert_close(torch.cat(parts, 1), network(IDS, loops=3))
 
 
-def test_embeddings_can_stand_in_for_ids_and_the_observer_sees_each_loop():
-    network, seen = random_network(), []
-    hidden = network(network.embedding(IDS), loops=3, observer=lambda k, h: seen.append(k))
+@contextmanager
+def after_each_loop(network):
+    states = []
+    *_, last = network.mid_blocks.values()
+    with last.register_forward_hook(lambda block, given, h: states.append(h)):
+        yield states
+
+
+def test_embeddings_can_stand_in_for_ids_in_every_loop():
+    network = random_network()
+    with after_each_loop(network) as states:
+        hidden = network(network.embedding(IDS), loops=3)
     torch.testing.assert_close(hidden, network(IDS, loops=3))
-    assert seen == [1, 2, 3]
+    assert len(states) == 3
 
 
 def test_an_unmodulated_block_still_learns_of_the_time():
@@ -143,9 +153,10 @@ def test_recomputed_activations_give_the_same_gradients_under_dropout():
 
 
 def test_half_precision_weights_keep_a_float32_residual_stream():
-    network, streams = random_network().bfloat16(), []
-    hidden = network(IDS, observer=lambda k, h: streams.append(h.dtype))
-    assert streams == [torch.float32]
+    network = random_network().bfloat16()
+    with after_each_loop(network) as states:
+        hidden = network(IDS)
+    assert [h.dtype for h in states] == [torch.float32]
     assert hidden.dtype == network.output.logits(hidden).dtype == torch.float32
 
 
@@ -175,11 +186,9 @@ def test_adaptive_stopping_is_per_sequence_and_saves_the_work(mask_noise):
     assert sum(rows_run) == stop.loops.sum() < 12 * 9
     assert len(set(stop.loops.tolist())) > 1
     for row, loops in enumerate(stop.loops.tolist()):
-        states, given = (
-            [],
-            {"placement": Placement(segments=attended[[row]]), "sigma": sigma[[row]]},
-        )
-        alone = network(ids[[row]], loops=loops, observer=lambda _, h: states.append(h), **given)  # noqa: B023
+        given = {"placement": Placement(segments=attended[[row]]), "sigma": sigma[[row]]}
+        with after_each_loop(network) as states:
+            alone = network(ids[[row]], loops=loops, **given)
         torch.testing.assert_close(hidden[[row]], alone)
         states = [h[attended[[row]]] for h in states]
         changes = [(b - a).norm() / b.norm() for a, b in itertools.pairwise(states)]

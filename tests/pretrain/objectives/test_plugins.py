@@ -9,8 +9,8 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.objectives import objective_class
 from pretrain.objectives.stand_ins import plugin_facts
 from pretrain.training.validation.known_likelihood import (
-    require_hidden_tokens,
-    require_known_values,
+    check_hidden_tokens,
+    check_known_values,
 )
 from tests.pretrain.report.pages import report, tables_in
 from tests.support import ROOT, error_of, output_of, small_flags, status_of
@@ -181,8 +181,8 @@ def test_a_likelihood_must_have_the_known_values_and_hide_its_tokens(
     objective = objective_class(f"faulty:{kind}")(kind=f"faulty:{kind}", **settings)
     assert plugin_facts(objective).has_own_likelihood
     with pytest.raises(pretrain.UserError, match=message) if message else nullcontext():
-        require_hidden_tokens(objective)
-        require_known_values(objective)
+        check_hidden_tokens(objective)
+        check_known_values(objective)
 
 
 @pytest.mark.parametrize(
