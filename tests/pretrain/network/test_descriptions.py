@@ -140,3 +140,27 @@ def test_a_weight_may_be_a_rows_or_a_positions():
     tokens = np.zeros((2, 2), np.int64)
     assert Scored.of(where, np.array([1.0, 2]), tokens).weights.tolist() == [1, 2, 2]
     assert Scored.of(where, np.array([[1.0, 2], [3, 4]]), tokens).weights.tolist() == [1, 3, 4]
+
+
+def test_shifted_outputs_are_the_states_one_place_before():
+    plain = random_network()(IDS)
+    shifted = random_network(shift_outputs=True)
+    torch.testing.assert_close(shifted(IDS)[:, 1:], plain[:, :-1])
+    torch.testing.assert_close(shifted(IDS, wanted=torch.tensor([1, 11])), plain[[0, 1], [0, 4]])
+
+
+def test_a_block_without_modulation_gets_the_time_added_to_its_input():
+    timed = random_network(block="gpt2", time_conditioning=True)
+    untimed = random_network(block="gpt2")
+    untimed.load_weights({k: w for k, w in timed.weights().items() if not k.startswith("noise")})
+    sigma = torch.tensor([0.3, 2.0]).double()
+    shift = timed.noise_shift(timed.noise_embedding(sigma))
+    torch.testing.assert_close(timed(IDS, sigma=sigma), untimed(timed.embedding(IDS) + shift))
+
+
+def test_gpt2s_norm_has_its_bias():
+    norm = random_network(block="gpt2").final_norm
+    h = torch.randn(3, 8).double()
+    scaled = (h - h.mean(1, keepdim=True)) / (h.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
+    torch.testing.assert_close(norm(h), scaled * norm.weight + norm.bias)
+    assert norm.bias.any()

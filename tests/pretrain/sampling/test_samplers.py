@@ -191,3 +191,23 @@ def test_the_float32_draw_gives_a_rare_token_only_a_share_of_its_chance(monkeypa
 def test_settings_that_do_not_fit_are_refused(noise, settings, message):
     with pytest.raises(UserError, match=message):
         noise_kind(noise).sampling(16, 4, **settings)
+
+
+@pytest.mark.parametrize(
+    ("noise", "settings", "times"),
+    [
+        ("masked", {"steps": 4}, [1, 0.75, 0.5, 0.25]),
+        ("masked", {"steps": 4, "precision": "float32"}, [1, 0.75, 0.5, 0.25]),
+        ("masked", {"sampler": "top-k", "top_k": 2}, [1, 0.5]),
+        ("masked", {"sampler": "left-to-right"}, [1, 0.75, 0.5, 0.25]),
+        ("uniform", {"steps": 2}, [1, 0.5, 0]),
+    ],
+)
+def test_each_call_tells_the_network_its_time(noise, settings, times):
+    network = oracle.random_network(time_conditioning=True)
+    told = []
+    network.register_forward_pre_hook(
+        lambda _, given, named: told.append(named["sigma"][0].item()), with_kwargs=True
+    )
+    sample(network, noise, 20, length=5, given=1, **settings)
+    assert -np.expm1(-np.array(told)) / 0.999 == pytest.approx(times, abs=1e-4)
