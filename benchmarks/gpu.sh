@@ -48,6 +48,10 @@ limited() {
     timeout --kill-after=10 "$left" "$python" "$@"
 }
 
+bench() {
+    limited -m pretrain bench "$@" --seconds "$seconds" --json
+}
+
 part() {
     case $1 in
     tests) limited -m pytest -q --noconftest -m gpu tests/gpu ;;
@@ -55,8 +59,8 @@ part() {
         limited benchmarks/passes.py "${small[@]}" --set batch.size=16 --turns "$turns" --against dense &&
             limited benchmarks/sampling.py "${small[@]}" --set batch.size=4
         ;;
-    mdlm | loopmdm | mcdlm) limited -m pretrain bench --recipe "$1" "${small[@]}" --seconds "$seconds" --json ;;
-    1b) limited -m pretrain bench --recipe loopmdm "${large[@]}" --seconds "$seconds" --json ;;
+    mdlm | loopmdm | mcdlm) bench --recipe "$1" "${small[@]}" ;;
+    1b) bench --recipe loopmdm "${large[@]}" ;;
     *)
         echo "unknown part: $1; see the top of $0" >&2
         return 2

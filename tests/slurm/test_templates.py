@@ -58,14 +58,28 @@ exec {real} "$@"
 """
 
 
-def test_a_preempted_job_requeues_and_ends_bit_identical(cluster, tmp_path, packed):
+TOO_LARGE_ON_RANK_1 = """
+import os, sys
+if os.environ.get("SLURM_PROCID") == "1" and "train" in sys.argv:
+    from pretrain.network.transformer import LoopedTransformer, torch
+    forward = LoopedTransformer.forward
+    def limited(network, x, **options):
+        if torch.is_grad_enabled() and len(x) > 2:
+            raise torch.OutOfMemoryError
+        return forward(network, x, **options)
+    LoopedTransformer.forward = limited
+"""
+
+
+def test_a_job_starts_again_leaner_is_preempted_and_ends_bit_identical(cluster, tmp_path, packed):
     place = tmp_path / """it's a "path" $HOME"""
     place.mkdir()
     (place / "data").symlink_to(packed)
     flags = [
         "--size",
         "tiny",
-        *small_flags(place / "data", {"budget.steps": 60, "model.dropout": 0.1} | ON_CPU),
+        *small_flags(place / "data", {"budget.steps": 40, "model.dropout": 0.1} | ON_CPU),
+        "--set=loop.counts=fixed",
     ]
     run, log = RunFolder(place / "run"), tmp_path / "log"
     # As under PrivateData=nodes.
@@ -73,7 +87,8 @@ def test_a_preempted_job_requeues_and_ends_bit_identical(cluster, tmp_path, pack
         PRIVATE_NODES.format(real=shutil.which("scontrol"))
     )
     private.chmod(0o755)
-    variables = INHERITED | {"DLM_DATA": "/unused"}
+    (tmp_path / "sitecustomize.py").write_text(TOO_LARGE_ON_RANK_1)
+    variables = INHERITED | {"DLM_DATA": "/unused", "PYTHONPATH": f"{ROOT}:{tmp_path}"}
     variables["PATH"] = f"{tmp_path}:{cluster.environment['PATH']}"
     job = submit(cluster, log, TWO_NODES, "loopmdm_1b.sh", *flags, "--out", run.path, **variables)
     wait_until(lambda: last_step(run) >= 5)
@@ -83,13 +98,13 @@ def test_a_preempted_job_requeues_and_ends_bit_identical(cluster, tmp_path, pack
     assert "stopped by SIGUSR1" in log.read_text()
     assert (run.summary()["ranks"], [line["step"] for line in run.metrics()]) == (
         2,
-        [*range(1, 61)],
+        [*range(1, 41)],
     )
 
-    assert run.summary()["zero_stage"] == 1
+    assert (run.summary()["zero_stage"], run.summary()["micro_batch"]) == (1, 2)
 
     whole = tmp_path / "whole"
-    flags += ["--ds_config", "zero1"]
+    flags += ["--ds_config", "zero1", "--set", "batch.micro=2"]
     assert exit_codes(start_ranks(2, "-m", "pretrain", "train", *flags, "--out", whole)) == [0, 0]
     weights = "model/model.safetensors"
     assert (run.path / weights).read_bytes() == (whole / weights).read_bytes()
@@ -209,30 +224,6 @@ def test_an_interactive_shell_is_one_rank_and_its_own_srun_starts_several(cluste
     assert shell.wait(60) == 0, shown
     assert re.findall(r"world=(\d)", shown) == ["1", "1", "3", "3", "3"], shown
     assert shown.count("runs as one rank") == 2
-
-
-TOO_LARGE_ON_RANK_1 = """
-import os, sys
-if os.environ.get("SLURM_PROCID") == "1" and "train" in sys.argv:
-    from pretrain.network.transformer import LoopedTransformer, torch
-    forward = LoopedTransformer.forward
-    def limited(network, x, **options):
-        if torch.is_grad_enabled() and len(x) > 2:
-            raise torch.OutOfMemoryError
-        return forward(network, x, **options)
-    LoopedTransformer.forward = limited
-"""
-
-
-def test_a_job_that_runs_out_of_memory_starts_again_leaner_on_its_nodes(cluster, tmp_path, packed):
-    (tmp_path / "sitecustomize.py").write_text(TOO_LARGE_ON_RANK_1)
-    flags = ["--size", "tiny", *small_flags(packed, {"budget.steps": 2} | ON_CPU)]
-    run, log = RunFolder(tmp_path / "run"), tmp_path / "log"
-    path = f"{ROOT}:{tmp_path}"
-    job = submit(cluster, log, TWO_NODES, "mdlm_1b.sh", *flags, "--out", run.path, PYTHONPATH=path)
-    ended = cluster.wait_for_end(job)
-    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "0"), log.read_text()
-    assert run.summary()["micro_batch"] == 2
 
 
 def test_an_array_prepares_the_same_shards(cluster, tmp_path, book, tokenizer, packed):

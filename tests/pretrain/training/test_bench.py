@@ -103,9 +103,8 @@ def test_a_step_too_large_for_this_machine_is_refused_before_it_is_tried(capsys)
 
 def test_the_gpu_script_runs_through_on_a_cpu(tmp_path):
     settings = {"SIZE": "tiny", "OUT": str(tmp_path), "PYTHON": sys.executable}
-    # The parts mdlm, loopmdm and mcdlm are one line of the script.
-    parts = ["tests", "passes", "mcdlm", "1b"]
+    # The parts mdlm, loopmdm, mcdlm and 1b share one function of the script.
+    parts = ["tests", "passes", "1b"]
     subprocess.run([ROOT / "benchmarks/gpu.sh", *parts], env=os.environ | settings, check=True)
     assert (tmp_path / "passes.txt").read_text().count("times as fast") == 4
-    for part in ("mcdlm", "1b"):
-        assert json.loads((tmp_path / f"{part}.txt").read_text())["tokens_per_second"] > 0
+    assert json.loads((tmp_path / "1b.txt").read_text())["tokens_per_second"] > 0

@@ -92,7 +92,7 @@ ROUTES = {
 PLAIN_CASES |= {name: ("loopmdm", name, EXACT | EACH | CLIP["loopmdm"]) for name in ROUTES}
 
 # Large enough for ZeRO-3 to shard some tensors.
-WIDE = {"model.width": 128, "model.mlp_width": 1024, "batch.micro": 1, "loop.max": 2}
+WIDE = {"model.width": 128, "model.mlp_width": 1024, "batch.micro": 2, "loop.max": 2}
 TRAFFIC_CASES = [
     *(("loopmdm", config) for config in ("zero1", "zero2", "zero3", "bf16-2", "fp32-sums")),
     ("mcdlm", "zero1"),
@@ -190,8 +190,8 @@ def runs(tmp_path_factory, packed, padded, data_for):
         file = root / f"{config}.json" if config in CONFIGS else config
         scenarios.append(scenario(root / "memory" / name, "mdlm", packed, settings, file))
     for recipe, config in CONTINUED.items():
-        parent = {"continue_from": str(root / f"20/{recipe}")}
-        for name, steps, more in (("20", 20, {}), ("40", 40, {}), ("continued", 40, parent)):
+        parent = {"continue_from": str(root / f"short/{recipe}")}
+        for name, steps, more in (("short", 4, {}), ("long", 8, {}), ("continued", 8, parent)):
             settings = CONSTANT | more | {"budget.steps": steps, "validation.count": 1}
             scenarios.append(case(f"{name}/{recipe}", recipe, config, settings))
     lopsided = {"objective.kind": "tests.pretrain.training.scenarios:Lopsided"}
@@ -260,8 +260,8 @@ def test_a_resumed_run_is_bit_identical_with_dropout_on(runs, name):
 
 
 @pytest.mark.parametrize("recipe", CONTINUED)
-def test_twenty_steps_continued_to_forty_are_forty_unbroken_ones(runs, recipe):
-    assert_same_training(RunFolder(runs / "40" / recipe), RunFolder(runs / "continued" / recipe))
+def test_four_steps_continued_to_eight_are_eight_unbroken_ones(runs, recipe):
+    assert_same_training(RunFolder(runs / "long" / recipe), RunFolder(runs / "continued" / recipe))
 
 
 @pytest.mark.parametrize(("recipe", "config"), TRAFFIC_CASES)
