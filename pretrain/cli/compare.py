@@ -2,8 +2,9 @@
 
 import argparse
 
-from pretrain.cli.job import STOPPED, training_job
+from pretrain.cli.job import training_job
 from pretrain.cli.run_flags import add_run_flags, default_name, default_out, run_flags
+from pretrain.training.launching.stopping import STOPPED
 
 DEFAULT_RECIPES = ("mdlm", "loopmdm", "mcdlm", "ar")
 

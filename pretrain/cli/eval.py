@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Any
 from data_pipeline.console import USER_ERROR, at_most, natural, positive
 from data_pipeline.errors import UserError, unknown
 from pretrain import plugins
-from pretrain.cli.job import STOPPED, training_job
+from pretrain.cli.job import training_job
 from pretrain.cli.sample import ON_CPU, add_device_flags, add_sampler_flags, add_trust_flag
 from pretrain.evaluation.tasks import TASKS
 from pretrain.sampling.limits import MOST_DRAWS
 from pretrain.training.launching.launch import Place
+from pretrain.training.launching.stopping import STOPPED
 
 if TYPE_CHECKING:
     import torch

@@ -10,8 +10,6 @@ from data_pipeline.errors import UserError
 from pretrain.training.launching.launch import Place, find_place
 from pretrain.training.launching.stopping import StopRequest, catching_signals
 
-# EX_TEMPFAIL: the run saved and stopped on request, and can be resumed.
-STOPPED = 75
 _HEAD_START_SECONDS = 10
 
 

@@ -3,8 +3,6 @@
 import argparse
 import os
 
-from data_pipeline.console import USER_ERROR
-from pretrain.cli.job import STOPPED
 from pretrain.cli.run_flags import add_run_flags, run_folder
 
 START_AGAIN = 3
@@ -16,10 +14,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pretrain.training.launching.requeue import has_leaner_layout_to_try, should_requeue
+    from pretrain.training.launching.requeue import should_requeue, should_start_again
 
     folder = run_folder(options, ranks=int(os.environ.get("SLURM_NTASKS", 1)))
-    if has_leaner_layout_to_try(folder) and options.status not in (STOPPED, USER_ERROR):
+    if should_start_again(folder, options.status):
         return START_AGAIN
     job = os.environ.get("SLURM_JOB_ID", "")
     return 0 if should_requeue(folder, job, options.status) else 1

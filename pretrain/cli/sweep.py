@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from data_pipeline.console import Parser
 from data_pipeline.errors import UserError
 from pretrain.cli import eval
-from pretrain.cli.job import STOPPED, training_job
+from pretrain.cli.job import training_job
 from pretrain.cli.plan import add_pricing_flags
 from pretrain.cli.run_flags import default_out
 from pretrain.planning.assumptions import Assumptions
 from pretrain.training.launching.launch import find_place
+from pretrain.training.launching.stopping import STOPPED
 
 if TYPE_CHECKING:
     from pretrain.experiments.sweep import Sweep

@@ -2,8 +2,9 @@
 
 import argparse
 
-from pretrain.cli.job import STOPPED, training_job
+from pretrain.cli.job import training_job
 from pretrain.cli.run_flags import add_run_flags, run_flags, run_folder
+from pretrain.training.launching.stopping import STOPPED
 
 add_flags = add_run_flags
 

@@ -5,7 +5,7 @@ import logging
 from data_pipeline.console import USER_ERROR
 from data_pipeline.stored import read_json, write_json
 from pretrain.formats.run_folder import RunFolder
-from pretrain.training.launching.stopping import STOP_FILE
+from pretrain.training.launching.stopping import STOP_FILE, STOPPED
 from pretrain.training.tuning.out_of_memory import too_large
 
 logger = logging.getLogger(__name__)
@@ -13,13 +13,16 @@ logger = logging.getLogger(__name__)
 MAX_IDLE_ATTEMPTS = 3
 
 
-def has_leaner_layout_to_try(folder: RunFolder) -> bool:
-    """Whether the last attempt ruled a layout out. The job then starts again where it is."""
+def should_start_again(folder: RunFolder, status: int) -> bool:
+    """On the same nodes, if the last attempt ended by ruling a layout out."""
     record = folder.path / ".layouts-tried.json"
     failures = len(too_large(folder)) + len(too_large(folder.teacher))
     if failures <= (read_json(record)["failures"] if record.exists() else 0):
         return False
     write_json(record, {"failures": failures})
+    # One rank takes a leaner layout by itself, and may then have stopped for another reason.
+    if status in (STOPPED, USER_ERROR):
+        return False
     logger.info("starting again in this allocation, with a leaner layout")
     return True
 

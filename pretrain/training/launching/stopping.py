@@ -14,6 +14,8 @@ from types import FrameType
 logger = logging.getLogger(__name__)
 
 STOP_FILE = "the stop file"
+# EX_TEMPFAIL: the run saved and stopped on request, and can be resumed.
+STOPPED = 75
 SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 INTERRUPTED = 130
 

@@ -105,6 +105,7 @@ def test_the_leaner_layout_goes_on_from_the_checkpoint_and_stays(tmp_path, packe
     assert [rows for rows, _ in seen[:6]] == [8, 8, 8, 8, 4, 2]
     # A later stop at the time limit is no call to start again at once.
     assert status_of("should-requeue", "--status", 75, *train(packed, tmp_path, settings)[1:]) == 0
+    assert "starting again" not in capsys.readouterr().err
     run = RunFolder(tmp_path)
     assert [line["step"] for line in run.metrics()] == [1, 2, 3, 4, 5, 6]
     shutil.rmtree(run.model)
