@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import sys
 
 import numpy as np
@@ -274,3 +275,19 @@ def test_bad_evaluations_are_refused_with_the_remedy(
         assert f"pip install '.[{extra}]'" in error_of(capsys, "eval", run, task)
     (tmp_path / "summary.json").write_text('{"format_version": 1, "status": "stopped"}')
     assert "is stopped, not finished" in error_of(capsys, "eval", tmp_path, "nll")
+
+
+@pytest.mark.slow
+def test_the_attention_of_loops_is_the_same_a_few_queries_at_a_time(
+    trained, padded, tmp_path, monkeypatch, capsys
+):
+    def attention(name):
+        run = shutil.copytree(trained("loopmdm", padded), tmp_path / name)
+        shutil.rmtree(run / "eval", ignore_errors=True)
+        result = output_of(capsys, "eval", run, "loops", "--count", 4, "--json")
+        return [line["attention"] for line in result["by_loop"]]
+
+    whole = attention("whole")
+    monkeypatch.setattr("pretrain.evaluation.loops.chunk_length", lambda *_, **__: 3)
+    assert attention("in parts") == pytest.approx(whole, rel=1e-5)
+    assert min(whole) > 0
