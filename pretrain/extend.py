@@ -1,6 +1,6 @@
-"""All that an objective or an evaluation task in another package needs. These names are public.
+"""All that an objective, a sampler or an evaluation task in another package needs.
 
-docs/new-method.md shows them in use.
+These names are public, and docs/new-method.md shows them in use.
 """
 
 from pretrain.batches import Batch as Batch
@@ -26,3 +26,5 @@ from pretrain.objectives.masked_diffusion import MaskedObjective as MaskedObject
 from pretrain.objectives.masked_diffusion import masked_at_random_times as masked_at_random_times
 from pretrain.objectives.masked_diffusion import masked_inputs as masked_inputs
 from pretrain.objectives.uniform_diffusion import UniformObjective as UniformObjective
+from pretrain.sampling.process import Call as Call
+from pretrain.sampling.process import Process as Process

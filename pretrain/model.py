@@ -108,8 +108,9 @@ class Model:
         """Samples that start with `prompt`, followed by `infill` with its <gap:N> marks filled.
 
         The settings are the flags of `pretrain sample`: sampler, steps, loops, adaptive,
-        temperature, top_p, top_k and precision. `watch` is shown a text as it takes shape,
-        and `progress` is told the number of finished samples, with a note.
+        temperature, top_p, top_k, precision, and a dictionary of sampler_settings. `watch` is
+        shown a text as it takes shape, and `progress` is told the number of finished samples,
+        with a note.
         """
         config = self.config
         sampling = self.sampling(**settings)

@@ -1,8 +1,9 @@
 """Finding a user's code by its name: "package.module:Name", or that of an entry point."""
 
 import ast
+import inspect
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -10,9 +11,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from data_pipeline.errors import UserError
+from data_pipeline.errors import UserError, unknown
 
 OBJECTIVES = "dlm_pretrain.objectives"
+SAMPLERS = "dlm_pretrain.samplers"
 TASKS = "dlm_pretrain.tasks"
 
 
@@ -33,6 +35,36 @@ def import_plugin(name: str, group: str) -> Any:
             f"cannot import {name} ({error}); install its package on every node, or put its "
             "folder on PYTHONPATH"
         ) from None
+
+
+def settings_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """A sampler's or a task's settings are its keyword-only parameters. These are the defaults."""
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+
+def chosen_settings(
+    defaults: Mapping[str, Any], given: Mapping[str, Any], *, owner: str
+) -> dict[str, Any]:
+    """The given values over the defaults. Each must be of its default's type."""
+    chosen = dict(defaults)
+    for key, value in given.items():
+        if not defaults:
+            raise UserError(f"{owner} has no settings, so it cannot take {key}")
+        if key not in defaults:
+            raise unknown(f"setting of {owner}", key, defaults)
+        kind = type(defaults[key])
+        if kind is float and type(value) is int:
+            value = float(value)
+        if kind in (bool, int, float, str) and type(value) is not kind:
+            raise UserError(
+                f"{key} of {owner} takes a value like {defaults[key]!r}, and not {value!r}"
+            )
+        chosen[key] = value
+    for key, value in chosen.items():
+        if value is inspect.Parameter.empty:
+            raise UserError(f"{owner} needs a value for its setting {key}")
+    return chosen
 
 
 def source_files(name: str, group: str) -> list[Path]:

@@ -60,7 +60,12 @@ def test_links_lead_to_headings(page):
 def test_the_walkthrough_shows_the_example_package_as_it_is():
     page = PAGES[ROOT / "docs/new-method.md"]
     blocks = re.findall(r"```(?:python|toml)\n(.*?)```", page, re.DOTALL)
-    files = ["capped_mdlm/objective.py", "capped.toml", "capped_mdlm/task.py"]
+    files = [
+        "capped_mdlm/objective.py",
+        "capped.toml",
+        "capped_mdlm/task.py",
+        "capped_mdlm/sampler.py",
+    ]
     assert blocks == [(EXAMPLE / name).read_text() for name in files]
 
 

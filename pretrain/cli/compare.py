@@ -1,10 +1,19 @@
 """Train several recipes on one budget, data order and seed, and report the result."""
 
 import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from data_pipeline.errors import UserError
+from pretrain.cli import eval
 from pretrain.cli.job import training_job
 from pretrain.cli.run_flags import add_run_flags, default_name, default_out, run_flags
-from pretrain.training.launching.stopping import STOPPED
+from pretrain.training.launching.launch import Place
+from pretrain.training.launching.stopping import STOPPED, StopRequest
+
+if TYPE_CHECKING:
+    from pretrain.experiments.comparison import Entry
 
 DEFAULT_RECIPES = ("mdlm", "loopmdm", "mcdlm", "ar")
 
@@ -35,8 +44,46 @@ def run(options: argparse.Namespace) -> int:
             for entry in entries:
                 if not train(entry.plan, entry.deepspeed, entry.folder, ranks, stop):
                     return STOPPED
-    if ranks.main:
+        if not ranks.main:
+            return 0
+        from pretrain.evaluation.processes import Stopped
         from pretrain.report.page import write_report
 
-        print(write_report([entry.folder.path for entry in entries], out / "report"))
+        try:
+            errors = _measure_few_steps(entries, stop)
+        except Stopped:
+            return STOPPED
+    print(write_report([entry.folder.path for entry in entries], out / "report"))
+    if errors:
+        raise UserError("the report lacks these evaluations:\n  " + "\n  ".join(errors))
     return 0
+
+
+def _measure_few_steps(entries: Sequence["Entry"], stop: StopRequest) -> list[str]:
+    """On this process alone. Any `ar` run judges the samples. Returns what failed."""
+    from pretrain.evaluation.few_step_lines import cost_of_call, few_step_lines
+    from pretrain.experiments.comparison import shared_device
+    from pretrain.experiments.sweep_evaluations import evaluate_run
+    from pretrain.formats.model_config import find_model
+
+    def evaluate(run: Path, line: str, data: Path | None) -> None:
+        flags = eval.parse_line(run, line)
+        flags.device = shared_device(entries)
+        _, errors = eval.evaluate(flags, Place(), stop)
+        if errors:
+            raise UserError(errors)
+
+    configs = {entry.folder: find_model(entry.folder.path)[1] for entry in entries}
+    diffusion = {run: config for run, config in configs.items() if not config.network.causal}
+    if not diffusion:
+        return []
+    judge = next((run.path.absolute() for run in configs if run not in diffusion), None)
+    baseline = next((run for run in diffusion if run.path.name == "mdlm"), next(iter(configs)))
+    cheapest_call = min(cost_of_call(config, config.loops) for config in diffusion.values())
+    errors: list[str] = []
+    for run, config in configs.items():
+        lines = few_step_lines(
+            config, cheapest_call=cheapest_call, judge=judge, is_baseline=run == baseline
+        )
+        errors += evaluate_run(run, lines, evaluate)
+    return errors

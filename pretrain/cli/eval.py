@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import shlex
 import shutil
 import sys
 from collections.abc import Iterator
@@ -13,15 +14,21 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from data_pipeline.console import USER_ERROR, at_most, natural, positive
+from data_pipeline.console import USER_ERROR, Parser, at_most, natural, positive
 from data_pipeline.errors import UserError, unknown
 from pretrain import plugins
 from pretrain.cli.job import training_job
-from pretrain.cli.sample import ON_CPU, add_device_flags, add_sampler_flags, add_trust_flag
+from pretrain.cli.sample import (
+    ON_CPU,
+    Assignments,
+    add_device_flags,
+    add_sampler_flags,
+    add_trust_flag,
+)
 from pretrain.evaluation.tasks import TASKS
 from pretrain.sampling.limits import MOST_DRAWS
 from pretrain.training.launching.launch import Place
-from pretrain.training.launching.stopping import STOPPED
+from pretrain.training.launching.stopping import STOPPED, StopRequest
 
 if TYPE_CHECKING:
     import torch
@@ -54,6 +61,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=positive, nargs="+", metavar="T")
     add("--temperatures", "--temperature", type=float, nargs="+", metavar="X")
     add_sampler_flags(parser)
+    add(
+        "--task-set",
+        action=Assignments,
+        dest="task_settings",
+        metavar="KEY=VALUE",
+        help="a setting of a task; repeatable",
+    )
     add("--seeds", type=natural, nargs="+", metavar="N", help="evaluate once with each")
     add("--milestones", action="store_true", help="the run's milestones too; it may be unfinished")
     add_device_flags(parser)
@@ -97,36 +111,56 @@ def task_options(options: argparse.Namespace) -> "Options":
 
 def run(options: argparse.Namespace) -> int:
     with training_job() as (place, stop):
-        from pretrain.evaluation.processes import Processes, Stopped
-        from pretrain.evaluation.running import merge_results, run_tasks
+        from pretrain.evaluation.processes import Stopped
         from pretrain.report.results import results_as_text
 
-        results: dict[str, Any] = {}
-        errors: dict[str, str] = {}
-        journals = []
-        # Libraries print, and standard output is for the results.
-        with redirect_stdout(sys.stderr), _ranks(place, options.device) as ranks:
-            processes = Processes(ranks, stop.pending)
-            try:
-                for context in _contexts(options, processes, ranks.device):
-                    found, failed = run_tasks(context, options.tasks)
-                    results = merge_results(results, found)
-                    errors |= failed
-                    journals.append(context.progress_folder)
-            except Stopped:
-                logger.info("stopped by %s; the same command resumes", stop.reason or "a signal")
-                return STOPPED
-        if not processes.main:
+        try:
+            results, errors = evaluate(options, place, stop)
+        except Stopped:
+            logger.info("stopped by %s; the same command resumes", stop.reason or "a signal")
+            return STOPPED
+        if place.rank:
             return USER_ERROR if errors else 0
         if results:
             single = results.get(options.tasks[0]) if len(options.tasks) == 1 else results
             if text := json.dumps(single, indent=2) if options.json else results_as_text(results):
                 print(text)
         if errors:
-            raise UserError("\n  ".join(f"{name}: {error}" for name, error in errors.items()))
+            raise UserError(errors)
+    return 0
+
+
+def parse_line(run: Path, line: str) -> argparse.Namespace:
+    """The tasks and flags of one command, as a sweep file has them."""
+    parser = Parser(prog="pretrain eval", allow_abbrev=False)
+    add_flags(parser)
+    return parser.parse_args([str(run.absolute()), *shlex.split(line)])
+
+
+def evaluate(
+    options: argparse.Namespace, place: Place, stop: StopRequest
+) -> tuple[dict[str, Any], str]:
+    """The results by task, and the errors of the tasks that failed."""
+    from pretrain.evaluation.processes import Processes
+    from pretrain.evaluation.running import check_task_settings, merge_results, run_tasks
+
+    results: dict[str, Any] = {}
+    errors: dict[str, str] = {}
+    journals = []
+    # Libraries print, and standard output is for the results.
+    with redirect_stdout(sys.stderr), _ranks(place, options.device) as ranks:
+        processes = Processes(ranks, stop.pending)
+        if options.task_settings:
+            processes.require(partial(check_task_settings, options.tasks, options.task_settings))
+        for context in _contexts(options, processes, ranks.device):
+            found, failed = run_tasks(context, options.tasks)
+            results = merge_results(results, found)
+            errors |= failed
+            journals.append(context.progress_folder)
+    if processes.main and not errors:
         for folder in journals:
             shutil.rmtree(folder, ignore_errors=True)
-    return 0
+    return results, "\n  ".join(f"{name}: {error}" for name, error in errors.items())
 
 
 @contextmanager

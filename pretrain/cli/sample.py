@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from data_pipeline.console import at_most, natural, positive, printable, progress
 from data_pipeline.errors import UserError
+from pretrain.recipe.precedence import value_of
 from pretrain.sampling.limits import MOST_SAMPLES
 from pretrain.training.launching.launch import Place
 
@@ -23,7 +24,14 @@ ON_CPU = "--device cpu"
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS = ("sampler", "adaptive", "temperature", "top_p", "top_k", "precision")
+_SETTINGS = (
+    "sampler_settings",
+    "adaptive",
+    "temperature",
+    "top_p",
+    "top_k",
+    "precision",
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +56,17 @@ def _counts(text: str) -> list[int]:
     return [positive(part) for part in text.split(",")]
 
 
+class Assignments(argparse.Action):
+    """Gathers a repeatable KEY=VALUE flag into a dictionary."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, flag: str | None = None) -> None:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not (key and equals):
+            raise UserError(f"{flag} takes KEY=VALUE, not {text!r}")
+        earlier = getattr(namespace, self.dest) or {}
+        setattr(namespace, self.dest, earlier | {key: value_of(value)})
+
+
 def add_trust_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust-code", action="store_true", help="import the plug-in that the model names"
@@ -56,7 +75,19 @@ def add_trust_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_sampler_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--sampler", metavar="NAME", help="ancestral, greedy, top-k or left-to-right")
+    add(
+        "--sampler",
+        metavar="NAME",
+        help="ancestral (the default), spread, threshold, entropy-bound, remask, top-k, "
+        "left-to-right, greedy, or your own MODULE:FUNCTION",
+    )
+    add(
+        "--sampler-set",
+        action=Assignments,
+        dest="sampler_settings",
+        metavar="KEY=VALUE",
+        help="a setting of that sampler; repeatable",
+    )
     add(
         "--adaptive",
         type=float,
@@ -103,15 +134,17 @@ def _settings(options: argparse.Namespace, model: "Model") -> list[dict[str, Any
     if len(options.runs) > 1 and model.config.loops == 1:
         loop_counts = [None]
         shared["adaptive"] = None
-    step_counts = options.steps or [None]
-    sampler = model.sampling(**shared).sampler
-    if options.steps and not model.noise.samplers[sampler].takes_steps:
-        logger.info(
-            "the %s sampler takes as many steps as it needs, so --steps has no effect", sampler
-        )
-        step_counts = [None]
-    pairs = dict.fromkeys(product(loop_counts, step_counts))
-    return [shared | {"loops": loops, "steps": steps} for loops, steps in pairs]
+    found = []
+    for name in dict.fromkeys(options.sampler.split(",")) if options.sampler else [None]:
+        own = shared | {"sampler": name}
+        step_counts = options.steps or [None]
+        sampler = model.sampling(**own).sampler
+        if options.steps and not model.noise.sampler(sampler).takes_steps:
+            logger.info("the %s sampler sets its own pace, so --steps has no effect", sampler)
+            step_counts = [None]
+        pairs = dict.fromkeys(product(loop_counts, step_counts))
+        found += [own | {"loops": loops, "steps": steps} for loops, steps in pairs]
+    return found
 
 
 def _generate(

@@ -3,12 +3,10 @@
 import argparse
 import json
 import os
-import shlex
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from data_pipeline.console import Parser
 from data_pipeline.errors import UserError
 from pretrain.cli import eval
 from pretrain.cli.job import training_job
@@ -89,10 +87,8 @@ def _read(options: argparse.Namespace) -> "Sweep":
 
 
 def _evaluation_flags(options: argparse.Namespace, run: Path, line: str) -> argparse.Namespace:
-    parser = Parser(prog="pretrain eval", allow_abbrev=False)
-    eval.add_flags(parser)
     try:
-        return parser.parse_args([str(run.absolute()), *shlex.split(line)])
+        return eval.parse_line(run, line)
     except (UserError, ValueError) as error:
         raise UserError(f"{options.file}: eval = {line!r}: {error}") from None
 

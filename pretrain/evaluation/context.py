@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -50,6 +50,8 @@ class Options:
     steps: Sequence[int] = ()
     temperatures: Sequence[float] = ()
     sampler: str | None = None
+    sampler_settings: Mapping[str, Any] | None = None
+    task_settings: Mapping[str, Any] | None = None
     top_p: float | None = None
     precision: str | None = None
     count: int | None = None
@@ -126,6 +128,8 @@ def progress_folder(run: RunFolder, model: Model, options: Options, tasks: Seque
     for task in tasks:
         if task not in TASKS:
             files += plugins.source_files(task, plugins.TASKS)
+    if options.sampler and plugins.names_a_plugin(options.sampler, plugins.SAMPLERS):
+        files += plugins.source_files(options.sampler, plugins.SAMPLERS)
     if model.trust_code and is_plugin(kind := model.config.objective["kind"]):
         files += plugins.source_files(kind, plugins.OBJECTIVES)
     code = [checksum(file) for file in files]
@@ -187,7 +191,7 @@ class Context:
 
     def sampling(self, **settings: Any) -> Sampling:
         """The task's settings, with the user's choice of sampler over them."""
-        for key in ("sampler", "adaptive", "top_p", "precision"):
+        for key in ("sampler", "sampler_settings", "adaptive", "top_p", "precision"):
             chosen = getattr(self.options, key)
             if chosen is not None:
                 settings[key] = chosen
@@ -217,7 +221,7 @@ class Context:
 
         # Samples depend on neither the data nor the judge, so they outlive a change of either.
         batch = self.rows_at_once
-        key = fingerprint([asdict(sampling), hashlib.sha256(rows.tobytes()).hexdigest(), batch])
+        key = fingerprint([sampling.protocol, hashlib.sha256(rows.tobytes()).hexdigest(), batch])
         journal = Journal(self.progress_folder, key)
         found = self.processes.map(work, range(len(rows)), batch=batch, journal=journal)
         return [Sample(**fields) for fields in found]
@@ -236,6 +240,16 @@ class Context:
         """
         if not re.fullmatch(TASK_NAME, task):
             raise UserError(f"a result's task is named with letters, digits, - and _, not {task!r}")
+        if self.options.task_settings:
+            protocol = protocol | {"task_settings": self.options.task_settings}
+        name = protocol.get("sampler")
+        if name and name in (self.options.sampler, *self.model.noise.samplers):
+            # A report must not import a plug-in to learn this.
+            sampler = self.model.noise.sampler(name)
+            values = values | {"takes_steps": sampler.takes_steps}
+            if sampler.defaults and "sampler_settings" not in protocol:
+                own = self.sampling(sampler=name).sampler_settings
+                protocol = protocol | {"sampler_settings": own}
         # A plug-in's figures are often numpy's or torch's.
         text = json.dumps([protocol, values, details], default=lambda array: array.tolist())
         protocol, values, details = json.loads(text)

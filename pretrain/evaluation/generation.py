@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -34,7 +34,7 @@ def grid(context: Context, default_steps: Sequence[int], **fixed: float) -> list
     found = []
     for steps, loops, temperature in itertools.product(step_counts, context.loops, temperatures):
         sampling = context.sampling(loops=loops, temperature=temperature, **fixed)
-        if context.model.noise.samplers[sampling.sampler].takes_steps:
+        if context.model.noise.sampler(sampling.sampler).takes_steps:
             sampling = replace(sampling, steps=steps)
         if sampling not in found:
             found.append(sampling)
@@ -91,7 +91,7 @@ def entropy_and_cost(context: Context, samples: Sequence[Sample]) -> Result:
 
 
 def protocol_of(context: Context, sampling: Sampling, count: int) -> Result:
-    return asdict(sampling) | {
+    return sampling.protocol | {
         "samples": count,
         "length": context.model.config.length,
         "data_fingerprint": context.corpus.fingerprint,

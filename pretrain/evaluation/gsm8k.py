@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
 
@@ -107,7 +106,7 @@ def evaluate(context: Context) -> Result:
             "programs_that_ran": sum(bool(answer) for answer in returned),
             "questions_too_long": len(pairs) - len(rows),
         }
-        protocol = asdict(sampling) | {
+        protocol = sampling.protocol | {
             "data_fingerprint": fingerprint(pairs),
             "questions": len(pairs),
         }

@@ -1,4 +1,4 @@
-"""Corrupt half of each held-out row, restore it, and score the result."""
+"""Corrupt a part of each held-out row, restore it, and score the result."""
 
 import math
 from collections import Counter
@@ -29,7 +29,6 @@ from pretrain.layouts import FREE
 
 ROWS = 32
 STEPS = (8, 64)
-CORRUPTED = 0.5
 CLUSTERINGS = 5
 
 
@@ -75,17 +74,20 @@ def prefetch(options: Options, tokenizer: str | Path) -> Iterator[str]:
     yield from fetch_corpora(options, tokenizer, options.corpora)
 
 
-def evaluate(context: Context) -> Result:
+def evaluate(context: Context, *, corrupted: float = 0.5) -> Result:
+    if not 0 < corrupted <= 1:
+        raise UserError(f"corrupted is a share above 0 and at most 1, not {corrupted}")
+    reconstruct = partial(_reconstruct, corrupted=corrupted)
     if context.options.corpora:
-        return over_corpora(context, context.options.corpora, _reconstruct)
-    return _reconstruct(context)
+        return over_corpora(context, context.options.corpora, reconstruct)
+    return reconstruct(context)
 
 
-def _reconstruct(context: Context) -> Result:
+def _reconstruct(context: Context, *, corrupted: float) -> Result:
     if context.model.config.network.causal or context.corpus.layout != "packed":
         raise UserError("reconstruction needs a diffusion model and packed text")
     rows, count = context.held_out(ROWS)
-    settings = grid(context, STEPS, start=CORRUPTED)
+    settings = grid(context, STEPS, start=corrupted)
     if count < 2:
         raise UserError("reconstruction needs at least two rows; raise --count, or add data")
     _import_mauve()
@@ -94,7 +96,7 @@ def _reconstruct(context: Context) -> Result:
     batch = rows.read(numbers)
     draws = Draws(context.options.seed, step=EVALUATION_STEP, rows=numbers, batch_size=count)
     u = draws.per_position("corruption", batch.length)
-    damaged = np.where(~batch.frame & (u < CORRUPTED), FREE, batch.x0)
+    damaged = np.where(~batch.frame & (u < corrupted), FREE, batch.x0)
     real = batch.x0.tolist()
     blocks = blocks_of(rows, numbers)
     results = []

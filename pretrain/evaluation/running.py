@@ -1,12 +1,14 @@
 """Run tasks by name. One that fails does not stop the others."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
-from data_pipeline.errors import UserError
+from data_pipeline.errors import UserError, unknown
 from pretrain import plugins
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.processes import Failure
@@ -16,11 +18,35 @@ from pretrain.formats.model_config import find_model, is_our_model
 logger = logging.getLogger(__name__)
 
 
-def _run_task(name: str, context: Context) -> Result:
+def _function_of(name: str) -> Callable[..., Result]:
     if name in TASKS:
-        return resolve_name(f"pretrain.evaluation.{TASKS[name].function}")(context)
-    outcome = plugins.import_plugin(name, plugins.TASKS)(context)
-    if not (isinstance(outcome, dict) and isinstance(outcome.get("results"), list)):
+        return resolve_name(f"pretrain.evaluation.{TASKS[name].function}")
+    return plugins.import_plugin(name, plugins.TASKS)
+
+
+def check_task_settings(names: Sequence[str], given: Mapping[str, Any]) -> None:
+    """A setting goes to each of the tasks that has it, so one of them must."""
+    known = {key for name in names for key in plugins.settings_of(_function_of(name))}
+    for key in given.keys() - known:
+        if not known:
+            raise UserError(f"--task-set {key}: none of these tasks has a setting")
+        raise unknown("task setting", key, known)
+
+
+def _run_task(name: str, context: Context) -> Result:
+    function = _function_of(name)
+    defaults = plugins.settings_of(function)
+    given = context.options.task_settings or {}
+    own = {key: value for key, value in given.items() if key in defaults}
+    settings = plugins.chosen_settings(defaults, own, owner=f"the task {name}")
+    if given:
+        # They enter the protocol, in which a default must look like a setting that was left out.
+        changed = {key: settings[key] for key in own if settings[key] != defaults[key]}
+        context = replace(context, options=replace(context.options, task_settings=changed))
+    outcome = function(context, **settings)
+    if name not in TASKS and not (
+        isinstance(outcome, dict) and isinstance(outcome.get("results"), list)
+    ):
         raise UserError('a task must return {"results": [...]}, with what `context.keep` returned')
     return outcome
 

@@ -1,7 +1,8 @@
 """The one table of evaluation tasks. The commands, sweeps and reports all read it.
 
 A new task is a row here, and a function that takes a `Context`. It stores each result with
-`context.keep`, and returns them all as {"results": [...]}.
+`context.keep`, and returns them all as {"results": [...]}. Its keyword-only parameters are the
+settings of --task-set.
 
 The functions are named as text, so that a command can check its arguments
 before it spends seconds on importing torch.
@@ -44,6 +45,9 @@ TASKS = {
     # It stores one `nll` result for each corpus.
     "zero-shot": Task(
         function="nll:evaluate_zero_shot", prefetch="nll:prefetch_zero_shot", has_table=False
+    ),
+    "few-step": Task(
+        function="few_step:evaluate", measure=Measure("nll", "few-step NLL (nats a token)")
     ),
     "generation": Task(
         function="generation:evaluate",

@@ -1,4 +1,4 @@
-"""The evaluations that a sweep file asks for. Each is done once for each set of weights."""
+"""The evaluations that a sweep or a comparison asks for. Each is done once for a model."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +12,7 @@ from data_pipeline.manifest import fingerprint
 from data_pipeline.stored import write_bytes
 from pretrain.experiments.sweep import Point, Sweep
 from pretrain.formats.model_config import find_model
+from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.resolve import resolve
 
@@ -58,26 +59,31 @@ def evaluate_due(
         for point in due:
             try:
                 with lock_on(point.folder.evaluations / ".lock").acquire(timeout):
-                    errors += _evaluate_point(point, evaluate, data[point.name])
+                    errors += evaluate_run(
+                        point.folder, point.evaluations, evaluate, data[point.name]
+                    )
             except Timeout:
                 waiting.append(point)
     return errors
 
 
-def _evaluate_point(point: Point, evaluate: Evaluate, data: Path | None) -> Iterator[str]:
-    weights = find_model(point.folder.path)[1].weights_sha256
-    folder = point.folder.evaluations
-    for line in point.evaluations:
+def evaluate_run(
+    run: RunFolder, lines: Sequence[str], evaluate: Evaluate, data: Path | None = None
+) -> Iterator[str]:
+    """The lines that are not done yet. Yields what failed, and why."""
+    weights = find_model(run.path)[1].weights_sha256
+    folder = run.evaluations
+    for line in lines:
         # It names the line's results, so that deleting one brings the evaluation back.
         receipt = folder / f".done-{fingerprint([line, weights])}"
         if receipt.exists() and all((folder / n).exists() for n in receipt.read_text().split()):
             continue
-        logger.info("%s: %s", point.name, line)
+        logger.info("%s: %s", run.path.name, line)
         before = _versions(folder)
         try:
-            evaluate(point.folder.path, line, data)
+            evaluate(run.path, line, data)
         except UserError as error:
-            yield f"{point.name}: {error}"
+            yield f"{run.path.name}: {error}"
         else:
             names = sorted(name for name, *_ in _versions(folder) - before)
             write_bytes(receipt, "\n".join(names).encode())

@@ -1,6 +1,7 @@
 """From the settings of transformers' `generate` to those of our samplers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,6 +15,15 @@ from pretrain.sampling.process import Sampling
 # Settings of transformers' `generate` that change nothing here, and some that must be 1.
 _IDLE = ("use_cache", "bos_token_id", "token_type_ids", "transformers_version", "synced_gpus")
 _AT_ONE = ("num_beams", "repetition_penalty")
+
+
+@contextmanager
+def as_value_errors() -> Iterator[None]:
+    """transformers' users expect those for a wrong argument."""
+    try:
+        yield
+    except UserError as error:
+        raise ValueError(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -55,21 +65,25 @@ class Decoding:
         return self.max_length - prompt_width
 
     def sampling(
-        self, noise: NoiseKind, sampler: str | None, *, steps: int, loops: int
+        self,
+        noise: NoiseKind,
+        sampler: str | None,
+        sampler_settings: dict[str, Any] | None,
+        *,
+        steps: int,
+        loops: int,
     ) -> Sampling:
         if self.top_k < 0:
             raise ValueError("top_k must be at least 0")
-        try:
-            return noise.sampling(
-                steps,
-                trained_loops=loops,
-                sampler=sampler,
-                temperature=self.temperature if self.do_sample else 0.0,
-                top_p=self.top_p,
-                top_k=(self.top_k or None) if sampler == "top-k" else None,
-            )
-        except UserError as error:
-            raise ValueError(str(error)) from None
+        return noise.sampling(
+            steps,
+            trained_loops=loops,
+            sampler=sampler,
+            sampler_settings=sampler_settings,
+            temperature=self.temperature if self.do_sample else 0.0,
+            top_p=self.top_p,
+            top_k=(self.top_k or None) if sampler == "top-k" else None,
+        )
 
     def ended(self, new: Tensor, usual_pad: int) -> Tensor:
         """With `eos_token_id`, each row ends at its first one, and is padded to the longest."""

@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from pretrain.draws import Draws
 from pretrain.export.base_model import IGNORED, DlmModel, given_positions, one_input
 from pretrain.export.bounds import alpha, masked_bound, training_times, uniform_bound
-from pretrain.export.decoding import Decoding, TruncatedHead
+from pretrain.export.decoding import Decoding, TruncatedHead, as_value_errors
 from pretrain.export.framing import (
     ended_prompts,
     layout_of,
@@ -147,6 +147,7 @@ class DlmForDiffusion(DlmModel):
         return losses.sum(), hidden.take_along_dim(places[..., None], dim=1)
 
     @torch.no_grad()
+    @as_value_errors()
     def generate(
         self,
         input_ids: Tensor,
@@ -155,6 +156,7 @@ class DlmForDiffusion(DlmModel):
         steps: int = 64,
         loops: int | None = None,
         sampler: str | None = None,
+        sampler_settings: dict[str, Any] | None = None,
         seed: int | None = None,
         add_newline: bool = True,
         **settings: Any,
@@ -167,7 +169,9 @@ class DlmForDiffusion(DlmModel):
         """
         decoding = Decoding.of(settings)
         noise = noise_kind(self.config.noise)
-        sampling = decoding.sampling(noise, sampler, steps=steps, loops=self._loops(loops))
+        sampling = decoding.sampling(
+            noise, sampler, sampler_settings, steps=steps, loops=self._loops(loops)
+        )
         copies = decoding.num_return_sequences
         given = given_positions(input_ids, attention_mask).repeat_interleave(copies, dim=0)
         input_ids = input_ids.repeat_interleave(copies, dim=0)

@@ -7,7 +7,7 @@ from importlib import import_module
 from data_pipeline.errors import unknown
 from pretrain.noise_kinds.kind import NoiseKind
 
-__all__ = ["NoiseKind", "noise_kind", "noise_kinds", "noise_modules", "takes_steps"]
+__all__ = ["NoiseKind", "noise_kind", "noise_kinds", "noise_modules"]
 
 
 @cache
@@ -26,9 +26,3 @@ def noise_kind(name: str) -> NoiseKind:
     if name not in noise_kinds():
         raise unknown("noise", name, noise_kinds())
     return noise_kinds()[name]
-
-
-def takes_steps(sampler: str) -> bool:
-    """Whether the sampler of this name takes a number of steps. The others set their own pace."""
-    kinds = noise_kinds().values()
-    return any(kind.samplers[sampler].takes_steps for kind in kinds if sampler in kind.samplers)

@@ -12,15 +12,33 @@ from typing import Any
 import torch
 
 from data_pipeline.errors import UserError
+from pretrain.plugins import (
+    SAMPLERS,
+    chosen_settings,
+    import_plugin,
+    installed_names,
+    names_a_plugin,
+    settings_of,
+)
 from pretrain.sampling.process import Call, Process, Sampling
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Sampler:
-    calls: Callable[[Process], Iterable[Call]]
-    # Whether it takes a number of steps. Otherwise it sets its own pace.
-    takes_steps: bool
-    default_temperature: float
+    # It is given the process, and its keyword-only parameters are its settings.
+    calls: Callable[..., Iterable[Call]]
+    default_temperature: float = 1.0
+    # Whether the tokens are all that it draws, so that only one path leads to a row.
+    has_one_path: bool = False
+
+    @property
+    def takes_steps(self) -> bool:
+        """Otherwise it sets its own pace."""
+        return "steps" in settings_of(self.calls)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {key: value for key, value in settings_of(self.calls).items() if key != "steps"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +74,10 @@ class NoiseKind:
         """The given settings over a model's defaults. None counts as not given."""
         given = {key: value for key, value in given.items() if value is not None}
         name = given.setdefault("sampler", next(iter(self.samplers)))
-        sampler = self._sampler(name)
+        sampler = self.sampler(name)
+        given["sampler_settings"] = chosen_settings(
+            sampler.defaults, given.get("sampler_settings", {}), owner=f"the sampler {name}"
+        )
         defaults: dict[str, Any] = {
             "steps": length,
             "loops": trained_loops,
@@ -64,7 +85,7 @@ class NoiseKind:
         }
         settings = Sampling(**defaults | given)
         self.check_loops(trained_loops, loops=settings.loops, adaptive=settings.adaptive)
-        if settings.precision == "float32" and not sampler.takes_steps:
+        if settings.precision == "float32" and name not in ("ancestral", "greedy"):
             raise UserError("the float32 draw is a mode of the ancestral and greedy samplers only")
         if "top_k" in given and name != "top-k":
             raise UserError(
@@ -87,14 +108,24 @@ class NoiseKind:
     @torch.no_grad()
     def fill(self, process: Process) -> None:
         """Run the process's sampler."""
+        settings = process.settings
+        sampler = self.sampler(settings.sampler)
+        steps = {"steps": settings.steps} if sampler.takes_steps else {}
         if process.free.any():
-            process.run(self._sampler(process.settings.sampler).calls(process))
+            process.run(sampler.calls(process, **steps, **settings.sampler_settings))
 
-    def _sampler(self, name: str) -> Sampler:
+    def sampler(self, name: str) -> Sampler:
+        """This may import a plug-in, so the name must be the user's own word."""
         if name in self.samplers:
             return self.samplers[name]
-        if nearest := get_close_matches(name, self.samplers, n=1):
+        known = [*self.samplers, *(installed_names(SAMPLERS) if self.has_masks else ())]
+        if self.has_masks and names_a_plugin(name, SAMPLERS):
+            calls = import_plugin(name, SAMPLERS)
+            if not callable(calls):
+                raise UserError(f"{name} is not a sampler; name a function that yields calls")
+            return Sampler(calls)
+        if nearest := get_close_matches(name, known, n=1):
             raise UserError(f"unknown sampler {name!r}; did you mean {nearest[0]!r}?")
         raise UserError(
-            f"the {name} sampler does not fit {self.model_phrase}; use {' or '.join(self.samplers)}"
+            f"the {name} sampler does not fit {self.model_phrase}; use {' or '.join(known)}"
         )

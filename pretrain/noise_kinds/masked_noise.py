@@ -2,7 +2,9 @@
 
 from pretrain.noise_kinds.kind import NoiseKind, Sampler
 from pretrain.sampling.masked_ancestral import random_order
-from pretrain.sampling.ordered import leftmost_first, most_confident_first
+from pretrain.sampling.ordered import leftmost_first, spread
+from pretrain.sampling.remasking import remask
+from pretrain.sampling.surest_first import above_threshold, most_confident_first, within_entropy
 
 NOISE = NoiseKind(
     name="masked",
@@ -10,9 +12,13 @@ NOISE = NoiseKind(
     usage="`generate` also fills in any mask tokens, and a plain call predicts the tokens there.",
     has_masks=True,
     samplers={
-        "ancestral": Sampler(calls=random_order, takes_steps=True, default_temperature=1.0),
-        "top-k": Sampler(calls=most_confident_first, takes_steps=False, default_temperature=0.0),
-        "left-to-right": Sampler(calls=leftmost_first, takes_steps=False, default_temperature=0.0),
+        "ancestral": Sampler(random_order),
+        "spread": Sampler(spread, has_one_path=True),
+        "remask": Sampler(remask),
+        "threshold": Sampler(above_threshold, has_one_path=True),
+        "entropy-bound": Sampler(within_entropy, has_one_path=True),
+        "top-k": Sampler(most_confident_first, default_temperature=0.0, has_one_path=True),
+        "left-to-right": Sampler(leftmost_first, default_temperature=0.0, has_one_path=True),
     },
     answering_sampler="left-to-right",
     gsm8k_decodings=[{"sampler": "top-k", "top_k": 2}, {"sampler": "top-k", "top_k": 3}],

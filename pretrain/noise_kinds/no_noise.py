@@ -9,11 +9,7 @@ NOISE = NoiseKind(
     usage="The logits at each position predict the next token, and `generate` works.",
     allows_adaptive_stop=False,
     likelihood_is_bound=False,
-    samplers={
-        "left-to-right": Sampler(
-            calls=column_by_column, takes_steps=False, default_temperature=1.0
-        ),
-    },
+    samplers={"left-to-right": Sampler(column_by_column, has_one_path=True)},
     answering_sampler="left-to-right",
     gsm8k_decodings=[{"temperature": 0.0}],
 )

@@ -1,9 +1,7 @@
 """Tokens are replaced by random ones. The forward process is in `pretrain.noise.uniform`."""
 
-from functools import partial
-
 from pretrain.noise_kinds.kind import NoiseKind, Sampler
-from pretrain.sampling.uniform_ancestral import refine
+from pretrain.sampling.uniform_ancestral import refine, refine_greedily
 
 NOISE = NoiseKind(
     name="uniform",
@@ -15,14 +13,7 @@ NOISE = NoiseKind(
     needs_time=True,
     fits_float16=False,
     logit_copies=6,
-    samplers={
-        "ancestral": Sampler(
-            calls=partial(refine, greedy=False), takes_steps=True, default_temperature=1.0
-        ),
-        "greedy": Sampler(
-            calls=partial(refine, greedy=True), takes_steps=True, default_temperature=1.0
-        ),
-    },
+    samplers={"ancestral": Sampler(refine), "greedy": Sampler(refine_greedily)},
     answering_sampler="greedy",
     gsm8k_decodings=[{"sampler": "greedy"}],
 )

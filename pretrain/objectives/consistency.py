@@ -163,7 +163,8 @@ class Consistency(ConsistencySchedules):
 
     @property
     def has_schedule(self) -> bool:
-        return self.late_from < 1 or self.delta_schedule != "random" or 0 < self.warm < 1
+        has_phases = self.begin > 0 or self.late_from < 1 or 0 < self.warm < 1
+        return has_phases or self.delta_schedule != "random"
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> ConsistencyExample:
         # 1. Draw the times s < t.
@@ -197,12 +198,16 @@ class Consistency(ConsistencySchedules):
         )
 
     def draw_pairs(self, draws: Draws, moment: Moment) -> Times:
-        """Stratified. Unpaired rows draw t as MDLM does, with s = 0, and paired ones t >= delta."""
+        """Stratified. Unpaired rows draw t as MDLM does, with s = 0."""
         anchors = self.anchors(draws.batch_size, moment)
         paired = draws.rows >= anchors
         delta = self.step_sizes(draws.per_row("delta"), moment.progress)
         u = draws.stratified("time", range(anchors, draws.batch_size))
-        if self.anchor_rows == "shared" and self.times != "uniform":
+        if self.pair_times == "all":
+            t = self.draw_times(draws, range(anchors, draws.batch_size))
+            delta = np.minimum(delta, t)
+            s = t - delta
+        elif self.anchor_rows == "shared" and self.times != "uniform":
             # These rows carry the anchor, so they take its times, as far as those are above delta.
             below = self.time_cdf(delta)
             s = np.maximum(self.time_quantile(below + (1 - below) * u) - delta, 0)

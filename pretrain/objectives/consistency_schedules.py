@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from pretrain.draws import Floats
 from pretrain.objectives.interface import Moment, stage
 from pretrain.objectives.training_times import TrainingTimes
-from pretrain.settings import Count, Fraction
+from pretrain.settings import Count, Fraction, Rate
 
 STAGES = 5
 
@@ -20,6 +20,11 @@ class ConsistencySchedules(TrainingTimes):
     # "shared": every row has both losses, and kappa is the anchor's weight.
     # "split": a share kappa of the rows have only the anchor loss, and the rest only the other.
     anchor_rows: Literal["split", "shared"] = "shared"
+    # "above_delta": a pair's t is drawn given t >= delta.
+    # "all": it is drawn as MDLM's is, and s = max(t - delta, 0).
+    pair_times: Literal["above_delta", "all"] = "above_delta"
+    # Before this share of the run there is only the anchor, so a step is MDLM's, and costs as much.
+    begin: Rate = 0.0
     delta_min: StepSize = 1 / 8
     delta_max: StepSize = 5 / 8
     delta_schedule: Literal["random", "staged", "increasing", "decreasing"] = "random"
@@ -49,11 +54,13 @@ class ConsistencySchedules(TrainingTimes):
         return (progress - self.late_from) / (1 - self.late_from)
 
     def kappa_at(self, progress: float) -> float:
+        if progress < self.begin:
+            return 1.0
         return self.kappa + (self.late_kappa - self.kappa) * self._late(progress)
 
     def anchors(self, rows: int, moment: Moment) -> int:
         """The rows that have no consistency loss, and so need no pass of the target network."""
-        if self.anchor_rows == "shared" and max(self.kappa, self.late_kappa) < 1:
+        if self.anchor_rows == "shared" and max(self.kappa, self.late_kappa) < 1 and not self.begin:
             # A plan is summed far faster if this does not read the moment.
             return 0
         kappa = self.kappa_at(moment.progress)

@@ -156,17 +156,22 @@ def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -
     return [*inherited, layer]
 
 
+def value_of(text: str) -> Any:
+    """What a flag's KEY=VALUE means: TOML if it can be, and otherwise plain text."""
+    try:
+        return tomllib.loads(f"v = {text}")["v"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return text
+
+
 def assignment_layer(assignments: Sequence[str]) -> Layer:
-    """`--set KEY=VALUE` flags. A value is TOML if it can be, and otherwise plain text."""
+    """`--set KEY=VALUE` flags."""
     layer = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not key:
             raise UserError(f"--set takes KEY=VALUE, such as optimizer.lr=1e-3, not {assignment!r}")
-        try:
-            value = tomllib.loads(f"v = {text}")["v"]
-        except (tomllib.TOMLDecodeError, RecursionError):
-            value = text
+        value = value_of(text)
         if key == "budget.flops":
             # A float would round a budget with more than 17 digits.
             value = text.strip("\"'")

@@ -141,11 +141,6 @@ def _about_terms(group: Group) -> Iterator[tuple[str, str]]:
             "No baseline yet",
             f"{group.baseline.label} is unfinished, so none is compared with it.",
         )
-    if len({summary["val_nll_is_bound"] for summary in summaries}) > 1:
-        yield (
-            "Bounds beside exact values",
-            "A diffusion model's true NLL is lower than its bound, by an unknown amount.",
-        )
     if not all(summary["flops_are_known"] for summary in summaries):
         yield "Unknown compute", "The FLOPs leave out the imported model that a run started from."
     if group.imported:

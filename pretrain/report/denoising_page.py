@@ -41,7 +41,10 @@ def record(
         # Uniform noise is drawn before any call, and belongs to the first frame.
         if process.calls[0] >= len(frames):
             frames.append({"flops": model.flops_of(process, row=0), "changes": []})
-        frames[-1]["changes"] += [[place, spell(int(x[0, place]))] for place in changed]
+        frames[-1]["changes"] += [
+            [place, None if process.open[0, place] else spell(int(x[0, place]))]
+            for place in changed
+        ]
 
     process = model.process(row[None], [0], sampling, seed=seed, watch=note)
     shown = process.x[0].copy()
@@ -52,7 +55,8 @@ def record(
     model.noise.fill(process)
     sample = model.sample_of(process, row=0, seconds=time.perf_counter() - start)
     settings = [sampling.sampler]
-    if model.noise.samplers[sampling.sampler].takes_steps:
+    settings += [f"{key} = {value}" for key, value in sampling.sampler_settings.items()]
+    if model.noise.sampler(sampling.sampler).takes_steps:
         settings.append(f"{sampling.steps} steps")
     if model.config.loops > 1:
         settings.append(f"S = {sampling.loops}")

@@ -2,18 +2,19 @@
 
 Any model gets a lower generative perplexity from a lower temperature, and pays in entropy. So the
 baseline is evaluated at several temperatures, and its log perplexity is interpolated at the entropy
-of each other method's samples.
+of each other method's or sampler's samples.
 """
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from statistics import fmean
 
 import numpy as np
 
 from pretrain.evaluation.statistics import Mean, exponential, mean
 from pretrain.report.groups import Group, Method
-from pretrain.report.results import protocol_note
+from pretrain.report.results import protocol_note, row_label, steps_of, table_order
 from pretrain.report.seeds import Result, over_seeds
 from pretrain.report.tables import Cell, Table
 
@@ -61,56 +62,73 @@ def _log_gap(result: Result, curve: Sequence[Result]) -> Mean | None:
     return Mean(gap, math.hypot(*errors))
 
 
-def _by_setting(method: Method, task: str) -> dict[tuple[int, str], list[list[Result]]]:
-    """By steps and protocol: each seed's ancestral samples at its depth, at each temperature."""
-    found: dict[tuple[int, str], dict[int, list[Result]]] = {}
-    for run in method.runs:
-        for _, result in over_seeds(method.label, {0: run.results(task)}):
-            protocol = result["protocol"]
+def _shared(result: Result) -> str:
+    return protocol_note({"protocol": result["protocol"] | {"seed": None}})
+
+
+class CooledBaseline:
+    """The baseline's ancestral samples at its trained depth, over steps and temperatures."""
+
+    def __init__(self, group: Group, task: str) -> None:
+        self._method = group.baseline
+        # By shared protocol and steps: each seed's results.
+        self._curves: dict[tuple[str, int], dict[int, list[Result]]] = {}
+        for run in group.baseline.runs:
             usual = {
                 "sampler": "ancestral",
                 "loops": run.recipe.loop.max,
                 "adaptive": None,
                 "top_p": 1,
             }
-            if usual.items() <= protocol.items():
-                rest = protocol_note({"protocol": protocol | {"seed": None}})
-                setting = (protocol["steps"], rest)
-                found.setdefault(setting, {}).setdefault(run.recipe.seed, []).append(result)
-    return {setting: list(found[setting].values()) for setting in sorted(found)}
+            for _, result in over_seeds("", {0: run.results(task)}):
+                if usual.items() <= result["protocol"].items():
+                    key = _shared(result), result["protocol"]["steps"]
+                    self._curves.setdefault(key, {}).setdefault(run.recipe.seed, []).append(result)
+
+    def ratios(self, method: Method, results: Sequence[Result]) -> dict[int, Mean | None]:
+        """By the baseline's steps, for one result of each seed. Its own points get none."""
+        found = {}
+        own = results[0]["protocol"] if method is self._method else None
+        for (protocol, steps), by_seed in sorted(self._curves.items()):
+            if any(point["protocol"] == own for curve in by_seed.values() for point in curve):
+                return {}
+            curves = [curve for curve in by_seed.values() if len(curve) > 1]
+            if protocol == _shared(results[0]) and curves:
+                found[steps] = perplexity_ratio(results, curves)
+        return found
 
 
 def equal_entropy_table(group: Group, task: str) -> Table:
-    baseline = _by_setting(group.baseline, task)
-    protocols = sorted({protocol for _, protocol in baseline})
+    baseline = CooledBaseline(group, task)
+    protocols: list[str] = []
     rows: list[dict[str, Cell]] = []
     for method in group.methods:
-        if method is group.baseline:
-            continue
-        for (steps, protocol), by_seed in _by_setting(method, task).items():
-            curves = [curve for curve in baseline.get((steps, protocol), []) if len(curve) > 1]
-            results = [
-                each for own in by_seed for each in own if each["protocol"]["temperature"] == 1
-            ]
-            if not (curves and results):
+        for results in sorted(method.results_by_seed(task), key=lambda own: table_order(own[0])):
+            first = results[0]
+            ratios = baseline.ratios(method, results)
+            if first["protocol"]["temperature"] != 1 or not ratios or not method.is_diffusion:
                 continue
-            ratio = perplexity_ratio(results, curves)
-            rows.append(
-                {
-                    "method": method.label,
-                    "steps": steps,
-                    "protocol": protocols.index(protocol) + 1 if protocols[1:] else None,
-                    "entropy": mean([result["entropy"] for result in results]),
-                    "perplexity": mean([result["perplexity"] for result in results]),
-                    "ratio at equal entropy": ratio or "outside the baseline's entropies",
-                    "seeds": len(results),
-                }
-            )
+            if _shared(first) not in protocols:
+                protocols.append(_shared(first))
+            row: dict[str, Cell] = {
+                "method": row_label(method.label, first, along=["steps"]),
+                "steps": steps_of(first),
+                "calls": fmean(result["network_calls"] for result in results),
+                "protocol": protocols.index(_shared(first)) + 1,
+                "entropy": mean([result["entropy"] for result in results]),
+                "perplexity": mean([result["perplexity"] for result in results]),
+                "seeds": len(results),
+            }
+            for steps, ratio in ratios.items():
+                row[f"ratio to {steps} steps"] = ratio or "outside its entropies"
+            rows.append(row)
     notes = [
-        f"The ratio is the method's perplexity over that of {group.baseline.label}, at the "
-        "temperature that gives it the same entropy. Below 1, the method is better.",
+        f"A ratio is the row's perplexity over that of {group.baseline.label} with ancestral, at "
+        "the temperature that gives it the same entropy. Below 1, the row is better.",
         "Errors are over the seeds of both, or over the samples if either has one seed.",
     ]
     if len(protocols) > 1:
         notes += [f"{number}. {text}" for number, text in enumerate(protocols, 1)]
+    else:
+        rows = [row | {"protocol": None} for row in rows]
     return Table("equal-entropy", f"{task}: perplexity at equal entropy", rows, notes)

@@ -13,6 +13,7 @@ from pretrain.report.results import (
     by_run,
     figure_of,
     protocol_note,
+    sampler_of,
     steps_of,
     told_apart,
 )
@@ -55,7 +56,7 @@ def _equal_cost(members: Sequence[Labelled], cost: str, palette: Palette) -> Ite
                     {
                         f"at most ({_COSTS[cost]})": float(level),
                         "run": label,
-                        "sampler": best["protocol"]["sampler"],
+                        "sampler": sampler_of(best),
                         "loops": best["mean_loops"],
                         "network calls": best["network_calls"],
                         "perplexity": Mean(best["perplexity"], best["perplexity_stderr"]),

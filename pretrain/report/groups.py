@@ -13,7 +13,7 @@ from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.tasks import Task, tasks_of
 from pretrain.report.palette import Palette
 from pretrain.report.runs import ImportedModel, Run
-from pretrain.report.seeds import Labelled, over_seeds
+from pretrain.report.seeds import Labelled, Result, over_seeds
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,20 @@ class Method:
     @property
     def val_nll(self) -> float:
         return fmean(run.summary["val_nll"] for run in self.runs)
+
+    @property
+    def is_diffusion(self) -> bool:
+        """Then its NLL is an upper bound."""
+        return self.runs[0].summary["val_nll_is_bound"]
+
+    def results_by_seed(self, task: str) -> list[list[Result]]:
+        """For each protocol, one result of each run that has it, over its evaluation seeds."""
+        found: dict[str, list[Result]] = {}
+        for run in self.runs:
+            for _, result in over_seeds(self.label, {0: run.results(task)}):
+                key = fingerprint(result["protocol"] | {"seed": None})
+                found.setdefault(key, []).append(result)
+        return list(found.values())
 
     def results(self, task: str) -> Iterator[Labelled]:
         return over_seeds(self.label, {run.recipe.seed: run.results(task) for run in self.runs})
@@ -92,6 +106,15 @@ class Group:
     @property
     def ranking(self) -> list[Method]:
         return sorted(self.methods, key=lambda method: method.val_nll)
+
+    @property
+    def contenders(self) -> list[Method]:
+        """Those that get a rank. An exact NLL cannot be shown to beat a bound, so it gets none."""
+        return [method for method in self.ranking if method.is_diffusion] or self.ranking
+
+    @property
+    def references(self) -> list[Method]:
+        return [method for method in self.ranking if method not in self.contenders]
 
     @property
     def unfinished(self) -> list[tuple[str, Run]]:

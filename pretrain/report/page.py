@@ -9,6 +9,7 @@ from pathlib import Path
 
 from data_pipeline.console import printable
 from pretrain.experiments.sweep_file import Published
+from pretrain.report import few_steps
 from pretrain.report.folder import MARK, PAGE, replace_report, require_free
 from pretrain.report.groups import Group, group_runs
 from pretrain.report.plots import Plot, text_plot
@@ -83,7 +84,8 @@ def _group_html(group: Group, parts: Sequence[Section], prefix: str) -> Iterator
         corpora = ", ".join(Path(path).name for path in group.baseline.runs[0].summary["data"])
         yield f'<p class="note">The data is {html.escape(corpora)}.</p>'
         yield f'<p class="note">{html.escape(group.apart)}</p>'
-    yield f'<p class="headline">{html.escape(headline(group))}</p>'
+    for sentence in (headline(group), *few_steps.headlines(group)):
+        yield f'<p class="headline">{html.escape(sentence)}</p>'
     for part in parts:
         content = "\n".join(map(_item_html, part.items))
         if part.folded:
@@ -122,13 +124,14 @@ def _for_terminal(group: Group, parts: Sequence[Section]) -> Iterator[str]:
         ]
         yield Table("", samples.title, entropies, samples.notes).text()
     yield text_plot(nll_curves(group))
-    for name in ("search", "matched", "standing", "verdict"):
+    for name in ("search", "matched", "standing", "few-steps", "verdict"):
         if name in tables:
             yield tables[name].text()
     warnings = tables["warnings"].rows if "warnings" in tables else []
     lines = [
         group.apart,
         headline(group),
+        *few_steps.headlines(group),
         *(f"- {row['warning']}. {row['why']}" for row in warnings),
     ]
     yield printable("\n".join(filter(None, lines)))

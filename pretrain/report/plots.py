@@ -21,6 +21,8 @@ _MARKERS = "o^sxD"
 _DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 4)))
 _MOST_IN_LEGEND = 24
 _LONGEST_LABEL = 90
+# A logarithmic axis that ends below this holds counts, such as steps.
+_LARGEST_COUNT = 10**4
 MOST_PANELS = 12
 
 
@@ -132,6 +134,9 @@ def panel_plot(
         if axes.get_yscale() == "log":
             axes.yaxis.set_major_formatter(LogFormatter())
             axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.4)))
+        if axes.get_xscale() == "log" and axes.get_xlim()[1] < _LARGEST_COUNT:
+            axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.25)
     entries = [(label, coloured[label]) for label in styles]
     if grey:

@@ -8,7 +8,6 @@ import numpy as np
 
 from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.statistics import Mean, mean, mean_over_blocks
-from pretrain.noise_kinds import takes_steps
 from pretrain.report.seeds import Labelled, Result, error_key
 from pretrain.report.tables import Cell, Table
 
@@ -16,7 +15,17 @@ Column = TypeVar("Column")
 
 # The settings that a table compares. Results that differ in any other part of their protocol do not
 # share a table.
-_COMPARED = ("sampler", "steps", "loops", "adaptive", "temperature", "top_p", "top_k", "draws")
+_COMPARED = (
+    "sampler",
+    "sampler_settings",
+    "steps",
+    "loops",
+    "adaptive",
+    "temperature",
+    "top_p",
+    "top_k",
+    "draws",
+)
 _ASSUMED: dict[str, list[Any]] = {"sampler": [None, "ancestral"], "temperature": [None, 1]}
 _NOT_SHOWN = (
     "trained_loops",
@@ -26,6 +35,7 @@ _NOT_SHOWN = (
     "data",
     "data_entropy",
     "layer_executions",
+    "takes_steps",
 )
 
 
@@ -44,21 +54,28 @@ def cells_of(values: Mapping[str, Any]) -> dict[str, Cell]:
     return cells
 
 
-def _settings(protocol: Mapping[str, Any]) -> dict[str, Cell]:
-    """Those that had an effect."""
-    sampler = protocol.get("sampler")
+def settings_of(result: Result) -> dict[str, Cell]:
+    """Those that had an effect. A sampler's own stand with its name."""
+    protocol = result["protocol"]
     idle = {
-        "top_k": sampler not in (None, "top-k"),
-        "steps": sampler is not None and not takes_steps(sampler),
+        "top_k": protocol.get("sampler") not in (None, "top-k"),
+        "steps": result.get("takes_steps") is False,
         "top_p": protocol.get("top_p") == 1,
+        "sampler_settings": True,
     }
-    return {key.replace("_", " "): protocol.get(key) for key in _COMPARED if not idle.get(key)}
+    shown = {key.replace("_", " "): protocol.get(key) for key in _COMPARED if not idle.get(key)}
+    return shown | {"sampler": sampler_of(result)}
+
+
+def sampler_of(result: Result) -> str | None:
+    protocol = result["protocol"]
+    own = [f"{key} = {value}" for key, value in protocol.get("sampler_settings", {}).items()]
+    return f"{protocol['sampler']} ({', '.join(own)})" if own else protocol.get("sampler")
 
 
 def steps_of(result: Result) -> int | None:
     """None for a sampler that sets its own pace."""
-    protocol = result["protocol"]
-    return protocol["steps"] if "sampler" in protocol and takes_steps(protocol["sampler"]) else None
+    return result["protocol"].get("steps") if result.get("takes_steps") else None
 
 
 def share_text(share: float) -> str:
@@ -71,7 +88,7 @@ def row_label(label: str, result: Result, along: Sequence[str] = ()) -> str:
     parts = [label]
     if "loops" in protocol and max(protocol["loops"], result.get("trained_loops", 1)) > 1:
         parts.append(f"S = {protocol['loops']}")
-    for key, value in _settings(protocol).items():
+    for key, value in settings_of(result).items():
         if key not in ("loops", "draws", *along) and value not in _ASSUMED.get(key, [None]):
             parts.append(f"{key} = {value}")
     if "share" in result and "share" not in along:
@@ -108,10 +125,10 @@ def told_apart(members: Sequence[Labelled], *along: str) -> list[Labelled]:
     runs = by_run(members)
     relabelled = []
     for label, result in members:
-        others = [_settings(each["protocol"]) for each in runs[label]]
+        others = [settings_of(each) for each in runs[label]]
         differing = (
             f", {key} = {value}"
-            for key, value in _settings(result["protocol"]).items()
+            for key, value in settings_of(result).items()
             if key not in along and any(other.get(key) != value for other in others)
         )
         relabelled.append((label + "".join(differing), result))
@@ -161,16 +178,17 @@ def _reference(members: Sequence[Labelled], label: str, loops: int) -> Labelled 
     return (label, min(fixed, key=distance)) if fixed else None
 
 
+def table_order(result: Result) -> list[tuple[bool, Any]]:
+    """A run's results go by their settings, with unset ones last."""
+    protocol = result["protocol"] | {"sampler": sampler_of(result), "sampler_settings": None}
+    values = [*(protocol.get(key) for key in _COMPARED), result.get("share")]
+    return [(value is None, value) for value in values]
+
+
 def in_table_order(members: Sequence[Labelled]) -> list[Labelled]:
-    """Runs keep their order. A run's results go by their settings, with unset ones last."""
-
-    def settings(result: Result) -> list[tuple[bool, Any]]:
-        values = [result["protocol"].get(key) for key in _COMPARED]
-        values.append(result.get("share"))
-        return [(value is None, value) for value in values]
-
+    """Runs keep their order."""
     runs = by_run(members)
-    return [(label, result) for label in runs for result in sorted(runs[label], key=settings)]
+    return [(label, result) for label in runs for result in sorted(runs[label], key=table_order)]
 
 
 def pivot(
@@ -193,7 +211,7 @@ def result_tables(
         reference = _reference(members, *baseline) if task == "nll" and baseline else None
         rows: list[dict[str, Cell]] = []
         for label, result in members:
-            rows.append({"run": label or None, **_settings(result["protocol"]), **cells_of(result)})
+            rows.append({"run": label or None, **settings_of(result), **cells_of(result)})
             if reference and result is not reference[1]:
                 rows[-1]["minus baseline (paired)"] = _paired((label, result), reference)
         first = members[0][1]

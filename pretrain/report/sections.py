@@ -9,6 +9,7 @@ from pretrain.experiments.sweep_file import Published
 from pretrain.report.by_loops import loop_plots
 from pretrain.report.caveats import caveats_table, not_matched
 from pretrain.report.equal_entropy import equal_entropy_table
+from pretrain.report.few_steps import few_step_items
 from pretrain.report.frontiers import open_questions
 from pretrain.report.groups import Group
 from pretrain.report.over_training import over_training
@@ -41,6 +42,7 @@ def sections(group: Group, samples: int, published: Sequence[Published]) -> list
     figures = _published_for(group, published)
     parts: dict[str, list[Item]] = {
         "Verdict": [verdict_table(group), caveats_table(group)],
+        "Few steps": list(few_step_items(group)),
         "Training": [standing_table(group), *nll_plot(group), by_corpus_table(group)],
         "Evaluations": list(_evaluations(group)),
         "Over training": [item for task in group.tasks for item in over_training(task, group)],

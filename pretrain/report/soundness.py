@@ -80,6 +80,7 @@ class _FinishedSummary(_Summary):
 
 class _Protocol(_Stored):
     seed: int = 0
+    sampler_settings: dict[str, Any] = {}
 
 
 class _Result(_Stored):
@@ -147,6 +148,17 @@ class _SamplesResult(_Result):
     protocol: _SamplesProtocol
 
 
+class _FewStepProtocol(_SamplesProtocol, _NllProtocol):
+    pass
+
+
+class _FewStepResult(_NllResult):
+    protocol: _FewStepProtocol
+    bound: bool
+    network_calls: float
+    flops: float
+
+
 class _JudgedResult(_SamplesResult):
     perplexity: PositiveFloat
     perplexity_stderr: float | None
@@ -209,6 +221,7 @@ class _DownstreamResult(_Result):
 # By task. Any other result is shown with whatever figures it has.
 _FORMS: dict[str, type[_Result]] = {
     "nll": _NllResult,
+    "few-step": _FewStepResult,
     "generation": _JudgedResult,
     "markov": _JudgedResult,
     "reconstruction": _ReconstructionResult,

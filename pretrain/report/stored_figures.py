@@ -71,6 +71,8 @@ def read_evaluation(path: Path, final: ModelConfig | None, steps: int | None) ->
         raise UserError("it does not say which step it is of; evaluate again")
     if final and steps and "step" not in result:
         result |= {"step": steps, "training_flops": final.flops}
+    if "sampler" in result["protocol"]:
+        result.setdefault("takes_steps", result["protocol"]["sampler"] in ("ancestral", "greedy"))
     if result["task"] == "nll":
         blocks = result["details"].setdefault("row_blocks", [])
         if result.get("given_length"):

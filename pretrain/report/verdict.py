@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pretrain.evaluation.statistics import mean
 from pretrain.report.groups import Group, Method
-from pretrain.report.intervals import CONFIDENCE, difference
+from pretrain.report.intervals import CONFIDENCE, Difference, difference
 from pretrain.report.presets import preset_differences
 from pretrain.report.tables import Cell, Table
 
@@ -15,22 +15,43 @@ _BESIDE = {"val_nll_given_length": "given the length", "val_answer_nll": "on the
 def headline(group: Group) -> str:
     if not group.methods:
         return "No run is finished, so there is no verdict yet."
-    best, *others = group.ranking
+    return " ".join([_among_contenders(group), *_beside_references(group)])
+
+
+def _beside_references(group: Group) -> Iterator[str]:
+    best = group.contenders[0]
+    if best.runs[0].summary.get("likelihood_problem"):
+        return
+    for reference in group.references[:1]:
+        gap = difference(best, reference)
+        yield f"For reference, {reference.label} has an exact NLL of {reference.val_nll:.3f}."
+        if gap.outcome == "better":
+            yield f"The bound of {best.label} beats it, at {gap.cell.text} nats."
+        else:
+            yield f"The bound of {best.label} lies {gap.cell.text} from it, but is only a bound."
+
+
+def _among_contenders(group: Group) -> str:
+    best, *others = group.contenders
+    kind = "diffusion " if group.references else ""
     if best.runs[0].summary.get("likelihood_problem"):
         return f"The likelihood of {best.label} fails its check, so there is no verdict."
     if not others:
         return (
-            f"{best.label} has a validation NLL of {best.val_nll:.3f}, and no rival on equal terms."
+            f"{best.label} has a validation NLL of {best.val_nll:.3f}, and no {kind}rival on "
+            "equal terms."
         )
     unigram_nll = best.runs[0].summary["unigram_nll"]
     if unigram_nll is not None and best.val_nll >= unigram_nll:
-        return "No method beats a table of token frequencies, so there is no verdict."
+        return f"No {kind}method beats a table of token frequencies, so there is no verdict."
     budget = best.runs[0].summary["budget_flops"]
     terms = "On unequal terms" if group.unmatched else f"At equal compute ({budget:.3g} FLOPs)"
     if not (group.unmatched or best.runs[0].summary["flops_are_known"]):
         terms = "At equal added compute, after imported models"
     if group.unfinished:
         terms += " and among the finished runs"
+    if group.references:
+        terms += ", of the diffusion methods"
     rivals = [method for method in others if difference(best, method).outcome != "better"]
     rival = (rivals or others)[0]
     gap = difference(best, rival).cell.text
@@ -51,8 +72,6 @@ def _reservations(best: Method, rival: Method) -> Iterator[str]:
     for method in (best, rival):
         if method.runs[0].has_own_likelihood:
             yield f"{method.label} is scored by its own likelihood."
-    if rival.runs[0].summary["val_nll_is_bound"] and not best.runs[0].summary["val_nll_is_bound"]:
-        yield f"The NLL of {rival.label} is only an upper bound, so its true gap may be smaller."
     if keys := preset_differences([best, rival]):
         yield f"The two differ in {', '.join(keys)}, which the preset chose."
     if len(best.runs) == len(rival.runs) == 1:
@@ -67,12 +86,20 @@ def _beside(method: Method) -> dict[str, Cell]:
     return cells
 
 
+def _outcome(method: Method, other: Method, gap: Difference) -> str:
+    """A bound that lies above an exact value says nothing of which model is better."""
+    higher = method if gap.value > 0 else other
+    if method.is_diffusion != other.is_diffusion and higher.is_diffusion:
+        return "not known"
+    return gap.outcome
+
+
 def verdict_table(group: Group) -> Table:
-    ranking = group.ranking
+    ranking = group.contenders
     rows: list[dict[str, Cell]] = []
-    for rank, method in enumerate(ranking, 1):
+    for rank, method in enumerate([*ranking, *group.references], 1):
         row: dict[str, Cell] = {
-            "rank": rank,
+            "rank": rank if rank <= len(ranking) else "reference",
             "method": method.label,
             "val NLL": mean([run.summary["val_nll"] for run in method.runs]),
             **_beside(method),
@@ -82,10 +109,11 @@ def verdict_table(group: Group) -> Table:
             "than the baseline": None,
         }
         if method is group.baseline:
-            row["than the baseline"] = "baseline" if len(ranking) > 1 else None
+            row["than the baseline"] = "baseline" if len(group.methods) > 1 else None
         elif group.baseline.finished:
             gap = difference(method, group.baseline)
-            row |= {"minus the baseline": gap.cell, "than the baseline": gap.outcome}
+            outcome = _outcome(method, group.baseline, gap)
+            row |= {"minus the baseline": gap.cell, "than the baseline": outcome}
         if rank < len(ranking):
             gap = difference(method, ranking[rank])
             row |= {"minus the next": gap.cell, "than the next": gap.outcome}

@@ -12,24 +12,23 @@ from itertools import pairwise
 import numpy as np
 from torch import Tensor
 
-from pretrain.draws import Bools
+from pretrain.draws import Bools, Floats
 from pretrain.sampling.process import FINAL_TIME, Call, Process
 
 
-def random_order(process: Process) -> Iterator[Call]:
+def random_order(process: Process, *, steps: int) -> Iterator[Call]:
+    times = process.times(steps)
     if process.settings.precision == "float32":
-        yield from _joint_float32(process)
+        yield from _joint_float32(process, times)
         return
-    times = process.settings.times
     reveal_time = times[0] * process.draws.per_position("reveal", process.length)
-    reveal_step = np.searchsorted(-times, -reveal_time) - 1
+    # The last step goes on to t = 0, so that T steps take at most T calls.
+    reveal_step = np.searchsorted(-times[:-1], -reveal_time) - 1
     for step in np.unique(reveal_step[process.free]):
-        # One more "step" after the last fills what is left, by argmax.
-        draw = process.likeliest if step == len(times) - 1 else None
-        yield Call(process.free & (reveal_step == step), times[step], draw=draw)
+        yield Call(process.free & (reveal_step == step), times[step])
 
 
-def _joint_float32(process: Process) -> Iterator[Call]:
+def _joint_float32(process: Process, times: Floats) -> Iterator[Call]:
     """The references' sampler: one float32 draw over the tokens and the mask together."""
     mask_id = process.head.mask_id
 
@@ -41,7 +40,7 @@ def _joint_float32(process: Process) -> Iterator[Call]:
 
         return process.draw_in_float32(masked, weights, step)
 
-    for step, (t, s) in enumerate(pairwise(process.settings.times)):
+    for step, (t, s) in enumerate(pairwise(times)):
         masked = process.free & (process.x == mask_id)
         if masked.any():
             yield Call(masked, t, draw=partial(draw, masked=masked, step=step, t=t, s=s))

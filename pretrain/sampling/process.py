@@ -1,16 +1,16 @@
 """The one sampling loop: it calls the network, draws the tokens, and keeps the ledger."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from pretrain.draws import Bools, Draws, Floats, Ints
+from pretrain.draws import Bools, Draws, Floats, Ints, uniform
 from pretrain.layouts import FREE, attended_positions
 from pretrain.losses.chunks import chunks
 from pretrain.network.blocks import AdaptiveStop
@@ -20,16 +20,33 @@ from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import Head
 from pretrain.noise.schedule import sigma as noise_level
 from pretrain.sampling.replay import Replay, is_worth_replaying
-from pretrain.sampling.tokens import distribution, draw_in_float32, draw_tokens
+from pretrain.sampling.tokens import (
+    Transition,
+    distribution,
+    draw_in_float32,
+    draw_tokens,
+    entropy,
+    least_surprise,
+)
 from pretrain.transfer import sent_to
 
 FINAL_TIME = 1e-5
 MAX_LOOPS = 1024
+# A sampler that chooses nothing this often in a row would never end.
+_MOST_IDLE_CALLS = 256
+
+
+def require(is_valid: bool, name: str, value: object, *, expected: str) -> None:
+    if not is_valid:
+        raise UserError(f"{name} must be {expected}, not {value}")
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """`top_k` is the number of positions that the top-k sampler commits in a step."""
+    """`top_k` is the number of positions that the top-k sampler commits in a step.
+
+    `sampler_settings` are the sampler's own, with its defaults.
+    """
 
     sampler: str
     steps: int
@@ -40,6 +57,7 @@ class Sampling:
     adaptive: float | None = None
     precision: Literal["float64", "float32"] = "float64"
     start: float = 1.0
+    sampler_settings: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, valid, expected in (
@@ -55,13 +73,12 @@ class Sampling:
             ("adaptive", self.adaptive is None or self.adaptive > 0, "above 0"),
             ("precision", self.precision in ("float64", "float32"), "float64 or float32"),
         ):
-            if not valid:
-                raise UserError(f"{name} must be {expected}, not {getattr(self, name)}")
+            require(valid, name, getattr(self, name), expected=expected)
 
     @property
-    def times(self) -> Floats:
-        """Step k goes from times[k] to times[k + 1]."""
-        return np.linspace(self.start, FINAL_TIME, self.steps + 1)
+    def protocol(self) -> dict[str, Any]:
+        """As a result stores them. Most samplers have no settings of their own, and so no key."""
+        return {key: value for key, value in asdict(self).items() if value != {}}
 
 
 @dataclass(frozen=True)
@@ -88,12 +105,14 @@ class Call:
 
     A sampler yields these. Each position gets a token drawn from f, unless the call says more:
     given the hidden states [N, d], `choose` picks the positions [B, L] that get one now, and
-    `draw` gives the tokens [N] in its own way.
+    `draw` gives the tokens [N] in its own way. A `transition` turns f into the law to draw from.
+    By default, t is the share of each row's free positions that are still masked.
     """
 
     where: Bools
-    t: Floats | float = 0.0
+    t: Floats | float | None = None
     choose: Callable[[Tensor], Bools] | None = None
+    transition: Transition | None = None
     draw: Callable[[Tensor], Tensor] | None = None
 
 
@@ -120,8 +139,9 @@ class Process:
         self.draws = draws
         self.settings = settings
         self.free = canvas.free
-        # The free positions that no call has written yet.
+        # The free positions that hold no token now.
         self.open = canvas.free.copy()
+        self._writes = np.zeros(canvas.free.shape, np.int64)
         self._watch = watch
         self.predicts_posterior = predicts_posterior
         self.device = network.embedding.weight.device
@@ -143,22 +163,55 @@ class Process:
             self._replay = Replay(network, self.ids, placement, loops=settings.loops)
 
     def run(self, calls: Iterable[Call]) -> None:
-        u = self.draws.per_position("token", self.length)
         predict = self._next_states if self.network.config.causal else self._states
+        idle_calls = 0
         for call in calls:
-            where = call.where
+            where = self._checked(call.where, within=self.free, those="free")
+            if not where.any():
+                continue
             states = predict(call)
             if call.choose is not None:
-                where = call.choose(states)
+                where = self._checked(call.choose(states), within=call.where, those="predicted")
                 states = states[self._places(where[call.where])]
-            if call.draw is not None:
-                tokens = call.draw(states)
-            else:
-                tokens = self._draw(states, self.tensor(u[where]))
-            self.write(where, tokens)
+            idle_calls = 0 if where.any() else idle_calls + 1
+            if idle_calls > _MOST_IDLE_CALLS:
+                raise self._fault(f"chose no position in {_MOST_IDLE_CALLS} calls")
+            self.write(where, self._tokens(call, where, states))
+        if self.open.any():
+            raise self._fault(f"ended with {self.open.sum():,} positions still masked")
 
-    def _draw(self, states: Tensor, u: Tensor) -> Tensor:
-        return draw_tokens(self.head, states, u, self.settings.temperature, self.settings.top_p)
+    def _checked(self, where: Bools, *, within: Bools, those: str) -> Bools:
+        if not isinstance(where, np.ndarray) or where.dtype != bool or where.shape != within.shape:
+            raise self._fault(f"must name positions by a numpy array of bools {list(within.shape)}")
+        if (where & ~within).any():
+            raise self._fault(f"named positions that are not {those}")
+        return where
+
+    def _fault(self, what: str) -> UserError:
+        return UserError(f"the sampler {self.settings.sampler} {what}")
+
+    def _tokens(self, call: Call, where: Bools, states: Tensor) -> Tensor:
+        if call.draw is not None:
+            return call.draw(states)
+        return draw_tokens(
+            self.head,
+            states,
+            self._uniforms(where),
+            temperature=self.settings.temperature,
+            top_p=self.settings.top_p,
+            transition=call.transition,
+        )
+
+    def _uniforms(self, where: Bools) -> Tensor:
+        """[N]. A position gets a new one each time that it is drawn."""
+        rows, columns = np.nonzero(where)
+        u = uniform(self.draws.seed, "token", self._writes[where], self.draws.rows[rows], columns)
+        self._writes[where] += 1
+        return self.tensor(u)
+
+    def times(self, steps: int) -> Floats:
+        """Step k goes from times[k] to times[k + 1]."""
+        return np.linspace(self.settings.start, FINAL_TIME, steps + 1)
 
     def draw_in_float32(
         self, where: Bools, weights: Callable[[slice], Tensor], step: int
@@ -175,13 +228,34 @@ class Process:
         """f [N, V] in float64, at the sampling's temperature and top-p."""
         return distribution(self.head, states, self.settings.temperature, self.settings.top_p)
 
+    def least_surprise(self, states: Tensor) -> Floats:
+        """-log max_j f_j [N], at temperature 1."""
+        return self._of_logits(least_surprise, states).cpu().numpy()
+
+    def entropy(self, states: Tensor) -> Floats:
+        """That of f [N], in nats, at temperature 1."""
+        return self._of_logits(entropy, states).cpu().numpy()
+
     def likeliest(self, states: Tensor) -> Tensor:
+        return self._of_logits(lambda logits: logits.argmax(1), states)
+
+    def _of_logits(self, measure: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         parts = chunks(len(states), self.head)
-        return torch.cat([self.head.logits(states[part]).argmax(1) for part in parts])
+        return torch.cat([measure(self.head.logits(states[part])) for part in parts])
 
     def write(self, where: Bools, tokens: Tensor) -> None:
         self.ids.view(-1).index_copy_(0, self._places(where), tokens)
-        self.open &= ~where
+        self.open = self.open & ~where
+        if self._watch is not None:
+            self._watch(self.x)
+
+    def mask(self, where: Bools) -> None:
+        """Take the tokens at these free positions back."""
+        mask_id = self.network.config.mask_id
+        assert mask_id is not None
+        self._checked(where, within=self.free, those="free")
+        self.ids.view(-1).index_fill_(0, self._places(where), mask_id)
+        self.open = self.open | where
         if self._watch is not None:
             self._watch(self.x)
 
@@ -204,7 +278,8 @@ class Process:
         """Hidden states [N, d]. Only the rows that have a position to predict count."""
         where = call.where
         rows: Bools = where.sum(axis=1) > 0
-        sigma = noise_level(np.broadcast_to(call.t, rows.shape))
+        t = self.open.sum(1) / np.maximum(self.free.sum(1), 1) if call.t is None else call.t
+        sigma = noise_level(np.broadcast_to(t, rows.shape))
         loops: Ints | int = self.settings.loops
         if self._replay is not None:
             hidden = self._replay(self.tensor(sigma)).flatten(0, 1)[self._places(where)]

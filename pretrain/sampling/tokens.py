@@ -4,7 +4,7 @@ A float32 draw starves rare tokens. That acts as a hidden lower temperature, and
 the generative perplexity, so it is kept only as a labelled mode.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch import Tensor
 from pretrain.draws import Draws, torch_seed
 from pretrain.losses.chunks import chunks
 from pretrain.network.vocabulary_head import Head
+
+# From f [n, V], at a slice of the positions, to the law of their next tokens [n, V].
+Transition = Callable[[Tensor, slice], Tensor]
 
 
 def distribution(
@@ -41,13 +44,34 @@ def invert(weights: Tensor, u: Tensor) -> Tensor:
 
 
 def draw_tokens(
-    head: Head, states: Tensor, u: Tensor, temperature: float = 1.0, top_p: float = 1.0
+    head: Head,
+    states: Tensor,
+    u: Tensor,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    transition: Transition | None = None,
 ) -> Tensor:
     tokens = torch.empty(len(u), dtype=torch.int64, device=states.device)
     for chunk in chunks(len(u), head, torch.float64):
         f = distribution(head, states[chunk], temperature=temperature, top_p=top_p)
-        tokens[chunk] = invert(f, u[chunk])
+        tokens[chunk] = invert(f if transition is None else transition(f, chunk), u[chunk])
     return tokens
+
+
+def least_surprise(logits: Tensor) -> Tensor:
+    """-log max_j f_j [N], from logits [N, V], which are overwritten.
+
+    The likeliest token is left out of the sum, so float32 still tells 1e-9 from 1e-10.
+    """
+    top, token = logits.max(1, keepdim=True)
+    others = logits.sub_(top).exp_().scatter_(1, token, 0.0)
+    return others.sum(1).double().log1p()
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """That of f [N], in nats."""
+    log_f = logits.log_softmax(1).clamp_(min=-1e4)
+    return -torch.linalg.vecdot(log_f.exp(), log_f).double()
 
 
 def draw_in_float32(parts: Iterable[Tensor], draws: Draws, row: int, step: int) -> Tensor:

@@ -22,6 +22,10 @@ SAMPLERS = {
     "masked": {
         "ancestral": {"steps": 4, "top_p": 0.9},
         "top-k": {"sampler": "top-k", "top_k": 3, "temperature": 0.8},
+        "spread": {"sampler": "spread", "steps": 3},
+        "remask": {"sampler": "remask", "steps": 4, "sampler_settings": {"eta": 0.4}},
+        "threshold": {"sampler": "threshold", "sampler_settings": {"threshold": 0.1, "window": 4}},
+        "entropy-bound": {"sampler": "entropy-bound", "sampler_settings": {"gamma": 9}},
         "left-to-right": {"sampler": "left-to-right", "temperature": 1.0},
     },
     "uniform": {"ancestral": {"steps": 4}, "greedy": {"sampler": "greedy", "steps": 3}},

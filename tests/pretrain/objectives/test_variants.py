@@ -151,3 +151,37 @@ def test_dcds_two_levels_come_from_one_latent(packed):
 def test_a_schedule_that_would_pass_time_zero_is_refused(recipe, setting):
     with pytest.raises(UserError, match=r"would give s .*< 0"):
         objective_of(recipe, setting)
+
+
+def test_pairs_can_take_all_of_mdlms_times(packed):
+    draws, objective = Draws(0, 1, np.arange(2000), 2000), objective_of("mcdlm", "pair_times=all")
+    _, t, s = objective.draw_pairs(draws, Moment(0.5, 0.5))
+    assert t == pytest.approx(objective_of("mdlm").draw_times(draws))
+    assert (s[t < 1 / 8] == 0).all()
+    assert (t - s)[s > 0].min() >= 1 / 8
+    assert_fused_is_dense(small_plan("mcdlm", packed, {"objective.pair_times": "all"})[0], 0.5)
+
+
+def test_cdlm_is_mdlm_and_costs_as_much_until_it_begins(packed):
+    late, _ = small_plan("mcdlm", packed, {"objective.begin": 0.5, "budget.steps": 4})
+    assert [step.passes.forwards for step in late.steps()] == [24, 24, 32, 32]
+    network, losses = Denoiser(oracle.random_network(late.network), 1), []
+    for plan in (late, small_plan("mdlm", packed)[0]):
+        losses.append(example_of(plan, Moment(0.4, 0.5))[1].loss(network, network).total)
+    torch.testing.assert_close(*losses)
+
+
+def test_spread_rows_show_the_samplers_own_states():
+    batch, draws = batch_of(np.zeros((400, 12), int)), Draws(0, 1, np.arange(400), 400)
+    objective = objective_of("mdlm", "spread_rows=1", "spread_from=0.5")
+
+    def masks(progress):
+        inputs = objective.example(batch, draws, Moment(progress, 0.5)).inputs
+        return inputs.ids.numpy() == 10, oracle.time_of(inputs).numpy()
+
+    late, t = masks(0.5)
+    states = [[1, 1, 1, 1], [0, 1, 1, 1], [0, 1, 0, 1], [0, 0, 0, 1]]
+    shifted = {tuple(np.roll(state * 3, shift)) for state in states for shift in range(4)}
+    assert set(map(tuple, late)) == shifted
+    assert late.mean(1) == pytest.approx(t, abs=1e-5)
+    assert len(set(map(tuple, masks(0.4)[0]))) > 200

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 import pretrain
@@ -38,6 +40,18 @@ def test_the_slider_goes_from_the_prompt_to_each_sample(trained, tmp_path, capsy
     assert panels[3].locator(".written").count() == 1
     page.locator("button").click()
     page.wait_for_function("() => !document.querySelector('section:last-child .hidden')")
+
+    flags = ["--sampler", "spread,remask", "--steps", 12, "--html", file, "--json", "--seed", 1]
+    _, remasked = output_of(capsys, "sample", runs[0], *flags)
+    page.goto(file.as_uri())
+    panel = page.locator("section").last
+    shown = []
+    for call in range(remasked["network_calls"] + 1):
+        page.locator("input").fill(str(call))
+        shown.append(panel.locator(".text span").all_text_contents())
+    assert shown[-1] == [vocabulary.decode([token]) for token in remasked["ids"]]
+    moves = (pair for rows in pairwise(shown) for pair in zip(*rows, strict=True))
+    assert any(before != after == " ░" for before, after in moves)
 
     (tmp_path / "mine.html").write_text("mine")
     assert "choose another --html" in error_of(

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from pretrain.report.equal_entropy import equal_entropy_table, perplexity_ratio
+from pretrain.report.groups import Method
 
 
 def result(entropy, perplexity):
@@ -32,14 +33,15 @@ def test_nothing_is_extrapolated(entropy):
 
 def method(label, results):
     recipe = SimpleNamespace(seed=0, loop=SimpleNamespace(max=1))
-    return SimpleNamespace(
-        label=label, runs=[SimpleNamespace(recipe=recipe, results=lambda task: results)]
-    )
+    summary = {"val_nll_is_bound": True}
+    run = SimpleNamespace(recipe=recipe, summary=summary, results=lambda task: results)
+    return Method(label, [run])
 
 
 def sampled(figures, **protocol):
     usual = {"sampler": "ancestral", "loops": 1, "adaptive": None, "top_p": 1, "steps": 4}
-    return figures | {"task": "generation", "protocol": usual | protocol, "details": {}}
+    facts = {"task": "generation", "takes_steps": True, "network_calls": 4.0, "details": {}}
+    return figures | facts | {"protocol": usual | protocol}
 
 
 def test_evaluation_seeds_make_one_row():
@@ -47,4 +49,17 @@ def test_evaluation_seeds_make_one_row():
     own = [sampled(result(3.5, 50 + 100 * seed), temperature=1, seed=seed) for seed in (0, 1)]
     group = SimpleNamespace(baseline=baseline, methods=[baseline, method("b", own)])
     (row,) = equal_entropy_table(group, "generation").rows
-    assert row["ratio at equal entropy"].value == pytest.approx(0.5)
+    assert row["ratio to 4 steps"].value == pytest.approx(0.5)
+
+
+def test_another_sampler_of_the_baseline_is_set_against_each_step_count():
+    curves = [
+        sampled(result(each["entropy"], each["perplexity"] * 4 / steps), temperature=t, steps=steps)
+        for t, each in enumerate(CURVE, 1)
+        for steps in (4, 16)
+    ]
+    baseline = method("a", [*curves, sampled(result(3.5, 50), temperature=1, sampler="spread")])
+    group = SimpleNamespace(baseline=baseline, methods=[baseline])
+    (row,) = equal_entropy_table(group, "generation").rows
+    assert row["method"] == "a, sampler = spread"
+    assert [row[f"ratio to {steps} steps"].value for steps in (4, 16)] == pytest.approx([0.25, 1])

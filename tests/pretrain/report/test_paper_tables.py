@@ -49,7 +49,7 @@ def test_an_average_counts_neither_a_groups_tasks_nor_an_undefined_accuracy():
 def sampled(steps, perplexity, **protocol):
     usual = {"sampler": "ancestral", "steps": steps, "loops": 1, "temperature": 1}
     figures = {"perplexity": perplexity, "entropy": 5.25, "data_entropy": 5.5, "collapsed": False}
-    return figures | {"protocol": usual | protocol}
+    return figures | {"takes_steps": "sampler" not in protocol, "protocol": usual | protocol}
 
 
 def test_steps_are_columns_and_a_cooled_row_says_so():

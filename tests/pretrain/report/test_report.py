@@ -66,7 +66,7 @@ def test_entropy_lines_join_only_temperatures():
     def result(entropy, **protocol):
         usual = {"sampler": "ancestral", "steps": 4, "loops": 1, "temperature": 1}
         figures = {"entropy": entropy, "perplexity": 9, "perplexity_stderr": None}
-        return figures | {"protocol": usual | protocol}
+        return figures | {"takes_steps": "sampler" not in protocol, "protocol": usual | protocol}
 
     def drawn(members):
         panels = entropy_panels(members)

@@ -135,12 +135,6 @@ def test_blocks_of_an_earlier_release_give_no_interval_until_the_runs_are_evalua
     )
 
 
-def test_a_win_over_a_bound_says_that_it_is_one(fake, tmp_path):
-    fake("mdlm", 4.0)
-    fake("ar", 3.9, like="ar")
-    assert any("mdlm is only an upper bound" in text for text in answer(tmp_path)[1].texts)
-
-
 @pytest.mark.parametrize(("like", "shown"), [("udlm", None), ("mdlm", 0.0)])
 def test_an_undefined_accuracy_that_a_release_stored_as_zero_is_missing(fake, like, shown):
     run = fake("run", 4.0, like=like)
@@ -309,3 +303,68 @@ def test_a_hundred_methods_make_a_short_page_in_a_browser(fake, tmp_path, browse
     assert not details.locator("table").first.is_visible()
     details.locator("summary").click()
     assert details.locator("table").first.is_visible()
+
+
+@pytest.mark.parametrize(("exact", "outcome"), [(3.0, "not known"), (4.5, "worse")])
+def test_an_exact_nll_is_a_reference_and_never_the_winner(fake, tmp_path, exact, outcome):
+    fake("mdlm", 4.0)
+    fake("other", 4.2)
+    fake("ar", exact, like="ar")
+    _, page, rows = answer(tmp_path)
+    assert [(name, row["rank"]) for name, row in rows.items()] == [
+        ("mdlm", "1"),
+        ("other", "2"),
+        ("ar", "reference"),
+    ]
+    assert rows["ar"]["than the baseline"] == outcome
+    (headline,) = (text for text in page.texts if "mdlm wins" in text)
+    assert ("The bound of mdlm beats it" in headline) == (exact > 4)
+
+
+def store_few_steps(run, nlls, *, sampler, calls, loops=1):
+    summary = run.summary()
+    protocol = {"sampler": sampler, "steps": calls, "loops": loops, "adaptive": None, "draws": 1}
+    protocol |= {"temperature": 1.0, "top_p": 1.0, "rows": 32, "data_fingerprint": "same"}
+    result = {
+        "format_version": 1,
+        "task": "few-step",
+        "protocol": protocol,
+        "weights_sha256": json.loads((run.model / "config.json").read_text())["weights_sha256"],
+        "details": {"row_nlls": [*nlls], "row_tokens": [1] * 32, "row_blocks": [*range(32)]},
+        "data": "text",
+        "nll": float(np.mean(nlls)),
+        "stderr": 0.1,
+        "perplexity": 1.0,
+        "bound": sampler == "ancestral",
+        "takes_steps": True,
+        "network_calls": float(calls),
+        "flops": float(calls * summary["length"] * summary["inference_flops_by_loops"][str(loops)]),
+    }
+    run.evaluations.mkdir(exist_ok=True)
+    (run.evaluations / f"few-step-{sampler}{calls}{loops}.json").write_text(json.dumps(result))
+
+
+def test_the_few_step_verdict_counts_calls_and_then_flops(fake, tmp_path):
+    rows = np.random.default_rng(0).normal(4, 0.5, 32)
+    spread = rows - np.random.default_rng(1).normal(0.3, 0.05, 32)
+    plain, looped = fake("mdlm", 4.0), fake("looped", 4.1, like="loopmdm")
+    store_few_steps(plain, rows, sampler="ancestral", calls=4)
+    store_few_steps(plain, spread, sampler="spread", calls=4)
+    store_few_steps(plain, rows - 2, sampler="ancestral", calls=32)
+    store_few_steps(looped, spread - 0.1, sampler="spread", calls=4, loops=4)
+    store_few_steps(looped, spread + 0.1, sampler="spread", calls=1, loops=4)
+    store_few_steps(fake("ar", 3.0, like="ar"), rows - 3, sampler="left-to-right", calls=1)
+    tables, page, _ = answer(tmp_path)
+
+    def within(limit):
+        return [row for row in tables["few-steps"] if row["within"] == limit]
+
+    by_calls, by_flops = within("4 network calls"), within("the FLOPs of 4 plain calls")
+    names = ["looped, spread, S = 4", "mdlm, spread", "mdlm, ancestral"]
+    assert [row["method and sampler"] for row in by_calls] == names
+    assert [row["method and sampler"] for row in by_flops] == [names[1], names[0], names[2]]
+    assert [
+        float(by_flops[2][f"minus the best {end}"]) for end in ("low", "high")
+    ] == pytest.approx(stats.ttest_rel(rows, spread).confidence_interval())
+    assert any("Within 4 network calls, looped, spread, S = 4 is best" in t for t in page.texts)
+    assert (tmp_path / "out/plots/few-steps-by-network-calls.png").exists()
