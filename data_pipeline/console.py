@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import NoReturn
 
 from data_pipeline.errors import UserError
@@ -122,6 +123,10 @@ def progress(
             yield update
     else:
         yield _progress_lines(title, total, line_seconds)
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
 def _progress_lines(title: str, total: int, line_seconds: float) -> Update:

@@ -15,11 +15,10 @@ from data_pipeline.lengths import length_that_would_do, prompt_lengths
 from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, fingerprint, read_manifest
 from data_pipeline.selection import Selection
 from data_pipeline.shards import CheckedSplit, Split, damaged
-from pretrain.draws import Bools, Ints, permute, uniform
+from pretrain.draws import Bools, Ints, uniform
 from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Row, RowLayout
+from pretrain.row_order import MIXTURE_PERIOD, Order, Position
 
-# A mixture holds its weights exactly, to one row, within each run of this many rows.
-MIXTURE_PERIOD = 2**16
 # The shuffle costs little more for thousands of rows than for one. The largest batch is kept.
 _SHUFFLED_AT_ONCE = 2**12
 _STRETCHES_KEPT = 2**8 + 2
@@ -83,6 +82,15 @@ def row_layout(layout: Layout, length: int, tokenizer: TokenizerInfo) -> RowLayo
     return LAYOUTS[layout](length, bos=opening_id(tokenizer), eos=tokenizer.eos, pad=pad)
 
 
+def _slots(weights: Sequence[float]) -> Ints:
+    """Of each period's rows, folder i has those from slots[i] up to slots[i + 1]."""
+    bounds = np.cumsum([0, *np.array(weights) / np.sum(weights)])
+    slots = np.rint(bounds * MIXTURE_PERIOD).astype(int)
+    if (np.diff(slots) == 0).any():
+        raise UserError(f"each weight of a mixture must be at least 1/{MIXTURE_PERIOD} of all")
+    return slots
+
+
 class Corpus:
     """One prepared folder, or a weighted mixture of several, cut into rows of `length`.
 
@@ -124,12 +132,7 @@ class Corpus:
             raise UserError(
                 "a packed row needs model.length of at least 3, for BOS, a token and EOS"
             )
-        shares = np.array(weights or [1.0] * len(folders))
-        # Of each period's rows, folder i has those from slots[i] up to slots[i + 1].
-        bounds = np.cumsum([0, *shares / shares.sum()])
-        self.slots = np.rint(bounds * MIXTURE_PERIOD).astype(int)
-        if (np.diff(self.slots) == 0).any():
-            raise UserError(f"each weight of a mixture must be at least 1/{MIXTURE_PERIOD} of all")
+        self.slots = _slots(weights or [1.0] * len(folders))
         self._splits: dict[str, list[CheckedSplit]] = {}
         self._left_out: dict[str, list[Ints]] = {}
 
@@ -170,6 +173,11 @@ class Corpus:
         other._left_out = {}
         return other
 
+    def reweighted(self, weights: Sequence[float]) -> "Corpus":
+        other = copy(self)
+        other.slots = _slots(weights or [1.0] * len(self.folders))
+        return other
+
     def parts(self) -> list["Corpus"]:
         """Each folder by itself."""
         parts = []
@@ -193,9 +201,14 @@ class Corpus:
         left_out = self.left_out(split)
         return [info.documents - len(own) for info, own in zip(infos, left_out, strict=True)]
 
-    def epochs(self, rows: int) -> list[float]:
-        """How often a run of `rows` rows goes over each folder."""
-        drawn = rows * np.diff(self.slots) / MIXTURE_PERIOD
+    def taken_before(self, position: Position) -> list[int]:
+        return Order(position, self.slots, self.row_counts("train")).taken_before(position.row)
+
+    def epochs(self, end: Position) -> list[float]:
+        """How often a run that ends there has gone over each folder."""
+        drawn = (
+            self.taken_before(end) if end.turns else end.row * np.diff(self.slots) / MIXTURE_PERIOD
+        )
         return [float(n / max(m, 1)) for n, m in zip(drawn, self.row_counts("train"), strict=True)]
 
     def require_sound_tokenizer(self) -> None:
@@ -260,14 +273,17 @@ class Shard(NamedTuple):
 class Rows:
     """A split of a corpus as an endless sequence of rows, shuffled anew in each epoch.
 
-    The sequence leaves out its `first` rows.
+    It begins at the first row of the seed's order, unless it has another `start`.
     """
 
-    def __init__(self, corpus: Corpus, split: str, seed: int, first: int = 0) -> None:
+    def __init__(
+        self, corpus: Corpus, split: str, seed: int, start: Position | None = None
+    ) -> None:
+        start = start or Position(seed=seed)
         self.corpus = corpus
-        self._first = first
-        self._seed = seed
+        self._first = start.row
         self._counts = corpus.row_counts(split)
+        self._order = Order(start, corpus.slots, self._counts)
         self._places = lru_cache(_STRETCHES_KEPT)(self._shuffle)
         self._splits = corpus.splits(split)
         # For each document that is left out, the number of rows before it.
@@ -309,19 +325,9 @@ class Rows:
     def _shuffle(self, stretch: int) -> Ints:
         """The `places` of a stretch of row numbers."""
         numbers = self._first + stretch * _SHUFFLED_AT_ONCE + np.arange(_SHUFFLED_AT_ONCE)
-        sources = np.zeros(len(numbers), np.int64)
-        if len(self._splits) > 1:
-            # Shuffled, or a row's place in the batch, and so its time, would tell its source.
-            period, place = np.divmod(numbers, MIXTURE_PERIOD)
-            slot = permute(place, MIXTURE_PERIOD, self._seed, "mixture", period)
-            slots = self.corpus.slots
-            sources = slots.searchsorted(slot, "right") - 1
-            numbers = period * np.diff(slots)[sources] + slot - slots[sources]
-        rows = np.empty_like(numbers)
-        for source, count in enumerate(self._counts):
-            epoch, place = np.divmod(numbers[sources == source], count)
-            row = permute(place, count, self._seed, "order", source, epoch)
-            rows[sources == source] = row + self._gaps[source].searchsorted(row, "right")
+        sources, rows = self._order.rows(numbers)
+        for source, gaps in enumerate(self._gaps):
+            rows[sources == source] += gaps.searchsorted(rows[sources == source], "right")
         return np.stack([sources, rows], axis=1)
 
     def _row(self, split: Split, index: int) -> Row:

@@ -15,4 +15,4 @@
 # Slurm runs a copy of this file, so $0 does not lead to its neighbours.
 # shellcheck source=slurm/launch.sh
 source "${DLM_SLURM_DIR:-$SLURM_SUBMIT_DIR/slurm}/launch.sh" || exit 2
-dlm_train --recipe mcdlm --size 1b "$@"
+dlm_train --recipe mcdlm --size 1b --preset tuned "$@"

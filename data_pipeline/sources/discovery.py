@@ -4,6 +4,8 @@ import glob
 import logging
 import os
 import re
+import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -56,12 +58,23 @@ def find_sources(
             sources.append(Source(given, format="hub"))
             continue
         root = _root(Path(given).expanduser())
-        files = list(_files(given, options, tally or Tally()))
+        left_out: list[Path] = []
+        files = list(_files(given, options, left_out))
+        of_unknown_formats = [path for path in left_out if not _is_about_data(path)]
+        advice = _how_to_take(of_unknown_formats, given)
         if not files:
-            raise UserError(
-                f"{given} holds no data of a known format; name a file by itself to read it, or "
-                "pass --format for files with unknown names"
+            raise UserError(f"{given} holds no data of a known format. {advice}")
+        if left_out:
+            names = listed([path.relative_to(root) for path in left_out])
+            logger.warning(
+                "left out %d of the files in %s: %s%s",
+                len(left_out),
+                given,
+                names,
+                f". {advice}" if of_unknown_formats else "",
             )
+        if tally is not None and of_unknown_formats:
+            tally.skipped["files of unknown formats"] += len(of_unknown_formats)
         for path in files:
             found_as = (root, *_way(root, path))
             sources.append(replace(_describe(path, options), found_as=found_as))
@@ -75,6 +88,16 @@ def find_sources(
         logger.warning("these files are empty: %s", listed(empty))
     _refuse_repeats(sources)
     return sources
+
+
+def _how_to_take(left_out: Sequence[Path], given: str) -> str:
+    """With a pattern for the commonest kind of file, such as source code."""
+    suffixes = Counter(path.suffix for path in left_out if path.suffix and path.suffix != ".pyc")
+    if not (suffixes and Path(given).expanduser().is_dir()):
+        return "Name a file by itself to read it, or pass --format for files with unknown names"
+    ((suffix, count),) = suffixes.most_common(1)
+    pattern = shlex.quote(f"{given.rstrip('/')}/**/*{suffix}")
+    return f"To read the {count:,} {suffix} files as text, give {pattern} --format text"
 
 
 def listed(names: Sequence[object]) -> str:
@@ -123,35 +146,30 @@ def _way(root: Path, path: Path) -> tuple[Path, ...]:
     return (path, *path.parents)[:depth][::-1]
 
 
-def _files(given: str, options: ReadOptions, tally: Tally) -> Iterator[Path]:
+def _files(given: str, options: ReadOptions, left_out: list[Path]) -> Iterator[Path]:
     """A file that is named by itself is always read."""
     path = Path(given).expanduser()
     if path.exists():
-        yield from _folder(path, options, tally) if path.is_dir() else [path]
+        yield from _folder(path, options, left_out) if path.is_dir() else [path]
         return
     root = _root(path)
     names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
     if not names:
         raise UserError(f"the input {given} does not exist; for a hub data set write hf:{given}")
-    left_out = []
     for name in sorted(map(Path, names)):
         match = root / name
         if any(map(_is_no_input, _way(root, match))):
             continue
         if match.is_dir():
             if "**" not in given:
-                yield from _folder(match, options, tally)
+                yield from _folder(match, options, left_out)
         elif _is_about_data(match):
-            left_out.append(match.name)
+            left_out.append(match)
         else:
             yield match
-    if left_out:
-        logger.warning(
-            "left out %d of the matches of %s: %s", len(left_out), given, listed(left_out)
-        )
 
 
-def _folder(folder: Path, options: ReadOptions, tally: Tally) -> Iterator[Path]:
+def _folder(folder: Path, options: ReadOptions, left_out: list[Path]) -> Iterator[Path]:
     if (folder / "dataset_dict.json").is_file():
         folder = _only_split(folder)
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
@@ -159,25 +177,17 @@ def _folder(folder: Path, options: ReadOptions, tally: Tally) -> Iterator[Path]:
         for entry in read_json(folder / "state.json")["_data_files"]:
             yield folder / entry["filename"]
         return
-    left_out = []
     for path in sorted(folder.iterdir()):
         if _is_prepared(path):
             logger.info("left out %s, which holds prepared data", path)
         if path.name.startswith(".") or _is_no_input(path):
             continue
         if path.is_dir():
-            yield from _folder(path, options, tally)
-        elif _is_about_data(path):
-            left_out.append(path.name)
-        elif options.format is None and not has_known_format(path):
-            left_out.append(path.name)
-            tally.skipped["files of unknown formats"] += 1
+            yield from _folder(path, options, left_out)
+        elif _is_about_data(path) or (options.format is None and not has_known_format(path)):
+            left_out.append(path)
         else:
             yield path
-    if left_out:
-        logger.warning(
-            "left out %d of the files in %s: %s", len(left_out), folder, listed(left_out)
-        )
 
 
 def _only_split(folder: Path) -> Path:

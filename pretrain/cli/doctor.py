@@ -8,7 +8,7 @@ from pretrain.cli.run_flags import add_run_flags, run_flags, run_folder
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_run_flags(parser)
+    add_run_flags(parser, ds_config="auto")
     add_gpus_flag(parser)
 
 

@@ -9,6 +9,7 @@ from data_pipeline.console import Parser, run_command
 COMMANDS = (
     "train",
     "plan",
+    "status",
     "compare",
     "sample",
     "eval",

@@ -14,7 +14,7 @@ from pretrain.planning.assumptions import Assumptions
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_run_flags(parser)
+    add_run_flags(parser, ds_config="auto")
     add_gpus_flag(parser)
     add_pricing_flags(parser)
     parser.add_argument(
@@ -82,9 +82,33 @@ def run(options: argparse.Namespace) -> None:
     print(json.dumps(facts, indent=2) if options.json else _describe(facts))
 
 
+def _training(facts: dict[str, Any]) -> dict[str, str]:
+    """The lines about the network and its optimizer."""
+    model = facts["model"]
+    optimizer = facts["optimizer"]
+    network = "{layers} layers x {width}, {heads} heads, {block} blocks, dropout {dropout:g}"
+    kind = "AdamW"
+    if optimizer["kind"] == "muon":
+        kind = f"Muon with momentum {optimizer['momentum']:g} for the blocks, and else AdamW"
+    settings = "betas {betas[0]:g} and {betas[1]:g}, weight decay {weight_decay:g}, clip {clip:g}"
+    rates = ", ".join(f"{part} {rate:.3g}" for part, rate in facts["learning_rates"].items())
+    after_warmup = {
+        "constant": "constant",
+        "cosine": "a cosine down to {final_lr_ratio:.0%}",
+        "wsd": "constant, and a linear decay to {final_lr_ratio:.0%} over the last {decay:.0%}",
+    }[optimizer["schedule"]].format(**optimizer)
+    return {
+        "network": network.format(**model) + (", QK-norm" if model["qk_norm"] else ""),
+        "optimizer": f"{kind}; {settings.format(**optimizer)}"
+        + ("; spikes are skipped" if optimizer["skip_spikes"] else ""),
+        "rate": f"{optimizer['lr']:.3g} at its peak: {rates}",
+        "schedule": f"a warm-up over {facts['warmup_share']:.2%} of the run, then {after_warmup}",
+    }
+
+
 def _describe(facts: dict[str, Any]) -> str:
     unit = "GPU" if facts["device_type"] == "cuda" else "rank"
-    epochs = "unknown without --data" if facts["epochs"] is None else f"{facts['epochs']:,.2f}"
+    sources = [f"{epochs:,.2f} of {name}" for name, epochs in facts["epochs_by_source"].items()]
     flops = "{flops:.6g} of a budget of {budget_flops:.6g} ({convention})".format(**facts)
     rows = "unknown without --data"
     if facts["padding_share"] is not None:
@@ -109,19 +133,24 @@ def _describe(facts: dict[str, Any]) -> str:
     seconds = facts["communication_seconds_per_step"]
     bandwidth = facts["bandwidth_bytes_per_second"] / 1e9
     traffic = f"{sent:.3g} GB sent by a {unit} in a step: {seconds:.3g} s at {bandwidth:g} GB/s"
+    disk = facts["disk_bytes"] / 1e9
     lines = {
         "parameters": f"{facts['parameters']:,} (vocabulary {facts['vocab']:,})",
+        **_training(facts),
         "steps": f"{facts['steps']:,}",
         "tokens": f"{facts['tokens']:,}",
-        "epochs": epochs,
+        "batch": "{batch_tokens:,} tokens in {batch_rows:,} rows".format(**facts),
+        "epochs": ", ".join(sources) or "unknown without --data",
         "rows": rows,
         "FLOPs": flops,
         "a token": f"{facts['flops_per_token']:,} FLOPs to train on",
         hours_heading: f"{facts['gpu_hours']:,.4g} at {rate}",
+        "hours": f"{facts['hours']:,.3g} on {facts['gpus']} {unit}s",
         "layout": f"{facts['gpus']} {unit}s x {micro_batches}, ZeRO-{facts['zero_stage']}",
         "memory": f"about {facts['memory_bytes'] / 1e9:.1f} GB a {unit}: {memory}",
         "traffic": traffic,
+        "disk": f"up to {disk:,.3g} GB, with {len(facts['milestones'])} milestones",
     }
-    title = f"{facts['recipe']} at {facts['size']}"
+    title = "{recipe} at {size}, under the {preset} preset".format(**facts)
     table = tabulate(lines.items(), tablefmt="plain", disable_numparse=True)
     return f"{title}\n{textwrap.indent(table, '  ')}"

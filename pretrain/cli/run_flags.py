@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from pretrain.recipe.resolve import RunFlags
 
 
-def add_run_flags(parser: argparse.ArgumentParser, *, recipe: bool = True) -> None:
+def add_run_flags(
+    parser: argparse.ArgumentParser, *, recipe: bool = True, ds_config: str = "zero2"
+) -> None:
     add = parser.add_argument_group("run flags").add_argument
     if recipe:
         add(
@@ -33,9 +35,10 @@ def add_run_flags(parser: argparse.ArgumentParser, *, recipe: bool = True) -> No
         "--ds_config",
         "--ds-config",
         "--deepspeed_config",
-        default="zero2",
+        default=ds_config,
         metavar="FILE",
-        help="a DeepSpeed JSON; zero1, zero2 (the default), zero3; or auto, the lowest that fits",
+        help="a DeepSpeed JSON; zero1, zero2, zero3; or auto, the lowest stage that fits, as in "
+        "the Slurm templates; default: %(default)s",
     )
     add(
         "--set",

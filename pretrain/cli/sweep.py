@@ -52,8 +52,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--sbatch", action="append", default=[], metavar="OPTION", help="submit: --sbatch=--qos=low"
     )
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="report: to evaluate on")
+    add(
+        "--target-flops",
+        type=_budget,
+        default=1e21,
+        metavar="C",
+        help="fit: the budget of the job to size; default: %(default)g, that of the 1b templates",
+    )
     add_pricing_flags(parser)
     add("--json", action="store_true", help="plan, status and fit")
+
+
+def _budget(text: str) -> float:
+    if not 1 <= float(text) <= 1e30:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of FLOPs between 1 and 1e30")
+    return float(text)
 
 
 def run(options: argparse.Namespace) -> int | None:
@@ -108,11 +121,15 @@ def _plan(options: argparse.Namespace) -> None:
         "parameters": ",",
         "steps": ",",
         "tokens": ".3g",
+        "epochs": ".2f",
         "flops": ".3g",
         "gpus": "",
         "gpu_hours": ",.1f",
     }
-    rows = [[format(point[key], formats[key]) for key in formats] for point in costs["points"]]
+    rows = [
+        ["no data" if point[key] is None else format(point[key], formats[key]) for key in formats]
+        for point in costs["points"]
+    ]
     total = (
         f"{len(rows)} points, {costs['flops']:.3g} FLOPs, {costs['gpu_hours']:,.1f} GPU-hours at "
         f"an assumed {assumed.utilisation:.0%} of {assumed.peak_flops:.3g} FLOP/s"
@@ -186,7 +203,9 @@ def _output_name(whole: str, only: list[str]) -> str:
 def _fit(options: argparse.Namespace) -> None:
     from pretrain.report.scaling_fits import write_fit
 
-    fits, text = write_fit(_read(options), name=_output_name("fit", options.only))
+    fits, text = write_fit(
+        _read(options), options.target_flops, name=_output_name("fit", options.only)
+    )
     _show(options, fits, text)
 
 

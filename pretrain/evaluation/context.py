@@ -178,9 +178,9 @@ class Context:
         _ = self.corpus
         _ = self.judge
 
-    def held_out(self, default_count: int) -> tuple[Rows, int]:
+    def held_out(self, default_count: int, corpus: Corpus | None = None) -> tuple[Rows, int]:
         """The validation rows, in the order that all models share, and how many to use."""
-        rows = Rows(self.corpus, "validation", seed=0)
+        rows = Rows(corpus or self.corpus, "validation", seed=0)
         return rows, min(len(rows), self.options.count or default_count)
 
     def check_loops(self) -> None:

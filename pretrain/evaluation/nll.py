@@ -65,20 +65,24 @@ def row_nlls(
 
 
 def evaluate(context: Context) -> Result:
-    """The last loop count's figures are also given at the top level."""
+    """A mixture comes after its folders. The last result is also given at the top level."""
     context.check_loops()
-    results = [_measure(context, loops=loops, adaptive=None) for loops in context.loops]
-    adaptive = context.options.adaptive
-    if adaptive is not None:
-        results.append(_measure(context, loops=max(context.loops), adaptive=adaptive))
+    whole = context.corpus
+    depths: list[tuple[int, float | None]] = [(loops, None) for loops in context.loops]
+    if context.options.adaptive is not None:
+        depths.append((max(context.loops), context.options.adaptive))
+    results = [
+        _measure(context, corpus, loops=loops, adaptive=adaptive)
+        for corpus in [*(whole.parts() if len(whole.folders) > 1 else []), whole]
+        for loops, adaptive in depths
+    ]
     return results[-1] | {"results": results}
 
 
-def _measure(context: Context, *, loops: int, adaptive: float | None) -> Result:
+def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | None) -> Result:
     model = context.model
     options = context.options
-    corpus = context.corpus
-    rows, count = context.held_out(ROWS)
+    rows, count = context.held_out(ROWS, corpus)
     bound = model.noise.likelihood_is_bound
     draws = (options.draws or DRAWS) if bound else 1
     stop = None if adaptive is None else AdaptiveStop(adaptive)

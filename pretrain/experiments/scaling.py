@@ -12,10 +12,9 @@ import numpy as np
 
 from pretrain.draws import Floats
 
-# The budget of the size `1b`.
-PREDICTED_FLOPS = 1e21
 RESAMPLES = 500
 BUDGETS_FOR_A_FLOOR = 4
+_DEEPEST_DIVE = 0.02
 
 
 class Run(NamedTuple):
@@ -38,11 +37,11 @@ class IsoFlop:
 
 
 class Estimate(NamedTuple):
-    """A value with its 95% bootstrap interval, if the points leave any freedom to judge by."""
+    """A value with its 95% interval."""
 
     value: float
-    low: float | None
-    high: float | None
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -55,29 +54,28 @@ class ScalingFit:
     line: list[Run] = field(default_factory=list)
 
 
-def fit_scaling(runs: Sequence[Run]) -> ScalingFit:
+def fit_scaling(runs: Sequence[Run], target: float) -> ScalingFit:
+    """The predictions are for the budget `target`."""
     budgets = sorted({run.flops for run in runs})
     curves = [_isoflop(flops, [run for run in runs if run.flops == flops]) for flops in budgets]
     notes = [f"{curve.flops:.3g} FLOPs: {curve.problem}" for curve in curves if curve.problem]
     usable = [curve for curve in curves if curve.problem is None]
-    if len(usable) < 2:
+    if len(usable) < 3:
+        # A line fits two budgets exactly, so nothing would give it an interval.
         notes.append(
-            f"too few points for a power law: it needs 2 budgets with a minimum, not {len(usable)}"
+            f"too few points for a power law: it needs 3 budgets with a minimum, not {len(usable)}"
         )
         return ScalingFit(curves, notes=notes)
     flops = np.array([curve.flops for curve in usable])
     sizes = np.array([curve.best_parameters for curve in usable])
     losses = np.array([curve.best_loss for curve in usable])
-    laws = _laws(flops, sizes, losses)
-    if len(usable) < 3:
-        notes.append("too few points for intervals: a line fits 2 budgets exactly")
-        estimates = {name: Estimate(value, None, None) for name, value in laws.items()}
-    else:
-        resampled = _bootstrap(usable, flops, sizes, losses, laws)
-        estimates = {}
-        for name, value in laws.items():
-            low, high = np.quantile([each[name] for each in resampled], [0.025, 0.975]).tolist()
-            estimates[name] = Estimate(value, low, high)
+    scales = flops / target
+    laws = _laws(scales, sizes, losses)
+    resampled = _bootstrap(usable, scales, sizes, losses, laws)
+    estimates = {}
+    for name, value in laws.items():
+        low, high = np.quantile([each[name] for each in resampled], [0.025, 0.975]).tolist()
+        estimates[name] = Estimate(value, low, high)
     if len(usable) < BUDGETS_FOR_A_FLOOR:
         # The slope holds among these budgets. Followed further, it would pass through the floor.
         estimates["loss_slope"] = estimates.pop("loss_exponent")
@@ -86,7 +84,7 @@ def fit_scaling(runs: Sequence[Run]) -> ScalingFit:
             f"under {BUDGETS_FOR_A_FLOOR} budgets cannot show a floor, so no NLL is predicted"
         )
     span = np.geomspace(flops[0], flops[-1], 20)
-    line_sizes, line_losses = _predict(laws, span)
+    line_sizes, line_losses = _predict(laws, span / target)
     line = list(map(Run, line_sizes.tolist(), span.tolist(), line_losses.tolist()))
     return ScalingFit(curves, estimates, notes, line)
 
@@ -114,14 +112,18 @@ def _isoflop(flops: float, runs: Sequence[Run]) -> IsoFlop:
         if np.isclose([measured, size], edge).any():
             problem = f"the minimum lies at the edge of the grid; add {direction} sizes"
             return replace(curve, parabola=parabola.tolist(), problem=problem)
+    # A parabola that dives far under every run has been bent by a bad one.
+    if losses.min() - loss > max(np.sort(losses)[1] - losses.min(), _DEEPEST_DIVE * losses.min()):
+        return replace(curve, parabola=parabola.tolist(), problem="the runs lie on no parabola")
     return replace(curve, parabola=parabola.tolist(), best_parameters=size, best_loss=loss)
 
 
-def _laws(flops: Floats, sizes: Floats, losses: Floats) -> dict[str, float]:
-    x = np.log(flops / PREDICTED_FLOPS)
+def _laws(scales: Floats, sizes: Floats, losses: Floats) -> dict[str, float]:
+    """`scales` are the budgets, as multiples of the target."""
+    x = np.log(scales)
     a, log_size = np.polyfit(x, np.log(sizes), 1)
     # For each candidate floor the rest is a straight line; the best is judged on the losses.
-    steps = 2000 if len(flops) >= BUDGETS_FOR_A_FLOOR else 1
+    steps = 2000 if len(scales) >= BUDGETS_FOR_A_FLOOR else 1
     floors = np.linspace(0, losses.min(), steps, endpoint=False)
     slopes, intercepts = np.polyfit(x, np.log(losses[:, None] - floors), 1)
     fitted = floors + np.exp(intercepts + x[:, None] * slopes)
@@ -135,9 +137,8 @@ def _laws(flops: Floats, sizes: Floats, losses: Floats) -> dict[str, float]:
     }
 
 
-def _predict(laws: dict[str, float], flops: Floats) -> tuple[Floats, Floats]:
+def _predict(laws: dict[str, float], scale: Floats) -> tuple[Floats, Floats]:
     """The best size and its loss at each budget."""
-    scale = flops / PREDICTED_FLOPS
     floor = laws["loss_floor"]
     return (
         laws["predicted_parameters"] * scale ** laws["size_exponent"],
@@ -146,7 +147,7 @@ def _predict(laws: dict[str, float], flops: Floats) -> tuple[Floats, Floats]:
 
 
 def _bootstrap(
-    curves: Sequence[IsoFlop], flops: Floats, sizes: Floats, losses: Floats, laws: dict[str, float]
+    curves: Sequence[IsoFlop], scales: Floats, sizes: Floats, losses: Floats, laws: dict[str, float]
 ) -> list[dict[str, float]]:
     """Resample the runs' residuals from their parabolas, and the optima's from the laws."""
     generator = np.random.default_rng(0)
@@ -160,7 +161,7 @@ def _bootstrap(
     logs = [np.log(curve.parameters) for curve in curves]
     smooth = [np.polyval(curve.parabola or [], x) for curve, x in zip(curves, logs, strict=True)]
     within = np.concatenate([curve.losses for curve in curves]) - np.concatenate(smooth)
-    law_sizes, law_losses = _predict(laws, flops)
+    law_sizes, law_losses = _predict(laws, scales)
     count = len(curves)
     loss_terms = 3 if count >= BUDGETS_FOR_A_FLOOR else 2
     results = []
@@ -174,5 +175,5 @@ def _bootstrap(
         loss_noise = resample(np.log(losses / law_losses), fitted=loss_terms, count=count)
         new_sizes *= law_sizes / sizes * np.exp(size_noise.clip(-9, 9))
         new_losses *= law_losses / losses * np.exp(loss_noise.clip(-9, 9))
-        results.append(_laws(flops, new_sizes, new_losses.clip(min=1e-9)))
+        results.append(_laws(scales, new_sizes, new_losses.clip(min=1e-9)))
     return results

@@ -21,13 +21,14 @@ MAX_POINTS = 10_000
 _BUDGET_KEYS = {"budget.flops", "budget.steps"}
 _SCALE_KEYS = {"size", *_BUDGET_KEYS, "model.layers", "model.width"}
 # Part of the scale if any table sets them together with it, and otherwise part of the method.
-_FOLLOW_SCALE = {"model.heads", "model.mlp_width", "optimizer.lr", "batch.size"}
-MAY_VARY_IN_METHOD = _SCALE_KEYS | _FOLLOW_SCALE | {"seed"}
+_FOLLOW_SCALE = {"model.heads", "model.mlp_width", "batch.size"}
+_TRIALS = {"seed", "optimizer.lr"}
+MAY_VARY_IN_METHOD = _SCALE_KEYS | _FOLLOW_SCALE | _TRIALS
 
 
 @dataclass(frozen=True)
 class Point:
-    """One run. Points of one `method` differ only in scale and seed."""
+    """One run. Points of one `method` differ only in scale, seed and learning rate."""
 
     name: str
     method: str
@@ -217,7 +218,7 @@ def _scale_keys(cells: Sequence[dict[str, Any]]) -> set[str]:
     """The keys in which the points of one method may differ."""
     tables = [_values({axis: value}).keys() for cell in cells for axis, value in cell.items()]
     following = [keys & _FOLLOW_SCALE for keys in tables if keys & _SCALE_KEYS]
-    return _SCALE_KEYS.union(["seed"], *following)
+    return _SCALE_KEYS.union(_TRIALS, *following)
 
 
 def _label(recipe: str, values: dict[str, Any]) -> str:

@@ -26,6 +26,7 @@ def sweep_costs(sweep: Sweep, assumed: Assumptions) -> dict[str, Any]:
             "parameters": entry.plan.parameters,
             "steps": entry.plan.last.number,
             "tokens": entry.plan.tokens(entry.plan.last.number),
+            "epochs": max(entry.plan.epochs, default=None),
             "flops": entry.flops_to_run,
             "gpus": entry.plan.recipe.engine.gpus,
             "gpu_hours": entry.flops_to_run / assumed.flops_per_gpu_hour,

@@ -1,5 +1,6 @@
 """The checkpoint format: whole float32 tensors by name, for any rank count and ZeRO stage."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -15,6 +16,7 @@ from data_pipeline.manifest import fingerprint
 from data_pipeline.shards import checksum
 from data_pipeline.stored import read_versioned, write_json
 from pretrain.formats.run_folder import RunFolder, step_folders
+from pretrain.row_order import Position
 
 FORMAT_VERSION = 1
 INDEX = "checkpoint.json"
@@ -30,6 +32,24 @@ class LossTrend(BaseModel):
     is_healthy: bool = True
 
 
+class Window(BaseModel):
+    """The finite values of one figure, over the steps since the last line of metrics."""
+
+    count: int = 0
+    total: float = 0.0
+    largest: float | None = None
+
+    def after(self, value: float) -> "Window":
+        if not math.isfinite(value):
+            return self
+        largest = value if self.largest is None else max(self.largest, value)
+        return Window(count=self.count + 1, total=self.total + value, largest=largest)
+
+    def figures(self, name: str) -> dict[str, float | None]:
+        mean = self.total / self.count if self.count else None
+        return {f"{name}_mean": mean, f"{name}_max": self.largest}
+
+
 class Ledger(BaseModel):
     """What a run has spent. `updates` is the steps less the skipped ones."""
 
@@ -37,6 +57,7 @@ class Ledger(BaseModel):
     updates: int = 0
     flops: int = 0
     executed_flops: int = 0
+    # For a loss or gradient that is not finite.
     skipped_in_a_row: int = 0
     seconds: float = 0.0
     val_nll_by_loops: dict[str, float] = {}
@@ -44,6 +65,10 @@ class Ledger(BaseModel):
     # The last validation's other figures, under the keys that the summary gives them.
     validation: dict[str, Any] = {}
     loss_trend: LossTrend = LossTrend()
+    windows: dict[str, Window] = {}
+    # The loop counts and gradient norms that tell a spike, and the steps that were skipped as such.
+    recent_norms: list[tuple[int, float]] = []
+    spikes: int = 0
 
     @property
     def is_healthy(self) -> bool:
@@ -54,13 +79,6 @@ class Part(BaseModel):
     file: str
     sha256: str
     tensors: list[str]
-
-
-class Position(BaseModel):
-    """A place in the order of the training rows that a seed gives."""
-
-    seed: int
-    row: int
 
 
 class Parent(BaseModel):
@@ -76,8 +94,10 @@ class Parent(BaseModel):
     flops_are_known: bool
     # Equal for parents that differ in their seed alone.
     history: str
-    # The keys of the method that were different for some of the steps behind this run.
+    # The keys of the method, the batch or the mixture that were different for earlier steps.
     changed_keys: list[str] = []
+    # The rows that its steps read. Unset, all had this run's batch size.
+    rows: int | None = None
 
 
 class Origin(BaseModel):
@@ -85,7 +105,7 @@ class Origin(BaseModel):
 
     data_fingerprint: str
     initial_weights_sha256: str | None
-    # Where step 1 reads. Unset, that is row 0 under the run's own seed.
+    # Where step 1 would read at the run's batch size. Unset, that is row 0 under its own seed.
     position: Position | None = None
     parent: Parent | None = None
     # Whether its order has the rows whose prompt leaves nothing to score. Unset, it has.

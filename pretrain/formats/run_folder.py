@@ -106,6 +106,14 @@ class RunFolder:
         """Whether a live job holds the folder's lock."""
         return is_held(self.lock_file)
 
+    @property
+    def state(self) -> str:
+        """The summary's status, unless the lock knows better: a killed run is `dead`."""
+        status = self.readable_summary().get("status")
+        if self.in_use and not self.finished:
+            return "running" if status == "running" else "starting"
+        return "dead" if status in ("running", None) else status
+
     def summary(self) -> dict[str, Any]:
         try:
             if not self.summary_file.is_file():

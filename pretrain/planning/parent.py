@@ -7,17 +7,19 @@ from pathlib import Path
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from pretrain.batches import Corpus
-from pretrain.formats.checkpoint import INDEX, Index, Origin, Parent, committed, read_index
+from pretrain.formats.checkpoint import INDEX, Index, Parent, committed, read_index
 from pretrain.formats.run_folder import RunFolder, step_of
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import differences_by_key, read_resolved, without_seeds
+from pretrain.row_order import Position, Turn
 
 logger = logging.getLogger(__name__)
 
 # With any other key, the stored state or the position in the data would mean something else.
 _MAY_CHANGE = (
+    "batch.size",
     "budget.flops",
     "budget.steps",
     "ema.",
@@ -25,10 +27,11 @@ _MAY_CHANGE = (
     "model.dropout",
     "objective.",
     "optimizer.",
+    "seed",
     "teacher.",
     "validation.",
 )
-_METHOD = ("objective.", "loop.")
+_METHOD = ("objective.", "loop.", "batch.size")
 
 
 def recipe_to_continue(source: Path, out: Path | None) -> Path:
@@ -63,8 +66,8 @@ def begun_continuation(source: Path, root: Path) -> Path | None:
     return found[0] if found else None
 
 
-def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Origin]:
-    """The checkpoint that `continue_from` names, and what its own run began with."""
+def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Position | None]:
+    """The checkpoint that `continue_from` names, and the position of the run that goes on there."""
     assert recipe.continue_from is not None
     source = Path(recipe.continue_from)
     checkpoint, index = _checkpoint_in(source)
@@ -73,14 +76,22 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Origin]:
     budget = index.budget
     if origin is None or budget is None:
         raise _undescribed(checkpoint)
-    if corpus is not None and corpus.fingerprint != origin.data_fingerprint:
+    as_before = corpus
+    if corpus is not None and len(corpus.folders) == len(earlier.data.folders) > 1:
+        as_before = corpus.reweighted(earlier.data.weights)
+    if as_before is not None and as_before.fingerprint != origin.data_fingerprint:
         data = ", ".join(earlier.data.folders) or "the built-in corpus"
         raise UserError(
             f"{source} was trained on other data ({data}), and "
-            "continue_from keeps its place in that; init_from takes a model to new data"
+            "continue_from keeps its place in that; give the same folders in the same order, with "
+            "any weights. init_from takes a model to new data"
         )
     _check_settings(earlier, recipe, name=str(source))
     changed = {key for key in differences_by_key(earlier, recipe) if key.startswith(_METHOD)}
+    has_new_weights = corpus is not None and corpus.fingerprint != origin.data_fingerprint
+    if has_new_weights:
+        logger.info("changed from %s: data.weights were %s", source, earlier.data.weights)
+        changed.add("data.weights")
     if origin.parent:
         changed.update(origin.parent.changed_keys)
     history = [
@@ -99,8 +110,26 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Origin]:
         flops_are_known=budget.flops_are_known,
         history=fingerprint(history),
         changed_keys=sorted(changed),
+        rows=rows_behind(index.ledger.step, batch_size=earlier.batch.size, parent=origin.parent),
     )
-    return parent, origin
+    turns = has_new_weights or recipe.seed != earlier.seed
+    if not turns and recipe.batch.size == earlier.batch.size:
+        return parent, origin.position
+    position = (origin.position or Position(seed=earlier.seed)).model_copy(deep=True)
+    position.row += parent.step * earlier.batch.size
+    if turns and as_before is not None:
+        taken = as_before.taken_before(position)
+        position.turns.append(Turn(row=position.row, seed=recipe.seed, taken=taken))
+    # So that the first step of this run reads the row after the parent's last.
+    position.row -= parent.step * recipe.batch.size
+    return parent, position
+
+
+def rows_behind(step: int, *, batch_size: int, parent: Parent | None) -> int:
+    """Those that a run has read by the end of a step, with its parent's."""
+    if parent is None or parent.rows is None:
+        return step * batch_size
+    return parent.rows + (step - parent.step) * batch_size
 
 
 def _recipe_file(source: Path, checkpoint: Path) -> Path:
@@ -181,7 +210,7 @@ def _check_settings(earlier: Recipe, recipe: Recipe, name: str) -> None:
     if refused:
         listing = "".join(f"\n  {text}" for text in refused)
         raise UserError(
-            f"continue_from needs the network, batch, seed and optimizer of {name}. Leave out "
+            f"continue_from needs the network and the optimizer of {name}. Leave out "
             f"--recipe to take all its settings, or restore these:{listing}"
         )
     if changes:

@@ -13,7 +13,7 @@ import numpy as np
 from data_pipeline.errors import UserError
 from pretrain.batches import Corpus, Rows
 from pretrain.flops import Accountant
-from pretrain.formats.checkpoint import Parent, Position
+from pretrain.formats.checkpoint import Parent
 from pretrain.formats.model_config import ModelConfig, find_model
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
@@ -26,6 +26,7 @@ from pretrain.planning.initial_model import (
     initial_model_as_recorded,
     with_shift_of,
 )
+from pretrain.planning.parent import rows_behind
 from pretrain.planning.starting_point import (
     earlier_origin,
     position_after,
@@ -34,6 +35,7 @@ from pretrain.planning.starting_point import (
 )
 from pretrain.planning.training_data import TrainingData, training_data_of_run
 from pretrain.recipe.schema import Recipe
+from pretrain.row_order import Position
 
 logger = logging.getLogger(__name__)
 
@@ -165,12 +167,14 @@ class Plan:
         return self.last.flops - (earlier.flops if earlier else 0)
 
     def tokens(self, steps: int) -> int:
-        return steps * self.recipe.batch.size * self.recipe.model.length
+        """Up to the end of that step."""
+        rows = rows_behind(steps, batch_size=self.recipe.batch.size, parent=self.parent)
+        return rows * self.recipe.model.length
 
     @property
     def epochs(self) -> list[float]:
         """With the rows that the models before this one saw of the same data."""
-        return self.corpus.epochs(self.final_position.row) if self.corpus else []
+        return self.corpus.epochs(self.final_position) if self.corpus else []
 
     @property
     def final_position(self) -> Position:
@@ -183,8 +187,7 @@ class Plan:
 
     def training_rows(self) -> Rows:
         """Step n reads the n-th batch of these."""
-        start = position_after(self.recipe, self.position, steps=0)
-        return Rows(self.data, "train", seed=start.seed, first=start.row)
+        return Rows(self.data, "train", seed=self.recipe.seed, start=self.position)
 
     @cached_property
     def warmup(self) -> float:
@@ -193,7 +196,11 @@ class Plan:
         if steps is None:
             return self.recipe.optimizer.warmup
         unbroken = self._course_from(Mark(done=0, spent=self.inherited_flops))
-        return next((step.moment.progress for step in unbroken.steps(after=steps)), 1.0)
+        share = next((step.moment.progress for step in unbroken.steps(after=steps)), 1.0)
+        if self.parent is not None and self.parent.step >= steps:
+            # Dearer steps, as with a larger batch, must not bring the warm-up back.
+            return min(share, self.course.progress_at(*self.course.start))
+        return share
 
     def learning_rate(self, progress: float) -> float:
         """A linear warm-up, then constant, cosine, or constant with a linear decay at the end."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.measurement import read_measurement, warn_of_differences
-from pretrain.planning.memory import estimate_memory
+from pretrain.planning.memory import disk_bytes, estimate_memory
 from pretrain.planning.plan import make_plan
 from pretrain.planning.row_use import RowUse, row_use
 from pretrain.planning.step_layout import expected_layout, usable_memory
@@ -47,6 +47,7 @@ def quote(
         use = row_use(plan.corpus)
         use.warn()
         rows |= use.facts
+    folders = plan.corpus.folders if plan.corpus else []
     last = plan.last
     tokens = plan.tokens(last.number)
     memory = estimate_memory(plan, layout.deepspeed, layout.split, device_type)
@@ -54,12 +55,24 @@ def quote(
     return {
         "recipe": recipe.name,
         "size": recipe.size,
+        "preset": recipe.preset,
         "vocab": plan.network.vocab,
         "vocab_assumed": plan.corpus is None,
         "parameters": plan.parameters,
         "steps": last.number,
         "tokens": tokens,
         "epochs": max(plan.epochs, default=None),
+        "epochs_by_source": dict(zip(map(str, folders), plan.epochs, strict=True)),
+        "batch_rows": recipe.batch.size,
+        "batch_tokens": recipe.batch.size * recipe.model.length,
+        "model": recipe.model.model_dump(),
+        "optimizer": recipe.optimizer.model_dump(),
+        "learning_rates": {
+            part: recipe.optimizer.lr * ratio
+            for part, ratio in recipe.optimizer.lr_ratios(recipe.model.width).items()
+        },
+        "warmup_share": plan.warmup,
+        "milestones": recipe.checkpoint.milestones,
         **rows,
         "flops": last.flops,
         "parent_flops": plan.parent.flops if plan.parent else 0,
@@ -68,6 +81,8 @@ def quote(
         "convention": recipe.budget.convention,
         "flops_per_token": (last.flops - plan.inherited_flops) // tokens,
         "gpu_hours": plan.flops_to_run / flops_per_gpu_hour,
+        "hours": plan.flops_to_run / flops_per_gpu_hour / layout.split.ranks,
+        "disk_bytes": disk_bytes(plan),
         "measured_on": measured.device if measured else None,
         "utilisation": None if measured else assumed.utilisation,
         "peak_flops": None if measured else assumed.peak_flops,

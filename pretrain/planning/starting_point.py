@@ -11,7 +11,6 @@ from pretrain.formats.checkpoint import (
     INDEX,
     Origin,
     Parent,
-    Position,
     committed,
     read_index,
     readable_indices,
@@ -21,6 +20,7 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.parent import read_parent
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved
+from pretrain.row_order import Position, Turn
 
 logger = logging.getLogger(__name__)
 
@@ -58,18 +58,22 @@ def starting_point(
         is_gone = begun_from is not None and not Path(recipe.continue_from).exists()
         if stands_alone and recorded and (begun_from == recipe.continue_from or is_gone):
             return recorded.position, recorded.parent
-        parent, origin = read_parent(recipe, corpus)
-        return origin.position, parent
+        parent, position = read_parent(recipe, corpus)
+        return position, parent
     if recorded is not None:
         return recorded.position, None
+    position = after_teacher
     if recipe.init_from and corpus is not None:
-        return _position_after_model(find_model(recipe.init_from)[0], corpus), None
-    return after_teacher, None
+        position = _position_after_model(find_model(recipe.init_from)[0], corpus)
+    if position is None and len(recipe.data.folders) > 1:
+        first = Turn(row=0, seed=recipe.seed, taken=[0] * len(recipe.data.folders))
+        position = Position(seed=recipe.seed, turns=[first])
+    return position, None
 
 
 def position_after(recipe: Recipe, start: Position | None, steps: int) -> Position:
-    start = start or Position(seed=recipe.seed, row=0)
-    return Position(seed=start.seed, row=start.row + steps * recipe.batch.size)
+    start = start or Position(seed=recipe.seed)
+    return start.model_copy(update={"row": start.row + steps * recipe.batch.size})
 
 
 def _position_after_model(model: Path, corpus: Corpus) -> Position | None:

@@ -102,9 +102,13 @@ def size_layer(name: str, convention: str) -> Layer:
 
 def preset_layer(name: str, *, size: str, noise: str) -> Layer:
     tables = read_toml(_shipped("preset", name))
-    of_size = tables.pop("for_size", {}).get(size, {})
+    by_size = tables.pop("for_size", {})
     of_noise = tables.pop("for_noise", {}).get(noise, {})
-    values = flatten(tables) | flatten(of_size) | flatten(of_noise)
+    values = flatten(tables)
+    for sizes, own in by_size.items():
+        if size in sizes.split():
+            values |= flatten(own)
+    values |= flatten(of_noise)
     return {
         key: Setting(value, f"the preset {name}", explicit=False) for key, value in values.items()
     }

@@ -1,5 +1,6 @@
 """Every setting of a run. docs/training.md describes the keys."""
 
+import math
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
 
@@ -124,7 +125,23 @@ class OptimizerSettings(Settings):
     betas: tuple[Rate, Rate] = (0.9, 0.999)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
+    # Unset, the input tables decay like every other matrix.
+    embedding_weight_decay: NonNegative | None = None
     clip: NonNegative = 1.0
+    skip_spikes: bool = False
+
+    def lr_ratios(self, width: int) -> dict[str, float]:
+        """The multiples of `lr` for the matrices that do not take it as it is.
+
+        An update's effect on a layer's output grows with the width under Adam, and with its square
+        root under Muon. So with `base_width` those rates fall so, and one `lr` serves every width.
+        """
+        narrowing = 1.0 if self.base_width is None else self.base_width / width
+        return {
+            "blocks": math.sqrt(narrowing) if self.kind == "muon" else narrowing,
+            "embeddings": self.embedding_lr_ratio,
+            "output": self.output_lr_ratio * narrowing,
+        }
 
 
 class EmaSettings(Settings):

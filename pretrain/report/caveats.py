@@ -17,7 +17,7 @@ FLOPS_TOLERANCE = 0.02
 _MOST_NAMED = 5
 
 
-def _named(labels: Sequence[str]) -> str:
+def listed(labels: Sequence[str]) -> str:
     rest = len(labels) - _MOST_NAMED
     return "; ".join(labels[:_MOST_NAMED]) + (f"; and {rest} more" if rest > 0 else "")
 
@@ -38,6 +38,11 @@ def _has_idle_loops(method: Method) -> bool:
     tables = [run.summary["val_nll_by_loops"] for run in method.runs]
     looped = method.runs[0].recipe.loop.max > 1
     return looped and fmean(table["1"] for table in tables) - method.val_nll < LEAST_LOOP_GAIN
+
+
+def _shares_a_parent(method: Method) -> bool:
+    parents = [run.summary["parent"] for run in method.runs if run.summary["parent"]]
+    return len({parent["weights_sha256"] for parent in parents}) < len(parents)
 
 
 def _is_above(control: str) -> Callable[[Method], bool]:
@@ -86,8 +91,13 @@ def _about_methods(group: Group) -> Iterator[tuple[str, str]]:
         ),
         (
             "Changed on the way",
-            "Its first steps were a parent's, which had another objective or other loops",
+            "Its first steps were a parent's, with another objective, loops, batch or mixture",
             lambda method: bool((method.runs[0].summary["parent"] or {}).get("changed_keys")),
+        ),
+        (
+            "Seeds of one parent",
+            "They go on from the same checkpoint, so they vary less than separate runs would",
+            _shares_a_parent,
         ),
         (
             "One seed",
@@ -97,21 +107,21 @@ def _about_methods(group: Group) -> Iterator[tuple[str, str]]:
     ]
     for name, meaning, applies in tests:
         if labels := [method.label for method in group.ranking if applies(method)]:
-            yield name, f"{meaning}: {_named(labels)}."
+            yield name, f"{meaning}: {listed(labels)}."
 
 
 def not_matched(models: Sequence[ImportedModel]) -> str:
     costs = [
         f"{m.label} ({'unknown' if m.flops is None else f'{m.flops:.3g}'} FLOPs)" for m in models
     ]
-    return f"Their training is not matched with any run's, so they are not ranked: {_named(costs)}."
+    return f"Their training is not matched with any run's, so they are not ranked: {listed(costs)}."
 
 
 def _by_sides(differences: dict[str, dict[str, list[str]]]) -> Iterator[tuple[str, str]]:
     """Keys that divide the methods in the same way are named together."""
     alike: dict[tuple[str, ...], list[str]] = {}
     for key, labels_by_value in differences.items():
-        alike.setdefault(tuple(map(_named, labels_by_value.values())), []).append(key)
+        alike.setdefault(tuple(map(listed, labels_by_value.values())), []).append(key)
     for sides, keys in alike.items():
         values = map(", ".join, zip(*(differences[key] for key in keys), strict=True))
         parts = (f"{own} for {side}" for own, side in zip(values, sides, strict=True))
@@ -146,14 +156,14 @@ def _about_terms(group: Group) -> Iterator[tuple[str, str]]:
     if group.imported:
         yield "Imported models", not_matched(group.imported)
     if group.repeats:
-        folders = _named(list(map(str, group.repeats)))
+        folders = listed(list(map(str, group.repeats)))
         yield (
             "Repeated runs",
             f"They have another's settings and seed, and are left out: {folders}.",
         )
     if group.unfinished:
         labels = [label for label, _ in group.unfinished]
-        yield "Unfinished runs", f"They are not ranked: {_named(labels)}."
+        yield "Unfinished runs", f"They are not ranked: {listed(labels)}."
 
 
 def caveats_table(group: Group) -> Table:

@@ -254,12 +254,22 @@ def loop_tables(label: str, result: Result) -> Iterator[Table]:
         yield table("loops-token", "one token across loops", token["by_loop"], around)
 
 
+def _by_source(results: Sequence[Result]) -> Table:
+    """A mixture's folders, and then the mixture."""
+    rows = [{"data": each["data"], **settings_of(each), **cells_of(each)} for each in results]
+    return Table(
+        "nll", "nll on each source, and on their mixture", rows, [protocol_note(results[-1])]
+    )
+
+
 def results_as_text(by_task: Mapping[str, Result]) -> str:
     """What `pretrain eval` prints."""
     tables: list[Table] = []
     for task, outcome in by_task.items():
         if task == "loops":
             tables += loop_tables("", outcome)
+        elif task == "nll" and len({result["data"] for result in outcome["results"]}) > 1:
+            tables.append(_by_source(outcome["results"]))
         else:
             tables += result_tables(task, [("", result) for result in outcome["results"]])
     return "\n\n".join(table.text() for table in tables if table.rows)

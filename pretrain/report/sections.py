@@ -20,7 +20,13 @@ from pretrain.report.results import loop_tables, result_tables
 from pretrain.report.runs import ImportedModel
 from pretrain.report.search import search_table
 from pretrain.report.tables import Cell, Table
-from pretrain.report.training_results import by_corpus_table, folders_table, matched_table, nll_plot
+from pretrain.report.training_results import (
+    by_corpus_table,
+    folders_table,
+    health_plots,
+    matched_table,
+    nll_plot,
+)
 from pretrain.report.unfinished import standing_table
 from pretrain.report.verdict import verdict_table
 
@@ -43,7 +49,12 @@ def sections(group: Group, samples: int, published: Sequence[Published]) -> list
     parts: dict[str, list[Item]] = {
         "Verdict": [verdict_table(group), caveats_table(group)],
         "Few steps": list(few_step_items(group)),
-        "Training": [standing_table(group), *nll_plot(group), by_corpus_table(group)],
+        "Training": [
+            standing_table(group),
+            *nll_plot(group),
+            by_corpus_table(group),
+            *health_plots(group),
+        ],
         "Evaluations": list(_evaluations(group)),
         "Over training": [item for task in group.tasks for item in over_training(task, group)],
     }

@@ -19,6 +19,8 @@ from pretrain.report.seeds import Result
 from pretrain.report.soundness import sound_result, sound_summary
 from pretrain.sampling.prompts import is_collapsed
 
+_MOST_STRETCHES = 256
+
 
 def read_summary(folder: RunFolder) -> dict[str, Any]:
     """A diffusion run on padded rows left out the cost of their lengths.
@@ -91,6 +93,23 @@ class Validation(NamedTuple):
     nll_by_loops: dict[str, float]
 
 
+class Stretch(NamedTuple):
+    """Some lines of metrics that end at `flops`: their summed loss, and their largest norm."""
+
+    flops: float
+    lines: int
+    loss_sum: float
+    grad_norm: float
+
+    def joined(self, later: "Stretch") -> "Stretch":
+        return Stretch(
+            later.flops,
+            lines=self.lines + later.lines,
+            loss_sum=self.loss_sum + later.loss_sum,
+            grad_norm=max(self.grad_norm, later.grad_norm),
+        )
+
+
 @dataclass
 class TrainingLog:
     """The little that a report keeps of a run's metrics, which may have millions of lines.
@@ -102,6 +121,17 @@ class TrainingLog:
     step: int = 0
     flops: int = 0
     collapsed: bool = False
+    stretches: list[Stretch] = field(default_factory=list)
+
+    def add(self, line: Stretch) -> None:
+        """Stretches are equally long, and are joined in pairs whenever there are too many."""
+        stretches = self.stretches
+        if stretches and stretches[-1].lines < stretches[0].lines:
+            stretches[-1] = stretches[-1].joined(line)
+            return
+        if len(stretches) == _MOST_STRETCHES:
+            stretches[:] = map(Stretch.joined, stretches[::2], stretches[1::2])
+        stretches.append(line)
 
 
 def is_number(value: Any) -> bool:
@@ -119,6 +149,11 @@ def read_log(folder: RunFolder, length_nll: float) -> TrainingLog:
         log.flops = line["flops"]
         if is_number(line.get("step")):
             log.step = line["step"]
+        # A line of version 0.2.0 or before has only its own step's figures.
+        loss: Any = line.get("loss_mean", line.get("loss"))
+        norm: Any = line.get("grad_norm_max", line.get("grad_norm"))
+        if is_number(loss) and is_number(norm):
+            log.add(Stretch(float(line["flops"]), lines=1, loss_sum=loss, grad_norm=norm))
         if isinstance(table := line.get("val_nll_by_loops"), dict):
             missing = 0 if "val_nll_given_length" in line else length_nll
             nlls = {loops: nll + missing for loops, nll in table.items() if is_number(nll)}

@@ -1,6 +1,7 @@
 """What training recorded: the FLOP-matched table, the curves, and the compute multiplier."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -187,3 +188,23 @@ def nll_plot(group: Group) -> Iterator[Plot]:
     )
     note = "Earlier points lie in mid-schedule, so they are not the results of shorter runs."
     yield Plot("nll", "Validation NLL against training FLOPs", png, [note])
+
+
+def health_plots(group: Group) -> Iterator[Plot]:
+    losses = []
+    norms = []
+    for method in group.begun:
+        for run in (run for run in method.runs if run.log.stretches):
+            label = method.label + (f", seed {run.recipe.seed}" if method.runs[1:] else "")
+            flops, lines, loss_sums, grad_norms = np.array(run.log.stretches).T
+            losses.append(
+                Curve(label, x=flops.tolist(), y=(loss_sums / lines).tolist(), main=False)
+            )
+            norms.append(Curve(label, x=flops.tolist(), y=grad_norms.tolist(), main=False))
+    if not losses:
+        return
+    plot = partial(line_plot, palette=group.palette, xlabel="training FLOPs")
+    note = "Each method has a loss of its own, so compare the curves' shapes, and not their levels."
+    yield Plot("loss", "Training loss", plot(losses, ylabel="mean training loss"), [note])
+    png = plot(norms, ylabel="largest gradient norm, before clipping", yscale="log")
+    yield Plot("gradient-norm", "Gradient norm", png)

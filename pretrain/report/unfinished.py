@@ -3,16 +3,8 @@
 import numpy as np
 
 from pretrain.report.groups import Group
-from pretrain.report.runs import Run
 from pretrain.report.tables import Cell, Table
 from pretrain.report.training_results import history
-
-
-def state_of(run: Run) -> str:
-    status = run.summary["status"]
-    if status == "running" and not run.folder.in_use:
-        return "not running now"
-    return status
 
 
 def standing_table(group: Group) -> Table:
@@ -31,7 +23,7 @@ def standing_table(group: Group) -> Table:
             {
                 "method": label,
                 "folder": run.folder.path.absolute().name,
-                "state": state_of(run),
+                "state": run.folder.state,
                 "done": f"{done:.0%}",
                 "latest val NLL": nlls[-1] if nlls else None,
                 f"at {common:.3g} FLOPs": at_common,

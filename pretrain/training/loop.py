@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-import torch
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.shards import DamagedDataError
 from data_pipeline.stored import write_bytes
-from pretrain.device import peak_flops
-from pretrain.formats.checkpoint import Budget, Checkpoint, Index, Ledger, LossTrend
+from pretrain.formats.checkpoint import Budget, Checkpoint, Index, Ledger, LossTrend, Window
 from pretrain.formats.model_config import ModelConfig, check_tokenizer_files, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.model import describe_model, save_model
@@ -28,6 +26,7 @@ from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.stored import to_toml
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.saving.metrics import Metrics
+from pretrain.training.saving.pace import Pace
 from pretrain.training.saving.resumption import (
     initial_state,
     newest_sound_checkpoint,
@@ -40,12 +39,16 @@ from pretrain.training.saving.summary import write_summary
 from pretrain.training.shard_checks import ShardChecks
 from pretrain.training.step.feed import Feed, Work
 from pretrain.training.step.learner import Learner, Stored
+from pretrain.training.step.spikes import remembered, spike_limit
 from pretrain.training.tuning.choices import Tuning, tune
 from pretrain.training.tuning.out_of_memory import ruling_out_if_too_large, too_large
 from pretrain.training.validation.divergence import diverged, followed, symptom_of
 from pretrain.training.validation.validator import Validator
 
 logger = logging.getLogger(__name__)
+
+# A line of metrics has the mean and the maximum of these, since the line before.
+_WINDOWED = ("loss", "grad_norm")
 
 
 class Trainer:
@@ -81,6 +84,8 @@ class Trainer:
             checkpoint = parents_checkpoint(plan.parent, ranks)
             # Another objective or loop count gives another loss.
             checkpoint.ledger.loss_trend = LossTrend()
+            if plan.parent.changed_keys:
+                checkpoint.ledger.recent_norms = []
             parent = RunFolder.holding(checkpoint.folder) or RunFolder(checkpoint.folder)
         self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
         self.tuning = self._tune(deepspeed, checkpoint)
@@ -108,7 +113,7 @@ class Trainer:
         self.metrics = None
         if ranks.main:
             self.metrics = Metrics(folder, self.recipe, self.ledger.step, parent=parent)
-        self._logged = self.ledger.model_copy()
+        self.pace = Pace(plan, self.ledger, ranks, self.learner.precision)
         self.saves = SaveSchedule(
             Saver(
                 folder.checkpoints,
@@ -179,7 +184,7 @@ class Trainer:
                     record |= self._validate()
                 if self._log_is_due(step, record):
                     self._log(record)
-                show(step.number, f"loss {record['loss']:.3f}  lr {record['lr']:.1e}")
+                show(step.number, self.pace.note(record))
                 if symptom := symptom_of(ledger, plan, self.learner.precision):
                     self._give_up(symptom)
                 self._keep_for_good(step)
@@ -227,7 +232,10 @@ class Trainer:
         step = work.step
         ledger = self.ledger
         lr = self.plan.learning_rate(step.moment.progress)
-        update = self.learner.learn(work.examples, step, tokens=work.tokens, lr=lr)
+        limit = math.inf
+        if self.recipe.optimizer.skip_spikes:
+            limit = spike_limit(ledger.recent_norms, step.loops)
+        update = self.learner.learn(work.examples, step, work.tokens, lr=lr, norm_limit=limit)
         loss_sum, all_projections = self.ranks.sum([update.loss_sum, work.projections])
         ledger.step = step.number
         ledger.flops = step.flops
@@ -235,8 +243,10 @@ class Trainer:
         ledger.executed_flops += self.plan.accountant.executed(
             step.passes, step.loops, projections=int(all_projections)
         )
-        ledger.skipped_in_a_row = 0 if update.applied else ledger.skipped_in_a_row + 1
-        record = {
+        is_finite = update.applied or update.is_spike
+        ledger.skipped_in_a_row = 0 if is_finite else ledger.skipped_in_a_row + 1
+        ledger.spikes += update.is_spike
+        record: dict[str, Any] = {
             "step": step.number,
             "loss": loss_sum / work.tokens,
             "lr": lr,
@@ -247,10 +257,23 @@ class Trainer:
             "grad_norm": update.grad_norm,
         }
         ledger.seconds += time.perf_counter() - clock
-        if update.applied:
-            ledger.loss_trend = followed(ledger.loss_trend, loss_sum / work.tokens, self.plan)
-        else:
-            logger.warning("step %d is skipped: its loss or gradient is not finite", step.number)
+        self.pace.after_step(ledger)
+        ledger.windows = {
+            name: ledger.windows.get(name, Window()).after(record[name]) for name in _WINDOWED
+        }
+        if is_finite:
+            ledger.loss_trend = followed(ledger.loss_trend, record["loss"], self.plan)
+        if is_finite and self.recipe.optimizer.skip_spikes:
+            ledger.recent_norms = remembered(
+                ledger.recent_norms, step.loops, update.grad_norm, limit
+            )
+        if not update.applied:
+            cause = "its loss or gradient is not finite"
+            if update.is_spike:
+                cause = (
+                    f"its gradient norm of {update.grad_norm:.3g} is over the limit of {limit:.3g}"
+                )
+            logger.warning("step %d is skipped: %s", step.number, cause)
             record["skipped"] = True
         return record
 
@@ -289,18 +312,14 @@ class Trainer:
         return record
 
     def _log(self, record: dict[str, Any]) -> None:
-        now = self.ledger
-        then = self._logged
-        seconds = now.seconds - then.seconds
-        record["tokens_per_second"] = self.plan.tokens(now.step - then.step) / seconds
-        on_gpu = self.ranks.device.type == "cuda" and self.learner.precision != "float32"
-        peak = peak_flops(torch.cuda.get_device_name()) if on_gpu else None
-        if peak is not None:
-            rate = (now.executed_flops - then.executed_flops) / seconds
-            record["mfu"] = rate / (peak * self.ranks.world)
+        ledger = self.ledger
+        for name, window in ledger.windows.items():
+            record |= window.figures(name)
+        ledger.windows = {}
+        record |= {"skipped_steps": ledger.step - ledger.updates, "healthy": ledger.is_healthy}
+        record |= self.pace.figures(ledger)
         if self.metrics is not None:
             self.metrics.write(record)
-        self._logged = now.model_copy()
 
     def _index(self) -> Index:
         return Index(

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from data_pipeline import ReadOptions, UserError, prepare, train_tokenizer, veri
 from data_pipeline.manifest import read_manifest
 from data_pipeline.sources import hub
 from data_pipeline.sources.compression import zstd
+from data_pipeline.sources.discovery import find_sources
 from data_pipeline.sources.records import Tally
 from data_pipeline.vocabulary import long_texts
 from data_pipeline.vocabulary.loading import load_vocabulary
@@ -365,3 +367,14 @@ def test_an_array_is_read_alike_wherever_a_block_ends(tmp_path, monkeypatch, siz
     monkeypatch.setattr("data_pipeline.sources.streams.BLOCK_CHARACTERS", size)
     path = saved(tmp_path, "a.json", ' [ "a]" , 12.5e3, NaN,\n"\\ud800", "b\\"", ] ')
     assert read(path, skip_malformed=True) == ["a]", 'b"']
+
+
+def test_a_folder_of_code_gets_one_piece_of_advice_that_works(tmp_path, prose, caplog):
+    for number in range(6):
+        (folder := tmp_path / f"my code/part{number}").mkdir(parents=True)
+        (folder / "a.py").write_text(prose[number * 3000 :][:3000])
+    (tmp_path / "my code/notes.md").write_text("A note.")
+    find_sources([tmp_path / "my code"], ReadOptions())
+    (warning,) = caplog.messages
+    pattern, _, form = shlex.split(warning.partition("as text, give ")[2])
+    assert len(find_sources([pattern], ReadOptions(format=form))) == 6

@@ -3,7 +3,8 @@ import pytest
 
 import data_pipeline
 from data_pipeline import UserError
-from pretrain.batches import MIXTURE_PERIOD, Corpus, Rows
+from pretrain.batches import Corpus, Rows
+from pretrain.row_order import MIXTURE_PERIOD, Position
 from pretrain.training.validation.held_out import HeldOut
 from tests.support import stored_ids, write_jsonl
 
@@ -68,7 +69,7 @@ def test_a_mixture_keeps_its_weights_and_goes_through_each_source_evenly(tmp_pat
     assert np.ptp(np.unique(x0[is_first], axis=0, return_counts=True)[1]) <= 1
     # A row's place in the batch sets its time, so the place must not tell the source.
     np.testing.assert_allclose(is_first.reshape(-1, 16).mean(0), 0.75, atol=0.03)
-    assert corpus.epochs(720) == [3.0, 1.0]
+    assert corpus.epochs(Position(seed=0, row=720)) == [3.0, 1.0]
 
 
 def test_a_mixture_of_unlike_folders_is_refused(tmp_path, book, packed, padded):

@@ -29,6 +29,7 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "steps": ledger.step,
         "planned_steps": plan.last.number,
         "skipped_steps": ledger.step - ledger.updates,
+        "skipped_spikes": ledger.spikes,
         "tokens": plan.tokens(ledger.step),
         "flops": ledger.flops,
         "flops_are_known": plan.flops_are_known,

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import sys
 import warnings
@@ -63,11 +64,12 @@ class _LossModule(nn.Module):
 
 @dataclass(frozen=True)
 class Update:
-    """`loss_sum` is this rank's. An update with a non-finite gradient is not `applied`."""
+    """`loss_sum` is this rank's. A spike, or a gradient that is not finite, is not `applied`."""
 
     loss_sum: float
     grad_norm: float
     applied: bool
+    is_spike: bool = False
 
 
 class Engine:
@@ -133,6 +135,30 @@ class Engine:
             self.muon = Muon(
                 self._adamw, self._masters, self.partition, network.config, settings.momentum
             )
+        self._norm_limit = math.inf
+        self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        self._adamw.register_step_pre_hook(self._before_adamw)
+        self._adamw.register_step_post_hook(self._after_adamw)
+
+    def _before_adamw(self, *_: Any) -> None:
+        """ZeRO clips the gradients, and then steps the optimizer once for each flat tensor.
+
+        AdamW leaves alone a tensor whose gradient is hidden: Muon's, and in a spike every one.
+        """
+        limit = self._norm_limit
+        is_spike = limit < math.inf and float(self._engine.optimizer._global_grad_norm) > limit
+        for group in self._adamw.param_groups:
+            for master in group["params"] if is_spike or group["by_muon"] else ():
+                if self.muon is not None and not is_spike:
+                    self.muon.step(master, lr=group["lr"], weight_decay=group["weight_decay"])
+                self._hidden.append((master, master.grad))
+                master.grad = None
+
+    def _after_adamw(self, *_: Any) -> None:
+        """With an offloaded optimizer, ZeRO keeps using these buffers."""
+        while self._hidden:
+            master, gradient = self._hidden.pop()
+            master.grad = gradient
 
     def _locate_masters(
         self, weights: dict[str, nn.Parameter]
@@ -184,9 +210,11 @@ class Engine:
         tokens: int,
         lr: float,
         reseed: Callable[[int], object],
+        norm_limit: float = math.inf,
     ) -> Update:
         """One optimizer step on this rank's micro-batches, out of `tokens` on all ranks."""
         engine = self._engine
+        self._norm_limit = norm_limit
         for group in self._adamw.param_groups:
             group["lr"] = lr * group["lr_ratio"]
         accumulator = self._accumulator
@@ -215,7 +243,8 @@ class Engine:
         if self._order is not None:
             self._order.require_alike()
         loss_sum = torch.stack(losses).double().sum().item()
-        return Update(loss_sum=loss_sum, grad_norm=norm, applied=applied)
+        is_spike = norm > norm_limit
+        return Update(loss_sum, grad_norm=norm, applied=applied and not is_spike, is_spike=is_spike)
 
     def _backward(self, loss: Callable[[], Tensor], *, is_last: bool) -> None:
         """After a step's last one, ZeRO clips the gradients and steps the optimizer."""

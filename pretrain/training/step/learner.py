@@ -1,5 +1,6 @@
 """All that changes as a run learns: the engine's weights and moments, and their two averages."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -126,9 +127,24 @@ class Learner:
         if self._target is not None:
             self._target.fill(self.state["target"])
 
-    def learn(self, examples: Sequence[Example], step: Step, tokens: int, lr: float) -> Update:
+    def learn(
+        self,
+        examples: Sequence[Example],
+        step: Step,
+        tokens: int,
+        lr: float,
+        norm_limit: float = math.inf,
+    ) -> Update:
+        """A step whose gradient norm is above the limit makes no update."""
         recipe = self._plan.recipe
-        update = self._update(examples, step=step.number, loops=step.loops, tokens=tokens, lr=lr)
+        update = self._update(
+            examples,
+            step=step.number,
+            loops=step.loops,
+            tokens=tokens,
+            lr=lr,
+            norm_limit=norm_limit,
+        )
         if update.applied:
             self.updates += 1
             # An early average forgets faster, or it would stay near the initial weights.
@@ -143,7 +159,14 @@ class Learner:
         return update
 
     def _update(
-        self, examples: Sequence[Example], *, step: int, loops: int, tokens: int, lr: float
+        self,
+        examples: Sequence[Example],
+        *,
+        step: int,
+        loops: int,
+        tokens: int,
+        lr: float,
+        norm_limit: float = math.inf,
     ) -> Update:
         seed = self._plan.recipe.seed
         ranks = self._ranks
@@ -157,6 +180,7 @@ class Learner:
                 target=None if self._target is None else self._target.network,
                 tokens=tokens,
                 lr=lr,
+                norm_limit=norm_limit,
                 reseed=lambda micro: generator.manual_seed(
                     torch_seed(seed, "dropout", step, ranks.rank, micro)
                 ),

@@ -11,7 +11,6 @@ send their parts of it, and from which they get their parts of U. M is kept as A
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -46,11 +45,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 @dataclass
 class Muon:
-    """Takes over the optimizer's groups that are marked `by_muon`. All ranks make the same calls.
-
-    ZeRO unscales and clips the gradients, and then steps the optimizer once for each flat tensor.
-    Hooks on that step update our tensors, and hide them from AdamW.
-    """
+    """Trains the flat tensors of the groups that are marked `by_muon`. All ranks call alike."""
 
     adamw: torch.optim.Optimizer
     masters: Sharded
@@ -61,9 +56,6 @@ class Muon:
     def __post_init__(self) -> None:
         self._fragments_by_rank = self.partition.ranks.each(lambda: dict(self.partition.fragments))
         self._exchanges: dict[int, _Exchange] = {}
-        self._hidden: list[tuple[Tensor, Tensor]] = []
-        self.adamw.register_step_pre_hook(self._before_adamw)
-        self.adamw.register_step_post_hook(self._after_adamw)
 
     def rehearse(self) -> None:
         """The sending and the orthogonalising of one step, for timing. No weight changes."""
@@ -71,22 +63,7 @@ class Muon:
             self._updates(index, self.adamw.state[self.masters[index]]["exp_avg"])
 
     @torch.no_grad()
-    def _before_adamw(self, *_: Any) -> None:
-        for group in self.adamw.param_groups:
-            if not group["by_muon"]:
-                continue
-            for master in group["params"]:
-                self._step(master, lr=group["lr"], weight_decay=group["weight_decay"])
-                self._hidden.append((master, master.grad))
-                master.grad = None
-
-    def _after_adamw(self, *_: Any) -> None:
-        """With an offloaded optimizer, ZeRO keeps using these buffers."""
-        while self._hidden:
-            master, gradient = self._hidden.pop()
-            master.grad = gradient
-
-    def _step(self, master: Tensor, *, lr: float, weight_decay: float) -> None:
+    def step(self, master: Tensor, *, lr: float, weight_decay: float) -> None:
         assert master.grad is not None
         index = next(index for index, each in enumerate(self.masters) if each is master)
         momentum = self.adamw.state[master]["exp_avg"]

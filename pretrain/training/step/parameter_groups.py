@@ -1,10 +1,5 @@
-"""Which optimizer trains each weight, at what multiple of the learning rate, and with what decay.
+"""Which optimizer trains each weight, at what multiple of the rate, and with what decay."""
 
-With `optimizer.base_width`, one learning rate serves every width. An update's effect on a layer's
-output grows with the width under Adam, and with its square root under Muon, so those rates fall so.
-"""
-
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -25,19 +20,22 @@ def treatment(
 ) -> Treatment:
     if weight.ndim == 1:
         return Treatment(by_muon=False, lr_ratio=1.0, weight_decay=0.0)
-    narrowing = 1.0 if settings.base_width is None else settings.base_width / network.width
+    ratios = settings.lr_ratios(network.width)
     by_muon = False
+    weight_decay = settings.weight_decay
     if network.block_shape.matrix_of(name):
         by_muon = settings.kind == "muon"
-        lr_ratio = math.sqrt(narrowing) if by_muon else narrowing
+        lr_ratio = ratios["blocks"]
     elif name == ("embedding.weight" if network.tie_embeddings else "output.weight"):
-        lr_ratio = settings.output_lr_ratio * narrowing
+        lr_ratio = ratios["output"]
     elif name in ("embedding.weight", "positions.weight"):
-        lr_ratio = settings.embedding_lr_ratio
+        lr_ratio = ratios["embeddings"]
+        if settings.embedding_weight_decay is not None:
+            weight_decay = settings.embedding_weight_decay
     else:
         # The conditioning layers, whose inputs have one width in all networks.
         lr_ratio = 1.0
-    return Treatment(by_muon=by_muon, lr_ratio=lr_ratio, weight_decay=settings.weight_decay)
+    return Treatment(by_muon=by_muon, lr_ratio=lr_ratio, weight_decay=weight_decay)
 
 
 def parameter_groups(

@@ -19,7 +19,7 @@ from pretrain.formats.checkpoint import committed
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.identity import check_folder
-from pretrain.planning.memory import checkpoint_bytes, estimate_memory
+from pretrain.planning.memory import disk_bytes, estimate_memory
 from pretrain.planning.plan import Plan, make_plan
 from pretrain.planning.row_use import row_use
 from pretrain.planning.step_layout import expected_layout, usable_memory
@@ -199,13 +199,6 @@ def _memory(plan: Plan, deepspeed: DeepSpeedFile, gpus: int) -> tuple[bool, str]
     return False, f"{text}; lower batch.micro, or set engine.activation_checkpointing"
 
 
-def _kept_for_good(plan: Plan) -> int:
-    """In bytes. A milestone is the float32 weights."""
-    settings = plan.recipe.checkpoint
-    milestones = len(settings.milestones) * 4 * plan.parameters
-    return milestones + len(settings.branch_points) * checkpoint_bytes(plan)
-
-
 def _output(plan: Plan, folder: RunFolder) -> tuple[bool, str]:
     check_folder(folder, plan)
     if folder.in_use:
@@ -217,9 +210,7 @@ def _output(plan: Plan, folder: RunFolder) -> tuple[bool, str]:
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise UserError(f"{existing} is not a folder that you can write; choose another --out")
     saved = committed(folder.checkpoints)
-    # A new checkpoint is complete before an old one goes.
-    needed = max(1, plan.recipe.checkpoint.keep + 1 - len(saved)) * checkpoint_bytes(plan)
-    needed += _kept_for_good(plan)
+    needed = disk_bytes(plan, saved=len(saved))
     free = shutil.disk_usage(existing).free
     space = f"checkpoints need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free"
     if needed > free:

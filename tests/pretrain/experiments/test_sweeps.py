@@ -6,14 +6,19 @@ import pytest
 
 from data_pipeline import UserError
 from pretrain.cli.main import main
-from pretrain.experiments.scaling import Run, fit_scaling
+from pretrain.experiments import scaling
+from pretrain.experiments.scaling import Run
 from pretrain.experiments.sweep import read_sweep
 from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.precedence import SHIPPED
-from pretrain.recipe.resolve import resolve
+from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.recipe.stored import read_resolved
 from pretrain.training.loop import Trainer
 from tests.support import ROOT, SMALL, assignments, error_of, output_of
+
+
+def fit_scaling(runs):
+    return scaling.fit_scaling(runs, target=1e21)
 
 
 def chinchilla(sizes_around_best, budgets=(1e17, 1e18, 1e19, 1e20, 3e20), noise=0.0, seed=0):
@@ -85,6 +90,8 @@ def test_a_curve_has_all_seeds_of_the_best_rate_however_the_file_is_written(
     seed = [0, 1]
     """)
     assert main(["sweep", "submit", "--local", str(file)]) == 0
+    for run in map(RunFolder, tmp_path.glob("out/loopmdm*")):
+        run.summary_file.write_text(json.dumps(run.summary() | {"unigram_nll": 9.0}))
     (fit,) = output_of(capsys, "sweep", "fit", file, "--json")["methods"].values()
     tuned = [RunFolder(run).summary()["val_nll"] for run in tmp_path.glob("out/*lr=0.02,*")]
     assert (len(tuned), fit["curves"][0]["losses"]) == (2, sorted(tuned))
@@ -97,7 +104,7 @@ def test_a_curve_has_all_seeds_of_the_best_rate_however_the_file_is_written(
         (chinchilla([0.05, 0.1, 0.2]), "edge of the grid; add larger"),
         (chinchilla([4, 8, 16]), "edge of the grid; add smaller"),
         (chinchilla([0.5, 2]), "too few sizes"),
-        (chinchilla([0.3, 1, 3], budgets=[1e18]), "too few points for a power law"),
+        (chinchilla([0.3, 1, 3], budgets=[1e18, 1e19]), "too few points for a power law"),
     ],
 )
 def test_a_grid_that_cannot_give_a_law_says_so(runs, note):
@@ -113,9 +120,16 @@ def test_shipped_sweeps_resolve_to_distinct_runs(file, tmp_path):
     assert len({recipe.model_dump_json() for recipe in recipes}) == len(recipes) > 3
 
 
-def test_every_size_of_the_ladder_loops_the_same_share_of_its_layers(tmp_path):
+def test_the_ladder_has_the_jobs_recipe_and_a_tenth_of_its_cost(tmp_path):
     recipes = [resolve(point.flags, None)[0] for point in read_sweep("isoflop", tmp_path).points]
     assert {each.model.layers / each.loop.layers for each in recipes if each.loop.max > 1} == {6}
+    assert sum(each.budget.flops for each in recipes) == pytest.approx(1e20, rel=0.1)
+    job, _ = resolve(RunFlags("mdlm", "1b", preset="tuned"), None)
+    assert {each.optimizer.model_copy(update={"lr": job.optimizer.lr}) for each in recipes} == {
+        job.optimizer
+    }
+    for template in ROOT.glob("slurm/*_1b.sh"):
+        assert "--size 1b --preset tuned" in template.read_text()
 
 
 @pytest.mark.slow
@@ -196,7 +210,7 @@ def test_a_local_sweep_costs_what_was_planned_and_refuses_changed_points(tmp_pat
     assert "0 of 2 points trained" in sweep("submit", "--local")[1]
     status = json.loads(sweep("status", "--json")[1])
     assert [(p["name"], p["steps"]) for p in status] == [(p["name"], p["steps"]) for p in planned]
-    assert "too few sizes" in sweep("fit")[1]
+    assert "no better than the unigram" in sweep("fit")[1]
     whole = (tmp_path / "out/fit.json").read_text()
     assert "fit-seed=0.png" in sweep("fit", "--only", "seed=0")[1]
     assert (tmp_path / "out/fit.json").read_text() == whole

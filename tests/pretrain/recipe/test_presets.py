@@ -50,7 +50,7 @@ def test_a_runs_own_recipe_takes_nothing_from_todays_defaults(tmp_path):
     old = ["teacher.objective.anchor_rows=split", "teacher.objective.times=uniform"]
     recipe = recipe_of("mcdlm-sdtt", *old, preset="tuned")
     file = tmp_path / "recipe.toml"
-    file.write_text(re.sub(r"(anchor_rows|times) = .*", "", to_toml(recipe)))
+    file.write_text(re.sub(r"\b(anchor_rows|times) = .*", "", to_toml(recipe)))
     assert read_resolved(file) == recipe_of(str(file)) == recipe
 
     file.write_text(to_toml(recipe_of("mcdlm", preset="tuned")))

@@ -209,7 +209,7 @@ def test_running_jobs_are_marked_and_unreadable_ones_listed(fake, tmp_path):
     (done.evaluations / "nll-1.json").write_text('{"format_version": 1}')
     tables, _, rows = answer(tmp_path)
     assert list(rows) == ["mdlm"]
-    assert [row["state"] for row in tables["standing"]] == ["not running now", "finished"]
+    assert [row["state"] for row in tables["standing"]] == ["dead", "finished"]
     assert [row["path"].rpartition("/")[2] for row in tables["left-out"]] == ["cut-0", "nll-1.json"]
 
 

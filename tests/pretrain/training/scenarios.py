@@ -53,6 +53,18 @@ class Lopsided(MaskedObjective):
         return LopsidedPrediction(usual.inputs, usual.scored)
 
 
+class Spiked(MaskedObjective):
+    """The gradient of step 34 is a hundred times as large."""
+
+    def example(self, batch, draws, moment):
+        usual = self.likelihood_example(batch, draws)
+        usual.scored.weights.mul_(100 if draws.step == 34 else 1)
+        return usual
+
+
+SPIKED = {"objective.kind": "tests.pretrain.training.scenarios:Spiked", "preset": "tuned"}
+
+
 class StopAfter(StopRequest):
     """Asks to stop once the run has logged a step.
 

@@ -86,7 +86,7 @@ def test_what_cannot_be_continued_is_refused(trained, packed, padded, tmp_path, 
 
     assert "the budget is the total" in error("--flops", "1e8")
     assert "choose a new --out" in error("--flops", "9e8", out=parent)
-    assert "batch.size was 8, and is now 4" in error("--set", "batch.size=4")
+    assert "model.width was 16, and is now 32" in error("--set", "model.width=32")
     assert "optimizer.kind was adamw" in error("--set", "optimizer.kind=muon")
     assert "preset was paper, and is now tuned" in error("--preset", "tuned")
     assert "has no effect" in error("--set", "scale.optimizer.lr=0.1")
@@ -187,7 +187,9 @@ def test_the_student_of_a_teacher_that_version_0_1_began_starts_at_row_zero(trai
 
 
 @pytest.mark.slow
-def test_a_mixture_has_the_nll_that_each_corpus_alone_would(packed, prose, tokenizer, tmp_path):
+def test_a_mixture_has_the_nll_that_each_corpus_alone_would(
+    packed, prose, tokenizer, tmp_path, capsys
+):
     (text := tmp_path / "upper.txt").write_text(prose[:50_000].upper())
     data_pipeline.prepare([text], tmp_path / "upper", tokenizer)
     frozen = {"budget.steps": 1, "model.unit_init": True}
@@ -201,6 +203,46 @@ def test_a_mixture_has_the_nll_that_each_corpus_alone_would(packed, prose, token
     }
     assert found == pytest.approx(alone)
     assert len(set(found.values())) == 2
+    results = output_of(capsys, "eval", tmp_path / "both", "nll", "--count", 8, "--json")["results"]
+    assert [each["data"] for each in results] == [packed.name, "upper", f"{packed.name}, upper"]
+    alone = output_of(capsys, "eval", tmp_path / "run-1", "nll", "--count", 8, "--json")
+    assert results[1]["nll"] == pytest.approx(alone["nll"])
+
+
+@pytest.mark.slow
+def test_a_new_seed_batch_and_mixture_repeat_no_row(packed, prose, tokenizer, tmp_path):
+    (text := tmp_path / "upper.txt").write_text(prose[:50_000].upper())
+    data_pipeline.prepare([text], tmp_path / "upper", tokenizer)
+
+    def mixture(weight):
+        return ["--data", f"{packed}={weight}", "--data", f"{tmp_path / 'upper'}=1"]
+
+    def after(name, parent, steps, *flags):
+        start = ["--set", f"continue_from={parent.path}", "--set", f"budget.steps={steps}"]
+        assert status_of("train", *start, *flags, "--out", tmp_path / name) == 0
+        return RunFolder(tmp_path / name)
+
+    def places(run, first, last):
+        plan = make_plan(read_resolved(run.recipe_file), run)
+        size = plan.recipe.batch.size
+        return list(map(tuple, plan.training_rows().places(np.arange(first * size, last * size))))
+
+    first = RunFolder(tmp_path / "first")
+    flags = [*mixture(9), *small_flags(packed, {"budget.steps": 4, "validation.count": 1})[2:]]
+    assert status_of("train", *flags, "--out", first.path) == 0
+    larger = after("larger", first, 6, "--set", "batch.size=16")
+    assert places(larger, 4, 6) == places(first, 4, 8)
+    reseeded = after("reseeded", larger, 8, "--set", "seed=1")
+    assert len({*places(reseeded, 6, 8)} & {*places(larger, 6, 8)}) < 4
+    last = after("last", reseeded, 10, "--set", "batch.size=4", *mixture(1 / 9))
+    read = (
+        places(first, 0, 4) + places(larger, 4, 6) + places(reseeded, 6, 8) + places(last, 8, 300)
+    )
+    assert len(set(read)) == len(read)
+    assert np.mean([source for source, _ in read[-1000:]]) == pytest.approx(0.9, abs=0.04)
+    summary = last.summary()
+    assert (summary["tokens"], summary["skipped_steps"]) == (16 * (32 + 32 + 32 + 8), 0)
+    assert summary["parent"]["changed_keys"] == ["batch.size", "data.weights"]
 
 
 @pytest.mark.slow

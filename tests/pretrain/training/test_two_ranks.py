@@ -14,7 +14,13 @@ from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.precedence import shipped_names
 from pretrain.training.step.learner import initial_network
 from tests.plain_training import train_in_plain_pytorch
-from tests.pretrain.training.scenarios import CONSTANT, assert_same_training, run_on_ranks, scenario
+from tests.pretrain.training.scenarios import (
+    CONSTANT,
+    SPIKED,
+    assert_same_training,
+    run_on_ranks,
+    scenario,
+)
 from tests.support import file_contents, output_of, small_plan
 
 pytestmark = pytest.mark.slow
@@ -140,6 +146,9 @@ MEMORY_CASES = {
     "muon": ("bf16-1", HEAVY | {"preset": "tuned"}),
     "float32": ("zero1", HEAVY | {"preset": "tuned"}),
 }
+SPIKE_CONFIGS = ("offload", "bf16-3")
+AROUND_THE_SPIKE = CONSTANT | {"budget.steps": 34, "checkpoint.every_steps": 33, "model.layers": 2}
+AROUND_THE_SPIKE["validation.count"] = 1
 CONTINUED = {"loopmdm": "zero1", "mcdlm": "zero2"}
 CONFIGS = (
     ROUTES
@@ -194,6 +203,8 @@ def runs(tmp_path_factory, packed, padded, data_for):
         for name, steps, more in (("short", 4, {}), ("long", 8, {}), ("continued", 8, parent)):
             settings = CONSTANT | more | {"budget.steps": steps, "validation.count": 1}
             scenarios.append(case(f"{name}/{recipe}", recipe, config, settings))
+    for config in SPIKE_CONFIGS:
+        scenarios.append(case(f"spiked/{config}", "mdlm", config, SPIKED | AROUND_THE_SPIKE))
     lopsided = {"objective.kind": "tests.pretrain.training.scenarios:Lopsided"}
     scenarios.append(case("lopsided/once", "mdlm", "zero2", lopsided))
     scenarios.append(case("lopsided/each", "mdlm", "zero2", lopsided | EACH))
@@ -311,3 +322,11 @@ def test_every_recipe_logs_its_plan_and_gives_a_model_that_samples(runs, padded,
     (sample,) = pretrain.load(folder.path).generate(prompt=prompt, steps=4)
     assert len(sample.ids) == plan.network.length
     assert plan.network.mask_id not in sample.ids
+
+
+@pytest.mark.parametrize("config", SPIKE_CONFIGS)
+def test_a_spike_changes_no_weight_moment_or_average(runs, config):
+    run = RunFolder(runs / "spiked" / config)
+    after, before = (verified_index(each) for each in committed(run.checkpoints))
+    assert (before.ledger.step, after.ledger.step, after.ledger.updates) == (33, 34, 33)
+    assert after.weights_sha256 == before.weights_sha256

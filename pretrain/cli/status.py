@@ -1,0 +1,53 @@
+"""Show where each run is, whether it is alive and healthy, and when it should end."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from data_pipeline.console import duration, printable
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", type=Path, nargs="+", metavar="RUN", help="a run, or a folder of runs")
+    add("--json", action="store_true")
+
+
+def run(options: argparse.Namespace) -> None:
+    from pretrain.experiments.run_status import runs_in, status_of
+
+    statuses = [status_of(each) for each in runs_in(options.runs)]
+    if options.json:
+        print(json.dumps(statuses, indent=2))
+        return
+    table = tabulate(list(map(_cells, statuses)), headers="keys", disable_numparse=True)
+    problems = [f"{each['run']}: {problem}" for each in statuses for problem in each["problems"]]
+    print(printable("\n".join([table, *problems])))
+
+
+def _cells(status: dict[str, Any]) -> dict[str, str]:
+    def shown(key: str, form: str) -> str:
+        return "" if status[key] is None else format(status[key], form)
+
+    ends = ""
+    if status["ends"] is not None:
+        clock = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(status["ends"]))
+        left = status["ends"] - time.time()
+        ends = f"{clock}, in {duration(left)}" if left >= 0 else f"{clock}, overdue"
+    return {
+        "run": status["run"],
+        "state": status["state"],
+        "healthy": "yes" if status["healthy"] else "NO",
+        "step": f"{shown('step', ',')}/{shown('planned_steps', ',')}".strip("/"),
+        "saved": shown("saved_step", ","),
+        "loss": shown("loss", ".3f"),
+        "grad norm": shown("grad_norm", ".3g"),
+        "val NLL": shown("val_nll", ".3f"),
+        "skipped": shown("skipped_steps", ","),
+        "tokens/s": shown("tokens_per_second", ",.0f"),
+        "ends": ends,
+    }

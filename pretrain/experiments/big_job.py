@@ -1,0 +1,181 @@
+"""From a ladder's recipes to the command of a larger run: a real shape, trained in the same way."""
+
+import json
+import math
+import re
+import shlex
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pretrain.flops import Accountant, Passes
+from pretrain.network.config import NetworkConfig
+from pretrain.network.transformer import count_parameters
+from pretrain.planning.loop_counts import loop_counts
+from pretrain.planning.plan import Plan
+from pretrain.recipe.precedence import shipped_names
+from pretrain.recipe.resolve import RunFlags, resolve
+from pretrain.recipe.schema import Recipe
+from pretrain.recipe.stored import result_settings
+
+_MOST_WIDTH = 2**16
+_MOST_LAYERS = 256
+# A network whose depth grows like its width has this exponent.
+_MOST_DEPTH_EXPONENT = 1 / 3
+_TEMPLATES = {"loopmdm": "loopmdm", "mcdlm": "cdlm"}
+
+
+@dataclass(frozen=True)
+class Rung:
+    """A finished point. `source` is its --recipe."""
+
+    recipe: Recipe
+    network: NetworkConfig
+    source: str
+    parameters: int
+    flops_per_token: float
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    flags: list[str]
+    sbatch: str
+
+
+def _top(rungs: Sequence[Rung]) -> Rung:
+    return max(rungs, key=lambda rung: (rung.parameters, rung.recipe.budget.flops or 0))
+
+
+def larger_networks(rungs: Sequence[Rung]) -> list[tuple[float, float]]:
+    """The parameters and a token's FLOPs of some shapes that go on from the ladder."""
+    top = _top(rungs)
+    loops = loop_counts(top.recipe.loop, top.recipe.seed, np.arange(1, 4097)).mean()
+
+    def forward(network: NetworkConfig) -> float:
+        accountant = Accountant(network, top.recipe.budget.convention)
+        none, one = (accountant.charged(Passes(1), loops=count) for count in (0, 1))
+        return float(none + loops * (one - none))
+
+    networks = [_network(top, _shape(rungs, top, top.parameters * 2**n)) for n in range(1, 9)]
+    return [
+        (count_parameters(network), top.flops_per_token * forward(network) / forward(top.network))
+        for network in networks
+    ]
+
+
+def _network(top: Rung, shape: dict[str, Any]) -> NetworkConfig:
+    tables = {}
+    for table in ("model", "loop"):
+        own = {key.partition(".")[2]: shape[key] for key in shape if key.startswith(table)}
+        tables[table] = getattr(top.recipe, table).model_copy(update=own)
+    return top.recipe.model_copy(update=tables).network(top.network.vocab, top.network.mask_id)
+
+
+def big_job(
+    rungs: Sequence[Rung],
+    *,
+    parameters: float,
+    flops: float,
+    lr: float | None,
+    out: Path,
+    gpus_per_node: int,
+) -> Job:
+    """Like the ladder's largest point. A rate or a batch that follows the size goes on doing so."""
+    top = _top(rungs)
+    size = _nearest_size(top.recipe.size, parameters)
+    named = RunFlags(top.source, size=size, preset=top.recipe.preset)
+    usual = result_settings(resolve(named, ranks=None)[0])
+    own_usual = result_settings(resolve(replace(named, size=top.recipe.size))[0])
+    wanted = result_settings(top.recipe)
+    for key in ("optimizer.lr", "batch.size"):
+        if wanted[key] == own_usual[key]:
+            del wanted[key]
+    wanted |= _shape(rungs, top, parameters)
+    if lr is not None:
+        wanted["optimizer.lr"] = float(f"{lr:.2g}")
+    if top.recipe.engine.device != "auto":
+        wanted["engine.device"] = top.recipe.engine.device
+    assignments = [
+        f"{key}={json.dumps(value)}"
+        for key, value in wanted.items()
+        if key not in ("budget.flops", "budget.steps", "objective.noise")
+        and value != usual.get(key)
+    ]
+    budget = f"{flops:.6g}".replace("e+", "e")
+    recipe, _ = resolve(replace(named, assignments=assignments, flops=budget), ranks=None)
+    flags = ["--recipe", top.source, "--size", size, "--preset", recipe.preset, "--flops", budget]
+    data = top.recipe.data
+    for index, folder in enumerate(data.folders):
+        flags += ["--data", f"{folder}={data.weights[index]:g}" if data.weights else folder]
+    for assignment in assignments:
+        flags += ["--set", assignment]
+    flags += ["--out", str(out)]
+    plan = Plan(recipe, recipe.network(top.network.vocab, top.network.mask_id), corpus=None)
+    return Job(plan, flags, _sbatch(recipe, flags, gpus_per_node))
+
+
+def _nearest_size(size: str, parameters: float) -> str:
+    """Among those that are named for their parameters. It gives the batch and the GPUs."""
+    named = {
+        name: float(found[1]) * {"m": 1e6, "b": 1e9}[found[2]]
+        for name in shipped_names("size")
+        if (found := re.fullmatch(r"(\d+)([mb])", name))
+    }
+    if size not in named:
+        return size
+    return min(named, key=lambda name: abs(math.log(named[name] / parameters)))
+
+
+def _shape(rungs: Sequence[Rung], top: Rung, parameters: float) -> dict[str, Any]:
+    """The depth follows the ladder's trend, and the heads keep their width."""
+    model = top.recipe.model
+    shape = _depth(rungs, top, parameters)
+    head_width = model.width // model.heads
+
+    def with_heads(heads: int) -> dict[str, Any]:
+        widths = {"model.width": heads * head_width, "model.heads": heads}
+        if model.mlp_width is not None:
+            widths["model.mlp_width"] = max(1, model.mlp_width * heads // model.heads)
+        return shape | widths
+
+    @cache
+    def parameters_with(heads: int) -> int:
+        return count_parameters(_network(top, with_heads(heads)))
+
+    counts = range(1, _MOST_WIDTH // head_width + 1)
+    above = bisect_left(counts, parameters, key=parameters_with)
+    near = counts[max(above - 1, 0) : above + 1]
+    return with_heads(min(near, key=lambda n: abs(math.log(parameters_with(n) / parameters))))
+
+
+def _depth(rungs: Sequence[Rung], top: Rung, parameters: float) -> dict[str, Any]:
+    """If every rung loops the same share of its layers, so does the job."""
+    log_sizes, log_layers = np.log([*{(r.parameters, r.recipe.model.layers) for r in rungs}]).T
+    exponent = np.clip(np.polyfit(log_sizes, log_layers, 1)[0], 0, _MOST_DEPTH_EXPONENT)
+    layers = min(top.recipe.model.layers * (parameters / top.parameters) ** exponent, _MOST_LAYERS)
+    loop = top.recipe.loop
+    ratios = {rung.recipe.model.layers / rung.recipe.loop.layers for rung in rungs}
+    ratio = ratios.pop()
+    if loop.max == 1 or ratios or not ratio.is_integer():
+        return {"model.layers": max(round(layers), loop.start + loop.layers)}
+    looped = max(1, round(layers / ratio))
+    return {
+        "model.layers": looped * int(ratio),
+        "loop.layers": looped,
+        "loop.start": max(min(loop.start, 1), loop.start * looped // loop.layers),
+    }
+
+
+def _sbatch(recipe: Recipe, flags: Sequence[str], gpus_per_node: int) -> str:
+    gpus = recipe.engine.gpus
+    nodes = math.ceil(gpus / gpus_per_node)
+    template = f"slurm/{_TEMPLATES.get(recipe.name, 'mdlm')}_{'1b' if nodes > 1 else '170m'}.sh"
+    tasks = gpus // nodes
+    resources = [f"--nodes={nodes}", f"--ntasks-per-node={tasks}", f"--gpus-per-node={tasks}"]
+    return shlex.join(["sbatch", *resources, template, *flags])
