@@ -4,7 +4,7 @@
 # Usage: benchmarks/gpu.sh [PART...]     (default: all parts, in this order)
 #   tests     the GPU-marked tests, against the float32 oracle
 #   passes    forward and backward against the dense bf16 baseline, and sampling
-#   mdlm  loopmdm  mcdlm    `pretrain bench` at 170m
+#   mdlm  loopmdm  mcdlm  bd3lm    `pretrain bench` at 170m
 #   1b        `pretrain bench` of loopmdm at 1b
 #
 # Each part is ended after 9 minutes. Its output is kept in $OUT (default: runs/gpu).
@@ -59,7 +59,7 @@ part() {
         limited benchmarks/passes.py "${small[@]}" --set batch.size=16 --turns "$turns" --against dense &&
             limited benchmarks/sampling.py "${small[@]}" --set batch.size=4
         ;;
-    mdlm | loopmdm | mcdlm) bench --recipe "$1" "${small[@]}" ;;
+    mdlm | loopmdm | mcdlm | bd3lm) bench --recipe "$1" "${small[@]}" ;;
     1b) bench --recipe loopmdm "${large[@]}" ;;
     *)
         echo "unknown part: $1; see the top of $0" >&2
@@ -69,7 +69,7 @@ part() {
 }
 
 if (($# == 0)); then
-    set -- tests passes mdlm loopmdm mcdlm 1b
+    set -- tests passes mdlm loopmdm mcdlm bd3lm 1b
 fi
 mkdir -p "$out"
 failed=()

@@ -14,6 +14,7 @@ from pretrain.losses.divergences import CrossEntropy as CrossEntropy
 from pretrain.losses.divergences import Gradient as Gradient
 from pretrain.losses.divergences import PositionLoss as PositionLoss
 from pretrain.losses.fused import Loss as Loss
+from pretrain.network.sight import Pattern as Pattern
 from pretrain.objectives.autoregressive import Autoregressive as Autoregressive
 from pretrain.objectives.interface import Denoiser as Denoiser
 from pretrain.objectives.interface import Example as Example

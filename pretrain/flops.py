@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from pretrain.network.config import NetworkConfig
+from pretrain.network.doubled_row import keys_computed
 
 Convention = Literal["dense", "blocks"]
 
@@ -31,10 +32,9 @@ class Accountant:
 
     @property
     def attention(self) -> int:
-        """The scores and their weighted sum, for one token."""
+        """The scores and their weighted sum, for one token. Hidden keys are not counted off."""
         shape = self.network.block_shape
-        keys = self.network.pattern.keys_charged(self.network.length)
-        return 4 * keys * shape.heads * shape.head_width
+        return 4 * self.network.length * shape.heads * shape.head_width
 
     @cached_property
     def layer(self) -> int:
@@ -62,7 +62,9 @@ class Accountant:
 
     def charged(self, rows: Passes, loops: int) -> int:
         """What the budget pays. It does not depend on how the code is optimised."""
-        per_token = self.forward(loops) if self.convention == "dense" else self.blocks(loops)
+        per_token = self.network.pattern.halves * self.blocks(loops)
+        if self.convention == "dense":
+            per_token += self.projection
         return rows.forwards * self.network.length * per_token
 
     def executed(self, rows: Passes, loops: int, projections: int) -> int:
@@ -71,7 +73,24 @@ class Accountant:
         The last block's output matrix and MLP may run at those positions alone, too.
         """
         network = self.network
-        mixing = 2 * network.block_shape.matrices.qkv.elements + self.attention
-        spared = self.layer - mixing if network.skips_unwanted else 0
-        everywhere = rows.forwards * network.length * (self.blocks(loops) - spared)
+        shape = network.block_shape
+        halves = network.pattern.halves
+        attention, in_last_block = self._attention_executed
+        a_layer = halves * 2 * shape.elements + attention
+        a_token = network.executions(loops) * a_layer - (attention - in_last_block)
+        after_mixing = 2 * (shape.elements - shape.matrices.qkv.elements)
+        spared = after_mixing if network.skips_unwanted else 0
+        everywhere = rows.forwards * network.length * (a_token - halves * spared)
         return everywhere + projections * (self.projection + spared)
+
+    @cached_property
+    def _attention_executed(self) -> tuple[int, int]:
+        """For one token of the data, in most blocks and in the last."""
+        network = self.network
+        if network.pattern.halves == 1:
+            return self.attention, self.attention
+        noisy, clean = keys_computed(network.length, network.pattern.block_length)
+        has_tail = network.loop_start + network.loop_layers < network.layers
+        last = noisy if has_tail and not network.shift_outputs else noisy + clean
+        a_key = self.attention // network.length
+        return round(a_key * (noisy + clean)), round(a_key * last)

@@ -45,6 +45,8 @@ class RowLayout:
     has_bos: ClassVar[bool] = False
     has_closing_eos: ClassVar[bool] = False
     has_padding: ClassVar[bool] = False
+    # Whether an EOS ends the row's text.
+    has_end: ClassVar[bool] = False
 
     @property
     def opening(self) -> list[int]:
@@ -108,6 +110,7 @@ class Padded(RowLayout):
 
     has_bos = True
     has_padding = True
+    has_end = True
 
     def row(self, given: Ids, text: Ids) -> Row:
         text = text[: self.room - len(given)]
@@ -119,6 +122,7 @@ class Prompted(RowLayout):
     """A prompt with its newline, the answer with its EOS, and more EOS as filler."""
 
     prompt_end = "\n"
+    has_end = True
 
     def row(self, given: Ids, text: Ids) -> Row:
         given = given[: self.length]

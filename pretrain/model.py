@@ -3,8 +3,8 @@
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,8 @@ from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.noise_kinds import NoiseKind, noise_kind
 from pretrain.objectives.interface import Objective
 from pretrain.objectives.stand_ins import objective_of_model
-from pretrain.sampling.limits import check_sample_count
+from pretrain.sampling.limits import MOST_SAMPLES, check_sample_count
+from pretrain.sampling.new_tokens import Draft, given_in
 from pretrain.sampling.process import Canvas, Process, Sampling
 from pretrain.sampling.prompts import row_for, token_entropy
 
@@ -92,32 +93,38 @@ class Model:
         return str(self.network.embedding.weight.dtype).removeprefix("torch.")
 
     def sampling(self, **given: Any) -> Sampling:
-        return self.noise.sampling(self.config.length, trained_loops=self.config.loops, **given)
+        config = self.config
+        return self.noise.sampling(
+            config.length, trained_loops=config.loops, pattern=config.network.pattern.kind, **given
+        )
 
     def generate(
         self,
         count: int = 1,
         *,
-        prompt: str = "",
+        prompt: str | Sequence[str] = "",
         infill: str = "",
+        max_new_tokens: int | None = None,
         seed: int = 0,
         watch: Callable[[str], None] | None = None,
         progress: Callable[[int, str], None] | None = None,
         **settings: Any,
     ) -> list[Sample]:
-        """Samples that start with `prompt`, followed by `infill` with its <gap:N> marks filled.
+        """`count` samples for each prompt, followed by `infill` with its <gap:N> marks filled.
 
-        The settings are the flags of `pretrain sample`: sampler, steps, loops, adaptive,
-        temperature, top_p, top_k, precision, and a dictionary of sampler_settings. `watch` is
-        shown a text as it takes shape, and `progress` is told the number of finished samples,
-        with a note.
+        Without `max_new_tokens`, a sample fills the model's row. The settings are the flags of
+        `pretrain sample`: sampler, steps, loops, adaptive, temperature, top_p, top_k, precision,
+        and a dictionary of sampler_settings. `watch` is shown a text as it takes shape, and
+        `progress` is told the number of finished samples, with a note.
         """
         config = self.config
         sampling = self.sampling(**settings)
         if not (count >= 1 and 0 <= seed < 2**63):
             raise UserError(f"count must be at least 1 and seed at least 0, not {count} and {seed}")
-        check_sample_count(count, config.length)
-        row = self.row_for(prompt, infill)
+        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        total = count * len(prompts)
+        check_sample_count(total, max(config.length, max_new_tokens or 0))
+        open_rows = np.array([self.row_for(each, infill) for each in prompts])
         at_once = max(1, SAMPLED_TOKENS_AT_ONCE // config.length)
         samples: list[Sample] = []
         updates = 0
@@ -130,17 +137,60 @@ class Model:
             if progress is not None:
                 progress(len(samples), f"step {updates:,}, on a batch of {len(x):,}")
 
-        for first in range(0, count, at_once):
-            indices = range(first, min(first + at_once, count))
+        fill = partial(self.complete, sampling=sampling, seed=seed, watch=show)
+        for first in range(0, total, at_once):
+            indices = np.arange(first, min(first + at_once, total))
             updates = 0
-            rows = np.tile(row, (len(indices), 1))
-            samples += self.complete(rows, indices, sampling, seed=seed, watch=show)
+            rows = open_rows[indices // count]
+            if max_new_tokens is None:
+                samples += fill(rows, indices.tolist())
+            else:
+                drafts = [self.draft(row, max_new_tokens) for row in rows]
+                samples += self._written(drafts, indices, fill)
         return samples
 
     def row_for(self, prompt: str, infill: str) -> Ints:
-        if infill and self.config.network.causal:
-            raise UserError("an autoregressive model cannot see the text after a gap; use --prompt")
+        if infill and self.config.network.pattern.kind != "full":
+            raise UserError(
+                "an autoregressive or a block model cannot see the text after a gap; use --prompt"
+            )
         return row_for(self.vocabulary, self.config.layout, self.config.length, prompt, infill)
+
+    def draft(self, row: Ints, max_new_tokens: int) -> Draft:
+        layout = self.config.row_layout
+        pattern = self.config.network.pattern
+        if self.config.layout == "fixed":
+            raise UserError("this model fills a grid, so it has no new tokens to limit")
+        if max_new_tokens < 1:
+            raise UserError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
+        given = given_in(row, layout)
+        room = layout.room - len(given)
+        if pattern.kind == "full" and max_new_tokens > room:
+            raise UserError(
+                f"the model's row has room for {room} new tokens; only a block model or an "
+                "autoregressive one goes on past it"
+            )
+        return Draft(layout, pattern, given, most_new=max_new_tokens)
+
+    def _written(
+        self, drafts: Sequence[Draft], indices: Ints, fill: Callable[..., list[Sample]]
+    ) -> list[Sample]:
+        """Each later row of a sample takes the draws of an index that no sample has."""
+        parts: list[list[Sample]] = [[] for _ in drafts]
+        while due := [number for number, draft in enumerate(drafts) if not draft.is_done]:
+            rows = np.array([drafts[number].next_row() for number in due])
+            own_indices = indices[due] + MOST_SAMPLES * len(parts[due[0]])
+            for number, part in zip(due, fill(rows, own_indices.tolist()), strict=True):
+                drafts[number].take(part.ids)
+                parts[number].append(part)
+        return [self.joined(own, draft.ids) for own, draft in zip(parts, drafts, strict=True)]
+
+    def joined(self, parts: Sequence[Sample], ids: list[int]) -> Sample:
+        """A sample with these ids, at the cost of all the parts."""
+        costs = ("network_calls", "layer_executions", "flops", "seconds")
+        spent: dict[str, Any] = {key: sum(getattr(part, key) for part in parts) for key in costs}
+        row = np.array(ids)
+        return replace(parts[0], text=self._text(row), ids=ids, entropy=token_entropy(row), **spent)
 
     def complete(
         self,
@@ -166,10 +216,13 @@ class Model:
         watch: Callable[[Ints], None] | None = None,
     ) -> Process:
         config = self.config
+        layout = config.row_layout
         draws = Draws(seed, step=0, rows=np.array(indices), batch_size=len(rows))
         return Process(
             self.network,
-            Canvas.of(rows, draws, row_lengths=config.row_lengths, eos=config.tokenizer.eos),
+            Canvas.of(
+                rows, draws, row_lengths=config.row_lengths, eos=layout.eos, ends=layout.has_end
+            ),
             draws,
             sampling,
             predicts_posterior=self.objective.predicts_posterior,
@@ -218,19 +271,19 @@ def describe_model(config: ModelConfig, tokenizer_folder: Path, folder: Path, sh
 def save_model(
     folder: Path, config: ModelConfig, weights: Mapping[str, Tensor], tokenizer_folder: Path
 ) -> None:
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    save_tensors(partial / WEIGHTS, weights)
-    describe_model(config, tokenizer_folder, partial, checksum(partial / WEIGHTS))
+    unfinished = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    save_tensors(unfinished / WEIGHTS, weights)
+    describe_model(config, tokenizer_folder, unfinished, checksum(unfinished / WEIGHTS))
     if folder.exists():
         # It may hold the user's own files. The config comes last, and vouches for the others.
-        for file in sorted(partial.iterdir(), key=lambda file: file.name == MODEL_CONFIG):
+        for file in sorted(unfinished.iterdir(), key=lambda file: file.name == MODEL_CONFIG):
             file.replace(folder / file.name)
-        partial.rmdir()
+        unfinished.rmdir()
         flush_to_disk(folder)
     else:
-        partial.rename(folder)
+        unfinished.rename(folder)
     flush_to_disk(folder.parent)
 
 

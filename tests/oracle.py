@@ -29,9 +29,8 @@ def probabilities(network, inputs, loops):
     x = inputs.ids
     if inputs.mixture is not None:
         x = (network.embedding(x) * inputs.mixture[..., None]).sum(2)
-    hidden = network(
-        x, loops=loops, placement=Placement(segments=inputs.attended), sigma=inputs.sigma
-    )
+    placement = Placement(segments=inputs.attended)
+    hidden = network(x, loops=loops, placement=placement, sigma=inputs.sigma, clean=inputs.clean)
     logits = F.linear(hidden, network.output.weight, network.output.bias)
     removed = torch.arange(logits.shape[-1]) == network.config.mask_id
     return logits.masked_fill(removed, -1e6).softmax(-1)
@@ -57,7 +56,7 @@ def masked_diffusion(objective, batch, example, moment, network, target, loops):
     f = probabilities(network, example.inputs, loops)
     masked = example.inputs.ids == network.config.mask_id
     divisor = masked.sum(1) if objective.masking == "exact_count" else time_of(example.inputs)
-    return (masked * kl(one_hot(batch.x0, f), f) / divisor[:, None]).sum()
+    return (masked * kl(one_hot(example.inputs.clean, f), f) / divisor.view(len(f), -1)).sum()
 
 
 def autoregressive(objective, batch, example, moment, network, target, loops):

@@ -40,6 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--count", type=at_most(MOST_SAMPLES, positive), default=1, metavar="N")
     add("--prompt", default="", metavar="TEXT", help="how each sample starts")
     add("--infill", default="", metavar="TEXT", help="text with gaps of N tokens: 'a <gap:3> b'")
+    add("--max-new-tokens", type=positive, metavar="N", help="default: as many as fill the row")
     add("--steps", type=_counts, metavar="T", help="such as 16 or 4,16; default: the row length")
     add("--loops", type=_counts, metavar="S", help="such as 4 or 1,4; default: the run's loop.max")
     add("--temperature", type=float, metavar="X", help="0 takes the likeliest token")
@@ -158,6 +159,7 @@ def _generate(
             options.count,
             prompt=options.prompt,
             infill=options.infill,
+            max_new_tokens=options.max_new_tokens,
             seed=options.seed,
             watch=watch,
             progress=show,
@@ -202,7 +204,12 @@ def run(options: argparse.Namespace) -> None:
             if options.html:
                 row = model.row_for(options.prompt, options.infill)
                 sample, panel = record(
-                    model, str(path), row, model.sampling(**settings), options.seed
+                    model,
+                    str(path),
+                    row,
+                    model.sampling(**settings),
+                    options.seed,
+                    options.max_new_tokens,
                 )
                 panels.append(panel)
                 samples = [sample]

@@ -185,9 +185,7 @@ class Context:
 
     def check_loops(self) -> None:
         """Refuse loop counts, or adaptive stopping, that the model cannot run."""
-        self.model.noise.check_loops(
-            self.model.config.loops, loops=max(self.loops), adaptive=self.options.adaptive
-        )
+        self.model.sampling(loops=max(self.loops), adaptive=self.options.adaptive)
 
     def sampling(self, **settings: Any) -> Sampling:
         """The task's settings, with the user's choice of sampler over them."""

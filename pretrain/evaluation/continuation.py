@@ -13,7 +13,7 @@ from pretrain.batches import Batch
 from pretrain.device import tokens_at_once
 from pretrain.draws import Draws, Floats, Ints
 from pretrain.evaluation.blocks import in_parts
-from pretrain.layouts import FILLER, TEXT, Row, RowLayout
+from pretrain.layouts import FILLER, FRAME, TEXT, Row, RowLayout
 from pretrain.losses.chunks import chunks
 from pretrain.noise import schedule
 from pretrain.noise_kinds import NoiseKind
@@ -147,7 +147,15 @@ class DiffusionScorer:
     def _row(self, context: Sequence[int], answer: Sequence[int]) -> Row:
         """With as much of the context's end as fits."""
         kept = context[max(0, len(context) + len(answer) - self.layout.closed_room) :]
-        return self.layout.closed_row(given=kept, text=answer)
+        row = self.layout.closed_row(given=kept, text=answer)
+        pattern = self.objective.pattern
+        if pattern.kind != "blocks" or row.roles[-1] != FRAME:
+            return row
+        # A block model needs no end. The rest of the answer's last block stays masked.
+        length = len(row.ids) - 1
+        rest = min(-length % pattern.block_length, self.layout.length - length)
+        roles = np.append(row.roles[:-1], np.full(rest, FRAME, row.roles.dtype))
+        return Row(np.append(row.ids[:-1], np.full(rest, self.tokenizer.mask)), roles)
 
     def _asking_for(self, request: Request, index: int) -> Row:
         """The answer up to `index` is shown, and all that is still to predict is masked."""
@@ -191,6 +199,12 @@ class DiffusionScorer:
         length = ids.shape[1]
         places = np.array([_to_predict(row)[0] for row in rows])
         sigma = schedule.sigma(np.array([len(_to_predict(row)) / length for row in rows]))
+        if self.objective.pattern.kind == "blocks":
+            # Only the first mask's block has noise that counts.
+            blocks = np.arange(length) // self.objective.pattern.block_length
+            is_own = blocks == blocks[places, None]
+            shares = (is_own & (ids == self.tokenizer.mask)).sum(1) / is_own.sum(1)
+            sigma = schedule.sigma(shares[:, None] * is_own)
         device = self.denoiser.device
         tokens: list[int] = []
         for which in self._batches(len(rows), length):

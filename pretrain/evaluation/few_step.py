@@ -32,6 +32,7 @@ def evaluate(context: Context) -> Result:
 
 def score_rows(model: Model, batch: Batch, sampling: Sampling, draws: Draws) -> Floats:
     """[4, B]: each row's NLL, and the network calls, loops and FLOPs that drawing it would take."""
+    batch = model.objective.in_blocks(batch)
     free = batch.corruptible.copy()
     if model.config.network.causal:
         # As in `nll`, a row's first token is certain.

@@ -37,6 +37,9 @@ def few_step_lines(
         for loops in sorted({1, config.loops}):
             at_equal_flops = {n * cheapest_call // cost_of_call(config, loops) for n in STEPS}
             steps = steps_within({*STEPS, *at_equal_flops})
+            if config.network.pattern.kind == "blocks":
+                # Its calls are many, but each runs only a block.
+                steps = f"1 {config.length}"
             lines.append(
                 f"few-step --count {ROWS} --sampler {sampler} --loops {loops} --steps {steps}"
             )

@@ -45,7 +45,7 @@ class DlmLM(HarnessModel):
         if model.config.layout == "fixed":
             raise UserError(f"{pretrained} is not a model of text")
         loops = loops or model.config.loops
-        model.noise.check_loops(model.config.loops, loops=loops, adaptive=adaptive)
+        model.sampling(loops=loops, adaptive=adaptive)
         if not can_be_greedy(model.noise):
             logger.warning(
                 "%s cannot decode from the left, so an accuracy that asks for that, such as "

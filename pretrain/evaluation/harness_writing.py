@@ -12,6 +12,7 @@ from pretrain.draws import Ints
 from pretrain.evaluation.continuation import groups
 from pretrain.layouts import FREE
 from pretrain.model import Model
+from pretrain.sampling.new_tokens import Draft
 
 # The harness's own default.
 NEW_TOKENS = 256
@@ -108,9 +109,12 @@ def write(
 
 
 def _row(model: Model, writing: Writing) -> Ints:
-    """A diffusion model needs its whole row, and a causal one can stop after the answer."""
+    """A model that writes from left to right can stop after the answer."""
     layout = model.config.prompt_layout
-    if not model.config.network.causal:
+    pattern = model.config.network.pattern
+    if pattern.kind == "blocks":
+        return Draft(layout, pattern, writing.given[len(layout.opening) :], writing.room).next_row()
+    if pattern.kind == "full":
         return layout.open_row(given=writing.given[len(layout.opening) :]).ids
     row = np.full(layout.length, layout.eos)
     row[: len(writing.given) + writing.room] = [*writing.given, *[FREE] * writing.room]

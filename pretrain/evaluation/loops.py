@@ -28,8 +28,12 @@ SHOWN_TOKENS = 12
 
 def evaluate(context: Context) -> Result:
     model = context.model
-    if not model.noise.has_masks or model.config.loops == 1:
-        raise UserError("the loops task needs a looped masked model, such as loopmdm or loopcdlm")
+    if (
+        not model.noise.has_masks
+        or model.config.loops == 1
+        or model.config.network.pattern.halves > 1
+    ):
+        raise UserError("the loops task needs a looped masked model of whole rows, as loopmdm")
     context.check_loops()
     loops = max(context.loops)
     rows, count = context.held_out(ROWS)

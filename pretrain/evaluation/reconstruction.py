@@ -84,8 +84,8 @@ def evaluate(context: Context, *, corrupted: float = 0.5) -> Result:
 
 
 def _reconstruct(context: Context, *, corrupted: float) -> Result:
-    if context.model.config.network.causal or context.corpus.layout != "packed":
-        raise UserError("reconstruction needs a diffusion model and packed text")
+    if context.model.config.network.pattern.kind != "full" or context.corpus.layout != "packed":
+        raise UserError("reconstruction needs a diffusion model without blocks, and packed text")
     rows, count = context.held_out(ROWS)
     settings = grid(context, STEPS, start=corrupted)
     if count < 2:

@@ -27,7 +27,7 @@ _MOST_WIDTH = 2**16
 _MOST_LAYERS = 256
 # A network whose depth grows like its width has this exponent.
 _MOST_DEPTH_EXPONENT = 1 / 3
-_TEMPLATES = {"loopmdm": "loopmdm", "mcdlm": "cdlm"}
+_TEMPLATES = {"loopmdm": "loopmdm", "mcdlm": "cdlm", "bd3lm": "bd3lm"}
 
 
 @dataclass(frozen=True)

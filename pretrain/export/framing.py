@@ -18,9 +18,12 @@ from pretrain.layouts import (
     LAYOUTS,
     PADDING,
     TEXT,
+    Row,
     RowLayout,
     Unframed,
 )
+from pretrain.network.sight import Pattern
+from pretrain.sampling.new_tokens import Draft
 from pretrain.sampling.process import Canvas
 
 
@@ -108,21 +111,22 @@ def rows_to_fill(
             ids = _ended(config, ids)
         prompts.append([FREE if token == config.mask_token_id else token for token in ids[opened:]])
     ends = [len(layout.opening) + len(prompt) for prompt in prompts]
-    room = (layout.closed_room if layout.has_padding else layout.room) - max(map(len, prompts))
+    pattern = Pattern(**config.network["pattern"])
+    is_told_length = layout.has_padding and pattern.kind == "full"
+    room = (layout.closed_room if is_told_length else layout.room) - max(map(len, prompts))
     count = room if new is None else new
     if not 0 <= count <= room:
         raise ValueError(f"the model's {layout.length} positions leave room for {room} new tokens")
 
-    if layout.has_padding and new is not None:
+    if is_told_length and new is not None:
         rows = [layout.row(prompt, [*[FREE] * new, layout.eos]) for prompt in prompts]
-    else:
-        rows = [layout.open_row(prompt) for prompt in prompts]
-    x = np.array([row.ids for row in rows])
-    if layout.has_padding and new is not None:
+        x = np.array([row.ids for row in rows])
         attended = np.array([row.roles != PADDING for row in rows])
         canvas = Canvas(x, free=x == FREE, attended=attended)
     else:
-        canvas = Canvas.of(x, draws, row_lengths=config.training["row_lengths"], eos=layout.eos)
+        x = np.array([Draft(layout, pattern, prompt, count).next_row() for prompt in prompts])
+        lengths = config.training["row_lengths"]
+        canvas = Canvas.of(x, draws, row_lengths=lengths, eos=layout.eos, ends=layout.has_end)
     device = input_ids.device
     of_new = torch.tensor(ends, device=device)[:, None] + torch.arange(count, device=device)
     return canvas, torch.cat([_places(given, starts), of_new], dim=1)
@@ -143,6 +147,13 @@ def rows_to_learn(config: Any, input_ids: Tensor, given: Tensor, labelled: Tenso
         row = roomy.closed_row(given=[], text=text)
         roles = np.where(marks[opened:], TEXT, GIVEN)
         row.roles[len(layout.opening) :][: len(roles)] = roles
+        if layout.has_padding and config.network["pattern"]["kind"] == "blocks":
+            # Such a model writes EOS up to the end of the text's last block.
+            filler = 1 + -len(row.ids) % config.network["pattern"]["block_length"]
+            row = Row(
+                np.append(row.ids[:-1], np.full(filler, layout.eos)),
+                np.append(row.roles[:-1], np.full(filler, FILLER)),
+            )
         rows.append(row)
 
     def stacked(arrays: list[Any], padding: int) -> Tensor:

@@ -93,6 +93,10 @@ class DlmForDiffusion(DlmModel):
                 share = ((x == self.config.mask_token_id) & given).sum(1) / given.sum(1)
                 sigma = -alpha(share).log()
             placement = Placement(segments=None if given.all() else given)
+            if self.network.config.pattern.kind == "blocks" and not given[:, 0].all():
+                if self.network.config.shift_outputs:
+                    raise ValueError("this model of blocks needs its padding on the right")
+                placement = Placement(positions=(given.cumsum(1) - 1).clamp(min=0), segments=given)
             hidden, states = self._run(
                 x, loops=loops, options=options, placement=placement, sigma=sigma
             )
@@ -132,7 +136,9 @@ class DlmForDiffusion(DlmModel):
             raise ValueError(f"{self.config.noise} noise has no loss here; corrupt the rows first")
         sigma = -alpha(row_times).log()
         placement = Placement(segments=attended)
-        hidden, _ = self._run(xt, loops=loops, options={}, placement=placement, sigma=sigma)
+        hidden, _ = self._run(
+            xt, loops=loops, options={}, placement=placement, sigma=sigma, clean=x0
+        )
         if self.config.noise == "masked":
             losses = masked_bound(self._logits(hidden[is_noisy]), x0[is_noisy], t[is_noisy])
         else:

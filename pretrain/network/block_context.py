@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .cache import Cache
+from .doubled_row import DoubledSight
 from .rotary import Rotation
 from .sight import Sight
 
@@ -13,13 +14,20 @@ class BlockContext(NamedTuple):
     # The noise level as a vector [B or 1, L or 1, c], for a network that is conditioned on it.
     g: Tensor | None
     rotary: Rotation | None
-    sight: Sight
+    sight: Sight | DoubledSight
     cache: Cache | None
+
+    def for_last_block(self) -> "BlockContext":
+        """Nothing reads a clean half's output there."""
+        if isinstance(self.sight, Sight):
+            return self
+        return self._replace(sight=self.sight._replace(noisy_only=True))
 
     def of_rows(self, rows: Tensor) -> "BlockContext":
         def own(x: Tensor) -> Tensor:
             return x if len(x) == 1 else x[rows]
 
+        assert isinstance(self.sight, Sight)
         mask = self.sight.mask
         return self._replace(
             g=None if self.g is None else own(self.g).expand(len(rows), -1, -1),

@@ -50,7 +50,8 @@ class Block(nn.Module):
         varying = [wanted]
         if not self.training:
             # A target network sees only some rows of each micro-batch.
-            varying += [h, context.sight.mask]
+            mask = context.sight.mask
+            varying += [h, mask if mask is not None and len(mask) > 1 else None]
             if self.timed:
                 varying.append(context.g)
         return call_compiled(
@@ -89,17 +90,20 @@ class Stack(nn.ModuleDict):
         repeats: int = 1,
         prepare: Callable[[int, Tensor], Tensor] | None = None,
         wanted: Tensor | None = None,
+        last_context: BlockContext | None = None,
     ) -> Tensor:
         """`prepare` makes the input of each repeat.
 
-        `wanted` is for the last block of a stack that does not repeat.
+        `wanted` and `last_context` are for the last block of a stack that does not repeat.
         """
         for repeat in range(1, repeats + 1):
             if prepare is not None:
                 h = prepare(repeat, h)
             for number, block in enumerate(self.values(), 1):
-                is_last = number == len(self)
-                h = self._run(block, h, context, wanted=wanted if is_last else None)
+                if number < len(self):
+                    h = self._run(block, h, context, wanted=None)
+                else:
+                    h = self._run(block, h, last_context or context, wanted)
         return h
 
     def _run(

@@ -29,6 +29,9 @@ class KeyValueCache:
         self.length += positions
         return self._start
 
+    def forget_from(self, position: int) -> None:
+        self.length = position
+
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if self._execution == len(self._entries):
             shape = (*k.shape[:2], self._capacity, k.shape[3])

@@ -38,6 +38,8 @@ class NetworkConfig:
     positions: Literal["rotary", "learned", "sudoku", "absolute"] = "rotary"
     # Whether a position's token is predicted by the state before it, as in a causal network.
     shift_outputs: bool = False
+    # With this id, a token sees only its own document. One begins at each such token that is shown.
+    document_edge: int | None = None
     # Unset, these are `heads`, width / heads, and the epsilon of the block's kind.
     kv_heads: int | None = None
     head_width: int | None = None

@@ -15,6 +15,10 @@ class Pattern:
     kind: Literal["full", "causal", "blocks"] = "full"
     block_length: int = 1
 
+    def __post_init__(self) -> None:
+        if self.block_length < 1 or (self.block_length > 1 and self.kind != "blocks"):
+            raise ValueError("block_length must be at least 1, and is for the kind blocks")
+
     @property
     def is_causal(self) -> bool:
         return self.kind == "causal"
@@ -24,9 +28,10 @@ class Pattern:
         is_not_later = key // self.block_length <= query // self.block_length
         return is_not_later | (self.kind == "full")
 
-    def keys_charged(self, length: int) -> int:
-        """The keys for which a query pays. As in the papers, hidden ones are not counted off."""
-        return length
+    @property
+    def halves(self) -> int:
+        """Of a training row. Blocks are trained on the noisy row and the clean one together."""
+        return 2 if self.kind == "blocks" else 1
 
 
 FULL = Pattern("full")
@@ -74,6 +79,10 @@ def sight_of(pattern: Pattern, placement: Placement, new: Tensor, keys: int) -> 
     starts_at_zero = has_one_text and placement.positions is None
     if starts_at_zero and pattern.is_causal and queries in (1, keys):
         return Sight(is_causal=queries > 1)
+
+    is_one_block = (keys - queries) // pattern.block_length == (keys - 1) // pattern.block_length
+    if segments is None and starts_at_zero and is_one_block:
+        return Sight()
 
     positions = placement.numbered(keys, new.device)
     mask = pattern.sees(query=positions[:, -queries:, None], key=positions[:, None, :])

@@ -15,9 +15,10 @@ from .blocks import AdaptiveStop, Block, Stack
 from .cache import Cache
 from .compile_once import enough_to_compile
 from .config import CONDITIONING_WIDTH, NetworkConfig
+from .doubled_row import doubled_documents, doubled_sight
 from .positions import AbsolutePositions
 from .rotary import rotation
-from .sight import Placement, sight_of
+from .sight import Pattern, Placement, sight_of
 from .sublayers import Linear, NoiseEmbedding, Norm, at, widen, zeroed
 from .vocabulary_head import VocabularyHead
 
@@ -77,6 +78,8 @@ class LoopedTransformer(nn.Module):
         cache: Cache | None = None,
         stop: AdaptiveStop | None = None,
         wanted: Tensor | None = None,
+        clean: Tensor | None = None,
+        shown: Tensor | None = None,
     ) -> Tensor:
         """Hidden states [B, L, d] of ids [B, L] or embeddings [B, L, d].
 
@@ -85,27 +88,57 @@ class LoopedTransformer(nn.Module):
 
         With `wanted`, positions [N] of the flattened batch, the result is their states [N, d]
         alone, which saves most of the last block.
+
+        A network of blocks that is given the `clean` ids shows each block of `x` those of the
+        earlier blocks. Any other network ignores them. `shown` are the ids that embeddings stand
+        for. With a cache the states are not shifted, since the one before them is the caller's.
         """
+        config = self.config
+        length = x.shape[1]
+        is_doubled = clean is not None and config.pattern.kind == "blocks"
+        if stop is not None and config.pattern.kind != "full":
+            raise ValueError("adaptive stopping reads the whole row, and so would see ahead")
+        if clean is not None and is_doubled:
+            x = torch.cat([x, clean], dim=1)
         h = widen(x if x.is_floating_point() else self.embedding(x))
         count = None if wanted is None else len(wanted)
         if wanted is not None and self.output.compiled:
             wanted = enough_to_compile(wanted)
         spread = self._mask_noise_spread(x, h)
         placement = placement or Placement()
-        cached = 0 if cache is None else cache.advance(h.shape[1])
-        keys = cached + h.shape[1]
-        positions = placement.numbered(keys, h.device)[:, cached:]
+        cached = 0 if cache is None else cache.advance(length)
+        positions = placement.numbered(cached + length, h.device)[:, cached:]
+        segments = placement.segments
+        if is_doubled:
+            positions = positions.repeat(1, 2)
+            segments = None if segments is None else segments.repeat(1, 2)
+            sigma = None if sigma is None else _with_clean_half(sigma, length)
+        ids = shown if x.is_floating_point() else x
+        if config.document_edge is not None and ids is not None:
+            segments = self._within_documents(
+                segments, ids, cache, edge=config.document_edge, is_doubled=is_doubled
+            )
         if self.positions is not None:
             h = self.positions(h, positions)
         g = self._conditioning(h, sigma)
         if self.noise_shift is not None:
             h = h + self.noise_shift(g)
         rotary = None
-        if self.config.positions != "absolute":
-            rotary = rotation(positions, self.config.block_shape, like=h)
-        context = BlockContext(g, rotary, sight_of(self.config.pattern, placement, h, keys), cache)
-        if self.config.shift_outputs and wanted is not None:
-            wanted = _one_to_the_left(wanted, length=h.shape[1])
+        if config.positions != "absolute":
+            rotary = rotation(positions, config.block_shape, like=h)
+        sight = (
+            doubled_sight(config.pattern, segments, length, h.device)
+            if is_doubled
+            else sight_of(config.pattern, placement._replace(segments=segments), h, cached + length)
+        )
+        context = BlockContext(g, rotary, sight, cache)
+        # For each position, the place in the row of the state that predicts it.
+        sources = torch.arange(length, device=h.device)
+        is_shifted = config.shift_outputs and cache is None
+        if is_shifted:
+            sources = _shifted(sources, config.pattern, is_doubled=is_doubled)
+        if wanted is not None and (is_shifted or is_doubled):
+            wanted = wanted // length * h.shape[1] + sources[wanted % length]
 
         # H0 = head(x)
         h = self.head_blocks(h, context)
@@ -116,19 +149,42 @@ class LoopedTransformer(nn.Module):
             h = self.mid_blocks(h, context, repeats=loops, prepare=prepare)
         else:
             h = self._loop_until_settled(
-                h, context, placement.segments, spread=spread, loops=loops, stop=stop
+                h, context, segments, spread=spread, loops=loops, stop=stop
             )
 
         # output = tail(HS)
-        if self.config.skips_unwanted:
-            h = self.tail_blocks(h, context, wanted=wanted)
+        last_context = context if is_shifted else context.for_last_block()
+        if config.skips_unwanted:
+            h = self.tail_blocks(h, context, wanted=wanted, last_context=last_context)
             h = self._normalise(h, g)
         else:
-            h = self.tail_blocks(h, context)
+            h = self.tail_blocks(h, context, last_context=last_context)
             h = at(self._normalise(h, g), wanted)
         if wanted is not None:
             return h.squeeze(0)[:count]
-        return h.roll(1, dims=1) if self.config.shift_outputs else h
+        return h[:, sources] if is_shifted or is_doubled else h
+
+    def _within_documents(
+        self,
+        segments: Tensor | None,
+        ids: Tensor,
+        cache: Cache | None,
+        *,
+        edge: int,
+        is_doubled: bool,
+    ) -> Tensor:
+        """Only an edge that is shown divides a row. A hidden one would give its own token away."""
+        edges = ids.eq(edge)
+        if cache is not None:
+            as_keys = edges[:, None, :, None].to(self.embedding.weight.dtype)
+            edges = cache.extend(as_keys, as_keys)[0][:, 0, :, 0] > 0
+        if is_doubled:
+            documents = 1 + doubled_documents(edges, self.config.pattern.block_length)
+        else:
+            documents = 1 + edges.cumsum(1)
+        if segments is None:
+            return documents
+        return torch.where(segments != 0, segments * (1 + edges.shape[1]) + documents, 0)
 
     def _normalise(self, h: Tensor, g: Tensor | None) -> Tensor:
         if self.final_modulation is None:
@@ -232,9 +288,21 @@ class LoopedTransformer(nn.Module):
             own[name].copy_(stored[name])
 
 
-def _one_to_the_left(positions: Tensor, length: int) -> Tensor:
-    """In the flattened batch. A row's first token takes the last state, which predicts no other."""
-    return torch.where(positions % length == 0, positions + length - 1, positions - 1)
+def _shifted(positions: Tensor, pattern: Pattern, *, is_doubled: bool) -> Tensor:
+    """The place of the state before each of a row's positions.
+
+    A block's first token reads the clean half, as it does when sampling. The row's first token
+    takes the last state of its own block, which predicts no other, and has seen nothing later.
+    """
+    length = len(positions)
+    size = min(pattern.block_length, length) if pattern.kind == "blocks" else length
+    before = positions - 1 + (length * (positions % size == 0) if is_doubled else 0)
+    return torch.where(positions == 0, size - 1, before)
+
+
+def _with_clean_half(sigma: Tensor, length: int) -> Tensor:
+    noisy = sigma.view(len(sigma), -1).expand(-1, length)
+    return torch.cat([noisy, torch.zeros_like(noisy)], dim=1)
 
 
 def _row_norms(h: Tensor, is_text: Tensor | None) -> Tensor:

@@ -50,8 +50,8 @@ class NoiseKind:
     # For the card of an exported model: how to call it.
     usage: str
 
-    # Adaptive stopping reads the whole row, which would show a model its clean later tokens.
-    allows_adaptive_stop: bool = True
+    # The kinds of `Pattern` that its network may have.
+    patterns: Sequence[str] = ("full",)
     # Whether a noisy position holds the mask token.
     has_masks: bool = False
     # Whether the network must be told the noise level.
@@ -70,7 +70,9 @@ class NoiseKind:
     # The settings of `Sampling` under which GSM8K is reported.
     gsm8k_decodings: Sequence[Mapping[str, Any]]
 
-    def sampling(self, length: int, trained_loops: int, **given: Any) -> Sampling:
+    def sampling(
+        self, length: int, trained_loops: int, pattern: str | None = None, **given: Any
+    ) -> Sampling:
         """The given settings over a model's defaults. None counts as not given."""
         given = {key: value for key, value in given.items() if value is not None}
         name = given.setdefault("sampler", next(iter(self.samplers)))
@@ -84,7 +86,9 @@ class NoiseKind:
             "temperature": sampler.default_temperature,
         }
         settings = Sampling(**defaults | given)
-        self.check_loops(trained_loops, loops=settings.loops, adaptive=settings.adaptive)
+        self._check_loops(
+            trained_loops, loops=settings.loops, adaptive=settings.adaptive, pattern=pattern
+        )
         if settings.precision == "float32" and name not in ("ancestral", "greedy"):
             raise UserError("the float32 draw is a mode of the ancestral and greedy samplers only")
         if "top_k" in given and name != "top-k":
@@ -94,24 +98,26 @@ class NoiseKind:
             )
         return settings
 
-    def check_loops(self, trained_loops: int, *, loops: int, adaptive: float | None) -> None:
+    def _check_loops(
+        self, trained_loops: int, *, loops: int, adaptive: float | None, pattern: str | None
+    ) -> None:
         if trained_loops == 1 and (loops > 1 or adaptive is not None):
             raise UserError(
                 "this model was trained without loops; leave --loops and --adaptive out"
             )
-        if adaptive is not None and not self.allows_adaptive_stop:
+        if adaptive is not None and (pattern or self.patterns[0]) != "full":
             raise UserError(
-                "adaptive stopping looks at the whole sequence, which an autoregressive model "
-                "must not"
+                "adaptive stopping looks at the whole sequence, which an autoregressive or a "
+                "block model must not"
             )
 
     @torch.no_grad()
     def fill(self, process: Process) -> None:
-        """Run the process's sampler."""
+        """Run the process's sampler. Each block of a block model gets its share of the steps."""
         settings = process.settings
         sampler = self.sampler(settings.sampler)
-        steps = {"steps": settings.steps} if sampler.takes_steps else {}
-        if process.free.any():
+        for share in process.parts():
+            steps = {"steps": max(1, int(settings.steps * share))} if sampler.takes_steps else {}
             process.run(sampler.calls(process, **steps, **settings.sampler_settings))
 
     def sampler(self, name: str) -> Sampler:

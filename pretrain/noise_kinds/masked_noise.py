@@ -11,6 +11,7 @@ NOISE = NoiseKind(
     model_phrase="a masked model",
     usage="`generate` also fills in any mask tokens, and a plain call predicts the tokens there.",
     has_masks=True,
+    patterns=("full", "blocks"),
     samplers={
         "ancestral": Sampler(random_order),
         "spread": Sampler(spread, has_one_path=True),

@@ -167,6 +167,8 @@ class Consistency(ConsistencySchedules):
         return has_phases or self.delta_schedule != "random"
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> ConsistencyExample:
+        batch = self.in_blocks(batch)
+
         # 1. Draw the times s < t.
         paired_rows, t, s = self.draw_pairs(draws, moment)
 
@@ -185,9 +187,9 @@ class Consistency(ConsistencySchedules):
         else:
             weights = split_weights(paired, delta=delta, w=w)
 
-        at_s = Inputs.of(xs.ids, batch.attended, schedule.sigma(s))
+        at_s = Inputs.of(xs.ids, batch.attended, schedule.sigma(s), clean=batch.x0)
         return ConsistencyExample(
-            xt=Inputs.of(xt.ids, batch.attended, schedule.sigma(t)),
+            xt=Inputs.of(xt.ids, batch.attended, schedule.sigma(t), clean=batch.x0),
             xs=at_s.select(torch.from_numpy(paired_rows)),
             anchored=Scored.of(~paired & xt.in_doubt, weights.anchor, batch.x0),
             revealed=Paired.of(paired & xt.in_doubt & ~xs.in_doubt, weights, batch.x0),

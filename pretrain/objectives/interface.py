@@ -52,22 +52,31 @@ def _require_shape(name: str, array: Bools | Floats, shape: tuple[int, ...]) -> 
 class Inputs:
     """What a network is shown: ids [B, L], the attended positions, and sigma [B] or [B, L].
 
-    With a `mixture` [B, L, k], the ids are [B, L, k] too, and their embeddings are mixed.
+    With a `mixture` [B, L, k], the ids are [B, L, k] too, and their embeddings are mixed. Of the
+    `clean` ids, a network of blocks shows each block the earlier ones, and any other shows none.
     """
 
     ids: Tensor
     attended: Tensor | None
     sigma: Tensor | None
     mixture: Tensor | None = None
+    clean: Tensor | None = None
 
     @classmethod
-    def of(cls, ids: Ints, attended: Bools | None, sigma: Floats | None = None) -> "Inputs":
+    def of(
+        cls,
+        ids: Ints,
+        attended: Bools | None,
+        sigma: Floats | None = None,
+        clean: Ints | None = None,
+    ) -> "Inputs":
         if sigma is not None:
             _require_shape("the times", sigma, ids.shape[: max(1, min(sigma.ndim, 2))])
         return cls(
             ids=torch.from_numpy(ids),
             attended=None if attended is None else torch.from_numpy(attended),
             sigma=None if sigma is None else torch.from_numpy(sigma).float(),
+            clean=None if clean is None else torch.from_numpy(clean),
         )
 
     def select(self, rows: Tensor) -> "Inputs":
@@ -115,7 +124,9 @@ class Denoiser:
     def __call__(self, inputs: Inputs, positions: Tensor | None = None) -> Tensor:
         """Hidden states [B, L, d], or [N, d] at positions of the flattened batch."""
         x = inputs.ids
+        shown = None
         if inputs.mixture is not None:
+            shown = x.gather(2, inputs.mixture.argmax(2, keepdim=True))[..., 0]
             x = (widen(self.network.embedding(x)) * inputs.mixture[..., None]).sum(2)
         return self.network(
             x,
@@ -124,6 +135,8 @@ class Denoiser:
             sigma=inputs.sigma,
             stop=self.stop,
             wanted=positions,
+            clean=inputs.clean,
+            shown=shown,
         )
 
     def score(self, inputs: Inputs, terms: Sequence[Term]) -> Loss:
@@ -207,6 +220,23 @@ class Objective(Settings):
     def pattern(self) -> Pattern:
         """Who sees whom. Without noise, nothing else would hide the token that is predicted."""
         return CAUSAL if self.noise == "none" else FULL
+
+    def in_blocks(self, batch: Batch) -> Batch:
+        """Under blocks, padding becomes EOS that is scored up to the end of the text's last block.
+
+        The model then ends a row by itself, and need not be told its length.
+        """
+        if self.pattern.kind != "blocks" or batch.attended is None:
+            return batch
+        size = self.pattern.block_length
+        ends = -(-batch.attended.sum(1) // size) * size
+        filler = ~batch.attended & (np.arange(batch.length) < ends[:, None])
+        return replace(
+            batch,
+            x0=np.where(batch.attended, batch.x0, batch.tokenizer.eos),
+            corruptible=batch.corruptible | filler,
+            attended=None,
+        )
 
     def passes(self, rows: int, moment: Moment) -> Passes:
         """The rows of a global batch that go through a network. The budget is charged for them."""

@@ -1,13 +1,19 @@
-"""MDLM: loss = sum over masked i of -log f(x_t)_i[x0_i] / t."""
+"""MDLM: loss = sum over masked i of -log f(x_t)_i[x0_i] / t.
+
+In block diffusion (arXiv 2503.09573) each block has a time of its own, and f sees the clean blocks
+before it.
+"""
 
 from collections.abc import Callable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from pretrain.batches import Batch
-from pretrain.draws import Bools, Draws, Floats
+from pretrain.draws import Bools, Draws, Floats, Ints
+from pretrain.network.sight import FULL, Pattern
 from pretrain.noise import masked, schedule
 from pretrain.objectives.interface import (
     Example,
@@ -18,12 +24,24 @@ from pretrain.objectives.interface import (
     TokenPrediction,
 )
 from pretrain.objectives.training_times import TrainingTimes, random_times
-from pretrain.settings import Fraction, Rate
+from pretrain.settings import Count, Fraction, Rate
+
+# Multiples of it are as evenly spread around a circle as any can be.
+_GOLDEN_TURN = (5**0.5 - 1) / 2
+
+
+class Counted(NamedTuple):
+    """At each position [B, L]: whether it is masked, and its block's counts. t may be by row."""
+
+    mask: Bools
+    t: Floats
+    k: Ints
+    n: Ints
 
 
 def masked_inputs(batch: Batch, mask: Bools, t: Floats) -> Inputs:
     xt = np.where(mask, batch.tokenizer.mask, batch.x0)
-    return Inputs.of(xt, batch.attended, schedule.sigma(t))
+    return Inputs.of(xt, batch.attended, schedule.sigma(t), clean=batch.x0)
 
 
 def masked_at(batch: Batch, draws: Draws, t: Floats) -> Bools:
@@ -48,18 +66,30 @@ def nelbo(batch: Batch, mask: Bools, t: Floats) -> TokenPrediction:
     return TokenPrediction(masked_inputs(batch, mask, t), Scored.of(mask, 1 / t, batch.x0))
 
 
-def exact_count(
-    batch: Batch, draws: Draws, *, share: Floats, row_weights: Floats
-) -> TokenPrediction:
-    """Mask exactly k of a row's n tokens, and weigh the mean loss over those k.
+def block_shares(draws: Draws, length: int, block_length: int) -> Floats:
+    """[B, blocks]. They are uniform, and spread evenly over the rows and over a row's blocks."""
+    blocks = np.arange(-(-length // block_length))
+    return (draws.stratified("time")[:, None] + _GOLDEN_TURN * blocks) % 1
 
-    A uniform `share` gives k ~ U{1..n}.
-    """
-    k = 1 + (share * batch.corruptible.sum(1)).astype(np.int64)
-    u = draws.per_position("noise", batch.length)
-    mask, t = masked.corrupt_exactly(batch.corruptible, k, u)
-    scored = Scored.of(mask, row_weights / k, batch.x0)
-    return TokenPrediction(masked_inputs(batch, mask, t), scored)
+
+def exact_count(batch: Batch, draws: Draws, *, shares: Floats, size: int) -> Counted:
+    """Mask exactly k of the n tokens of each block of this size. A uniform share gives U{1..n}."""
+    rows, blocks = shares.shape
+
+    def by_block(array: NDArray[Any]) -> NDArray[Any]:
+        return np.pad(array, [(0, 0), (0, blocks * size - batch.length)]).reshape(-1, size)
+
+    def by_position(array: NDArray[Any]) -> NDArray[Any]:
+        spread = np.broadcast_to(array.reshape(rows, blocks, -1), (rows, blocks, size))
+        return spread.reshape(rows, -1)[:, : batch.length].copy()
+
+    corruptible = by_block(batch.corruptible)
+    n = corruptible.sum(1)
+    k = 1 + (shares.ravel() * n).astype(np.int64)
+    u = by_block(draws.per_position("noise", batch.length))
+    mask, t = masked.corrupt_exactly(corruptible, k, u)
+    times = t if blocks == 1 else by_position(t)
+    return Counted(by_position(mask), t=times, k=by_position(k), n=by_position(n))
 
 
 class MaskedLikelihood(Objective):
@@ -67,13 +97,27 @@ class MaskedLikelihood(Objective):
 
     noise = "masked"
 
+    # Unset, every token sees the whole row.
+    block_length: Count | None = None
+
+    @property
+    def pattern(self) -> Pattern:
+        return FULL if self.block_length is None else Pattern("blocks", self.block_length)
+
+    def block_size(self, length: int) -> int:
+        """A row without blocks is one."""
+        return min(self.pattern.block_length, length) if self.pattern.kind == "blocks" else length
+
     def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
         """Exact counts estimate the same bound as weights of 1 / t, with less variance.
 
         With 1 / t, most of the variance is in how many tokens a small t happens to mask.
         """
-        tokens = batch.corruptible.sum(1).astype(float)
-        return exact_count(batch, draws, share=draws.stratified("time"), row_weights=tokens)
+        batch = self.in_blocks(batch)
+        size = self.block_size(batch.length)
+        shares = block_shares(draws, batch.length, size)
+        mask, t, k, n = exact_count(batch, draws, shares=shares, size=size)
+        return TokenPrediction(masked_inputs(batch, mask, t), Scored.of(mask, n / k, batch.x0))
 
 
 class MaskedObjective(TrainingTimes, MaskedLikelihood):
@@ -93,6 +137,11 @@ class MaskedDiffusion(MaskedObjective):
     def _one_masking(self) -> Self:
         if self.spread_rows and self.masking != "independent":
             raise ValueError('objective.spread_rows needs objective.masking = "independent"')
+        if self.block_length and (self.spread_rows or self.masking != "independent"):
+            raise ValueError(
+                "objective.block_length goes with neither objective.spread_rows nor "
+                'objective.masking = "exact_count", which mask whole rows'
+            )
         return self
 
     @property
@@ -103,10 +152,17 @@ class MaskedDiffusion(MaskedObjective):
         return draws.batch_size if self.masking == "exact_count" else tokens
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
+        size = self.block_size(batch.length)
+        if size == 1:
+            # Every token is then masked, and the loss is an exact left-to-right likelihood.
+            return self.likelihood_example(batch, draws)
+        batch = self.in_blocks(batch)
+        shares = self.time_quantile(block_shares(draws, batch.length, size))
         if self.masking == "exact_count":
-            share = self.time_quantile(draws.stratified("time"))
-            return exact_count(batch, draws, share=share, row_weights=np.ones(len(batch.x0)))
-        t = self.draw_times(draws)
+            mask, t, k, _ = exact_count(batch, draws, shares=shares, size=size)
+            return TokenPrediction(masked_inputs(batch, mask, t), Scored.of(mask, 1 / k, batch.x0))
+        t = schedule.training_time(shares)
+        t = t[:, 0] if size == batch.length else t.repeat(size, axis=1)[:, : batch.length]
         mask = masked_at(batch, draws, t)
         if self.spread_rows and moment.progress >= self.spread_from:
             is_spread = draws.per_row("spread") < self.spread_rows

@@ -6,11 +6,11 @@ the teacher's distribution at the step that revealed it, or at the second if it 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from pretrain.batches import Batch
@@ -66,6 +66,12 @@ class Sdtt(Distillation, MaskedLikelihood):
     teacher: str = "mdlm"
     # The teacher's step in the first round. By default it reveals about one token of a row.
     delta: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _whole_rows(self) -> Self:
+        if self.block_length is not None:
+            raise ValueError("SDTT distils whole rows, so it cannot take objective.block_length")
+        return self
 
     def passes(self, rows: int, moment: Moment) -> Passes:
         return Passes(with_gradient=rows, forward_only=2 * rows)

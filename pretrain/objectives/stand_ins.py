@@ -83,4 +83,7 @@ def objective_of_model(config: ModelConfig, *, trust_code: bool = False) -> Obje
         return objective_class(kind).model_validate(settings)
     # Without the facts, nothing says that the usual likelihood is this method's.
     facts = config.plugin or PluginFacts(has_own_likelihood=True)
+    if config.network.pattern.kind == "blocks":
+        # The plug-in may have set its pattern in code.
+        settings = settings | {"block_length": config.network.pattern.block_length}
     return stand_in_class(config.noise, facts).model_validate(settings)

@@ -57,6 +57,8 @@ def check_initial_model(
         raise UserError(
             f"{recipe.name} distils {recipe.objective.noise} diffusion, and {name} is {kind}"
         )
+    if distils and theirs.pattern != network.pattern:
+        raise UserError(f"{recipe.name} distils whole rows, and {name} is a block model")
     if distils and objective_of_model(model).predicts_posterior:
         raise UserError(
             f"{name} predicts p(x0 | x_t), and {recipe.name} expects DUO's or UDLM's prediction"
@@ -78,6 +80,8 @@ def check_initial_model(
         for field, key in keys.items()
         if getattr(theirs, field) != getattr(network, field)
     }
+    if distils and theirs.document_edge != network.document_edge:
+        needed["data.within_documents"] = theirs.document_edge is not None
     if distils and model.loops != recipe.loop.max:
         needed["loop.max"] = model.loops
     if model.flops and model.convention != recipe.budget.convention:
@@ -87,7 +91,7 @@ def check_initial_model(
         raise UserError(
             f"{name} does not fit this recipe; choose its --size and --preset, or pass {flags}"
         )
-    if theirs.modulated != network.modulated:
+    if theirs.modulated and not network.modulated:
         raise UserError(
             f"{name} and {recipe.name} have different tensors: DiT blocks have modulation layers "
             'for diffusion only. With model.block = "swiglu", the two kinds can start each other'

@@ -1,6 +1,7 @@
 """An estimate of one rank's peak memory, from the sizes of the tensors that a step holds."""
 
 from pretrain.losses.chunks import longest_chunk
+from pretrain.network.doubled_row import stretches
 from pretrain.planning.plan import Plan
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile, bucket_elements
 
@@ -33,6 +34,13 @@ def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = 
     if network.qk_norm:
         # Each of the two norms keeps its float32 result before the gain.
         kept += 4 * (queries + keys)
+    if network.pattern.halves > 1:
+        # Each stretch of queries has a copy of the keys and values that it sees.
+        sizes = stretches(network.length, network.pattern.block_length)
+        kept += size * (keys + values) * (len(sizes) + 2) // 2
+    if network.document_edge is not None:
+        # Attention keeps each row's own mask, in its own type.
+        kept += size * network.length
     if network.dropout:
         kept += 2 * (size if device == "cpu" else 1) * d
     return kept
@@ -88,10 +96,11 @@ def estimate_memory(
     folded = sums_here and network.can_fold
     per_layer = activation_bytes(plan, precision, device, folded=folded)
     executions = network.executions(loops or recipe.loop.deepest)
+    places = network.pattern.halves * tokens
     if recipe.engine.activation_checkpointing:
-        activations = tokens * (4 * network.width * executions + 2 * per_layer)
+        activations = places * (4 * network.width * executions + 2 * per_layer)
     else:
-        activations = tokens * per_layer * (executions + 1)
+        activations = places * per_layer * (executions + 1)
     chunk = min(tokens, longest_chunk(device, network.vocab))
     logit_copies = recipe.objective.noise_kind.logit_copies
     if recipe.objective.uses_target:

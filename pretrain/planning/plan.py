@@ -246,9 +246,9 @@ class Plan:
 
     @property
     def is_given_lengths(self) -> bool:
-        """Padding is not attended, so a diffusion model sees where each row ends."""
+        """Padding is not attended, so a model of whole rows sees where each row ends."""
         padded = self.corpus is not None and self.corpus.layout == "padded"
-        return padded and not self.network.causal
+        return padded and self.network.pattern.kind == "full"
 
     @cached_property
     def _row_lengths(self) -> list[int]:
@@ -286,6 +286,7 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
         _check_data(recipe, corpus)
         vocab = corpus.tokenizer.vocab_size
         mask_id = corpus.tokenizer.mask_id
+        eos = corpus.tokenizer.eos if recipe.data.within_documents else 0
     elif needs_data:
         raise UserError(
             f"the size {recipe.size} needs --data DIR, a folder made by `data-pipeline`; "
@@ -295,6 +296,7 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
         corpus = None
         vocab = recipe.model.vocab or (initial.network.vocab if initial else ASSUMED_VOCAB)
         mask_id = vocab - 1
+        eos = 0
     teacher = None
     after_teacher = None
     if recipe.teacher is not None:
@@ -310,7 +312,7 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
     position, parent = starting_point(recipe, corpus, run, after_teacher)
     plan = Plan(
         recipe,
-        recipe.network(vocab, mask_id),
+        recipe.network(vocab, mask_id, eos=eos),
         corpus,
         teacher=teacher,
         initial=initial,
@@ -344,10 +346,14 @@ def _check_data(recipe: Recipe, corpus: Corpus) -> None:
         )
     if recipe.objective.noise_kind.has_masks and tokenizer.mask_id is None:
         raise UserError(f"{folder} has no mask token, which {recipe.name} needs; prepare it again")
-    if recipe.objective.pattern.is_causal and corpus.layout == "fixed":
+    if recipe.objective.pattern.kind != "full" and corpus.layout == "fixed":
         raise UserError(
-            f"{folder} has clues all over its rows, which an autoregressive model cannot see; "
-            "use a diffusion recipe, and sample it with --sampler left-to-right"
+            f"{folder} has clues all over its rows, which an autoregressive or a block model "
+            "cannot see; use a recipe such as mdlm, and sample it with --sampler left-to-right"
+        )
+    if recipe.data.within_documents and corpus.layout != "packed":
+        raise UserError(
+            f"data.within_documents is for packed rows, and {folder} is {corpus.layout}"
         )
     rows = recipe.batch.size if len(corpus.folders) == 1 else 1
     corpus.require("train", rows, "add data, or lower batch.size or model.length")

@@ -159,6 +159,7 @@ class DataSettings(Settings):
     folders: list[str] = []
     weights: list[Positive] = []
     score_frame: bool = True
+    within_documents: bool = False
 
     @model_validator(mode="after")
     def _one_weight_each(self) -> Self:
@@ -190,7 +191,7 @@ class LogSettings(Settings):
 
 class EngineSettings(Settings):
     device: DeviceChoice = "auto"
-    attention: Literal["auto", "cudnn", "flash", "efficient", "math"] = "auto"
+    attention: Literal["auto", "cudnn", "flash", "efficient", "math", "flex"] = "auto"
     activation_checkpointing: bool = False
     compile: bool | None = None
     reduce_once: bool | None = None
@@ -244,13 +245,23 @@ class Recipe(Settings):
                 f"{noise.name} noise needs model.time_conditioning = true: without masks, nothing "
                 "else tells the network how noisy its input is"
             )
+        pattern = self.objective.pattern
+        if pattern.kind not in noise.patterns:
+            raise ValueError(f"{noise.model_phrase} cannot have the pattern {pattern.kind}")
+        if pattern.block_length > self.model.length:
+            raise ValueError("objective.block_length is over model.length")
+        if loop.mask_noise and pattern.kind == "blocks":
+            raise ValueError(
+                "loop.mask_noise cannot go with objective.block_length: its noise depends on the "
+                "row's shape, which differs between training and sampling"
+            )
         if loop.mask_noise and not noise.has_masks:
             raise ValueError(
                 "loop.mask_noise disturbs masked positions, and this objective has none"
             )
         return self
 
-    def network(self, vocab: int, mask_id: int | None) -> NetworkConfig:
+    def network(self, vocab: int, mask_id: int | None, eos: int = 0) -> NetworkConfig:
         model = self.model
         return NetworkConfig(
             **model.model_dump(exclude={"vocab", "mlp_width"}),
@@ -262,4 +273,5 @@ class Recipe(Settings):
             mask_noise=self.loop.mask_noise,
             injection=self.loop.injection,
             pattern=self.objective.pattern,
+            document_edge=eos if self.data.within_documents else None,
         )

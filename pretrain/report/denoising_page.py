@@ -28,10 +28,11 @@ def _spelling(vocabulary: Vocabulary, token: int) -> str:
 
 
 def record(
-    model: Model, name: str, row: Ints, sampling: Sampling, seed: int
+    model: Model, name: str, row: Ints, sampling: Sampling, seed: int, max_new_tokens: int | None
 ) -> tuple[Sample, Panel]:
     """The sample that `generate` gives first, and each network call's changes to it."""
     spell = cache(lambda token: _spelling(model.vocabulary, token))
+    mask_id = model.config.network.mask_id
     start = time.perf_counter()
     frames: list[dict[str, Any]] = [{"flops": 0, "changes": []}]
 
@@ -42,10 +43,15 @@ def record(
         if process.calls[0] >= len(frames):
             frames.append({"flops": model.flops_of(process, row=0), "changes": []})
         frames[-1]["changes"] += [
-            [place, None if process.open[0, place] else spell(int(x[0, place]))]
+            [place, None if x[0, place] == mask_id else spell(int(x[0, place]))]
             for place in changed
         ]
 
+    draft = None if max_new_tokens is None else model.draft(row, max_new_tokens)
+    if draft is not None:
+        if len(draft.given) + draft.most_new > draft.layout.room:
+            raise UserError("--html shows one row; lower --max-new-tokens")
+        row = draft.next_row()
     process = model.process(row[None], [0], sampling, seed=seed, watch=note)
     shown = process.x[0].copy()
     given = [
@@ -54,6 +60,9 @@ def record(
     ]
     model.noise.fill(process)
     sample = model.sample_of(process, row=0, seconds=time.perf_counter() - start)
+    if draft is not None:
+        draft.take(sample.ids)
+        sample = model.joined([sample], draft.ids)
     settings = [sampling.sampler]
     settings += [f"{key} = {value}" for key, value in sampling.sampler_settings.items()]
     if model.noise.sampler(sampling.sampler).takes_steps:

@@ -22,9 +22,3 @@ def spread(process: Process, *, steps: int, order: str = "halving") -> Iterator[
 def leftmost_first(process: Process) -> Iterator[Call]:
     while process.open.any():
         yield Call(process.open & (process.open.cumsum(1) == 1))
-
-
-def column_by_column(process: Process) -> Iterator[Call]:
-    """For a causal network, whose rows share one cache. The first column must be given."""
-    for column in np.flatnonzero(process.free.any(axis=0)):
-        yield Call(process.free & (np.arange(process.length) == column))

@@ -1,7 +1,8 @@
 """The one sampling loop: it calls the network, draws the tokens, and keeps the ledger."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from fractions import Fraction
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -14,11 +15,11 @@ from pretrain.draws import Bools, Draws, Floats, Ints, uniform
 from pretrain.layouts import FREE, attended_positions
 from pretrain.losses.chunks import chunks
 from pretrain.network.blocks import AdaptiveStop
-from pretrain.network.cache import KeyValueCache
 from pretrain.network.sight import Placement
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import Head
 from pretrain.noise.schedule import sigma as noise_level
+from pretrain.sampling.cached import Cached
 from pretrain.sampling.replay import Replay, is_worth_replaying
 from pretrain.sampling.tokens import (
     Transition,
@@ -83,18 +84,24 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Canvas:
-    """Rows of ids [B, L] whose `free` positions are to be filled."""
+    """Rows of ids [B, L] whose `free` positions are to be filled.
+
+    A block model or a causal one stops a row after the token `end`, and repeats that to its edge.
+    """
 
     ids: Ints
     free: Bools
     attended: Bools | None = None
+    end: int | None = None
 
     @classmethod
-    def of(cls, rows: Ints, draws: Draws, *, row_lengths: Sequence[int], eos: int) -> "Canvas":
+    def of(
+        cls, rows: Ints, draws: Draws, *, row_lengths: Sequence[int], eos: int, ends: bool = False
+    ) -> "Canvas":
         """A model that was told each row's length gets one of training's, past what is given."""
         free = rows == FREE
         if not row_lengths:
-            return cls(rows, free)
+            return cls(rows, free, end=eos if ends else None)
         attended = attended_positions(rows, row_lengths, u=draws.per_row("length"))
         return cls(np.where(attended, rows, eos), free=free & attended, attended=attended)
 
@@ -156,20 +163,44 @@ class Process:
         self.positions = np.zeros_like(self.calls)
         self.position_layers = np.zeros_like(self.calls)
         self._attended = None if canvas.attended is None else self.tensor(canvas.attended)
-        self._cache = KeyValueCache(self.length)
+        self._end = canvas.end
+        self._cached = None
+        if network.config.pattern.kind != "full":
+            self._cached = Cached(network, self.ids, loops=settings.loops)
         self._replay = None
         if settings.adaptive is None and is_worth_replaying(network, self.ids):
             placement = Placement(segments=self._attended)
             self._replay = Replay(network, self.ids, placement, loops=settings.loops)
 
+    def parts(self) -> Iterator[Fraction]:
+        """Makes one block after another all that is `free`, and yields its share of the row.
+
+        For a network that sees the whole row, that is the one block.
+        """
+        pattern = self.network.config.pattern
+        size = self.length if pattern.kind == "full" else pattern.block_length
+        blocks = np.arange(self.length) // size
+        whole = self.free
+        left = whole.copy()
+        while left.any():
+            self.free = left & (blocks == blocks[left.any(axis=0)][0])
+            self.open = self.free
+            left &= ~self.free
+            yield Fraction(size, self.length)
+            if self._end is not None:
+                has_ended = (self.free & (self.x == self._end)).any(axis=1, keepdims=True)
+                if (rest := left & has_ended).any():
+                    self.write(rest, self.ids.new_full([int(rest.sum())], self._end))
+                    left &= ~rest
+        self.free = whole
+
     def run(self, calls: Iterable[Call]) -> None:
-        predict = self._next_states if self.network.config.causal else self._states
         idle_calls = 0
         for call in calls:
             where = self._checked(call.where, within=self.free, those="free")
             if not where.any():
                 continue
-            states = predict(call)
+            states = self._states(call)
             if call.choose is not None:
                 where = self._checked(call.choose(states), within=call.where, those="predicted")
                 states = states[self._places(where[call.where])]
@@ -281,7 +312,11 @@ class Process:
         t = self.open.sum(1) / np.maximum(self.free.sum(1), 1) if call.t is None else call.t
         sigma = noise_level(np.broadcast_to(t, rows.shape))
         loops: Ints | int = self.settings.loops
-        if self._replay is not None:
+        positions: Ints | int = self.length
+        if self._cached is not None:
+            hidden, run = self._cached(where, sigma)
+            positions = run[rows]
+        elif self._replay is not None:
             hidden = self._replay(self.tensor(sigma)).flatten(0, 1)[self._places(where)]
         else:
             chosen = self._places(rows)
@@ -297,18 +332,10 @@ class Process:
             )
             if stop is not None:
                 loops = stop.loops.cpu().numpy()
-        self._count(rows, positions=self.length, loops=loops)
+        self._count(rows, positions=positions, loops=loops)
         return hidden
 
-    def _next_states(self, call: Call) -> Tensor:
-        """A causal network predicts one column from those before it, and keeps their keys."""
-        (column,) = np.flatnonzero(call.where.any(axis=0))
-        new = self.ids[:, self._cache.length : column]
-        hidden = self.network(new, loops=self.settings.loops, cache=self._cache)
-        self._count(np.ones(len(new), bool), positions=new.shape[1], loops=self.settings.loops)
-        return hidden[self._places(call.where[:, column]), -1]
-
-    def _count(self, rows: Bools, positions: int, loops: Ints | int) -> None:
+    def _count(self, rows: Bools, positions: Ints | int, loops: Ints | int) -> None:
         config = self.network.config
         self.calls[rows] += 1
         self.loops[rows] += loops

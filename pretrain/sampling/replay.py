@@ -26,7 +26,8 @@ _TOLERANCE = 0.01
 def is_worth_replaying(network: LoopedTransformer, ids: Tensor) -> bool:
     """Mask noise is drawn on the host, which a graph cannot hold, and a cache's shapes grow."""
     config = network.config
-    return ids.is_cuda and ids.numel() <= _MOST_TOKENS and not (config.mask_noise or config.causal)
+    is_fixed = config.pattern.kind == "full" and not config.mask_noise
+    return ids.is_cuda and ids.numel() <= _MOST_TOKENS and is_fixed
 
 
 def record(call: Callable[[], Tensor]) -> Callable[[], Tensor]:

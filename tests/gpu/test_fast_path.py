@@ -70,6 +70,7 @@ def distance(found, expected):
     ("recipe", "settings"),
     [
         ("loopcdlm", []),
+        ("loopbd3lm", ["data.within_documents=true"]),
         ("udlm", []),
         ("ucdlm", ["objective.divergence=reverse_kl", "objective.anchor=reverse_kl"]),
         ("ar", ["model.block=swiglu", "model.tie_embeddings=true"]),

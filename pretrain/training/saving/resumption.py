@@ -10,9 +10,12 @@ import torch
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import NewerFormatError
+from pretrain.draws import torch_seed
 from pretrain.formats.checkpoint import Checkpoint, Parent, committed, verified_index
 from pretrain.model import load
 from pretrain.network.config import NetworkConfig
+from pretrain.network.sublayers import NoiseEmbedding
+from pretrain.network.transformer import shapes_only
 from pretrain.ranks import Ranks
 from pretrain.training.step.engine import MOMENTS
 from pretrain.training.step.learner import Stored
@@ -91,10 +94,28 @@ def initial_state(run: str | Path, network: NetworkConfig) -> Stored:
         # Shorter rows use the first positions.
         weights["positions.weight"] = weights["positions.weight"][: network.length]
 
+    if network.modulated and "final_modulation.weight" not in weights:
+        weights |= _idle_modulation(network)
+
     def stored(part: str, name: str) -> torch.Tensor:
         return torch.zeros_like(weights[name]) if part in MOMENTS else weights[name]
 
     return stored
+
+
+def _idle_modulation(network: NetworkConfig) -> dict[str, torch.Tensor]:
+    """For a causal DiT, which has none: no shift, no scale and gates of 1 keep its function."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(torch_seed("noise embedding"))
+        named = NoiseEmbedding().named_parameters(prefix="noise_embedding")
+    weights = {name: weight.detach() for name, weight in named}
+    gates = torch.tensor([0.0, 0, 1, 0, 0, 1]).repeat_interleave(network.width)
+    for name, weight in shapes_only(network).weights().items():
+        if "modulation." in name:
+            weights[name] = (
+                gates if name.endswith(".modulation.bias") else torch.zeros(weight.shape)
+            )
+    return weights
 
 
 def saved_state(checkpoint: Checkpoint) -> Stored:

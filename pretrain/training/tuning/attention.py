@@ -3,6 +3,7 @@
 import logging
 import math
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -11,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from data_pipeline.errors import UserError
 from pretrain.device import seconds_of
-from pretrain.network.sight import Placement, sight_of
+from pretrain.network.doubled_row import DoubledSight, doubled_sight, flex_attention_chosen
+from pretrain.network.sight import Placement, Sight, sight_of
 from pretrain.planning.plan import Plan
 from pretrain.ranks import Ranks
 
@@ -19,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 # torch's own choice for each call.
 DEFAULT = "default"
+# Only for the doubled rows of block diffusion.
+FLEX = "flex"
 BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -37,6 +41,8 @@ def attention_backend(name: str) -> AbstractContextManager[object]:
     """A call that the named back end cannot take falls to a more general one."""
     if name == DEFAULT:
         return nullcontext()
+    if name == FLEX:
+        return flex_attention_chosen()
     order = ["math"] if name == "math" else dict.fromkeys([name, "efficient", "math"])
     return sdpa_kernel([BACKENDS[each] for each in order], set_priority=True)
 
@@ -58,8 +64,9 @@ def choose_attention(plan: Plan, dtype: torch.dtype, ranks: Ranks) -> str:
 
 def fastest_attention(plan: Plan, dtype: torch.dtype, ranks: Ranks) -> str:
     trial = AttentionTrial(plan, dtype, ranks.device)
-    totals = ranks.sum([trial.seconds(name) for name in _FUSED])
-    working = {name: s for name, s in zip(_FUSED, totals, strict=True) if math.isfinite(s)}
+    names = (*_FUSED, FLEX)
+    totals = ranks.sum([trial.seconds(name) for name in names])
+    working = {name: s for name, s in zip(names, totals, strict=True) if math.isfinite(s)}
     if not working:
         return DEFAULT
     times = (f"{name} {1000 * seconds / ranks.world:.2f} ms" for name, seconds in working.items())
@@ -77,38 +84,55 @@ class AttentionTrial:
         generator = torch.Generator(device).manual_seed(0)
 
         def drawn(heads: int) -> Tensor:
-            sizes = (rows, network.length, heads, shape.head_width)
+            sizes = (rows, network.pattern.halves * network.length, heads, shape.head_width)
             return torch.randn(sizes, generator=generator, device=device, dtype=dtype)
 
         qkv = [drawn(heads) for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
         self._qkv = [tensor.transpose(1, 2).requires_grad_() for tensor in qkv]
         self._d_output = drawn(shape.heads).transpose(1, 2)
         self._device = device
-        placement = Placement()
-        if plan.is_given_lengths:
+        self._network = network
+        self._segments = None
+        if plan.is_given_lengths or network.document_edge is not None:
             is_text = torch.arange(network.length, device=device) <= network.length // 2
-            placement = Placement(segments=is_text.repeat(rows, 1))
-        self._sight = sight_of(network.pattern, placement, new=qkv[0], keys=network.length)
+            segments = is_text if plan.is_given_lengths else 1 + is_text
+            self._segments = segments.repeat(rows, network.pattern.halves)
 
-    def _pass(self, name: str, rows: slice = slice(None)) -> list[Tensor]:
+    def _prepared(self, name: str, rows: slice = slice(None)) -> Callable[[], list[Tensor]]:
+        """One pass, forward and backward, whose mask is made already."""
         q, k, v = (tensor[rows] for tensor in self._qkv)
-        mask = self._sight.mask
-        with sdpa_kernel(BACKENDS[name]):
-            output = self._sight._replace(mask=None if mask is None else mask[rows]).attend(q, k, v)
-        return [output, *torch.autograd.grad(output, (q, k, v), self._d_output[rows])]
+        network = self._network
+        segments = None if self._segments is None else self._segments[rows]
+        sight: Sight | DoubledSight
+        with attention_backend(name):
+            if network.pattern.halves > 1:
+                sight = doubled_sight(network.pattern, segments, network.length, self._device)
+            else:
+                placement = Placement(segments=segments)
+                sight = sight_of(network.pattern, placement, q.transpose(1, 2), network.length)
+
+        def one_pass() -> list[Tensor]:
+            with nullcontext() if name == FLEX else sdpa_kernel(BACKENDS[name]):
+                output = sight.attend(q, k, v)
+            return [output, *torch.autograd.grad(output, (q, k, v), self._d_output[rows])]
+
+        return one_pass
 
     def seconds(self, name: str) -> float:
         """Infinite for a back end that refuses these inputs, or gets them wrong."""
+        if name == FLEX and (self._network.pattern.halves == 1 or self._segments is not None):
+            return math.inf
         try:
             # torch warns of each reason for a refusal.
             with warnings.catch_warnings(action="ignore"):
-                found = self._pass(name)
-            expected = self._pass("math", slice(1))
-        except RuntimeError:
+                one_pass = self._prepared(name)
+                found = one_pass()
+            expected = self._prepared("math", slice(1))()
+        except (RuntimeError, ValueError):
             return math.inf
         for ours, right in zip(found, expected, strict=True):
             error = (ours[:1] - right).float().norm() / right.float().norm()
             if not error < _TOLERANCE:
                 logger.warning("the %s attention kernel gives wrong results here", name)
                 return math.inf
-        return min(seconds_of(lambda: self._pass(name), self._device) for _ in range(_TIMED_TURNS))
+        return min(seconds_of(one_pass, self._device) for _ in range(_TIMED_TURNS))

@@ -79,7 +79,7 @@ def _example(config: NetworkConfig) -> TokenPrediction:
     ids = (u * config.vocab).astype(np.int64)
     is_scored = (ids != config.mask_id) & (positions % 2 == 1)
     return TokenPrediction(
-        Inputs.of(ids, attended=None, sigma=u[:, 0].copy()),
+        Inputs.of(ids, attended=None, sigma=u[:, 0].copy(), clean=ids),
         Scored.of(is_scored, weights=1 + u[:, 0], tokens=ids),
     )
 

@@ -40,7 +40,7 @@ def sample_entropies(
     real_sum = 0.0
     for start in range(0, len(own), SAMPLES):
         numbers = own[start : start + SAMPLES]
-        batch = rows.read(numbers)
+        batch = objective.in_blocks(rows.read(numbers))
         canvas = Canvas(batch.x0, free=batch.corruptible & ~batch.frame, attended=batch.attended)
         draws = Draws(seed=0, step=0, rows=numbers, batch_size=count)
         process = Process(

@@ -63,6 +63,8 @@ class _Predictor(Denoiser):
             logits = by_group.cumsum(2)
             # A group's last token says nothing of the next one.
             logits[:, :, -1] = 0
+        elif self.objective.pattern.kind == "blocks":
+            logits = self._by_blocks(inputs).unflatten(1, (-1, self.group))
         else:
             logits = by_group.sum(2, keepdim=True).expand_as(by_group)
         logits = logits.flatten(1, 2)
@@ -72,6 +74,15 @@ class _Predictor(Denoiser):
             logits = F.one_hot(inputs.ids, TOKENS + 1) * math.log(TOKENS)
         states = F.pad(logits, (0, _WIDTH - logits.shape[-1]))
         return states if positions is None else states.flatten(0, 1)[positions]
+
+    def _by_blocks(self, inputs: Inputs) -> Tensor:
+        """Of a group, a token sees what is noisy in its own block, and clean in earlier ones."""
+        places = torch.arange(LENGTH)
+        in_group = places[:, None] // self.group == places // self.group
+        blocks = places // self.objective.pattern.block_length
+        clean = inputs if inputs.clean is None else replace(inputs, ids=inputs.clean)
+        in_block = (in_group & (blocks[:, None] == blocks)).float() @ self._evidence(inputs)
+        return in_block + (in_group & (blocks[:, None] > blocks)).float() @ self._evidence(clean)
 
     def _evidence(self, inputs: Inputs) -> Tensor:
         """log q(x_t | x0 = v) at each position [B, L, V], up to a constant."""
@@ -141,6 +152,11 @@ def _shows_scored_tokens(objective: Objective, batch: Batch) -> bool:
         _nll(objective, replace(batch, x0=x0 % TOKENS), group=1, calls=after)
         changed, _ = after[number]
         for name, shown in vars(inputs).items():
-            if shown is not None and not torch.equal(shown, getattr(changed, name)):
+            # The network keeps each block's clean ids from it.
+            if (
+                name != "clean"
+                and shown is not None
+                and not torch.equal(shown, getattr(changed, name))
+            ):
                 return True
     return False

@@ -74,6 +74,12 @@ PLAIN_CASES = {
         "zero2",
         EXACT | EACH | {"engine.compile": True, "batch.micro": 1},
     ),
+    "blocks-compiled": (
+        "loopbd3lm",
+        "zero2",
+        EXACT | {"engine.compile": True, "model.shift_outputs": True},
+    ),
+    "blocks-zero3": ("mcdlm", "zero3", EXACT | {"objective.block_length": 3}),
     "muon-each": ("loopmdm", "zero2", MUON | EACH),
     "muon-zero1": ("loopmdm", "zero1", MUON),
     "muon-zero2": ("loopmdm", "zero2", MUON),

@@ -1,0 +1,64 @@
+"""A limit on the tokens that a sample adds to its prompt, which may lie past the model's row."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pretrain.draws import Ints
+from pretrain.layouts import FREE, RowLayout
+from pretrain.network.sight import Pattern
+
+
+@dataclass
+class Draft:
+    """One sample, as it grows by a row at a time. `given` is its prompt, with any gaps FREE.
+
+    A model that writes from left to right goes on in a new row, after the last half of the old.
+    """
+
+    layout: RowLayout
+    pattern: Pattern
+    given: list[int]
+    most_new: int
+    new: list[int] = field(default_factory=list)
+
+    @property
+    def is_done(self) -> bool:
+        has_ended = self.layout.has_end and self.layout.eos in self.new
+        return has_ended or len(self.new) >= self.most_new
+
+    @property
+    def _context(self) -> list[int]:
+        if not self.new:
+            return self.given
+        return [*self.given, *self.new][-max(1, self.layout.room // 2) :]
+
+    def next_row(self) -> Ints:
+        """Only a model that sees the whole row must write all of it."""
+        row = self.layout.open_row(self._context).ids
+        if self.pattern.kind != "full":
+            wanted = len(self.layout.opening) + len(self._context) + self.most_new - len(self.new)
+            size = self.pattern.block_length
+            row[-(-wanted // size) * size :] = self.layout.eos
+        return row
+
+    def take(self, row: list[int]) -> None:
+        """From the filled `next_row`."""
+        inside = row[len(self.layout.opening) :][: self.layout.room]
+        known = len(self._context)
+        if not self.new:
+            self.given = inside[:known]
+        self.new = [*self.new, *inside[known:]][: self.most_new]
+        if self.layout.has_end and self.layout.eos in self.new:
+            del self.new[self.new.index(self.layout.eos) + 1 :]
+
+    @property
+    def ids(self) -> list[int]:
+        closing = [self.layout.eos] if self.layout.has_closing_eos else []
+        return [*self.layout.opening, *self.given, *self.new, *closing]
+
+
+def given_in(row: Ints, layout: RowLayout) -> list[int]:
+    """What an open row holds before the free positions at its end."""
+    inside = row[len(layout.opening) :][: layout.room]
+    return inside[: np.flatnonzero(inside != FREE).max(initial=-1) + 1].tolist()

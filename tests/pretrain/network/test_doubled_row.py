@@ -1,0 +1,109 @@
+"""The network is shown the clean row, so above all no token of it may leak."""
+
+import pytest
+import torch
+
+from pretrain.flops import Accountant, Passes
+from pretrain.network import doubled_row
+from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.cache import KeyValueCache
+from pretrain.network.sight import CAUSAL, FULL, Pattern, Placement
+from pretrain.training.tools.contract import counted_flops
+from tests.oracle import random_network
+
+LENGTH, SIZE = 11, 3
+BLOCKS = Pattern("blocks", SIZE)
+GENERATOR = torch.Generator().manual_seed(0)
+CLEAN = torch.randint(4, (3, LENGTH), generator=GENERATOR)
+NOISY = CLEAN.masked_fill(torch.rand(CLEAN.shape, generator=GENERATOR) < 0.5, 10)
+SIGMA = torch.rand(3, 4, generator=GENERATOR).repeat_interleave(SIZE, 1)[:, :LENGTH].double()
+TEXT = torch.arange(LENGTH) < torch.tensor([[11], [7], [5]])
+SHAPES = [
+    {},
+    {"shift_outputs": True},
+    {"shift_outputs": True, "loop_start": 2, "injection": True},
+    {"time_conditioning": True, "heads": 4, "kv_heads": 2},
+    {"document_edge": 0, "block": "gpt2", "positions": "absolute", "length": LENGTH},
+    {"document_edge": 0, "shift_outputs": True},
+]
+
+
+@pytest.fixture(autouse=True)
+def _several_stretches(monkeypatch):
+    monkeypatch.setattr(doubled_row, "_STRETCH", 7)
+
+
+@pytest.mark.parametrize("segments", [None, TEXT])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_block_reads_the_earlier_clean_tokens_and_no_others(shape, segments):
+    network = random_network(pattern=BLOCKS, **shape)
+
+    def states(noisy, clean):
+        return network(
+            noisy, loops=3, clean=clean, sigma=SIGMA, placement=Placement(None, segments)
+        )
+
+    before = states(NOISY, CLEAN)
+    for start in range(0, LENGTH, SIZE):
+        is_earlier = torch.arange(LENGTH) < start
+        own = torch.arange(LENGTH) // SIZE == start // SIZE
+        other_noise = torch.where(own, NOISY, (NOISY + 1) % 10)
+        after = states(other_noise, torch.where(is_earlier, CLEAN, (CLEAN + 1) % 4))
+        assert torch.equal(after[:, own], before[:, own])
+        if start:
+            assert not torch.equal(states(NOISY, CLEAN + 4 * is_earlier)[0, own], before[0, own])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_block_gets_the_states_of_a_plain_pass_over_its_clean_prefix(shape):
+    network = random_network(pattern=BLOCKS, **shape)
+    together = network(NOISY, loops=2, clean=CLEAN, sigma=SIGMA)
+    for start in range(0, LENGTH, SIZE):
+        own = slice(start, start + SIZE)
+        row = torch.cat([CLEAN[:, :start], NOISY[:, own]], dim=1)
+        sigma = torch.cat([0 * SIGMA[:, :start], SIGMA[:, own]], dim=1)
+        torch.testing.assert_close(together[:, own], network(row, loops=2, sigma=sigma)[:, own])
+    wanted = (NOISY == 10).flatten().nonzero()[:, 0]
+    found = network(NOISY, loops=2, clean=CLEAN, sigma=SIGMA, wanted=wanted)
+    torch.testing.assert_close(found, together.flatten(0, 1)[wanted])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_executed_flops_are_torchs(shape):
+    network = random_network(pattern=BLOCKS, **shape | {"length": LENGTH})
+    wanted = torch.arange(0, CLEAN.numel(), 2)
+
+    def loss():
+        states = network(NOISY, loops=2, clean=CLEAN, sigma=SIGMA, wanted=wanted)
+        return (states @ network.output.weight.T).sum()
+
+    declared = Accountant(network.config).executed(Passes(3), 2, projections=3 * len(wanted))
+    assert declared == pytest.approx(counted_flops(loss), rel=0.005)
+
+
+def test_adaptive_stopping_is_refused_because_it_would_see_ahead():
+    with pytest.raises(ValueError, match="see ahead"):
+        random_network(pattern=BLOCKS)(NOISY, loops=3, clean=CLEAN, stop=AdaptiveStop(0.1))
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_gives_the_same_states():
+    network = random_network(pattern=BLOCKS, heads=4, kv_heads=2).float()
+    with doubled_row.flex_attention_chosen(), torch.compiler.set_stance(force_backend="eager"):
+        assert doubled_row.doubled_sight(BLOCKS, None, LENGTH, CLEAN.device).flex is not None
+        found = network(NOISY, clean=CLEAN)
+    torch.testing.assert_close(found, network(NOISY, clean=CLEAN), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("pattern", [FULL, CAUSAL])
+def test_within_documents_each_has_the_states_that_it_has_alone(pattern):
+    network = random_network(pattern=pattern, document_edge=0)
+    row = torch.tensor([[0, 3, 4, 0, 5, 10, 6, 0, 7]])
+    together = network(row, loops=2)
+    for document in (slice(3), slice(3, 7), slice(7, 9)):
+        torch.testing.assert_close(together[:, document], network(row[:, document], loops=2))
+    if pattern.is_causal:
+        cache = KeyValueCache(9)
+        parts = [network(part, loops=2, cache=cache) for part in row.split([2, 1, 3, 1, 2], dim=1)]
+        torch.testing.assert_close(torch.cat(parts, dim=1), together)
