@@ -15,9 +15,9 @@ from data_pipeline.lengths import length_that_would_do, prompt_lengths
 from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, fingerprint, read_manifest
 from data_pipeline.selection import Selection
 from data_pipeline.shards import CheckedSplit, Split, damaged
-from pretrain.draws import Bools, Ints, uniform
+from pretrain.draws import Bools, Floats, Ints, uniform
 from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Row, RowLayout
-from pretrain.row_order import MIXTURE_PERIOD, Order, Position
+from pretrain.row_order import MIXTURE_PERIOD, Order, Position, Turn
 
 # The shuffle costs little more for thousands of rows than for one. The largest batch is kept.
 _SHUFFLED_AT_ONCE = 2**12
@@ -201,14 +201,21 @@ class Corpus:
         left_out = self.left_out(split)
         return [info.documents - len(own) for info, own in zip(infos, left_out, strict=True)]
 
-    def taken_before(self, position: Position) -> list[int]:
-        return Order(position, self.slots, self.row_counts("train")).taken_before(position.row)
+    def turn_at(self, position: Position, seed: int) -> Turn:
+        """From that position in the order of these weights."""
+        taken = Order(position, self.slots, self.row_counts("train")).taken_before(position.row)
+        unread = np.rint(taken - self._rows_read(position)).astype(int).tolist()
+        return Turn(row=position.row, seed=seed, taken=taken, unread=unread)
+
+    def _rows_read(self, end: Position) -> Floats:
+        if not end.turns:
+            return end.row * np.diff(self.slots) / MIXTURE_PERIOD
+        taken = Order(end, self.slots, self.row_counts("train")).taken_before(end.row)
+        return np.array(taken, float) - (end.turns[-1].unread or 0)
 
     def epochs(self, end: Position) -> list[float]:
         """How often a run that ends there has gone over each folder."""
-        drawn = (
-            self.taken_before(end) if end.turns else end.row * np.diff(self.slots) / MIXTURE_PERIOD
-        )
+        drawn = self._rows_read(end)
         return [float(n / max(m, 1)) for n, m in zip(drawn, self.row_counts("train"), strict=True)]
 
     def require_sound_tokenizer(self) -> None:

@@ -19,12 +19,14 @@ MIXTURE_PERIOD = 2**16
 class Turn(BaseModel):
     """From `row` on, the order has this seed, and may have other weights.
 
-    `taken` has the entries of each folder's stream that lie behind it.
+    `taken` has the entries of each folder's stream that lie behind it, and `unread`
+    those among them that were passed over.
     """
 
     row: int
     seed: int
     taken: list[int]
+    unread: list[int] = []
 
 
 class Position(BaseModel):

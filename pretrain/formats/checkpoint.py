@@ -69,6 +69,7 @@ class Ledger(BaseModel):
     # The loop counts and gradient norms that tell a spike, and the steps that were skipped as such.
     recent_norms: list[tuple[int, float]] = []
     spikes: int = 0
+    spikes_in_a_row: int = 0
 
     @property
     def is_healthy(self) -> bool:

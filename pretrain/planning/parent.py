@@ -13,7 +13,7 @@ from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import differences_by_key, read_resolved, without_seeds
-from pretrain.row_order import Position, Turn
+from pretrain.row_order import Position
 
 logger = logging.getLogger(__name__)
 
@@ -118,8 +118,7 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Position
     position = (origin.position or Position(seed=earlier.seed)).model_copy(deep=True)
     position.row += parent.step * earlier.batch.size
     if turns and as_before is not None:
-        taken = as_before.taken_before(position)
-        position.turns.append(Turn(row=position.row, seed=recipe.seed, taken=taken))
+        position.turns.append(as_before.turn_at(position, seed=recipe.seed))
     # So that the first step of this run reads the row after the parent's last.
     position.row -= parent.step * recipe.batch.size
     return parent, position

@@ -41,6 +41,10 @@ class Entry:
             parts.append(f"adaptive = {first['protocol']['adaptive']}")
         return ", ".join(map(str, parts))
 
+    @property
+    def is_bound(self) -> bool:
+        return self.results[0]["bound"]
+
     def average(self, key: str) -> float:
         return fmean(result[key] for result in self.results)
 
@@ -133,13 +137,17 @@ def headlines(group: Group) -> Iterator[str]:
                 continue
             rival = next((each for each in others if not best.minus(each).resolved), others[0])
             gap = best.minus(rival)
-            claim = "is best" if gap.resolved else "leads, but that is not resolved"
+            # An exact figure cannot be shown to beat a bound, so the samples must back it.
+            leads_a_bound = not best.is_bound and any(each.is_bound for each in others)
+            claim = "leads" if leads_a_bound else "is best"
+            if not gap.resolved:
+                claim = "leads, but that is not resolved"
             sentence = (
                 f"Within {contest.limit}, {best.label} {claim}: its few-step NLL against "
                 f"{rival.label} is {gap.cell.text} nats."
             )
-            if rival.results[0]["bound"]:
-                sentence += " The latter's figure is an upper bound."
+            if leads_a_bound:
+                sentence += " The figures of random orders are only upper bounds."
             if ratio := _ratio(group, contest, best):
                 sentence += (
                     f" At equal entropy, it has {ratio.value:.2f} times the perplexity of "
@@ -155,7 +163,7 @@ def _row(group: Group, contest: Contest, entry: Entry) -> dict[str, Cell]:
         "method and sampler": entry.label,
         "calls": entry.average("network_calls"),
         "few-step NLL": entry.nll,
-        "is": "a bound" if entry.results[0]["bound"] else "exact",
+        "is": "a bound" if entry.is_bound else "exact",
         "minus the best": None if entry is best else entry.minus(best).cell,
         "seeds": len(entry.results),
     }

@@ -122,13 +122,20 @@ class Ladder:
 def read_ladder(points: Sequence[Point]) -> Ladder:
     ladder = Ladder()
     finished = []
+    diverged_rates: dict[tuple[float, float], list[float]] = defaultdict(list)
     for point in points:
         try:
             if point.folder.finished:
                 recipe = read_resolved(point.folder.recipe_file)
                 finished.append(Finished(point, recipe, read_summary(point.folder)))
             elif point.folder.state == "failed":
-                cause = str(point.folder.summary().get("error")).splitlines()[0]
+                summary = point.folder.summary()
+                cause = str(summary.get("error")).partition("\n")[0]
+                if "has diverged" in cause:
+                    rate = read_resolved(point.folder.recipe_file).optimizer.lr
+                    diverged_rates[summary["parameters"], float(summary["budget_flops"])].append(
+                        rate
+                    )
                 ladder.left_out[point.name] = f"it failed ({cause.partition('. ')[0]})"
         except UserError as error:
             ladder.left_out[point.name] = str(error)
@@ -138,15 +145,15 @@ def read_ladder(points: Sequence[Point]) -> Ladder:
         cells[each.observation.parameters, each.observation.flops].append(each)
         if each.fault:
             ladder.left_out[each.point.name] = each.fault
-    for (_, flops), cell in cells.items():
-        _choose_in(cell, flops, ladder)
+    for place, cell in cells.items():
+        _choose_in(cell, diverged_rates[place], ladder)
     for name, nats in outliers(ladder.observations).items():
         ladder.left_out[name] = f"it lies {nats:+.3f} nats off the law that the other runs follow"
     ladder.used = [each for each in ladder.used if each.point.name not in ladder.left_out]
     return ladder
 
 
-def _choose_in(cell: Sequence[Finished], flops: float, ladder: Ladder) -> None:
+def _choose_in(cell: Sequence[Finished], diverged_rates: Sequence[float], ladder: Ladder) -> None:
     """Enter the best of the settings that were tried at one size and budget."""
     by_settings: dict[str, list[Finished]] = defaultdict(list)
     for each in cell:
@@ -162,10 +169,12 @@ def _choose_in(cell: Sequence[Finished], flops: float, ladder: Ladder) -> None:
     ladder.used += ranked[0]
     ladder.beaten += [each.point.name for others in ranked[1:] for each in others]
     # A rate that failed still shows that the best one is no edge.
-    losses = {each.recipe.optimizer.lr: math.inf for each in cell}
+    losses = dict.fromkeys(
+        [*diverged_rates, *(each.recipe.optimizer.lr for each in cell)], math.inf
+    )
     losses |= {seeds[0].recipe.optimizer.lr: mean_loss(seeds) for seeds in reversed(ranked)}
     if len(losses) > 1:
-        ladder.searches.append(Search(flops, losses))
+        ladder.searches.append(Search(cell[0].observation.flops, losses))
 
 
 def _require_one_method(finished: Sequence[Finished]) -> None:

@@ -246,6 +246,7 @@ class Trainer:
         is_finite = update.applied or update.is_spike
         ledger.skipped_in_a_row = 0 if is_finite else ledger.skipped_in_a_row + 1
         ledger.spikes += update.is_spike
+        ledger.spikes_in_a_row = ledger.spikes_in_a_row + 1 if update.is_spike else 0
         record: dict[str, Any] = {
             "step": step.number,
             "loss": loss_sum / work.tokens,
@@ -265,7 +266,11 @@ class Trainer:
             ledger.loss_trend = followed(ledger.loss_trend, record["loss"], self.plan)
         if is_finite and self.recipe.optimizer.skip_spikes:
             ledger.recent_norms = remembered(
-                ledger.recent_norms, step.loops, update.grad_norm, limit
+                ledger.recent_norms,
+                step.loops,
+                update.grad_norm,
+                limit,
+                spikes_in_a_row=ledger.spikes_in_a_row,
             )
         if not update.applied:
             cause = "its loss or gradient is not finite"

@@ -69,7 +69,10 @@ def test_a_mixture_keeps_its_weights_and_goes_through_each_source_evenly(tmp_pat
     assert np.ptp(np.unique(x0[is_first], axis=0, return_counts=True)[1]) <= 1
     # A row's place in the batch sets its time, so the place must not tell the source.
     np.testing.assert_allclose(is_first.reshape(-1, 16).mean(0), 0.75, atol=0.03)
-    assert corpus.epochs(Position(seed=0, row=720)) == [3.0, 1.0]
+    end = Position(seed=0, row=720)
+    assert corpus.epochs(end) == [3.0, 1.0]
+    end.turns.append(corpus.turn_at(end, seed=1))
+    assert corpus.epochs(end) == [3.0, 1.0]
 
 
 def test_a_mixture_of_unlike_folders_is_refused(tmp_path, book, packed, padded):

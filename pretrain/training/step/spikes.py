@@ -9,6 +9,7 @@ import numpy as np
 WINDOW = 128
 DEVIATIONS = 6
 _FEWEST_STEPS = 32
+_MOST_IN_A_ROW = 4
 # With a large batch the norm can be so steady that six deviations would be a harmless change.
 _LEAST_RISE = 0.25
 
@@ -28,6 +29,10 @@ def spike_limit(recent: Norms, loops: int) -> float:
     return float(usual + max(DEVIATIONS * at_these_loops.std(), _LEAST_RISE * usual))
 
 
-def remembered(recent: Norms, loops: int, norm: float, limit: float) -> list[tuple[int, float]]:
-    """A spike counts as the limit, so it does not hide the next, and a lasting rise is let in."""
+def remembered(
+    recent: Norms, loops: int, norm: float, limit: float, *, spikes_in_a_row: int
+) -> list[tuple[int, float]]:
+    """A spike counts as the limit, so it does not hide the next. A lasting rise starts anew."""
+    if spikes_in_a_row >= _MOST_IN_A_ROW:
+        return []
     return [*recent, (loops, min(norm, limit))][-WINDOW:] if norm > 0 else list(recent)

@@ -120,12 +120,20 @@ def test_the_shipped_ladder_names_bad_points_and_ends_with_the_job(
     for size, nll in bad.items():
         run = RunFolder(tmp_path / f"mdlm,flops=3e18,{size}")
         run.summary_file.write_text(json.dumps(run.summary() | {"val_nll": nll}))
+    for run in map(RunFolder, tmp_path.glob("mdlm,flops=3e17,optimizer.lr=0.02,*")):
+        failure = {"status": "failed", "error": "the run has diverged: its loss rose. Start again"}
+        run.summary_file.write_text(json.dumps(run.summary() | failure))
     shutil.rmtree(tmp_path / "mdlm,flops=1e19,size=80m")
     assert status_of("sweep", "fit", "isoflop", "--out", tmp_path, "--target-flops", "1e21") == 0
     text = capsys.readouterr().out
     content = json.loads((tmp_path / "fit.json").read_text(), parse_constant=pytest.fail)
     plain, looped = content["methods"].values()
-    assert set(plain["left_out"]) == {f"mdlm,flops=3e18,{size}" for size in bad}
+    assert set(plain["left_out"]) > {f"mdlm,flops=3e18,{size}" for size in bad}
+    assert (
+        list(plain["left_out"].values()).count("it failed (the run has diverged: its loss rose)")
+        == 2
+    )
+    assert len(plain["left_out"]) == 5
     assert all(word in text for word in ("unigram", "bigram", "repeat their data", "held out"))
     assert plain["law"]["alpha"]["value"] == pytest.approx(0.34, abs=0.01)
     assert plain["target"]["lr"]["value"] == pytest.approx(8e-3, rel=0.01)

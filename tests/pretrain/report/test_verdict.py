@@ -366,5 +366,5 @@ def test_the_few_step_verdict_counts_calls_and_then_flops(fake, tmp_path):
     assert [
         float(by_flops[2][f"minus the best {end}"]) for end in ("low", "high")
     ] == pytest.approx(stats.ttest_rel(rows, spread).confidence_interval())
-    assert any("Within 4 network calls, looped, spread, S = 4 is best" in t for t in page.texts)
+    assert any("Within 4 network calls, looped, spread, S = 4 leads: " in t for t in page.texts)
     assert (tmp_path / "out/plots/few-steps-by-network-calls.png").exists()

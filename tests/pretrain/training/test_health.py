@@ -28,12 +28,12 @@ def test_the_limit_is_six_deviations_at_the_steps_own_loop_count():
 
 def test_a_spike_does_not_hide_the_next_and_a_lasting_rise_is_let_in():
     recent = [(1, norm) for norm in np.random.default_rng(0).normal(1, 0.1, 128)]
-    assert spike_limit(remembered(recent, 1, 1e6, spike_limit(recent, 1)), 1) < 2
+    assert spike_limit(remembered(recent, 1, 1e6, spike_limit(recent, 1), spikes_in_a_row=1), 1) < 2
     skipped = 0
-    while (limit := spike_limit(recent, 1)) < 3:
-        recent = remembered(recent, 1, 3.0, limit)
+    while (limit := spike_limit(recent, 1)) < 10:
         skipped += 1
-    assert 1 < skipped < 16
+        recent = remembered(recent, 1, 10.0, limit, spikes_in_a_row=skipped)
+    assert skipped == 4
 
 
 @pytest.mark.slow
