@@ -64,7 +64,7 @@ def finish(flags: list[str], run: RunFolder) -> dict[str, object]:
 
 
 def without_times(record: dict[str, object]) -> dict[str, object]:
-    return {key: value for key, value in record.items() if "second" not in key}
+    return {key: value for key, value in record.items() if "second" not in key and key != "time"}
 
 
 def kill_once(

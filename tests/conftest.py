@@ -3,6 +3,7 @@ import logging
 import os
 import shutil
 import signal
+import tempfile
 from pydoc_data.topics import topics
 
 import pytest
@@ -23,6 +24,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # The harness's local tasks would otherwise ask the hub for their loader.
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+# transformers copies an export's code there, and reads this variable when it is imported.
+_modules = tempfile.TemporaryDirectory()
+os.environ["HF_MODULES_CACHE"] = _modules.name
 
 
 # These take longest, or mostly wait, so they must not be left for the end.

@@ -52,6 +52,17 @@ class Placement(NamedTuple):
         """The positions [B or 1, K]."""
         return torch.arange(keys, device=device)[None] if self.positions is None else self.positions
 
+    def doubled(self, length: int, device: torch.device) -> "Placement":
+        """For a noisy row and its clean one, which lie alike."""
+        segments = None if self.segments is None else self.segments.repeat(1, 2)
+        return Placement(self.numbered(length, device).repeat(1, 2), segments)
+
+    def divided(self, documents: Tensor) -> "Placement":
+        """With each segment cut where the numbers of the `documents` [B, K] change."""
+        segments = 1 if self.segments is None else self.segments.long()
+        apart = segments * (1 + documents.shape[1]) + documents
+        return self._replace(segments=apart * (segments != 0))
+
 
 class Sight(NamedTuple):
     """In the cheapest form that attention's kernels take. `mask` is [B, 1, Q or 1, K]."""

@@ -107,17 +107,14 @@ class LoopedTransformer(nn.Module):
         spread = self._mask_noise_spread(x, h)
         placement = placement or Placement()
         cached = 0 if cache is None else cache.advance(length)
-        positions = placement.numbered(cached + length, h.device)[:, cached:]
-        segments = placement.segments
         if is_doubled:
-            positions = positions.repeat(1, 2)
-            segments = None if segments is None else segments.repeat(1, 2)
+            placement = placement.doubled(length, h.device)
             sigma = None if sigma is None else _with_clean_half(sigma, length)
         ids = shown if x.is_floating_point() else x
         if config.document_edge is not None and ids is not None:
-            segments = self._within_documents(
-                segments, ids, cache, edge=config.document_edge, is_doubled=is_doubled
-            )
+            edges = _with_cached(ids.eq(config.document_edge), cache, like=self.embedding.weight)
+            placement = placement.divided(_documents(edges, config.pattern, is_doubled=is_doubled))
+        positions = placement.numbered(cached + length, h.device)[:, cached:]
         if self.positions is not None:
             h = self.positions(h, positions)
         g = self._conditioning(h, sigma)
@@ -127,9 +124,9 @@ class LoopedTransformer(nn.Module):
         if config.positions != "absolute":
             rotary = rotation(positions, config.block_shape, like=h)
         sight = (
-            doubled_sight(config.pattern, segments, length, h.device)
+            doubled_sight(config.pattern, placement.segments, length, h.device)
             if is_doubled
-            else sight_of(config.pattern, placement._replace(segments=segments), h, cached + length)
+            else sight_of(config.pattern, placement, h, keys=cached + length)
         )
         context = BlockContext(g, rotary, sight, cache)
         # For each position, the place in the row of the state that predicts it.
@@ -149,7 +146,7 @@ class LoopedTransformer(nn.Module):
             h = self.mid_blocks(h, context, repeats=loops, prepare=prepare)
         else:
             h = self._loop_until_settled(
-                h, context, segments, spread=spread, loops=loops, stop=stop
+                h, context, placement.segments, spread=spread, loops=loops, stop=stop
             )
 
         # output = tail(HS)
@@ -163,28 +160,6 @@ class LoopedTransformer(nn.Module):
         if wanted is not None:
             return h.squeeze(0)[:count]
         return h[:, sources] if is_shifted or is_doubled else h
-
-    def _within_documents(
-        self,
-        segments: Tensor | None,
-        ids: Tensor,
-        cache: Cache | None,
-        *,
-        edge: int,
-        is_doubled: bool,
-    ) -> Tensor:
-        """Only an edge that is shown divides a row. A hidden one would give its own token away."""
-        edges = ids.eq(edge)
-        if cache is not None:
-            as_keys = edges[:, None, :, None].to(self.embedding.weight.dtype)
-            edges = cache.extend(as_keys, as_keys)[0][:, 0, :, 0] > 0
-        if is_doubled:
-            documents = 1 + doubled_documents(edges, self.config.pattern.block_length)
-        else:
-            documents = 1 + edges.cumsum(1)
-        if segments is None:
-            return documents
-        return torch.where(segments != 0, segments * (1 + edges.shape[1]) + documents, 0)
 
     def _normalise(self, h: Tensor, g: Tensor | None) -> Tensor:
         if self.final_modulation is None:
@@ -298,6 +273,19 @@ def _shifted(positions: Tensor, pattern: Pattern, *, is_doubled: bool) -> Tensor
     size = min(pattern.block_length, length) if pattern.kind == "blocks" else length
     before = positions - 1 + (length * (positions % size == 0) if is_doubled else 0)
     return torch.where(positions == 0, size - 1, before)
+
+
+def _with_cached(edges: Tensor, cache: Cache | None, like: Tensor) -> Tensor:
+    """The cache keeps where the earlier documents began, as one more entry of keys."""
+    if cache is None:
+        return edges
+    as_keys = edges[:, None, :, None].to(like.dtype)
+    return cache.extend(as_keys, as_keys)[0][:, 0, :, 0] > 0
+
+
+def _documents(edges: Tensor, pattern: Pattern, *, is_doubled: bool) -> Tensor:
+    """Only an edge that is shown divides a row. A hidden one would give its own token away."""
+    return doubled_documents(edges, pattern.block_length) if is_doubled else edges.cumsum(1)
 
 
 def _with_clean_half(sigma: Tensor, length: int) -> Tensor:

@@ -235,7 +235,9 @@ class Trainer:
         limit = math.inf
         if self.recipe.optimizer.skip_spikes:
             limit = spike_limit(ledger.recent_norms, step.loops)
-        update = self.learner.learn(work.examples, step, work.tokens, lr=lr, norm_limit=limit)
+        update = self.learner.learn(
+            work.examples, step, tokens=work.tokens, lr=lr, norm_limit=limit
+        )
         loss_sum, all_projections = self.ranks.sum([update.loss_sum, work.projections])
         ledger.step = step.number
         ledger.flops = step.flops

@@ -104,7 +104,7 @@ def test_a_job_starts_again_leaner_is_preempted_and_ends_bit_identical(cluster, 
     assert (run.summary()["zero_stage"], run.summary()["micro_batch"]) == (1, 2)
 
     whole = tmp_path / "whole"
-    flags += ["--ds_config", "zero1", "--set", "batch.micro=2"]
+    flags += ["--preset", "tuned", "--ds_config", "zero1", "--set", "batch.micro=2"]
     assert exit_codes(start_ranks(2, "-m", "pretrain", "train", *flags, "--out", whole)) == [0, 0]
     weights = "model/model.safetensors"
     assert (run.path / weights).read_bytes() == (whole / weights).read_bytes()
@@ -135,7 +135,7 @@ def test_term_requeues_past_a_busy_controller_and_a_cancelled_job_stays_so(
     variables = {"DLM_DATA": str(packed), "DLM_RUNS": str(tmp_path)}
     variables["PATH"] = f"{tmp_path}:{cluster.environment['PATH']}"
     job = submit(cluster, tmp_path / "log", TWO_NODES, "cdlm_1b.sh", *flags, **variables)
-    run = RunFolder(tmp_path / "mcdlm-tiny")
+    run = RunFolder(tmp_path / "mcdlm-tiny-tuned")
     wait_until(lambda: last_step(run) >= 5)
     cluster.run("scancel", "--batch", "--signal=TERM", job)
     wait_until(lambda: run.summary()["status"] == "stopped")
@@ -263,6 +263,9 @@ def test_a_sweep_goes_through_sbatch_to_a_fit_and_resubmits_only_what_is_missing
     assert "2 of 3 points submitted" in sweep("submit")
     cluster.wait_until_idle()
     assert "0 of 3 points submitted" in sweep("submit")
+    # Runs this short are no better than the unigram model, and the fit would leave them out.
+    for summary in (tmp_path / "it's here").glob("*/summary.json"):
+        summary.write_text(json.dumps(json.loads(summary.read_text()) | {"unigram_nll": 99}))
     (curve,) = json.loads(sweep("fit", "--json"))["methods"]["mdlm"]["curves"]
     assert len(set(curve["parameters"])) == 3
     assert (tmp_path / "it's here/fit.png").exists()

@@ -37,11 +37,9 @@ TASKS = {
 
 
 @pytest.fixture(autouse=True)
-def _quick_and_tidy(monkeypatch, tmp_path_factory):
+def _quick(monkeypatch):
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
     monkeypatch.setattr("lm_eval.api.metrics.bootstrap_stderr", lambda *_, **__: 0.0)
-    modules = str(tmp_path_factory.getbasetemp() / "modules")
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
 
 
 def write_tasks(folder, tasks, records=None):

@@ -48,6 +48,7 @@ def commands(tmp_path_factory, trained, padded, tokenizer, prose):
         "nll": [on_padded, "--loops", 1, 6, "--adaptive", 0.25],
         "loops": [on_padded, "--adaptive", 0.25],
         "zero-shot": [looped, "--suite", root],
+        "few-step": [looped, "--steps", 2, 4, "--sampler", "spread"],
         "generation": [looped, *judged],
         "reconstruction": [looped, *judged],
         "gsm8k": [prompted, "--questions", sums, "--run-generated-code", "--loops", 1],

@@ -20,11 +20,8 @@ TIED = {"model__block": "swiglu", "model__tie_embeddings": True}
 
 
 @pytest.fixture
-def opened(tmp_path, tmp_path_factory, monkeypatch):
+def opened(tmp_path):
     from transformers import AutoModel, AutoTokenizer
-
-    modules = str(tmp_path_factory.getbasetemp() / "modules")
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
 
     def open_export(folder):
         if not (folder / "config.json").exists():

@@ -297,7 +297,7 @@ def test_a_hundred_methods_make_a_short_page_in_a_browser(fake, tmp_path, browse
     page.goto((tmp_path / "out/index.html").as_uri())
     headline = page.locator(".headline")
     assert (NAME in headline.inner_text(), headline.bounding_box()["y"] < 300) == (True, True)
-    assert page.locator("img").evaluate("image => image.naturalHeight") < 1000
+    assert page.locator("img").first.evaluate("image => image.naturalHeight") < 1000
     assert page.evaluate("document.body.scrollHeight") < 2200
     details = page.locator("details").first
     assert not details.locator("table").first.is_visible()

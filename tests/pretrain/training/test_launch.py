@@ -145,12 +145,13 @@ def test_the_trial_takes_the_fastest_kernel_that_is_right(packed, monkeypatch):
     alone = Ranks(0, 1, torch.device("cpu"), None)
     # A CPU has flash and math, and refuses the others.
     assert attention.fastest_attention(plan, torch.float32, alone) == "flash"
-    real = attention.AttentionTrial._pass
+    real = attention.AttentionTrial._prepared
 
     def wrong_flash(trial, name, *rows):
-        return [tensor * (1.1 if name == "flash" else 1) for tensor in real(trial, name, *rows)]
+        one_pass = real(trial, name, *rows)
+        return lambda: [tensor * (1.1 if name == "flash" else 1) for tensor in one_pass()]
 
-    monkeypatch.setattr(attention.AttentionTrial, "_pass", wrong_flash)
+    monkeypatch.setattr(attention.AttentionTrial, "_prepared", wrong_flash)
     assert attention.fastest_attention(plan, torch.float32, alone) == attention.DEFAULT
 
 

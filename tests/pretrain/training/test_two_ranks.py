@@ -259,7 +259,7 @@ def test_zero2_stops_where_the_ranks_gradients_arrive_in_different_orders(runs):
 
 
 def timeless(record):
-    return {key: value for key, value in record.items() if "second" not in key}
+    return {key: value for key, value in record.items() if "second" not in key and key != "time"}
 
 
 @pytest.mark.parametrize("name", [name for name in RESUME_CASES if name not in TWINS])
