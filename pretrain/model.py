@@ -30,7 +30,7 @@ from pretrain.formats.model_config import (
     find_model,
     write_model_config,
 )
-from pretrain.network.transformer import LoopedTransformer, frozen_network
+from pretrain.network.transformer import LoopedTransformer, frozen_network, shapes_only
 from pretrain.noise_kinds import NoiseKind, noise_kind
 from pretrain.objectives.interface import Objective
 from pretrain.objectives.stand_ins import objective_of_model
@@ -269,12 +269,12 @@ def describe_model(config: ModelConfig, tokenizer_folder: Path, folder: Path, sh
 
 
 def save_model(
-    folder: Path, config: ModelConfig, weights: Mapping[str, Tensor], tokenizer_folder: Path
+    folder: Path, config: ModelConfig, write_weights: Callable[[Path], None], tokenizer_folder: Path
 ) -> None:
     unfinished = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir(parents=True)
-    save_tensors(unfinished / WEIGHTS, weights)
+    write_weights(unfinished / WEIGHTS)
     describe_model(config, tokenizer_folder, unfinished, checksum(unfinished / WEIGHTS))
     if folder.exists():
         # It may hold the user's own files. The config comes last, and vouches for the others.
@@ -297,6 +297,30 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     flush_to_disk(path)
 
 
+def stored_weights(folder: Path, config: ModelConfig) -> dict[str, Tensor]:
+    """Checked, and mapped from their file in its own type, so that processes share one copy."""
+    network = shapes_only(config.network)
+    is_checkpoint = (folder / INDEX).exists()
+    try:
+        if is_checkpoint:
+            checkpoint = Checkpoint(folder, verified_index(folder))
+            weights = {name: checkpoint.tensor("ema", name) for name in network.weights()}
+        else:
+            weights = load_file(folder / WEIGHTS)
+        network.check_shapes({name: tensor.shape for name, tensor in weights.items()})
+        if not is_checkpoint and checksum(folder / WEIGHTS) != config.weights_sha256:
+            raise ValueError("they do not match their checksum")
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        if is_checkpoint:
+            remedy = "use another checkpoint"
+        elif config.imported_from:
+            remedy = "delete that folder and import the model again"
+        else:
+            remedy = "delete that folder and repeat the training command, which writes it again"
+        raise UserError(f"cannot load the weights in {folder} ({error}); {remedy}") from None
+    return weights
+
+
 def load(
     run: str | Path,
     device: str | torch.device | None = None,
@@ -312,22 +336,7 @@ def load(
     check_tokenizer_files(folder, config)
     device = torch.device(device or default_device())
     network = frozen_network(config.network, device, dtype)
-    is_checkpoint = (folder / INDEX).exists()
-    try:
-        if is_checkpoint:
-            checkpoint = Checkpoint(folder, verified_index(folder))
-            averages = {name: checkpoint.tensor("ema", name) for name in network.weights()}
-            network.load_weights(averages)
-        else:
-            network.load_weights(load_file(folder / WEIGHTS))
-            if checksum(folder / WEIGHTS) != config.weights_sha256:
-                raise ValueError("they do not match their checksum")
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        if is_checkpoint:
-            remedy = "use another checkpoint"
-        else:
-            remedy = "delete that folder and repeat the training command, which writes it again"
-        raise UserError(f"cannot load the weights in {folder} ({error}); {remedy}") from None
+    network.load_weights(stored_weights(folder, config))
     if trust_code:
         objective_of_model(config, trust_code=True)
     return Model(config, network, folder, trust_code)

@@ -1,6 +1,6 @@
 """The base class of a table of settings. The tables are in `pretrain.recipe.schema`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -18,6 +18,7 @@ class Settings(BaseModel):
     @classmethod
     def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
         field = cls.model_fields[info.field_name or ""]
-        if isinstance(value, bool) and field.annotation not in (bool, bool | None):
+        is_switch = bool in (field.annotation, *get_args(field.annotation))
+        if isinstance(value, bool) and not is_switch:
             raise ValueError("this setting is not a switch")
         return value

@@ -1,4 +1,4 @@
-"""Make a model folder from GPT-2, a published MDLM or DUO, or one of our exports."""
+"""Make a model folder from a Llama, Qwen2, Qwen3, GPT-2, MDLM or DUO, or one of our exports."""
 
 import argparse
 from pathlib import Path
@@ -14,7 +14,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--flops", metavar="N", help="what its training cost; default: unknown")
     add("--tokenizer", metavar="NAME_OR_PATH", help="default: the source's own; gpt2 for MDLM")
     add("--method", choices=["mdlm", "duo"], help="for a Lightning checkpoint that does not say")
-    add("--length", type=positive, metavar="N", help="of an MDLM's or DUO's rows, likewise")
+    add(
+        "--length",
+        type=positive,
+        metavar="N",
+        help="of its rows; for a Llama or a Qwen at most 2,048 by default, and for MDLM the file's",
+    )
 
 
 def run(options: argparse.Namespace) -> None:

@@ -21,7 +21,12 @@ def add_run_flags(
             help="default: loopmdm, or with continue_from the settings of that run",
         )
     add("--size", help="tiny (the default), 170m, 1b...")
-    add("--preset", metavar="NAME", help="paper (the default), or tuned: the best training we know")
+    add(
+        "--preset",
+        metavar="NAME",
+        help="paper (the default); tuned, the best training we know; or finetune, which is the "
+        "default after an import",
+    )
     add(
         "--data",
         action="append",
@@ -64,6 +69,7 @@ def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFla
         flops=options.flops,
         ds_config=options.ds_config,
         assignments=options.assignments,
+        out=options.out,
     )
 
 

@@ -136,22 +136,23 @@ def _shape(rungs: Sequence[Rung], top: Rung, parameters: float) -> dict[str, Any
     """The depth follows the ladder's trend, and the heads keep their width."""
     model = top.recipe.model
     shape = _depth(rungs, top, parameters)
-    head_width = model.width // model.heads
+    # The heads come in groups that share their keys.
+    groups = model.kv_heads or model.heads
 
-    def with_heads(heads: int) -> dict[str, Any]:
-        widths = {"model.width": heads * head_width, "model.heads": heads}
-        if model.mlp_width is not None:
-            widths["model.mlp_width"] = max(1, model.mlp_width * heads // model.heads)
+    def with_groups(count: int) -> dict[str, Any]:
+        keys = ("width", "heads", "kv_heads", "mlp_width")
+        stated = {key: own for key in keys if (own := getattr(model, key)) is not None}
+        widths = {f"model.{key}": max(1, own * count // groups) for key, own in stated.items()}
         return shape | widths
 
     @cache
-    def parameters_with(heads: int) -> int:
-        return count_parameters(_network(top, with_heads(heads)))
+    def parameters_with(count: int) -> int:
+        return count_parameters(_network(top, with_groups(count)))
 
-    counts = range(1, _MOST_WIDTH // head_width + 1)
+    counts = range(1, _MOST_WIDTH * groups // model.width + 1)
     above = bisect_left(counts, parameters, key=parameters_with)
     near = counts[max(above - 1, 0) : above + 1]
-    return with_heads(min(near, key=lambda n: abs(math.log(parameters_with(n) / parameters))))
+    return with_groups(min(near, key=lambda n: abs(math.log(parameters_with(n) / parameters))))
 
 
 def _depth(rungs: Sequence[Rung], top: Rung, parameters: float) -> dict[str, Any]:

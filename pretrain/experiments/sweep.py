@@ -21,7 +21,7 @@ MAX_POINTS = 10_000
 _BUDGET_KEYS = {"budget.flops", "budget.steps"}
 _SCALE_KEYS = {"size", *_BUDGET_KEYS, "model.layers", "model.width"}
 # Part of the scale if any table sets them together with it, and otherwise part of the method.
-_FOLLOW_SCALE = {"model.heads", "model.mlp_width", "batch.size"}
+_FOLLOW_SCALE = {"model.heads", "model.kv_heads", "model.mlp_width", "batch.size"}
 _TRIALS = {"seed", "optimizer.lr"}
 MAY_VARY_IN_METHOD = _SCALE_KEYS | _FOLLOW_SCALE | _TRIALS
 

@@ -1,6 +1,6 @@
 """From a source of any supported kind to a model folder."""
 
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,16 +11,22 @@ from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
 from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig, is_our_model
 from pretrain.importing.gpt2 import read_gpt2
+from pretrain.importing.llama import FAMILIES, read_llama
 from pretrain.importing.own_export import MODEL_TYPE, read_export
 from pretrain.importing.published_dit import read_from_hub, read_lightning
 from pretrain.importing.source import Imported, Source
-from pretrain.importing.weights import Weights
+from pretrain.importing.weights import STORED_TYPES, Pieces, stacked_shape, write_pieces
 from pretrain.model import save_model
 from pretrain.network.config import NetworkConfig
-from pretrain.network.transformer import frozen_network
+from pretrain.network.transformer import shapes_only
 
 # By the `model_type` of a config.json.
-_READERS = {MODEL_TYPE: read_export, "gpt2": read_gpt2, "mdlm": read_from_hub, "duo": read_from_hub}
+_READERS = {
+    MODEL_TYPE: read_export,
+    "gpt2": read_gpt2,
+    **dict.fromkeys(FAMILIES, read_llama),
+    **dict.fromkeys(("mdlm", "duo"), read_from_hub),
+}
 
 
 def import_model(
@@ -43,8 +49,8 @@ def import_model(
             )
         _check_heads(config.network)
         _check_values(weights)
-        network = frozen_network(config.network, torch.device("cpu"), torch.float32)
-        network.load_weights(weights)
+        shapes = {name: stacked_shape(pieces) for name, pieces in weights.items()}
+        shapes_only(config.network).check_shapes(shapes)
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
@@ -65,34 +71,38 @@ def import_model(
     config = config.model_copy(update=facts)
     with TemporaryDirectory() as scratch:
         vocabulary.save(Path(scratch))
-        save_model(out.absolute(), config, network.weights(), tokenizer_folder=Path(scratch))
+        write = partial(write_pieces, weights=weights)
+        save_model(out.absolute(), config, write, tokenizer_folder=Path(scratch))
     return config
 
 
 def _check_heads(network: NetworkConfig) -> None:
     # Rotary positions pair up each head's channels.
     channels = 1 if network.positions == "absolute" else 2
-    if network.heads < 1 or network.width % (channels * network.heads):
-        raise UserError(f"{network.heads} heads do not fit its width of {network.width}")
+    all_heads = network.width if network.head_width is None else network.heads * network.head_width
+    if network.heads < 1 or all_heads % (channels * network.heads):
+        raise UserError(f"{network.heads} heads do not fit its width of {all_heads}")
+    if network.heads % (network.kv_heads or 1):
+        raise UserError(f"its {network.kv_heads} heads of keys do not divide its {network.heads}")
 
 
-def _check_values(weights: Weights) -> None:
-    for name, tensor in weights.items():
-        if not tensor.is_floating_point() or tensor.element_size() == 1:
-            raise UserError(f"the tensor {name} is {tensor.dtype}; use the unquantised weights")
-        if not tensor.isfinite().all():
-            raise UserError(
-                f"the tensor {name} holds NaN or infinity; use a checkpoint from before its run "
-                "diverged"
-            )
+def _check_values(weights: Pieces) -> None:
+    for name, pieces in weights.items():
+        for piece in pieces:
+            if piece.dtype not in STORED_TYPES:
+                raise UserError(f"the tensor {name} is {piece.dtype}; use the unquantised weights")
+            # Unlike isfinite, these make no tensor of the piece's size.
+            if piece.numel() and not torch.stack(piece.aminmax()).isfinite().all():
+                raise UserError(
+                    f"the tensor {name} holds NaN or infinity; use a checkpoint from before its "
+                    "run diverged"
+                )
 
 
-def _dtype_of(weights: Weights) -> str:
+def _dtype_of(weights: Pieces) -> str:
     """Of the blocks' matrices. Norms and tables are often kept finer."""
-    matrices = (
-        own for name, own in weights.items() if name.startswith("blocks.") and own.ndim == 2
-    )
-    dtype = reduce(torch.promote_types, (matrix.dtype for matrix in matrices))
+    blocks = (pieces[0] for name, pieces in weights.items() if name.startswith("blocks."))
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in blocks if tensor.ndim == 2))
     return str(dtype).removeprefix("torch.")
 
 

@@ -3,12 +3,24 @@
 import re
 from typing import Any
 
-import torch
 from pydantic import AliasChoices, BaseModel, Field
 
-from data_pipeline.errors import UserError
-from pretrain.importing.source import Imported, Size, Source, check_stated, text_model_config
-from pretrain.importing.weights import count_blocks, renamed, shape_of, without_padding
+from pretrain.importing.source import (
+    Imported,
+    Size,
+    Source,
+    causal_import,
+    check_stated,
+    check_supported,
+)
+from pretrain.importing.weights import (
+    count_blocks,
+    fitted_to,
+    renamed,
+    shape_of,
+    stacked_shape,
+    with_one_table,
+)
 from pretrain.network.config import NetworkConfig
 from pretrain.network.sight import CAUSAL
 
@@ -49,9 +61,7 @@ class _Stated(BaseModel):
 
 def read_gpt2(source: Source, settings: dict[str, Any], tokenizer: str | None) -> Imported:
     stated = _Stated.model_validate(settings)
-    for key, values in _SUPPORTED.items():
-        if settings.get(key, values[0]) not in values:
-            raise UserError(f"it has {key} = {settings[key]}, and only {values[0]} is supported")
+    check_supported(settings, _SUPPORTED)
     stored = {
         name.removeprefix("model.").removeprefix("transformer."): tensor
         for name, tensor in source.weights().items()
@@ -61,14 +71,8 @@ def read_gpt2(source: Source, settings: dict[str, Any], tokenizer: str | None) -
         # GPT-2 keeps each matrix as [inputs, outputs].
         if re.fullmatch(r"blocks\.\d+\.(attention|mlp)\.\w+\.weight", name):
             weights[name] = weights[name].T
-    if stated.tie_word_embeddings and "output.weight" in weights:
-        # safetensors keeps one name for a shared tensor, and it may be either.
-        table = weights.pop("output.weight")
-        if not torch.equal(weights.setdefault("embedding.weight", table), table):
-            raise UserError(
-                "its lm_head.weight is not its input table, though its config ties them; "
-                "set tie_word_embeddings to false there if it was trained so"
-            )
+    if stated.tie_word_embeddings:
+        weights = with_one_table(weights)
     rows, width = shape_of(weights, "embedding.weight")
     layers = count_blocks(weights)
     mlp_width = shape_of(weights, "blocks.0.mlp.up.weight")[0]
@@ -82,15 +86,9 @@ def read_gpt2(source: Source, settings: dict[str, Any], tokenizer: str | None) -
     )
 
     vocabulary = source.vocabulary(tokenizer)
-    info = vocabulary.info
-    weights = without_padding(weights, tokens=max(vocabulary.backend.pieces.values()) + 1)
-    if info.mask_id == len(weights["embedding.weight"]):
-        # The mask starts as the average token. Its logit is removed, so it changes no prediction.
-        for name in weights.keys() & {"embedding.weight", "output.weight"}:
-            table = weights[name]
-            weights[name] = torch.cat([table, table.float().mean(0, keepdim=True)])
+    pieces = fitted_to(vocabulary, weights)
     network = NetworkConfig(
-        vocab=len(weights["embedding.weight"]),
+        vocab=stacked_shape(pieces["embedding.weight"])[0],
         layers=layers,
         width=width,
         heads=stated.n_head,
@@ -99,12 +97,8 @@ def read_gpt2(source: Source, settings: dict[str, Any], tokenizer: str | None) -
         pattern=CAUSAL,
         tie_embeddings=stated.tie_word_embeddings,
         attention_bias=True,
-        mask_id=info.mask_id,
+        mask_id=vocabulary.info.mask_id,
         length=length,
         positions="absolute",
     )
-    # It has never seen the EOS that closes each of our rows, so that is not scored.
-    config = text_model_config(
-        network, vocabulary, kind="autoregressive", noise="none", score_frame=False, is_framed=False
-    )
-    return Imported(config, weights, vocabulary)
+    return causal_import(network, pieces, vocabulary)

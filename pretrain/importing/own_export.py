@@ -12,7 +12,7 @@ from data_pipeline.stored import read_json
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
 from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig, StoredNetwork
 from pretrain.importing.source import Imported, Size, Source, check_stated, text_model_config
-from pretrain.importing.weights import count_blocks, renamed, shape_of, without_padding
+from pretrain.importing.weights import count_blocks, renamed, shape_of, whole, without_padding
 
 MODEL_TYPE = "dlm-pretrain"
 # The export's own tokenizer has the added tokens too, and so another fingerprint than the data.
@@ -55,7 +55,7 @@ def read_export(source: Source, settings: dict[str, Any], tokenizer: str | None)
     )
     if "training" not in settings:
         vocabulary = source.vocabulary(tokenizer)
-        return Imported(_from_model_card(source, stated, vocabulary), weights, vocabulary)
+        return Imported(_from_model_card(source, stated, vocabulary), whole(weights), vocabulary)
     config = ModelConfig.model_validate(settings["training"])
     if tokenizer is None and rows == config.network.vocab:
         names = (config.tokenizer.file, CONFIG)
@@ -65,7 +65,7 @@ def read_export(source: Source, settings: dict[str, Any], tokenizer: str | None)
     weights = without_padding(weights, tokens=vocabulary.info.vocab_size)
     network = replace(stated.network, vocab=len(weights["embedding.weight"]))
     config = config.model_copy(update={"network": network, "loops": stated.loops})
-    return Imported(config, weights, vocabulary)
+    return Imported(config, whole(weights), vocabulary)
 
 
 def _from_model_card(source: Source, stated: _Stated, vocabulary: Vocabulary) -> ModelConfig:

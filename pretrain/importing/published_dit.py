@@ -18,7 +18,14 @@ from pretrain.importing.source import (
     text_model_config,
     unwrapped,
 )
-from pretrain.importing.weights import Weights, count_blocks, renamed, shape_of, without_padding
+from pretrain.importing.weights import (
+    Weights,
+    count_blocks,
+    renamed,
+    shape_of,
+    whole,
+    without_padding,
+)
 from pretrain.network.config import NetworkConfig
 
 logger = logging.getLogger(__name__)
@@ -152,4 +159,4 @@ def _build(stored: Weights, stated: _Stated, tokenizer: str | None) -> Imported:
     config = text_model_config(
         network, vocabulary, kind=_KINDS[noise], noise=noise, score_frame=True
     )
-    return Imported(config, weights, vocabulary)
+    return Imported(config, whole(weights), vocabulary)

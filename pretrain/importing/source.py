@@ -15,7 +15,7 @@ from data_pipeline.stored import read_json
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from pretrain.formats.model_config import WEIGHTS, ModelConfig
 from pretrain.importing.pickles import read_pickle
-from pretrain.importing.weights import Weights
+from pretrain.importing.weights import Pieces, Weights
 from pretrain.network.config import NetworkConfig
 
 # A number in a source's config.
@@ -30,7 +30,7 @@ class Imported(NamedTuple):
     """The weights have our names."""
 
     config: ModelConfig
-    weights: Weights
+    weights: Pieces
     vocabulary: Vocabulary
 
 
@@ -41,6 +41,14 @@ def text_model_config(
     usual = {"loops": 1, "layout": "packed", "flops": 0, "convention": "dense"}
     own = {"network": network, "objective": {"kind": kind}, "tokenizer": vocabulary.info}
     return ModelConfig.model_validate(usual | own | facts)
+
+
+def causal_import(network: NetworkConfig, weights: Pieces, vocabulary: Vocabulary) -> Imported:
+    # It has never seen the EOS that closes each of our rows, so that is not scored.
+    config = text_model_config(
+        network, vocabulary, kind="autoregressive", noise="none", score_frame=False, is_framed=False
+    )
+    return Imported(config, weights, vocabulary)
 
 
 @dataclass(frozen=True)
@@ -115,6 +123,14 @@ def _read_safetensors(path: Path) -> Weights:
         return load_file(path)
     except SafetensorError as error:
         raise UserError(f"{path} is damaged ({error})") from None
+
+
+def check_supported(settings: dict[str, Any], supported: dict[str, tuple[object, ...]]) -> None:
+    """By the config's key: the values that give what our network computes, the default first."""
+    for key, values in supported.items():
+        if settings.get(key, values[0]) not in values:
+            allowed = " or ".join(str(value) for value in values if value is not None) or "none"
+            raise UserError(f"it has {key} = {settings[key]}, and only {allowed} is supported")
 
 
 def check_stated(**pairs: tuple[int | None, int]) -> None:

@@ -1,17 +1,29 @@
-"""A source's tensors: giving them our names, and reading the network's shape from them."""
+"""A source's tensors: their names, their shapes, and the file that they go into."""
 
+import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from data_pipeline.errors import UserError
+from data_pipeline.stored import flush_to_disk
+from data_pipeline.vocabulary.loading import Vocabulary
 
 Weights = dict[str, Tensor]
+# Each tensor as the pieces that give it when they are stacked. Stacking would copy a mapped file.
+Pieces = dict[str, list[Tensor]]
 
-# Tables are padded to a multiple of one of these.
-_TABLE_MULTIPLES = (8, 16, 32, 64, 128, 256, 512, 1024)
+STORED_TYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+}
+_TABLES = ("embedding.weight", "output.weight", "output.bias")
+_ROWS_AT_ONCE = 4096
 
 
 def renamed(weights: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> Weights:
@@ -44,13 +56,73 @@ def count_blocks(weights: Weights) -> int:
 
 
 def without_padding(weights: Weights, tokens: int) -> Weights:
-    """The tables' first rows, if the others only round their number up. No token has those."""
-    rows = len(weights["embedding.weight"])
-    extra = rows - tokens
-    is_rounded = any(
-        rows % multiple == 0 and 0 < extra <= multiple for multiple in _TABLE_MULTIPLES
-    )
-    if not is_rounded or extra > max(128, tokens // 32):
+    """The tables' first rows, if only a few are spare. No token has those."""
+    spare = len(weights["embedding.weight"]) - tokens
+    if not 0 < spare <= max(128, tokens // 32):
         return weights
-    tables = ("embedding.weight", "output.weight", "output.bias")
-    return weights | {name: weights[name][:tokens] for name in tables if name in weights}
+    return weights | {name: weights[name][:tokens] for name in _TABLES if name in weights}
+
+
+def with_one_table(weights: Weights) -> Weights:
+    """For a source that ties them. safetensors keeps one name for a shared tensor, and either."""
+    if "output.weight" not in weights:
+        return weights
+    weights = dict(weights)
+    table = weights.pop("output.weight")
+    if not torch.equal(weights.setdefault("embedding.weight", table), table):
+        raise UserError(
+            "its lm_head.weight is not its input table, though its config ties them; "
+            "set tie_word_embeddings to false there if it was trained so"
+        )
+    return weights
+
+
+def whole(weights: Weights) -> Pieces:
+    return {name: [tensor] for name, tensor in weights.items()}
+
+
+def fitted_to(vocabulary: Vocabulary, weights: Weights) -> Pieces:
+    """A causal model's tables, without spare rows, and with a row for the mask if that is new.
+
+    The mask starts as the average token. Its logit is removed, so it changes no prediction.
+    """
+    weights = without_padding(weights, tokens=max(vocabulary.backend.pieces.values()) + 1)
+    pieces = whole(weights)
+    if vocabulary.info.mask_id == len(weights["embedding.weight"]):
+        for name in weights.keys() & _TABLES:
+            table = weights[name]
+            sums = [rows.float().sum(0) for rows in table.split(_ROWS_AT_ONCE)]
+            pieces[name].append((torch.stack(sums).sum(0) / len(table))[None].to(table.dtype))
+    return pieces
+
+
+def stacked_shape(pieces: list[Tensor]) -> tuple[int, ...]:
+    first = pieces[0]
+    if any((each.shape[1:], each.dtype) != (first.shape[1:], first.dtype) for each in pieces):
+        raise UserError("tensors that belong together have different widths or types")
+    return (sum(map(len, pieces)), *first.shape[1:]) if first.ndim else ()
+
+
+def write_pieces(path: Path, weights: Pieces) -> None:
+    """A safetensors file, piece by piece. The library's writer needs every tensor in memory."""
+    # The widest types come first, which keeps every tensor aligned.
+    names = sorted(weights, key=lambda name: -weights[name][0].element_size())
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        pieces = weights[name]
+        start, end = end, end + sum(piece.nbytes for piece in pieces)
+        dtype = STORED_TYPES[pieces[0].dtype]
+        header[name] = {
+            "dtype": dtype,
+            "shape": stacked_shape(pieces),
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            for piece in weights[name]:
+                file.write(piece.detach().contiguous().view(torch.uint8).numpy().data)
+    flush_to_disk(path)

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 BlockName = Literal["dit", "swiglu", "gpt2"]
+# With "qkv", the attention's output has none.
+AttentionBias = bool | Literal["qkv"]
+# Llama 3's: factor, low_freq_factor, high_freq_factor and original_max_position_embeddings.
+RopeScaling = tuple[float, float, float, float]
 
 
 class BlockKind(NamedTuple):
@@ -59,7 +63,8 @@ class BlockShape:
     head_width: int
     mlp_width: int
     rope_base: float
-    attention_bias: bool
+    rope_scaling: RopeScaling | None
+    attention_bias: AttentionBias
     qk_norm: bool
 
     @property
@@ -67,9 +72,10 @@ class BlockShape:
         queries = self.heads * self.head_width
         keys = self.kv_heads * self.head_width
         branches = (self.mlp_width,) * (2 if self.kind.mlp == "swiglu" else 1)
+        has_qkv_bias = self.attention_bias is not False
         return Matrices(
-            qkv=Matrix("attention.qkv", self.width, (queries, keys, keys), self.attention_bias),
-            out=Matrix("attention.out", queries, (self.width,), self.attention_bias),
+            qkv=Matrix("attention.qkv", self.width, (queries, keys, keys), has_qkv_bias),
+            out=Matrix("attention.out", queries, (self.width,), self.attention_bias is True),
             up=Matrix("mlp.up", self.width, branches, self.kind.mlp_bias),
             down=Matrix("mlp.down", self.mlp_width, (self.width,), self.kind.mlp_bias),
         )

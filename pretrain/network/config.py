@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .block_shape import KINDS, BlockName, BlockShape
+from .block_shape import KINDS, AttentionBias, BlockName, BlockShape, RopeScaling
 from .sight import FULL, Pattern
 
 CONDITIONING_WIDTH = 128
@@ -25,7 +25,7 @@ class NetworkConfig:
     pattern: Pattern = FULL
     time_conditioning: bool = False
     tie_embeddings: bool = False
-    attention_bias: bool = False
+    attention_bias: AttentionBias = False
     local_init: bool = False
     neighbour_init: bool = False
     unit_init: bool = False
@@ -45,11 +45,14 @@ class NetworkConfig:
     head_width: int | None = None
     norm_eps: float | None = None
     rope_base: float = 10000.0
+    rope_scaling: RopeScaling | None = None
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "NetworkConfig":
         """The inverse of `dataclasses.asdict`."""
         fields: dict[str, Any] = stored | {"pattern": Pattern(**stored["pattern"])}
+        if fields.get("rope_scaling"):
+            fields["rope_scaling"] = tuple(fields["rope_scaling"])
         return cls(**fields)
 
     @property
@@ -71,6 +74,7 @@ class NetworkConfig:
             head_width=self.head_width or self.width // self.heads,
             mlp_width=self.mlp_width,
             rope_base=self.rope_base,
+            rope_scaling=self.rope_scaling,
             attention_bias=self.attention_bias,
             qk_norm=self.qk_norm,
         )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .block_context import BlockContext
 from .block_shape import BlockShape, Matrix
 from .config import CONDITIONING_WIDTH, NetworkConfig
-from .rotary import Rotation, frequencies, turned
+from .rotary import Rotation, frequencies, rotary_rates, turned
 
 # With `neighbour_init`, the attention logit that a head's own neighbour starts with.
 NEIGHBOUR_SCORE = 9.0
@@ -82,19 +82,19 @@ def _normalised(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
 
 
 def _neighbour_biases(config: NetworkConfig, like: Tensor) -> Tensor:
-    """Query and key biases [2d] with which each head starts by attending to one nearby position.
+    """Query and key biases with which each head starts by attending to one nearby position.
 
     The query's bias is the key's, turned as by that offset, so the rotary score peaks there.
     """
     head = torch.arange(config.heads, device=like.device)[:, None]
     # -1, -2, -3... in a causal network, and otherwise 1, -1, 2, -2...
     offsets = -(head + 1) if config.causal else (head // 2 + 1) * (1 - 2 * (head % 2))
-    head_width = config.block_shape.head_width
-    rates = frequencies(head_width // 2, like, base=config.rope_base)
+    shape = config.block_shape
+    rates = rotary_rates(shape, like)
     # The slow channels cannot tell neighbours apart, and are left to the content.
     is_fast = rates > 0.05
-    amplitudes = is_fast * (NEIGHBOUR_SCORE * head_width**0.5 / is_fast.sum()).sqrt()
-    angles = torch.stack([offsets * rates, torch.zeros_like(offsets) * rates])
+    amplitudes = is_fast * (NEIGHBOUR_SCORE * shape.head_width**0.5 / is_fast.sum()).sqrt()
+    angles = torch.cat([offsets, offsets.new_zeros(shape.kv_heads, 1)]) * rates
     return torch.cat([amplitudes * angles.cos(), amplitudes * angles.sin()], dim=-1).flatten()
 
 

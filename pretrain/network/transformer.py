@@ -1,7 +1,7 @@
 """The looped transformer: H0 = head(x), Hk = mid(Hk-1) for k = 1..S, output = tail(HS)."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -248,19 +248,24 @@ class LoopedTransformer(nn.Module):
             for name, parameter in self.named_parameters()
         }
 
-    @torch.no_grad()
-    def load_weights(self, stored: Mapping[str, Tensor]) -> None:
-        """Copy in exactly the tensors of `weights()`; anything else is a ValueError."""
+    def check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """They must be exactly those of `weights()`; anything else is a ValueError."""
         own = self.weights()
-        for name in sorted(own.keys() | stored.keys()):
-            if name not in stored:
+        for name in sorted(own.keys() | shapes.keys()):
+            if name not in shapes:
                 raise ValueError(f"the tensor {name} is missing")
             if name not in own:
                 raise ValueError(f"the network has no tensor {name}")
-            if own[name].shape != stored[name].shape:
-                shapes = f"{tuple(stored[name].shape)}, not {tuple(own[name].shape)}"
-                raise ValueError(f"the tensor {name} has the shape {shapes}")
-            own[name].copy_(stored[name])
+            found = tuple(shapes[name])
+            if found != own[name].shape:
+                expected = tuple(own[name].shape)
+                raise ValueError(f"the tensor {name} has the shape {found}, not {expected}")
+
+    @torch.no_grad()
+    def load_weights(self, stored: Mapping[str, Tensor]) -> None:
+        self.check_shapes({name: tensor.shape for name, tensor in stored.items()})
+        for name, weight in self.weights().items():
+            weight.copy_(stored[name])
 
 
 def _shifted(positions: Tensor, pattern: Pattern, *, is_doubled: bool) -> Tensor:

@@ -12,7 +12,7 @@ from pretrain.network.config import NetworkConfig
 from pretrain.noise_kinds import noise_kind
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import objective_of_model
-from pretrain.recipe.imported_shape import SHAPE
+from pretrain.recipe.inherited import SHAPE
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved
 

@@ -12,7 +12,7 @@ from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.recipe.checking import FROM_STUDENT, known_keys, split_teacher, validate
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
-from pretrain.recipe.imported_shape import imported_shape
+from pretrain.recipe.inherited import inherited
 from pretrain.recipe.precedence import (
     STARTS,
     Layer,
@@ -48,6 +48,7 @@ class RunFlags:
     assignments: Sequence[str] = ()
     settings: Layer = field(default_factory=dict)
     preset: str | None = None
+    out: Path | None = None
 
     def layer(self) -> Layer:
         layer = self.settings | assignment_layer(self.assignments)
@@ -66,12 +67,12 @@ class RunFlags:
 def resolve(
     flags: RunFlags, ranks: int | None = 1, flops: int | None = None
 ) -> tuple[Recipe, DeepSpeedFile]:
-    """Later wins: size, preset, recipe, the user's file, flags.
+    """Later wins: size, preset, the shape of `init_from`, recipe, the user's file, flags.
 
     Concrete values in the DeepSpeed file replace presets, and must agree with the user's own.
     `ranks=None` stands for the recipe's `engine.gpus`. `flops` replaces any other budget.
     """
-    merged = _over_size([*recipe_layers(flags.recipe), flags.layer()])
+    merged = _over_size([*recipe_layers(flags.recipe), flags.layer()], flags.out)
     deepspeed = DeepSpeedFile.read(flags.ds_config)
     from_deepspeed = deepspeed.layer(ranks or validate(_with_teacher(merged)).engine.gpus)
     chosen = {key: setting for key, setting in merged.items() if setting.explicit}
@@ -93,7 +94,7 @@ def chosen_keys(flags: RunFlags) -> set[str]:
     return {key for layer in layers for key, setting in layer.items() if setting.explicit}
 
 
-def _over_size(layers: Sequence[Layer]) -> Layer:
+def _over_size(layers: Sequence[Layer], out: Path | None = None) -> Layer:
     """Merge the layers over the size and preset that they name. `scale.KEY` multiplies those.
 
     A run's own settings take nothing from either, so a later change to one cannot alter the run.
@@ -103,13 +104,12 @@ def _over_size(layers: Sequence[Layer]) -> Layer:
         "preset": Setting("paper", "the default", explicit=False),
         "budget.convention": Setting("dense", "the default", explicit=False),
     }
-    layers = [defaults, *layers]
+    start = _merge(layers).get("init_from")
+    from_model = inherited(Path(str(start.value)).expanduser(), out) if start else {}
+    layers = [defaults | {key: from_model[key] for key in from_model.keys() & defaults}, *layers]
     chosen = _merge(layers)
     base = size_layer(str(chosen["size"].value), convention=str(chosen["budget.convention"].value))
-    base = _merge([base, _preset_for(chosen)])
-    if "init_from" in chosen:
-        source = Path(str(chosen["init_from"].value)).expanduser()
-        base |= imported_shape(source)
+    base = _merge([base, _preset_for(chosen), from_model])
     if "data.folders" in chosen:
         base.pop("model.vocab", None)  # A size's vocabulary is only for planning without data.
     scaled = {key.removeprefix("scale."): chosen[key] for key in chosen if key.startswith("scale.")}

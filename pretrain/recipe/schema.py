@@ -15,7 +15,7 @@ from pydantic import (
 
 from pretrain.device import DeviceChoice
 from pretrain.flops import Convention
-from pretrain.network.block_shape import KINDS, BlockName
+from pretrain.network.block_shape import KINDS, AttentionBias, BlockName
 from pretrain.network.config import NetworkConfig
 from pretrain.objectives.interface import Objective
 from pretrain.settings import Count, Fraction, Rate, Settings
@@ -55,10 +55,16 @@ class ModelSettings(Settings):
     dropout: Rate = 0.0
     block: BlockName = "dit"
     mlp_width: Count | None = None
+    # Unset, these are `heads`, width / heads, and the epsilon of the block's kind.
+    kv_heads: Count | None = None
+    head_width: Annotated[int, Field(ge=2, le=2**16, multiple_of=2)] | None = None
+    norm_eps: Positive | None = None
+    rope_base: Annotated[float, Field(gt=1)] = 10000.0
+    rope_scaling: tuple[Positive, Positive, Positive, Positive] | None = None
     vocab: Count | None = None
     time_conditioning: bool = False
     tie_embeddings: bool = False
-    attention_bias: bool = False
+    attention_bias: AttentionBias = False
     local_init: bool = False
     neighbour_init: bool = False
     unit_init: bool = False
@@ -68,11 +74,18 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.width % (2 * self.heads):
+        if self.head_width is None and self.width % (2 * self.heads):
             raise ValueError(
                 f"model.width = {self.width} must be a multiple of twice model.heads = "
                 f"{self.heads}, because rotary positions pair up each head's channels"
             )
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(
+                f"model.kv_heads = {self.kv_heads} must divide model.heads = {self.heads}, since "
+                "each head of keys serves equally many heads of queries"
+            )
+        if self.rope_scaling and self.rope_scaling[1] >= self.rope_scaling[2]:
+            raise ValueError("the second number of model.rope_scaling must be under its third")
         if self.positions == "sudoku" and self.length != 81:
             raise ValueError('model.positions = "sudoku" needs model.length = 81')
         for key in ("local_init", "neighbour_init"):

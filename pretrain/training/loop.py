@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ from data_pipeline.stored import write_bytes
 from pretrain.formats.checkpoint import Budget, Checkpoint, Index, Ledger, LossTrend, Window
 from pretrain.formats.model_config import ModelConfig, check_tokenizer_files, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_name
-from pretrain.model import describe_model, save_model
+from pretrain.model import describe_model, save_model, save_tensors
 from pretrain.planning.course import Step
 from pretrain.planning.identity import origin_of
 from pretrain.planning.plan import Plan
@@ -383,7 +384,8 @@ class Trainer:
 
     def _save_model(self, folder: Path, config: ModelConfig) -> None:
         weights = self.learner.averaged_weights()
-        self.ranks.on_main(lambda: save_model(folder, config, weights, self.plan.data.folders[0]))
+        write = partial(save_tensors, tensors=weights)
+        self.ranks.on_main(lambda: save_model(folder, config, write, self.plan.data.folders[0]))
 
     def _summarize(self, status: str, ledger: Ledger) -> None:
         self.ranks.on_main(

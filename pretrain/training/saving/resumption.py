@@ -12,7 +12,8 @@ from data_pipeline.errors import UserError
 from data_pipeline.stored import NewerFormatError
 from pretrain.draws import torch_seed
 from pretrain.formats.checkpoint import Checkpoint, Parent, committed, verified_index
-from pretrain.model import load
+from pretrain.formats.model_config import find_model
+from pretrain.model import stored_weights
 from pretrain.network.config import NetworkConfig
 from pretrain.network.sublayers import NoiseEmbedding
 from pretrain.network.transformer import shapes_only
@@ -89,7 +90,7 @@ def _set_aside(damaged: Mapping[Path, str], sound: Path) -> None:
 
 def initial_state(run: str | Path, network: NetworkConfig) -> Stored:
     """A trained model as the weights and both averages, with the optimizer starting afresh."""
-    weights: dict[str, torch.Tensor] = dict(load(run, "cpu").network.weights())
+    weights = stored_weights(*find_model(run))
     if network.positions == "absolute":
         # Shorter rows use the first positions.
         weights["positions.weight"] = weights["positions.weight"][: network.length]

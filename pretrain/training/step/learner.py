@@ -24,7 +24,7 @@ from pretrain.training.tuning.attention import DEFAULT, attention_backend
 from pretrain.training.tuning.compile_choice import compiles
 from pretrain.training.tuning.shortcut_trial import shortcuts_work
 
-# The whole float32 tensor for a part of the state ("weights", "ema"...) and a parameter's name.
+# The whole tensor for a part of the state ("weights", "ema"...) and a parameter's name.
 Stored = Callable[[str, str], Tensor]
 
 
