@@ -85,7 +85,8 @@ def _prepare_flags(parser: argparse.ArgumentParser) -> None:
     add("--preset", metavar="NAME", help=f"defaults for a known corpus: {', '.join(PRESETS)}")
     add("--eos-token", metavar="TOKEN", help="the special token that ends a document")
     add("--mask-token", metavar="TOKEN", help="the special token to use as the mask")
-    add("--layout", choices=["packed", "padded", "prompted"], help="how rows are made for training")
+    layouts = ["packed", "padded", "prompted", "chat"]
+    add("--layout", choices=layouts, help="how rows are made for training")
     add(
         "--no-eos", dest="append_eos", action="store_const", const=False, help="join documents bare"
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import SPLITS, Manifest, ShardInfo, read_manifest
+from data_pipeline.manifest import SPLITS, Manifest, ShardInfo, fingerprint, read_manifest
 from data_pipeline.shards import Split, content_problem
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 
@@ -96,4 +96,6 @@ def tokenizer_problems(folder: Path, manifest: Manifest) -> list[str]:
         return [str(error)]
     if vocabulary.info != manifest.tokenizer:
         return [f"{folder / manifest.tokenizer.file} is not the manifest's tokenizer"]
+    if manifest.settings.get("chat_template") not in (None, fingerprint(vocabulary.chat_template)):
+        return [f"the chat template in {folder} is not the one that its shards were made with"]
     return []

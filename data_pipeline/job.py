@@ -16,10 +16,11 @@ from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo, fingerprint
 from data_pipeline.repeats import Lists, Passage, Unit, divide_passages
-from data_pipeline.shards import Documents, offsets_of, shard_problem, write_shard
-from data_pipeline.sources.records import ReadOptions, Record, Tally
+from data_pipeline.shards import Bools, Documents, offsets_of, shard_problem, write_shard
+from data_pipeline.sources.records import Malformed, ReadOptions, Record, Tally
 from data_pipeline.sources.tasks import Task, read_task
 from data_pipeline.stored import write_bytes
+from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.fast import NotFastError, fast_encoder
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary
 from data_pipeline.vocabulary.long_texts import Encode, encode_in_parts
@@ -110,7 +111,7 @@ class Job:
 
     def _tokenize(self, vocabulary: Vocabulary, note: Callable[[int], None]) -> Receipt:
         fallback = None
-        if self.fast:
+        if self.fast and not self.reading.wants_conversations:
             try:
                 encoder = fast_encoder(vocabulary.backend)
                 return self._write(vocabulary, encoder.encode, note)
@@ -127,15 +128,22 @@ class Job:
         tally = Tally()
         unknown_tokens = 0
         bytes_read = 0
+        template = ChatTemplate(vocabulary) if self.reading.wants_conversations else None
         eos_tokens = 1 if self.append_eos else 0
         with self.paragraph_lists.writing() if self.unit == "passage" else nullcontext() as lists:
             for records in batches(self._records(tally)):
                 held_out = _content_draws(records) < self.val_fraction
                 if self.unit == "paragraph":
                     records, held_out = divide_passages(records, held_out, self.val_fraction)
-                documents = encode_records(records, encode, tokenizer, append_eos=self.append_eos)
+                if template is None:
+                    documents = encode_records(
+                        records, encode, tokenizer, append_eos=self.append_eos
+                    )
+                else:
+                    documents, is_taken = self._conversations(records, template, tokenizer, tally)
+                    held_out = held_out[is_taken]
                 self._refuse_masks(documents, tokenizer)
-                if not bytes_read:
+                if not bytes_read and template is None:
                     self._hint_at_spelled_eos(records, vocabulary, tally)
                 unknown_tokens += _count_unknown(documents, tokenizer)
                 has_text = documents.lengths > eos_tokens
@@ -158,9 +166,39 @@ class Job:
 
     def _records(self, tally: Tally) -> Iterator[Record]:
         for piece in self.task:
-            records = read_task((piece,), self.reading, tally)
             has_passages = self.unit is not None and piece.source.format == "text"
-            yield from map(Passage._make, records) if has_passages else records
+            for record in read_task((piece,), self.reading, tally):
+                if record.messages and not self.reading.wants_conversations:
+                    raise UserError(f"{piece.source.name} holds conversations; pass --layout chat")
+                yield Passage._make(record) if has_passages else record
+
+    def _conversations(
+        self,
+        records: Sequence[Record],
+        template: ChatTemplate,
+        tokenizer: TokenizerInfo,
+        tally: Tally,
+    ) -> tuple[Documents, Bools]:
+        """With which of the records the template has taken."""
+        taken = []
+        is_taken = np.zeros(len(records), bool)
+        for number, record in enumerate(records):
+            assert record.messages
+            try:
+                taken.append(template.encode(record.messages))
+                is_taken[number] = True
+            except ValueError as error:
+                start = record.messages[0].content[:60]
+                place = f"{self.task[0].source.name} or a later file, the conversation {start!r}"
+                tally.skip(Malformed(place, str(error)), self.reading)
+        documents = Documents(
+            ids=np.concatenate([[], *(each.ids for each in taken)]).astype(tokenizer.dtype),
+            offsets=offsets_of([len(each.ids) for each in taken]),
+            text_bytes=np.array([len(record.text) for record in records])[is_taken],
+            prompt_lengths=np.array([each.is_answer.argmax() for each in taken], np.int64),
+            is_answer=np.concatenate([[], *(each.is_answer for each in taken)]).astype(np.uint8),
+        )
+        return documents, is_taken
 
     def _hint_at_spelled_eos(
         self, records: Sequence[Record], vocabulary: Vocabulary, tally: Tally
@@ -210,7 +248,7 @@ def _content_draws(records: Sequence[Record]) -> np.ndarray:
 
     Records with prompts go by the prompt: two answers to one question stay together.
     """
-    digests = b"".join(hashlib.sha256(prompt or text).digest()[:4] for text, prompt in records)
+    digests = b"".join(hashlib.sha256(each.prompt or each.text).digest()[:4] for each in records)
     return np.frombuffer(digests, "<u4") / 2**32
 
 
@@ -218,7 +256,7 @@ def encode_records(
     records: Sequence[Record], encode: Encode, tokenizer: TokenizerInfo, *, append_eos: bool
 ) -> Documents:
     parts = []
-    for text, prompt in records:
+    for text, prompt, _ in records:
         if prompt:
             parts.append(prompt)
         if text:

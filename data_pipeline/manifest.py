@@ -15,7 +15,7 @@ MANIFEST = "manifest.json"
 PREPARATION = "preparation.json"
 SPLITS = ("train", "validation")
 
-Layout = Literal["packed", "padded", "prompted", "fixed"]
+Layout = Literal["packed", "padded", "prompted", "chat", "fixed"]
 
 
 def fingerprint(content: object) -> str:

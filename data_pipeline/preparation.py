@@ -17,16 +17,17 @@ from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, Layout, Manifest, fingerprint, read_manifest
 from data_pipeline.repeats import Unit, repeating_passages
 from data_pipeline.shards import Bools, shard_problem
-from data_pipeline.sources.records import ReadOptions, Tally
+from data_pipeline.sources.records import ChatReading, ReadOptions, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
 from data_pipeline.splitting import Inputs, SplitFlags, find_inputs, find_inputs_as_begun
 from data_pipeline.stored import write_bytes
+from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from data_pipeline.workers import run_jobs
 
 logger = logging.getLogger(__name__)
 
-TEXT_LAYOUTS = ("packed", "padded", "prompted")
+TEXT_LAYOUTS = ("packed", "padded", "prompted", "chat")
 
 
 def prepare(
@@ -59,7 +60,9 @@ def prepare(
     reading = reading or ReadOptions()
     if not layout:
         layout = "prompted" if reading.prompt_field else "packed"
-    _check_layout(layout, reading, append_eos=append_eos)
+    _check_layout(layout, reading, append_eos=append_eos, parse_special=parse_special)
+    if layout == "chat":
+        reading = ChatReading(**asdict(reading))
     flags = SplitFlags(
         val_fraction=val_fraction, val_last=val_last, validation=validation, split_names=split_names
     )
@@ -73,7 +76,8 @@ def prepare(
     vocabulary = load_vocabulary(
         tokenizer, parse_special=parse_special, eos=eos_token, mask=mask_token
     )
-    tokenizer_key = _tokenizer_key(vocabulary)
+    chat = _chat_settings(vocabulary) if layout == "chat" else {}
+    tokenizer_key = _tokenizer_key(vocabulary) + "".join(chat.values())
     if losses := vocabulary.losses():
         logger.warning("the tokenizer loses %s, so no model will write them", " and ".join(losses))
     revisions = pinned_revisions(out, found.sources)
@@ -103,6 +107,7 @@ def prepare(
         "append_eos": append_eos,
         "parse_special": parse_special,
         "task_bytes": task_bytes,
+        **chat,
     }
     identity = {
         **settings,
@@ -149,13 +154,22 @@ def _finished_manifest(out: Path) -> Manifest:
     return manifest
 
 
-def _check_layout(layout: str, reading: ReadOptions, *, append_eos: bool) -> None:
+def _check_layout(
+    layout: str, reading: ReadOptions, *, append_eos: bool, parse_special: bool
+) -> None:
     if layout not in TEXT_LAYOUTS:
         raise unknown("layout", layout, TEXT_LAYOUTS)
     if (layout == "prompted") != bool(reading.prompt_field):
         raise UserError("--layout prompted and --prompt-field go together")
     if not append_eos and layout != "packed":
         raise UserError("--no-eos is for the packed layout only")
+    if layout == "chat" and (parse_special or reading.detokenizer):
+        raise UserError("--layout chat takes neither --parse-special nor --detokenizer")
+
+
+def _chat_settings(vocabulary: Vocabulary) -> dict[str, str]:
+    ChatTemplate(vocabulary)
+    return {"chat_template": fingerprint(vocabulary.chat_template)}
 
 
 def _unit(out: Path, found: Inputs, reading: ReadOptions) -> Unit | None:

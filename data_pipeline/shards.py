@@ -35,15 +35,21 @@ class RowReader(Protocol):
 
     def document(self, index: int) -> tuple[Array, int]: ...
 
+    def answers(self, index: int) -> Array: ...
+
 
 @dataclass(frozen=True)
 class Documents:
-    """Tokenized documents. Document i is ids[offsets[i] : offsets[i + 1]]."""
+    """Tokenized documents. Document i is ids[offsets[i] : offsets[i + 1]].
+
+    Conversations have `is_answer`, which is 1 or 0 for each id. Their prompt ends at the first 1.
+    """
 
     ids: Array
     offsets: Array
     text_bytes: Array
     prompt_lengths: Array | None = None
+    is_answer: Array | None = None
 
     def __len__(self) -> int:
         return len(self.text_bytes)
@@ -66,14 +72,22 @@ class Documents:
         """A document's ids, and how many of them are its prompt."""
         return self[index], 0 if self.prompt_lengths is None else int(self.prompt_lengths[index])
 
+    def answers(self, index: int) -> Array:
+        assert self.is_answer is not None
+        return self.is_answer[self.offsets[index] : self.offsets[index + 1]]
+
     def select(self, chosen: Bools) -> "Documents":
         # Neighbours are copied together: a run starts or ends wherever `chosen` changes.
         changes = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
-        bounds = self.offsets[changes].reshape(-1, 2)
-        runs = [self.ids[start:end] for start, end in bounds.tolist()]
-        no_ids = self.ids[:0]  # Gives the dtype when nothing is chosen.
+        bounds = self.offsets[changes].reshape(-1, 2).tolist()
+
+        def of_chosen(by_token: Array) -> Array:
+            nothing = by_token[:0]  # Gives the dtype when nothing is chosen.
+            return np.concatenate([nothing, *(by_token[start:end] for start, end in bounds)])
+
         return Documents(
-            ids=np.concatenate([no_ids, *runs]),
+            ids=of_chosen(self.ids),
+            is_answer=None if self.is_answer is None else of_chosen(self.is_answer),
             offsets=offsets_of(self.lengths[chosen]),
             text_bytes=self.text_bytes[chosen],
             prompt_lengths=None if self.prompt_lengths is None else self.prompt_lengths[chosen],
@@ -83,8 +97,10 @@ class Documents:
     def join(parts: Sequence["Documents"]) -> "Documents":
         lengths = np.concatenate([part.lengths for part in parts])
         prompts = [part.prompt_lengths for part in parts if part.prompt_lengths is not None]
+        answers = [part.is_answer for part in parts if part.is_answer is not None]
         return Documents(
             ids=np.concatenate([part.ids for part in parts]),
+            is_answer=np.concatenate(answers) if answers else None,
             offsets=offsets_of(lengths),
             text_bytes=np.concatenate([part.text_bytes for part in parts]),
             prompt_lengths=np.concatenate(prompts) if prompts else None,
@@ -115,6 +131,8 @@ def _record_batch(documents: Documents) -> pa.RecordBatch:
     }
     if documents.prompt_lengths is not None:
         columns["prompt_length"] = _column(documents.prompt_lengths.astype(np.int32))
+    if documents.is_answer is not None:
+        columns["is_answer"] = pa.ListArray.from_arrays(offsets, _column(documents.is_answer))
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
@@ -161,6 +179,7 @@ class _ShardFile:
     ids: _Column
     offsets: _Column
     prompt_lengths: _Column | None
+    is_answer: _Column | None
     size: int
     modified: int
 
@@ -175,6 +194,12 @@ class _ShardFile:
             if self.prompt_lengths is None:
                 return ids, 0
             return ids, int(self._read(descriptor, self.prompt_lengths, index, 1)[0])
+
+    def answers(self, index: int) -> Array:
+        assert self.is_answer is not None
+        with self._opened() as descriptor:
+            start, end = self._read(descriptor, self.offsets, index, 2).tolist()
+            return self._read(descriptor, self.is_answer, start, end - start)
 
     @contextmanager
     def _opened(self) -> Iterator[int]:
@@ -217,6 +242,7 @@ class _StoredDocuments(Documents):
             ids=column(self.ids),
             offsets=column(self.offsets),
             prompt_lengths=None if self.prompt_lengths is None else column(self.prompt_lengths),
+            is_answer=None if self.is_answer is None else column(self.is_answer),
             size=self.content.size,
             modified=self.path.stat().st_mtime_ns,
         )
@@ -232,11 +258,13 @@ def read_shard(path: Path, *, mapped: bool = True) -> Documents:
         raise damaged(f"cannot read the shard {path} ({error})") from None
     ids = batch["input_ids"]
     prompted = "prompt_length" in batch.schema.names
+    is_chat = "is_answer" in batch.schema.names
     return _StoredDocuments(
         ids=_values(ids.values),
         offsets=_values(ids.offsets),
         text_bytes=_values(batch["text_bytes"]),
         prompt_lengths=_values(batch["prompt_length"]) if prompted else None,
+        is_answer=_values(batch["is_answer"].values) if is_chat else None,
         path=path,
         content=content,
     )
@@ -343,9 +371,18 @@ class Split:
 
     def document(self, index: int) -> tuple[Array, int]:
         """A document's ids, and how many of them are its prompt."""
-        number = int(self._first_document.searchsorted(index, side="right")) - 1
-        row = index - int(self._first_document[number])
+        number, row = self._place(index)
         return self._read(number, lambda reader: reader.document(row))
+
+    def answers(self, index: int) -> Array:
+        """For each of a conversation's ids, whether the assistant says it."""
+        number, row = self._place(index)
+        return self._read(number, lambda reader: reader.answers(row))
+
+    def _place(self, index: int) -> tuple[int, int]:
+        """A document's shard, and its row there."""
+        number = int(self._first_document.searchsorted(index, side="right")) - 1
+        return number, index - int(self._first_document[number])
 
     def read_into(self, out: Array, start: int) -> None:
         """Fill `out` with the stream's tokens from position `start`, across shards."""

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 from data_pipeline.errors import UserError
 
 if TYPE_CHECKING:
+    from pretrain.cli.train import train
     from pretrain.model import Model, Sample, load
 
-__all__ = ["Model", "Sample", "UserError", "load"]
+__all__ = ["Model", "Sample", "UserError", "load", "train"]
+
+_HOMES = {"Model": "model", "Sample": "model", "load": "model", "train": "cli.train"}
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch on first use keeps `--help` quick.
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("pretrain.model"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

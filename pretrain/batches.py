@@ -16,7 +16,8 @@ from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, fingerprint, r
 from data_pipeline.selection import Selection
 from data_pipeline.shards import CheckedSplit, Split, damaged
 from pretrain.draws import Bools, Floats, Ints, uniform
-from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Row, RowLayout
+from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Chat, Row, RowLayout
+from pretrain.network.sight import Pattern
 from pretrain.row_order import MIXTURE_PERIOD, Order, Position, Turn
 
 # The shuffle costs little more for thousands of rows than for one. The largest batch is kept.
@@ -72,6 +73,10 @@ class Batch:
         return replace(self, tokenizer=self.tokenizer.model_copy(update={"mask_id": mask_id}))
 
 
+def in_parts(numbers: Ints, size: int = 256) -> list[Ints]:
+    return [numbers[start : start + size] for start in range(0, len(numbers), size)]
+
+
 def opening_id(tokenizer: TokenizerInfo) -> int:
     """The token that starts a row: BOS, or EOS for a tokenizer that has none."""
     return tokenizer.eos if tokenizer.bos_id is None else tokenizer.bos_id
@@ -115,11 +120,14 @@ class Corpus:
         self.manifests = [read_manifest(folder) for folder in folders]
         self.tokenizer = self.manifests[0].tokenizer
         self.layout = self.manifests[0].layout
+        template = self.manifests[0].settings.get("chat_template")
         for folder, manifest in zip(folders, self.manifests, strict=True):
             if manifest.tokenizer.fingerprint != self.tokenizer.fingerprint:
                 problem = "were prepared with different tokenizers"
             elif manifest.layout != self.layout:
                 problem = f"have different layouts ({self.layout} and {manifest.layout})"
+            elif manifest.settings.get("chat_template") != template:
+                problem = "were prepared with different chat templates"
             else:
                 continue
             raise UserError(f"{folders[0]} and {folder} {problem}; prepare them alike to mix them")
@@ -151,13 +159,33 @@ class Corpus:
 
     def left_out(self, name: str) -> list[Ints]:
         """For each folder, the sorted numbers of the split's documents that get no row."""
-        if self.layout != "prompted" or self.keeps_unscored_rows:
+        if not self.row_layout.has_answers or self.keeps_unscored_rows:
             return [np.empty(0, np.int64) for _ in self.folders]
         if name not in self._left_out:
             self._left_out[name] = [
                 np.flatnonzero(prompt_lengths(split) >= self.length) for split in self.splits(name)
             ]
         return self._left_out[name]
+
+    def later_tokens_in_sight(self, pattern: Pattern) -> int:
+        """The most tokens of later turns that a model sees as it predicts a held-out answer.
+
+        They show where the answer ends, and may give more of it away.
+        """
+        reach = self.length if pattern.kind == "full" else pattern.block_length
+        return reach - 1 if self._has_later_turns else 0
+
+    @cached_property
+    def _has_later_turns(self) -> bool:
+        if self.layout != "chat":
+            return False
+        for split in self.splits("validation"):
+            for shard in split.shards():
+                assert shard.is_answer is not None
+                answers = np.count_nonzero(np.diff(shard.is_answer, prepend=0) > 0)
+                if answers > len(shard):
+                    return True
+        return False
 
     def without_trained_on(self, documents: Sequence[Ints]) -> "Corpus":
         """Without these validation documents of each folder. It has a fingerprint of its own."""
@@ -227,7 +255,7 @@ class Corpus:
         for number, count in enumerate(self.row_counts(split)):
             folder = self.folders[number]
             documents = self.manifests[number].splits[split].documents
-            if count < rows <= documents and self.layout == "prompted":
+            if count < rows <= documents and self.row_layout.has_answers:
                 raise UserError(
                     f"in the {split} split of {folder}, {documents - count:,} of {documents:,} "
                     f"prompts fill the row of {self.length} tokens, so no answer is left to score "
@@ -344,6 +372,8 @@ class Rows:
             split.read_into(window, index * layout.room)
             return layout.row(given=[], text=window)
         ids, prompt_length = split.document(index)
+        if isinstance(layout, Chat):
+            return layout.conversation(ids, is_answer=split.answers(index))
         return layout.row(given=ids[:prompt_length], text=ids[prompt_length:])
 
     def read(self, numbers: Ints) -> Batch:

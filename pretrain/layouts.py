@@ -47,6 +47,8 @@ class RowLayout:
     has_padding: ClassVar[bool] = False
     # Whether an EOS ends the row's text.
     has_end: ClassVar[bool] = False
+    # Whether a row asks something, and only its answers are predicted.
+    has_answers: ClassVar[bool] = False
 
     @property
     def opening(self) -> list[int]:
@@ -123,6 +125,7 @@ class Prompted(RowLayout):
 
     prompt_end = "\n"
     has_end = True
+    has_answers = True
 
     def row(self, given: Ids, text: Ids) -> Row:
         given = given[: self.length]
@@ -139,6 +142,21 @@ class Prompted(RowLayout):
     def closed_row(self, given: Ids, text: Ids) -> Row:
         """The filler is predicted too. Shown clean, it would give the answer's length away."""
         return self.row(given, text)
+
+
+class Chat(Prompted):
+    """A conversation as its template writes it, up to the end of an answer, and EOS as filler."""
+
+    prompt_end = ""
+
+    def conversation(self, ids: Ids, is_answer: Ids) -> Row:
+        """Whatever follows the last answer is left out. Shown, it would give that length away."""
+        answered = np.flatnonzero(is_answer)
+        first = answered[0]
+        row = self.row(given=ids[:first], text=ids[first : answered[-1] + 1])
+        between = np.setdiff1d(np.arange(min(answered[-1], self.length)), answered)
+        row.roles[between] = GIVEN
+        return row
 
 
 class Fixed(RowLayout):
@@ -172,6 +190,7 @@ LAYOUTS: dict[str, type[RowLayout]] = {
     "packed": Packed,
     "padded": Padded,
     "prompted": Prompted,
+    "chat": Chat,
     "fixed": Fixed,
 }
 

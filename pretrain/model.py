@@ -1,38 +1,38 @@
 """A trained model: saved as safetensors and JSON, loaded without DeepSpeed or pickle."""
 
-import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from data_pipeline.shards import checksum
-from data_pipeline.stored import flush_to_disk
-from data_pipeline.vocabulary.loading import CONFIG, Vocabulary, load_vocabulary
+from data_pipeline.sources.conversations import is_conversation, messages_of
+from data_pipeline.vocabulary.chat import ChatTemplate
+from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, load_vocabulary
+from pretrain.continuation import DRAWS, CausalScorer, DiffusionScorer, Request
 from pretrain.device import default_device, inference_dtype
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
-from pretrain.formats.checkpoint import INDEX, Checkpoint, verified_index
 from pretrain.formats.model_config import (
-    MODEL_CONFIG,
-    WEIGHTS,
     ModelConfig,
     check_tokenizer_files,
     find_model,
-    write_model_config,
 )
-from pretrain.network.transformer import LoopedTransformer, frozen_network, shapes_only
+from pretrain.formats.model_files import stored_weights
+from pretrain.layouts import FREE
+from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.config import NetworkConfig
+from pretrain.network.transformer import LoopedTransformer, frozen_network
+from pretrain.noise import schedule
 from pretrain.noise_kinds import NoiseKind, noise_kind
-from pretrain.objectives.interface import Objective
+from pretrain.objectives.interface import Denoiser, Objective
 from pretrain.objectives.stand_ins import objective_of_model
 from pretrain.sampling.limits import MOST_SAMPLES, check_sample_count
 from pretrain.sampling.new_tokens import Draft, given_in
@@ -40,11 +40,15 @@ from pretrain.sampling.process import Canvas, Process, Sampling
 from pretrain.sampling.prompts import row_for, token_entropy
 
 SAMPLED_TOKENS_AT_ONCE = 2**14
+_MASK = ADDED_SPELLINGS["mask"]
+
+# A text, or a conversation as a list of {"role": ..., "content": ...}.
+Prompt = str | Sequence[Mapping[str, str]]
 
 
 @dataclass(frozen=True)
 class Sample:
-    """`ids` is the whole row, and `text` leaves out its frame and filler.
+    """`ids` is the whole row. `text` leaves out its frame and filler, and in a chat is the answer.
 
     `entropy` is that of the row's own token frequencies, in nats. The rest is what it cost.
     """
@@ -79,6 +83,32 @@ class Model:
     def objective(self) -> Objective:
         return objective_of_model(self.config, trust_code=self.trust_code)
 
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self.vocabulary)
+
+    @cached_property
+    def in_chat(self) -> "Model":
+        """The same weights, whose rows hold conversations."""
+        if self.config.layout == "chat":
+            return self
+        if self.config.layout != "packed":
+            raise UserError(f"a model of {self.config.layout} rows cannot hold a conversation")
+        config = self.config.model_copy(update={"layout": "chat", "is_framed": True})
+        return replace(self, config=config)
+
+    def prompt_text(self, prompt: Prompt) -> str:
+        """For a model of conversations, a text is the user's first turn."""
+        if isinstance(prompt, str) and self.config.layout != "chat":
+            return prompt
+        if not prompt:
+            raise UserError("this model answers in a conversation; begin one with --prompt")
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        try:
+            return self.chat_template.text(messages_of(turns), asks=True)
+        except ValueError as error:
+            raise UserError(f"cannot use the conversation: {error}") from None
+
     @property
     def noise(self) -> NoiseKind:
         return noise_kind(self.config.noise)
@@ -102,7 +132,7 @@ class Model:
         self,
         count: int = 1,
         *,
-        prompt: str | Sequence[str] = "",
+        prompt: Prompt | Sequence[Prompt] = "",
         infill: str = "",
         max_new_tokens: int | None = None,
         seed: int = 0,
@@ -117,11 +147,22 @@ class Model:
         and a dictionary of sampler_settings. `watch` is shown a text as it takes shape, and
         `progress` is told the number of finished samples, with a note.
         """
+        prompts = _listed(prompt)
+        if self.config.layout != "chat" and not all(isinstance(each, str) for each in prompts):
+            return self.in_chat.generate(
+                count,
+                prompt=prompts,
+                infill=infill,
+                max_new_tokens=max_new_tokens,
+                seed=seed,
+                watch=watch,
+                progress=progress,
+                **settings,
+            )
         config = self.config
         sampling = self.sampling(**settings)
         if not (count >= 1 and 0 <= seed < 2**63):
             raise UserError(f"count must be at least 1 and seed at least 0, not {count} and {seed}")
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         total = count * len(prompts)
         check_sample_count(total, max(config.length, max_new_tokens or 0))
         open_rows = np.array([self.row_for(each, infill) for each in prompts])
@@ -133,7 +174,7 @@ class Model:
             nonlocal updates
             updates += 1
             if watch is not None:
-                watch(self._text(x[0]))
+                watch(self._text(x[0], first_new=int((rows[0] == FREE).argmax())))
             if progress is not None:
                 progress(len(samples), f"step {updates:,}, on a batch of {len(x):,}")
 
@@ -149,12 +190,13 @@ class Model:
                 samples += self._written(drafts, indices, fill)
         return samples
 
-    def row_for(self, prompt: str, infill: str) -> Ints:
+    def row_for(self, prompt: Prompt, infill: str) -> Ints:
         if infill and self.config.network.pattern.kind != "full":
             raise UserError(
                 "an autoregressive or a block model cannot see the text after a gap; use --prompt"
             )
-        return row_for(self.vocabulary, self.config.layout, self.config.length, prompt, infill)
+        text = self.prompt_text(prompt)
+        return row_for(self.vocabulary, self.config.layout, self.config.length, text, infill)
 
     def draft(self, row: Ints, max_new_tokens: int) -> Draft:
         layout = self.config.row_layout
@@ -183,14 +225,15 @@ class Model:
             for number, part in zip(due, fill(rows, own_indices.tolist()), strict=True):
                 drafts[number].take(part.ids)
                 parts[number].append(part)
-        return [self.joined(own, draft.ids) for own, draft in zip(parts, drafts, strict=True)]
+        return [self.joined(own, draft) for own, draft in zip(parts, drafts, strict=True)]
 
-    def joined(self, parts: Sequence[Sample], ids: list[int]) -> Sample:
-        """A sample with these ids, at the cost of all the parts."""
+    def joined(self, parts: Sequence[Sample], draft: Draft) -> Sample:
+        """The draft as a sample, at the cost of all the parts."""
         costs = ("network_calls", "layer_executions", "flops", "seconds")
         spent: dict[str, Any] = {key: sum(getattr(part, key) for part in parts) for key in costs}
-        row = np.array(ids)
-        return replace(parts[0], text=self._text(row), ids=ids, entropy=token_entropy(row), **spent)
+        row = np.array(draft.ids)
+        text = self._text(row, first_new=len(draft.given))
+        return replace(parts[0], text=text, ids=draft.ids, entropy=token_entropy(row), **spent)
 
     def complete(
         self,
@@ -241,7 +284,7 @@ class Model:
         calls = int(process.calls[row])
         loops = int(process.loops[row])
         return Sample(
-            text=self._text(ids),
+            text=self._text(ids, first_new=int(process.free[row].argmax())),
             ids=ids.tolist(),
             entropy=token_entropy(ids),
             precision=process.settings.precision,
@@ -253,72 +296,133 @@ class Model:
             network_precision=self.network_precision,
         )
 
-    def _text(self, ids: Ints) -> str:
-        return self.vocabulary.decode(self.config.row_layout.text_of(ids.tolist()))
+    def _text(self, ids: Ints, first_new: int) -> str:
+        if self.config.layout != "chat":
+            return self.vocabulary.decode(self.config.row_layout.text_of(ids.tolist()))
+        # The token that closes an answer need not be the EOS.
+        info = self.config.tokenizer
+        special = set(self.vocabulary.backend.special.values()) - {info.mask_id, info.unk_id}
+        ends = special | {info.eos}
+        answer = takewhile(lambda token: token not in ends, ids[first_new:].tolist())
+        return self.vocabulary.decode(answer)
+
+    def scorer(
+        self,
+        *,
+        loops: int,
+        adaptive: float | None = None,
+        draws: int | None = None,
+        seed: int = 0,
+        rows_at_once: int | None = None,
+    ) -> CausalScorer | DiffusionScorer:
+        layout = self.config.prompt_layout
+        stop = None if adaptive is None else AdaptiveStop(adaptive)
+        denoiser = Denoiser(self.network, loops, stop)
+        if self.config.network.causal:
+            return CausalScorer(denoiser, layout, rows_at_once=rows_at_once)
+        return DiffusionScorer(
+            self.objective,
+            denoiser,
+            layout,
+            self.config.tokenizer,
+            draws=draws or DRAWS,
+            seed=seed,
+            rows_at_once=rows_at_once,
+        )
+
+    def nll(
+        self,
+        text: str | Sequence[str],
+        *,
+        prompt: Prompt = "",
+        loops: int | None = None,
+        draws: int = DRAWS,
+        seed: int = 0,
+    ) -> float | list[float]:
+        """In nats a token, of a text or of each of several, after the prompt.
+
+        It is exact for a causal model, and otherwise the mean of `draws` draws of the bound.
+        """
+        if not isinstance(prompt, str) and self.config.layout != "chat":
+            return self.in_chat.nll(text, prompt=prompt, loops=loops, draws=draws, seed=seed)
+        layout = self.config.prompt_layout
+        if self.config.layout == "fixed":
+            raise UserError("this model fills a grid, and has no likelihood of a text")
+        if layout.has_answers and not prompt:
+            raise UserError("this model has learned only answers, so it needs a prompt")
+        if draws < 1 or seed < 0:
+            raise UserError(f"draws must be at least 1 and seed at least 0, not {draws} and {seed}")
+        context = self.vocabulary.encode(self.prompt_text(prompt) + layout.prompt_end).tolist()
+        if not (context or layout.opening):
+            context = [layout.bos]
+        texts = [text] if isinstance(text, str) else text
+        requests = [Request(context, self.vocabulary.encode(each).tolist()) for each in texts]
+        if not all(request.answer for request in requests):
+            raise UserError("a text without tokens has no NLL")
+        scorer = self.scorer(loops=self.sampling(loops=loops).loops, draws=draws, seed=seed)
+        totals = zip(scorer.log_likelihoods(requests), requests, strict=True)
+        nlls = [-total / len(request.answer) for total, request in totals]
+        return nlls[0] if isinstance(text, str) else nlls
+
+    def encode(self, text: str) -> list[int]:
+        """The text's ids, in which `<|mask|>` is the mask, inside the frame of a training row."""
+        layout = self.config.prompt_layout
+        first, *others = (self.vocabulary.encode(part).tolist() for part in text.split(_MASK))
+        ids = [*layout.opening, *first]
+        for part in others:
+            ids += [self.config.tokenizer.mask, *part]
+        is_closed = layout.has_closing_eos and self.config.network.pattern.kind == "full"
+        return [*ids, layout.eos] if is_closed else ids
+
+    @torch.no_grad()
+    def logits(
+        self,
+        ids: str | Tensor | Ints | Sequence[Any],
+        *,
+        loops: int | None = None,
+        t: float | None = None,
+    ) -> Tensor:
+        """Float32 logits [..., L, V] for ids [L] or [B, L] as they are, or for a text's `encode`.
+
+        A causal model's are of the next token. A diffusion model's are of the position's own, at
+        the time `t`, which for masked noise is by default each row's share of masks.
+        """
+        network = self.config.network
+        x = _as_ids(self.encode(ids) if isinstance(ids, str) else ids, network).to(self.device)
+        rows = x.view(-1, x.shape[-1])
+        sigma = None
+        if network.time_conditioning:
+            if not (self.noise.has_masks if t is None else 0 <= t <= 1):
+                raise UserError("this model is told how noisy its input is; pass a t from 0 to 1")
+            is_mask = rows.cpu().numpy() == self.config.tokenizer.mask_id
+            times = is_mask.mean(1) if t is None else np.full(len(rows), float(t))
+            sigma = torch.from_numpy(schedule.sigma(times)).to(self.device)
+        loops = self.sampling(loops=loops).loops
+        # A block's first token is predicted from the clean row, as in sampling.
+        hidden = self.network(rows, loops=loops, sigma=sigma, clean=rows)
+        return self.network.output.logits(hidden).view(*x.shape, -1)
 
 
-def describe_model(config: ModelConfig, tokenizer_folder: Path, folder: Path, sha256: str) -> None:
-    """Write all of a model but its weights."""
-    tokenizer_sha256 = {}
-    for name in (config.tokenizer.file, CONFIG):
-        shutil.copyfile(tokenizer_folder / name, folder / name)
-        flush_to_disk(folder / name)
-        tokenizer_sha256[name] = checksum(tokenizer_folder / name)
-    sums = {"weights_sha256": sha256, "tokenizer_sha256": tokenizer_sha256}
-    write_model_config(folder, config.model_copy(update=sums))
+def _listed(prompt: Any) -> list[Prompt]:
+    prompts = [prompt] if isinstance(prompt, str) or is_conversation(prompt) else prompt
+    if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes):
+        prompts = [prompts]
+    prompts = list(prompts)
+    if not all(isinstance(each, str) or is_conversation(each) for each in prompts):
+        raise UserError("a prompt is a text or a list of messages, each with a role and a content")
+    return prompts
 
 
-def save_model(
-    folder: Path, config: ModelConfig, write_weights: Callable[[Path], None], tokenizer_folder: Path
-) -> None:
-    unfinished = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(unfinished, ignore_errors=True)
-    unfinished.mkdir(parents=True)
-    write_weights(unfinished / WEIGHTS)
-    describe_model(config, tokenizer_folder, unfinished, checksum(unfinished / WEIGHTS))
-    if folder.exists():
-        # It may hold the user's own files. The config comes last, and vouches for the others.
-        for file in sorted(unfinished.iterdir(), key=lambda file: file.name == MODEL_CONFIG):
-            file.replace(folder / file.name)
-        unfinished.rmdir()
-        flush_to_disk(folder)
-    else:
-        unfinished.rename(folder)
-    flush_to_disk(folder.parent)
-
-
-def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def _as_ids(ids: Any, network: NetworkConfig) -> Tensor:
     try:
-        save_file(dict(tensors), path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None
-    # safetensors leaves its files private, and a run folder is often shared with colleagues.
-    path.chmod(path.parent.stat().st_mode & 0o666)
-    flush_to_disk(path)
-
-
-def stored_weights(folder: Path, config: ModelConfig) -> dict[str, Tensor]:
-    """Checked, and mapped from their file in its own type, so that processes share one copy."""
-    network = shapes_only(config.network)
-    is_checkpoint = (folder / INDEX).exists()
-    try:
-        if is_checkpoint:
-            checkpoint = Checkpoint(folder, verified_index(folder))
-            weights = {name: checkpoint.tensor("ema", name) for name in network.weights()}
-        else:
-            weights = load_file(folder / WEIGHTS)
-        network.check_shapes({name: tensor.shape for name, tensor in weights.items()})
-        if not is_checkpoint and checksum(folder / WEIGHTS) != config.weights_sha256:
-            raise ValueError("they do not match their checksum")
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        if is_checkpoint:
-            remedy = "use another checkpoint"
-        elif config.imported_from:
-            remedy = "delete that folder and import the model again"
-        else:
-            remedy = "delete that folder and repeat the training command, which writes it again"
-        raise UserError(f"cannot load the weights in {folder} ({error}); {remedy}") from None
-    return weights
+        x = torch.as_tensor(ids.astype(np.int64) if isinstance(ids, np.ndarray) else ids)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError("pass a text, or rows of equally many ids") from None
+    if x.ndim not in (1, 2) or not 0 < x.shape[-1] <= network.length or x.is_floating_point():
+        raise UserError(f"pass one row or a batch of rows, of 1 to {network.length:,} ids each")
+    if not ((x >= 0) & (x < network.vocab)).all():
+        raise UserError(f"an id must lie from 0 to {network.vocab - 1:,}")
+    return x.long()
 
 
 def load(

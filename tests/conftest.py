@@ -108,6 +108,22 @@ def prompted(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture(scope="session")
+def chat_tokenizer(tmp_path_factory, tokenizer):
+    """Its answers end in a token that is not the EOS."""
+    from tokenizers import Tokenizer
+
+    folder = shutil.copytree(tokenizer, tmp_path_factory.mktemp("chat") / "tokenizer")
+    backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(["<|turn|>", "<|done|>"])
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}<|turn|>{{ m.role[0] }}:{{ m.content }}<|done|>{% endfor %}"
+        "{% if add_generation_prompt %}<|turn|>a:{% endif %}"
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
 def sudoku(tmp_path_factory):
     out = tmp_path_factory.mktemp("sudoku")
     prepare_sudoku(out, count=120, clues=60, val_last=20)

@@ -55,6 +55,12 @@ def write_jsonl(path, records):
     return path
 
 
+def turns(*texts):
+    """A conversation that the user begins."""
+    roles = ["user", "assistant"]
+    return [{"role": roles[number % 2], "content": text} for number, text in enumerate(texts)]
+
+
 def write_harness_tasks(folder, questions):
     """A task of each of lm-eval's kinds. Returns the flags that choose them."""
     # Even a barely trained model prefers common words to bytes that it has never seen.

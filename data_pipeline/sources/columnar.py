@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from data_pipeline.errors import UserError
 from data_pipeline.sources.compression import decompressor, open_binary
+from data_pipeline.sources.conversations import are_keys_of_message
 from data_pipeline.sources.fields import Kind, choose_fields, kind_of, kind_of_list
 from data_pipeline.sources.records import (
     SAMPLED_RECORDS,
@@ -87,6 +88,9 @@ def _kind(kind: pa.DataType) -> Kind:
         return Kind.TEXT
     if str(kind) == "extension<arrow.json>":
         return Kind.NESTED
+    items = getattr(kind, "value_type", pa.null())
+    if pa.types.is_struct(items) and are_keys_of_message([field.name for field in items]):
+        return Kind.CONVERSATION
     inner = [_kind(kind.field(number).type) for number in range(kind.num_fields)]
     if len(inner) == 1 and not pa.types.is_struct(kind):
         return kind_of_list(inner[0])
@@ -97,6 +101,8 @@ def _cells(batch: pa.RecordBatch, field: str) -> list[object]:
     table = pa.Table.from_batches([batch])
     while field not in table.column_names:
         table = table.flatten()
+    if _kind(table[field].type) is Kind.CONVERSATION:
+        return list(table[field].to_pylist())
     # As bytes, because a column that claims to be UTF-8 need not be.
     is_list = pa.types.is_nested(table[field].type)
     as_bytes = pa.large_list(pa.large_binary()) if is_list else pa.large_binary()
@@ -118,7 +124,8 @@ def read_columnar(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[
         first = _table(file, replace(piece, start=0, end=None))
         kinds = _kinds(first.schema)
         fields = choose_fields(name, kinds, options, tally, complete=True)
-        if not options.text_field and fields[0] != "text":
+        is_guess = not options.text_field and fields[0] != "text"
+        if is_guess and kinds[fields[0]] is not Kind.CONVERSATION:
             # Only its values show whether a guessed column holds ids or URLs.
             sample = islice(_rows(first, fields), SAMPLED_RECORDS)
             kinds[fields[0]] = kind_of([(row[0] or b"").decode("latin-1") for row in sample])
@@ -126,7 +133,7 @@ def read_columnar(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[
         table = _table(file, piece)
         for row, values in enumerate(_rows(table, fields), start=table.rows_before + 1):
             try:
-                yield to_record(list(values), options.encoding)
+                yield to_record(list(values), options)
             except ValueError as error:
                 yield Malformed(place=f"{table.place}, row {row}", reason=str(error))
 

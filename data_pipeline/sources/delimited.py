@@ -64,7 +64,7 @@ def read_delimited(
             if kind == "tsv" and options.format is None:
                 _doubt_quotes(stream, line, row, tally)
             try:
-                yield to_record([row[column] for column in columns])
+                yield to_record([row[column] for column in columns], options)
             except ValueError as error:
                 yield Malformed(stream.place(line), str(error))
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
 from data_pipeline.errors import UserError
+from data_pipeline.sources import conversations
+from data_pipeline.sources.conversations import SYSTEM_FIELD, is_conversation
 from data_pipeline.sources.records import ReadOptions, Tally
 
 USUAL_NAMES = ("text", "content", "body", "document", "article", "sentence")
@@ -22,7 +24,8 @@ class Kind(Enum):
     # Strings that look like ids, URLs or versions.
     LABEL = auto()
     LIST_OF_STRINGS = auto()
-    # Lists of objects or of lists, somewhere in which the text could be.
+    CONVERSATION = auto()
+    # Other lists of objects or of lists, somewhere in which the text could be.
     NESTED = auto()
     OTHER = auto()
 
@@ -35,6 +38,8 @@ def kind_of(values: Sequence[object]) -> Kind:
         return Kind.LABEL if strings and all(map(_LABEL_VALUE.fullmatch, strings)) else Kind.TEXT
     lists = [value for value in present if isinstance(value, list)]
     items = [item for value in lists for item in value]
+    if is_conversation(items):
+        return Kind.CONVERSATION
     if any(isinstance(item, dict) for item in items):
         return Kind.NESTED
     return kind_of_list(kind_of(items)) if lists else Kind.OTHER
@@ -57,7 +62,7 @@ def has_usual_name(field: str) -> bool:
 def choose_fields(
     name: str, kinds: Mapping[str, Kind], options: ReadOptions, tally: Tally, *, complete: bool
 ) -> list[str]:
-    """The text field, then the prompt field if one is asked for.
+    """The text field, then the prompt field if one is asked for, or a conversation's system field.
 
     Unless `kinds` is `complete`, it is of the first records, and later ones may have more.
     """
@@ -66,8 +71,12 @@ def choose_fields(
         prompts.append(_named(name, kinds, options.prompt_field, "--prompt-field", complete))
     if options.text_field:
         chosen = _named(name, kinds, options.text_field, "--text-field", complete)
+    elif options.wants_conversations:
+        chosen = _guessed_conversation(name, kinds)
     else:
         chosen = _guessed(name, {key: kinds[key] for key in kinds if key not in prompts})
+    if options.wants_conversations and SYSTEM_FIELD in kinds:
+        prompts.append(SYSTEM_FIELD)
     tally.text_fields.add(chosen)
     return [chosen, *prompts]
 
@@ -85,7 +94,20 @@ def _named(name: str, kinds: Mapping[str, Kind], wanted: str, flag: str, complet
     return found
 
 
+def _guessed_conversation(name: str, kinds: Mapping[str, Kind]) -> str:
+    usual = [field for field in kinds if _plain(field) in conversations.USUAL_NAMES]
+    candidates = usual or [field for field in kinds if kinds[field] is Kind.CONVERSATION]
+    if len(candidates) != 1:
+        raise UserError(
+            f"cannot tell which field of {name} holds the conversation; pass --text-field with "
+            f"one of: {', '.join(candidates or kinds)}"
+        )
+    return candidates[0]
+
+
 def _guessed(name: str, kinds: Mapping[str, Kind]) -> str:
+    if Kind.CONVERSATION in kinds.values() and not any(map(has_usual_name, kinds)):
+        return _guessed_conversation(name, kinds)
     strings = [field for field in kinds if kinds[field] in (Kind.TEXT, Kind.LABEL)]
     lists = [field for field in kinds if kinds[field] in (Kind.LIST_OF_STRINGS, Kind.NESTED)]
     usual = list(filter(has_usual_name, [*strings, *lists]))

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from data_pipeline.errors import UserError
+from data_pipeline.sources.conversations import SYSTEM_FIELD, is_conversation
 from data_pipeline.sources.fields import choose_fields, kind_of
 from data_pipeline.sources.records import (
     MAX_RECORD_BYTES,
@@ -166,7 +167,7 @@ def to_records(
         fields = choose_fields(name, kinds, options, tally, complete=False)
     elif options.prompt_field and first:
         raise UserError(f"{name} does not start with objects, so pass --text-field too")
-    is_guess = not options.text_field and "text" not in kinds
+    is_guess = not (options.text_field or options.wants_conversations) and "text" not in kinds
     for number, value in values:
         if is_guess and fields and isinstance(value, dict) and value.get("text"):
             raise UserError(
@@ -174,16 +175,21 @@ def to_records(
                 f"{fields[0]!r}; pass --text-field"
             )
         try:
-            yield _record_of(value, fields)
+            yield _record_of(value, fields, options)
         except ValueError as error:
             yield Malformed(place(number), reason=str(error))
 
 
-def _record_of(value: object, fields: list[str]) -> Record:
+def _record_of(value: object, fields: list[str], options: ReadOptions) -> Record:
     if fields and isinstance(value, dict):
-        return to_record([_lookup(value, field) for field in fields])
+        values = [_lookup(value, fields[0])]
+        if options.wants_conversations:
+            values.append(value.get(SYSTEM_FIELD))
+        else:
+            values += [_lookup(value, field) for field in fields[1:]]
+        return to_record(values, options)
     if isinstance(value, ValueError):
         raise value
-    if value is None or (isinstance(value, str) and not fields):
-        return to_record([value])
+    if value is None or (not fields and (isinstance(value, str) or is_conversation(value))):
+        return to_record([value], options)
     raise ValueError("the record is not an object with a text field")

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from data_pipeline.errors import UserError, unknown
+from data_pipeline.sources.conversations import Message, is_conversation, messages_of
 from data_pipeline.sources.detokenizers import DETOKENIZERS
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ class ReadOptions:
     separator: str | None = None
     detokenizer: str | None = None
     skip_malformed: bool = False
+
+    wants_conversations: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for kind, value, known in (
@@ -63,6 +66,12 @@ class ReadOptions:
     def asked_fields(self) -> list[str]:
         """The text field and then the prompt field, as far as they are named."""
         return [name for name in (self.text_field, self.prompt_field) if name]
+
+
+class ChatReading(ReadOptions):
+    """For the chat layout, in which every record must be a conversation."""
+
+    wants_conversations = True
 
 
 def with_reading(flags: dict[str, Any]) -> dict[str, Any]:
@@ -119,8 +128,11 @@ class Piece:
 
 
 class Record(NamedTuple):
+    """A conversation's `text` is its answers, and its `prompt` all else that was said."""
+
     text: bytes
     prompt: bytes | None = None
+    messages: tuple[Message, ...] | None = None
 
     @property
     def size(self) -> int:
@@ -147,6 +159,12 @@ class Tally:
         if len(notes) < MOST_NOTES and text not in notes:
             notes.append(text)
 
+    def skip(self, record: Malformed, options: ReadOptions) -> None:
+        if not options.skip_malformed:
+            raise UserError(f"{record.place}: {record.reason}; mend it, or pass --skip-malformed")
+        self.skipped["malformed records"] += 1
+        self.note("skipped", f"skipped {record.place}: {record.reason}")
+
     def warn(self) -> None:
         for text in chain.from_iterable(self.notes.values()):
             logger.warning("%s", text)
@@ -162,9 +180,16 @@ def first_values(values: Iterator[tuple[int, T]], options: ReadOptions) -> list[
     return head
 
 
-def to_record(values: list[object], encoding: str | None = None) -> Record:
+def to_record(values: list[object], options: ReadOptions) -> Record:
     """A record of the chosen fields' values. A ValueError says why they do not make one."""
-    record = Record(*[_utf8(value, encoding) for value in values])
+    if options.wants_conversations or is_conversation(values[0]):
+        messages = messages_of(*values)
+        answers = [content for role, content in messages if role == "assistant"]
+        others = [content for role, content in messages if role != "assistant"]
+        record = Record(_utf8(answers, None), prompt=_utf8(others, None), messages=messages)
+    else:
+        text, *prompt = (_utf8(value, options.encoding) for value in values)
+        record = Record(text, prompt=prompt[0] if prompt else None)
     if record.size > MAX_RECORD_BYTES:
         raise ValueError(OVERSIZED)
     return record

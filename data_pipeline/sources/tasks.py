@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
-from data_pipeline.errors import UserError
 from data_pipeline.sources import hub
 from data_pipeline.sources.columnar import group_sizes, read_columnar
 from data_pipeline.sources.delimited import read_delimited
@@ -97,18 +96,15 @@ def read_task(task: Task, options: ReadOptions, tally: Tally) -> Iterator[Record
         piece.source.require_unchanged()
         for record in _READERS[piece.source.format](piece, options, tally):
             if isinstance(record, Malformed):
-                if not options.skip_malformed:
-                    raise UserError(
-                        f"{record.place}: {record.reason}; mend it, or pass --skip-malformed"
-                    )
-                tally.skipped["malformed records"] += 1
-                tally.note("skipped", f"skipped {record.place}: {record.reason}")
+                tally.skip(record, options)
                 continue
-            text, prompt = record
+            text, prompt, messages = record
             if not text or text.isspace():
-                tally.skipped["empty records"] += 1
+                tally.skipped[
+                    "conversations without an answer" if messages else "empty records"
+                ] += 1
                 continue
             if detokenize:
                 record = record._replace(text=detokenize(text.decode()).encode())
-            yield record if prompt is None else Record(record.text, prompt + b"\n")
+            yield record if prompt is None else record._replace(prompt=prompt + b"\n")
         piece.source.require_unchanged()

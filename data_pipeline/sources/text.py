@@ -24,6 +24,10 @@ _DECODED_CUTS = [re.compile(cut.replace(LINE_END, rb"\n")) for cut in _CUTS]
 def read_text(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
     if options.prompt_field:
         raise UserError(f"{piece.source.name} is plain text, which has no --prompt-field")
+    if options.wants_conversations:
+        raise UserError(
+            f"{piece.source.name} is plain text, and --layout chat needs JSON or a table"
+        )
     separator = b""
     if options.separator or options.documents.startswith("line"):
         separator = (options.separator or "\n").encode()

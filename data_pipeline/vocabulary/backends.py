@@ -105,8 +105,18 @@ class TokenizersBackend:
         ids = chain.from_iterable(encoding.ids for encoding in encodings)
         return Encoded(np.fromiter(ids, np.uint32, count=int(lengths.sum())), lengths)
 
+    def encode_with_offsets(self, text: str) -> tuple[Array, Array]:
+        """The ids [N], and each one's first character and end [N, 2]."""
+        encoding = self._encoder.encode(text, add_special_tokens=False)
+        return np.array(encoding.ids, np.uint32), np.array(encoding.offsets).reshape(-1, 2)
+
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+
+def hidden_spelling(special_id: int) -> str:
+    """Unicode noncharacters around a number that no corpus has reason to hold."""
+    return f"\ufdd0{special_id}:6f1c9d2b\ufdd1"
 
 
 def _hide_special_tokens(spec: dict[str, Any]) -> None:
@@ -118,8 +128,7 @@ def _hide_special_tokens(spec: dict[str, Any]) -> None:
     hidden = {}
     for token in spec.get("added_tokens", []):
         if token["special"]:
-            # Unicode noncharacters around a number that no corpus has reason to hold.
-            spelling = f"\ufdd0{token['id']}:6f1c9d2b\ufdd1"
+            spelling = hidden_spelling(token["id"])
             hidden[token["content"]] = spelling
             token.update(content=spelling, normalized=False)
     _respell_pieces(spec["model"], hidden)

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -16,6 +16,7 @@ from data_pipeline.stored import read_json, write_bytes, write_json
 from data_pipeline.vocabulary.backends import Backend, SentencePieceBackend, TokenizersBackend
 
 CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _USUAL_SPELLINGS = {
@@ -33,6 +34,7 @@ class Vocabulary:
 
     backend: Backend
     info: TokenizerInfo
+    chat_template: str | None = None
 
     def encode(self, text: str) -> Array:
         return self.backend.encode([text.encode()]).ids
@@ -60,9 +62,16 @@ class Vocabulary:
         probes = {"newlines": "a\nb", "runs of spaces": "a   b", "capitals": "A"}
         return [what for what, text in probes.items() if text not in self.decode(self.encode(text))]
 
-    def save(self, folder: Path) -> None:
+    @property
+    def special_tokens(self) -> dict[str, str | None]:
+        """The backend's own, under transformers' names."""
         spellings = self._special_spellings()
-        config = {f"{role}_token": spellings.get(self._id_of(role)) for role in _USUAL_SPELLINGS}
+        return {f"{role}_token": spellings.get(self._id_of(role)) for role in _USUAL_SPELLINGS}
+
+    def save(self, folder: Path) -> None:
+        config = self.special_tokens
+        if self.chat_template is not None:
+            config["chat_template"] = self.chat_template
         write_bytes(folder / self.backend.file, self.backend.content)
         write_json(folder / CONFIG, config)
 
@@ -95,7 +104,7 @@ def load_vocabulary(
     With `parse_special`, a special token's spelling in the text yields that token. `eos` and
     `mask` name special tokens for those roles.
     """
-    file, config_file = _locate(str(name))
+    file, beside = _locate(str(name))
     backend = _load_backend(file, parse_special=parse_special)
     chosen = {}
     if eos:
@@ -105,8 +114,22 @@ def load_vocabulary(
     for spelling in chosen.values():
         if spelling not in backend.special:
             raise unknown("special token", spelling, backend.special)
-    config = {} if config_file is None else read_json(config_file)
-    return describe(backend, config | chosen)
+    config = read_json(config_file) if (config_file := beside(CONFIG)) else {}
+    template = _chat_template(beside(CHAT_TEMPLATE), config.get("chat_template"))
+    return replace(describe(backend, config | chosen), chat_template=template)
+
+
+def _chat_template(file: Path | None, in_config: object) -> str | None:
+    """As transformers takes it: the file's, or else the config's, or its default of several."""
+    if file is not None:
+        try:
+            return file.read_text("utf-8-sig")
+        except UnicodeDecodeError:
+            raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    if isinstance(in_config, list):
+        named = {each.get("name"): each for each in in_config if isinstance(each, dict)}
+        in_config = named.get("default", {}).get("template")
+    return in_config if isinstance(in_config, str) else None
 
 
 def _load_backend(file: Path, *, parse_special: bool) -> Backend:
@@ -163,14 +186,13 @@ def _own_special_ids(backend: Backend, config: dict[str, object]) -> dict[str, i
     return ids
 
 
-def _locate(name: str) -> tuple[Path, Path | None]:
-    """The tokenizer's file, and its config if it has one."""
+def _locate(name: str) -> tuple[Path, Callable[[str], Path | None]]:
+    """The tokenizer's file, and what finds the files that go with it."""
     path = Path(name).expanduser()
     if path.is_file():
-        config = path.with_name(CONFIG)
-        if path.name in _FILES and config.is_file():
-            return path, config
-        return path, None
+        if path.name in _FILES:
+            return path, partial(_find_in_folder, path.parent)
+        return path, lambda _: None
     find: Callable[[str], Path | None]
     if path.is_dir():
         find = partial(_find_in_folder, path)
@@ -180,7 +202,7 @@ def _locate(name: str) -> tuple[Path, Path | None]:
         raise UserError(f"the tokenizer {name} does not exist; give a file, a folder or a hub name")
     for file in _FILES:
         if found := find(file):
-            return found, find(CONFIG)
+            return found, find
     raise UserError(f"{name} holds no tokenizer: it has none of {', '.join(_FILES)}")
 
 
@@ -198,7 +220,7 @@ def _download(name: str, file: str) -> Path | None:
     except RemoteEntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        if file == CONFIG and isinstance(error, LocalEntryNotFoundError):
+        if file not in _FILES and isinstance(error, LocalEntryNotFoundError):
             return None
         reason = str(error).strip().splitlines()[0]
         raise UserError(

@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from itertools import product
@@ -18,7 +18,7 @@ from pretrain.sampling.limits import MOST_SAMPLES
 from pretrain.training.launching.launch import Place
 
 if TYPE_CHECKING:
-    from pretrain.model import Model, Sample
+    from pretrain.model import Model, Prompt, Sample
 
 ON_CPU = "--device cpu"
 
@@ -38,7 +38,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", type=Path, nargs="+", metavar="RUN", help="a finished run, or any model")
     add("--count", type=at_most(MOST_SAMPLES, positive), default=1, metavar="N")
-    add("--prompt", default="", metavar="TEXT", help="how each sample starts")
+    add("--prompt", action="append", metavar="TEXT", help="how each sample starts; repeatable")
+    add(
+        "--chat",
+        action="store_true",
+        help="answer each --prompt in turn, or else each line of standard input",
+    )
+    add("--system", metavar="TEXT", help="the first message of a --chat")
     add("--infill", default="", metavar="TEXT", help="text with gaps of N tokens: 'a <gap:3> b'")
     add("--max-new-tokens", type=positive, metavar="N", help="default: as many as fill the row")
     add("--steps", type=_counts, metavar="T", help="such as 16 or 4,16; default: the row length")
@@ -149,15 +155,16 @@ def _settings(options: argparse.Namespace, model: "Model") -> list[dict[str, Any
 
 
 def _generate(
-    options: argparse.Namespace, model: "Model", settings: dict[str, Any]
+    options: argparse.Namespace, model: "Model", settings: dict[str, Any], prompts: list["Prompt"]
 ) -> list["Sample"]:
+    total = options.count * len(prompts)
     with (
         _screen(options.watch) as watch,
-        nullcontext() if watch else progress("sample", options.count, transient=True) as show,
+        nullcontext() if watch else progress("sample", total, transient=True) as show,
     ):
         return model.generate(
             options.count,
-            prompt=options.prompt,
+            prompt=prompts,
             infill=options.infill,
             max_new_tokens=options.max_new_tokens,
             seed=options.seed,
@@ -165,6 +172,36 @@ def _generate(
             progress=show,
             **settings,
         )
+
+
+def _opening(options: argparse.Namespace) -> list[dict[str, str]]:
+    return [{"role": "system", "content": options.system}] if options.system else []
+
+
+def _batches(
+    options: argparse.Namespace, model: "Model", settings: dict[str, Any]
+) -> Iterator[list["Sample"]]:
+    """A chat has one for each turn, and goes on from that turn's first sample."""
+    if not options.chat:
+        yield _generate(options, model, settings, options.prompt or [""])
+        return
+    messages = _opening(options)
+    for turn in options.prompt or filter(None, map(str.strip, sys.stdin)):
+        messages.append({"role": "user", "content": turn})
+        samples = _generate(options, model, settings, [messages])
+        messages.append({"role": "assistant", "content": samples[0].text})
+        yield samples
+
+
+def _check(options: argparse.Namespace) -> None:
+    if options.system and not options.chat:
+        raise UserError("--system is for --chat")
+    if options.html and (options.count > 1 or len(options.prompt or ()) > 1):
+        raise UserError("--html shows one sample of each model; leave --count out, with one prompt")
+    counts = [len(options.runs), len(options.steps or "."), len(options.loops or ".")]
+    is_repeated = max(counts) > 1 or "," in (options.sampler or "")
+    if options.chat and not options.prompt and (is_repeated or options.html):
+        raise UserError("standard input serves one chat; give its turns with --prompt")
 
 
 def _print(name: str, samples: list["Sample"]) -> None:
@@ -188,10 +225,9 @@ def run(options: argparse.Namespace) -> None:
     from pretrain.report.denoising_page import record, require_free, write_page
     from pretrain.training.launching.device_choice import claim_device
 
+    _check(options)
     if options.html:
         require_free(options.html)
-        if options.count > 1:
-            raise UserError("--html shows one sample of each model; leave --count out")
     choice = options.device
     if choice == "auto" and default_device().type == "cpu":
         choice = "cpu"
@@ -200,9 +236,15 @@ def run(options: argparse.Namespace) -> None:
     panels = []
     for path in options.runs:
         model = load_for_inference(path, device, options.dtype, trust_code=options.trust_code)
+        if options.chat:
+            model = model.in_chat
+            _ = model.chat_template
         for settings in _settings(options, model):
+            batches: Iterable[list[Sample]]
             if options.html:
-                row = model.row_for(options.prompt, options.infill)
+                (text,) = options.prompt or [""]
+                turns = [*_opening(options), {"role": "user", "content": text}]
+                row = model.row_for(turns if options.chat else text, options.infill)
                 sample, panel = record(
                     model,
                     str(path),
@@ -212,13 +254,14 @@ def run(options: argparse.Namespace) -> None:
                     options.max_new_tokens,
                 )
                 panels.append(panel)
-                samples = [sample]
+                batches = [[sample]]
             else:
-                samples = _generate(options, model, settings)
-            if options.json:
-                records += [asdict(sample) | {"run": str(path)} for sample in samples]
-            else:
-                _print(f"{path}, " if len(options.runs) > 1 else "", samples)
+                batches = _batches(options, model, settings)
+            for samples in batches:
+                if options.json:
+                    records += [asdict(sample) | {"run": str(path)} for sample in samples]
+                else:
+                    _print(f"{path}, " if len(options.runs) > 1 else "", samples)
     if options.json:
         print(json.dumps(records))
     if options.html:

@@ -23,10 +23,6 @@ def validation_rows(corpus: Corpus, most: int) -> tuple[Rows, Ints]:
     return rows, np.arange(repeats * available if repeats else most)
 
 
-def in_parts(numbers: Ints, size: int = 256) -> list[Ints]:
-    return [numbers[start : start + size] for start in range(0, len(numbers), size)]
-
-
 def blocks_of(rows: Rows, numbers: Ints) -> Ints:
     """The block of each of these validation rows, counted from 0. They hold about as many rows."""
     distinct, copy_of = np.unique(rows.places(numbers), axis=0, return_inverse=True)

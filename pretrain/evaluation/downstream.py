@@ -10,9 +10,10 @@ from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
+from pretrain.continuation import DRAWS, can_be_greedy
 from pretrain.evaluation.context import Context, Options, Result
-from pretrain.evaluation.continuation import DRAWS, can_be_greedy
 from pretrain.evaluation.processes import Crash, Failure
+from pretrain.model import Model
 from pretrain.noise_kinds import NoiseKind
 
 # The nine of the LoopMDM paper.
@@ -32,17 +33,19 @@ _GREEDY_METRICS = {"loglikelihood": "acc", "multiple_choice": "exact_match"}
 _ADVICE = "Check the task's name and the network, or give local task files with --include-path"
 
 
-def evaluate(context: Context) -> Result:
+def evaluate(context: Context, *, chat: bool = False) -> Result:
+    """With `chat`, a model that was not trained on conversations here gets its template too."""
     if context.model.config.layout == "fixed":
         raise UserError("downstream is for models of text")
     context.check_loops()
+    model = context.model.in_chat if chat else context.model
     names = context.options.harness_tasks or PAPER_TASKS
     manager = _task_manager(names, local=context.options.include_path)
     results = []
     errors = {}
     for name in names:
         for loops in context.loops:
-            run = partial(_run, context, manager, name, loops)
+            run = partial(_run, context, model, manager, name, loops)
             outcome = context.processes.attempt(run, trace=False)
             if isinstance(outcome, Failure):
                 # The harness passes on the errors of `datasets` and the hub.
@@ -84,7 +87,7 @@ def _task_manager(names: Sequence[str], local: Path | None) -> Any:
     return TaskManager(include_path=str(local))
 
 
-def _run(context: Context, manager: Any, name: str, loops: int) -> list[Result]:
+def _run(context: Context, model: Model, manager: Any, name: str, loops: int) -> list[Result]:
     from accelerate.utils import patch_environment
     from lm_eval import simple_evaluate
     from lm_eval.utils import handle_non_serializable
@@ -92,8 +95,8 @@ def _run(context: Context, manager: Any, name: str, loops: int) -> list[Result]:
     from pretrain.evaluation.harness_model import HarnessModel
 
     options = context.options
-    model = HarnessModel(
-        context.model,
+    harnessed = HarnessModel(
+        model,
         options,
         loops=loops,
         rows_at_once=context.rows_at_once,
@@ -103,12 +106,13 @@ def _run(context: Context, manager: Any, name: str, loops: int) -> list[Result]:
     # Its pool of bootstrap workers would wait for ever for one that a stop signal has ended.
     with patch_environment(LOCAL_RANK=0, DISABLE_MULTIPROC=1):
         output = simple_evaluate(
-            model,
+            harnessed,
             tasks=[name],
             task_manager=manager,
             num_fewshot=options.shots,
             limit=options.count,
             log_samples=True,
+            apply_chat_template=model.config.layout == "chat",
         )
     results = []
     for task in [*output["samples"], *output.get("groups", {})]:

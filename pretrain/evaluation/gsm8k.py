@@ -48,7 +48,7 @@ def read_questions(source: str, count: int | None) -> list[tuple[str, str]]:
     tasks = cut_into_tasks(find_sources([source], reading), reading)
     records = chain.from_iterable(read_task(task, reading, Tally()) for task in tasks)
     pairs: list[tuple[str, str]] = []
-    for answer, prompt in islice(records, count):
+    for answer, prompt, _ in islice(records, count):
         number = _FINAL_NUMBER.search(answer.decode())
         if number is None:
             raise UserError(f"{source}: answer {len(pairs) + 1} does not end in '#### NUMBER'")

@@ -8,9 +8,9 @@ import torch
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
+from pretrain.continuation import can_be_greedy
 from pretrain.device import default_device, tokens_at_once
 from pretrain.evaluation.context import Options
-from pretrain.evaluation.continuation import can_be_greedy
 from pretrain.evaluation.harness_model import HarnessModel
 from pretrain.model import load_for_inference
 
@@ -30,6 +30,7 @@ class DlmLM(HarnessModel):
         seed: int = 0,
         dtype: str | None = None,
         batch: int | None = None,
+        chat: bool = False,
         device: str | None = None,
         trust_remote_code: bool = False,
         batch_size: object = None,
@@ -44,6 +45,7 @@ class DlmLM(HarnessModel):
         )
         if model.config.layout == "fixed":
             raise UserError(f"{pretrained} is not a model of text")
+        model = model.in_chat if chat else model
         loops = loops or model.config.loops
         model.sampling(loops=loops, adaptive=adaptive)
         if not can_be_greedy(model.noise):

@@ -10,13 +10,13 @@ import numpy as np
 from lm_eval.api.model import TemplateLM
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
+from data_pipeline.sources.conversations import messages_of
+from pretrain.continuation import Request
 from pretrain.evaluation.context import Options
-from pretrain.evaluation.continuation import DRAWS, CausalScorer, DiffusionScorer, Request
 from pretrain.evaluation.harness_writing import write, writing_of
 from pretrain.model import Model
-from pretrain.network.blocks import AdaptiveStop
-from pretrain.objectives.interface import Denoiser
 
 ANSWERS_AT_ONCE = 64
 WINDOWS_AT_ONCE = 8
@@ -48,21 +48,31 @@ class HarnessModel(TemplateLM):
             model.vocabulary.decode([token]): token
             for token in (self._layout.bos, self._layout.eos)
         }
-        stop = None if options.adaptive is None else AdaptiveStop(options.adaptive)
-        denoiser = Denoiser(model.network, loops, stop)
-        self._scorer: CausalScorer | DiffusionScorer
-        if model.config.network.causal:
-            self._scorer = CausalScorer(denoiser, self._layout, rows_at_once=options.batch)
-        else:
-            self._scorer = DiffusionScorer(
-                model.objective,
-                denoiser,
-                self._layout,
-                model.config.tokenizer,
-                draws=options.draws or DRAWS,
-                seed=options.seed,
-                rows_at_once=options.batch,
-            )
+        self._scorer = model.scorer(
+            loops=loops,
+            adaptive=options.adaptive,
+            draws=options.draws,
+            seed=options.seed,
+            rows_at_once=options.batch,
+        )
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness names its cache of prompts after this."""
+        vocabulary = self._model.vocabulary
+        return fingerprint([vocabulary.info.fingerprint, vocabulary.chat_template])
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self._model.vocabulary.chat_template if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        if self._model.config.layout != "chat":
+            raise UserError("this model takes a chat template only with chat=true in --model_args")
+        asks = add_generation_prompt
+        messages = messages_of(chat_history)
+        return self._model.chat_template.text(messages, asks=asks, continues=not asks)
 
     @property
     def eot_token_id(self) -> int:
@@ -73,7 +83,9 @@ class HarnessModel(TemplateLM):
         return self._layout.bos
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        """A task may spell out BOS and EOS, as it does for transformers' tokenizers."""
+        """A task may spell out BOS and EOS, as it does for transformers, but not in a chat."""
+        if self._model.config.layout == "chat":
+            return list(self._model.vocabulary.encode(string).tolist())
         ids = []
         for part in re.split(f"({'|'.join(map(re.escape, self._edges))})", string):
             if part in self._edges:
@@ -83,6 +95,8 @@ class HarnessModel(TemplateLM):
         return ids
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        if self._model.config.layout == "chat":
+            return self.tok_encode(context), self.tok_encode(continuation)
         if self._layout.prompt_end:
             # The layout's own delimiter takes the place of the task's.
             answer = re.sub(r"\A[ \n]", "", continuation)

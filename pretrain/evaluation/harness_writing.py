@@ -8,8 +8,8 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
+from pretrain.continuation import groups
 from pretrain.draws import Ints
-from pretrain.evaluation.continuation import groups
 from pretrain.layouts import FREE
 from pretrain.model import Model
 from pretrain.sampling.new_tokens import Draft
@@ -45,7 +45,7 @@ def writing_of(model: Model, prompt: list[int], asked: dict[str, Any], repeat: i
     layout = model.config.prompt_layout
     window = layout.context_window
     new_tokens = settings.pop("max_gen_toks")
-    if layout.prompt_end:
+    if layout.has_answers:
         # A prompt is one question, which would mean nothing without its start.
         most_given = window - 1
     else:

@@ -110,7 +110,7 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
         "stderr": nll.stderr,
         **named("perplexity", exponential(nll)),
     }
-    if corpus.layout == "prompted":
+    if corpus.row_layout.has_answers:
         # Filler is easy, and there is the more of it the longer a row is.
         answer_nll = rate(nlls - filler_nlls, text_tokens)
         values |= named("perplexity", exponential(answer_nll)) | named("answer_nll", answer_nll)
@@ -135,6 +135,8 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
         "loops": loops,
         "adaptive": adaptive,
     }
+    if later := corpus.later_tokens_in_sight(model.config.network.pattern):
+        protocol["later_tokens_in_sight"] = later
     details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist(), "row_blocks": blocks}
     return context.keep("nll", protocol, values, details)
 

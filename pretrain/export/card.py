@@ -37,6 +37,12 @@ def _example(model: Model) -> str:
         return f"ids = model.generate(**tokenizer({prompt}), steps=16)"
     new = f"max_new_tokens={min(32, max(1, config.length - 4))}"
     inputs = 'inputs = tokenizer("A", return_tensors="pt")'
+    if config.layout == "chat":
+        inputs = (
+            'messages = [{"role": "user", "content": "Hello"}]\n'
+            "inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, "
+            'return_tensors="pt")'
+        )
     how = "do_sample=True" if model.config.network.causal else "steps=16"
     return f"{inputs}\nids = model.generate(**inputs, {how}, {new})"
 

@@ -61,6 +61,8 @@ def write_tokenizer(model: Model, folder: Path) -> None:
         "padding_side": "left" if model.config.network.causal else "right",
         "clean_up_tokenization_spaces": False,
     }
+    if vocabulary.chat_template is not None:
+        config["chat_template"] = vocabulary.chat_template
     if vocabulary.backend.file == "tokenizer.json":
         config |= _write_tokenizer_json(vocabulary, spellings, folder, add_bos=adds_bos(model))
     else:

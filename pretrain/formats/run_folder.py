@@ -52,6 +52,9 @@ class RunFolder:
         self.evaluations = self.path / "eval"
         self.model = self.path / "model"
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     @classmethod
     def around(cls, model: Path) -> "RunFolder":
         """The run that a `model/` folder, a milestone or a checkpoint belongs to."""

@@ -10,13 +10,13 @@ from pydantic import ValidationError
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
 from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig, is_our_model
+from pretrain.formats.model_files import save_model
 from pretrain.importing.gpt2 import read_gpt2
 from pretrain.importing.llama import FAMILIES, read_llama
 from pretrain.importing.own_export import MODEL_TYPE, read_export
 from pretrain.importing.published_dit import read_from_hub, read_lightning
 from pretrain.importing.source import Imported, Source
 from pretrain.importing.weights import STORED_TYPES, Pieces, stacked_shape, write_pieces
-from pretrain.model import save_model
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import shapes_only
 

@@ -6,6 +6,8 @@ from typing import Any
 from pydantic import BaseModel, PositiveFloat
 
 from data_pipeline.errors import UserError
+from data_pipeline.vocabulary.backends import TokenizersBackend
+from data_pipeline.vocabulary.loading import Vocabulary
 from pretrain.importing.source import (
     Imported,
     Size,
@@ -135,7 +137,17 @@ def read_llama(source: Source, settings: dict[str, Any], tokenizer: str | None) 
         mask_id=vocabulary.info.mask_id,
         length=length,
     )
-    return causal_import(network, pieces, vocabulary)
+    return causal_import(network, pieces, vocabulary, has_bos=_adds_bos(vocabulary))
+
+
+def _adds_bos(vocabulary: Vocabulary) -> bool:
+    """Llama's own tokenizers do, and its models do much worse without."""
+    from tokenizers import Tokenizer
+
+    if not isinstance(vocabulary.backend, TokenizersBackend):
+        return vocabulary.info.bos_id is not None
+    added = Tokenizer.from_buffer(vocabulary.backend.content).encode("").ids
+    return bool(added[:1] == [vocabulary.info.bos_id])
 
 
 def _as_transformers_reads(settings: dict[str, Any]) -> dict[str, Any]:

@@ -43,10 +43,18 @@ def text_model_config(
     return ModelConfig.model_validate(usual | own | facts)
 
 
-def causal_import(network: NetworkConfig, weights: Pieces, vocabulary: Vocabulary) -> Imported:
+def causal_import(
+    network: NetworkConfig, weights: Pieces, vocabulary: Vocabulary, *, has_bos: bool = False
+) -> Imported:
+    """With `has_bos`, the model's texts began with BOS, as our rows do."""
     # It has never seen the EOS that closes each of our rows, so that is not scored.
     config = text_model_config(
-        network, vocabulary, kind="autoregressive", noise="none", score_frame=False, is_framed=False
+        network,
+        vocabulary,
+        kind="autoregressive",
+        noise="none",
+        score_frame=False,
+        is_framed=has_bos,
     )
     return Imported(config, weights, vocabulary)
 

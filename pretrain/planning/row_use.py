@@ -43,7 +43,7 @@ class RowUse:
 
 def row_use(corpus: Corpus) -> RowUse:
     """Of the training split. Refuses rows that would lose much of the text."""
-    if corpus.layout not in ("padded", "prompted"):
+    if corpus.layout in ("packed", "fixed"):
         return RowUse()
     by_folder = [_use_of(split, corpus) for split in corpus.splits("train")]
     shares = [[use.cut, use.padding] for use in by_folder]

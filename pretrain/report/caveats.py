@@ -141,6 +141,12 @@ def _about_terms(group: Group) -> Iterator[tuple[str, str]]:
             "An earlier release left the cost of the rows' lengths out of a diffusion model's NLL. "
             "The report adds it once the run's data is back in its place.",
         )
+    if any(summary.get("later_tokens_in_sight") for summary in summaries):
+        yield (
+            "Later turns are seen",
+            "A diffusion model sees the later turns of its row or block as it predicts an answer. "
+            "So its NLL is no bound, and is ranked only with models that see as far.",
+        )
     for problem in dict.fromkeys(summary.get("likelihood_problem") for summary in summaries):
         if problem:
             yield "A wrong likelihood", f"Its NLL means nothing: {problem}."

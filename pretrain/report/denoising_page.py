@@ -62,7 +62,7 @@ def record(
     sample = model.sample_of(process, row=0, seconds=time.perf_counter() - start)
     if draft is not None:
         draft.take(sample.ids)
-        sample = model.joined([sample], draft.ids)
+        sample = model.joined([sample], draft)
     settings = [sampling.sampler]
     settings += [f"{key} = {value}" for key, value in sampling.sampler_settings.items()]
     if model.noise.sampler(sampling.sampler).takes_steps:

@@ -33,11 +33,11 @@ def _sampled(run: Run, count: int) -> dict[str, Cell]:
     try:
         corpus = corpus_for(model, run.folder)
     except UserError:
-        if config.layout in ("prompted", "fixed"):
+        if config.layout in ("prompted", "chat", "fixed"):
             return {"sample": "(its prompts are in the run's data, which is not here)"}
     else:
         real = data_entropy(corpus) if config.layout == "packed" else None
-    if config.layout in ("prompted", "fixed"):
+    if config.layout in ("prompted", "chat", "fixed"):
         batch = Rows(corpus, "validation", seed=0).read(np.arange(count))
         rows = np.where(batch.corruptible, FREE, batch.x0)
     else:

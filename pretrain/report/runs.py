@@ -46,6 +46,7 @@ class Run:
             "validation.rows": self.recipe.validation.rows,
             "validation text": "all" if is_whole else self.validation_data,
             "NLL is given the length": self.finished and summary["val_nll_is_given_length"],
+            "later tokens in sight": summary.get("later_tokens_in_sight", 0),
             "likelihood failed its check": bool(summary.get("likelihood_problem")),
         }
 

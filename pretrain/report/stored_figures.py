@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
-from pretrain.evaluation.blocks import in_parts, validation_rows
+from pretrain.batches import in_parts
+from pretrain.evaluation.blocks import validation_rows
 from pretrain.evaluation.context import own_corpus
 from pretrain.evaluation.lengths import length_nlls
 from pretrain.formats.model_config import ModelConfig, read_model_config

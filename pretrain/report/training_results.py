@@ -67,6 +67,8 @@ def _kind(run: Run) -> str:
         return "its own"
     if not summary["val_nll_is_bound"]:
         return "exact"
+    if summary.get("later_tokens_in_sight"):
+        return "given the later turns"
     return "a bound, given the length" if summary["val_nll_is_given_length"] else "a bound"
 
 

@@ -16,8 +16,8 @@ from data_pipeline.shards import DamagedDataError
 from data_pipeline.stored import write_bytes
 from pretrain.formats.checkpoint import Budget, Checkpoint, Index, Ledger, LossTrend, Window
 from pretrain.formats.model_config import ModelConfig, check_tokenizer_files, read_model_config
+from pretrain.formats.model_files import describe_model, save_model, save_tensors
 from pretrain.formats.run_folder import RunFolder, step_name
-from pretrain.model import describe_model, save_model, save_tensors
 from pretrain.planning.course import Step
 from pretrain.planning.identity import origin_of
 from pretrain.planning.plan import Plan

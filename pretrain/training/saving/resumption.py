@@ -13,7 +13,7 @@ from data_pipeline.stored import NewerFormatError
 from pretrain.draws import torch_seed
 from pretrain.formats.checkpoint import Checkpoint, Parent, committed, verified_index
 from pretrain.formats.model_config import find_model
-from pretrain.model import stored_weights
+from pretrain.formats.model_files import stored_weights
 from pretrain.network.config import NetworkConfig
 from pretrain.network.sublayers import NoiseEmbedding
 from pretrain.network.transformer import shapes_only

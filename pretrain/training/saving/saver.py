@@ -30,8 +30,8 @@ from pretrain.formats.checkpoint import (
     readable_indices,
     write_index,
 )
+from pretrain.formats.model_files import save_tensors
 from pretrain.formats.run_folder import step_name
-from pretrain.model import save_tensors
 from pretrain.training.step.partition import Partition, Sharded
 
 PART_ELEMENTS = 2**28

@@ -44,6 +44,7 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "val_nll": ledger.val_nll_by_loops.get(str(recipe.loop.max)),
         "val_nll_is_bound": recipe.objective.noise_kind.likelihood_is_bound,
         "val_nll_is_given_length": leaves_lengths_out,
+        "later_tokens_in_sight": corpus.later_tokens_in_sight(plan.network.pattern),
         "val_nll_by_loops": ledger.val_nll_by_loops,
         "val_nll_by_corpus": ledger.val_nll_by_corpus,
         **ledger.validation,

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pretrain.batches import Corpus, Rows
+from pretrain.batches import Corpus, Rows, in_parts
 from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
-from pretrain.evaluation.blocks import blocks_of, in_parts, validation_rows
+from pretrain.evaluation.blocks import blocks_of, validation_rows
 from pretrain.evaluation.lengths import length_nlls
 from pretrain.evaluation.nll import score_rows
 from pretrain.network.transformer import LoopedTransformer

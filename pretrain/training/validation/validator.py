@@ -91,7 +91,7 @@ class Validator:
                 "val_nll_given_length": (total - lengths) / held_out.tokens,
                 "val_length_nll": lengths / held_out.tokens,
             }
-        if self._plan.validation_corpus.layout == "prompted":
+        if self._plan.validation_corpus.row_layout.has_answers:
             filler = float(sums.filler_nlls[-1].sum())
             return {"val_answer_nll": (total - filler) / held_out.text_tokens}
         return {}

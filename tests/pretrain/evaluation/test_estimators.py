@@ -12,7 +12,7 @@ import torch
 
 import pretrain
 from data_pipeline import UserError
-from pretrain.evaluation.continuation import CausalScorer, DiffusionScorer, Request
+from pretrain.continuation import CausalScorer, DiffusionScorer, Request
 from pretrain.evaluation.judge import load_judge
 from pretrain.evaluation.nll import row_nlls
 from pretrain.evaluation.programs import extract_program, is_correct, run_program

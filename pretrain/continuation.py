@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from data_pipeline.manifest import TokenizerInfo, fingerprint
-from pretrain.batches import Batch
+from pretrain.batches import Batch, in_parts
 from pretrain.device import tokens_at_once
 from pretrain.draws import Draws, Floats, Ints
-from pretrain.evaluation.blocks import in_parts
 from pretrain.layouts import FILLER, FRAME, TEXT, Row, RowLayout
 from pretrain.losses.chunks import chunks
 from pretrain.noise import schedule

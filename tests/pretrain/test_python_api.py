@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+import pretrain
+from tests.support import SMALL, file_contents, small_flags, status_of
+
+
+def test_train_is_the_command(packed, tmp_path):
+    own = {"optimizer.betas": [0.8, 0.9], "name": 'a "b"'}
+    flags = [*small_flags(packed, own), "--flops", "1e8", "--preset", "tuned"]
+    assert status_of("train", "--recipe", "mdlm", *flags, "--out", tmp_path / "command") == 0
+    run = pretrain.train(
+        recipe="mdlm",
+        preset="tuned",
+        data=packed,
+        flops=1e8,
+        out=tmp_path / "call",
+        settings=SMALL | own,
+    )
+    assert run.finished
+    assert run.summary()["steps"] == run.metrics()[-1]["step"]
+    for pattern in ("recipe.toml", "model/*"):
+        assert file_contents(run.path, pattern) == file_contents(tmp_path / "command", pattern)
+    assert pretrain.load(run).config.flops == run.summary()["flops"]
+    with pytest.raises(pretrain.UserError, match=r"unknown key 'optimizer\.rate'"):
+        pretrain.train(data=packed, out=tmp_path / "bad", settings={"optimizer": {"rate": 1}})
+
+
+def test_a_causal_nll_is_the_cross_entropy_of_the_logits(trained):
+    model = pretrain.load(trained("ar"))
+    ids = torch.tensor(model.encode("the value of"))
+    losses = torch.nn.functional.cross_entropy(model.logits(ids)[:-1], ids[1:], reduction="none")
+    assert model.nll("the value of") == pytest.approx(float(losses.mean()), abs=1e-5)
+    given = len(model.encode("the")) - 1
+    after = model.nll([" value of"], prompt="the")
+    assert after == pytest.approx([float(losses[given:].mean())], abs=1e-5)
+    assert model.nll(40 * "longer than a row ") > 0
+
+
+@pytest.mark.parametrize("recipe", ["mdlm", "loopmdm"])
+def test_the_bound_of_one_token_is_its_loss_under_a_mask(trained, recipe):
+    model = pretrain.load(trained(recipe))
+    (token,) = model.vocabulary.encode("a").tolist()
+    log_f = model.logits("the<|mask|>")[-2].log_softmax(0)
+    assert model.nll("a", prompt="the") == pytest.approx(-float(log_f[token]), abs=1e-4)
+    batch = model.logits([model.encode("a<|mask|>"), model.encode("b<|mask|>")])
+    torch.testing.assert_close(batch[1], model.logits("b<|mask|>"))
+
+
+def test_bad_arguments_are_named(trained):
+    model, uniform = pretrain.load(trained("mdlm")), pretrain.load(trained("udlm"))
+    assert not uniform.logits("a", t=0.1).equal(uniform.logits("a", t=0.9))
+    for call, message in [
+        (lambda: uniform.logits("a"), "pass a t"),
+        (lambda: model.logits([[1], [1, 2]]), "equally many"),
+        (lambda: model.logits([10**6]), "an id must lie"),
+        (lambda: model.logits(17 * [1]), "1 to 16 ids"),
+        (lambda: model.nll(["a", ""]), "without tokens"),
+        (lambda: model.generate(prompt=[1, 2]), "a prompt is a text"),
+        (lambda: model.generate(prompt=None), "a prompt is a text"),
+    ]:
+        with pytest.raises(pretrain.UserError, match=message):
+            call()

@@ -1,0 +1,120 @@
+import io
+import random
+
+import numpy as np
+import pytest
+
+import data_pipeline
+import pretrain
+from pretrain.batches import Corpus, Rows
+from pretrain.layouts import FILLER, GIVEN, TEXT, Chat
+from tests.pretrain.report.pages import report
+from tests.support import error_of, output_of, status_of, turns, write_harness_tasks, write_jsonl
+
+LENGTH = 32
+LETTERS = "bcdefg"
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory, chat_tokenizer):
+    """The second answer is the letter of the first question."""
+    folder, draw = tmp_path_factory.mktemp("chats"), random.Random(0)
+    records = []
+    for _ in range(600):
+        letter, other = draw.choice(LETTERS), draw.choice("0123456789")
+        records.append(
+            {"messages": turns(letter + other, "k", "?", letter)[: draw.choice([2, 4, 4])]}
+        )
+    source = write_jsonl(folder / "in.jsonl", records)
+    data_pipeline.prepare([source], folder / "data", chat_tokenizer, layout="chat", val_last=32)
+    return folder / "data"
+
+
+@pytest.fixture(scope="module")
+def runs(chats, tmp_path_factory):
+    settings = {"model": {"width": 32, "heads": 2, "length": LENGTH}, "validation.count": 1}
+    folder = tmp_path_factory.mktemp("runs")
+    return {
+        recipe: pretrain.train(
+            recipe=recipe,
+            preset="tuned",
+            data=chats,
+            flops=2.5e10,
+            out=folder / recipe,
+            settings=settings,
+        ).path
+        for recipe in ("mdlm", "bd3lm", "ar")
+    }
+
+
+def test_only_answers_are_predicted_and_nothing_shows_where_the_last_one_ends(chats):
+    layout = Chat(length=9, bos=0, eos=0, pad=0)
+    ids, is_answer = np.arange(1, 8), np.array([0, 1, 0, 0, 1, 1, 0])
+    row = layout.conversation(ids, is_answer)
+    assert row.ids.tolist() == [1, 2, 3, 4, 5, 6, 0, 0, 0]
+    assert row.roles.tolist() == [GIVEN, TEXT, GIVEN, GIVEN, TEXT, TEXT, TEXT, FILLER, FILLER]
+    cut = Chat(length=4, bos=0, eos=0, pad=0).conversation(ids, is_answer)
+    assert cut.roles.tolist() == [GIVEN, TEXT, GIVEN, GIVEN]
+
+    corpus = Corpus([chats], [], LENGTH, score_frame=False)
+    batch = Rows(corpus, "train", seed=0).read(np.arange(20))
+    assert set(batch.text.sum(1).tolist()) == {2 + 1, 2 + 2 + 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["mdlm", "bd3lm", "ar"])
+def test_the_second_turn_is_answered_from_the_first(runs, recipe, tmp_path, capsys, monkeypatch):
+    from transformers import AutoModel, AutoTokenizer
+
+    assert status_of("export", runs[recipe], "--out", tmp_path / "hf") == 0
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "hf", trust_remote_code=True)
+    exported = AutoModel.from_pretrained(tmp_path / "hf", trust_remote_code=True)
+    chat = ["sample", runs[recipe], "--chat", "--temperature", 0, "--json"]
+    for letter in LETTERS[:3]:
+        said = output_of(capsys, *chat, "--prompt", f"{letter}1", "--prompt", "?")
+        assert [each["text"] for each in said] == ["k", letter]
+        inputs = tokenizer.apply_chat_template(
+            turns(f"{letter}1", "k", "?"), add_generation_prompt=True, return_tensors="pt"
+        )
+        written = exported.generate(**inputs, do_sample=False, max_new_tokens=3)[0]
+        assert written.tolist() == said[1]["ids"][: len(written)]
+        assert tokenizer.decode(written[-3:]) == f"{letter}<|done|><|endoftext|>"
+    monkeypatch.setattr("sys.stdin", io.StringIO("g2\n\n?\n"))
+    assert [each["text"] for each in output_of(capsys, *chat, "--max-new-tokens", 4)] == ["k", "g"]
+
+    model = pretrain.load(runs[recipe])
+    right, wrong = model.nll(["c", "d"], prompt=turns("c1", "k", "?"), draws=8)
+    assert right < wrong
+    both = model.generate(prompt=["c1", turns("e1", "k", "?")], temperature=0)
+    assert [sample.text for sample in both] == ["k", "e"]
+
+
+@pytest.mark.slow
+def test_the_harness_asks_in_the_template(runs, tmp_path, capsys, monkeypatch):
+    from pretrain.continuation import CausalScorer
+
+    asked = []
+    real = CausalScorer.scores
+    monkeypatch.setattr(CausalScorer, "scores", lambda s, r: asked.extend(r) or real(s, r))
+    flags = write_harness_tasks(tmp_path, questions=1)
+    found = output_of(capsys, "eval", runs["ar"], "downstream", *flags, "--json")
+    assert len(found["results"]) == 3
+    decode = pretrain.load(runs["ar"]).vocabulary.decode
+    pairs = {(decode(context), decode(answer)) for context, answer in asked}
+    assert ("<|turn|>u:Q0: <|done|><|turn|>a:", "the a") in pairs
+
+
+@pytest.mark.slow
+def test_models_that_see_more_of_later_turns_are_ranked_apart(runs, tmp_path, capsys):
+    report(tmp_path / "page", *runs.values(), "--samples", 1)
+    printed = capsys.readouterr().out
+    for seen in (0, 3, LENGTH - 1):
+        assert f"Ranked apart from the other runs: later tokens in sight = {seen}." in printed
+
+
+def test_a_chat_needs_a_template(trained, capsys):
+    assert "no chat template" in error_of(
+        capsys, "sample", trained("ar"), "--chat", "--prompt", "a"
+    )
+    with pytest.raises(pretrain.UserError, match="no chat template"):
+        pretrain.load(trained("ar")).generate(prompt=turns("a"))
