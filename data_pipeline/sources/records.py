@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.sources.conversations import Message, is_conversation, messages_of
@@ -37,7 +37,8 @@ class ReadOptions:
     detokenizer: str | None = None
     skip_malformed: bool = False
 
-    wants_conversations: ClassVar[bool] = False
+    # No field, since the fields are hashed into the receipts of a stopped preparation.
+    wants_conversations = False
 
     def __post_init__(self) -> None:
         for kind, value, known in (

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import pretrain
+from pretrain.recipe.stored import read_resolved
 from tests.support import SMALL, error_of, from_hub, status_of
 
 pytestmark = pytest.mark.slow
@@ -112,7 +113,8 @@ def test_a_run_takes_shape_and_preset_from_an_import_and_hands_them_on(
     tmp_path, tokenizer, packed, capsys
 ):
     saved(tmp_path / "source", tokenizer, "llama", dtype=torch.bfloat16)
-    assert status_of("import", tmp_path / "source", "--out", start := tmp_path / "model") == 0
+    start = tmp_path / "model"
+    assert status_of("import", tmp_path / "source", "--out", start) == 0
     original = pretrain.load(start)
     assert (start / "model.safetensors").stat().st_size < 2.2 * sum(
         weight.numel() for weight in original.network.parameters()
@@ -132,6 +134,7 @@ def test_a_run_takes_shape_and_preset_from_an_import_and_hands_them_on(
     third = train("mdlm", second, "third", preset="tuned")
     presets = [run.summary()["preset"] for run in (first, second, third)]
     assert presets == ["finetune", "finetune", "tuned"]
+    assert read_resolved(third.recipe_file).optimizer == read_resolved(first.recipe_file).optimizer
     ids = original.encode("The same function")
     torch.testing.assert_close(pretrain.load(second).logits(ids), original.logits(ids))
     # With blocks of one, a converted model starts as the original.
