@@ -21,7 +21,7 @@ from data_pipeline.sources.records import ChatReading, ReadOptions, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
 from data_pipeline.splitting import Inputs, SplitFlags, find_inputs, find_inputs_as_begun
 from data_pipeline.stored import write_bytes
-from data_pipeline.vocabulary.chat import ChatTemplate
+from data_pipeline.vocabulary.chat import ChatTemplate, as_in_transformers
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from data_pipeline.workers import run_jobs
 
@@ -76,7 +76,10 @@ def prepare(
     vocabulary = load_vocabulary(
         tokenizer, parse_special=parse_special, eos=eos_token, mask=mask_token
     )
-    chat = _chat_settings(vocabulary) if layout == "chat" else {}
+    chat = {}
+    if layout == "chat":
+        vocabulary = as_in_transformers(vocabulary, str(tokenizer))
+        chat = _chat_settings(vocabulary)
     tokenizer_key = _tokenizer_key(vocabulary) + "".join(chat.values())
     if losses := vocabulary.losses():
         logger.warning("the tokenizer loses %s, so no model will write them", " and ".join(losses))

@@ -144,10 +144,23 @@ class Prompted(RowLayout):
         return self.row(given, text)
 
 
+@dataclass(frozen=True)
 class Chat(Prompted):
-    """A conversation as its template writes it, up to the end of an answer, and EOS as filler."""
+    """A conversation as its template writes it, up to the end of an answer, and EOS as filler.
+
+    `closing` is what the template ends an answer with, for a text that comes without it.
+    """
+
+    closing: Sequence[int] = ()
 
     prompt_end = ""
+
+    @property
+    def closed_room(self) -> int:
+        return super().closed_room - len(self.closing)
+
+    def closed_row(self, given: Ids, text: Ids) -> Row:
+        return self.row(given, [*text, *self.closing])
 
     def conversation(self, ids: Ids, is_answer: Ids) -> Row:
         """Whatever follows the last answer is left out. Shown, it would give that length away."""
@@ -184,6 +197,14 @@ class Unframed(RowLayout):
     @property
     def context_window(self) -> int:
         return self.length
+
+    def row(self, given: Ids, text: Ids) -> Row:
+        """The first token cannot be predicted, so with nothing given it is BOS."""
+        given = given if len(given) else [self.bos]
+        return Row.of((GIVEN, given), (TEXT, text[: self.length - len(given)]))
+
+    def text_of(self, ids: Sequence[int]) -> Sequence[int]:
+        return ids[1:] if ids[0] == self.bos else ids
 
 
 LAYOUTS: dict[str, type[RowLayout]] = {

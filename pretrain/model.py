@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import takewhile
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from pretrain.formats.model_config import (
     find_model,
 )
 from pretrain.formats.model_files import stored_weights
-from pretrain.layouts import FREE
+from pretrain.layouts import FREE, Chat
 from pretrain.network.blocks import AdaptiveStop
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import LoopedTransformer, frozen_network
@@ -147,8 +148,13 @@ class Model:
         and a dictionary of sampler_settings. `watch` is shown a text as it takes shape, and
         `progress` is told the number of finished samples, with a note.
         """
+        if not isinstance(count, Integral):
+            raise UserError("the first argument is the count of samples; pass a text as prompt=...")
         prompts = _listed(prompt)
-        if self.config.layout != "chat" and not all(isinstance(each, str) for each in prompts):
+        texts = sum(isinstance(each, str) for each in prompts)
+        if self.config.layout != "chat" and texts < len(prompts):
+            if texts:
+                raise UserError("give this model texts to continue or conversations, and not both")
             return self.in_chat.generate(
                 count,
                 prompt=prompts,
@@ -196,10 +202,10 @@ class Model:
                 "an autoregressive or a block model cannot see the text after a gap; use --prompt"
             )
         text = self.prompt_text(prompt)
-        return row_for(self.vocabulary, self.config.layout, self.config.length, text, infill)
+        return row_for(self.vocabulary, self.config.prompt_layout, text, infill)
 
     def draft(self, row: Ints, max_new_tokens: int) -> Draft:
-        layout = self.config.row_layout
+        layout = self.config.prompt_layout
         pattern = self.config.network.pattern
         if self.config.layout == "fixed":
             raise UserError("this model fills a grid, so it has no new tokens to limit")
@@ -259,7 +265,7 @@ class Model:
         watch: Callable[[Ints], None] | None = None,
     ) -> Process:
         config = self.config
-        layout = config.row_layout
+        layout = config.prompt_layout
         draws = Draws(seed, step=0, rows=np.array(indices), batch_size=len(rows))
         return Process(
             self.network,
@@ -298,12 +304,15 @@ class Model:
 
     def _text(self, ids: Ints, first_new: int) -> str:
         if self.config.layout != "chat":
-            return self.vocabulary.decode(self.config.row_layout.text_of(ids.tolist()))
-        # The token that closes an answer need not be the EOS.
+            return self.vocabulary.decode(self.config.prompt_layout.text_of(ids.tolist()))
+        return self.answer_in(ids[first_new:].tolist())
+
+    def answer_in(self, written: Sequence[int]) -> str:
+        """Of a chat. The token that closes an answer need not be the EOS."""
         info = self.config.tokenizer
         special = set(self.vocabulary.backend.special.values()) - {info.mask_id, info.unk_id}
         ends = special | {info.eos}
-        answer = takewhile(lambda token: token not in ends, ids[first_new:].tolist())
+        answer = takewhile(lambda token: token not in ends, written)
         return self.vocabulary.decode(answer)
 
     def scorer(
@@ -320,6 +329,9 @@ class Model:
         denoiser = Denoiser(self.network, loops, stop)
         if self.config.network.causal:
             return CausalScorer(denoiser, layout, rows_at_once=rows_at_once)
+        if isinstance(layout, Chat):
+            closing = self.vocabulary.encode(self.chat_template.closing).tolist()
+            layout = replace(layout, closing=closing)
         return DiffusionScorer(
             self.objective,
             denoiser,
@@ -355,7 +367,11 @@ class Model:
         context = self.vocabulary.encode(self.prompt_text(prompt) + layout.prompt_end).tolist()
         if not (context or layout.opening):
             context = [layout.bos]
-        texts = [text] if isinstance(text, str) else text
+        texts = [text] if isinstance(text, str) or not isinstance(text, Iterable) else list(text)
+        if not all(isinstance(each, str) for each in texts):
+            raise UserError(
+                "nll takes a text or a list of texts; pass a conversation as prompt=..."
+            )
         requests = [Request(context, self.vocabulary.encode(each).tolist()) for each in texts]
         if not all(request.answer for request in requests):
             raise UserError("a text without tokens has no NLL")

@@ -19,8 +19,8 @@ _ROLES = {
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "tool_calls": (None, []),
     "function_call": (None,),
-    "reasoning_content": (None, ""),
-    "weight": (None, 1),
+    **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), (None, "")),
+    **dict.fromkeys(("weight", "loss", "train"), (None, 1)),
 }
 # Unicode keeps these for a program's own use, and `vocabulary/chat.py` marks places with them.
 MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4"
@@ -76,7 +76,7 @@ def _message(stored: object) -> Message:
             f"a message has the unknown role {stored[role_key]!r}, and these are known: "
             f"{', '.join(_ROLES)}"
         )
-    for key, silent in _UNSUPPORTED.items():
+    for key, silent in _UNSUPPORTED.items() if role == "assistant" else ():
         if stored.get(key) not in silent:
             raise ValueError(f"a message has {key}, which is not supported")
     return Message(role, _text(stored.get(content_key)))

@@ -97,10 +97,15 @@ def _named(name: str, kinds: Mapping[str, Kind], wanted: str, flag: str, complet
 def _guessed_conversation(name: str, kinds: Mapping[str, Kind]) -> str:
     usual = [field for field in kinds if _plain(field) in conversations.USUAL_NAMES]
     candidates = usual or [field for field in kinds if kinds[field] is Kind.CONVERSATION]
-    if len(candidates) != 1:
+    if not candidates:
+        raise UserError(
+            f"no field of {name} holds a list of messages; leave --layout chat out, or if a field "
+            f"holds them as JSON, name it with --text-field: {', '.join(kinds)}"
+        )
+    if len(candidates) > 1:
         raise UserError(
             f"cannot tell which field of {name} holds the conversation; pass --text-field with "
-            f"one of: {', '.join(candidates or kinds)}"
+            f"one of: {', '.join(candidates)}"
         )
     return candidates[0]
 

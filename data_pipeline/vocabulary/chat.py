@@ -1,8 +1,11 @@
 """A conversation as the tokenizer's chat template writes it, and where its answers lie."""
 
+import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,12 +84,18 @@ class ChatTemplate:
         return self.text([_QUESTION], asks=True).removeprefix(self.text([_QUESTION]))
 
     @cached_property
-    def _closing(self) -> re.Pattern[str]:
-        """The special token that ends an answer, if one does."""
+    def closing(self) -> str:
+        """The special token that ends an answer, with any whitespace before it. Some have none."""
         after = self.text([_QUESTION, Message("assistant", f"b{_CLOSE}")]).partition(_CLOSE)[2]
         spellings = map(hidden_spelling, self._special.values())
         token = next(filter(after.lstrip().startswith, spellings), None)
-        return re.compile("" if token is None else rf"(\s*{re.escape(token)})?")
+        return "" if token is None else after[: after.index(token)] + token
+
+    @cached_property
+    def _asked_whitespace(self) -> int:
+        """The characters of it that end a prompt. Any more before an answer are the model's."""
+        prompt = self.text([_QUESTION], asks=True)
+        return len(prompt) - len(prompt.rstrip())
 
     def encode(self, messages: Sequence[Message]) -> Conversation:
         """An answer is all that the model writes: from the header's end to the closing token."""
@@ -98,11 +107,12 @@ class ChatTemplate:
             raise ValueError("the chat template rewrites an answer, so its place cannot be told")
         ids, offsets = self._backend.encode_with_offsets(text)
         is_answer = np.zeros(len(ids), bool)
+        ending = re.compile(rf"(\s*{re.escape(self.closing.strip())})?" if self.closing else "")
         position = 0
         for turn in turns[:-1]:
             start = position + self._start_in(turn)
             position += len(turn.replace(_OPEN, ""))
-            closing = self._closing.match(text, position)
+            closing = ending.match(text, position)
             assert closing is not None
             is_answer |= (offsets[:, 1] > start) & (offsets[:, 0] < closing.end())
         return Conversation(ids, is_answer)
@@ -114,7 +124,25 @@ class ChatTemplate:
             return before.rindex(self._header) + len(self._header)
         if not mark:
             raise ValueError("the chat template hides where an answer begins")
-        return len(before)
+        return min(len(before.rstrip()) + self._asked_whitespace, len(before))
+
+
+def as_in_transformers(vocabulary: Vocabulary, name: str) -> Vocabulary:
+    """Llama 2's kind of file puts a space after each special token, which transformers may undo."""
+    backend = vocabulary.backend
+    if vocabulary.chat_template is None or not isinstance(backend, TokenizersBackend):
+        return vocabulary
+    ours = json.loads(backend.content)
+    if '"Prepend"' not in json.dumps(ours.get("normalizer")):
+        return vocabulary
+    from transformers import AutoTokenizer
+
+    path = Path(name).expanduser()
+    place = path.parent if path.is_file() else path if path.is_dir() else name
+    built = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+    theirs = json.loads(built.backend_tokenizer.to_str())
+    ours |= {key: theirs[key] for key in ("normalizer", "pre_tokenizer")}
+    return replace(vocabulary, backend=TokenizersBackend(json.dumps(ours).encode()))
 
 
 def _marked(message: Message) -> Message:

@@ -61,22 +61,31 @@ def add_run_flags(
 def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFlags":
     from pretrain.recipe.resolve import RunFlags
 
+    recipe = recipe or options.recipe or _default_recipe(options)
     return RunFlags(
-        recipe or options.recipe or _default_recipe(options),
+        recipe,
         size=options.size,
         preset=options.preset,
         data=options.data,
         flops=options.flops,
         ds_config=options.ds_config,
         assignments=options.assignments,
-        out=options.out,
+        out=options.out or _begun_from_model(options, recipe),
     )
 
 
-def _continued(options: argparse.Namespace) -> Path | None:
+def _begun_from_model(options: argparse.Namespace, recipe: str) -> Path | None:
+    """The default folder is named after that model's size and preset, which may be gone by now."""
+    from pretrain.planning.parent import begun_from_model
+
+    model = _start(options, "init_from")
+    return model and begun_from_model(model, root=default_out(""), name=Path(recipe).stem)
+
+
+def _start(options: argparse.Namespace, key: str) -> Path | None:
     from pretrain.recipe.precedence import assignment_layer
 
-    source = assignment_layer(options.assignments).get("continue_from")
+    source = assignment_layer(options.assignments).get(key)
     return None if source is None else Path(str(source.value)).expanduser()
 
 
@@ -84,7 +93,7 @@ def _known_out(options: argparse.Namespace) -> Path | None:
     """The default folder is named after the parent's settings, which may be gone by now."""
     from pretrain.planning.parent import begun_continuation
 
-    source = _continued(options)
+    source = _start(options, "continue_from")
     if options.out is not None or source is None or getattr(options, "recipe", None):
         return options.out
     return begun_continuation(source, root=default_out(""))
@@ -93,7 +102,7 @@ def _known_out(options: argparse.Namespace) -> Path | None:
 def _default_recipe(options: argparse.Namespace) -> str:
     from pretrain.planning.parent import recipe_to_continue
 
-    source = _continued(options)
+    source = _start(options, "continue_from")
     return "loopmdm" if source is None else str(recipe_to_continue(source, _known_out(options)))
 
 

@@ -188,7 +188,15 @@ def _batches(
     messages = _opening(options)
     for turn in options.prompt or filter(None, map(str.strip, sys.stdin)):
         messages.append({"role": "user", "content": turn})
-        samples = _generate(options, model, settings, [messages])
+        try:
+            samples = _generate(options, model, settings, [messages])
+        except UserError as error:
+            answered = [each["content"] for each in messages if each["role"] == "assistant"]
+            if not (options.json and answered):
+                raise
+            raise UserError(
+                f"{error}. The answers until then were {json.dumps(answered)}"
+            ) from None
         messages.append({"role": "assistant", "content": samples[0].text})
         yield samples
 

@@ -87,6 +87,8 @@ def run(options: argparse.Namespace) -> int:
     if is_main_rank:
         summary = folder.summary()
         bound = " (a bound)" if summary["val_nll_is_bound"] else ""
+        if summary.get("later_tokens_in_sight"):
+            bound = " (given the later turns)"
         controls = f"unigram {summary['unigram_nll']:.3f}"
         if summary["bigram_nll"] is not None:
             controls += f", bigram {summary['bigram_nll']:.3f}"

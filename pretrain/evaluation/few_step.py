@@ -88,5 +88,7 @@ def _measure(context: Context, sampling: Sampling) -> Result:
         "rows": count,
         "draws": paths,
     }
+    if later := corpus.later_tokens_in_sight(model.config.network.pattern):
+        protocol["later_tokens_in_sight"] = later
     details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist(), "row_blocks": blocks}
     return context.keep("few-step", protocol, values, details)

@@ -126,5 +126,8 @@ def _text(model: Model, ids: Sequence[int], writing: Writing) -> str:
     info = model.config.tokenizer
     special = {*model.vocabulary.backend.special.values(), info.unk_id, info.mask_id}
     written = model.config.prompt_layout.until_end(ids)
-    text = model.vocabulary.decode(token for token in written if token not in special)
+    written = [token for token in written if token not in special]
+    text = (
+        model.answer_in(ids) if model.config.layout == "chat" else model.vocabulary.decode(written)
+    )
     return postprocess_generated_text(text, stop=writing.until, think_end_token=None)

@@ -137,6 +137,7 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
     }
     if later := corpus.later_tokens_in_sight(model.config.network.pattern):
         protocol["later_tokens_in_sight"] = later
+        values["bound"] = False
     details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist(), "row_blocks": blocks}
     return context.keep("nll", protocol, values, details)
 

@@ -67,6 +67,8 @@ class ModelConfig(BaseModel):
     milestone: float | None = None
     # The source, for a model that `pretrain import` made. It has no run.
     imported_from: str | None = None
+    # Whether such a model lies behind the run that made this one. Version 0.2.0 did not say.
+    began_as_import: bool = False
     # The type of the tensors in that source, and whether its rows had our layout's frame.
     imported_dtype: str = "float32"
     is_framed: bool = True
@@ -76,6 +78,10 @@ class ModelConfig(BaseModel):
     @property
     def length(self) -> int:
         return self.network.length
+
+    @property
+    def was_pretrained_elsewhere(self) -> bool:
+        return bool(self.imported_from) or self.began_as_import or not self.flops_are_known
 
     @property
     def row_layout(self) -> RowLayout:

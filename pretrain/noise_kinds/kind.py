@@ -5,13 +5,13 @@ schedule in `pretrain.noise.schedule`, and so the sigma that a network is given 
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
 
 import torch
 
-from data_pipeline.errors import UserError
+from data_pipeline.errors import UserError, unknown
 from pretrain.plugins import (
     SAMPLERS,
     chosen_settings,
@@ -75,6 +75,9 @@ class NoiseKind:
     ) -> Sampling:
         """The given settings over a model's defaults. None counts as not given."""
         given = {key: value for key, value in given.items() if value is not None}
+        known = [field.name for field in fields(Sampling)]
+        for key in given.keys() - known:
+            raise unknown("setting", key, known)
         name = given.setdefault("sampler", next(iter(self.samplers)))
         sampler = self.sampler(name)
         given["sampler_settings"] = chosen_settings(

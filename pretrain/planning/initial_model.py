@@ -1,18 +1,16 @@
 """Whether a trained model can start a run, or teach it."""
 
 import logging
-from contextlib import suppress
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import TokenizerInfo
-from pretrain.formats.checkpoint import committed
-from pretrain.formats.model_config import ModelConfig, read_model_config
+from pretrain.formats.model_config import ModelConfig
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
 from pretrain.noise_kinds import noise_kind
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import objective_of_model
-from pretrain.recipe.inherited import SHAPE
+from pretrain.recipe.inherited import SHAPE, own_model_config
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved
 
@@ -109,11 +107,9 @@ def initial_model_as_recorded(run: RunFolder | None) -> ModelConfig | None:
     summary = run.readable_summary() if run else {}
     if run is None or not summary.get("initial_weights_sha256"):
         return None
-    for folder in (run.model, *committed(run.checkpoints)):
-        with suppress(UserError, FileNotFoundError):
-            began_with = {
-                "flops": summary["inherited_flops"],
-                "weights_sha256": summary["initial_weights_sha256"],
-            }
-            return read_model_config(folder).model_copy(update=began_with)
-    return None
+    began_with = {
+        "flops": summary["inherited_flops"],
+        "weights_sha256": summary["initial_weights_sha256"],
+    }
+    own = own_model_config(run)
+    return own and own.model_copy(update=began_with)

@@ -66,6 +66,19 @@ def begun_continuation(source: Path, root: Path) -> Path | None:
     return found[0] if found else None
 
 
+def begun_from_model(model: Path, root: Path, name: str) -> Path | None:
+    """The run of that name in `root` that began with a model which is no longer there."""
+    if model.exists():
+        return None
+    found = []
+    for file in sorted(root.glob("*/recipe.toml")):
+        with suppress(UserError):
+            recipe = read_resolved(file)
+            if recipe.name == name and Path(recipe.init_from or "").resolve() == model.resolve():
+                found.append(file.parent)
+    return found[0] if len(found) == 1 else None
+
+
 def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Position | None]:
     """The checkpoint that `continue_from` names, and the position of the run that goes on there."""
     assert recipe.continue_from is not None

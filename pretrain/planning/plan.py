@@ -241,6 +241,7 @@ class Plan:
             row_lengths=self._row_lengths,
             plugin=plugin_facts(recipe.objective),
             flops_are_known=self.flops_are_known,
+            began_as_import=self.initial is not None and self.initial.was_pretrained_elsewhere,
             training_data=self.training_data.folders,
         )
 

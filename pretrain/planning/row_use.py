@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from data_pipeline.errors import UserError
-from data_pipeline.lengths import length_that_would_do, sampled_lengths
+from data_pipeline.lengths import length_that_would_do, lost_share, sampled_lengths
 from data_pipeline.shards import Split
 from pretrain.batches import Corpus
 
@@ -56,7 +56,7 @@ def _use_of(split: Split, corpus: Corpus) -> RowUse:
     layout = corpus.row_layout
     lengths, prompts = sampled_lengths(split)
     held = np.minimum(lengths, layout.room)
-    lost = 1 - np.maximum(held - prompts, 0).sum() / (lengths - prompts).sum()
+    lost = lost_share(split, layout.room)
     remedy = length_that_would_do(split, frame=len(layout.opening))
     if layout.has_padding:
         remedy += ", and data that is prepared with --layout packed loses and wastes nothing"

@@ -12,7 +12,7 @@ from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.recipe.checking import FROM_STUDENT, known_keys, split_teacher, validate
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
-from pretrain.recipe.inherited import FOR_IMPORTS, inherited
+from pretrain.recipe.inherited import FOR_IMPORTS, Inherited, inherited
 from pretrain.recipe.precedence import (
     STARTS,
     Layer,
@@ -104,12 +104,17 @@ def _over_size(layers: Sequence[Layer], out: Path | None = None) -> Layer:
         "preset": Setting("paper", "the default", explicit=False),
         "budget.convention": Setting("dense", "the default", explicit=False),
     }
-    start = _merge(layers).get("init_from")
-    from_model = inherited(Path(str(start.value)).expanduser(), out) if start else {}
+    named = _merge(layers)
+    start = Inherited({})
+    if "init_from" in named:
+        start = inherited(Path(str(named["init_from"].value)).expanduser(), out)
+    from_model = dict(start.settings)
+    if "size" in named:
+        from_model.pop("model.length", None)
     layers = [defaults | {key: from_model[key] for key in from_model.keys() & defaults}, *layers]
     chosen = _merge(layers)
     base = size_layer(str(chosen["size"].value), convention=str(chosen["budget.convention"].value))
-    base = _merge([base, _preset_for(chosen, from_model), from_model])
+    base = _merge([base, _preset_for(chosen, start), from_model])
     if "data.folders" in chosen:
         base.pop("model.vocab", None)  # A size's vocabulary is only for planning without data.
     scaled = {key.removeprefix("scale."): chosen[key] for key in chosen if key.startswith("scale.")}
@@ -142,14 +147,14 @@ def _is_open(key: str, stored: Layer, chosen: Layer) -> bool:
     return False
 
 
-def _preset_for(chosen: Layer, from_model: Layer) -> Layer:
+def _preset_for(chosen: Layer, start: Inherited) -> Layer:
     """Without the `objective.*` keys that the chosen method does not have."""
     objective = objective_class(str(chosen["objective.kind"].value))
     keys = known_keys(objective)
     size = str(chosen["size"].value)
     name = str(chosen["preset"].value)
     layer = preset_layer(name, size=size, noise=objective.noise)
-    if name == "tuned" and "preset" in from_model and from_model["preset"].value == FOR_IMPORTS:
+    if name == "tuned" and start.was_pretrained_elsewhere:
         # Its rates would wreck weights that were pretrained at another scale.
         gentle = preset_layer(FOR_IMPORTS, size=size, noise=objective.noise)
         layer = _without_table(layer, "optimizer") | gentle

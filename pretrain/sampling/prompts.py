@@ -5,28 +5,23 @@ import re
 import numpy as np
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import Layout
 from data_pipeline.vocabulary.loading import Vocabulary
-from pretrain.batches import row_layout
 from pretrain.draws import Ints
-from pretrain.layouts import FREE
+from pretrain.layouts import FREE, Fixed, RowLayout
 
 _GAP = re.compile(r"<gap:(\d{1,7})>")
 
 
-def row_for(
-    vocabulary: Vocabulary, layout: Layout, length: int, prompt: str, infill: str = ""
-) -> Ints:
+def row_for(vocabulary: Vocabulary, rows: RowLayout, prompt: str, infill: str = "") -> Ints:
     """Ids [L], with FREE where the sampler is to write.
 
     The `prompt` comes first, as plain text. `infill` follows, and each <gap:N> in it leaves N
     tokens free. So does the rest of the row.
     """
-    if layout == "fixed":
-        return _grid(vocabulary, length, prompt + infill)
-    if layout == "prompted" and not prompt:
+    if isinstance(rows, Fixed):
+        return _grid(vocabulary, rows.length, prompt + infill)
+    if rows.has_answers and not prompt:
         raise UserError("this model was trained on prompts; give one with --prompt")
-    rows = row_layout(layout, length, vocabulary.info)
     try:
         given = vocabulary.encode(prompt + rows.prompt_end).tolist()
         for index, part in enumerate(_GAP.split(infill)):
@@ -38,7 +33,7 @@ def row_for(
     least_room = 0 if FREE in given else 1
     if room < least_room:
         raise UserError(
-            f"the prompt leaves no room in the model's {length} tokens; "
+            f"the prompt leaves no room in the model's {rows.length} tokens; "
             f"shorten it by at least {least_room - room}"
         )
     return rows.open_row(given).ids

@@ -84,7 +84,7 @@ def test_a_real_template_gives_the_tokens_of_transformers_and_scores_each_answer
 @pytest.mark.parametrize(
     ("template", "answers"),
     [
-        (BRACKETS, ["<r>why</r>one <|endoftext|>", "two <|endoftext|>"]),
+        (BRACKETS, [" <r>why</r>one <|endoftext|>", " two <|endoftext|>"]),
         (REASONING, ["one<|done|>", "<r>thought</r> two <|done|>"]),
     ],
 )
@@ -96,7 +96,28 @@ def test_an_answer_is_all_that_follows_the_header(tmp_path, chat_tokenizer, temp
     data = from_chats(tmp_path, [chat], tokenizer)
     theirs = PreTrainedTokenizerFast.from_pretrained(tokenizer)
     assert stored_ids(data) == [theirs.apply_chat_template(chat, return_dict=False)]
-    assert [answer.lstrip() for answer in answers_in(data)[0]] == answers
+    assert answers_in(data) == [answers]
+
+
+def test_a_tokenizer_that_transformers_rebuilds_gives_its_tokens(tmp_path):
+    from tokenizers import Tokenizer, models, normalizers
+    from transformers import AutoTokenizer
+
+    pieces = ["<unk>", "<s>", "</s>", *"▁ab:\n"]
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    backend.normalizer = normalizers.Sequence(spaces)
+    backend.add_special_tokens(pieces[:3])
+    (folder := tmp_path / "llama2").mkdir()
+    backend.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}:{{ m.content }}</s>{{ '\n' }}{% endfor %}"
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(turns("a a", "b"))[
+        "input_ids"
+    ]
+    assert stored_ids(from_chats(tmp_path, [turns("a a", "b")], folder)) == [theirs]
+    assert theirs != backend.encode(":a a</s>\n:b</s>\n").ids
 
 
 def test_a_message_that_spells_a_special_token_stays_text(tmp_path, chat_tokenizer):

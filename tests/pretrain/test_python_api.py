@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import pretrain
-from tests.support import SMALL, file_contents, small_flags, status_of
+from tests.support import SMALL, file_contents, small_flags, status_of, turns
 
 
 def test_train_is_the_command(packed, tmp_path):
@@ -57,6 +57,10 @@ def test_bad_arguments_are_named(trained):
         (lambda: model.logits(17 * [1]), "1 to 16 ids"),
         (lambda: model.nll(["a", ""]), "without tokens"),
         (lambda: model.generate(prompt=[1, 2]), "a prompt is a text"),
+        (lambda: model.generate("a"), "first argument is the count"),
+        (lambda: model.generate(max_length=3), "unknown setting 'max_length'"),
+        (lambda: model.generate(prompt=["a", turns("b")]), "not both"),
+        (lambda: model.nll(turns("a")), "a list of texts"),
         (lambda: model.generate(prompt=None), "a prompt is a text"),
     ]:
         with pytest.raises(pretrain.UserError, match=message):

@@ -60,6 +60,13 @@ def test_logits_are_those_of_transformers_and_survive_an_export(tmp_path, tokeni
     expected = theirs(ids).logits[..., :TOKENS][..., real]
     for found in (model.logits(ids), exported(ids).logits):
         torch.testing.assert_close(found[..., real], expected, atol=1e-4, rtol=0)
+    prompt = model.encode("The value")
+    others = [model.config.tokenizer.mask_id, *range(TOKENS, TOKENS + 37)]
+    greedy = theirs.generate(
+        torch.tensor([prompt]), max_new_tokens=5, suppress_tokens=others, eos_token_id=None
+    )
+    (sample,) = model.generate(prompt="The value", max_new_tokens=5, temperature=0)
+    assert sample.ids == greedy[0].tolist()
 
 
 def test_smollm2_has_its_own_logits_and_likelihood(tmp_path, prose):
@@ -110,7 +117,7 @@ def test_a_tokenizer_that_adds_bos_keeps_it(tmp_path, tokenizer):
 
 
 def test_a_run_takes_shape_and_preset_from_an_import_and_hands_them_on(
-    tmp_path, tokenizer, packed, capsys
+    tmp_path, tokenizer, packed, monkeypatch
 ):
     saved(tmp_path / "source", tokenizer, "llama", dtype=torch.bfloat16)
     start = tmp_path / "model"
@@ -126,12 +133,14 @@ def test_a_run_takes_shape_and_preset_from_an_import_and_hands_them_on(
             rows | {"init_from": start, "budget.steps": 2, "optimizer.lr": 1e-9} | (more or {})
         )
         return pretrain.train(
-            recipe=recipe, data=packed, out=tmp_path / name, settings=settings, **flags
+            recipe=recipe, data=packed, out=name and tmp_path / name, settings=settings, **flags
         )
 
     first = train("loopbd3lm", start, "first")
     second = train("ar", first, "second", ds_config="zero3")
     third = train("mdlm", second, "third", preset="tuned")
+    copied = shutil.copytree(third.model, tmp_path / "copied")
+    assert train("mdlm", copied, "fourth").summary()["preset"] == "finetune"
     presets = [run.summary()["preset"] for run in (first, second, third)]
     assert presets == ["finetune", "finetune", "tuned"]
     assert read_resolved(third.recipe_file).optimizer == read_resolved(first.recipe_file).optimizer
@@ -140,5 +149,9 @@ def test_a_run_takes_shape_and_preset_from_an_import_and_hands_them_on(
     # With blocks of one, a converted model starts as the original.
     single = train("bd3lm", start, "single", more={"objective.block_length": 1})
     torch.testing.assert_close(pretrain.load(single).logits(ids)[1:], original.logits(ids)[:-1])
+    monkeypatch.setenv("DLM_RUNS", str(tmp_path / "runs"))
+    unnamed = train("ar", start, None)
     shutil.rmtree(start)
-    assert train("loopbd3lm", start, "first").finished
+    shutil.rmtree(second)
+    assert train("ar", start, None) == unnamed
+    assert train("mdlm", second, "third", preset="tuned").finished

@@ -8,6 +8,7 @@ import data_pipeline
 import pretrain
 from pretrain.batches import Corpus, Rows
 from pretrain.layouts import FILLER, GIVEN, TEXT, Chat
+from pretrain.planning.row_use import row_use
 from tests.pretrain.report.pages import report
 from tests.support import error_of, output_of, status_of, turns, write_harness_tasks, write_jsonl
 
@@ -84,7 +85,7 @@ def test_the_second_turn_is_answered_from_the_first(runs, recipe, tmp_path, caps
 
     model = pretrain.load(runs[recipe])
     right, wrong = model.nll(["c", "d"], prompt=turns("c1", "k", "?"), draws=8)
-    assert right < wrong
+    assert right < 0.5 < wrong
     both = model.generate(prompt=["c1", turns("e1", "k", "?")], temperature=0)
     assert [sample.text for sample in both] == ["k", "e"]
 
@@ -110,6 +111,15 @@ def test_models_that_see_more_of_later_turns_are_ranked_apart(runs, tmp_path, ca
     printed = capsys.readouterr().out
     for seen in (0, 3, LENGTH - 1):
         assert f"Ranked apart from the other runs: later tokens in sight = {seen}." in printed
+
+
+def test_only_answers_count_as_lost(tmp_path, chat_tokenizer):
+    chats = [{"messages": turns(str(n), "k", 50 * "unanswered ")} for n in range(9)]
+    source = write_jsonl(tmp_path / "in.jsonl", chats)
+    data_pipeline.prepare([source], tmp_path / "data", chat_tokenizer, layout="chat", val_last=1)
+    assert row_use(Corpus([tmp_path / "data"], [], 16, score_frame=False)).cut == 0
+    with pytest.raises(pretrain.UserError, match=r"lose 50\.0% .*length=10 "):
+        row_use(Corpus([tmp_path / "data"], [], 9, score_frame=False))
 
 
 def test_a_chat_needs_a_template(trained, capsys):
