@@ -116,7 +116,7 @@ NOISY = {"budget.steps": 5, "batch.micro": 2, "model.dropout": 0.2, "validation.
 # These differ from another recipe only in their depth, which is set alike here.
 TWINS = ("tinygsm-18", "tinygsm-21", "sudoku-deep", "chains-deep")
 # And these only in having no loop.
-TWINS += ("tinygsm-14", "sudoku-plain", "chains-plain")
+TWINS += ("tinygsm-14", "sudoku-plain", "chains-plain", "bd3lm")
 OWN = {recipe: {"objective.rounds": 2} for recipe in ("sdtt", "mcdlm-sdtt", "dcd")}
 OWN |= {recipe: {"model.layers": 4} for recipe in shipped_names("recipe") if "tinygsm" in recipe}
 OWN |= {"sudoku-deep": {"model.layers": 1}, "chains-deep": {"model.layers": 2}}
