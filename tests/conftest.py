@@ -5,6 +5,7 @@ import shutil
 import signal
 import tempfile
 from pydoc_data.topics import topics
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -60,6 +61,35 @@ def _fresh_process_state(clean_environment):
     for package in ("data_pipeline", "pretrain"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _controls_counted_once():
+    """Hundreds of runs have the same data, and counting it would take half of their time."""
+    from pretrain.training.validation import held_out
+
+    count, known = held_out.HeldOut.control_nlls, {}
+
+    def remembered(self):
+        corpus = self._corpus
+        key = (corpus.fingerprint, corpus.length, corpus.score_frame, corpus.keeps_unscored_rows)
+        key += (len(self._numbers), held_out.COUNTED_TOKENS)
+        if key not in known:
+            known[key] = count(self)
+        return dict(known[key])
+
+    with mock.patch.object(held_out.HeldOut, "control_nlls", remembered):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _plots_left_blank(request):
+    """Turning figures into pixels takes nine tenths of a report's time."""
+    if request.node.get_closest_marker("draws") or "browser_page" in request.fixturenames:
+        yield
+        return
+    with mock.patch("matplotlib.figure.Figure.savefig", lambda _, out, **__: out.write(b"blank")):
+        yield
 
 
 @pytest.fixture(scope="session")

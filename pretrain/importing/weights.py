@@ -19,8 +19,8 @@ Pieces = dict[str, list[Tensor]]
 STORED_TYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
-    torch.float16: "F16",
     torch.bfloat16: "BF16",
+    torch.float16: "F16",
 }
 _TABLES = ("embedding.weight", "output.weight", "output.bias")
 _ROWS_AT_ONCE = 4096
@@ -105,8 +105,8 @@ def stacked_shape(pieces: list[Tensor]) -> tuple[int, ...]:
 
 def write_pieces(path: Path, weights: Pieces) -> None:
     """A safetensors file, piece by piece. The library's writer needs every tensor in memory."""
-    # The widest types come first, which keeps every tensor aligned.
-    names = sorted(weights, key=lambda name: -weights[name][0].element_size())
+    # In the library's order, so that equal weights have one checksum.
+    names = sorted(weights, key=lambda name: (list(STORED_TYPES).index(weights[name][0].dtype), name))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
@@ -118,7 +118,7 @@ def write_pieces(path: Path, weights: Pieces) -> None:
             "shape": stacked_shape(pieces),
             "data_offsets": [start, end],
         }
-    text = json.dumps(header).encode()
+    text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)

@@ -53,7 +53,6 @@ def sections(group: Group, samples: int, published: Sequence[Published]) -> list
             standing_table(group),
             *nll_plot(group),
             by_corpus_table(group),
-            *health_plots(group),
         ],
         "Evaluations": list(_evaluations(group)),
         "Over training": [item for task in group.tasks for item in over_training(task, group)],
@@ -62,6 +61,7 @@ def sections(group: Group, samples: int, published: Sequence[Published]) -> list
     if group.methods:
         training_details += [matched_table(group), search_table(group)]
     details: dict[str, list[Item]] = {
+        "Training loss and gradient norm": list(health_plots(group)),
         "Runs, compute, loop counts and learning rates": training_details,
         "Samples": [samples_table(group, samples)] if samples else [],
         "Every evaluation, with its protocol": list(_evaluation_details(group)),

@@ -247,13 +247,13 @@ def test_a_mixture_trains_and_its_weights_belong_to_the_run(
 def test_the_deepspeed_launcher_learns_the_built_in_corpus_on_two_ranks(tmp_path):
     launcher = [BIN / "deepspeed", "--num_accelerators", "2", "--master_port", str(free_port())]
     entry = [ROOT / "pretrain/run.py", "--ds_config", ROOT / "ds_configs/zero2.json"]
-    flags = ["--recipe", "ar", "--flops", "4e11", "--set", "validation.count=1"]
+    flags = ["--recipe", "ar", "--preset", "tuned", "--flops", "1e11", "--set", "validation.count=1"]
     flags += ["--set=validation.rows=128"]
     result = subprocess.run(
         [*launcher, *entry, *flags], cwd=tmp_path, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    summary = RunFolder(tmp_path / "runs/ar-tiny").summary()
+    summary = RunFolder(tmp_path / "runs/ar-tiny-tuned").summary()
     assert (summary["status"], summary["ranks"]) == ("finished", 2)
     assert summary["val_nll"] < summary["unigram_nll"] - 0.3
     assert "\x1b" not in result.stderr

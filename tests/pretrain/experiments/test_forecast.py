@@ -111,6 +111,7 @@ def plant_the_shipped_ladder(out, template):
 
 
 @pytest.mark.slow
+@pytest.mark.draws
 def test_the_shipped_ladder_names_bad_points_and_ends_with_the_job(
     trained, tmp_path, capsys, monkeypatch
 ):

@@ -195,6 +195,7 @@ def test_looped_seeds_of_equal_steps_are_averaged_only_on_request(packed, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.draws
 def test_a_full_report_is_self_contained_and_pairs_its_errors(trained, tmp_path):
     from_hub("distilgpt2", "config.json")
     runs = {}

@@ -299,7 +299,7 @@ def test_a_hundred_methods_make_a_short_page_in_a_browser(fake, tmp_path, browse
     assert (NAME in headline.inner_text(), headline.bounding_box()["y"] < 300) == (True, True)
     assert page.locator("img").first.evaluate("image => image.naturalHeight") < 1000
     assert page.evaluate("document.body.scrollHeight") < 2200
-    details = page.locator("details").first
+    details = page.locator("details:has(table)").first
     assert not details.locator("table").first.is_visible()
     details.locator("summary").click()
     assert details.locator("table").first.is_visible()
@@ -344,6 +344,7 @@ def store_few_steps(run, nlls, *, sampler, calls, loops=1):
     (run.evaluations / f"few-step-{sampler}{calls}{loops}.json").write_text(json.dumps(result))
 
 
+@pytest.mark.draws
 def test_the_few_step_verdict_counts_calls_and_then_flops(fake, tmp_path):
     rows = np.random.default_rng(0).normal(4, 0.5, 32)
     spread = rows - np.random.default_rng(1).normal(0.3, 0.05, 32)

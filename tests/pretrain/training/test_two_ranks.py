@@ -117,6 +117,8 @@ NOISY = {"budget.steps": 5, "batch.micro": 2, "model.dropout": 0.2, "validation.
 TWINS = ("tinygsm-18", "tinygsm-21", "sudoku-deep", "chains-deep")
 # And these only in having no loop.
 TWINS += ("tinygsm-14", "sudoku-plain", "chains-plain", "bd3lm")
+# And these have no state that another recipe lacks.
+TWINS += ("mdlm", "mcdlm-jsd", "mcdlm-warm", "loopcdlm", "moons-mdlm", "udlm", "chains", "sudoku")
 OWN = {recipe: {"objective.rounds": 2} for recipe in ("sdtt", "mcdlm-sdtt", "dcd")}
 OWN |= {recipe: {"model.layers": 4} for recipe in shipped_names("recipe") if "tinygsm" in recipe}
 OWN |= {"sudoku-deep": {"model.layers": 1}, "chains-deep": {"model.layers": 2}}
