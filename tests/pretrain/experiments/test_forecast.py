@@ -56,13 +56,15 @@ def test_intervals_hold_the_best_size_under_noise_and_a_diverged_point():
     assert held >= 15
 
 
-def test_a_law_that_misses_its_largest_budget_gets_wider_intervals():
+def test_a_law_that_misses_its_largest_budget_is_moved_and_gets_wider_intervals():
     runs = planted(0, noise=0.001)
     bent = [run._replace(loss=run.loss + 0.03 * (run.flops == 1e19)) for run in runs]
     forecast = Forecast(bent)
     assert forecast.held_out.mean_error == pytest.approx(0.03, abs=0.005)
-    _, low, high = estimate_of(forecast.best(1e21).loss)
+    value, low, high = estimate_of(forecast.best(1e21).loss)
     assert high - low > 0.4
+    moved = value - np.median(forecast.law.best(1e21).loss)
+    assert moved == pytest.approx(0.03 * np.log(100) / np.log(1e19 / 3e18), rel=0.25)
 
 
 def test_a_crossing_is_given_only_where_the_runs_can_tell():
