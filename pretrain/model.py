@@ -1,7 +1,7 @@
 """A trained model: saved as safetensors and JSON, loaded without DeepSpeed or pickle."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import takewhile
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources.conversations import is_conversation, messages_of
+from data_pipeline.sources.conversations import messages_of
 from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, load_vocabulary
 from pretrain.continuation import DRAWS, CausalScorer, DiffusionScorer, Request
@@ -29,7 +29,6 @@ from pretrain.formats.model_config import (
 from pretrain.formats.model_files import stored_weights
 from pretrain.layouts import FREE, Chat
 from pretrain.network.blocks import AdaptiveStop
-from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.noise import schedule
 from pretrain.noise_kinds import NoiseKind, noise_kind
@@ -38,13 +37,10 @@ from pretrain.objectives.stand_ins import objective_of_model
 from pretrain.sampling.limits import MOST_SAMPLES, check_sample_count
 from pretrain.sampling.new_tokens import Draft, given_in
 from pretrain.sampling.process import Canvas, Process, Sampling
-from pretrain.sampling.prompts import row_for, token_entropy
+from pretrain.sampling.prompts import Prompt, checked_ids, listed_prompts, row_for, token_entropy
 
 SAMPLED_TOKENS_AT_ONCE = 2**14
 _MASK = ADDED_SPELLINGS["mask"]
-
-# A text, or a conversation as a list of {"role": ..., "content": ...}.
-Prompt = str | Sequence[Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -150,7 +146,7 @@ class Model:
         """
         if not isinstance(count, Integral):
             raise UserError("the first argument is the count of samples; pass a text as prompt=...")
-        prompts = _listed(prompt)
+        prompts = listed_prompts(prompt)
         texts = sum(isinstance(each, str) for each in prompts)
         if self.config.layout != "chat" and texts < len(prompts):
             if texts:
@@ -404,7 +400,7 @@ class Model:
         the time `t`, which for masked noise is by default each row's share of masks.
         """
         network = self.config.network
-        x = _as_ids(self.encode(ids) if isinstance(ids, str) else ids, network).to(self.device)
+        x = checked_ids(self.encode(ids) if isinstance(ids, str) else ids, network).to(self.device)
         rows = x.view(-1, x.shape[-1])
         sigma = None
         if network.time_conditioning:
@@ -417,28 +413,6 @@ class Model:
         # A block's first token is predicted from the clean row, as in sampling.
         hidden = self.network(rows, loops=loops, sigma=sigma, clean=rows)
         return self.network.output.logits(hidden).view(*x.shape, -1)
-
-
-def _listed(prompt: Any) -> list[Prompt]:
-    prompts = [prompt] if isinstance(prompt, str) or is_conversation(prompt) else prompt
-    if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes):
-        prompts = [prompts]
-    prompts = list(prompts)
-    if not all(isinstance(each, str) or is_conversation(each) for each in prompts):
-        raise UserError("a prompt is a text or a list of messages, each with a role and a content")
-    return prompts
-
-
-def _as_ids(ids: Any, network: NetworkConfig) -> Tensor:
-    try:
-        x = torch.as_tensor(ids.astype(np.int64) if isinstance(ids, np.ndarray) else ids)
-    except (TypeError, ValueError, RuntimeError):
-        raise UserError("pass a text, or rows of equally many ids") from None
-    if x.ndim not in (1, 2) or not 0 < x.shape[-1] <= network.length or x.is_floating_point():
-        raise UserError(f"pass one row or a batch of rows, of 1 to {network.length:,} ids each")
-    if not ((x >= 0) & (x < network.vocab)).all():
-        raise UserError(f"an id must lie from 0 to {network.vocab - 1:,}")
-    return x.long()
 
 
 def load(

@@ -18,7 +18,8 @@ from pretrain.sampling.limits import MOST_SAMPLES
 from pretrain.training.launching.launch import Place
 
 if TYPE_CHECKING:
-    from pretrain.model import Model, Prompt, Sample
+    from pretrain.model import Model, Sample
+    from pretrain.sampling.prompts import Prompt
 
 ON_CPU = "--device cpu"
 

@@ -106,7 +106,9 @@ def stacked_shape(pieces: list[Tensor]) -> tuple[int, ...]:
 def write_pieces(path: Path, weights: Pieces) -> None:
     """A safetensors file, piece by piece. The library's writer needs every tensor in memory."""
     # In the library's order, so that equal weights have one checksum.
-    names = sorted(weights, key=lambda name: (list(STORED_TYPES).index(weights[name][0].dtype), name))
+    names = sorted(
+        weights, key=lambda name: (list(STORED_TYPES).index(weights[name][0].dtype), name)
+    )
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:

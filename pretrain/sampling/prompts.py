@@ -1,15 +1,47 @@
 """Between the user's text and a row as training laid it out."""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from data_pipeline.errors import UserError
+from data_pipeline.sources.conversations import is_conversation
 from data_pipeline.vocabulary.loading import Vocabulary
 from pretrain.draws import Ints
 from pretrain.layouts import FREE, Fixed, RowLayout
+from pretrain.network.config import NetworkConfig
 
 _GAP = re.compile(r"<gap:(\d{1,7})>")
+
+
+# A text, or a conversation as a list of {"role": ..., "content": ...}.
+Prompt = str | Sequence[Mapping[str, str]]
+
+
+def listed_prompts(prompt: Any) -> list[Prompt]:
+    prompts = [prompt] if isinstance(prompt, str) or is_conversation(prompt) else prompt
+    if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes):
+        prompts = [prompts]
+    prompts = list(prompts)
+    if not all(isinstance(each, str) or is_conversation(each) for each in prompts):
+        raise UserError("a prompt is a text or a list of messages, each with a role and a content")
+    return prompts
+
+
+def checked_ids(ids: Any, network: NetworkConfig) -> Tensor:
+    try:
+        x = torch.as_tensor(ids.astype(np.int64) if isinstance(ids, np.ndarray) else ids)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError("pass a text, or rows of equally many ids") from None
+    if x.ndim not in (1, 2) or not 0 < x.shape[-1] <= network.length or x.is_floating_point():
+        raise UserError(f"pass one row or a batch of rows, of 1 to {network.length:,} ids each")
+    if not ((x >= 0) & (x < network.vocab)).all():
+        raise UserError(f"an id must lie from 0 to {network.vocab - 1:,}")
+    return x.long()
 
 
 def row_for(vocabulary: Vocabulary, rows: RowLayout, prompt: str, infill: str = "") -> Ints:

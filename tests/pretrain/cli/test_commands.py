@@ -247,7 +247,16 @@ def test_a_mixture_trains_and_its_weights_belong_to_the_run(
 def test_the_deepspeed_launcher_learns_the_built_in_corpus_on_two_ranks(tmp_path):
     launcher = [BIN / "deepspeed", "--num_accelerators", "2", "--master_port", str(free_port())]
     entry = [ROOT / "pretrain/run.py", "--ds_config", ROOT / "ds_configs/zero2.json"]
-    flags = ["--recipe", "ar", "--preset", "tuned", "--flops", "1e11", "--set", "validation.count=1"]
+    flags = [
+        "--recipe",
+        "ar",
+        "--preset",
+        "tuned",
+        "--flops",
+        "1e11",
+        "--set",
+        "validation.count=1",
+    ]
     flags += ["--set=validation.rows=128"]
     result = subprocess.run(
         [*launcher, *entry, *flags], cwd=tmp_path, capture_output=True, text=True
