@@ -118,6 +118,7 @@ TWINS = ("tinygsm-18", "tinygsm-21", "sudoku-deep", "chains-deep")
 # And these only in having no loop.
 TWINS += ("tinygsm-14", "sudoku-plain", "chains-plain", "bd3lm")
 # And these have no state that another recipe lacks.
+TWINS += ("mdlm-spread",)
 TWINS += ("mdlm", "mcdlm-jsd", "mcdlm-warm", "loopcdlm", "moons-mdlm", "udlm", "chains", "sudoku")
 OWN = {recipe: {"objective.rounds": 2} for recipe in ("sdtt", "mcdlm-sdtt", "dcd")}
 OWN |= {recipe: {"model.layers": 4} for recipe in shipped_names("recipe") if "tinygsm" in recipe}
