@@ -12,7 +12,7 @@ from torch import Tensor
 
 from data_pipeline.presets import ZERO_SHOT
 from pretrain.batches import Batch, Corpus
-from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
+from pretrain.draws import EVALUATION_STEP, Bools, Draws, Floats, Ints
 from pretrain.evaluation.blocks import blocks_of
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.lengths import length_nlls
@@ -23,44 +23,66 @@ from pretrain.objectives.interface import Denoiser, Objective, to_device
 
 ROWS = 4096
 DRAWS = 8
+# The tokens of a phrase whose repetition counts.
+PHRASE = 3
 
 
 @torch.no_grad()
 def score_rows(
-    objective: Objective, denoisers: Sequence[Denoiser], batch: Batch, noise: Draws
-) -> list[tuple[Floats, Floats]]:
-    """By each denoiser, under one draw: each row's NLL [B], and the part of it on the filler."""
+    objective: Objective,
+    denoisers: Sequence[Denoiser],
+    batch: Batch,
+    noise: Draws,
+    repeats: Bools | None = None,
+) -> list[tuple[Floats, Floats, Floats]]:
+    """By each denoiser, under one draw: each row's NLL [B], and its parts on filler and repeats."""
     example = to_device(objective.likelihood_example(batch, noise), denoisers[0].device)
-    filler = batch.filler
-    if filler is not None and objective.pattern.is_causal:
-        # A token's loss lies at the position before it.
-        filler = np.roll(filler, -1, axis=1)
+
+    def on(tokens: Bools | None, by_position: Sequence[Tensor]) -> Floats:
+        if tokens is None:
+            return np.zeros(len(batch.x0))
+        if objective.pattern.is_causal:
+            # A token's loss lies at the position before it.
+            tokens = np.roll(tokens, -1, axis=1)
+        return (by_position[0].double().cpu().numpy() * tokens).sum(1)
+
     scores = []
     for denoiser in denoisers:
-        by_position: list[Tensor] = []
-        loss = example.loss(replace(denoiser, watch=by_position.append), target=None)
+        watched: list[Tensor] = []
+        loss = example.loss(replace(denoiser, watch=watched.append), target=None)
         nlls = loss.by_row.double().cpu().numpy()
-        filler_nlls = np.zeros_like(nlls)
-        if filler is not None:
-            filler_nlls = (by_position[0].double().cpu().numpy() * filler).sum(1)
-        scores.append((nlls, filler_nlls))
+        # A plug-in's own likelihood may have no loss for each position.
+        scores.append((nlls, on(batch.filler, watched), on(repeats if watched else None, watched)))
     return scores
+
+
+def repeated_tokens(batch: Batch) -> Bools:
+    """The tokens of the text that end a phrase which their row has had before."""
+    repeats = np.zeros_like(batch.text)
+    for row, ids in enumerate(batch.x0.tolist()):
+        seen = set()
+        for end in range(PHRASE, len(ids) + 1):
+            phrase = tuple(ids[end - PHRASE : end])
+            repeats[row, end - 1] = phrase in seen
+            seen.add(phrase)
+    return repeats & batch.text
 
 
 def row_nlls(
     objective: Objective, denoiser: Denoiser, batch: Batch, numbers: Ints, *, draws: int, seed: int
 ) -> Floats:
-    """[3, B]: the rows' NLLs, their filler's, and their loop counts, averaged over the draws.
+    """[4, B]: the three parts of `score_rows` and the rows' loop counts, averaged over the draws.
 
     The draws are stratified within a row, and depend on its number alone.
     """
     batch = batch.with_mask_id(denoiser.network.config.mask_id)
-    sums = np.zeros((3, len(numbers)))
+    repeats = repeated_tokens(batch)
+    sums = np.zeros((4, len(numbers)))
     for draw in range(draws):
         noise = Draws(seed, step=EVALUATION_STEP, rows=numbers * draws + draw, batch_size=draws)
-        (scores,) = score_rows(objective, [denoiser], batch, noise)
-        sums[:2] += scores
-        sums[2] += denoiser.loops if denoiser.stop is None else denoiser.stop.loops.cpu().numpy()
+        (scores,) = score_rows(objective, [denoiser], batch, noise, repeats)
+        sums[:3] += scores
+        sums[3] += denoiser.loops if denoiser.stop is None else denoiser.stop.loops.cpu().numpy()
     return sums / draws
 
 
@@ -93,12 +115,13 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
         batch = rows.read(numbers)
         scores = row_nlls(model.objective, denoiser, batch, numbers, draws=draws, seed=options.seed)
         lengths = length_nlls(batch, model.config.row_lengths)
-        counts = batch.corruptible.sum(1), batch.text.sum(1)
+        counts = batch.corruptible.sum(1), batch.text.sum(1), repeated_tokens(batch).sum(1)
         return np.stack([*scores, lengths, *counts], axis=1).tolist()
 
-    name = ["nll", corpus.fingerprint, loops, adaptive]
+    name = ["nll and its parts", corpus.fingerprint, loops, adaptive]
     measured = context.map(measure, range(count), batch=context.rows_at_once, name=name)
-    model_nlls, filler_nlls, used, lengths, tokens, text_tokens = np.array(measured).T
+    model_nlls, filler_nlls, repeat_nlls, used, lengths, *counts = np.array(measured).T
+    tokens, text_tokens, repeats = counts
     nlls = model_nlls + lengths
     blocks = blocks_of(rows, np.arange(count))
     rate = partial(mean_over_blocks, blocks=blocks)
@@ -116,6 +139,10 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
         values |= named("perplexity", exponential(answer_nll)) | named("answer_nll", answer_nll)
         if (tokens > text_tokens).any():
             values |= named("filler_nll", rate(filler_nlls, tokens - text_tokens))
+    elif repeat_nlls.any():
+        values |= named("repeat_nll", rate(repeat_nlls, repeats))
+        values |= named("non_repeat_nll", rate(model_nlls - repeat_nlls, tokens - repeats))
+        values["repeat_share"] = float(repeats.sum() / tokens.sum())
     if model.config.row_lengths:
         given_length = rate(model_nlls, tokens)
         values |= named("nll_given_length", given_length)

@@ -55,12 +55,15 @@ def _top(rungs: Sequence[Rung]) -> Rung:
 def larger_networks(rungs: Sequence[Rung]) -> list[tuple[float, float]]:
     """The parameters and a token's FLOPs of some shapes that go on from the ladder."""
     top = _top(rungs)
-    loops = loop_counts(top.recipe.loop, top.recipe.seed, np.arange(1, 4097)).mean()
+    loop = top.recipe.loop
 
     def forward(network: NetworkConfig) -> float:
         accountant = Accountant(network, top.recipe.budget.convention)
         none, one = (accountant.charged(Passes(1), loops=count) for count in (0, 1))
-        return float(none + loops * (one - none))
+        loops = loop_counts(loop, accountant, top.recipe.seed, np.arange(1, 4097)).mean()
+        looped = none + loops * (one - none)
+        # `begin` is a share of the FLOPs, so it weighs the tokens that a FLOP buys.
+        return float(1 / (loop.begin / one + (1 - loop.begin) / looped))
 
     networks = [_network(top, _shape(rungs, top, top.parameters * 2**n)) for n in range(1, 9)]
     return [

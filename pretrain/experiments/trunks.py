@@ -1,7 +1,8 @@
 """Points that differ only in their budget share the stable part of a `wsd` schedule.
 
 The largest budget is the trunk, and trains as it would alone. Each smaller one continues from the
-trunk's checkpoint at the step where its own decay begins.
+trunk's checkpoint at the step where its own decay begins. A point whose loops begin late leaves the
+trunk of the network without loops in the same way, at the latest where they begin.
 """
 
 import logging
@@ -27,15 +28,23 @@ def share_trunks(entries: dict[str, Entry]) -> dict[str, Entry]:
     shared = dict(entries)
     for family in _families(entries):
         trunks: list[str] = []
-        for name in sorted(family, key=lambda name: -entries[name].plan.last.flops):
+        for name in sorted(family, key=lambda name: _trunks_first(entries[name].plan)):
             entry = entries[name]
             begun = recorded_origin(entry.folder)
             if begun and begun.parent:
                 recipe = entry.plan.recipe.model_copy(update={"continue_from": begun.parent.source})
                 shared[name] = replace(entry, plan=make_plan(recipe, entry.folder))
-            elif begun or not any(_branch_off(shared, name, trunk) for trunk in reversed(trunks)):
+                continue
+            branches = not begun and any(
+                _branch_off(shared, name, trunk) for trunk in reversed(trunks)
+            )
+            if not branches and not entry.plan.recipe.loop.begins_late:
                 trunks.append(name)
     return dict(sorted(shared.items(), key=lambda item: item[1].branch is not None))
+
+
+def _trunks_first(plan: Plan) -> tuple[bool, int]:
+    return plan.recipe.loop.begins_late, -plan.last.flops
 
 
 def _families(entries: dict[str, Entry]) -> list[list[str]]:
@@ -55,6 +64,8 @@ def _families(entries: dict[str, Entry]) -> list[list[str]]:
         settings = result_settings(recipe)
         for key in settings.keys() & {"budget.flops", "budget.steps"}:
             settings[key] = None
+        if recipe.loop.starts_plain:
+            settings = {key: settings[key] for key in settings if not key.startswith("loop.")}
         families.setdefault(fingerprint([settings, recipe.data.model_dump()]), []).append(name)
     return list(families.values())
 
@@ -68,9 +79,16 @@ def _branch_off(entries: dict[str, Entry], name: str, trunk_name: str) -> bool:
     entry = entries[name]
     trunk = entries[trunk_name]
     optimizer = entry.plan.recipe.optimizer
-    share = (1 - optimizer.decay) * _budget(entry.plan) / _budget(trunk.plan)
-    longest_warmup = share if optimizer.warmup_steps is not None else LONGEST_WARMUP * share
-    if not share or trunk.plan.warmup > longest_warmup:
+    loop = entry.plan.recipe.loop
+    ratio = _budget(entry.plan) / _budget(trunk.plan)
+    own_share = 1 - optimizer.decay
+    if loop.begins_late:
+        # At one budget the two have the same decay, too.
+        own_share = loop.begin if ratio == 1 else min(loop.begin, own_share)
+    share = own_share * ratio
+    has_own_warmup = optimizer.warmup_steps is not None or ratio == 1
+    longest_warmup = share if has_own_warmup else LONGEST_WARMUP * share
+    if not share or ratio > 1 or trunk.plan.warmup > longest_warmup:
         return False
     course = trunk.plan.course
     step = course.first_step(lambda mark: course.progress_at(*mark) >= share) or trunk.plan.last

@@ -165,8 +165,9 @@ class Checkpoint:
         for part in self.index.parts:
             self._open(part.file)
 
-    def has(self, part: str) -> bool:
-        return any(key.startswith(f"{part}/") for key in self._files)
+    def has(self, prefix: str) -> bool:
+        """A part of the state, such as "target", or one tensor of it."""
+        return any(key.startswith(prefix) for key in self._files)
 
     def tensor(self, part: str, name: str) -> Tensor:
         """Mapped from the file, so a rank reads only the pages of its own share."""

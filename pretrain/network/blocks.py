@@ -89,14 +89,16 @@ class Stack(nn.ModuleDict):
         *,
         repeats: int = 1,
         prepare: Callable[[int, Tensor], Tensor] | None = None,
+        blend: Callable[[int, Tensor, Tensor], Tensor] | None = None,
         wanted: Tensor | None = None,
         last_context: BlockContext | None = None,
     ) -> Tensor:
-        """`prepare` makes the input of each repeat.
+        """`prepare` makes the input of each repeat, and `blend` joins the states around it.
 
         `wanted` and `last_context` are for the last block of a stack that does not repeat.
         """
         for repeat in range(1, repeats + 1):
+            before = h
             if prepare is not None:
                 h = prepare(repeat, h)
             for number, block in enumerate(self.values(), 1):
@@ -104,6 +106,8 @@ class Stack(nn.ModuleDict):
                     h = self._run(block, h, context, wanted=None)
                 else:
                     h = self._run(block, h, last_context or context, wanted)
+            if blend is not None:
+                h = blend(repeat, before, h)
         return h
 
     def _run(

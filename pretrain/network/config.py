@@ -31,6 +31,8 @@ class NetworkConfig:
     unit_init: bool = False
     qk_norm: bool = False
     injection: bool = False
+    # Whether each loop after the first moves the state by a learned share, which starts at 0.
+    loop_gate: bool = False
     mask_id: int | None = None
     mask_noise: bool = False
     length: int = 1024

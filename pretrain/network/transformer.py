@@ -46,6 +46,7 @@ class LoopedTransformer(nn.Module):
             self.noise_shift = zeroed(Linear(CONDITIONING_WIDTH, width))
         self.head_blocks = Stack(config, range(config.loop_start))
         self.mid_blocks = Stack(config, range(config.loop_start, loop_end))
+        self.loop_gate = nn.Parameter(torch.zeros(width)) if config.loop_gate else None
         self.tail_blocks = Stack(config, range(loop_end, config.layers))
         self.final_norm = Norm(config.block_shape)
         self.final_modulation = None
@@ -143,7 +144,7 @@ class LoopedTransformer(nn.Module):
         # Hk = mid(Hk-1), with the same weights for every k
         if stop is None:
             prepare = partial(self._loop_input, h0=h, spread=spread)
-            h = self.mid_blocks(h, context, repeats=loops, prepare=prepare)
+            h = self.mid_blocks(h, context, repeats=loops, prepare=prepare, blend=self._loop_output)
         else:
             h = self._loop_until_settled(
                 h, context, placement.segments, spread=spread, loops=loops, stop=stop
@@ -185,6 +186,16 @@ class LoopedTransformer(nn.Module):
             h = (h + h0) / 2
         return h if spread is None else self._disturb(spread, loop, h)
 
+    def _loop_output(self, loop: int, before: Tensor, after: Tensor) -> Tensor:
+        """The block's output, or with a gate Hk = Hk-1 + gate * (output - Hk-1) for k > 1."""
+        if self.loop_gate is None:
+            return after
+        gate = widen(self.loop_gate)
+        if loop > 1:
+            return torch.lerp(before, after, gate)
+        # ZeRO needs a gradient for every weight in every step, also at S = 1.
+        return after + 0 * gate if self.training else after
+
     def _disturb(self, spread: Tensor, loop: int, h: Tensor) -> Tensor:
         """Noise at masked positions. In evaluation it depends on the loop and position alone."""
         if self.training:
@@ -211,7 +222,7 @@ class LoopedTransformer(nn.Module):
             before = h[active]
             own_spread = None if spread is None else spread[active]
             start = self._loop_input(loop, before, h0=h0[active], spread=own_spread)
-            after = self.mid_blocks(start, own)
+            after = self._loop_output(loop, before, self.mid_blocks(start, own))
             h[active] = after
             stop.loops[active] = loop
             is_text = None if segments is None else segments[active] != 0

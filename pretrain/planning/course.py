@@ -89,11 +89,11 @@ class Course:
         return done / budget.steps
 
     def draws(self, first: int) -> Iterator[tuple[int, float]]:
-        """Each step's loop count, and the objective's coin."""
+        """Each step's loop count, if the loops have begun by then, and the objective's coin."""
         seed = self.recipe.seed
         for start in count(first, _STRETCH):
             numbers = np.arange(start, start + _STRETCH)
-            loops = loop_counts(self.recipe.loop, seed, numbers)
+            loops = loop_counts(self.recipe.loop, self.accountant, seed, numbers)
             yield from zip(loops.tolist(), uniform(seed, "coin", numbers).tolist(), strict=True)
 
     def _walk(self, mark: Mark) -> Iterator[Step]:
@@ -104,7 +104,9 @@ class Course:
         if spent >= most_flops:
             return
         progress = self.progress_at(*mark)
-        for number, (loops, coin) in enumerate(self.draws(first=mark.done + 1), mark.done + 1):
+        begin = self.recipe.loop.begin
+        for number, (drawn, coin) in enumerate(self.draws(first=mark.done + 1), mark.done + 1):
+            loops = 1 if progress < begin else drawn
             moment = Moment(progress, coin)
             passes = passes_at(moment)
             spent += charged(passes, loops)
@@ -135,12 +137,23 @@ class Course:
         return marks
 
     def _after_stretch(self, mark: Mark) -> Mark | None:
+        if summed := self._summed_stretch(mark):
+            loops_begin_within = (
+                self.progress_at(*mark) < self.recipe.loop.begin < self.progress_at(*summed)
+            )
+            if not loops_begin_within:
+                return summed
+        walked = list(islice(self._walk(mark), _STRETCH))
+        return Mark(walked[-1].number, walked[-1].flops) if len(walked) == _STRETCH else None
+
+    def _summed_stretch(self, mark: Mark) -> Mark | None:
         numbers = mark.done + 1 + np.arange(_STRETCH)
         forwards = self._forwards_of(numbers)
         if forwards is None:
-            walked = list(islice(self._walk(mark), _STRETCH))
-            return Mark(walked[-1].number, walked[-1].flops) if len(walked) == _STRETCH else None
-        loops = loop_counts(self.recipe.loop, self.recipe.seed, numbers)
+            return None
+        loops = loop_counts(self.recipe.loop, self.accountant, self.recipe.seed, numbers)
+        if self.progress_at(*mark) < self.recipe.loop.begin:
+            loops = np.ones_like(loops)
         # A step's cost is linear in its passes, and in its loops.
         one_pass = Passes(with_gradient=0, forward_only=1)
         without_loops = self.accountant.charged(one_pass, loops=0)

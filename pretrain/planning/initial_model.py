@@ -21,6 +21,7 @@ _LOOP = {
     "loop_layers": "loop.layers",
     "mask_noise": "loop.mask_noise",
     "injection": "loop.injection",
+    "loop_gate": "loop.gate",
 }
 
 
@@ -78,6 +79,8 @@ def check_initial_model(
         for field, key in keys.items()
         if getattr(theirs, field) != getattr(network, field)
     }
+    if model.loops > 1 and recipe.loop.max > 1 and theirs.loop_gate != network.loop_gate:
+        needed["loop.gate"] = theirs.loop_gate
     if distils and theirs.document_edge != network.document_edge:
         needed["data.within_documents"] = theirs.document_edge is not None
     if distils and model.loops != recipe.loop.max:

@@ -7,7 +7,7 @@ from pathlib import Path
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from pretrain.batches import Corpus
-from pretrain.formats.checkpoint import INDEX, Index, Parent, committed, read_index
+from pretrain.formats.checkpoint import INDEX, Index, Ledger, Parent, committed, read_index
 from pretrain.formats.run_folder import RunFolder, step_of
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
@@ -101,6 +101,8 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Position
         )
     _check_settings(earlier, recipe, name=str(source))
     changed = {key for key in differences_by_key(earlier, recipe) if key.startswith(_METHOD)}
+    if _ended_before_the_loops(earlier, index.ledger, recipe):
+        changed = {key for key in changed if not key.startswith("loop.")}
     has_new_weights = corpus is not None and corpus.fingerprint != origin.data_fingerprint
     if has_new_weights:
         logger.info("changed from %s: data.weights were %s", source, earlier.data.weights)
@@ -135,6 +137,14 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Position
     # So that the first step of this run reads the row after the parent's last.
     position.row -= parent.step * recipe.batch.size
     return parent, position
+
+
+def _ended_before_the_loops(earlier: Recipe, ledger: Ledger, recipe: Recipe) -> bool:
+    """Whether the parent's steps are those that a run whose loops begin late would take itself."""
+    if not (earlier.loop.starts_plain and recipe.loop.starts_plain) or earlier.loop.max > 1:
+        return False
+    steps = recipe.budget.steps or ledger.step * (recipe.budget.flops or 0) / ledger.flops
+    return ledger.step - 1 < recipe.loop.begin * steps
 
 
 def rows_behind(step: int, *, batch_size: int, parent: Parent | None) -> int:
@@ -219,6 +229,8 @@ def _check_settings(earlier: Recipe, recipe: Recipe, name: str) -> None:
         refused.append(
             f"the noise was {earlier.objective.noise}, and is now {recipe.objective.noise}"
         )
+    if min(earlier.loop.max, recipe.loop.max) > 1 and earlier.loop.is_gated != recipe.loop.is_gated:
+        refused.append(f"loop.gate was {str(earlier.loop.is_gated).lower()}, and is not now")
     if refused:
         listing = "".join(f"\n  {text}" for text in refused)
         raise UserError(

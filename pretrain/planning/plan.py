@@ -133,7 +133,8 @@ class Plan:
                 f"model has used {self.inherited_flops:.4g}, which leaves under one step; "
                 "raise --flops, or set budget.steps"
             )
-        loops, coin = next(self.course.draws(first=1))
+        drawn, coin = next(self.course.draws(first=1))
+        loops = 1 if self.recipe.loop.begins_late else drawn
         passes = self.recipe.objective.passes(self.recipe.batch.size, Moment(0.0, coin))
         raise UserError(
             f"the budget of {self.budget_flops:,} FLOPs is under one step: the first costs "

@@ -83,7 +83,7 @@ def micro_batch_by_loops(
 
     Empty if one micro-batch serves every step.
     """
-    if loop.counts == "fixed":
+    if loop.counts == "fixed" and not loop.begins_late:
         return []
     rows = [layout.split.micro] * loop.deepest
     depths = range(1, loop.deepest)

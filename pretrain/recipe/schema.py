@@ -105,9 +105,26 @@ class LoopSettings(Settings):
     start: Annotated[int, Field(ge=0)]
     layers: Count
     max: Annotated[int, Field(ge=1, le=512)]
-    counts: Literal["uniform", "fixed", "lognormal_poisson"] = "uniform"
+    counts: Literal["uniform", "fixed", "lognormal_poisson", "flop_proportional"] = "uniform"
+    # The share of the budget before which S = 1.
+    begin: Rate = 0.0
+    # Whether the loops after the first start as the identity. Unset, they do if they begin late.
+    gate: bool | None = None
     mask_noise: bool = False
     injection: bool = False
+
+    @property
+    def begins_late(self) -> bool:
+        return self.max > 1 and self.begin > 0
+
+    @property
+    def starts_plain(self) -> bool:
+        """Whether the first steps are those of the network without loops."""
+        return (self.max == 1 or self.begins_late) and not self.mask_noise
+
+    @property
+    def is_gated(self) -> bool:
+        return self.max > 1 and (self.begins_late if self.gate is None else self.gate)
 
     @property
     def deepest(self) -> int:
@@ -285,6 +302,7 @@ class Recipe(Settings):
             loop_layers=self.loop.layers,
             mask_noise=self.loop.mask_noise,
             injection=self.loop.injection,
+            loop_gate=self.loop.is_gated,
             pattern=self.objective.pattern,
             document_edge=eos if self.data.within_documents else None,
         )

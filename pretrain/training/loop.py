@@ -151,7 +151,7 @@ class Trainer:
 
         stored: Stored | None = None
         if checkpoint:
-            stored = saved_state(checkpoint)
+            stored = saved_state(checkpoint, self.plan.network)
         elif self.plan.teacher or self.plan.initial:
             stored = initial_state(recipe.init_from or self.folder.teacher.path, self.plan.network)
         self.learner = Learner(

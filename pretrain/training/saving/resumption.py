@@ -97,6 +97,8 @@ def initial_state(run: str | Path, network: NetworkConfig) -> Stored:
 
     if network.modulated and "final_modulation.weight" not in weights:
         weights |= _idle_modulation(network)
+    if network.loop_gate:
+        weights.setdefault("loop_gate", torch.zeros(network.width))
 
     def stored(part: str, name: str) -> torch.Tensor:
         return torch.zeros_like(weights[name]) if part in MOMENTS else weights[name]
@@ -119,8 +121,13 @@ def _idle_modulation(network: NetworkConfig) -> dict[str, torch.Tensor]:
     return weights
 
 
-def saved_state(checkpoint: Checkpoint) -> Stored:
-    """A run that brings a target network to its parent's state starts it as the weights."""
-    if checkpoint.has("target"):
-        return checkpoint.tensor
-    return lambda part, name: checkpoint.tensor("weights" if part == "target" else part, name)
+def saved_state(checkpoint: Checkpoint, network: NetworkConfig) -> Stored:
+    """A target network that the parent lacks starts as the weights, and a loops' gate as zeros."""
+    has_target = checkpoint.has("target")
+
+    def stored(part: str, name: str) -> torch.Tensor:
+        if name == "loop_gate" and not checkpoint.has("weights/loop_gate"):
+            return torch.zeros(network.width)
+        return checkpoint.tensor("weights" if part == "target" and not has_target else part, name)
+
+    return stored

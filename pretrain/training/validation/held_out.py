@@ -69,7 +69,7 @@ class HeldOut:
         for numbers in in_parts(self._numbers, micro)[share]:
             draws = Draws(_SEED, step=EVALUATION_STEP, rows=numbers, batch_size=len(self._numbers))
             scores = score_rows(objective, denoisers, self._rows.read(numbers), draws)
-            for index, (nlls, filler_nlls) in enumerate(scores):
+            for index, (nlls, filler_nlls, _) in enumerate(scores):
                 np.add.at(sums.nlls[index], self._blocks[numbers], nlls)
                 np.add.at(sums.filler_nlls[index], self._blocks[numbers], filler_nlls)
         return sums

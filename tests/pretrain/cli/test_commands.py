@@ -53,6 +53,7 @@ def test_compared_runs_spend_one_budget_as_planned(comparison, name, capsys):
     assert f"{summary['val_nll']:.3f}" in comparison[2]
 
 
+@pytest.mark.draws
 def test_a_second_comparison_trains_nothing_and_reports_the_same(comparison, capsys):
     out, command, table = comparison
     before = file_contents(out, "*/**/*")

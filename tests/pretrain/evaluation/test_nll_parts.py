@@ -1,4 +1,4 @@
-"""The parts of a row's NLL that are not its text's: a padded row's length, and filler."""
+"""The parts of a row's NLL: a padded row's length, filler, and repeated phrases."""
 
 import json
 import math
@@ -50,6 +50,23 @@ def test_a_diffusion_model_pays_for_the_lengths_of_padded_rows(trained, padded, 
     assert (len(tables["verdict"]), shown) == (2, pytest.approx((summary["val_nll"], given)))
     run.summary_file.write_text(json.dumps(released | {"data": ["gone"]}))
     assert len(report(tmp_path / "page", *both)[0]["verdict"]) == 1
+
+
+def test_tokens_that_repeat_a_phrase_are_given_apart(trained, packed, capsys):
+    run = trained("ar")
+    batch = Rows(Corpus([packed], [], 16, False), "validation", seed=0).read(np.arange(ROWS))
+    network, x0 = pretrain.load(run, "cpu").network, torch.from_numpy(batch.x0)
+    log_p = network.output.logits(network(x0, loops=1)).log_softmax(2)
+    losses = {True: [], False: []}
+    for row, end in np.argwhere(batch.text):
+        ids = batch.x0[row].tolist()
+        repeats = any(ids[at : at + 3] == ids[end - 2 : end + 1] for at in range(end - 2))
+        losses[repeats].append(-log_p[row, end - 1, ids[end]].item())
+    result = nll_of(capsys, run)
+    assert [result["repeat_nll"], result["non_repeat_nll"]] == pytest.approx(
+        [np.mean(losses[True]), np.mean(losses[False])], rel=1e-4
+    )
+    assert result["repeat_share"] == len(losses[True]) / batch.text.sum()
 
 
 def test_the_answers_nll_is_given_apart_from_the_fillers(trained, prompted, capsys):

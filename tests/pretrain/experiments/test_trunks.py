@@ -1,5 +1,6 @@
 import pytest
 
+import pretrain
 from pretrain.formats.run_folder import RunFolder
 from tests.pretrain.training.scenarios import assert_same_training
 from tests.support import SMALL, assignments, error_of, output_of, status_of
@@ -48,3 +49,30 @@ def test_only_runs_that_a_trunk_would_not_change_share_one(tmp_path, packed, cap
     assert "needs optimizer.schedule" in error_of(
         capsys, "sweep", "plan", file, "--set", "optimizer.schedule=cosine"
     )
+
+
+@pytest.mark.slow
+def test_late_loops_leave_the_plain_trunk_without_a_jump_as_they_would_alone(
+    tmp_path, packed, capsys
+):
+    grid = '[1e8, 2e8]\nrecipe = ["loopmdm", "mdlm"]\nloop.begin = [0.5]\nloop.counts = ["fixed"]'
+    for name, share in (("shared", "true"), ("apart", "false")):
+        file = write(tmp_path / f"{name}.toml", packed, grid, share)
+        assert status_of("sweep", "submit", "--local", file) == 0
+    trunk = RunFolder(next(tmp_path.glob("shared/mdlm*2e08*")))
+    runs = [RunFolder(path) for path in sorted(tmp_path.glob("shared/loopmdm*"))]
+    for run in runs:
+        parent, alone = run.summary()["parent"], RunFolder(tmp_path / "apart" / run.path.name)
+        assert (trunk.path.name in parent["checkpoint"], parent["changed_keys"]) == (True, [])
+        for key in ("loops", "flops", "loss"):
+            ours, theirs = ([line[key] for line in each.metrics()] for each in (run, alone))
+            assert ours == pytest.approx(theirs, rel=1e-5)
+        first = next(line for line in run.metrics() if line["loops"] > 1)
+        assert first["step"] == parent["step"] + 1
+        assert first["loss"] == pytest.approx(trunk.metrics()[parent["step"]]["loss"], rel=1e-6)
+        assert pretrain.load(run.path).network.loop_gate.abs().min() > 0
+    assert len(runs) == 2
+
+    for start in ("continue_from", "init_from"):
+        flags = [f"--set={start}={runs[0].path}", "--set=loop.gate=false", "--flops=3e8"]
+        assert "loop.gate" in error_of(capsys, "plan", "--data", packed, *flags)

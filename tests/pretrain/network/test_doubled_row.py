@@ -21,7 +21,7 @@ TEXT = torch.arange(LENGTH) < torch.tensor([[11], [7], [5]])
 SHAPES = [
     {},
     {"shift_outputs": True},
-    {"shift_outputs": True, "loop_start": 2, "injection": True},
+    {"shift_outputs": True, "loop_start": 2, "injection": True, "loop_gate": True},
     {"time_conditioning": True, "heads": 4, "kv_heads": 2},
     {"document_edge": 0, "block": "gpt2", "positions": "absolute", "length": LENGTH},
     {"document_edge": 0, "shift_outputs": True},

@@ -255,6 +255,19 @@ def test_injection_averages_the_heads_output_into_each_later_loop():
     torch.testing.assert_close(network(IDS, loops=3, stop=AdaptiveStop(1e-9)), fixed)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("injection", [False, True])
+def test_a_gate_takes_the_later_loops_from_the_identity_to_whole_ones(injection):
+    gated = random_network(injection=injection, loop_gate=True)
+    torch.testing.assert_close(gated(IDS, loops=3, stop=AdaptiveStop(1e-9)), gated(IDS, loops=3))
+    whole = random_network(injection=injection)
+    whole.load_weights({name: gated.weights()[name] for name in whole.weights()})
+    gated.loop_gate.zero_()
+    assert torch.equal(gated(IDS, loops=3), whole(IDS, loops=1))
+    gated.loop_gate.fill_(1)
+    assert torch.equal(gated(IDS, loops=3), whole(IDS, loops=3))
+
+
 def test_no_loops_is_the_network_without_its_looped_block():
     network, shorter = random_network(), random_network(layers=2)
     kept = {n.replace(".2.", ".1."): w for n, w in network.weights().items() if ".1." not in n}

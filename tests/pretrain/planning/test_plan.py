@@ -118,6 +118,21 @@ def test_fixed_and_lognormal_poisson_loop_counts():
     )
 
 
+def test_flop_proportional_counts_give_each_count_the_same_flops():
+    steps = list(plan_of("loopmdm", "loop.counts=flop_proportional", "budget.steps=60000").steps())
+    costs = np.diff([0.0, *(float(step.flops) for step in steps)])
+    spent = np.bincount([step.loops for step in steps], costs)[1:]
+    np.testing.assert_allclose(spent / spent.sum(), np.full(12, 1 / 12), rtol=0.05)
+
+
+def test_loops_begin_at_their_share_of_the_budget():
+    plan = plan_of("loopmdm", "loop.begin=0.6", "loop.counts=fixed", flops="1e18")
+    steps, plain = list(plan.steps()), list(plan_of("mdlm", flops="1e18").steps())
+    early = [step for step in plain if step.moment.progress < 0.6]
+    assert steps[: len(early)] == early
+    assert {step.loops for step in steps[len(early) :]} == {12}
+
+
 @pytest.mark.parametrize(("recipe", "forwards"), [("sdtt", 5), ("dcd", 4)])
 def test_a_distillation_shares_the_budget_with_its_teacher(recipe, forwards):
     plan, row = plan_of(recipe, flops="3e18"), 854_443_008 * 1024 // 3
@@ -137,9 +152,10 @@ def test_the_tinygsm_models(recipe, layers):
 
 @pytest.mark.parametrize("recipe", ["loopmdm", "loopcdlm", "mcdlm-jsd", "mcdlm-warm", "mcdlm-ppl"])
 @pytest.mark.parametrize("budget", ["budget.flops=1e16", "budget.steps=1024"])
-def test_the_summed_plan_is_the_walked_one(monkeypatch, recipe, budget):
+@pytest.mark.parametrize("begin", [0, 0.25, 0.6])
+def test_the_summed_plan_is_the_walked_one(monkeypatch, recipe, budget, begin):
     monkeypatch.setattr(course, "_STRETCH", 64)
-    plan = plan_of(recipe, budget, "batch.size=6")
+    plan = plan_of(recipe, budget, "batch.size=6", f"loop.begin={begin}")
     walked = list(plan.steps())
     assert plan.last == walked[-1]
     for after in (63, 64, 65, 700, len(walked)):

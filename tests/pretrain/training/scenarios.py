@@ -139,5 +139,6 @@ def run_scenarios(scenarios):
 if __name__ == "__main__":
     # Counting the whole corpus for the controls would take as long as the steps.
     validation.COUNTED_TOKENS = 4096
+    os.fsync = lambda _: None
     torch.compiler.set_stance(force_backend="aot_eager")
     run_scenarios(json.loads(Path(sys.argv[1]).read_text()))

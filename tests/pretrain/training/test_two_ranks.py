@@ -49,6 +49,7 @@ MUON = EXACT | {
     "optimizer.embedding_lr_ratio": 4,
     "model.qk_norm": True,
     "loop.injection": True,
+    "loop.begin": 0.1,
 }
 # ZeRO-2 then reduces each micro-batch, as it does where a whole gradient does not fit.
 EACH = {"engine.reduce_once": False}
