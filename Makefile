@@ -12,7 +12,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/pretrain compare --preset tuned --out runs/demo
+	$(BIN)/pretrain demo
 
 # The tests start many processes, and each would compile the source where it may not cache that.
 test: $(READY)

@@ -1,4 +1,4 @@
-"""The built-in corpus: Python's language reference and its standard library's docstrings."""
+"""Built-in data: Python's language reference with its library's docstrings, and little programs."""
 
 import ast
 import json
@@ -16,11 +16,16 @@ from data_pipeline.locking import lock_on
 from data_pipeline.manifest import FORMAT_VERSION, MANIFEST, read_manifest
 from data_pipeline.preparation import prepare
 from data_pipeline.sources.text import passages
+from data_pipeline.toys.chains import prepare_chains
 from data_pipeline.vocabulary.training import train_tokenizer
 
 logger = logging.getLogger(__name__)
 
 VOCAB_SIZE = 2048
+# Smaller tokens make the same text longer, so that the demo's runs read none of it twice.
+SMALL_VOCAB_SIZE = 384
+_SMALL = "python-docs-small"
+_CHAINS = "chains"
 _RELEASED = "python-docs"
 _NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "pydoc_data"}
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
@@ -39,7 +44,16 @@ def builtin_corpus(fingerprint: str | None = None) -> Path:
     data = _prepared("python-docs-2")
     if fingerprint in (None, read_manifest(data).fingerprint):
         return data
-    return _prepared(_RELEASED)
+    small = small_builtin_corpus()
+    return small if fingerprint == read_manifest(small).fingerprint else _prepared(_RELEASED)
+
+
+def small_builtin_corpus() -> Path:
+    return _prepared(_SMALL)
+
+
+def builtin_chains() -> Path:
+    return _prepared(_CHAINS)
 
 
 def _prepared(name: str) -> Path:
@@ -61,15 +75,19 @@ def _prepared(name: str) -> Path:
 
 
 def _build(data: Path, scratch: Path) -> None:
-    logger.info("preparing the built-in corpus in %s", data)
+    logger.info("preparing the built-in data in %s", data)
     for unfinished in (data, scratch):
         shutil.rmtree(unfinished, ignore_errors=True)
+    if data.name == _CHAINS:
+        prepare_chains(data)
+        return
     scratch.mkdir()
     distinct_texts = dict.fromkeys(_texts())
     text = scratch / "python.txt"
     text.write_text("\n\n".join(distinct_texts), encoding="utf-8", errors="replace")
     tokenizer = scratch / "tokenizer"
-    train_tokenizer([text], out=tokenizer, vocab_size=VOCAB_SIZE)
+    vocab_size = SMALL_VOCAB_SIZE if data.name == _SMALL else VOCAB_SIZE
+    train_tokenizer([text], out=tokenizer, vocab_size=vocab_size)
     if data.name == _RELEASED:
         # The same passages as records, whose repeated paragraphs are not kept on one side.
         content = text.read_text(encoding="utf-8").encode()

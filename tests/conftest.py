@@ -22,9 +22,6 @@ settings.load_profile("quick")
 
 # One thread is fastest for networks this small, and makes subprocesses round as this one does.
 os.environ["OMP_NUM_THREADS"] = "1"
-# The ranks outnumber the cores. A gloo thread that may interrupt another spins on that one's lock,
-# which makes each collective three times as slow. Every process that a test starts inherits this.
-os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # The harness's local tasks would otherwise ask the hub for their loader.
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -88,7 +85,7 @@ def _controls_counted_once():
 @pytest.fixture(scope="session", autouse=True)
 def _no_waiting_for_the_disk():
     """No test cuts the power, and a short run spends a quarter of its time in this wait."""
-    with mock.patch("os.fsync", lambda _: None):
+    with mock.patch.object(os, "fsync", lambda _: None):  # noqa: PT008 (a mock would keep every call)
         yield
 
 

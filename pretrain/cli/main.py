@@ -7,6 +7,7 @@ from data_pipeline.console import Parser, run_command
 
 # Each is a file of this package.
 COMMANDS = (
+    "demo",
     "train",
     "plan",
     "status",

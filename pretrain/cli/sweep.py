@@ -1,14 +1,20 @@
 """Price, submit, watch, fit or report a grid of runs."""
 
 import argparse
+import io
 import json
 import os
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from data_pipeline.console import at_most, positive
 from data_pipeline.errors import UserError
 from pretrain.cli import eval
+from pretrain.cli.at_once import at_once
 from pretrain.cli.job import training_job
 from pretrain.cli.plan import add_pricing_flags
 from pretrain.cli.run_flags import default_out
@@ -17,7 +23,7 @@ from pretrain.training.launching.launch import find_place
 from pretrain.training.launching.stopping import STOPPED
 
 if TYPE_CHECKING:
-    from pretrain.experiments.sweep import Sweep
+    from pretrain.experiments.sweep import Point, Sweep
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +55,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--local", action="store_true", help="submit: train here, one point after another")
     add(
+        "--jobs",
+        type=at_most(256, positive),
+        default=1,
+        metavar="N",
+        help="submit --local and report: points at once, each in a process of its own",
+    )
+    add(
         "--sbatch", action="append", default=[], metavar="OPTION", help="submit: --sbatch=--qos=low"
     )
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="report: to evaluate on")
@@ -72,7 +85,7 @@ def _budget(text: str) -> float:
 def run(options: argparse.Namespace) -> int | None:
     actions = {
         "plan": _plan,
-        "submit": _train_here if options.local else _submit,
+        "submit": _submit_here if options.local else _submit,
         "status": _status,
         "fit": _fit,
         "report": _report,
@@ -80,7 +93,7 @@ def run(options: argparse.Namespace) -> int | None:
     return actions[options.action](options)
 
 
-def _read(options: argparse.Namespace) -> "Sweep":
+def read(options: argparse.Namespace) -> "Sweep":
     from pretrain.experiments.sweep import read_sweep
 
     sweep = read_sweep(
@@ -115,7 +128,7 @@ def _plan(options: argparse.Namespace) -> None:
     from pretrain.report.tables import text_table
 
     assumed = Assumptions(peak_flops=options.peak_flops, utilisation=options.utilisation)
-    costs = sweep_costs(_read(options), assumed)
+    costs = sweep_costs(read(options), assumed)
     formats = {
         "name": "",
         "parameters": ",",
@@ -142,7 +155,7 @@ def _plan(options: argparse.Namespace) -> None:
 def _submit(options: argparse.Namespace) -> None:
     from pretrain.experiments.submission import snapshot_due_points, submit, submitting
 
-    sweep = _read(options)
+    sweep = read(options)
     with submitting(sweep):
         due = snapshot_due_points(sweep)
         for job, names in submit(sweep, due, options.sbatch):
@@ -152,13 +165,25 @@ def _submit(options: argparse.Namespace) -> None:
     )
 
 
-def _train_here(options: argparse.Namespace) -> int:
+def _submit_here(options: argparse.Namespace) -> int:
+    if options.jobs > 1:
+        # A mistake in the file is then said once.
+        read(options)
+        if status := at_once([partial(train_here, options)], options.jobs):
+            return status
+        if all(point.folder.finished for point in read(options).points):
+            print("all points are finished")
+            return 0
+    return train_here(options, prints=True)
+
+
+def train_here(options: argparse.Namespace, *, prints: bool = False) -> int:
     with training_job() as (place, stop):
         from pretrain.training.local_sweep import train_due_points
 
         if place.world > 1:
             raise UserError("--local runs on one rank; start it without a launcher")
-        sweep = _read(options)
+        sweep = read(options)
         outcome = train_due_points(sweep, place, stop)
     if outcome.stopped:
         return STOPPED
@@ -168,7 +193,8 @@ def _train_here(options: argparse.Namespace) -> int:
             f"{len(outcome.failed)} points failed, and the others are finished: {names}"
         )
     share = f"{len(outcome.trained)} of {len(sweep.points)}"
-    print(f"{share} points trained; the others were finished or under way")
+    if prints:
+        print(f"{share} points trained; the others were finished or under way")
     return 0
 
 
@@ -176,7 +202,7 @@ def _status(options: argparse.Namespace) -> None:
     from pretrain.experiments.sweep_overview import sweep_progress
     from pretrain.report.tables import text_table
 
-    sweep = _read(options)
+    sweep = read(options)
     points = sweep_progress(sweep)
     rows = []
     for point in points:
@@ -204,21 +230,14 @@ def _fit(options: argparse.Namespace) -> None:
     from pretrain.report.scaling_fits import write_fit
 
     fits, text = write_fit(
-        _read(options), options.target_flops, name=_output_name("fit", options.only)
+        read(options), options.target_flops, name=_output_name("fit", options.only)
     )
     _show(options, fits, text)
 
 
-def _report(options: argparse.Namespace) -> None:
-    from data_pipeline.locking import lock_on
-    from pretrain.experiments.sweep_evaluations import evaluate_due, finished_points
-    from pretrain.report.page import write_report
-
-    if find_place().world > 1:
-        # The ranks would each take a point, and then pool their rows as if of one model.
-        raise UserError(
-            "report runs on one rank; start it without a launcher, as often as you like"
-        )
+def _evaluate(options: argparse.Namespace, sweep: "Sweep", points: Sequence["Point"]) -> list[str]:
+    """Returns what failed."""
+    from pretrain.experiments.sweep_evaluations import evaluate_due
 
     def evaluate(run: Path, line: str, data: Path | None) -> None:
         flags = _evaluation_flags(options, run, line)
@@ -231,9 +250,37 @@ def _report(options: argparse.Namespace) -> None:
         if eval.run(flags) == STOPPED:
             raise SystemExit(STOPPED)
 
-    sweep = _read(options)
-    points = finished_points(sweep)
-    errors = evaluate_due(points, evaluate, data_has_moved=bool(options.data))
+    return evaluate_due(points, evaluate, data_has_moved=bool(options.data))
+
+
+def evaluate_quietly(options: argparse.Namespace) -> list[str]:
+    """The points that are finished by now, without printing results. Returns what failed."""
+    sweep = read(options)
+    with redirect_stdout(io.StringIO()):
+        return _evaluate(options, sweep, [each for each in sweep.points if each.folder.finished])
+
+
+def evaluate_finished(options: argparse.Namespace) -> None:
+    """For one of several processes. What fails here is tried again, and named, by a last pass."""
+    evaluate_quietly(options)
+
+
+def _report(options: argparse.Namespace) -> int:
+    from data_pipeline.locking import lock_on
+    from pretrain.experiments.sweep_evaluations import finished_points
+    from pretrain.report.page import write_report
+
+    if find_place().world > 1:
+        # The ranks would each take a point, and then pool their rows as if of one model.
+        raise UserError(
+            "report runs on one rank; start it without a launcher, as often as you like"
+        )
+    sweep = read(options)
+    if options.jobs > 1 and (
+        status := at_once([partial(evaluate_finished, options)], options.jobs)
+    ):
+        return status
+    errors = _evaluate(options, sweep, finished_points(sweep))
     runs = [point.folder.path for point in sweep.points if point.folder.path.exists()]
     if not runs:
         raise UserError(f"no point in {sweep.out} has begun; run `pretrain sweep submit` first")
@@ -248,3 +295,4 @@ def _report(options: argparse.Namespace) -> None:
     print(text)
     if errors:
         raise UserError("the report lacks these evaluations:\n  " + "\n  ".join(errors))
+    return 0

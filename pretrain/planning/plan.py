@@ -13,7 +13,7 @@ import numpy as np
 from data_pipeline.errors import UserError
 from pretrain.batches import Corpus, Rows
 from pretrain.flops import Accountant
-from pretrain.formats.checkpoint import Parent
+from pretrain.formats.checkpoint import Origin, Parent
 from pretrain.formats.model_config import ModelConfig, find_model
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
@@ -267,16 +267,14 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
     """
     folders = [Path(folder) for folder in recipe.data.folders]
     origin = earlier_origin(recipe, run)
-    if not folders and recipe.size == "tiny" and (needs_data or recipe.model.vocab is None):
-        from data_pipeline.builtin import builtin_corpus
-
-        folders = [builtin_corpus(origin.data_fingerprint if origin else None)]
     initial = None
     recorded = None
     if recipe.init_from:
         recorded = None if Path(recipe.init_from).exists() else initial_model_as_recorded(run)
         initial = recorded or find_model(recipe.init_from)[1]
         recipe = with_shift_of(initial, recipe, run)
+    if not folders and recipe.size == "tiny" and (needs_data or recipe.model.vocab is None):
+        folders = [_builtin_data(origin, initial)]
     if folders:
         corpus = Corpus(
             folders,
@@ -336,6 +334,17 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
     # An impossible budget is refused here.
     _ = plan.last
     return plan
+
+
+def _builtin_data(origin: Origin | None, initial: ModelConfig | None) -> Path:
+    """A run that starts from one of the demo's models gets the corpus in that model's tokens."""
+    from data_pipeline import builtin
+
+    if origin is not None:
+        return builtin.builtin_corpus(origin.data_fingerprint)
+    if initial is not None and initial.tokenizer.vocab_size <= builtin.SMALL_VOCAB_SIZE + 1:
+        return builtin.small_builtin_corpus()
+    return builtin.builtin_corpus()
 
 
 def _check_data(recipe: Recipe, corpus: Corpus) -> None:

@@ -42,6 +42,10 @@ class Entry:
         return ", ".join(map(str, parts))
 
     @property
+    def sampler(self) -> str:
+        return str(self.results[0]["protocol"]["sampler"])
+
+    @property
     def is_bound(self) -> bool:
         return self.results[0]["bound"]
 
@@ -119,6 +123,11 @@ def _contests(group: Group, entries: Sequence[Entry]) -> Iterator[Contest]:
             yield Contest(f"{calls} network calls", calls, by_calls)
         if by_flops and list(map(id, by_flops)) != list(map(id, by_calls)):
             yield Contest(f"the FLOPs of {calls} plain calls", calls, by_flops)
+
+
+def first_contest(group: Group) -> Contest:
+    """That of the fewest calls."""
+    return next(_contests(group, _by_protocol(group)[0]))
 
 
 def _ratio(group: Group, contest: Contest, entry: Entry) -> Mean | None:

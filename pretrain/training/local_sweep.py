@@ -51,4 +51,6 @@ def train_due_points(sweep: Sweep, place: Place, stop: StopRequest) -> Outcome:
                 outcome.stopped = True
                 break
             outcome.trained.append(name)
+            done = sum(point.folder.finished for point in sweep.points)
+            logger.info("%s is trained (%d of %d in %s)", name, done, len(sweep.points), sweep.name)
     return outcome

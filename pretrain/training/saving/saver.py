@@ -93,10 +93,9 @@ class Saver:
                 futures.wait([save.writes[-most_held]])
             tensors = {}
             for writer, keys in enumerate(groups[first : first + ranks.world]):
-                for part, weight in keys:
-                    tensor = self.partition.gather(state[part], weight, to=writer)
-                    if tensor is not None:
-                        tensors[f"{part}/{weight}"] = tensor
+                wanted = [(state[part], weight) for part, weight in keys]
+                for index, tensor in enumerate(self.partition.gather(wanted, to=writer)):
+                    tensors["/".join(keys[index])] = tensor
             # After the collectives, so that all ranks copy at the same time.
             tensors = {key: tensor.cpu() for key, tensor in tensors.items()}
             if tensors:

@@ -197,12 +197,9 @@ class Learner:
 
     def averaged_weights(self) -> dict[str, Tensor]:
         """The evaluation average in float32 on rank 0, and nothing on the others."""
-        weights = {}
-        for name in self.partition.shapes:
-            whole = self.partition.gather(self.state["ema"], name, to=0)
-            if whole is not None:
-                weights[name] = whole.cpu()
-        return weights
+        names = list(self.partition.shapes)
+        wholes = self.partition.gather([(self.state["ema"], name) for name in names], to=0)
+        return {names[index]: whole.cpu() for index, whole in enumerate(wholes)}
 
     def close(self) -> None:
         self._engine.close()

@@ -5,7 +5,7 @@ layout. It is then as small as ZeRO's own state, and one piece of code saves and
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.ranks import Ranks
 
 Sharded = list[Tensor]
+_BUCKET_ELEMENTS = 2**20
 
 
 class Fragment(NamedTuple):
@@ -41,15 +42,35 @@ class Partition:
     fragments: Mapping[str, Fragment]
     ranks: Ranks
 
-    def gather(self, sharded: Sharded, name: str, to: int) -> Tensor | None:
-        """The whole tensor, on the device of rank `to`. Every rank must call this."""
-        whole = torch.zeros(self.shapes[name], device=self.ranks.device)
-        if fragment := self.fragments.get(name):
-            fragment.within(whole).copy_(fragment.of(sharded))
+    def gather(self, wanted: Sequence[tuple[Sharded, str]], to: int) -> Iterator[Tensor]:
+        """The whole tensors, on the device of rank `to`. Every rank must go through this.
+
+        Small ones share a collective. The other ranks get none of them.
+        """
+        bucket: list[tuple[Sharded, str]] = []
+        size = 0
+        for sharded, name in wanted:
+            if bucket and size + self.shapes[name].numel() > _BUCKET_ELEMENTS:
+                yield from self._gather_at_once(bucket, to)
+                bucket, size = [], 0
+            bucket.append((sharded, name))
+            size += self.shapes[name].numel()
+        yield from self._gather_at_once(bucket, to)
+
+    def _gather_at_once(self, bucket: Sequence[tuple[Sharded, str]], to: int) -> Iterator[Tensor]:
+        sizes = [self.shapes[name].numel() for _, name in bucket]
+        buffer = torch.zeros(sum(sizes), device=self.ranks.device)
+        wholes = buffer.split(sizes)
+        for whole, (sharded, name) in zip(wholes, bucket, strict=True):
+            if fragment := self.fragments.get(name):
+                fragment.within(whole).copy_(fragment.of(sharded))
         if self.ranks.world > 1:
             # Added as integers, the other ranks' zeros leave every bit as it is.
-            dist.reduce(whole.view(torch.int32), to)
-        return whole if self.ranks.rank == to else None
+            dist.reduce(buffer.view(torch.int32), to)
+        if self.ranks.rank == to:
+            for whole, (_, name) in zip(wholes, bucket, strict=True):
+                # Tensors that are saved together may not share their memory.
+                yield (whole.clone() if len(bucket) > 1 else whole).view(self.shapes[name])
 
     def scatter(self, sharded: Sharded, whole: Callable[[str], Tensor]) -> None:
         for name, fragment in self.fragments.items():

@@ -1,0 +1,60 @@
+"""Several processes that do the same work, and share it through the runs' locks."""
+
+import logging
+import multiprocessing
+import os
+from collections.abc import Callable, Sequence
+
+from data_pipeline.console import Parser, run_command
+from pretrain.training.launching.stopping import STOPPED, catching_signals
+
+# A part of a command, which gives its exit status.
+Work = Callable[[], int | None]
+
+# These name each run as its turn comes. The steps of several runs could not be told apart.
+_HEARD = ("pretrain.training.local_sweep", "pretrain.experiments.sweep_evaluations")
+_POLL_SECONDS = 0.2
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def at_once(works: Sequence[Work], jobs: int) -> int:
+    """Each of the processes does the works in turn. The status is the first failure's, or 0."""
+    threads = max(1, cores() // jobs)
+    context = multiprocessing.get_context("spawn")
+    processes = [context.Process(target=_in_turn, args=(works, threads)) for _ in range(jobs)]
+    with catching_signals() as stop:
+        for process in processes:
+            process.start()
+        for process in processes:
+            while process.is_alive() and not stop.pending():
+                process.join(_POLL_SECONDS)
+        for process in processes:
+            # One that still runs takes this as a request to save and stop.
+            process.terminate()
+        for process in processes:
+            process.join()
+    if stop.pending():
+        return STOPPED
+    failures = [process.exitcode for process in processes if process.exitcode]
+    return max(failures[0], 1) if failures else 0
+
+
+def _in_turn(works: Sequence[Work], threads: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+
+    def handler(_: object) -> int:
+        for package in ("data_pipeline", "pretrain"):
+            logging.getLogger(package).setLevel(logging.WARNING)
+        for name in _HEARD:
+            logging.getLogger(name).setLevel(logging.INFO)
+        for work in works:
+            if status := work():
+                return status
+        return 0
+
+    parser = Parser()
+    parser.set_defaults(handler=handler)
+    raise SystemExit(run_command(parser, []))

@@ -1,0 +1,64 @@
+"""Answer three questions on a CPU in minutes: which method, which sampler, and what loops do."""
+
+import argparse
+import logging
+from functools import partial
+from pathlib import Path
+
+from data_pipeline.console import Parser
+from data_pipeline.errors import UserError
+from pretrain.cli import sweep
+from pretrain.cli.at_once import at_once, cores
+from pretrain.cli.run_flags import default_out
+
+logger = logging.getLogger(__name__)
+
+# Each needs about 1 GB of memory.
+_MOST_JOBS = 4
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/demo")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="assignments",
+        metavar="KEY=VALUE",
+        help="for every run; repeatable",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    from data_pipeline.builtin import builtin_chains, small_builtin_corpus
+
+    out = options.out or default_out("demo")
+    parser = Parser()
+    sweep.add_flags(parser)
+    assignments = ["engine.device=cpu", *options.assignments]
+    shared = [f"--out={out}", "--device=cpu", *(f"--set={each}" for each in assignments)]
+    studies = [
+        parser.parse_args(["submit", name, f"--data={data}", *shared])
+        for name, data in (
+            ("demo-text", small_builtin_corpus()),
+            ("study-chains", builtin_chains()),
+        )
+    ]
+    logger.info("training and evaluating in %s; two cores take about eight minutes", out)
+    works = [partial(sweep.train_here, study) for study in studies]
+    works += [partial(sweep.evaluate_finished, study) for study in studies]
+    if status := at_once(works, jobs=min(cores(), _MOST_JOBS)):
+        return status
+
+    from pretrain.report.folder import PAGE
+    from pretrain.report.page import write_report
+    from pretrain.report.plain_answers import plain_answers
+
+    # A process may have gone on to evaluate while another still trained.
+    for study in studies:
+        if errors := sweep.evaluate_quietly(study):
+            raise UserError("\n  ".join(["these evaluations failed:", *errors]))
+    text, chains = ([point.folder.path for point in sweep.read(each).points] for each in studies)
+    write_report([*text, *chains], out / "report", samples=8)
+    print(f"\n{plain_answers(text, chains)}\n\nThe report is {out / 'report' / PAGE}")
+    return 0
