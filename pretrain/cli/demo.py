@@ -8,7 +8,7 @@ from pathlib import Path
 from data_pipeline.console import Parser
 from data_pipeline.errors import UserError
 from pretrain.cli import sweep
-from pretrain.cli.at_once import at_once, cores
+from pretrain.cli.at_once import Work, at_once, cores
 from pretrain.cli.run_flags import default_out
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
         )
     ]
     logger.info("training and evaluating in %s; two cores take about eight minutes", out)
-    works = [partial(sweep.train_here, study) for study in studies]
+    works: list[Work] = [partial(sweep.train_here, study) for study in studies]
     works += [partial(sweep.evaluate_finished, study) for study in studies]
     if status := at_once(works, jobs=min(cores(), _MOST_JOBS)):
         return status

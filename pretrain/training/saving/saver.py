@@ -94,8 +94,8 @@ class Saver:
             tensors = {}
             for writer, keys in enumerate(groups[first : first + ranks.world]):
                 wanted = [(state[part], weight) for part, weight in keys]
-                for index, tensor in enumerate(self.partition.gather(wanted, to=writer)):
-                    tensors["/".join(keys[index])] = tensor
+                for place, tensor in enumerate(self.partition.gather(wanted, to=writer)):
+                    tensors["/".join(keys[place])] = tensor
             # After the collectives, so that all ranks copy at the same time.
             tensors = {key: tensor.cpu() for key, tensor in tensors.items()}
             if tensors:
