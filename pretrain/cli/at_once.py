@@ -3,9 +3,11 @@
 import logging
 import multiprocessing
 import os
+import signal
 from collections.abc import Callable, Sequence
 
 from data_pipeline.console import Parser, run_command
+from data_pipeline.errors import UserError
 from pretrain.training.launching.stopping import STOPPED, catching_signals
 
 # A part of a command, which gives its exit status.
@@ -28,18 +30,21 @@ def at_once(works: Sequence[Work], jobs: int) -> int:
     with catching_signals() as stop:
         for process in processes:
             process.start()
-        for process in processes:
-            while process.is_alive() and not stop.pending():
-                process.join(_POLL_SECONDS)
-        for process in processes:
-            # One that still runs takes this as a request to save and stop.
-            process.terminate()
-        for process in processes:
-            process.join()
+        while running := [process for process in processes if process.is_alive()]:
+            if stop.pending():
+                # Again and again, since one that has just ended a piece of work begins the next.
+                for process in running:
+                    process.terminate()
+            running[0].join(_POLL_SECONDS)
     if stop.pending():
         return STOPPED
     failures = [process.exitcode for process in processes if process.exitcode]
-    return max(failures[0], 1) if failures else 0
+    if failures and min(failures) < 0:
+        raise UserError(
+            f"a process died of {signal.Signals(-min(failures)).name}; if memory ran out, repeat "
+            "the command with fewer --jobs, and it resumes"
+        )
+    return failures[0] if failures else 0
 
 
 def _in_turn(works: Sequence[Work], threads: int) -> None:

@@ -174,10 +174,10 @@ def _submit_here(options: argparse.Namespace) -> int:
         if all(point.folder.finished for point in read(options).points):
             print("all points are finished")
             return 0
-    return train_here(options, prints=True)
+    return train_here(options, is_alone=True)
 
 
-def train_here(options: argparse.Namespace, *, prints: bool = False) -> int:
+def train_here(options: argparse.Namespace, *, is_alone: bool = False) -> int:
     with training_job() as (place, stop):
         from pretrain.training.local_sweep import train_due_points
 
@@ -189,11 +189,10 @@ def train_here(options: argparse.Namespace, *, prints: bool = False) -> int:
         return STOPPED
     if outcome.failed:
         names = " ".join(outcome.failed)
-        raise UserError(
-            f"{len(outcome.failed)} points failed, and the others are finished: {names}"
-        )
+        others = ", and the others are finished" if is_alone else ""
+        raise UserError(f"{len(outcome.failed)} points failed{others}: {names}")
     share = f"{len(outcome.trained)} of {len(sweep.points)}"
-    if prints:
+    if is_alone:
         print(f"{share} points trained; the others were finished or under way")
     return 0
 

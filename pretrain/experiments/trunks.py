@@ -85,7 +85,8 @@ def _branch_off(entries: dict[str, Entry], name: str, trunk_name: str) -> bool:
     if loop.begins_late:
         # At one budget the two have the same decay, too.
         own_share = loop.begin if ratio == 1 else min(loop.begin, own_share)
-    share = own_share * ratio
+    # A trunk that has begun knows its branch points by this number, to the bit.
+    share = own_share * _budget(entry.plan) / _budget(trunk.plan)
     has_own_warmup = optimizer.warmup_steps is not None or ratio == 1
     longest_warmup = share if has_own_warmup else LONGEST_WARMUP * share
     if not share or ratio > 1 or trunk.plan.warmup > longest_warmup:

@@ -99,6 +99,8 @@ class Parent(BaseModel):
     changed_keys: list[str] = []
     # The rows that its steps read. Unset, all had this run's batch size.
     rows: int | None = None
+    # Whether it was past the `loop.begin` that this run has too. A larger budget keeps them on.
+    loops_have_begun: bool = False
 
 
 class Origin(BaseModel):

@@ -60,6 +60,8 @@ class Course:
     accountant: Accountant
     inherited: int
     start: Mark
+    # The progress before which S = 1.
+    loops_begin: float
 
     def steps(self, after: int = 0) -> Iterator[Step]:
         """Every step that fits in the budget, and comes after step number `after`."""
@@ -104,9 +106,8 @@ class Course:
         if spent >= most_flops:
             return
         progress = self.progress_at(*mark)
-        begin = self.recipe.loop.begin
         for number, (drawn, coin) in enumerate(self.draws(first=mark.done + 1), mark.done + 1):
-            loops = 1 if progress < begin else drawn
+            loops = 1 if progress < self.loops_begin else drawn
             moment = Moment(progress, coin)
             passes = passes_at(moment)
             spent += charged(passes, loops)
@@ -138,10 +139,8 @@ class Course:
 
     def _after_stretch(self, mark: Mark) -> Mark | None:
         if summed := self._summed_stretch(mark):
-            loops_begin_within = (
-                self.progress_at(*mark) < self.recipe.loop.begin < self.progress_at(*summed)
-            )
-            if not loops_begin_within:
+            begin_within = self.progress_at(*mark) < self.loops_begin < self.progress_at(*summed)
+            if not begin_within:
                 return summed
         walked = list(islice(self._walk(mark), _STRETCH))
         return Mark(walked[-1].number, walked[-1].flops) if len(walked) == _STRETCH else None
@@ -152,7 +151,7 @@ class Course:
         if forwards is None:
             return None
         loops = loop_counts(self.recipe.loop, self.accountant, self.recipe.seed, numbers)
-        if self.progress_at(*mark) < self.recipe.loop.begin:
+        if self.progress_at(*mark) < self.loops_begin:
             loops = np.ones_like(loops)
         # A step's cost is linear in its passes, and in its loops.
         one_pass = Passes(with_gradient=0, forward_only=1)

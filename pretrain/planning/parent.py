@@ -126,6 +126,7 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Position
         history=fingerprint(history),
         changed_keys=sorted(changed),
         rows=rows_behind(index.ledger.step, batch_size=earlier.batch.size, parent=origin.parent),
+        loops_have_begun=earlier.loop.begin == recipe.loop.begin and _has_looped(earlier, index),
     )
     turns = has_new_weights or recipe.seed != earlier.seed
     if not turns and recipe.batch.size == earlier.batch.size:
@@ -137,6 +138,18 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Position
     # So that the first step of this run reads the row after the parent's last.
     position.row -= parent.step * recipe.batch.size
     return parent, position
+
+
+def _has_looped(earlier: Recipe, index: Index) -> bool:
+    """Whether a parent whose loops begin late has come that far."""
+    if not earlier.loop.begins_late or index.origin is None or index.budget is None:
+        return False
+    if index.origin.parent and index.origin.parent.loops_have_begun:
+        return True
+    if earlier.budget.flops is None:
+        return index.ledger.step > earlier.loop.begin * index.budget.planned_steps
+    inherited = index.budget.inherited_flops
+    return index.ledger.flops - inherited > earlier.loop.begin * (earlier.budget.flops - inherited)
 
 
 def _ended_before_the_loops(earlier: Recipe, ledger: Ledger, recipe: Recipe) -> bool:

@@ -85,7 +85,14 @@ class Plan:
         return count_parameters(self.network)
 
     def _course_from(self, start: Mark) -> Course:
-        return Course(self.recipe, self.accountant, inherited=self.inherited_flops, start=start)
+        have_begun = self.parent is not None and self.parent.loops_have_begun
+        return Course(
+            self.recipe,
+            self.accountant,
+            inherited=self.inherited_flops,
+            start=start,
+            loops_begin=0.0 if have_begun else self.recipe.loop.begin,
+        )
 
     @cached_property
     def course(self) -> Course:

@@ -78,5 +78,6 @@ def _what_loops_do(group: Group) -> Iterator[str]:
     for method in group.contenders:
         depth = method.runs[0].recipe.loop.max
         results = (result for _, result in method.results("chains"))
-        right = next(each["accuracy"] for each in results if each["protocol"]["loops"] == depth)
-        yield _line(_name(method), f"NLL {method.val_nll:.2f}, {right:.0%} of the values right")
+        shares = [each["accuracy"] for each in results if each["protocol"]["loops"] == depth]
+        right = [f"{share:.0%} of the values right" for share in shares[:1]]
+        yield _line(_name(method), ", ".join([f"NLL {method.val_nll:.2f}", *right]))

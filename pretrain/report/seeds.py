@@ -63,7 +63,10 @@ def _mean_of(results: Sequence[Result], counted_as: str) -> Result:
     merged: Result = results[0] | {counted_as: len(results), "by_seed": {}}
     for key in results[0]:
         values = [result.get(key) for result in results]
-        if all(isinstance(value, bool) for value in values):
+        if isinstance(values[0], float) and None in values:
+            # An earlier release did not measure it, and one seed's figure is not their mean.
+            merged[key] = None
+        elif all(isinstance(value, bool) for value in values):
             merged[key] = any(values)
         elif key == "seconds":
             # One evaluation on a busy machine can take ten times as long.

@@ -139,6 +139,11 @@ class Trainer:
         # The memory trials and the rehearsal read the first step's rows.
         self.shard_checks.require(self.rows, np.arange(self.recipe.batch.size))
         earlier = checkpoint.index.choices if checkpoint else None
+        parent = self.plan.parent
+        needs_more = parent and (parent.changed_keys or self.recipe.loop.begins_late)
+        if parent and needs_more and self.ledger.step == parent.step:
+            # More loops or another objective need more memory than the parent's layout leaves.
+            earlier = None
         failures = self.ranks.on_main(lambda: too_large(self.folder))
         return tune(self.plan, deepspeed, self.rows, self.ranks, earlier, failures)
 

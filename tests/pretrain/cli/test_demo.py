@@ -12,6 +12,7 @@ from time import sleep
 
 import pytest
 
+from data_pipeline import UserError
 from data_pipeline.builtin import small_builtin_corpus
 from pretrain.cli.at_once import at_once
 from pretrain.experiments.sweep import read_sweep
@@ -53,6 +54,8 @@ def test_the_demo_reads_no_text_twice(tmp_path):
 def test_a_failure_ends_a_process_and_a_signal_ends_all(tmp_path):
     never = partial(Path.touch, tmp_path / "never")
     assert at_once([partial(add, 1, 2), never], jobs=2) == 3
+    with pytest.raises(UserError, match="died of SIGKILL"):
+        at_once([partial(signal.raise_signal, signal.SIGKILL)], jobs=1)
     threading.Timer(1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
     assert at_once([partial(sleep, 60), never], jobs=2) == STOPPED
     assert not (tmp_path / "never").exists()

@@ -73,6 +73,11 @@ def test_late_loops_leave_the_plain_trunk_without_a_jump_as_they_would_alone(
         assert pretrain.load(run.path).network.loop_gate.abs().min() > 0
     assert len(runs) == 2
 
+    longer = ["--set", f"continue_from={runs[0].path}", "--flops=4e8", "--out", tmp_path / "longer"]
+    assert status_of("train", *longer, "--set", "validation.count=1") == 0
+    added = RunFolder(tmp_path / "longer").metrics()[runs[0].summary()["steps"] :]
+    assert {line["loops"] for line in added} == {4}
+
     for start in ("continue_from", "init_from"):
         flags = [f"--set={start}={runs[0].path}", "--set=loop.gate=false", "--flops=3e8"]
         assert "loop.gate" in error_of(capsys, "plan", "--data", packed, *flags)

@@ -117,6 +117,11 @@ def test_differences_are_from_the_trained_depth_and_pair_the_seeds_of_one_method
     ]
 
 
+def test_a_figure_that_some_seeds_lack_is_not_given_as_their_mean():
+    ((_, merged),) = over_seeds("a", {0: [nll_result(1, repeat_nll=0.5)], 1: [nll_result(2)]})
+    assert (merged["nll"], merged["repeat_nll"]) == (1.5, None)
+
+
 def test_one_slow_evaluation_does_not_set_a_methods_seconds():
     ((_, merged),) = over_seeds("a", {n: [nll_result(1, seconds=n)] for n in (1, 2, 90)})
     assert merged["seconds"] == 2
