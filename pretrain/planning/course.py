@@ -138,6 +138,9 @@ class Course:
         return marks
 
     def _after_stretch(self, mark: Mark) -> Mark | None:
+        _, most_flops = self._limits
+        if mark.spent >= most_flops:
+            return None
         if summed := self._summed_stretch(mark):
             begin_within = self.progress_at(*mark) < self.loops_begin < self.progress_at(*summed)
             if not begin_within:

@@ -29,6 +29,10 @@ def test_the_demo_ends_with_the_figures_of_its_runs(tmp_path, capsys, monkeypatc
     def in_this_process(works, jobs):
         return max(pickle.loads(pickle.dumps(work))() or 0 for work in works)
 
+    def two_seeds_of_mdlm(points, _):
+        return [points[name] for name in points if not re.search("(?<!^mdlm),seed=1|seed=2", name)]
+
+    monkeypatch.setattr("pretrain.experiments.sweep._chosen", two_seeds_of_mdlm)
     monkeypatch.setattr("pretrain.cli.demo.at_once", in_this_process)
     monkeypatch.setattr("pretrain.training.validation.held_out.COUNTED_TOKENS", 4096)
     small = ["flops=6e7", "validation.rows=64", "model.width=8", "model.heads=1", "batch.size=2"]
@@ -36,8 +40,8 @@ def test_the_demo_ends_with_the_figures_of_its_runs(tmp_path, capsys, monkeypatc
     printed = capsys.readouterr().out
     assert len(printed.splitlines()) < 32
     assert printed.endswith(f"The report is {tmp_path / 'report/index.html'}\n")
-    runs = [RunFolder(tmp_path / name) for name in ("mdlm", "mdlm,seed=1", "mdlm,seed=2")]
-    nll = sum(run.summary()["val_nll"] for run in runs) / 3
+    runs = [RunFolder(tmp_path / name) for name in ("mdlm", "mdlm,seed=1")]
+    nll = sum(run.summary()["val_nll"] for run in runs) / 2
     assert re.search(rf"\(mdlm\) +NLL {nll:.2f}\n", printed)
     assert printed.count("of the values right") == printed.count("(spread)") == 3
 

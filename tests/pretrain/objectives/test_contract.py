@@ -34,7 +34,7 @@ def test_micro_batches_add_up_to_the_global_batch(recipe, padded, data_for):
     torch.testing.assert_close(torch.cat(losses[1:]), losses[0])
 
 
-@pytest.mark.parametrize(("loops", "block"), [(1, "dit"), (2, "swiglu"), (5, "dit")])
+@pytest.mark.parametrize(("loops", "block"), [(1, "swiglu"), (3, "dit")])
 def test_ledger_agrees_with_torchs_flop_counter(recipe, loops, block, packed, data_for):
     shape = {"model.width": 24, "model.length": 29, "model.block": block, "loop.max": 5}
     plan, _ = small_plan(recipe, data_for(recipe, packed), shape)

@@ -1,6 +1,7 @@
 """Real DeepSpeed on two ranks. One launch trains every case, and the tests read the folders."""
 
 import json
+from collections import ChainMap
 
 import numpy as np
 import pytest
@@ -49,8 +50,9 @@ MUON = EXACT | {
     "optimizer.embedding_lr_ratio": 4,
     "model.qk_norm": True,
     "loop.injection": True,
-    "loop.begin": 0.1,
 }
+# The gate takes no part in a step with S = 1, and ZeRO must not miss its gradient.
+GATED = {key: MUON[key] for key in MUON if key != "optimizer.clip"} | {"loop.begin": 0.1}
 # ZeRO-2 then reduces each micro-batch, as it does where a whole gradient does not fit.
 EACH = {"engine.reduce_once": False}
 MATRICES = ("qkv.weight", "out.weight", "up.weight", "down.weight")
@@ -81,12 +83,12 @@ PLAIN_CASES = {
         EXACT | {"engine.compile": True, "model.shift_outputs": True},
     ),
     "blocks-zero3": ("mcdlm", "zero3", EXACT | {"objective.block_length": 3}),
-    "muon-each": ("loopmdm", "zero2", MUON | EACH),
+    "muon-each": ("loopmdm", "zero2", GATED | EACH),
     "muon-zero1": ("loopmdm", "zero1", MUON),
     "muon-zero2": ("loopmdm", "zero2", MUON),
     "muon-zero3": ("loopmdm", "zero3", MUON),
     "muon-offload": ("loopmdm", "offload", MUON),
-    "muon-sharded": ("loopmdm", "sharded", MUON),
+    "muon-sharded": ("loopmdm", "sharded", GATED),
 }
 # The accepted keys that choose how gradients travel, each away from its default.
 OTHER_ROUTES = [
@@ -96,10 +98,12 @@ OTHER_ROUTES = [
     {"overlap_comm": True, "allgather_partitions": False, "ignore_unused_parameters": False},
     {"reduce_bucket_size": 500, "allgather_bucket_size": 500, "memory_efficient_linear": False},
 ]
+# Most are stage 2's own, so the other stages take several at once.
+JOINED_ROUTES = [dict(ChainMap(*OTHER_ROUTES[first::2])) for first in (0, 1)]
 ROUTES = {
     f"route{number}-zero{stage}": {"zero_optimization": {"stage": stage, **keys}}
-    for number, keys in enumerate(OTHER_ROUTES)
     for stage in (1, 2, 3)
+    for number, keys in enumerate(OTHER_ROUTES if stage == 2 else JOINED_ROUTES)
 } | {"param-offload": {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}}}
 # Stage 1 takes these routes with a summed gradient, and stage 2 with each micro-batch's.
 PLAIN_CASES |= {name: ("loopmdm", name, EXACT | EACH | CLIP["loopmdm"]) for name in ROUTES}
