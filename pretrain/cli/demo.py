@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
             ("study-chains", builtin_chains()),
         )
     ]
-    logger.info("training and evaluating in %s; two cores take about eight minutes", out)
+    logger.info("training and evaluating in %s; two cores take up to ten minutes", out)
     works: list[Work] = [partial(sweep.train_here, study) for study in studies]
     works += [partial(sweep.evaluate_finished, study) for study in studies]
     if status := at_once(works, jobs=min(cores(), _MOST_JOBS)):

@@ -102,7 +102,7 @@ def _about_methods(group: Group) -> Iterator[tuple[str, str]]:
         (
             "One seed",
             "Another seed could change the order",
-            lambda method: len(method.runs) == 1,
+            lambda method: len(method.runs) == 1 and method in group.contenders,
         ),
     ]
     for name, meaning, applies in tests:

@@ -286,7 +286,8 @@ class Trainer:
                 cause = (
                     f"its gradient norm of {update.grad_norm:.3g} is over the limit of {limit:.3g}"
                 )
-            logger.warning("step %d is skipped: %s", step.number, cause)
+            level = logging.INFO if update.is_spike else logging.WARNING
+            logger.log(level, "step %d is skipped: %s", step.number, cause)
             record["skipped"] = True
         return record
 
