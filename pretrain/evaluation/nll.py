@@ -69,14 +69,20 @@ def repeated_tokens(batch: Batch) -> Bools:
 
 
 def row_nlls(
-    objective: Objective, denoiser: Denoiser, batch: Batch, numbers: Ints, *, draws: int, seed: int
+    objective: Objective,
+    denoiser: Denoiser,
+    batch: Batch,
+    numbers: Ints,
+    *,
+    draws: int,
+    seed: int,
+    repeats: Bools | None = None,
 ) -> Floats:
     """[4, B]: the three parts of `score_rows` and the rows' loop counts, averaged over the draws.
 
     The draws are stratified within a row, and depend on its number alone.
     """
     batch = batch.with_mask_id(denoiser.network.config.mask_id)
-    repeats = repeated_tokens(batch)
     sums = np.zeros((4, len(numbers)))
     for draw in range(draws):
         noise = Draws(seed, step=EVALUATION_STEP, rows=numbers * draws + draw, batch_size=draws)
@@ -113,9 +119,18 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
     def measure(chosen: list[int]) -> list[list[float]]:
         numbers = np.array(chosen)
         batch = rows.read(numbers)
-        scores = row_nlls(model.objective, denoiser, batch, numbers, draws=draws, seed=options.seed)
+        repeats = repeated_tokens(batch)
+        scores = row_nlls(
+            model.objective,
+            denoiser,
+            batch,
+            numbers,
+            draws=draws,
+            seed=options.seed,
+            repeats=repeats,
+        )
         lengths = length_nlls(batch, model.config.row_lengths)
-        counts = batch.corruptible.sum(1), batch.text.sum(1), repeated_tokens(batch).sum(1)
+        counts = batch.corruptible.sum(1), batch.text.sum(1), repeats.sum(1)
         return np.stack([*scores, lengths, *counts], axis=1).tolist()
 
     name = ["nll and its parts", corpus.fingerprint, loops, adaptive]
