@@ -83,12 +83,14 @@ PLAIN_CASES = {
         EXACT | {"engine.compile": True, "model.shift_outputs": True},
     ),
     "blocks-zero3": ("mcdlm", "zero3", EXACT | {"objective.block_length": 3}),
-    "muon-each": ("loopmdm", "zero2", GATED | EACH),
+    "gated-each": ("loopmdm", "zero2", GATED | EACH),
+    "gated-sharded": ("loopmdm", "sharded", GATED),
+    "muon-each": ("loopmdm", "zero2", MUON | EACH),
     "muon-zero1": ("loopmdm", "zero1", MUON),
     "muon-zero2": ("loopmdm", "zero2", MUON),
     "muon-zero3": ("loopmdm", "zero3", MUON),
     "muon-offload": ("loopmdm", "offload", MUON),
-    "muon-sharded": ("loopmdm", "sharded", GATED),
+    "muon-sharded": ("loopmdm", "sharded", MUON),
 }
 # The accepted keys that choose how gradients travel, each away from its default.
 OTHER_ROUTES = [
