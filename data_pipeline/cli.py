@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import os
 import re
 import textwrap
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import data_pipeline
-from data_pipeline.console import Parser, natural, positive, run_command
+from data_pipeline.console import Parser, cores, natural, positive, run_command
 from data_pipeline.errors import UserError
 from data_pipeline.presets import PRESETS, preset_keywords
 from data_pipeline.sources.detokenizers import DETOKENIZERS
@@ -115,7 +114,13 @@ def _split_names_flag(parser: argparse.ArgumentParser) -> None:
 
 def _scale_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("scale").add_argument
-    add("--workers", type=positive, default=_cores(), metavar="N", help="default: the cores, to 16")
+    add(
+        "--workers",
+        type=positive,
+        default=min(cores(), 16),
+        metavar="N",
+        help="default: the cores, to 16",
+    )
     add("--task", type=_share, metavar="I/N", help="do share I (from 0) of N, as in a Slurm array")
     add("--task-bytes", type=positive, metavar="N", help="input for one task (default 64 MiB)")
     add("--no-fast", dest="fast", action="store_false", help="use only the reference tokenizer")
@@ -150,11 +155,6 @@ def _reading_flags(parser: argparse.ArgumentParser) -> None:
     add("--separator", type=_unescape, metavar="TEXT", help=r"cut plain text here; \n and \t work")
     add("--detokenizer", choices=list(DETOKENIZERS), help="undo a benchmark's word splitting")
     add("--skip-malformed", action="store_true", help="count bad records instead of stopping")
-
-
-def _cores() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, 16)
 
 
 def _share(text: str) -> tuple[int, int]:

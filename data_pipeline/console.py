@@ -3,6 +3,7 @@
 import argparse
 import errno
 import logging
+import os
 import re
 import sys
 import time
@@ -54,6 +55,12 @@ def at_most(limit: int, kind: Callable[[str], int]) -> Callable[[str], int]:
         return number
 
     return bounded
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return usable or 1
 
 
 def markdown_text(text: str) -> str:

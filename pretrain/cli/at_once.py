@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 
-from data_pipeline.console import Parser, run_command
+from data_pipeline.console import Parser, cores, run_command
 from data_pipeline.errors import UserError
 from pretrain.training.launching.stopping import STOPPED, catching_signals
 
@@ -16,10 +16,6 @@ Work = Callable[[], int | None]
 # These name each run as its turn comes. The steps of several runs could not be told apart.
 _HEARD = ("pretrain.training.local_sweep", "pretrain.experiments.sweep_evaluations")
 _POLL_SECONDS = 0.2
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def at_once(works: Sequence[Work], jobs: int) -> int:

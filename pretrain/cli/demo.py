@@ -5,10 +5,10 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from data_pipeline.console import Parser
+from data_pipeline.console import Parser, cores
 from data_pipeline.errors import UserError
 from pretrain.cli import sweep
-from pretrain.cli.at_once import Work, at_once, cores
+from pretrain.cli.at_once import Work, at_once
 from pretrain.cli.run_flags import default_out
 
 logger = logging.getLogger(__name__)
