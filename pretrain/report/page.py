@@ -12,6 +12,7 @@ from pretrain.experiments.sweep_file import Published
 from pretrain.report import few_steps
 from pretrain.report.folder import MARK, PAGE, replace_report, require_free
 from pretrain.report.groups import Group, group_runs
+from pretrain.report.over_budgets import over_budgets
 from pretrain.report.plots import Plot, text_plot
 from pretrain.report.runs import find_runs
 from pretrain.report.sections import Item, Section, imported_items, sections
@@ -81,8 +82,7 @@ def _item_html(item: Item) -> str:
 def _group_html(group: Group, parts: Sequence[Section], prefix: str) -> Iterator[str]:
     yield f"<h2>{prefix}Verdict</h2>"
     if group.apart:
-        corpora = ", ".join(Path(path).name for path in group.baseline.runs[0].summary["data"])
-        yield f'<p class="note">The data is {html.escape(corpora)}.</p>'
+        yield f'<p class="note">The data is {html.escape(group.baseline.runs[0].corpora)}.</p>'
         yield f'<p class="note">{html.escape(group.apart)}</p>'
     for sentence in (headline(group), *few_steps.headlines(group)):
         yield f'<p class="headline">{html.escape(sentence)}</p>'
@@ -103,7 +103,7 @@ def _overview(groups: Sequence[Group]) -> str:
         rows.append(
             {
                 "comparison": number,
-                "data": ", ".join(Path(path).name for path in first.summary["data"]),
+                "data": first.corpora,
                 "FLOPs": float(first.summary["budget_flops"]),
                 "verdict": headline(group),
                 "unfinished runs": len(group.unfinished) or None,
@@ -156,9 +156,10 @@ def write_report(
     groups = group_runs(runs, imported, baseline, ignoring)
     body = [_HEAD]
     text: list[str] = []
-    items: list[Item] = []
+    trends = list(over_budgets(groups))
+    items: list[Item] = [*trends]
     if len(groups) > 1:
-        body.append(_overview(groups))
+        body += [_overview(groups), *map(_item_html, trends)]
     for number, group in enumerate(groups, 1):
         parts = sections(group, samples, published)
         body += _group_html(
@@ -166,6 +167,7 @@ def write_report(
         )
         text += _for_terminal(group, parts)
         items += [item for part in parts for item in part.items]
+    text += [item.text() for item in trends if isinstance(item, Table)]
     if not groups:
         items = imported_items(imported)
         body += ["<h2>Imported models</h2>", *map(_item_html, items)]

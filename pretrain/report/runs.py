@@ -32,6 +32,11 @@ class Run:
         return self.weights_sha256 is not None
 
     @property
+    def corpora(self) -> str:
+        """The names of its data's folders, for a reader."""
+        return ", ".join(Path(path).name for path in self.summary["data"])
+
+    @property
     def terms(self) -> dict[str, object]:
         """What must be equal before two runs' numbers are set against each other."""
         summary = self.summary

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pretrain.evaluation.tasks import TASKS, tasks_of
 from pretrain.experiments.sweep_file import Published
@@ -78,8 +77,7 @@ def _published_for(group: Group, published: Sequence[Published]) -> list[Publish
     model = run.recipe.model
     if run.recipe.size != "170m" or (model.layers, model.width) != _PAPERS_SHAPE:
         return []
-    corpora = [Path(folder).name for folder in run.summary["data"]]
-    return [figures for figures in published if [figures.corpus] == corpora]
+    return [figures for figures in published if figures.corpus == run.corpora]
 
 
 def _shown(items: Sequence[Item], published: Sequence[Published]) -> Iterator[Item]:

@@ -218,6 +218,23 @@ def test_a_local_sweep_costs_what_was_planned_and_refuses_changed_points(tmp_pat
     assert "holds a different run" in sweep("submit", "--local")[2]
 
 
+@pytest.mark.slow
+def test_two_jobs_train_a_trunk_and_its_branch_as_one_job_does(tmp_path, packed, capsys):
+    file = tmp_path / "sweep.toml"
+    settings = "\n".join(assignments(SMALL | {"optimizer.warmup_steps": 1}))
+    grid = '[grid]\nflops = [1e8, 2e8]\neval = ["nll --count 8 --draws 1"]'
+    figures = []
+    for jobs in ("1", "2"):
+        head = f'out = "{jobs}"\ndata = "{packed}"\nshare_trunk = true'
+        file.write_text(f"{head}\n[set]\n{settings}\n{grid}")
+        assert main(["sweep", "submit", str(file), "--local", "--jobs", jobs]) == 0
+        points = read_sweep(str(file), tmp_path).points
+        figures.append([point.folder.summary()["val_nll"] for point in points])
+    assert figures[1] == pytest.approx(figures[0], abs=1e-4)
+    assert main(["sweep", "report", str(file), "--jobs", "2"]) == 0
+    assert len(list(tmp_path.glob("2/*/eval/*.json"))) == 2
+
+
 def test_a_table_names_its_point_as_separate_axes_would(tmp_path):
     text = """
     [[grid]]

@@ -106,6 +106,32 @@ def test_only_a_method_that_beats_the_unigram_can_win(fake, tmp_path, nll, wins)
     assert any("there is no verdict" in text for text in page.texts) != wins
 
 
+def test_gaps_are_followed_over_budgets_and_never_taken_across_them(fake, tmp_path):
+    nlls = {
+        1e9: {"mdlm": [4.5, 4.52], "looped": [4.6, 4.65], "once": [4.9, 4.8]},
+        4e9: {"mdlm": [4.0, 4.01], "looped": [3.8, 3.82]},
+        # Without the baseline there is no gap to it.
+        8e9: {"looped": [3.5, 3.51], "once": [3.6, 3.61]},
+    }
+    for place, (budget, methods) in enumerate(nlls.items()):
+        for name, own in methods.items():
+            for seed, nll in enumerate(own, 10 * place):
+                fake(name, nll, seed, budget_flops=budget)
+        fake("ar", 3.0, 10 * place, like="ar", budget_flops=budget)
+    for name in ("mdlm", "looped"):
+        fake(name, 2.0, 99, budget_flops=2e9, data_fingerprint="other text")
+    tables, _, _ = answer(tmp_path)
+    rows = {row["method"]: row for row in tables["gaps-by-budget"]}
+    assert list(rows) == ["looped", "once"]
+    assert [key for key in rows["once"] if key.endswith("FLOPs")] == ["1e+09 FLOPs", "4e+09 FLOPs"]
+    assert rows["once"]["4e+09 FLOPs"] == ""
+    for budget in (1e9, 4e9):
+        welch = stats.ttest_ind(nlls[budget]["looped"], nlls[budget]["mdlm"], equal_var=False)
+        ends = [float(rows["looped"][f"{budget:g} FLOPs {end}"]) for end in ("low", "high")]
+        assert ends == pytest.approx(welch.confidence_interval())
+    assert (tmp_path / "out/plots/gaps-by-budget.png").exists()
+
+
 def test_a_win_over_a_smaller_budget_is_called_unequal(fake, tmp_path):
     fake("mdlm", 4.0)
     fake("starved", 4.5, budget_flops=1e8)
