@@ -73,7 +73,7 @@ def test_published_figures_stand_only_beside_the_papers_network(tmp_path, pairs,
         "paper-loopmdm", tmp_path, assignments=pairs, only=["mdlm,corpus=openwebtext"]
     )
     (point,) = sweep.points
-    run = SimpleNamespace(recipe=resolve(point.flags, None)[0], summary={"data": ["d/openwebtext"]})
+    run = SimpleNamespace(recipe=resolve(point.flags, None)[0], corpora="openwebtext")
     figures = _published_for(
         SimpleNamespace(baseline=SimpleNamespace(runs=[run])), sweep.file.published
     )
