@@ -7,18 +7,22 @@ from data_pipeline.console import at_most, natural
 from pretrain.sampling.limits import MOST_REPORT_SAMPLES
 
 
+def add_samples_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--samples",
+        type=at_most(MOST_REPORT_SAMPLES, natural),
+        default=16,
+        metavar="N",
+        help="for the report, from each method; 0 skips them (default: %(default)s)",
+    )
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", type=Path, nargs="+", metavar="RUN", help="run folders, or folders that hold them")
     add("--out", type=Path, required=True, metavar="DIR")
     add("--baseline", metavar="NAME", help="default: mdlm, or else the first")
-    add(
-        "--samples",
-        type=at_most(MOST_REPORT_SAMPLES, natural),
-        default=16,
-        metavar="N",
-        help="from each method; 0 loads no model",
-    )
+    add_samples_flag(parser)
     add("--rank-together", action="store_true", help="even runs that differ in budget or data")
 
 

@@ -17,6 +17,7 @@ from pretrain.cli import eval
 from pretrain.cli.at_once import at_once
 from pretrain.cli.job import training_job
 from pretrain.cli.plan import add_pricing_flags
+from pretrain.cli.report import add_samples_flag
 from pretrain.cli.run_flags import default_out
 from pretrain.planning.assumptions import Assumptions
 from pretrain.training.launching.launch import find_place
@@ -65,6 +66,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--sbatch", action="append", default=[], metavar="OPTION", help="submit: --sbatch=--qos=low"
     )
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="report: to evaluate on")
+    add_samples_flag(parser)
     add(
         "--target-flops",
         type=_budget,
@@ -288,6 +290,7 @@ def _report(options: argparse.Namespace) -> int:
             runs,
             sweep.out / _output_name("report", options.only),
             baseline=sweep.file.baseline,
+            samples=options.samples,
             unequal_budgets=sweep.file.unequal_budgets,
             published=sweep.file.published,
         )

@@ -1,5 +1,6 @@
 """What the models make: text, a Sudoku grid by loop count, and two moons by step count."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -21,6 +22,8 @@ from pretrain.report.runs import Run
 from pretrain.report.seeds import Labelled, Result
 from pretrain.report.tables import Cell, Table
 from pretrain.sampling.prompts import is_collapsed
+
+logger = logging.getLogger(__name__)
 
 SAMPLING_STEPS = 64
 SHOWN_CHARACTERS = 400
@@ -53,6 +56,7 @@ def _sampled(run: Run, count: int) -> dict[str, Cell]:
 
 
 def samples_table(group: Group, count: int) -> Table:
+    logger.info("drawing %d samples from each leading method, for the report", count)
     rows: list[dict[str, Cell]] = []
     for method in group.ranking[:COLOURS]:
         try:

@@ -86,7 +86,9 @@ def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, packed,
     (lost,) = runs[0].evaluations.glob("nll-*")
     lost.unlink()
     moved = shutil.copytree(chain, tmp_path / "moved")
-    assert main(["sweep", "report", str(file), "--data", str(moved)]) == 0
+    assert len(table("samples")) == 1
+    assert main(["sweep", "report", str(file), "--data", str(moved), "--samples", "0"]) == 0
+    assert not (tmp_path / "out/report/tables/samples.csv").exists()
     assert json.loads(lost.read_text())["data"] == "moved"
     assert "trained on other data" in error_of(capsys, "sweep", "report", file, "--data", packed)
 
