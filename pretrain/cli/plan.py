@@ -82,6 +82,17 @@ def run(options: argparse.Namespace) -> None:
     print(json.dumps(facts, indent=2) if options.json else _describe(facts))
 
 
+def _loops(loop: dict[str, Any]) -> str:
+    if loop["max"] == 1:
+        return "none"
+    block = "{layers} of the layers, after the first {start}"
+    parts = [block, "{counts} counts with S_max = {max}"]
+    if loop["begin"]:
+        parts.append("from {begin:.2%} of the budget on")
+    parts += [key.replace("_", " ") for key in ("gate", "injection", "mask_noise") if loop[key]]
+    return "; ".join(parts).format(**loop)
+
+
 def _training(facts: dict[str, Any]) -> dict[str, str]:
     """The lines about the network and its optimizer."""
     model = facts["model"]
@@ -99,6 +110,7 @@ def _training(facts: dict[str, Any]) -> dict[str, str]:
     }[optimizer["schedule"]].format(**optimizer)
     return {
         "network": network.format(**model) + (", QK-norm" if model["qk_norm"] else ""),
+        "loops": _loops(facts["loop"]),
         "optimizer": f"{kind}; {settings.format(**optimizer)}"
         + ("; spikes are skipped" if optimizer["skip_spikes"] else ""),
         "rate": f"{optimizer['lr']:.3g} at its peak: {rates}",

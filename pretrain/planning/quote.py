@@ -66,6 +66,7 @@ def quote(
         "batch_rows": recipe.batch.size,
         "batch_tokens": recipe.batch.size * recipe.model.length,
         "model": recipe.model.model_dump(),
+        "loop": recipe.loop.model_dump() | {"gate": recipe.loop.is_gated},
         "optimizer": recipe.optimizer.model_dump(),
         "learning_rates": {
             part: recipe.optimizer.lr * ratio

@@ -161,6 +161,17 @@ def test_a_config_that_deepspeed_rejects_leaves_the_folder_free(tmp_path, packed
     assert main([*map(str, command), "--ds_config", str(config), "--set", "seed=1"]) == 0
 
 
+def test_plan_shows_the_loops_that_will_run(capsys):
+    late = ["--size", "170m", "--set", "loop.begin=0.25", "--set", "loop.counts=fixed"]
+    assert main(["plan", "--recipe", "loopmdm", *late]) == 0
+    assert (
+        "2 of the layers, after the first 1; fixed counts with S_max = 12; "
+        "from 25.00% of the budget on; gate\n"
+    ) in capsys.readouterr().out
+    assert main(["plan", "--recipe", "mdlm", *late]) == 0
+    assert ["loops", "none"] in map(str.split, capsys.readouterr().out.splitlines())
+
+
 def test_plan_says_what_it_assumes_and_keeps_json_alone_on_stdout(capsys):
     assert main(["plan", "--size", "1b", "--json"]) == 0
     printed = capsys.readouterr()
