@@ -59,6 +59,6 @@ def run(options: argparse.Namespace) -> int:
         if errors := sweep.evaluate_quietly(study):
             raise UserError("\n  ".join(["these evaluations failed:", *errors]))
     text, chains = ([point.folder.path for point in sweep.read(each).points] for each in studies)
-    write_report([*text, *chains], out / "report", samples=8)
+    write_report([*text, *chains], out / "report", baseline="chains-plain", samples=8)
     print(f"\n{plain_answers(text, chains)}\n\nThe report is {out / 'report' / PAGE}")
     return 0

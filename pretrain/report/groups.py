@@ -259,10 +259,13 @@ def group_runs(
         begun, repeats = _methods(members)
         methods = [part for part in map(Method.finished_part, begun) if part.runs]
         terms = _describe(members[0].terms, separating)
+        has_baseline = any(run.recipe.name == baseline for run in members)
         group = Group(
             methods=methods,
             begun=begun,
-            baseline=_baseline(methods, begun, name=baseline or "mdlm"),
+            baseline=_baseline(
+                methods, begun, name=baseline if baseline and has_baseline else "mdlm"
+            ),
             unmatched=_varying([run.terms for run in members]),
             apart=f"Ranked apart from the other runs: {terms}." if separating else "",
             palette=Palette([]),

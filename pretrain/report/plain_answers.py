@@ -25,7 +25,7 @@ def plain_answers(text_runs: Sequence[Path], chains_runs: Sequence[Path]) -> str
     text, chains = (_group(runs) for runs in (text_runs, chains_runs))
     note = (
         "NLL is how surprised a model is by held-out data, in nats a token; lower is better. The "
-        f"models of a question had equal training FLOPs. Brackets hold {CONFIDENCE:.0%} intervals."
+        f"models of a question had equal training FLOPs. ± gives a {CONFIDENCE:.0%} interval."
     )
     answers = (_best_method(text), _best_sampler(text), _what_loops_do(chains))
     return "\n\n".join([*("\n".join(lines) for lines in answers), textwrap.fill(note, 100)])
@@ -42,7 +42,8 @@ def _line(words: str, figures: str) -> str:
 
 def _verdict(winner: str, gap: Difference) -> str:
     claim = "wins" if gap.resolved else "leads, but that may be chance"
-    return f"  {winner} {claim}: its NLL against the next is {gap.cell.text}."
+    margin = "" if gap.margin is None else f" ± {gap.margin:.3f}"
+    return f"  {winner} {claim}: its NLL is {-gap.value:.3f}{margin} below the next one's."
 
 
 def _name(method: Method) -> str:

@@ -44,6 +44,9 @@ def test_the_demo_ends_with_the_figures_of_its_runs(tmp_path, capsys, monkeypatc
     nll = sum(run.summary()["val_nll"] for run in runs) / 2
     assert re.search(rf"\(mdlm\) +NLL {nll:.2f}\n", printed)
     assert printed.count("of the values right") == printed.count("(spread)") == 3
+    for name, baseline in (("verdict", "mdlm"), ("verdict.2", "chains-plain")):
+        table = (tmp_path / f"report/tables/{name}.csv").read_text()
+        assert re.search(rf"^\d,{baseline},.*,baseline", table, re.MULTILINE)
 
     # The manual starts other runs from these, and names no data.
     flags = ["--recipe", "sdtt", "--set", f"init_from={runs[0].path}", "--flops", "1e10", "--json"]
