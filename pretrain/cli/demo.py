@@ -58,7 +58,11 @@ def run(options: argparse.Namespace) -> int:
     for study in studies:
         if errors := sweep.evaluate_quietly(study):
             raise UserError("\n  ".join(["these evaluations failed:", *errors]))
-    text, chains = ([point.folder.path for point in sweep.read(each).points] for each in studies)
-    write_report([*text, *chains], out / "report", baseline="chains-plain", samples=8)
-    print(f"\n{plain_answers(text, chains)}\n\nThe report is {out / 'report' / PAGE}")
+    text, chains = map(sweep.read, studies)
+    text_runs = [point.folder.path for point in text.points]
+    chains_runs = [point.folder.path for point in chains.points]
+    write_report(
+        [*text_runs, *chains_runs], out / "report", baseline=chains.file.baseline, samples=8
+    )
+    print(f"\n{plain_answers(text_runs, chains_runs)}\n\nThe report is {out / 'report' / PAGE}")
     return 0

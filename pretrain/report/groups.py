@@ -225,8 +225,10 @@ def _named(method: Method, keys: Sequence[str]) -> Method:
     return replace(method, label=f"{method.label} ({_describe(shown, keys)})")
 
 
-def _baseline(finished: Sequence[Method], begun: Sequence[Method], name: str) -> Method:
-    """No other method stands in for it while it trains. A group without it takes its first."""
+def _baseline(finished: Sequence[Method], begun: Sequence[Method], name: str | None) -> Method:
+    """No other method stands in while it trains. A group without it takes mdlm, or its first."""
+    if not any(run.recipe.name == name for method in begun for run in method.runs):
+        name = "mdlm"
 
     def named(methods: Sequence[Method]) -> list[Method]:
         return [method for method in methods if method.runs[0].recipe.name == name]
@@ -259,13 +261,10 @@ def group_runs(
         begun, repeats = _methods(members)
         methods = [part for part in map(Method.finished_part, begun) if part.runs]
         terms = _describe(members[0].terms, separating)
-        has_baseline = any(run.recipe.name == baseline for run in members)
         group = Group(
             methods=methods,
             begun=begun,
-            baseline=_baseline(
-                methods, begun, name=baseline if baseline and has_baseline else "mdlm"
-            ),
+            baseline=_baseline(methods, begun, name=baseline),
             unmatched=_varying([run.terms for run in members]),
             apart=f"Ranked apart from the other runs: {terms}." if separating else "",
             palette=Palette([]),
