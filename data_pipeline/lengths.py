@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from data_pipeline.selection import Selection
-from data_pipeline.shards import Array, Documents, Split, read_shard
+from data_pipeline.shards import Array, Documents, read_shard
+from data_pipeline.split_reader import Split
 
 # Of each folder, evenly spread. Reading a shard includes checking it.
 SAMPLED_SHARDS = 4

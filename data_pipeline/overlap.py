@@ -14,10 +14,11 @@ from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.job import batches, encode_records
 from data_pipeline.manifest import MANIFEST, Manifest, read_manifest
-from data_pipeline.shards import Array, Bools, CheckedSplit, Documents
+from data_pipeline.shards import Array, Bools, Documents
 from data_pipeline.sources.discovery import find_sources
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import cut_into_tasks, read_task
+from data_pipeline.split_reader import CheckedSplit
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from data_pipeline.windows import Hashes, Wanted, window_hashes
 

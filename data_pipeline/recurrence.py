@@ -12,7 +12,8 @@ import numpy as np
 
 from data_pipeline.console import progress
 from data_pipeline.manifest import Manifest, read_manifest
-from data_pipeline.shards import Array, CheckedSplit, Documents, offsets_of
+from data_pipeline.shards import Array, Documents, offsets_of
+from data_pipeline.split_reader import CheckedSplit
 from data_pipeline.windows import Hashes, Wanted, hashes_at
 
 # Long enough that stock phrases do not fill it, even with a tokenizer of single bytes.

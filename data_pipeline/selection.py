@@ -3,7 +3,8 @@
 import numpy as np
 
 from data_pipeline.manifest import SplitInfo, fingerprint
-from data_pipeline.shards import Array, CheckedSplit, Documents, offsets_of
+from data_pipeline.shards import Array, Documents, offsets_of
+from data_pipeline.split_reader import CheckedSplit
 
 
 class Selection(CheckedSplit):

@@ -2,28 +2,22 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
-from operator import methodcaller
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import MANIFEST, Manifest, ShardInfo, SplitInfo
+from data_pipeline.manifest import ShardInfo
 from data_pipeline.stored import replacing
 
 Array = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
-T = TypeVar("T")
-
-# For work that goes through whole shards. Rows are read without a mapping.
-_MAPPED_SHARDS = 8
 
 
 def offsets_of(lengths: Array | Sequence[int]) -> NDArray[np.int64]:
@@ -156,7 +150,15 @@ def write_shard(folder: Path, name: str, documents: Documents) -> ShardInfo:
     )
 
 
-class _RewrittenError(Exception):
+class DamagedDataError(UserError):
+    """Prepared data differs from its manifest."""
+
+
+def damaged(problem: str) -> DamagedDataError:
+    return DamagedDataError(f"{problem}; restore it, or prepare the data again")
+
+
+class RewrittenError(Exception):
     """A shard's file has been written to since it was opened, perhaps with the same bytes."""
 
 
@@ -212,7 +214,7 @@ class _ShardFile:
             if problem := _size_problem(self.path, status.st_size, self.size):
                 raise damaged(problem)
             if status.st_mtime_ns != self.modified:
-                raise _RewrittenError
+                raise RewrittenError
             yield descriptor
         finally:
             os.close(descriptor)
@@ -303,120 +305,3 @@ def content_problem(folder: Path, shard: ShardInfo, vocab_size: int) -> str | No
     if largest >= vocab_size:
         return f"{path} holds the id {largest:,}, and the vocabulary has only {vocab_size:,}"
     return None
-
-
-class DamagedDataError(UserError):
-    """Prepared data differs from its manifest."""
-
-
-def damaged(problem: str) -> DamagedDataError:
-    return DamagedDataError(f"{problem}; restore it, or prepare the data again")
-
-
-class Split:
-    """Random access to a split, as documents or as one stream. Shards open on first use."""
-
-    def __init__(self, folder: Path, info: SplitInfo) -> None:
-        self.folder = folder
-        self.info = info
-        for number in range(len(info.shards)):
-            self.check_size(number)
-        if info != SplitInfo.of(info.shards):
-            raise damaged(f"the totals in {folder / MANIFEST} are not those of its shards")
-        self._first_token = offsets_of([shard.tokens for shard in info.shards])
-        self._first_document = offsets_of([shard.documents for shard in info.shards])
-        self.shard = lru_cache(maxsize=_MAPPED_SHARDS)(self._open)
-        self._readers: dict[int, RowReader] = {}
-
-    def _open(self, number: int) -> Documents:
-        self.check_size(number)
-        return read_shard(self.path(number))
-
-    def shards(self) -> Iterator[Documents]:
-        return map(self.shard, range(len(self.info.shards)))
-
-    def path(self, number: int) -> Path:
-        return self.folder / self.info.shards[number].file
-
-    def check_size(self, number: int) -> None:
-        if problem := shard_problem(self.folder, self.info.shards[number], read=False):
-            raise damaged(problem)
-
-    def check(self, number: int) -> None:
-        if problem := shard_problem(self.folder, self.info.shards[number], read=True):
-            raise damaged(problem)
-
-    def _read(self, number: int, read: Callable[[RowReader], T]) -> T:
-        if number not in self._readers:
-            self._readers[number] = self._open(number).for_rows()
-        try:
-            return read(self._readers[number])
-        except _RewrittenError:
-            self.check(number)
-            del self._readers[number]
-            return self._read(number, read)
-
-    def shards_of_documents(self, indices: Array) -> set[int]:
-        numbers = self._first_document.searchsorted(indices, side="right") - 1
-        return set(numbers.tolist())
-
-    def shards_of_windows(self, starts: Array, length: int) -> set[int]:
-        """Those that hold any of the `length` tokens from each of the stream's `starts`."""
-        firsts = self._first_token.searchsorted(starts, side="right") - 1
-        ends = self._first_token.searchsorted(starts + length - 1, side="right")
-        numbers: set[int] = set()
-        for first, end in zip(firsts.tolist(), ends.tolist(), strict=True):
-            numbers.update(range(first, end))
-        return numbers
-
-    def document(self, index: int) -> tuple[Array, int]:
-        """A document's ids, and how many of them are its prompt."""
-        number, row = self._place(index)
-        return self._read(number, lambda reader: reader.document(row))
-
-    def answers(self, index: int) -> Array:
-        """For each of a conversation's ids, whether the assistant says it."""
-        number, row = self._place(index)
-        return self._read(number, lambda reader: reader.answers(row))
-
-    def _place(self, index: int) -> tuple[int, int]:
-        """A document's shard, and its row there."""
-        number = int(self._first_document.searchsorted(index, side="right")) - 1
-        return number, index - int(self._first_document[number])
-
-    def read_into(self, out: Array, start: int) -> None:
-        """Fill `out` with the stream's tokens from position `start`, across shards."""
-        number = int(self._first_token.searchsorted(start, side="right")) - 1
-        start -= int(self._first_token[number])
-        while len(out):
-            piece = self._read(number, methodcaller("tokens", start, len(out)))
-            out[: len(piece)] = piece
-            out = out[len(piece) :]
-            number += 1
-            start = 0
-
-
-class CheckedSplit(Split):
-    """Reads no byte of a shard before all of that shard has been checked.
-
-    `sound` has the numbers of the checked shards. Processes that share the checking add to it.
-    """
-
-    def __init__(self, folder: Path, info: SplitInfo, vocab_size: int) -> None:
-        super().__init__(folder, info)
-        self.sound: set[int] = set()
-        self._vocab_size = vocab_size
-
-    @staticmethod
-    def of(folder: Path, manifest: Manifest, name: str) -> "CheckedSplit":
-        return CheckedSplit(folder, manifest.splits[name], manifest.tokenizer.vocab_size)
-
-    def check(self, number: int) -> None:
-        if problem := content_problem(self.folder, self.info.shards[number], self._vocab_size):
-            raise damaged(problem)
-
-    def _open(self, number: int) -> Documents:
-        if number not in self.sound:
-            self.check(number)
-            self.sound.add(number)
-        return super()._open(number)

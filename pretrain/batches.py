@@ -14,7 +14,8 @@ from data_pipeline.inspection import tokenizer_problems
 from data_pipeline.lengths import length_that_would_do, prompt_lengths
 from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, fingerprint, read_manifest
 from data_pipeline.selection import Selection
-from data_pipeline.shards import CheckedSplit, Split, damaged
+from data_pipeline.shards import damaged
+from data_pipeline.split_reader import CheckedSplit, Split
 from pretrain.draws import Bools, Floats, Ints, uniform
 from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Chat, Row, RowLayout
 from pretrain.network.sight import Pattern

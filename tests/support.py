@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from data_pipeline.manifest import SPLITS, read_manifest
-from data_pipeline.shards import Split
+from data_pipeline.split_reader import Split
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent

@@ -6,7 +6,8 @@ So a block is a stretch of the split that holds whole documents, with every copy
 
 import numpy as np
 
-from data_pipeline.shards import Split, offsets_of
+from data_pipeline.shards import offsets_of
+from data_pipeline.split_reader import Split
 from pretrain.batches import Corpus, Rows
 from pretrain.draws import Ints
 

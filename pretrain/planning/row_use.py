@@ -7,7 +7,7 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.lengths import length_that_would_do, lost_share, sampled_lengths
-from data_pipeline.shards import Split
+from data_pipeline.split_reader import Split
 from pretrain.batches import Corpus
 
 logger = logging.getLogger(__name__)

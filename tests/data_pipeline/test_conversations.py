@@ -10,7 +10,7 @@ import pytest
 import data_pipeline
 from data_pipeline import ReadOptions, UserError
 from data_pipeline.manifest import read_manifest
-from data_pipeline.shards import Split
+from data_pipeline.split_reader import Split
 from data_pipeline.vocabulary.loading import load_vocabulary
 from tests.support import from_hub, stored_ids, turns, write_jsonl
 

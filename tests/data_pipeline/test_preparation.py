@@ -14,7 +14,7 @@ from data_pipeline import ReadOptions, UserError, finishing, job
 from data_pipeline.cli import main
 from data_pipeline.manifest import SplitInfo, read_manifest
 from data_pipeline.presets import PRESETS
-from data_pipeline.shards import Split
+from data_pipeline.split_reader import Split
 from data_pipeline.vocabulary.loading import load_vocabulary
 from tests.support import BIN, file_contents, stored_ids, wait_until, write_jsonl
 
