@@ -64,7 +64,7 @@ def _logits(network: LoopedTransformer, ids: Tensor) -> Tensor:
     h = network.embedding(ids)
     g = network.noise_embedding(h.new_zeros(len(h)))
     rotary = _rotary(config, ids)
-    for stack in (network.head_blocks, network.mid_blocks, network.tail_blocks):
+    for stack in (network.head_blocks, network.loop.mid_blocks, network.tail_blocks):
         for block in stack.values():
             modulation = _linear(block.modulation, g)
             shift1, scale1, gate1, shift2, scale2, gate2 = modulation.chunk(6, dim=-1)

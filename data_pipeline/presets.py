@@ -29,7 +29,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "text_field": "text",
         "documents": "line",
         "detokenizer": "lm1b",
-        "layout": "padded",
     },
     "tinygsm": {
         "inputs": ["hf:TinyGSM/TinyGSM"],

@@ -90,7 +90,7 @@ class Accountant:
         if network.pattern.halves == 1:
             return self.attention, self.attention
         noisy, clean = keys_computed(network.length, network.pattern.block_length)
-        has_tail = network.loop_start + network.loop_layers < network.layers
+        has_tail = network.loop_end < network.layers
         last = noisy if has_tail and not network.shift_outputs else noisy + clean
         a_key = self.attention // network.length
         return round(a_key * (noisy + clean)), round(a_key * last)

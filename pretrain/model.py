@@ -28,7 +28,7 @@ from pretrain.formats.model_config import (
 )
 from pretrain.formats.model_files import stored_weights
 from pretrain.layouts import FREE, Chat
-from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.adaptive_stop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.noise import schedule
 from pretrain.noise_kinds import NoiseKind, noise_kind

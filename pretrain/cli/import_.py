@@ -1,4 +1,4 @@
-"""Make a model folder from a Llama, Qwen2, Qwen3, GPT-2, MDLM or DUO, or one of our exports."""
+"""Make a model folder from a Llama, Qwen2, Qwen3, GPT-2, MDLM, LoopMDM, DUO or our own export."""
 
 import argparse
 from pathlib import Path
@@ -40,7 +40,9 @@ def run(options: argparse.Namespace) -> None:
     )
     network = config.network
     cost = f"{config.flops:.4g}" if config.flops_are_known else "unknown"
+    looped = f"layers {network.loop_start} to {network.loop_end - 1} run {config.loops} times, "
     print(
         f"{options.out}: {config.objective['kind']}, {network.layers} layers of width "
-        f"{network.width}, rows of {network.length:,} tokens, {cost} training FLOPs"
+        f"{network.width}, {looped if config.loops > 1 else ''}"
+        f"rows of {network.length:,} tokens, {cost} training FLOPs"
     )

@@ -83,10 +83,13 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _loops(loop: dict[str, Any]) -> str:
-    if loop["max"] == 1:
+    if loop["max"] == 1 and not (loop["add_input"] or loop["norm"]):
         return "none"
     block = "{layers} of the layers, after the first {start}"
-    parts = [block, "{counts} counts with S_max = {max}"]
+    rule = "mid(h) + h0" if loop["add_input"] else "mid(h)"
+    if loop["norm"]:
+        rule = f"LayerNorm({rule})"
+    parts = [block, f"h = {rule}", "{counts} counts with S_max = {max}"]
     if loop["begin"]:
         parts.append("from {begin:.2%} of the budget on")
     parts += [key.replace("_", " ") for key in ("gate", "injection", "mask_noise") if loop[key]]

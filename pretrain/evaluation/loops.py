@@ -13,7 +13,7 @@ from pretrain.draws import EVALUATION_STEP, Bools, Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.statistics import mean, named
 from pretrain.losses.chunks import chunk_length
-from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.adaptive_stop import AdaptiveStop
 from pretrain.network.sublayers import Attention, widen
 from pretrain.noise import masked
 from pretrain.objectives.interface import Denoiser, Inputs, Scored, TokenPrediction, to_device
@@ -123,7 +123,7 @@ def _mask_attention(context: Context, inputs: Inputs, mask: Bools, loops: int) -
             total = total + (mean_over_heads * pairs).sum((1, 2))
         shares.append(total)
 
-    layers = [module for module in network.mid_blocks.modules() if isinstance(module, Attention)]
+    layers = [module for module in network.loop.modules() if isinstance(module, Attention)]
     hooks = [layer.register_forward_pre_hook(record) for layer in layers]
     try:
         Denoiser(network, loops)(inputs)

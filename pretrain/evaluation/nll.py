@@ -18,7 +18,7 @@ from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.lengths import length_nlls
 from pretrain.evaluation.statistics import exponential, mean_over_blocks, named
 from pretrain.evaluation.suite import fetch_corpora, over_corpora
-from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.adaptive_stop import AdaptiveStop
 from pretrain.objectives.interface import Denoiser, Objective, to_device
 
 ROWS = 4096

@@ -7,6 +7,7 @@ from pydantic import ValidationError, field_validator, model_validator
 
 from data_pipeline.errors import UserError, unknown
 from pretrain.recipe.precedence import read_toml
+from pretrain.recipe.schema import Flops
 from pretrain.recipe.shipped_files import shipped_folder
 from pretrain.settings import Count, Settings
 
@@ -20,10 +21,15 @@ class SlurmSettings(Settings):
 
 
 class Published(Settings):
-    """A paper's figures, which the report shows after its table `beside`, for runs on `corpus`."""
+    """A paper's figures, which the report shows after its table `beside`, for runs on `corpus`.
+
+    The runs must have the network of `size`, and the budget `flops` if that is given.
+    """
 
     title: str
     corpus: str
+    size: str = "170m"
+    flops: Flops | None = None
     beside: str
     columns: list[str]
     rows: list[list[str]]

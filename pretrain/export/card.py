@@ -58,10 +58,9 @@ def _framing(model: Model) -> str:
 def model_card(model: Model) -> str:
     config = model.config
     network = model.config.network
-    last = network.loop_start + network.loop_layers - 1
     loops = "none"
     if config.loops > 1:
-        loops = f"layers {network.loop_start} to {last}, {config.loops} times"
+        loops = f"layers {network.loop_start} to {network.loop_end - 1}, {config.loops} times"
     cost = f"{config.flops:.4g} ({config.convention}), with those of any teacher"
     if not config.flops_are_known:
         cost = f"unknown, and {config.flops:.4g} since it was imported"

@@ -179,7 +179,7 @@ class RunFolder:
 
 
 def _up_to_date(summary: dict[str, Any]) -> dict[str, Any]:
-    """With the keys that versions 0.1.0 and 0.2.0 did not write."""
+    """With the keys that earlier versions did not write."""
     data = summary.get("data_fingerprint")
     implied: dict[str, Any] = {
         "preset": "paper",
@@ -195,6 +195,7 @@ def _up_to_date(summary: dict[str, Any]) -> dict[str, Any]:
         # The blocks of 0.2.0's `val_nll_by_block` shared rows and documents, so they are not used.
         "val_block_nlls": [],
         "val_block_tokens": [],
+        "val_block_nlls_by_loops": {},
     }
     return summary | {key: implied[key] for key in implied if key not in summary}
 

@@ -13,15 +13,11 @@ from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
 from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig, StoredNetwork
 from pretrain.importing.source import Imported, Size, Source, check_stated, text_model_config
 from pretrain.importing.weights import count_blocks, renamed, shape_of, whole, without_padding
+from pretrain.network.transformer import stored_name
 
 MODEL_TYPE = "dlm-pretrain"
 # The export's own tokenizer has the added tokens too, and so another fingerprint than the data.
 TRAINING_TOKENIZER = "training-tokenizer"
-
-_NAMES: dict[str, str | None] = {
-    r"network\.(?:head|mid|tail)_blocks\.(.*)": r"blocks.\1",
-    r"network\.(.*)": r"\1",
-}
 
 
 def is_export(path: Path) -> bool:
@@ -42,7 +38,8 @@ class _Stated(BaseModel):
 
 def read_export(source: Source, settings: dict[str, Any], tokenizer: str | None) -> Imported:
     stated = _Stated.model_validate(settings)
-    weights = renamed(source.weights(), _NAMES)
+    by_path = renamed(source.weights(), {r"network\.(.*)": r"\1"})
+    weights = {stored_name(path): tensor for path, tensor in by_path.items()}
     if stated.network.tie_embeddings and "output.weight" in weights:
         weights.setdefault("embedding.weight", weights.pop("output.weight"))
     rows, width = shape_of(weights, "embedding.weight")

@@ -1,10 +1,13 @@
-"""The checkpoints that the authors of MDLM and DUO publish, from the hub or from Lightning."""
+"""The checkpoints of MDLM's, DUO's and LoopMDM's own code, from the hub or from Lightning."""
 
 import logging
+import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, StrictBool
+import torch
+from pydantic import BaseModel, Field, StrictBool
 from torch import Tensor
 
 from data_pipeline.errors import UserError
@@ -45,12 +48,24 @@ _NAMES: dict[str, str | None] = {
     r"backbone\.output_layer\.norm_final\.(\w+)": r"final_norm.\1",
     r"backbone\.output_layer\.linear\.(\w+)": r"output.\1",
     r"backbone\.output_layer\.adaLN_modulation\.(\w+)": r"final_modulation.\1",
+    r"backbone\.loop_norm\.weight": "loop_norm.weight",
     r"backbone\.rotary_emb\.inv_freq": None,
 }
+# LoopMDM stores each block a second time, numbered within its head, middle or tail.
+_COPY = re.compile(r"backbone\.(head|mid|tail)_blocks\.(\d+)\.(.*)")
 # By the authors' names for their methods.
 _NOISES = {"mdlm": "masked", "subs": "masked", "duo": "uniform", "duo_base": "uniform"}
 _NOISES["distillation"] = "uniform"
 _KINDS = {"masked": "masked_diffusion", "uniform": "uniform_diffusion"}
+
+
+class _Recurrent(BaseModel):
+    """LoopMDM's table of that name. Its code always adds the input."""
+
+    head_layer_num: Annotated[int, Field(strict=True, ge=0)]
+    tail_layer_num: Annotated[int, Field(strict=True, ge=0)]
+    max_loop: Size
+    use_loop_norm: StrictBool = True
 
 
 class _Stated(BaseModel):
@@ -64,6 +79,7 @@ class _Stated(BaseModel):
     model_length: Size | None = None
     time_conditioning: StrictBool | None = None
     causal: StrictBool | None = None
+    recurrent: _Recurrent | None = None
 
 
 def read_from_hub(source: Source, settings: dict[str, Any], tokenizer: str | None) -> Imported:
@@ -79,18 +95,30 @@ def read_lightning(
         raise UserError("it has no state_dict, so it is not a Lightning checkpoint")
     settings = _setting(content, "hyper_parameters", "config")
     # DUO's code keeps under `algo` what MDLM's has at the top.
-    algorithm = _setting(settings, "algo") or settings
-    stated = _Stated(
-        method=method or _setting(algorithm, "name") or _setting(algorithm, "parameterization"),
-        n_heads=_setting(settings, "model", "n_heads"),
-        n_blocks=_setting(settings, "model", "n_blocks"),
-        hidden_dim=_setting(settings, "model", "hidden_size"),
-        model_length=length or _setting(settings, "model", "length"),
-        time_conditioning=_setting(algorithm, "time_conditioning"),
-        causal=_setting(algorithm, "causal_attention"),
+    algo = _setting(settings, "algo")
+    algorithm = algo if isinstance(algo, dict) else settings
+    own_method = _setting(algorithm, "name") or _setting(algorithm, "parameterization")
+    stated = _Stated.model_validate(
+        {
+            "method": method or own_method,
+            "n_heads": _setting(settings, "model", "n_heads"),
+            "n_blocks": _setting(settings, "model", "n_blocks"),
+            "hidden_dim": _setting(settings, "model", "hidden_size"),
+            "model_length": length or _setting(settings, "model", "length"),
+            "time_conditioning": _setting(algorithm, "time_conditioning"),
+            "causal": _setting(algorithm, "causal_attention"),
+            "recurrent": _recurrent_settings(settings) if algo == "recurrent" else None,
+        }
     )
+    raw = _without_copies(unwrapped(content["state_dict"]), stated.recurrent)
+    averaged = _averaged(raw, averages=_setting(content, "ema", "shadow_params"))
     own_tokenizer = _setting(settings, "data", "tokenizer_name_or_path")
-    return _build(_averaged(content), stated, tokenizer or own_tokenizer)
+    return _build(averaged, stated, tokenizer or own_tokenizer)
+
+
+def _recurrent_settings(settings: Any) -> dict[str, Any]:
+    values = {key: _setting(settings, "recurrent", key) for key in _Recurrent.model_fields}
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _setting(node: Any, *keys: str) -> Any:
@@ -103,10 +131,33 @@ def _setting(node: Any, *keys: str) -> Any:
     return _setting(node.get(keys[0]), *keys[1:]) if isinstance(node, dict) else None
 
 
-def _averaged(content: dict[str, Any]) -> Weights:
+def _without_copies(stored: Weights, recurrent: _Recurrent | None) -> Weights:
+    """Each copy must be the block that the config puts in its place."""
+    copies = [found for found in map(_COPY.fullmatch, stored) if found]
+    originals = {name: tensor for name, tensor in stored.items() if not _COPY.fullmatch(name)}
+    if recurrent is None:
+        if copies:
+            raise UserError(
+                "it has LoopMDM's blocks, but not the config that says how often they loop; "
+                "import the checkpoint as Lightning wrote it, with its hyper_parameters"
+            )
+        return originals
+    layers = count_blocks(renamed(originals, _NAMES))
+    first = {"head": 0, "mid": recurrent.head_layer_num, "tail": layers - recurrent.tail_layer_num}
+    for copy in copies:
+        part, number, rest = copy.groups()
+        original = originals.get(f"backbone.blocks.{first[part] + int(number)}.{rest}")
+        # NaN is reported later, with its own advice.
+        if original is None or not torch.equal(original.nan_to_num(), stored[copy[0]].nan_to_num()):
+            raise UserError(
+                f"its {copy[0]} is not the block that its recurrent.head_layer_num and "
+                "tail_layer_num put there; the config is not of these weights"
+            )
+    return originals
+
+
+def _averaged(raw: Weights, averages: Any) -> Weights:
     """The EMA is a list without names, in the order of the trainable parameters."""
-    raw = unwrapped(content["state_dict"])
-    averages = _setting(content, "ema", "shadow_params")
     if averages is None:
         logger.warning("the checkpoint has no EMA, so these are its raw weights")
         return raw
@@ -122,7 +173,9 @@ def _build(stored: Weights, stated: _Stated, tokenizer: str | None) -> Imported:
     if stated.method is None:
         raise UserError("it does not say which method it is of; pass --method mdlm or --method duo")
     if stated.method not in _NOISES:
-        raise UserError(f"it is of the method {stated.method}; only MDLM and DUO are supported")
+        raise UserError(
+            f"it is of the method {stated.method}; only MDLM, LoopMDM and DUO are supported"
+        )
     if stated.causal:
         raise UserError("it is causal, and only the diffusion models of this family are supported")
     noise = _NOISES[stated.method]
@@ -156,7 +209,24 @@ def _build(stored: Weights, stated: _Stated, tokenizer: str | None) -> Imported:
         mask_id=vocabulary.info.mask_id if noise == "masked" else None,
         length=stated.model_length,
     )
+    loops = 1
+    if stated.recurrent is not None:
+        network = _looped(network, stated.recurrent)
+        loops = stated.recurrent.max_loop
     config = text_model_config(
-        network, vocabulary, kind=_KINDS[noise], noise=noise, score_frame=True
+        network, vocabulary, kind=_KINDS[noise], noise=noise, score_frame=True, loops=loops
     )
     return Imported(config, whole(weights), vocabulary)
+
+
+def _looped(network: NetworkConfig, recurrent: _Recurrent) -> NetworkConfig:
+    looped_layers = network.layers - recurrent.head_layer_num - recurrent.tail_layer_num
+    if looped_layers < 1:
+        raise UserError(f"its head and tail leave none of its {network.layers} layers to loop")
+    return replace(
+        network,
+        loop_start=recurrent.head_layer_num,
+        loop_layers=looped_layers,
+        loop_add_input=True,
+        loop_norm=recurrent.use_loop_norm,
+    )

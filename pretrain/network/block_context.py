@@ -16,6 +16,10 @@ class BlockContext(NamedTuple):
     rotary: Rotation | None
     sight: Sight | DoubledSight
     cache: Cache | None
+    # The loop alone reads these two: each position's text [B, L], which is 0 at padding, and the
+    # deviation [B, L, 1] of the noise that `loop.mask_noise` adds.
+    segments: Tensor | None = None
+    mask_noise: Tensor | None = None
 
     def for_last_block(self) -> "BlockContext":
         """Nothing reads a clean half's output there."""
@@ -33,4 +37,6 @@ class BlockContext(NamedTuple):
             g=None if self.g is None else own(self.g).expand(len(rows), -1, -1),
             rotary=None if self.rotary is None else Rotation(*map(own, self.rotary)),
             sight=self.sight._replace(mask=None if mask is None else mask[rows]),
+            segments=None if self.segments is None else own(self.segments),
+            mask_noise=None if self.mask_noise is None else own(self.mask_noise),
         )

@@ -1,6 +1,6 @@
-"""The transformer block, and a stack of blocks that can repeat."""
+"""The transformer block, and a stack of blocks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -9,18 +9,6 @@ from .block_context import BlockContext
 from .compile_once import call_compiled
 from .config import CONDITIONING_WIDTH, NetworkConfig
 from .sublayers import Attention, FeedForward, Linear, Norm, at, widen, zeroed
-
-
-class AdaptiveStop:
-    """Asks that a sequence stop looping once |Hk - Hk-1| / |Hk| < tolerance, over its positions.
-
-    After a forward pass, `loops` [B] holds the number that each sequence took.
-    """
-
-    loops: Tensor
-
-    def __init__(self, tolerance: float) -> None:
-        self.tolerance = tolerance
 
 
 class Block(nn.Module):
@@ -32,9 +20,9 @@ class Block(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         shape = config.block_shape
-        self.attention_norm = Norm(shape)
+        self.attention_norm = Norm(shape.width, shape.kind)
         self.attention = Attention(config)
-        self.mlp_norm = Norm(shape)
+        self.mlp_norm = Norm(shape.width, shape.kind)
         self.mlp = FeedForward(shape)
         self.dropout = nn.Dropout(config.dropout)
         self.modulation = None
@@ -72,11 +60,7 @@ class Block(nn.Module):
 
 
 class Stack(nn.ModuleDict):
-    """Consecutive blocks, keyed by their depth in the network.
-
-    The repetition happens inside one forward call, so that ZeRO-3 can gather the shared
-    weights once, however often they are used.
-    """
+    """Consecutive blocks, keyed by their depth in the network."""
 
     def __init__(self, config: NetworkConfig, depths: Iterable[int]) -> None:
         super().__init__({str(depth): Block(config) for depth in depths})
@@ -87,27 +71,15 @@ class Stack(nn.ModuleDict):
         h: Tensor,
         context: BlockContext,
         *,
-        repeats: int = 1,
-        prepare: Callable[[int, Tensor], Tensor] | None = None,
-        blend: Callable[[int, Tensor, Tensor], Tensor] | None = None,
         wanted: Tensor | None = None,
         last_context: BlockContext | None = None,
     ) -> Tensor:
-        """`prepare` makes the input of each repeat, and `blend` joins the states around it.
-
-        `wanted` and `last_context` are for the last block of a stack that does not repeat.
-        """
-        for repeat in range(1, repeats + 1):
-            before = h
-            if prepare is not None:
-                h = prepare(repeat, h)
-            for number, block in enumerate(self.values(), 1):
-                if number < len(self):
-                    h = self._run(block, h, context, wanted=None)
-                else:
-                    h = self._run(block, h, last_context or context, wanted)
-            if blend is not None:
-                h = blend(repeat, before, h)
+        """`wanted` and `last_context` are for the last block."""
+        for number, block in enumerate(self.values(), 1):
+            if number < len(self):
+                h = self._run(block, h, context, wanted=None)
+            else:
+                h = self._run(block, h, last_context or context, wanted)
         return h
 
     def _run(

@@ -31,7 +31,9 @@ class NetworkConfig:
     unit_init: bool = False
     qk_norm: bool = False
     injection: bool = False
-    # Whether each loop after the first moves the state by a learned share, which starts at 0.
+    loop_add_input: bool = False
+    loop_norm: bool = False
+    # Whether all that the loops add to the plain network is scaled by a share that starts at 0.
     loop_gate: bool = False
     mask_id: int | None = None
     mask_noise: bool = False
@@ -61,6 +63,11 @@ class NetworkConfig:
     def causal(self) -> bool:
         """Such a network predicts the next token, and has no noise level to be modulated by."""
         return self.pattern.is_causal
+
+    @property
+    def loop_end(self) -> int:
+        """The first layer of the tail."""
+        return self.loop_start + self.loop_layers
 
     @property
     def block_shape(self) -> BlockShape:
@@ -96,7 +103,7 @@ class NetworkConfig:
 
         A looped block cannot, and a block modulated row by row would gain nothing.
         """
-        return self.loop_start + self.loop_layers < self.layers and not self.time_conditioning
+        return self.loop_end < self.layers and not self.time_conditioning
 
     def executions(self, loops: int) -> int:
         """Layers that a token passes through: n_head + S * n_mid + n_tail."""

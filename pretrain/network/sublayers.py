@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .block_context import BlockContext
-from .block_shape import BlockShape, Matrix
+from .block_shape import BlockKind, BlockShape, Matrix
 from .config import CONDITIONING_WIDTH, NetworkConfig
 from .rotary import Rotation, frequencies, rotary_rates, turned
 
@@ -45,12 +45,12 @@ class Norm(nn.Module):
 
     weight: Tensor | None
 
-    def __init__(self, shape: BlockShape) -> None:
+    def __init__(self, width: int, kind: BlockKind) -> None:
         super().__init__()
-        self.centred = shape.kind.norm == "layer"
-        self.eps = shape.kind.norm_eps
-        self.weight = nn.Parameter(torch.ones(shape.width))
-        self.bias = nn.Parameter(torch.zeros(shape.width)) if shape.kind.norm_bias else None
+        self.centred = kind.norm == "layer"
+        self.eps = kind.norm_eps
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width)) if kind.norm_bias else None
 
     def forward(self, h: Tensor, modulation: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """With a shift and a scale that broadcast, this is LayerNorm(h) * (1 + scale) + shift."""

@@ -1,21 +1,27 @@
-"""The looped transformer: H0 = head(x), Hk = mid(Hk-1) for k = 1..S, output = tail(HS)."""
+"""The looped transformer.
+
+H0 = head(x)
+Hk = LayerNorm(mid(Hk-1) + H0)      for k = 1..S, with the same weights; see loop.py
+output = tail(HS)
+"""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .adaptive_stop import AdaptiveStop
 from .block_context import BlockContext
-from .blocks import AdaptiveStop, Block, Stack
+from .blocks import Block, Stack
 from .cache import Cache
 from .compile_once import enough_to_compile
 from .config import CONDITIONING_WIDTH, NetworkConfig
 from .doubled_row import doubled_documents, doubled_sight
+from .loop import Loop
 from .positions import AbsolutePositions
 from .rotary import rotation
 from .sight import Pattern, Placement, sight_of
@@ -26,15 +32,13 @@ from .vocabulary_head import VocabularyHead
 class LoopedTransformer(nn.Module):
     """Maps tokens to hidden states. `output` turns chosen states into logits.
 
-    With `loops=1` this is the plain network, wherever the loop block lies. `loops=0` leaves that
-    block out.
+    Without the loop's addition and norm, `loops=1` is the plain network, wherever the loop lies.
     """
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         self.config = config
         width = config.width
-        loop_end = config.loop_start + config.loop_layers
         self.embedding = nn.Embedding(config.vocab, width)
         nn.init.uniform_(self.embedding.weight, -(width**-0.5), width**-0.5)
         self.positions = None if config.positions == "rotary" else AbsolutePositions(config)
@@ -45,29 +49,15 @@ class LoopedTransformer(nn.Module):
         if conditioned and not config.modulated:
             self.noise_shift = zeroed(Linear(CONDITIONING_WIDTH, width))
         self.head_blocks = Stack(config, range(config.loop_start))
-        self.mid_blocks = Stack(config, range(config.loop_start, loop_end))
-        self.loop_gate = nn.Parameter(torch.zeros(width)) if config.loop_gate else None
-        self.tail_blocks = Stack(config, range(loop_end, config.layers))
-        self.final_norm = Norm(config.block_shape)
+        self.loop = Loop(config)
+        self.tail_blocks = Stack(config, range(config.loop_end, config.layers))
+        self.final_norm = Norm(width, config.block_shape.kind)
         self.final_modulation = None
         if config.modulated:
             self.final_modulation = zeroed(Linear(CONDITIONING_WIDTH, 2 * width))
         self.output = VocabularyHead(config, self.embedding.weight)
         if config.unit_init:
             self._start_at_unit_variance()
-
-    def _start_at_unit_variance(self) -> None:
-        """For the first block's input, and for the logits.
-
-        Adam's first steps grow a vector that all positions share, and each loop adds it again.
-        It drowns small embeddings, and a small looped model then stays at the unigram loss.
-        """
-        # The input is the sum of a token's vector and this many position vectors.
-        summed = 1 + {"rotary": 0, "learned": 1, "absolute": 1, "sudoku": 3}[self.config.positions]
-        nn.init.normal_(self.embedding.weight, std=summed**-0.5)
-        if self.positions is not None:
-            nn.init.normal_(self.positions.weight, std=summed**-0.5)
-        nn.init.normal_(self.output.weight, std=self.config.width**-0.5)
 
     def forward(
         self,
@@ -94,19 +84,38 @@ class LoopedTransformer(nn.Module):
         earlier blocks. Any other network ignores them. `shown` are the ids that embeddings stand
         for. With a cache the states are not shifted, since the one before them is the caller's.
         """
+        if stop is not None and self.config.pattern.kind != "full":
+            raise ValueError("adaptive stopping reads the whole row, and so would see ahead")
+        embedded, context = self._embed(
+            x,
+            placement=placement or Placement(),
+            sigma=sigma,
+            cache=cache,
+            clean=clean,
+            shown=shown,
+        )
+        h0 = self.head_blocks(embedded, context)
+        hs = self.loop(h0, context, loops=loops, stop=stop)
+        return self._tail(hs, context, length=x.shape[1], wanted=wanted)
+
+    def _embed(
+        self,
+        x: Tensor,
+        *,
+        placement: Placement,
+        sigma: Tensor | None,
+        cache: Cache | None,
+        clean: Tensor | None,
+        shown: Tensor | None,
+    ) -> tuple[Tensor, BlockContext]:
+        """The first block's input, and what all blocks are given besides."""
         config = self.config
         length = x.shape[1]
         is_doubled = clean is not None and config.pattern.kind == "blocks"
-        if stop is not None and config.pattern.kind != "full":
-            raise ValueError("adaptive stopping reads the whole row, and so would see ahead")
         if clean is not None and is_doubled:
             x = torch.cat([x, clean], dim=1)
         h = widen(x if x.is_floating_point() else self.embedding(x))
-        count = None if wanted is None else len(wanted)
-        if wanted is not None and self.output.compiled:
-            wanted = enough_to_compile(wanted)
-        spread = self._mask_noise_spread(x, h)
-        placement = placement or Placement()
+        mask_noise = self._mask_noise_spread(x, h)
         cached = 0 if cache is None else cache.advance(length)
         if is_doubled:
             placement = placement.doubled(length, h.device)
@@ -129,35 +138,32 @@ class LoopedTransformer(nn.Module):
             if is_doubled
             else sight_of(config.pattern, placement, h, keys=cached + length)
         )
-        context = BlockContext(g, rotary, sight, cache)
+        return h, BlockContext(g, rotary, sight, cache, placement.segments, mask_noise)
+
+    def _tail(
+        self, h: Tensor, context: BlockContext, *, length: int, wanted: Tensor | None
+    ) -> Tensor:
+        """The last blocks and the final norm, for the states that predict a row of `length`."""
+        config = self.config
+        is_doubled = h.shape[1] > length
+        is_shifted = config.shift_outputs and context.cache is None
+        count = None if wanted is None else len(wanted)
+        if wanted is not None and self.output.compiled:
+            wanted = enough_to_compile(wanted)
         # For each position, the place in the row of the state that predicts it.
         sources = torch.arange(length, device=h.device)
-        is_shifted = config.shift_outputs and cache is None
         if is_shifted:
             sources = _shifted(sources, config.pattern, is_doubled=is_doubled)
         if wanted is not None and (is_shifted or is_doubled):
             wanted = wanted // length * h.shape[1] + sources[wanted % length]
 
-        # H0 = head(x)
-        h = self.head_blocks(h, context)
-
-        # Hk = mid(Hk-1), with the same weights for every k
-        if stop is None:
-            prepare = partial(self._loop_input, h0=h, spread=spread)
-            h = self.mid_blocks(h, context, repeats=loops, prepare=prepare, blend=self._loop_output)
-        else:
-            h = self._loop_until_settled(
-                h, context, placement.segments, spread=spread, loops=loops, stop=stop
-            )
-
-        # output = tail(HS)
         last_context = context if is_shifted else context.for_last_block()
         if config.skips_unwanted:
             h = self.tail_blocks(h, context, wanted=wanted, last_context=last_context)
-            h = self._normalise(h, g)
+            h = self._normalise(h, context.g)
         else:
             h = self.tail_blocks(h, context, last_context=last_context)
-            h = at(self._normalise(h, g), wanted)
+            h = at(self._normalise(h, context.g), wanted)
         if wanted is not None:
             return h.squeeze(0)[:count]
         return h[:, sources] if is_shifted or is_doubled else h
@@ -177,61 +183,6 @@ class LoopedTransformer(nn.Module):
         size = embedded.detach().square().mean(-1, keepdim=True).sqrt()
         return torch.where(ids[..., None] == self.config.mask_id, size, 0)
 
-    def _loop_input(self, loop: int, h: Tensor, *, h0: Tensor, spread: Tensor | None) -> Tensor:
-        """Hk-1, or with injection (Hk-1 + H0) / 2.
-
-        The mean shows each loop the input afresh, and keeps the state from growing with k.
-        """
-        if self.config.injection and loop > 1:
-            h = (h + h0) / 2
-        return h if spread is None else self._disturb(spread, loop, h)
-
-    def _loop_output(self, loop: int, before: Tensor, after: Tensor) -> Tensor:
-        """The block's output, or with a gate Hk = Hk-1 + gate * (output - Hk-1) for k > 1."""
-        if self.loop_gate is None:
-            return after
-        gate = widen(self.loop_gate)
-        if loop > 1:
-            return torch.lerp(before, after, gate)
-        # ZeRO needs a gradient for every weight in every step, also at S = 1.
-        return after + 0 * gate if self.training else after
-
-    def _disturb(self, spread: Tensor, loop: int, h: Tensor) -> Tensor:
-        """Noise at masked positions. In evaluation it depends on the loop and position alone."""
-        if self.training:
-            return h + spread * torch.randn_like(h)
-        noise = torch.randn(h.shape[1:], generator=torch.Generator().manual_seed(loop))
-        return h + spread * noise.to(h)
-
-    def _loop_until_settled(
-        self,
-        h0: Tensor,
-        context: BlockContext,
-        segments: Tensor | None,
-        *,
-        spread: Tensor | None,
-        loops: int,
-        stop: AdaptiveStop,
-    ) -> Tensor:
-        """A sequence that has settled leaves the batch, and costs nothing more."""
-        h = h0.clone()
-        active = torch.arange(len(h), device=h.device)
-        stop.loops = torch.zeros_like(active)
-        for loop in range(1, loops + 1):
-            own = context.of_rows(active)
-            before = h[active]
-            own_spread = None if spread is None else spread[active]
-            start = self._loop_input(loop, before, h0=h0[active], spread=own_spread)
-            after = self._loop_output(loop, before, self.mid_blocks(start, own))
-            h[active] = after
-            stop.loops[active] = loop
-            is_text = None if segments is None else segments[active] != 0
-            change = _row_norms(after - before, is_text)
-            active = active[change >= stop.tolerance * _row_norms(after, is_text)]
-            if not len(active):
-                break
-        return h
-
     def _conditioning(self, h: Tensor, sigma: Tensor | None) -> Tensor | None:
         if self.noise_embedding is None:
             return None
@@ -241,9 +192,22 @@ class LoopedTransformer(nn.Module):
             raise ValueError("this network is conditioned on time, so it needs sigma")
         return self.noise_embedding(sigma.to(h.dtype))
 
+    def _start_at_unit_variance(self) -> None:
+        """For the first block's input, and for the logits.
+
+        Adam's first steps grow a vector that all positions share, and each loop adds it again.
+        It drowns small embeddings, and a small looped model then stays at the unigram loss.
+        """
+        # The input is the sum of a token's vector and this many position vectors.
+        summed = 1 + {"rotary": 0, "learned": 1, "absolute": 1, "sudoku": 3}[self.config.positions]
+        nn.init.normal_(self.embedding.weight, std=summed**-0.5)
+        if self.positions is not None:
+            nn.init.normal_(self.positions.weight, std=summed**-0.5)
+        nn.init.normal_(self.output.weight, std=self.config.width**-0.5)
+
     def recompute_activations(self) -> None:
         """Keep only each block's input for the backward pass."""
-        for stack in (self.head_blocks, self.mid_blocks, self.tail_blocks):
+        for stack in (self.head_blocks, self.loop.mid_blocks, self.tail_blocks):
             stack.recompute = True
 
     def compile_passes(self) -> None:
@@ -253,11 +217,8 @@ class LoopedTransformer(nn.Module):
                 module.compiled = True
 
     def weights(self) -> dict[str, nn.Parameter]:
-        """Parameters by their stored names, which do not depend on where the loop lies."""
-        return {
-            re.sub(r"^(head|mid|tail)_blocks", "blocks", name): parameter
-            for name, parameter in self.named_parameters()
-        }
+        """Parameters by their stored names."""
+        return {stored_name(path): parameter for path, parameter in self.named_parameters()}
 
     def check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """They must be exactly those of `weights()`; anything else is a ValueError."""
@@ -277,6 +238,11 @@ class LoopedTransformer(nn.Module):
         self.check_shapes({name: tensor.shape for name, tensor in stored.items()})
         for name, weight in self.weights().items():
             weight.copy_(stored[name])
+
+
+def stored_name(path: str) -> str:
+    """A parameter's name in files, which does not depend on where the loop lies."""
+    return re.sub(r"^(head|mid|tail)_blocks", "blocks", path.removeprefix("loop."))
 
 
 def _shifted(positions: Tensor, pattern: Pattern, *, is_doubled: bool) -> Tensor:
@@ -307,13 +273,6 @@ def _documents(edges: Tensor, pattern: Pattern, *, is_doubled: bool) -> Tensor:
 def _with_clean_half(sigma: Tensor, length: int) -> Tensor:
     noisy = sigma.view(len(sigma), -1).expand(-1, length)
     return torch.cat([noisy, torch.zeros_like(noisy)], dim=1)
-
-
-def _row_norms(h: Tensor, is_text: Tensor | None) -> Tensor:
-    """The norm [B] of each sequence's states, without those at padding."""
-    if is_text is not None:
-        h = torch.where(is_text[..., None], h, 0)
-    return h.flatten(1).norm(dim=1)
 
 
 class _NoInitialValues(TorchFunctionMode):

@@ -15,7 +15,7 @@ from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.flops import Passes
 from pretrain.losses.divergences import CrossEntropy, PositionLoss
 from pretrain.losses.fused import Loss, Term, fused_loss, log_probabilities
-from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.adaptive_stop import AdaptiveStop
 from pretrain.network.sight import CAUSAL, FULL, Pattern, Placement
 from pretrain.network.sublayers import widen
 from pretrain.network.transformer import LoopedTransformer

@@ -10,6 +10,7 @@ from pretrain.network.config import NetworkConfig
 from pretrain.noise_kinds import noise_kind
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import objective_of_model
+from pretrain.planning.inherited_loop import loop_of_model
 from pretrain.recipe.inherited import SHAPE, own_model_config
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved
@@ -21,7 +22,8 @@ _LOOP = {
     "loop_layers": "loop.layers",
     "mask_noise": "loop.mask_noise",
     "injection": "loop.injection",
-    "loop_gate": "loop.gate",
+    "loop_add_input": "loop.add_input",
+    "loop_norm": "loop.norm",
 }
 
 
@@ -72,15 +74,15 @@ def check_initial_model(
         keys["time_conditioning"] = "model.time_conditioning"
     if not (theirs.causal or network.causal):
         keys["shift_outputs"] = "model.shift_outputs"
-    if distils and model.loops > 1:
+    if distils and not (loop_of_model(model).is_plain and recipe.loop.is_plain):
         keys |= _LOOP
     needed = {
         key: getattr(theirs, field)
         for field, key in keys.items()
         if getattr(theirs, field) != getattr(network, field)
     }
-    if model.loops > 1 and recipe.loop.max > 1 and theirs.loop_gate != network.loop_gate:
-        needed["loop.gate"] = theirs.loop_gate
+    for key, value in recipe.loop.lacking_for(loop_of_model(model)).items():
+        needed[f"loop.{key}"] = value
     if distils and theirs.document_edge != network.document_edge:
         needed["data.within_documents"] = theirs.document_edge is not None
     if distils and model.loops != recipe.loop.max:

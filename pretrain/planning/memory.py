@@ -95,12 +95,15 @@ def estimate_memory(
     sums_here = deepspeed.sums_on_each_rank(precision)
     folded = sums_here and network.can_fold
     per_layer = activation_bytes(plan, precision, device, folded=folded)
-    executions = network.executions(loops or recipe.loop.deepest)
+    loops = loops or recipe.loop.deepest
+    executions = network.executions(loops)
     places = network.pattern.halves * tokens
     if recipe.engine.activation_checkpointing:
         activations = places * (4 * network.width * executions + 2 * per_layer)
     else:
         activations = places * per_layer * (executions + 1)
+    # In each loop the norm keeps its float32 input, and the gate its result.
+    activations += places * loops * 4 * network.width * (network.loop_norm + network.loop_gate)
     chunk = min(tokens, longest_chunk(device, network.vocab))
     logit_copies = recipe.objective.noise_kind.logit_copies
     if recipe.objective.uses_target:

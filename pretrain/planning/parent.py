@@ -79,6 +79,13 @@ def begun_from_model(model: Path, root: Path, name: str) -> Path | None:
     return found[0] if len(found) == 1 else None
 
 
+def recipe_of_parent(recipe: Recipe) -> Recipe:
+    """The settings of the run that `continue_from` names."""
+    assert recipe.continue_from is not None
+    source = Path(recipe.continue_from)
+    return read_resolved(_recipe_file(source, checkpoint=_checkpoint_in(source)[0]))
+
+
 def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Position | None]:
     """The checkpoint that `continue_from` names, and the position of the run that goes on there."""
     assert recipe.continue_from is not None
@@ -242,8 +249,10 @@ def _check_settings(earlier: Recipe, recipe: Recipe, name: str) -> None:
         refused.append(
             f"the noise was {earlier.objective.noise}, and is now {recipe.objective.noise}"
         )
-    if min(earlier.loop.max, recipe.loop.max) > 1 and earlier.loop.is_gated != recipe.loop.is_gated:
-        refused.append(f"loop.gate was {str(earlier.loop.is_gated).lower()}, and is not now")
+    refused += [
+        f"loop.{key} was {str(value).lower()}, and is not now"
+        for key, value in recipe.loop.lacking_for(earlier.loop).items()
+    ]
     if refused:
         listing = "".join(f"\n  {text}" for text in refused)
         raise UserError(

@@ -21,6 +21,7 @@ from pretrain.network.transformer import count_parameters
 from pretrain.objectives.interface import Moment
 from pretrain.objectives.stand_ins import plugin_facts
 from pretrain.planning.course import Course, Mark, Step
+from pretrain.planning.inherited_loop import with_inherited_loop
 from pretrain.planning.initial_model import (
     check_initial_model,
     initial_model_as_recorded,
@@ -280,6 +281,7 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
         recorded = None if Path(recipe.init_from).exists() else initial_model_as_recorded(run)
         initial = recorded or find_model(recipe.init_from)[1]
         recipe = with_shift_of(initial, recipe, run)
+    recipe = with_inherited_loop(recipe, initial, run)
     if not folders and recipe.size == "tiny" and (needs_data or recipe.model.vocab is None):
         folders = [_builtin_data(origin, initial)]
     if folders:
@@ -340,7 +342,25 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
         logger.info("the teacher has the student's batch.size; teacher.batch.size sets its own")
     # An impossible budget is refused here.
     _ = plan.last
+    if run is None or not run.has_begun:
+        _check_late_loops(plan)
     return plan
+
+
+def _check_late_loops(plan: Plan) -> None:
+    """Loops that were never trained would make every sample dearer, and no better."""
+    course = plan.course
+    if not (plan.recipe.loop.begins_late and course.loops_begin):
+        return
+    last_plain = course.first_step(lambda mark: course.progress_at(*mark) >= course.loops_begin)
+    # A parent may have ended past that share.
+    is_past = course.progress_at(*course.start) >= course.loops_begin
+    later = plan.steps(after=0 if is_past else (last_plain or plan.last).number)
+    if not any(step.loops > 1 for step in later):
+        raise UserError(
+            f"loop.begin = {course.loops_begin:g} is so late that none of the {plan.last.number:,} "
+            "steps would loop; lower it, raise the budget, or choose a recipe without loops"
+        )
 
 
 def _builtin_data(origin: Origin | None, initial: ModelConfig | None) -> Path:

@@ -103,10 +103,11 @@ def _tables(settings: Layer) -> dict[str, Any]:
             tables.setdefault(table, {})[name] = setting.value
         else:
             tables[name] = setting.value
+    loop = tables["loop"]
     loop_is_placed = settings["loop.start"].explicit or settings["loop.layers"].explicit
-    if tables["loop"]["max"] == 1 and not loop_is_placed:
+    if loop["max"] == 1 and not (loop_is_placed or loop.get("add_input") or loop.get("norm")):
         # A plain network is the same wherever the loop lies.
-        tables["loop"].update(start=0, layers=1)
+        loop.update(start=0, layers=1)
     folders = tables.get("data", {}).get("folders")
     if isinstance(folders, list):
         tables["data"]["folders"] = [_absolute(str(folder)) for folder in folders]

@@ -121,8 +121,10 @@ def is_stored(keys: Collection[str]) -> bool:
 
 def _up_to_date(stored: dict[str, Any]) -> dict[str, Any]:
     """A key that a run did not store takes its default, unless the default has changed since."""
-    implied = {}
+    implied: dict[str, Any] = {}
     for prefix in ("", "teacher."):
+        if f"{prefix}loop.max" in stored:
+            implied |= {f"{prefix}loop.add_input": False, f"{prefix}loop.norm": False}
         if stored.get(f"{prefix}objective.kind") in ("masked_consistency", "uniform_consistency"):
             implied[f"{prefix}objective.anchor_rows"] = "split"
     return implied | stored

@@ -33,7 +33,13 @@ _ALTERNATIVES = (
     ("init_from", "continue_from"),
 )
 RIVALS = dict(_ALTERNATIVES) | {second: first for first, second in _ALTERNATIVES}
-_NO_LOOP = {"loop.start": 0, "loop.layers": 1, "loop.max": 1}
+_NO_LOOP = {
+    "loop.start": 0,
+    "loop.layers": 1,
+    "loop.max": 1,
+    "loop.add_input": False,
+    "loop.norm": False,
+}
 
 
 @dataclass(frozen=True)

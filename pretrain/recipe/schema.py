@@ -101,6 +101,11 @@ class ModelSettings(Settings):
         return self
 
 
+def _is_looped(loop: dict[str, Any]) -> bool:
+    """Injection is another way to give each loop its input, and so takes the place of these."""
+    return loop.get("max", 1) > 1 and not loop.get("injection")
+
+
 class LoopSettings(Settings):
     start: Annotated[int, Field(ge=0)]
     layers: Count
@@ -108,23 +113,46 @@ class LoopSettings(Settings):
     counts: Literal["uniform", "fixed", "lognormal_poisson", "flop_proportional"] = "uniform"
     # The share of the budget before which S = 1.
     begin: Rate = 0.0
-    # Whether the loops after the first start as the identity. Unset, they do if they begin late.
+    # Whether the network starts as the one without loops. Unset, it does if they begin late.
     gate: bool | None = None
     mask_noise: bool = False
     injection: bool = False
+    # With both, Hk = LayerNorm(mid(Hk-1) + H0). With neither, Hk = mid(Hk-1).
+    add_input: bool = Field(default_factory=_is_looped)
+    norm: bool = Field(default_factory=_is_looped)
 
     @property
     def begins_late(self) -> bool:
         return self.max > 1 and self.begin > 0
 
     @property
+    def alters_one_pass(self) -> bool:
+        """Whether the network differs from the one without loops even at S = 1."""
+        return self.add_input or self.norm
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is the network without loops, wherever the loop is said to lie."""
+        return self.max == 1 and not self.alters_one_pass
+
+    @property
     def starts_plain(self) -> bool:
         """Whether the first steps are those of the network without loops."""
-        return (self.max == 1 or self.begins_late) and not self.mask_noise
+        waits = self.begins_late and (self.is_gated or not self.alters_one_pass)
+        return (self.is_plain or waits) and not self.mask_noise
 
     @property
     def is_gated(self) -> bool:
-        return self.max > 1 and (self.begins_late if self.gate is None else self.gate)
+        return not self.is_plain and (self.begins_late if self.gate is None else self.gate)
+
+    def lacking_for(self, trained: "LoopSettings") -> dict[str, Any]:
+        """The settings that weights with the `trained` loop need, and that this one has not."""
+        if trained.is_plain or (self.is_plain and not trained.alters_one_pass):
+            return {}
+        keys = ["add_input", "norm", *(["start", "layers"] if trained.alters_one_pass else [])]
+        theirs = {key: getattr(trained, key) for key in keys} | {"gate": trained.is_gated}
+        ours = {key: getattr(self, key) for key in keys} | {"gate": self.is_gated}
+        return {key: value for key, value in theirs.items() if value != ours[key]}
 
     @property
     def deepest(self) -> int:
@@ -302,6 +330,8 @@ class Recipe(Settings):
             loop_layers=self.loop.layers,
             mask_noise=self.loop.mask_noise,
             injection=self.loop.injection,
+            loop_add_input=self.loop.add_input,
+            loop_norm=self.loop.norm,
             loop_gate=self.loop.is_gated,
             pattern=self.objective.pattern,
             document_edge=eos if self.data.within_documents else None,

@@ -81,7 +81,7 @@ def _about_methods(group: Group) -> Iterator[tuple[str, str]]:
         ),
         (
             "Loops that do nothing",
-            f"With all its loops it is worse than with one, or under {LEAST_LOOP_GAIN} nats better",
+            f"Its best loop count is under {LEAST_LOOP_GAIN} nats better than a single pass",
             _has_idle_loops,
         ),
         (

@@ -38,7 +38,12 @@ class Method:
 
     @property
     def val_nll(self) -> float:
-        return fmean(run.summary["val_nll"] for run in self.runs)
+        return fmean(run.ranked.nll for run in self.runs)
+
+    @property
+    def ranked_loops(self) -> list[int]:
+        """The counts that `val_nll` is taken at. Each run chooses its own."""
+        return sorted({loops for run in self.runs for loops in run.ranked.loops})
 
     @property
     def is_diffusion(self) -> bool:

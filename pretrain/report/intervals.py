@@ -52,7 +52,7 @@ class Blocks(NamedTuple):
 
 def _measurements(run: Run) -> dict[str, Blocks]:
     """By what was scored: the last validation first, and then each `eval nll` of the same text."""
-    own = Blocks(run.summary["val_block_nlls"], run.summary["val_block_tokens"])
+    own = Blocks(run.ranked.block_nlls, run.summary["val_block_tokens"])
     found = {fingerprint([run.validation_data, own.tokens]): own}
     for result in sorted(run.results("nll"), key=lambda result: -result["protocol"]["rows"]):
         protocol = dict(result["protocol"])

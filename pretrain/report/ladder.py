@@ -20,6 +20,7 @@ from pretrain.network.transformer import count_parameters
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import differences_by_key, read_resolved, without_seeds
 from pretrain.report.caveats import listed
+from pretrain.report.loop_choice import at_chosen_loops
 from pretrain.report.stored_figures import read_summary
 
 _TERMS = (
@@ -40,9 +41,15 @@ class Finished:
     summary: dict[str, Any]
 
     @property
+    def nll(self) -> float:
+        """The validation NLL as the verdict takes it."""
+        return at_chosen_loops(self.summary).nll
+
+    @property
     def observation(self) -> Observation:
-        keys = ("parameters", "tokens", "budget_flops", "val_nll")
-        return Observation(self.point.name, *(float(self.summary[key]) for key in keys))
+        sizes = (float(self.summary[key]) for key in ("parameters", "tokens", "budget_flops"))
+        parameters, tokens, flops = sizes
+        return Observation(self.point.name, parameters, tokens, flops, self.nll)
 
     @property
     def terms(self) -> dict[str, Any]:
@@ -63,7 +70,7 @@ class Finished:
 
     @property
     def fault(self) -> str | None:
-        loss = self.summary["val_nll"]
+        loss = self.nll
         if self.summary.get("likelihood_problem") or loss <= 0:
             return "its likelihood is wrong"
         if loss >= self.summary["unigram_nll"]:
@@ -96,7 +103,9 @@ class Ladder:
         notes = [f"{name} is left out: {reason}" for name, reason in self.left_out.items()]
         summaries = {each.point.name: each.summary for each in self.used}
         if poor := [
-            n for n, s in summaries.items() if s["val_nll"] >= (s["bigram_nll"] or math.inf)
+            each.point.name
+            for each in self.used
+            if each.nll >= (each.summary["bigram_nll"] or math.inf)
         ]:
             notes.append(
                 f"{len(poor)} of the {len(summaries)} fitted runs are worse than the bigram model, "
@@ -161,7 +170,7 @@ def _choose_in(cell: Sequence[Finished], diverged_rates: Sequence[float], ladder
     sound = [[each for each in own if not each.fault] for own in by_settings.values()]
 
     def mean_loss(seeds: Sequence[Finished]) -> float:
-        return fmean(each.summary["val_nll"] for each in seeds)
+        return fmean(each.nll for each in seeds)
 
     ranked = sorted(filter(None, sound), key=mean_loss)
     if not ranked:

@@ -12,6 +12,7 @@ from pretrain.formats.model_config import ModelConfig, find_model, is_imported, 
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
+from pretrain.report.loop_choice import Ranked, at_chosen_loops
 from pretrain.report.seeds import Labelled, Result, over_seeds
 from pretrain.report.stored_figures import TrainingLog, read_evaluation, read_log, read_summary
 
@@ -68,6 +69,11 @@ class Run:
         if parent := self.summary["parent"]:
             own["continue_from"] = parent["history"][:8]
         return own
+
+    @cached_property
+    def ranked(self) -> Ranked:
+        """The validation NLL that a finished run is ranked by."""
+        return at_chosen_loops(self.summary)
 
     @cached_property
     def log(self) -> TrainingLog:

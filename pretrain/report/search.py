@@ -15,7 +15,7 @@ def search_table(group: Group) -> Table:
         nlls = {}
         for each in tried:
             runs = [run for run in each.runs if not shared or run.recipe.seed in shared]
-            nlls[each.lr] = mean([run.summary["val_nll"] for run in runs])
+            nlls[each.lr] = mean([run.ranked.nll for run in runs])
         best = min(nlls, key=lambda lr: nlls[lr].value)
         warnings = []
         if best == max(nlls):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pretrain.evaluation.tasks import TASKS, tasks_of
 from pretrain.experiments.sweep_file import Published
+from pretrain.recipe.precedence import size_layer
 from pretrain.report.by_loops import loop_plots
 from pretrain.report.caveats import caveats_table, not_matched
 from pretrain.report.equal_entropy import equal_entropy_table
@@ -30,9 +31,6 @@ from pretrain.report.unfinished import standing_table
 from pretrain.report.verdict import verdict_table
 
 Item = Table | Plot
-
-# The layers and width of the size 170m, which the published figures are of.
-_PAPERS_SHAPE = (12, 768)
 
 
 @dataclass(frozen=True)
@@ -74,10 +72,18 @@ def sections(group: Group, samples: int, published: Sequence[Published]) -> list
 
 def _published_for(group: Group, published: Sequence[Published]) -> list[Published]:
     run = group.baseline.runs[0]
-    model = run.recipe.model
-    if run.recipe.size != "170m" or (model.layers, model.width) != _PAPERS_SHAPE:
+    recipe = run.recipe
+    fitting = [
+        figures
+        for figures in published
+        if (figures.corpus, figures.size) == (run.corpora, recipe.size)
+        and figures.flops in (None, recipe.budget.flops)
+    ]
+    if not fitting:
         return []
-    return [figures for figures in published if figures.corpus == run.corpora]
+    size = size_layer(recipe.size, recipe.budget.convention)
+    shape = size["model.layers"].value, size["model.width"].value
+    return fitting if (recipe.model.layers, recipe.model.width) == shape else []
 
 
 def _shown(items: Sequence[Item], published: Sequence[Published]) -> Iterator[Item]:

@@ -66,6 +66,7 @@ class _FinishedSummary(_Summary):
     val_nll_given_length: float = 0
     val_answer_nll: float = 0
     val_block_nlls: list[float]
+    val_block_nlls_by_loops: dict[_LoopCount, list[float]]
     val_block_tokens: list[PositiveInt]
     unigram_nll: float
 
@@ -73,8 +74,9 @@ class _FinishedSummary(_Summary):
     def _consistent(self) -> Self:
         if self.val_nll_by_loops.keys() != self.inference_flops_by_loops.keys():
             raise ValueError("val_nll_by_loops lacks a loop count")
-        if len(self.val_block_nlls) != len(self.val_block_tokens):
-            raise ValueError("val_block_nlls and val_block_tokens differ in length")
+        for nlls in (self.val_block_nlls, *self.val_block_nlls_by_loops.values()):
+            if len(nlls) != len(self.val_block_tokens):
+                raise ValueError("val_block_nlls and val_block_tokens differ in length")
         return self
 
 

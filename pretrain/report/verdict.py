@@ -86,6 +86,11 @@ def _beside(method: Method) -> dict[str, Cell]:
     return cells
 
 
+def _loops(method: Method) -> str | None:
+    is_looped = method.runs[0].recipe.loop.max > 1
+    return " or ".join(map(str, method.ranked_loops)) if is_looped else None
+
+
 def _outcome(method: Method, other: Method, gap: Difference) -> str:
     """A bound that lies above an exact value says nothing of which model is better."""
     higher = method if gap.value > 0 else other
@@ -101,7 +106,8 @@ def verdict_table(group: Group) -> Table:
         row: dict[str, Cell] = {
             "rank": rank if rank <= len(ranking) else "reference",
             "method": method.label,
-            "val NLL": mean([run.summary["val_nll"] for run in method.runs]),
+            "val NLL": mean([run.ranked.nll for run in method.runs]),
+            "S": _loops(method),
             **_beside(method),
             "likelihood": "its own" if method.runs[0].has_own_likelihood else None,
             "seeds": len(method.runs),
@@ -123,6 +129,10 @@ def verdict_table(group: Group) -> Table:
         "choice of validation text, and the seeds where a method has several. They are not widened "
         "for the number of comparisons."
     )
-    return Table(
-        "verdict", "The methods, ranked by validation NLL", rows, [note] if len(rows) > 1 else []
-    )
+    notes = [note] if len(rows) > 1 else []
+    if any(row["S"] for row in rows):
+        notes.append(
+            "S is the loop count. Each half of the validation text is scored at the count that "
+            "does best on the other half. Any parts of the NLL beside it are at S_max."
+        )
+    return Table("verdict", "The methods, ranked by validation NLL", rows, notes)

@@ -14,7 +14,7 @@ from data_pipeline.errors import UserError
 from pretrain.draws import Bools, Draws, Floats, Ints, uniform
 from pretrain.layouts import FREE, attended_positions
 from pretrain.losses.chunks import chunks
-from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.adaptive_stop import AdaptiveStop
 from pretrain.network.sight import Placement
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import Head

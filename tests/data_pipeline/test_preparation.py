@@ -293,7 +293,7 @@ def test_each_preset_takes_local_files(tmp_path, tokenizer, name):
     command += ["--val-last", 5] * ("val_last" in preset)
     assert main(list(map(str, [*command, "--tokenizer", tokenizer, "--out", out]))) == 0
     manifest, zero_shot = read_manifest(out), preset.get("val_fraction") == 1
-    assert manifest.layout == {"lm1b": "padded", "tinygsm": "prompted"}.get(name, "packed")
+    assert manifest.layout == ("prompted" if name == "tinygsm" else "packed")
     assert (manifest.splits["train"].documents == 0) == zero_shot
     assert {ids[-1] == manifest.tokenizer.eos_id for ids in stored_ids(out)} == {not zero_shot}
 

@@ -97,8 +97,7 @@ def initial_state(run: str | Path, network: NetworkConfig) -> Stored:
 
     if network.modulated and "final_modulation.weight" not in weights:
         weights |= _idle_modulation(network)
-    if network.loop_gate:
-        weights.setdefault("loop_gate", torch.zeros(network.width))
+    weights = _new_loop_weights(network) | weights
 
     def stored(part: str, name: str) -> torch.Tensor:
         return torch.zeros_like(weights[name]) if part in MOMENTS else weights[name]
@@ -121,13 +120,19 @@ def _idle_modulation(network: NetworkConfig) -> dict[str, torch.Tensor]:
     return weights
 
 
+def _new_loop_weights(network: NetworkConfig) -> dict[str, torch.Tensor]:
+    """The initial values of those that a network without loops lacks."""
+    return {"loop_gate": torch.zeros(network.width), "loop_norm.weight": torch.ones(network.width)}
+
+
 def saved_state(checkpoint: Checkpoint, network: NetworkConfig) -> Stored:
-    """A target network that the parent lacks starts as the weights, and a loops' gate as zeros."""
+    """A target network that the parent lacks starts as the weights, and new loops start afresh."""
     has_target = checkpoint.has("target")
+    new = _new_loop_weights(network)
 
     def stored(part: str, name: str) -> torch.Tensor:
-        if name == "loop_gate" and not checkpoint.has("weights/loop_gate"):
-            return torch.zeros(network.width)
+        if name in new and not checkpoint.has(f"weights/{name}"):
+            return torch.zeros_like(new[name]) if part in MOMENTS else new[name]
         return checkpoint.tensor("weights" if part == "target" and not has_target else part, name)
 
     return stored

@@ -101,7 +101,7 @@ class Engine:
         # prefetch trace, and its hooks would cut up a compiled block.
         for unit in (
             *network.head_blocks.values(),
-            network.mid_blocks,
+            network.loop,
             *network.tail_blocks.values(),
         ):
             deepspeed.utils.set_z3_leaf_module(unit, True)

@@ -66,6 +66,9 @@ class Validator:
             "val_block_nlls": sums.nlls[-1].tolist(),
             "val_block_tokens": held_out.block_tokens.tolist(),
         }
+        if len(loops) > 1:
+            by_loops = dict(zip(map(str, loops), sums.nlls.tolist(), strict=True))
+            ledger.validation["val_block_nlls_by_loops"] = by_loops
         logger.info(
             "step %d: validation NLL %.3f (unigram %.3f, bigram %.3f)",
             ledger.step,

@@ -70,7 +70,7 @@ def test_late_loops_leave_the_plain_trunk_without_a_jump_as_they_would_alone(
         first = next(line for line in run.metrics() if line["loops"] > 1)
         assert first["step"] == parent["step"] + 1
         assert first["loss"] == pytest.approx(trunk.metrics()[parent["step"]]["loss"], rel=1e-6)
-        assert pretrain.load(run.path).network.loop_gate.abs().min() > 0
+        assert pretrain.load(run.path).network.weights()["loop_gate"].abs().min() > 0
     assert len(runs) == 2
 
     longer = ["--set", f"continue_from={runs[0].path}", "--flops=4e8", "--out", tmp_path / "longer"]

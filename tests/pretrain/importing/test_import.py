@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from collections import defaultdict, deque
+from dataclasses import replace
 from types import ModuleType
 
 import numpy as np
@@ -85,6 +86,7 @@ def published_layout(network):
         layers |= {
             f"blocks.{n}.{theirs}": f"blocks.{n}.{ours}" for theirs, ours in in_block.items()
         }
+    layers["loop_norm"] = "loop_norm"
     final = {"norm_final": "final_norm", "linear": "output", "adaLN_modulation": "final_modulation"}
     layers |= {f"output_layer.{theirs}": ours for theirs, ours in final.items()}
     for theirs, ours in layers.items():
@@ -183,6 +185,44 @@ def test_published_layouts_give_their_averaged_weights(
     del tensors["backbone.blocks.1.norm2.weight"]
     assert "blocks.1.mlp_norm.weight is missing" in error(tensors)
     assert not (tmp_path / "no").exists()
+
+
+@pytest.mark.parametrize("norm", [True, False])
+def test_loopmdms_own_checkpoint_gives_its_averaged_looped_network(norm, packed, tmp_path, capsys):
+    tokenizer = Corpus([packed], [], 16, True).tokenizer
+    loop = {"layers": 4, "loop_start": 1, "loop_layers": 2, "loop_add_input": True}
+    config = replace(dit(tokenizer, timed=False, seed=0).config, **loop, loop_norm=norm)
+    averaged, raw = (oracle.random_network(config, seed=seed).float() for seed in (0, 1))
+    state = published_layout(raw)
+    for depth, place in enumerate(
+        ["head_blocks.0", "mid_blocks.0", "mid_blocks.1", "tail_blocks.0"]
+    ):
+        own = [name for name in state if f".blocks.{depth}." in name]
+        state |= {name.replace(f"blocks.{depth}", place): state[name] for name in own}
+    recurrent = {"head_layer_num": 1, "tail_layer_num": 1, "max_loop": 6, "use_loop_norm": norm}
+
+    def saved(algo="recurrent", **changes):
+        settings = {"algo": algo, "parameterization": "subs", "recurrent": recurrent | changes}
+        content = {
+            "state_dict": state,
+            "ema": {"shadow_params": list(published_layout(averaged).values())},
+            "hyper_parameters": {"config": settings | {"model": {"length": 16, "n_heads": 2}}},
+        }
+        torch.save(content, tmp_path / "last.ckpt")
+        return tmp_path / "last.ckpt"
+
+    model = imported(saved(), tmp_path / "model", "--tokenizer", packed)
+    ids = torch.arange(16)[None]
+    torch.testing.assert_close(model.logits(ids), averaged.output.logits(averaged(ids, loops=6)))
+    assert model.config.network == config
+    for changes, message in [
+        ({"head_layer_num": 2}, "the config is not of these weights"),
+        ({"max_loop": None}, "recurrent.max_loop = no value"),
+        ({"use_loop_norm": not norm}, "loop_norm.weight"),
+        ({"algo": None}, "how often they loop"),
+    ]:
+        flags = [saved(**changes), "--out", tmp_path / "no", "--tokenizer", packed]
+        assert message in error_of(capsys, "import", *flags)
 
 
 def test_gpt2_scores_as_in_transformers(tmp_path, prose, capsys):

@@ -5,7 +5,7 @@ import torch
 
 from pretrain.flops import Accountant, Passes
 from pretrain.network import doubled_row
-from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.adaptive_stop import AdaptiveStop
 from pretrain.network.cache import KeyValueCache
 from pretrain.network.sight import CAUSAL, FULL, Pattern, Placement
 from pretrain.training.tools.contract import counted_flops
@@ -22,6 +22,7 @@ SHAPES = [
     {},
     {"shift_outputs": True},
     {"shift_outputs": True, "loop_start": 2, "injection": True, "loop_gate": True},
+    {"loop_add_input": True, "loop_norm": True},
     {"time_conditioning": True, "heads": 4, "kv_heads": 2},
     {"document_edge": 0, "block": "gpt2", "positions": "absolute", "length": LENGTH},
     {"document_edge": 0, "shift_outputs": True},

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pretrain.network.blocks import AdaptiveStop
+from pretrain.network.adaptive_stop import AdaptiveStop
 from pretrain.network.cache import KeyValueCache
 from pretrain.network.config import NetworkConfig
 from pretrain.network.rotary import rotation
@@ -16,6 +16,7 @@ from pretrain.network.transformer import LoopedTransformer, count_parameters, fr
 from tests.oracle import random_network
 
 IDS = torch.randint(11, (2, 6), generator=torch.Generator().manual_seed(0))
+AUTHORS = {"loop_add_input": True, "loop_norm": True}
 PAPER = NetworkConfig(vocab=50258, layers=12, width=768, heads=12, mlp_width=3072)
 TINYGSM = NetworkConfig(
     151645, 14, 512, 8, 1536, "swiglu", tie_embeddings=True, attention_bias=True
@@ -27,6 +28,7 @@ TINYGSM = NetworkConfig(
     [
         (PAPER, 169_627_218),
         (replace(PAPER, loop_start=1, loop_layers=2), 169_627_218),
+        (replace(PAPER, loop_add_input=True, loop_norm=True), 169_627_218 + 768),
         (replace(PAPER, vocab=30522), 139_292_986),
         (replace(PAPER, pattern=CAUSAL), 162_246_482),
         (TINYGSM, 125_395_968),
@@ -37,7 +39,10 @@ def test_parameter_counts_are_the_published_ones(config, published):
 
 
 def plain_dit(w, ids, sigma, depths, heads=2):
-    """The DiT of MDLM written out from its equations, through the blocks at `depths`."""
+    """The DiT of MDLM written out from its equations, through the blocks at `depths`.
+
+    Among those, "h0" marks the head's output, "+" adds that, and "norm" is the loop's norm.
+    """
 
     def linear(name, x):
         return F.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
@@ -58,7 +63,13 @@ def plain_dit(w, ids, sigma, depths, heads=2):
     g = linear("noise_embedding.first", torch.cat([angles.cos(), angles.sin()], -1))
     g = F.silu(linear("noise_embedding.second", F.silu(g)))[:, None]
     h = w["embedding.weight"][ids]
-    for block in (f"blocks.{depth}" for depth in depths):
+    for depth in depths:
+        if depth == "h0":
+            h0 = h
+        if isinstance(depth, str):
+            h = h + h0 if depth == "+" else norm("loop_norm", h) if depth == "norm" else h
+            continue
+        block = f"blocks.{depth}"
         b1, s1, g1, b2, s2, g2 = linear(f"{block}.modulation", g).chunk(6, -1)
         qkv = linear(f"{block}.attention.qkv", norm(f"{block}.attention_norm", h) * (1 + s1) + b1)
         q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in qkv.chunk(3, -1))
@@ -90,12 +101,39 @@ def test_one_loop_is_the_plain_network_and_more_repeat_the_middle(
     torch.testing.assert_close(network(IDS, loops=loops, sigma=sigma), expected)
 
 
+@pytest.mark.parametrize("loops", [0, 1, 6, 12])
+@pytest.mark.parametrize("closing", [["+", "norm"], ["+"], ["norm"]])
+def test_every_loop_adds_the_heads_output_and_then_normalises(closing, loops):
+    rule = {"loop_add_input": "+" in closing, "loop_norm": "norm" in closing}
+    network = random_network(layers=4, loop_layers=2, **rule)
+    weights, pull = network.weights(), torch.randn(2, 6, 8).double()
+    # S = 0 leaves out only the blocks.
+    depths = [0, "h0", *([1, 2, *closing] * loops or closing), 3]
+    results = network(IDS, loops=loops), plain_dit(weights, IDS, torch.zeros(2).double(), depths)
+    torch.testing.assert_close(*results)
+    leaves = list(weights.values())
+    torch.testing.assert_close(
+        *(torch.autograd.grad(h, leaves, pull, materialize_grads=True) for h in results)
+    )
+
+
+def test_the_loops_norm_is_a_layer_norm_whatever_the_blocks_have():
+    network = random_network(block="swiglu", **AUTHORS)
+    with after_each_loop(network) as states:
+        network(IDS, loops=2)
+    plain = torch.stack(states) / network.weights()["loop_norm.weight"]
+    assert plain.mean(-1).abs().max() < 1e-9
+    assert (plain.var(-1, correction=0) - 1).abs().max() < 1e-4
+
+
 @pytest.mark.parametrize("positions", ["rotary", "learned", "sudoku"])
 def test_unit_init_gives_the_input_and_the_logits_unit_variance(positions):
     torch.manual_seed(0)
     config = NetworkConfig(500, 1, 256, 2, 8, unit_init=True, length=81, positions=positions)
     network, inputs = LoopedTransformer(config), []
-    network.mid_blocks.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+    network.loop.mid_blocks.register_forward_pre_hook(
+        lambda _, arguments: inputs.append(arguments[0])
+    )
     with torch.no_grad():
         logits = network.output.logits(network(torch.randint(500, (4, 81))))
     assert [x.var().item() for x in (*inputs, logits)] == pytest.approx([1, 1], rel=0.1)
@@ -115,7 +153,7 @@ def test_padding_is_not_attended(block):
 
 @pytest.mark.parametrize("block", ["dit", "swiglu"])
 def test_cached_decoding_equals_one_causal_pass(block):
-    network, cache = random_network(block=block, causal=True), KeyValueCache(6)
+    network, cache = random_network(block=block, causal=True, **AUTHORS), KeyValueCache(6)
     parts = [network(ids, loops=3, cache=cache) for ids in IDS.split([2, 1, 2, 1], dim=1)]
     torch.testing.assert_close(torch.cat(parts, 1), network(IDS, loops=3))
 
@@ -123,8 +161,7 @@ def test_cached_decoding_equals_one_causal_pass(block):
 @contextmanager
 def after_each_loop(network):
     states = []
-    *_, last = network.mid_blocks.values()
-    with last.register_forward_hook(lambda block, given, h: states.append(h)):
+    with network.loop.loop_norm.register_forward_hook(lambda norm, given, h: states.append(h)):
         yield states
 
 
@@ -148,12 +185,12 @@ def test_recomputed_activations_give_the_same_gradients_under_dropout():
         if recompute:
             network.recompute_activations()
         network(IDS, loops=3).square().sum().backward()
-        gradients.append([parameter.grad for parameter in network.mid_blocks.parameters()])
+        gradients.append([parameter.grad for parameter in network.loop.mid_blocks.parameters()])
     torch.testing.assert_close(*gradients)
 
 
 def test_half_precision_weights_keep_a_float32_residual_stream():
-    network = random_network().bfloat16()
+    network = random_network(**AUTHORS).bfloat16()
     with after_each_loop(network) as states:
         hidden = network(IDS)
     assert [h.dtype for h in states] == [torch.float32]
@@ -174,12 +211,12 @@ def test_weights_load_strictly_and_stay_tied():
             LoopedTransformer(replace(source.config, **change)).load_weights(source.weights())
 
 
-@pytest.mark.parametrize("mask_noise", [False, True])
-def test_adaptive_stopping_is_per_sequence_and_saves_the_work(mask_noise):
-    network = random_network(time_conditioning=True, mask_noise=mask_noise).eval()
+@pytest.mark.parametrize("rule", [{}, {"mask_noise": True}, AUTHORS])
+def test_adaptive_stopping_is_per_sequence_and_saves_the_work(rule):
+    network = random_network(time_conditioning=True, **rule).eval()
     ids, sigma, rows_run = torch.randint(11, (12, 6)), 3 * torch.rand(12), []
     attended = torch.arange(6) < torch.randint(3, 7, (12, 1))
-    hook = network.mid_blocks.register_forward_hook(lambda _, __, h: rows_run.append(len(h)))
+    hook = network.loop.mid_blocks.register_forward_hook(lambda _, __, h: rows_run.append(len(h)))
     stop = AdaptiveStop(0.3)
     hidden = network(ids, loops=9, placement=Placement(segments=attended), sigma=sigma, stop=stop)
     hook.remove()
@@ -202,7 +239,7 @@ def test_mask_noise_reaches_only_masked_positions_at_the_mask_embeddings_scale()
         torch.tensor([[3, 10]]).repeat(4000, 1),
         [],
     )
-    network.mid_blocks["0"].register_forward_pre_hook(
+    network.loop.mid_blocks["0"].register_forward_pre_hook(
         lambda _, arguments: seen.append(arguments[0])
     )
     network(ids)
@@ -248,7 +285,9 @@ def test_wanted_positions_get_the_states_and_gradients_of_a_whole_pass(shape, po
 
 def test_injection_averages_the_heads_output_into_each_later_loop():
     network, seen = random_network(injection=True), []
-    network.mid_blocks["1"].register_forward_hook(lambda _, given, h: seen.append((given[0], h)))
+    network.loop.mid_blocks["1"].register_forward_hook(
+        lambda _, given, h: seen.append((given[0], h))
+    )
     fixed = network(IDS, loops=3)
     (h0, h1), (second, h2), (third, _) = seen
     torch.testing.assert_close((second, third), ((h1 + h0) / 2, (h2 + h0) / 2))
@@ -256,16 +295,26 @@ def test_injection_averages_the_heads_output_into_each_later_loop():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("injection", [False, True])
-def test_a_gate_takes_the_later_loops_from_the_identity_to_whole_ones(injection):
-    gated = random_network(injection=injection, loop_gate=True)
+@pytest.mark.parametrize("rule", [{}, {"injection": True}, AUTHORS])
+def test_a_gate_takes_the_network_from_the_plain_one_to_whole_loops(rule):
+    gated, whole, plain = (random_network(**own) for own in (rule | {"loop_gate": True}, rule, {}))
     torch.testing.assert_close(gated(IDS, loops=3, stop=AdaptiveStop(1e-9)), gated(IDS, loops=3))
-    whole = random_network(injection=injection)
-    whole.load_weights({name: gated.weights()[name] for name in whole.weights()})
-    gated.loop_gate.zero_()
-    assert torch.equal(gated(IDS, loops=3), whole(IDS, loops=1))
-    gated.loop_gate.fill_(1)
-    assert torch.equal(gated(IDS, loops=3), whole(IDS, loops=3))
+    for other in (whole, plain):
+        other.load_weights({name: gated.weights()[name] for name in other.weights()})
+    for loops in (1, 3):
+        gated.loop.loop_gate.zero_()
+        assert torch.equal(gated(IDS, loops=loops), plain(IDS))
+        gated.loop.loop_gate.fill_(1)
+        assert torch.equal(gated(IDS, loops=loops), whole(IDS, loops=loops))
+
+
+def test_only_a_pass_that_loops_trains_the_gate():
+    network = random_network(loop_gate=True, **AUTHORS)
+    once, twice = (
+        torch.autograd.grad(network(IDS, loops=loops).square().sum(), network.loop.loop_gate)[0]
+        for loops in (1, 2)
+    )
+    assert (once.any(), twice.all()) == (False, True)
 
 
 def test_no_loops_is_the_network_without_its_looped_block():
@@ -292,7 +341,7 @@ def test_each_head_starts_at_its_own_neighbour(pattern, offsets):
         11, 1, 64, 4, 8, pattern=pattern, attention_bias=True, neighbour_init=True
     )
     x = torch.zeros(1, 20, 64)
-    attention = LoopedTransformer(config).mid_blocks["0"].attention
+    attention = LoopedTransformer(config).loop.mid_blocks["0"].attention
     q, k, _ = attention.project(x, rotation(torch.arange(20)[None], config.block_shape, like=x))
     best = (q @ k.mT / 4)[0, :, 10].max(-1)
     assert (best.indices - 10).tolist() == offsets

@@ -1,8 +1,10 @@
+import re
 from types import SimpleNamespace
 
 import pytest
 
 from pretrain.experiments.sweep import read_sweep
+from pretrain.flops import Accountant, Passes
 from pretrain.recipe.resolve import resolve
 from pretrain.report.paper_tables import paper_tables
 from pretrain.report.sections import _published_for, _shown
@@ -80,3 +82,24 @@ def test_published_figures_stand_only_beside_the_papers_network(tmp_path, pairs,
     ours = list(paper_tables("generation", [("mdlm", sampled(64, 70.0))], own_data=()))
     _, *theirs = _shown(ours, figures)
     assert [table.rows[0]["1024 steps"] for table in theirs] == ["42.56 ± 1.09"] * count
+
+
+def test_the_papers_budgets_are_its_baselines_steps_and_each_gets_its_own_figures(tmp_path):
+    sweep = read_sweep("paper-loopmdm", tmp_path, only=["mdlm", "tinygsm-14,seed=0"])
+    found = []
+    for point in sweep.points:
+        corpus = re.search(r"corpus=([\w-]+)", point.name)[1]
+        recipe = resolve(point.flags, None)[0]
+        vocab = {"lm1b": 30_522, "tinygsm": 151_645}.get(corpus, 50_258)
+        step = Accountant(recipe.network(vocab, None)).charged(Passes(recipe.batch.size), loops=1)
+        run = SimpleNamespace(recipe=recipe, corpora=corpus)
+        group = SimpleNamespace(baseline=SimpleNamespace(runs=[run]))
+        tables = {each.beside for each in _published_for(group, sweep.file.published)}
+        found.append((corpus, recipe.batch.size, recipe.budget.flops / step, tables))
+    assert found == [
+        ("openwebtext", 512, 1e6, {"matched", "generation-by-steps", "zero-shot-by-corpus"}),
+        ("fineweb-edu", 512, 1e6, {"matched", "downstream-by-task"}),
+        ("lm1b", 512, 1e6, {"matched"}),
+        ("lm1b", 512, 1e5, {"verdict"}),
+        ("tinygsm", 128, 9e5, {"gsm8k"}),
+    ]

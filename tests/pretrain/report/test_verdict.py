@@ -36,6 +36,7 @@ def fake(trained, tmp_path):
         by_loops = dict.fromkeys(run.summary()["val_nll_by_loops"], nll)
         own = {"val_nll": nll, "val_nll_by_loops": by_loops, "epochs": 0.5}
         own |= {"val_block_nlls": [nll] * 32, "val_block_tokens": [1] * 32}
+        own |= {"val_block_nlls_by_loops": {loops: [nll] * 32 for loops in by_loops}}
         own |= {"unigram_nll": 6.0, "bigram_nll": 5.0}
         run.summary_file.write_text(json.dumps(run.summary() | own | facts))
         return run
@@ -50,6 +51,33 @@ def answer(tmp_path, *flags):
 
 def interval(row):
     return [float(row[f"minus the baseline {end}"]) for end in ("low", "high")]
+
+
+@pytest.mark.parametrize(
+    ("at_two", "nll", "loops", "outcome"),
+    [
+        ([3.9] * 32, 3.9, "2", "better"),
+        # Two loops are the best on all the rows together, by their luck on one half alone.
+        ([3.7] * 16 + [4.2] * 16, 4.15, "2 or 4", "worse"),
+    ],
+)
+def test_a_looped_model_is_ranked_at_the_count_that_other_rows_choose(
+    fake, tmp_path, at_two, nll, loops, outcome
+):
+    fake("mdlm", 4.0)
+    blocks = {"0": [3.0] * 32, "1": [4.3] * 32, "2": at_two, "4": [4.1] * 32}
+    fake("loopmdm", 4.1, like="loopmdm", val_block_nlls_by_loops=blocks)
+    row = answer(tmp_path)[2]["loopmdm"]
+    assert (row["S"], row["than the baseline"]) == (loops, outcome)
+    figures = [float(row[key]) for key in ("val NLL", "minus the baseline")]
+    assert figures == pytest.approx([nll, nll - 4])
+
+
+def test_validation_keeps_each_blocks_nll_at_every_loop_count(trained):
+    summary = RunFolder(trained("loopmdm")).summary()
+    tokens = sum(summary["val_block_tokens"])
+    nlls = {loops: sum(own) / tokens for loops, own in summary["val_block_nlls_by_loops"].items()}
+    assert nlls == pytest.approx(summary["val_nll_by_loops"])
 
 
 def test_the_interval_over_seeds_is_welchs(fake, tmp_path):

@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 DIT = NetworkConfig(vocab=31, layers=3, width=16, heads=2, mlp_width=24, mask_id=30, length=12)
 NETWORKS = {
     "dit": DIT,
-    "biased": replace(DIT, attention_bias=True, loop_start=1, injection=True),
+    "biased": replace(DIT, attention_bias=True, loop_start=1, loop_add_input=True, loop_norm=True),
     "timed": replace(DIT, time_conditioning=True),
     "causal": replace(DIT, pattern=CAUSAL),
     "swiglu": replace(DIT, block="swiglu", qk_norm=True, tie_embeddings=True),

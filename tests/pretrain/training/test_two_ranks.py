@@ -49,9 +49,8 @@ MUON = EXACT | {
     "optimizer.clip": 1.3,
     "optimizer.embedding_lr_ratio": 4,
     "model.qk_norm": True,
-    "loop.injection": True,
 }
-# The gate takes no part in a step with S = 1, and ZeRO must not miss its gradient.
+# A step with S = 1 does not train the gate, and ZeRO must not miss its gradient.
 GATED = {key: MUON[key] for key in MUON if key != "optimizer.clip"} | {"loop.begin": 0.1}
 # ZeRO-2 then reduces each micro-batch, as it does where a whole gradient does not fit.
 EACH = {"engine.reduce_once": False}
@@ -86,7 +85,7 @@ PLAIN_CASES = {
     "gated-each": ("loopmdm", "zero2", GATED | EACH),
     "gated-sharded": ("loopmdm", "sharded", GATED),
     "muon-each": ("loopmdm", "zero2", MUON | EACH),
-    "muon-zero1": ("loopmdm", "zero1", MUON),
+    "muon-zero1": ("loopmdm", "zero1", MUON | {"loop.injection": True}),
     "muon-zero2": ("loopmdm", "zero2", MUON),
     "muon-zero3": ("loopmdm", "zero3", MUON),
     "muon-offload": ("loopmdm", "offload", MUON),
@@ -125,7 +124,7 @@ TWINS = ("tinygsm-18", "tinygsm-21", "sudoku-deep", "chains-deep")
 # And these only in having no loop.
 TWINS += ("tinygsm-14", "sudoku-plain", "chains-plain", "bd3lm")
 # And these have no state that another recipe lacks.
-TWINS += ("mdlm-spread",)
+TWINS += ("mdlm-spread", "mdlm-norm", "loopmdm-plain")
 TWINS += ("mdlm", "mcdlm-jsd", "mcdlm-warm", "loopcdlm", "moons-mdlm", "udlm", "chains", "sudoku")
 OWN = {recipe: {"objective.rounds": 2} for recipe in ("sdtt", "mcdlm-sdtt", "dcd")}
 OWN |= {recipe: {"model.layers": 4} for recipe in shipped_names("recipe") if "tinygsm" in recipe}

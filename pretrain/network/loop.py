@@ -1,0 +1,76 @@
+"""LoopMDM's loop, as its authors' code has it: Hk = LayerNorm(mid(Hk-1) + H0), for k = 1..S.
+
+Without `loop_add_input` and `loop_norm`, this is the paper's equation 4: Hk = mid(Hk-1).
+"""
+
+import torch
+from torch import Tensor, nn
+
+from .adaptive_stop import AdaptiveStop
+from .block_context import BlockContext
+from .block_shape import KINDS
+from .blocks import Stack
+from .config import NetworkConfig
+from .sublayers import Norm, widen
+
+
+class Loop(nn.Module):
+    """All S loops lie in one call, so that ZeRO-3 gathers their shared weights only once."""
+
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.mid_blocks = Stack(config, range(config.loop_start, config.loop_end))
+        # It is the DiT's LayerNorm, whichever norm the blocks have.
+        self.loop_norm = Norm(config.width, KINDS["dit"]) if config.loop_norm else nn.Identity()
+        self.loop_gate = nn.Parameter(torch.zeros(config.width)) if config.loop_gate else None
+
+    def forward(
+        self, h0: Tensor, context: BlockContext, *, loops: int, stop: AdaptiveStop | None = None
+    ) -> Tensor:
+        """HS [B, L, d] for S = `loops`. With `stop`, a sequence that has settled leaves the batch.
+
+        S = 0 leaves the blocks out. It keeps the addition and the norm, which the tail expects.
+        """
+        if loops == 0:
+            return self._gated(self._add_and_norm(h0, h0), closed=h0, loops=loops)
+        h = h0
+        for k in range(1, loops + 1):
+            before = h
+            mid = self.mid_blocks(self._input(k, before, h0, context), context)
+            h = self._add_and_norm(mid, h0)
+            h = self._gated(h, closed=mid if k == 1 else before, loops=loops)
+            if stop is not None:
+                moving = stop.rows_still_moving(k, before, h, context.segments)
+                if not len(moving):
+                    break
+                h, h0, context = h[moving], h0[moving], context.of_rows(moving)
+        return h if stop is None else stop.states
+
+    def _add_and_norm(self, mid: Tensor, h0: Tensor) -> Tensor:
+        return self.loop_norm(mid + h0 if self.config.loop_add_input else mid)
+
+    def _gated(self, h: Tensor, *, closed: Tensor, loops: int) -> Tensor:
+        """closed + gate * (h - closed). A gate of zero gives the network without loops, at any S.
+
+        Only a pass that loops trains the gate, so it is still zero when late loops begin.
+        """
+        if self.loop_gate is None:
+            return h
+        gate = widen(self.loop_gate)
+        if loops == 1:
+            # ZeRO needs a gradient for every weight in every step, so this one is zero.
+            gate = gate.detach() + 0 * gate
+        return torch.lerp(closed, h, gate)
+
+    def _input(self, k: int, h: Tensor, h0: Tensor, context: BlockContext) -> Tensor:
+        """Hk-1, but for two variants: its mean with H0, and noise at the masked positions."""
+        if self.config.injection and k > 1:
+            h = (h + h0) / 2
+        if context.mask_noise is None:
+            return h
+        if self.training:
+            return h + context.mask_noise * torch.randn_like(h)
+        # In evaluation the noise depends on the loop and the position alone.
+        noise = torch.randn(h.shape[1:], generator=torch.Generator().manual_seed(k))
+        return h + context.mask_noise * noise.to(h)
