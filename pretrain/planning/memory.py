@@ -46,6 +46,12 @@ def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = 
     return kept
 
 
+def loop_bytes(plan: Plan) -> int:
+    """What a loop keeps besides its layers, for one token: the norm's input and the gate's."""
+    network = plan.network
+    return 4 * network.width * (network.loop_norm + network.loop_gate)
+
+
 def block_matrix_elements(plan: Plan) -> int:
     return plan.network.layers * plan.network.block_shape.elements
 
@@ -102,8 +108,7 @@ def estimate_memory(
         activations = places * (4 * network.width * executions + 2 * per_layer)
     else:
         activations = places * per_layer * (executions + 1)
-    # In each loop the norm keeps its float32 input, and the gate its result.
-    activations += places * loops * 4 * network.width * (network.loop_norm + network.loop_gate)
+    activations += places * loops * loop_bytes(plan)
     chunk = min(tokens, longest_chunk(device, network.vocab))
     logit_copies = recipe.objective.noise_kind.logit_copies
     if recipe.objective.uses_target:

@@ -39,7 +39,9 @@ def train(
     if ranks.main:
         folder.out_of_memory_file.unlink(missing_ok=True)
     try:
-        finished = _train(plan, deepspeed, folder, ranks, stop)
+        # A notebook may call this with gradients turned off.
+        with torch.inference_mode(False), torch.enable_grad():
+            finished = _train(plan, deepspeed, folder, ranks, stop)
     except NothingFitsError:
         # Under NCCL the other ranks wait until they are killed, so rank 0 may never hear of it.
         folder.out_of_memory_file.touch()

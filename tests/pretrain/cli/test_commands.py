@@ -165,8 +165,8 @@ def test_plan_shows_the_loops_that_will_run(capsys):
     late = ["--size", "170m", "--set", "loop.begin=0.25", "--set", "loop.counts=fixed"]
     assert main(["plan", "--recipe", "loopmdm", *late]) == 0
     assert (
-        "2 of the layers, after the first 1; fixed counts with S_max = 12; "
-        "from 25.00% of the budget on; gate\n"
+        "2 of the layers, after the first 1; h = LayerNorm(mid(h) + h0); "
+        "fixed counts with S_max = 12; from 25.00% of the budget on; gate\n"
     ) in capsys.readouterr().out
     assert main(["plan", "--recipe", "mdlm", *late]) == 0
     assert ["loops", "none"] in map(str.split, capsys.readouterr().out.splitlines())

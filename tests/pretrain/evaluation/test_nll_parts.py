@@ -41,6 +41,7 @@ def test_a_diffusion_model_pays_for_the_lengths_of_padded_rows(trained, padded, 
     # As a release stored it. The report adds the cost, or else ranks the run apart.
     given = summary["val_nll_given_length"]
     released = {key: summary[key] for key in summary if "length_nll" not in key}
+    del released["val_block_nlls_by_loops"]
     released |= {"val_nll": given, "val_nll_is_given_length": True}
     run.summary_file.write_text(json.dumps(released))
     both = [run.path, trained("ar", padded), "--samples", 0]

@@ -13,6 +13,7 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.precedence import SHIPPED
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.recipe.stored import read_resolved
+from pretrain.report.runs import find_runs
 from pretrain.training.loop import Trainer
 from tests.support import ROOT, SMALL, assignments, error_of, output_of
 
@@ -93,7 +94,7 @@ def test_a_curve_has_all_seeds_of_the_best_rate_however_the_file_is_written(
     for run in map(RunFolder, tmp_path.glob("out/loopmdm*")):
         run.summary_file.write_text(json.dumps(run.summary() | {"unigram_nll": 9.0}))
     (fit,) = output_of(capsys, "sweep", "fit", file, "--json")["methods"].values()
-    tuned = [RunFolder(run).summary()["val_nll"] for run in tmp_path.glob("out/*lr=0.02,*")]
+    tuned = [run.ranked.nll for run in find_runs(list(tmp_path.glob("out/*lr=0.02,*"))).runs]
     assert (len(tuned), fit["curves"][0]["losses"]) == (2, sorted(tuned))
     assert "lr=1e-06,seed=0 is left out" in fit["notes"][-1]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.planning.memory import activation_bytes, estimate_memory
+from pretrain.planning.memory import activation_bytes, estimate_memory, loop_bytes
 from pretrain.planning.plan import make_plan
 from pretrain.planning.step_layout import expected_layout, usable_memory
 from pretrain.recipe.deepspeed_config import split_batch
@@ -33,7 +33,8 @@ def test_the_activation_estimate_is_what_autograd_saves(packed, recipe, block, p
     plan, _ = small_plan(recipe, packed, settings)
     network = LoopedTransformer(plan.network).to(getattr(torch, precision))
     per_token = (saved_bytes(network, 2) - saved_bytes(network, 1)) / (4 * 64)
-    assert activation_bytes(plan, precision, "cpu") == pytest.approx(per_token, rel=0.05)
+    estimate = activation_bytes(plan, precision, "cpu") + loop_bytes(plan)
+    assert estimate == pytest.approx(per_token, rel=0.05)
 
 
 def gigabytes(size, config="zero2", ranks=None, *settings):

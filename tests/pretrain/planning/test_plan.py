@@ -147,7 +147,8 @@ def test_a_distillation_shares_the_budget_with_its_teacher(recipe, forwards):
 @pytest.mark.parametrize(("recipe", "layers"), [("tinygsm", 14), ("tinygsm-21", 21)])
 def test_the_tinygsm_models(recipe, layers):
     plan = plan_of(recipe, "budget.steps=1", size=None)
-    assert plan.parameters == 125_395_968 + (layers - 14) * 3_410_944
+    loop_norm = 512 if recipe == "tinygsm" else 0
+    assert plan.parameters == 125_395_968 + (layers - 14) * 3_410_944 + loop_norm
 
 
 @pytest.mark.parametrize("recipe", ["loopmdm", "loopcdlm", "mcdlm-jsd", "mcdlm-warm", "mcdlm-ppl"])

@@ -36,7 +36,7 @@ def fake(trained, tmp_path):
         by_loops = dict.fromkeys(run.summary()["val_nll_by_loops"], nll)
         own = {"val_nll": nll, "val_nll_by_loops": by_loops, "epochs": 0.5}
         own |= {"val_block_nlls": [nll] * 32, "val_block_tokens": [1] * 32}
-        own |= {"val_block_nlls_by_loops": {loops: [nll] * 32 for loops in by_loops}}
+        own["val_block_nlls_by_loops"] = dict.fromkeys(by_loops, (own | facts)["val_block_nlls"])
         own |= {"unigram_nll": 6.0, "bigram_nll": 5.0}
         run.summary_file.write_text(json.dumps(run.summary() | own | facts))
         return run

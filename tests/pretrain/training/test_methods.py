@@ -59,9 +59,9 @@ def test_any_recipe_can_start_from_a_model_with_its_loop_anywhere(
     settings = {"init_from": str(teacher), "budget.steps": 1, "loop.start": 2}
     assert train("loopcdlm", packed, tmp_path / "run", settings) == 0
     # The one step has a learning rate of zero.
-    torch.testing.assert_close(
-        *(pretrain.load(run).network.weights() for run in (teacher, tmp_path / "run"))
-    )
+    theirs, ours = (pretrain.load(run).network.weights() for run in (teacher, tmp_path / "run"))
+    added = {"loop_gate": torch.zeros(16), "loop_norm.weight": torch.ones(16)}
+    torch.testing.assert_close(ours, theirs | added)
     assert train("mdlm", packed, tmp_path / "other", {"seed": 1}) == 0
     assert (
         train(

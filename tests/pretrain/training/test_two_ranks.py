@@ -46,7 +46,7 @@ CLIP = {"loopmdm": {"optimizer.clip": 0.8}, "mcdlm-jsd": {"optimizer.clip": 0.00
 MUON = EXACT | {
     "preset": "tuned",
     "optimizer.lr": 0.004,
-    "optimizer.clip": 1.3,
+    "optimizer.clip": 1.0,
     "optimizer.embedding_lr_ratio": 4,
     "model.qk_norm": True,
 }
