@@ -16,7 +16,7 @@ from data_pipeline.console import Parser, cores, natural, positive, run_command
 from data_pipeline.errors import UserError
 from data_pipeline.presets import PRESETS, preset_keywords
 from data_pipeline.sources.detokenizers import DETOKENIZERS
-from data_pipeline.sources.records import DOCUMENT_RULES, FORMATS, with_reading
+from data_pipeline.sources.records import DOCUMENT_RULES, FORMATS, ReadOptions, with_reading
 
 logger = logging.getLogger(__name__)
 
@@ -176,6 +176,24 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
+def _refuse_unread_flags(
+    options: argparse.Namespace, inputs: Sequence[str], reading: ReadOptions
+) -> None:
+    """Those that the user gave. A preset has flags for each form in which its corpus comes."""
+    if not (options.documents or options.separator or options.text_field):
+        return
+    from data_pipeline.sources.discovery import formats_of
+
+    formats = formats_of(inputs, reading)
+    if options.text_field and formats == {"text"}:
+        raise UserError("plain text has no fields; leave --text-field out, or give the --format")
+    if (options.documents or options.separator) and formats and "text" not in formats:
+        raise UserError(
+            "--documents and --separator cut plain text, and each record of these inputs is one "
+            "document; leave them out"
+        )
+
+
 def _prepare(options: argparse.Namespace) -> None:
     given = _given(options)
     if options.preset is not None:
@@ -185,6 +203,8 @@ def _prepare(options: argparse.Namespace) -> None:
         keywords = with_reading(given)
     if "inputs" not in keywords or "tokenizer" not in keywords:
         raise UserError("give at least one INPUT and --tokenizer, or a --preset")
+    inputs = [*keywords["inputs"], *keywords.get("validation", ())]
+    _refuse_unread_flags(options, inputs, keywords["reading"])
     manifest = data_pipeline.prepare(**keywords)
     if manifest is None:
         return
@@ -195,6 +215,7 @@ def _prepare(options: argparse.Namespace) -> None:
 
 def _train_tokenizer(options: argparse.Namespace) -> None:
     keywords = with_reading(_given(options))
+    _refuse_unread_flags(options, options.inputs, keywords["reading"])
     vocabulary = data_pipeline.train_tokenizer(**keywords)
     size = vocabulary.info.vocab_size
     if size < options.vocab_size:

@@ -1,6 +1,6 @@
 """The lengths of a split's documents, for the layouts that give each document a row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -14,10 +14,30 @@ _MOST_TEXT = 0.99
 
 
 def prompt_lengths(split: Split) -> Array:
-    """Reads that column alone. A shard is still checked before any of its rows is read."""
-    columns = [read_shard(split.folder / shard.file).prompt_lengths for shard in split.info.shards]
-    lengths = np.concatenate([np.empty(0, np.int64), *(own for own in columns if own is not None)])
+    return _of_all_documents(split, _prompt_lengths)
+
+
+def whole_lengths(split: Split) -> Array:
+    """The positions that each document needs in a row."""
+    return _of_all_documents(split, _whole_lengths)
+
+
+def _of_all_documents(split: Split, measure: Callable[[Documents], Array]) -> Array:
+    """Reads only what `measure` does. A shard is still checked before any of its rows is read."""
+    shards = (read_shard(split.folder / shard.file) for shard in split.info.shards)
+    lengths = np.concatenate([np.empty(0, np.int32), *map(measure, shards)])
     return np.delete(lengths, split.left_out) if isinstance(split, Selection) else lengths
+
+
+def _prompt_lengths(shard: Documents) -> Array:
+    return np.zeros_like(shard.lengths) if shard.prompt_lengths is None else shard.prompt_lengths
+
+
+def _whole_lengths(shard: Documents) -> Array:
+    """A chat ends with its last answer."""
+    if shard.is_answer is None:
+        return shard.lengths
+    return np.maximum.reduceat((1 + _places(shard)) * shard.is_answer, shard.offsets[:-1])
 
 
 def _sampled_shards(split: Split) -> Iterator[Documents]:
@@ -27,18 +47,11 @@ def _sampled_shards(split: Split) -> Iterator[Documents]:
 
 
 def sampled_lengths(split: Split) -> tuple[Array, Array]:
-    """Of the documents of a few shards, and of their prompts. A chat ends with its last answer."""
-    lengths = []
-    prompts = []
-    for shard in _sampled_shards(split):
-        if shard.is_answer is None:
-            lengths.append(shard.lengths)
-        else:
-            ends = (1 + _places(shard)) * shard.is_answer
-            lengths.append(np.maximum.reduceat(ends, shard.offsets[:-1]))
-        own = shard.prompt_lengths
-        prompts.append(np.zeros_like(shard.lengths) if own is None else own)
-    return np.concatenate(lengths).astype(np.int64), np.concatenate(prompts).astype(np.int64)
+    """Of the documents of a few shards, and of their prompts."""
+    shards = list(_sampled_shards(split))
+    lengths = np.concatenate([_whole_lengths(shard) for shard in shards])
+    prompts = np.concatenate([_prompt_lengths(shard) for shard in shards])
+    return lengths.astype(np.int64), prompts.astype(np.int64)
 
 
 def lost_share(split: Split, room: int) -> float:
@@ -47,7 +60,7 @@ def lost_share(split: Split, room: int) -> float:
     total = 0
     for shard in _sampled_shards(split):
         if shard.is_answer is None:
-            prompts = 0 if shard.prompt_lengths is None else shard.prompt_lengths
+            prompts = _prompt_lengths(shard)
             lost += int(np.maximum(shard.lengths - np.maximum(prompts, room), 0).sum())
             total += int((shard.lengths - prompts).sum())
         else:

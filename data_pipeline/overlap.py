@@ -83,6 +83,8 @@ def overlap(
     manifest = read_manifest(folder)
     vocabulary = load_vocabulary(folder, parse_special=bool(manifest.settings.get("parse_special")))
     reading = reading or ReadOptions()
+    if reading != ReadOptions() and not against:
+        raise UserError("the flags for reading are for the inputs of --against; leave them out")
     if reading.detokenizer is None:
         reading = replace(reading, detokenizer=manifest.settings.get("detokenizer"))
     all_ids = [np.zeros(0, manifest.tokenizer.dtype)]

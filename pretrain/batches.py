@@ -1,17 +1,17 @@
 """Rows by position: row n of a run is a function of the seed and n, so there is no loader state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.inspection import tokenizer_problems
-from data_pipeline.lengths import length_that_would_do, prompt_lengths
+from data_pipeline.lengths import length_that_would_do, lost_share, prompt_lengths, whole_lengths
 from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, fingerprint, read_manifest
 from data_pipeline.selection import Selection
 from data_pipeline.shards import damaged
@@ -24,6 +24,9 @@ from pretrain.row_order import MIXTURE_PERIOD, Order, Position, Turn
 # The shuffle costs little more for thousands of rows than for one. The largest batch is kept.
 _SHUFFLED_AT_ONCE = 2**12
 _STRETCHES_KEPT = 2**8 + 2
+
+# What becomes of a document that needs a row of its own, and is longer than one.
+Overlong = Literal["cut", "skip"]
 
 
 @dataclass(frozen=True)
@@ -100,8 +103,9 @@ def _slots(weights: Sequence[float]) -> Ints:
 class Corpus:
     """One prepared folder, or a weighted mixture of several, cut into rows of `length`.
 
-    A document whose prompt fills the row has nothing to score, and gets no row. Only a run that
-    began with such rows `keeps_unscored_rows`, since they are part of its order.
+    A document that is too long for its row is cut, unless `overlong` is "skip". One whose prompt
+    fills the row has nothing to score, and gets no row. Only a run that began with such rows
+    `keeps_unscored_rows`, since they are part of its order.
     """
 
     def __init__(
@@ -111,13 +115,17 @@ class Corpus:
         length: int,
         score_frame: bool,
         *,
+        overlong: Overlong | None = None,
         keeps_unscored_rows: bool = False,
     ) -> None:
+        self.overlong = overlong
         self.keeps_unscored_rows = keeps_unscored_rows
         self.folders = list(folders)
         self.length = length
         self.score_frame = score_frame
         self.trained_on_documents = 0
+        # Whether the model has trained on a folder that could not be searched for this text.
+        self.training_data_is_gone = False
         self.manifests = [read_manifest(folder) for folder in folders]
         self.tokenizer = self.manifests[0].tokenizer
         self.layout = self.manifests[0].layout
@@ -160,13 +168,41 @@ class Corpus:
 
     def left_out(self, name: str) -> list[Ints]:
         """For each folder, the sorted numbers of the split's documents that get no row."""
-        if not self.row_layout.has_answers or self.keeps_unscored_rows:
-            return [np.empty(0, np.int64) for _ in self.folders]
         if name not in self._left_out:
-            self._left_out[name] = [
-                np.flatnonzero(prompt_lengths(split) >= self.length) for split in self.splits(name)
-            ]
+            self._left_out[name] = [self._without_a_row(split) for split in self.splits(name)]
         return self._left_out[name]
+
+    def _without_a_row(self, split: Split) -> Ints:
+        if self.overlong == "skip":
+            return self._too_long(split)
+        if self.row_layout.has_answers and not self.keeps_unscored_rows:
+            return np.flatnonzero(prompt_lengths(split) >= self.length)
+        return np.empty(0, np.int64)
+
+    def _too_long(self, split: Split) -> Ints:
+        if self.layout in ("packed", "fixed"):
+            return np.empty(0, np.int64)
+        return np.flatnonzero(whole_lengths(split) > self.row_layout.room)
+
+    @cached_property
+    def loses_held_out_text(self) -> bool:
+        return any(len(self._too_long(split)) for split in self.splits("validation"))
+
+    def require_whole_documents(self, name: str, remedy: Callable[[int], str]) -> None:
+        """Unless the user has said what becomes of long ones.
+
+        `remedy` is given the row length that would hold every document of the split.
+        """
+        for split in self.splits(name) if self.overlong is None else ():
+            if count := len(self._too_long(split)):
+                lost = lost_share(split, self.row_layout.room)
+                share = f"{lost:.1%}" if lost >= 0.001 else "some"
+                enough = int(whole_lengths(split).max()) + len(self.row_layout.opening)
+                raise UserError(
+                    f"{count:,} of the {split.info.documents:,} {name} documents in {split.folder} "
+                    f"are too long for rows of {self.length} tokens, which would lose {share} of "
+                    f"the text to predict; {remedy(enough)}"
+                )
 
     def later_tokens_in_sight(self, pattern: Pattern) -> int:
         """The most tokens of later turns that a model sees as it predicts a held-out answer.
@@ -200,6 +236,7 @@ class Corpus:
         ]
         other._splits = self._splits | {"validation": kept}
         other._left_out = {}
+        vars(other).pop("loses_held_out_text", None)
         return other
 
     def reweighted(self, weights: Sequence[float]) -> "Corpus":
@@ -211,7 +248,8 @@ class Corpus:
         """Each folder by itself."""
         parts = []
         for number, folder in enumerate(self.folders):
-            part = Corpus([folder], [], self.length, self.score_frame)
+            part = Corpus([folder], [], self.length, self.score_frame, overlong=self.overlong)
+            part.training_data_is_gone = self.training_data_is_gone
             part.keeps_unscored_rows = self.keeps_unscored_rows
             part.manifests = [self.manifests[number]]
             part._splits = {name: [self.splits(name)[number]] for name in SPLITS}
@@ -253,14 +291,21 @@ class Corpus:
             raise damaged(problems[0])
 
     def require(self, split: str, rows: int, remedy: str) -> None:
+        frame = len(self.row_layout.opening)
         for number, count in enumerate(self.row_counts(split)):
             folder = self.folders[number]
             documents = self.manifests[number].splits[split].documents
+            if count < rows <= documents and self.overlong == "skip":
+                raise UserError(
+                    f"in the {split} split of {folder}, only {count:,} of {documents:,} documents "
+                    f"fit rows of {self.length} tokens, and at least {rows:,} are needed; "
+                    f"{length_that_would_do(self.splits(split)[number], frame)}"
+                )
             if count < rows <= documents and self.row_layout.has_answers:
                 raise UserError(
                     f"in the {split} split of {folder}, {documents - count:,} of {documents:,} "
                     f"prompts fill the row of {self.length} tokens, so no answer is left to score "
-                    f"there; {length_that_would_do(self.splits(split)[number], frame=0)}"
+                    f"there; {length_that_would_do(self.splits(split)[number], frame)}"
                 )
             if count < rows:
                 raise UserError(

@@ -43,11 +43,15 @@ def can_be_greedy(noise: NoiseKind) -> bool:
 
 
 def _parts(requests: Sequence[Request], room: int) -> Iterator[tuple[int, Request]]:
-    """With its request's number. An answer too long for one row is scored in several parts."""
+    """With its request's number. An answer too long for one row is scored in several parts.
+
+    A part has only as much of the text before it as could lie in its row.
+    """
     for owner, (context, answer) in enumerate(requests):
         size = len(answer) if len(answer) <= room else (room + 1) // 2
         for start in range(0, len(answer), max(size, 1)):
-            yield owner, Request([*context, *answer[:start]], answer[start : start + size])
+            before = [*context[-room:], *answer[max(0, start - room) : start]]
+            yield owner, Request(before[-room:], answer[start : start + size])
 
 
 @dataclass(frozen=True)
@@ -160,7 +164,8 @@ class DiffusionScorer:
         """The answer up to `index` is shown, and all that is still to predict is masked."""
         context, answer = request
         masks = [self.tokenizer.mask] * min(len(answer) - index, (self.layout.closed_room + 1) // 2)
-        row = self._row([*context, *answer[:index]], masks)
+        room = self.layout.closed_room
+        row = self._row([*context[-room:], *answer[max(0, index - room) : index]], masks)
         row.ids[_to_predict(row)] = self.tokenizer.mask
         return row
 

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -20,6 +21,7 @@ SMALL = {
     "model.width": 16,
     "model.heads": 2,
     "model.length": 16,
+    "data.overlong": "cut",
     "batch.size": 8,
     "validation.rows": 32,
     "validation.count": 2,
@@ -133,7 +135,8 @@ def status_of(*arguments):
     """Run a `pretrain` command in this process."""
     from pretrain.cli.main import main
 
-    return main(list(map(str, arguments)))
+    with mock.patch.dict(os.environ):
+        return main(list(map(str, arguments)))
 
 
 def output_of(capsys, *arguments):

@@ -90,6 +90,14 @@ def find_sources(
     return sources
 
 
+def formats_of(inputs: Sequence[str | Path], options: ReadOptions) -> set[str]:
+    names = list(map(str, inputs))
+    local = [name for name in names if not name.startswith(hub.PREFIX)]
+    files = (path for name in local for path in _files(name, options, left_out=[]))
+    formats = {_describe(path, options).format for path in files}
+    return formats if local == names else formats | {"hub"}
+
+
 def _how_to_take(left_out: Sequence[Path], given: str) -> str:
     """With a pattern for the commonest kind of file, such as source code."""
     suffixes = Counter(path.suffix for path in left_out if path.suffix and path.suffix != ".pyc")

@@ -10,7 +10,6 @@ from data_pipeline.sources.records import ReadOptions, Tally
 NUMBER = re.compile(r"[-+.,\d\s]*")
 _NUMBER_OR_GAP = re.compile(r"[-+.,\s]*(\d[-+.,\d\s]*|nan|inf\w*|n/?a|null|none|#\S+)\s*", re.I)
 _COLUMN = re.compile(r"column\d+")
-_IDENTIFIER = re.compile(r"\s*[\w.-]*\w\s*|\s*")
 _PROSE = re.compile(r".*[^\W\d][.!?…][\"'”’)]?\s*|\s*(\S+\s+){4,}\S+\s*", re.DOTALL)
 
 
@@ -28,7 +27,13 @@ def is_header(
         return not all(_COLUMN.fullmatch(field) and field not in headings for field in asked)
     if any(map(has_usual_name, first)):
         return True
+    # A conversation is a list, so a row without one cannot be data.
+    if options.wants_conversations and not any("[" in cell for cell in first):
+        return True
     columns = list(zip(*below, strict=True)) or [()] * len(first)
+    # pandas writes its index as a first column without a name.
+    if below and not first[0] and list(columns[0]) == list(map(str, range(len(below)))):
+        return True
     pairs = list(zip(first, columns, strict=True))
     names_numbers = any(_names_numbers(cell, column) for cell, column in pairs)
     has_sentence = any(map(_PROSE.fullmatch, first))
@@ -39,15 +44,14 @@ def is_header(
             "columns, choose one with --text-field",
         )
         return False
-    has_number = any(_NUMBER_OR_GAP.fullmatch(cell) and _are_numbers(own) for cell, own in pairs)
-    is_all_words = all(map(_IDENTIFIER.fullmatch, first)) and not has_number
-    stands_out = any(_is_unlike(cell, column) for cell, column in pairs)
-    if not has_sentence and (names_numbers or (is_all_words and stands_out)):
+    # Single words above sentences may be names of columns, but may as well be short texts.
+    if names_numbers and not has_sentence:
         tally.note(
             "header",
             f"the first row of {name} is taken as its header: {', '.join(first)[:60]!r}; "
             "--text-field ends this warning",
         )
+        tally.skipped["rows that were taken as headers"] += 1
         return True
     raise UserError(
         f"cannot tell whether the first row of {name} is a header: {', '.join(first)[:60]!r}. If "
@@ -62,9 +66,3 @@ def _are_numbers(column: Sequence[str]) -> bool:
 
 def _names_numbers(cell: str, column: Sequence[str]) -> bool:
     return _are_numbers(column) and not (NUMBER.fullmatch(cell) or _NUMBER_OR_GAP.fullmatch(cell))
-
-
-def _is_unlike(cell: str, column: Sequence[str]) -> bool:
-    """Hardly any cell under it is a single word. A table with one row is only its header."""
-    words = sum(bool(each.strip() and _IDENTIFIER.fullmatch(each)) for each in column)
-    return bool(cell.strip()) and words <= len(column) / 10

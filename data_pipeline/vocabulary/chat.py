@@ -106,7 +106,7 @@ class ChatTemplate:
         if "".join(turns).replace(_OPEN, "") != text or len(turns) != answers + 1:
             raise ValueError("the chat template rewrites an answer, so its place cannot be told")
         ids, offsets = self._backend.encode_with_offsets(text)
-        is_answer = np.zeros(len(ids), bool)
+        spans = []
         ending = re.compile(rf"(\s*{re.escape(self.closing.strip())})?" if self.closing else "")
         position = 0
         for turn in turns[:-1]:
@@ -114,8 +114,11 @@ class ChatTemplate:
             position += len(turn.replace(_OPEN, ""))
             closing = ending.match(text, position)
             assert closing is not None
-            is_answer |= (offsets[:, 1] > start) & (offsets[:, 0] < closing.end())
-        return Conversation(ids, is_answer)
+            spans.append((start, closing.end()))
+        starts, ends = np.array([*spans, (len(text), len(text) + 1)]).T
+        # A token belongs to an answer if it reaches into the first one that ends after its start.
+        following = ends.searchsorted(offsets[:, 0], side="right")
+        return Conversation(ids, is_answer=offsets[:, 1] > starts[following])
 
     def _start_in(self, turn: str) -> int:
         """A template that strips an answer's reasoning strips the mark before it, too."""

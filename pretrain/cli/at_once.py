@@ -4,6 +4,8 @@ import logging
 import multiprocessing
 import os
 import signal
+import threading
+import time
 from collections.abc import Callable, Sequence
 
 from data_pipeline.console import Parser, cores, run_command
@@ -43,7 +45,18 @@ def at_once(works: Sequence[Work], jobs: int) -> int:
     return failures[0] if failures else 0
 
 
+def _stop_with_parent() -> None:
+    """A parent that is killed cannot pass a signal on, so the worker sends itself one."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    while True:
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_POLL_SECONDS)
+
+
 def _in_turn(works: Sequence[Work], threads: int) -> None:
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
     os.environ["OMP_NUM_THREADS"] = str(threads)
 
     def handler(_: object) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.console import natural, positive
+from data_pipeline.errors import UserError
 from pretrain.cli.job import training_job
 from pretrain.cli.run_flags import add_run_flags, run_flags
 
@@ -32,6 +33,8 @@ def run(options: argparse.Namespace) -> None:
         from pretrain.training.tools.bench import bench
         from pretrain.training.tuning.out_of_memory import advising_on_memory
 
+        if options.no_save and options.out:
+            raise UserError("--out is where a save is timed, so --no-save would ignore it")
         recipe, deepspeed = resolve(run_flags(options), place.world)
         with (
             process_group(place, recipe.engine.timeout_minutes, recipe.engine.device) as ranks,

@@ -53,7 +53,8 @@ def run(options: argparse.Namespace) -> int:
             errors = _measure_few_steps(entries, stop)
         except Stopped:
             return STOPPED
-    print(write_report([entry.folder.path for entry in entries], out / "report"))
+    runs = [entry.folder.path for entry in entries]
+    print(write_report(runs, out / "report", device=str(ranks.device)))
     if errors:
         raise UserError("the report lacks these evaluations:\n  " + "\n  ".join(errors))
     return 0

@@ -62,7 +62,11 @@ def run(options: argparse.Namespace) -> int:
     text_runs = [point.folder.path for point in text.points]
     chains_runs = [point.folder.path for point in chains.points]
     write_report(
-        [*text_runs, *chains_runs], out / "report", baseline=chains.file.baseline, samples=8
+        [*text_runs, *chains_runs],
+        out / "report",
+        baseline=chains.file.baseline,
+        samples=8,
+        device="cpu",
     )
     print(f"\n{plain_answers(text_runs, chains_runs)}\n\nThe report is {out / 'report' / PAGE}")
     return 0

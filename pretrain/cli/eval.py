@@ -25,7 +25,8 @@ from pretrain.cli.sample import (
     add_sampler_flags,
     add_trust_flag,
 )
-from pretrain.evaluation.tasks import TASKS
+from pretrain.cli.unused_flags import given_flags, refuse_unused
+from pretrain.evaluation.tasks import TASKS, flags_read_by
 from pretrain.sampling.limits import MOST_DRAWS
 from pretrain.training.launching.launch import Place
 from pretrain.training.launching.stopping import STOPPED, StopRequest
@@ -57,6 +58,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "tasks", nargs="+", type=task_name, metavar="TASK", help=f"{', '.join(TASKS)}, or a plug-in"
     )
     add("--data", type=Path, metavar="DIR", help="prepared data; default: the run's own")
+    add("--overlong", choices=["cut", "skip"], help="for documents that are longer than a row")
+    add(
+        "--trained-on",
+        action="append",
+        metavar="DIR",
+        help="where the model's training data lies now, or `gone`; repeatable",
+    )
     add("--loops", type=positive, nargs="+", metavar="S", help="default: the run's loop.max")
     add("--steps", type=positive, nargs="+", metavar="T")
     add("--temperatures", "--temperature", type=float, nargs="+", metavar="X")
@@ -109,11 +117,28 @@ def task_options(options: argparse.Namespace) -> "Options":
     return Options(**{key: value for key, value in given.items() if value is not None})
 
 
+def check_flags(options: argparse.Namespace, given: dict[str, str]) -> None:
+    """Each of the `given` flags must be read by one of the tasks. A plug-in may read any."""
+    if {"seed", "seeds"} <= given.keys():
+        raise UserError("give --seed or --seeds, and not both")
+    if TASKS.keys() >= set(options.tasks):
+        read = flags_read_by(options.tasks, has_corpora=bool(options.corpora))
+        refuse_unused(given, read, user=" and ".join(dict.fromkeys(options.tasks)))
+
+
 def run(options: argparse.Namespace) -> int:
+    check_flags(options, given_flags(options, add_flags))
+    return evaluate_and_print(options, is_for_one_model=True)
+
+
+def evaluate_and_print(options: argparse.Namespace, *, is_for_one_model: bool = False) -> int:
+    """A sweep gives one line to models of several kinds, of which some may take no steps."""
     with training_job() as (place, stop):
         from pretrain.evaluation.processes import Stopped
         from pretrain.report.results import results_as_text
 
+        if is_for_one_model and options.steps and TASKS.keys() >= set(options.tasks):
+            _require_steps(options)
         try:
             results, errors = evaluate(options, place, stop)
         except Stopped:
@@ -128,6 +153,15 @@ def run(options: argparse.Namespace) -> int:
         if errors:
             raise UserError(errors)
     return 0
+
+
+def _require_steps(options: argparse.Namespace) -> None:
+    from pretrain.formats.model_config import find_model
+    from pretrain.formats.run_folder import RunFolder
+    from pretrain.noise_kinds import noise_kind
+
+    path = RunFolder(options.run).kept_models()[0] if options.milestones else options.run
+    noise_kind(find_model(path)[1].noise).require_steps(options.sampler)
 
 
 def parse_line(run: Path, line: str) -> argparse.Namespace:

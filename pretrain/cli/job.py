@@ -14,19 +14,19 @@ _HEAD_START_SECONDS = 10
 
 
 @contextmanager
-def training_job() -> Iterator[tuple[Place, StopRequest]]:
+def training_job(*, is_command: bool = True) -> Iterator[tuple[Place, StopRequest]]:
     place = find_place()
     if place.rank:
         logging.getLogger("pretrain").setLevel(logging.ERROR)
         logging.getLogger("data_pipeline").setLevel(logging.ERROR)
-    with catching_signals() as stop:
+    with catching_signals(is_command=is_command) as stop:
         try:
             yield place, stop
         except UserError:
             # Most mistakes are the same on all ranks. Rank 0 says it and exits, and the launcher
             # then signals the others. A rank that is left waiting has something of its own to say.
             deadline = time.monotonic() + _HEAD_START_SECONDS
-            while place.rank and time.monotonic() < deadline:
+            while is_command and place.rank and time.monotonic() < deadline:
                 if stop.pending():
                     raise SystemExit(USER_ERROR) from None
                 time.sleep(0.05)

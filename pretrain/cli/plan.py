@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 from data_pipeline.console import positive
 from pretrain.cli.run_flags import add_run_flags, run_flags
+from pretrain.cli.unused_flags import given_flags, refuse_unused
 from pretrain.planning.assumptions import Assumptions
 
 
@@ -72,6 +73,8 @@ def add_pricing_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from pretrain.planning.quote import quote
 
+    if options.bench:
+        refuse_unused(given_flags(options, add_pricing_flags), used=(), user="a plan with --bench")
     assumed = Assumptions(
         peak_flops=options.peak_flops,
         utilisation=options.utilisation,

@@ -205,12 +205,38 @@ def _batches(
 def _check(options: argparse.Namespace) -> None:
     if options.system and not options.chat:
         raise UserError("--system is for --chat")
+    if options.html and options.watch:
+        raise UserError("--html shows the steps in its page, and would ignore --watch")
     if options.html and (options.count > 1 or len(options.prompt or ()) > 1):
         raise UserError("--html shows one sample of each model; leave --count out, with one prompt")
     counts = [len(options.runs), len(options.steps or "."), len(options.loops or ".")]
     is_repeated = max(counts) > 1 or "," in (options.sampler or "")
     if options.chat and not options.prompt and (is_repeated or options.html):
         raise UserError("standard input serves one chat; give its turns with --prompt")
+
+
+def _check_against_models(options: argparse.Namespace) -> None:
+    """Among several models and samplers, a flag is for those that take it, so one must."""
+    from pretrain.formats.model_config import find_model
+    from pretrain.noise_kinds import noise_kind
+
+    configs = [find_model(path)[1] for path in options.runs]
+    asks_for_loops = max(options.loops or [1]) > 1 or options.adaptive is not None
+    if asks_for_loops and all(config.loops == 1 for config in configs):
+        raise UserError(
+            "each model here was trained without loops; leave --loops and --adaptive out"
+        )
+    if not options.steps:
+        return
+    names = options.sampler.split(",") if options.sampler else [None]
+    refusals = []
+    for config, name in product(configs, names):
+        try:
+            noise_kind(config.noise).require_steps(name)
+        except UserError as error:
+            refusals.append(error)
+    if len(refusals) == len(configs) * len(names):
+        raise refusals[0]
 
 
 def _print(name: str, samples: list["Sample"]) -> None:
@@ -235,6 +261,7 @@ def run(options: argparse.Namespace) -> None:
     from pretrain.training.launching.device_choice import claim_device
 
     _check(options)
+    _check_against_models(options)
     if options.html:
         require_free(options.html)
     choice = options.device

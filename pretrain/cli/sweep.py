@@ -5,8 +5,8 @@ import io
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,12 +19,25 @@ from pretrain.cli.job import training_job
 from pretrain.cli.plan import add_pricing_flags
 from pretrain.cli.report import add_samples_flag
 from pretrain.cli.run_flags import default_out
+from pretrain.cli.unused_flags import given_flags, refuse_unused
 from pretrain.planning.assumptions import Assumptions
 from pretrain.training.launching.launch import find_place
 from pretrain.training.launching.stopping import STOPPED
 
 if TYPE_CHECKING:
     from pretrain.experiments.sweep import Point, Sweep
+
+# These say which runs the sweep is made of.
+_FLAGS_OF_ALL = ("data", "out", "assignments", "only")
+# Submitting checks the eval lines, so that a mistake in one shows before the training.
+_FLAGS_BY_ACTION = {
+    "plan": ("utilisation", "peak_flops", "json"),
+    "submit": ("sbatch", "eval_flags"),
+    "submit --local": ("local", "jobs", "eval_flags"),
+    "status": ("json",),
+    "fit": ("target_flops", "json"),
+    "report": ("eval_flags", "jobs", "device", "samples"),
+}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +78,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--sbatch", action="append", default=[], metavar="OPTION", help="submit: --sbatch=--qos=low"
     )
-    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="report: to evaluate on")
+    add(
+        "--device",
+        choices=["auto", "cpu", "cuda"],
+        default="auto",
+        help="report: to evaluate and sample on",
+    )
     add_samples_flag(parser)
     add(
         "--target-flops",
@@ -92,6 +110,9 @@ def run(options: argparse.Namespace) -> int | None:
         "fit": _fit,
         "report": _report,
     }
+    action = "submit --local" if options.action == "submit" and options.local else options.action
+    read_by_it = (*_FLAGS_OF_ALL, *_FLAGS_BY_ACTION[action])
+    refuse_unused(given_flags(options, add_flags), read_by_it, user=f"sweep {action}")
     return actions[options.action](options)
 
 
@@ -109,16 +130,34 @@ def read(options: argparse.Namespace) -> "Sweep":
         site_data=os.environ.get("DLM_DATA"),
     )
     # A mistake in an evaluation should show before the training, not after it.
-    for line in {line for point in sweep.points for line in point.evaluations}:
-        _evaluation_flags(options, sweep.out, line)
+    lines = sorted({line for point in sweep.points for line in point.evaluations})
+    tasks = []
+    for line in lines:
+        tasks += _evaluation_flags(options, sweep.out, line).tasks
+        own = line.removesuffix(options.eval_flags.strip())
+        with _naming_line(options, own):
+            flags = eval.parse_line(sweep.out, own)
+            eval.check_flags(flags, given_flags(flags, eval.add_flags))
+    # --eval-flags go to every line, and --only may have left out those that read them.
+    if options.eval_flags.strip() and not options.only:
+        if not tasks:
+            raise UserError(f"{options.file} has no eval line, so it would ignore --eval-flags")
+        flags = _evaluation_flags(options, sweep.out, f"{' '.join(tasks)} {options.eval_flags}")
+        eval.check_flags(flags, given_flags(flags, eval.add_flags))
     return sweep
 
 
-def _evaluation_flags(options: argparse.Namespace, run: Path, line: str) -> argparse.Namespace:
+@contextmanager
+def _naming_line(options: argparse.Namespace, line: str) -> Iterator[None]:
     try:
-        return eval.parse_line(run, line)
+        yield
     except (UserError, ValueError) as error:
         raise UserError(f"{options.file}: eval = {line!r}: {error}") from None
+
+
+def _evaluation_flags(options: argparse.Namespace, run: Path, line: str) -> argparse.Namespace:
+    with _naming_line(options, line):
+        return eval.parse_line(run, line)
 
 
 def _show(options: argparse.Namespace, content: Any, text: str) -> None:
@@ -248,7 +287,7 @@ def _evaluate(options: argparse.Namespace, sweep: "Sweep", points: Sequence["Poi
             flags.judge = str(sweep.out / flags.judge)
         if options.device != "auto":
             flags.device = options.device
-        if eval.run(flags) == STOPPED:
+        if eval.evaluate_and_print(flags) == STOPPED:
             raise SystemExit(STOPPED)
 
     return evaluate_due(points, evaluate, data_has_moved=bool(options.data))
@@ -291,6 +330,7 @@ def _report(options: argparse.Namespace) -> int:
             sweep.out / _output_name("report", options.only),
             baseline=sweep.file.baseline,
             samples=options.samples,
+            device=None if options.device == "auto" else options.device,
             unequal_budgets=sweep.file.unequal_budgets,
             published=sweep.file.published,
         )

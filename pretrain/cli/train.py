@@ -36,6 +36,8 @@ def train(
     """
     import tomli_w
 
+    from pretrain.training.launching.process_state import restored_afterwards
+
     assignments = []
     for key, value in flatten(settings or {}).items():
         try:
@@ -53,8 +55,9 @@ def train(
         ds_config=fspath(ds_config),
         assignments=assignments,
     )
-    show_messages()
-    return _train(options).folder
+    with restored_afterwards():
+        show_messages()
+        return _train(options, is_command=False).folder
 
 
 class _Outcome(NamedTuple):
@@ -63,8 +66,8 @@ class _Outcome(NamedTuple):
     is_main_rank: bool
 
 
-def _train(options: argparse.Namespace) -> _Outcome:
-    with training_job() as (place, stop):
+def _train(options: argparse.Namespace, *, is_command: bool = True) -> _Outcome:
+    with training_job(is_command=is_command) as (place, stop):
         from pretrain.planning.plan import make_plan
         from pretrain.recipe.deepspeed_config import split_batch
         from pretrain.recipe.resolve import resolve

@@ -18,7 +18,7 @@ from data_pipeline.manifest import MANIFEST, fingerprint, read_manifest
 from data_pipeline.shards import checksum
 from data_pipeline.stored import write_json
 from pretrain import plugins
-from pretrain.batches import Corpus, Rows
+from pretrain.batches import Corpus, Overlong, Rows
 from pretrain.device import tokens_at_once
 from pretrain.draws import Ints
 from pretrain.evaluation.journal import Journal
@@ -39,12 +39,19 @@ Result = dict[str, Any]
 Item = TypeVar("Item")
 T = TypeVar("T")
 
+_WAYS_TO_FIT = (
+    "--overlong skip scores only those that fit, and --overlong cut only the start of each. Text "
+    "that is prepared with --layout packed is scored whole"
+)
+
 
 @dataclass(frozen=True)
 class Options:
     """The flags of `pretrain eval`. Where one is unset, each task has its own default."""
 
     data: Path | None = None
+    overlong: Overlong | None = None
+    trained_on: Sequence[str] = ()
     loops: Sequence[int] = ()
     adaptive: float | None = None
     steps: Sequence[int] = ()
@@ -68,7 +75,7 @@ class Options:
     run_generated_code: bool = False
 
 
-def own_corpus(run: RunFolder, config: ModelConfig) -> Corpus:
+def own_corpus(run: RunFolder, config: ModelConfig, overlong: Overlong | None = None) -> Corpus:
     """The data that a run trained on, if it still lies where it did."""
     summary = run.summary()
     folders = [Path(path) for path in summary["data"]]
@@ -81,7 +88,13 @@ def own_corpus(run: RunFolder, config: ModelConfig) -> Corpus:
             f"the run's data is no longer in {moved[0]}; tell `pretrain eval` its new place "
             "with --data DIR"
         )
-    corpus = Corpus(folders, data.weights, length=config.length, score_frame=config.score_frame)
+    corpus = Corpus(
+        folders,
+        data.weights,
+        length=config.length,
+        score_frame=config.score_frame,
+        overlong=overlong or data.overlong,
+    )
     if corpus.fingerprint != summary["data_fingerprint"]:
         raise UserError(
             f"the data in {' and '.join(summary['data'])} has been prepared again since the run "
@@ -91,18 +104,29 @@ def own_corpus(run: RunFolder, config: ModelConfig) -> Corpus:
     return corpus
 
 
-def corpus_for(model: Model, run: RunFolder, folder: Path | None = None) -> Corpus:
-    """A prepared folder, or the run's own data, cut as the model expects."""
+def corpus_for(
+    model: Model, run: RunFolder, folder: Path | None = None, overlong: Overlong | None = None
+) -> Corpus:
+    """A prepared folder, or the run's own data, cut as the model expects.
+
+    What the run was told to do with long documents holds only for its own.
+    """
     config = model.config
     if folder is not None:
-        corpus = Corpus([folder], [], length=config.length, score_frame=config.score_frame)
+        if read_manifest(folder).fingerprint in run.readable_summary().get(
+            "corpus_fingerprints", []
+        ):
+            overlong = overlong or read_resolved(run.recipe_file).data.overlong
+        corpus = Corpus(
+            [folder], [], length=config.length, score_frame=config.score_frame, overlong=overlong
+        )
     elif config.imported_from:
         raise UserError(
             "an imported model has no data of its own; pass --data DIR, prepared with "
             f"--tokenizer {model.folder}"
         )
     else:
-        corpus = own_corpus(run, config)
+        corpus = own_corpus(run, config, overlong)
     if corpus.tokenizer.fingerprint != config.tokenizer.fingerprint:
         raise UserError(
             f"{corpus.folders[0]} was prepared with another tokenizer than the model's; "
@@ -155,8 +179,20 @@ class Context:
 
     @cached_property
     def corpus(self) -> Corpus:
-        corpus = corpus_for(self.model, self.run, self.options.data)
-        return training_data_of_model(self.model.folder).new_text_of(corpus)
+        options = self.options
+        corpus = corpus_for(self.model, self.run, options.data, options.overlong)
+        known = training_data_of_model(self.model.folder)
+        return known.located(options.trained_on, flag="--trained-on ").new_text_of(corpus)
+
+    def data_protocol(self, corpus: Corpus | None = None) -> Result:
+        """What a result records of the held-out text that it was measured on."""
+        corpus = corpus or self.corpus
+        protocol: Result = {"data_fingerprint": corpus.fingerprint}
+        if corpus.overlong and corpus.loses_held_out_text:
+            protocol["overlong"] = corpus.overlong
+        if corpus.training_data_is_gone:
+            protocol["training_data_is_gone"] = True
+        return protocol
 
     @cached_property
     def judge(self) -> Judge:
@@ -180,7 +216,9 @@ class Context:
 
     def held_out(self, default_count: int, corpus: Corpus | None = None) -> tuple[Rows, int]:
         """The validation rows, in the order that all models share, and how many to use."""
-        rows = Rows(corpus or self.corpus, "validation", seed=0)
+        corpus = corpus or self.corpus
+        corpus.require_whole_documents("validation", remedy=lambda _: _WAYS_TO_FIT)
+        rows = Rows(corpus, "validation", seed=0)
         return rows, min(len(rows), self.options.count or default_count)
 
     def check_loops(self) -> None:

@@ -1,20 +1,21 @@
 """Downstream tasks through lm-evaluation-harness."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
-from pretrain.continuation import DRAWS, can_be_greedy
+from pretrain.continuation import DRAWS
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.processes import Crash, Failure
 from pretrain.model import Model
-from pretrain.noise_kinds import NoiseKind
 
 # The nine of the LoopMDM paper.
 PAPER_TASKS = (
@@ -28,8 +29,6 @@ PAPER_TASKS = (
     "social_iqa",
     "winogrande",
 )
-# By the kind of request, the metric that asks whether greedy decoding gives the answer.
-_GREEDY_METRICS = {"loglikelihood": "acc", "multiple_choice": "exact_match"}
 _ADVICE = "Check the task's name and the network, or give local task files with --include-path"
 
 
@@ -38,14 +37,21 @@ def evaluate(context: Context, *, chat: bool = False) -> Result:
     if context.model.config.layout == "fixed":
         raise UserError("downstream is for models of text")
     context.check_loops()
+    # A mistake in the sampler should show before the tasks are loaded.
+    _sampler_protocol(context, steps=max(context.options.steps, default=None))
     model = context.model.in_chat if chat else context.model
     names = context.options.harness_tasks or PAPER_TASKS
     manager = _task_manager(names, local=context.options.include_path)
     results = []
     errors = {}
+    options = context.options
+    step_counts: Sequence[int | None] = options.steps or (None,)
     for name in names:
-        for loops in context.loops:
-            run = partial(_run, context, model, manager, name, loops)
+        only_scores = False
+        for steps, loops in product(step_counts, context.loops):
+            if only_scores and steps != options.steps[0]:
+                break
+            run = partial(_run, context, model, manager, name, loops=loops, steps=steps)
             outcome = context.processes.attempt(run, trace=False)
             if isinstance(outcome, Failure):
                 # The harness passes on the errors of `datasets` and the hub.
@@ -53,7 +59,16 @@ def evaluate(context: Context, *, chat: bool = False) -> Result:
                 errors[name] = f"{outcome}{advice}"
                 break
             results += outcome
+            only_scores = bool(options.steps) and not _has_sampled(outcome)
+    if (options.sampler or options.steps) and results and not _has_sampled(results):
+        errors["--sampler and --steps"] = (
+            "these tasks only score given answers, so the results are those without the two flags"
+        )
     return {"results": results, "errors": errors}
+
+
+def _has_sampled(results: Sequence[Result]) -> bool:
+    return any("sampler" in result["protocol"] for result in results)
 
 
 def prefetch(options: Options, tokenizer: str | Path) -> Iterator[str]:
@@ -87,7 +102,9 @@ def _task_manager(names: Sequence[str], local: Path | None) -> Any:
     return TaskManager(include_path=str(local))
 
 
-def _run(context: Context, model: Model, manager: Any, name: str, loops: int) -> list[Result]:
+def _run(
+    context: Context, model: Model, manager: Any, name: str, *, loops: int, steps: int | None
+) -> list[Result]:
     from accelerate.utils import patch_environment
     from lm_eval import simple_evaluate
     from lm_eval.utils import handle_non_serializable
@@ -99,6 +116,7 @@ def _run(context: Context, model: Model, manager: Any, name: str, loops: int) ->
         model,
         options,
         loops=loops,
+        steps=steps,
         rows_at_once=context.rows_at_once,
         share_out=context.map,
     )
@@ -121,7 +139,9 @@ def _run(context: Context, model: Model, manager: Any, name: str, loops: int) ->
             "loops": loops,
             "adaptive": options.adaptive,
         }
-        values = {"data": task, **_metrics(output, task, context.model.noise)}
+        if _writes_text(output, task):
+            protocol |= _sampler_protocol(context, steps)
+        values = {"data": task, **_metrics(output, task)}
         if group := _scored_group_of(output, task):
             values["group"] = group
         details = json.loads(json.dumps(_details(output, task), default=handle_non_serializable))
@@ -144,19 +164,30 @@ def _scored_group_of(output: Result, name: str) -> str | None:
     return None
 
 
-def _metrics(output: Result, name: str, noise: NoiseKind) -> Result:
+def _metrics(output: Result, name: str) -> Result:
     """None for what is not a number, or is not defined for this model."""
-    undefined = set()
-    if not can_be_greedy(noise):
-        kinds = {output["configs"][task]["output_type"] for task in _tasks_under(output, name)}
-        undefined = {_GREEDY_METRICS.get(kind) for kind in kinds}
     metrics = {}
     for key, value in output["results"][name].items():
-        metric, has_filter, _ = key.partition(",")
-        if has_filter:
-            is_known = isinstance(value, Real) and metric.removesuffix("_stderr") not in undefined
+        if "," in key:
+            is_known = isinstance(value, Real) and not math.isnan(value)
             metrics[key.removesuffix(",none")] = value if is_known else None
     return metrics
+
+
+def _writes_text(output: Result, name: str) -> bool:
+    kinds = {output["configs"][task]["output_type"] for task in _tasks_under(output, name)}
+    return "generate_until" in kinds
+
+
+def _sampler_protocol(context: Context, steps: int | None) -> Result:
+    """Nothing where the user has left the sampler to the model."""
+    options = context.options
+    if not (options.sampler or steps or options.sampler_settings):
+        return {}
+    sampler = context.model.noise.sampler_for_answers(options.sampler, steps)
+    sampling = context.sampling(sampler=sampler, steps=steps)
+    protocol = {"sampler": sampling.sampler, "steps": steps}
+    return protocol | ({"sampler_settings": own} if (own := sampling.sampler_settings) else {})
 
 
 def _protocol(output: Result, name: str) -> Result:

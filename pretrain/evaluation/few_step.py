@@ -13,6 +13,7 @@ from pretrain.evaluation.blocks import blocks_of
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.generation import grid
 from pretrain.evaluation.lengths import length_nlls
+from pretrain.evaluation.nll import answer_figures
 from pretrain.evaluation.statistics import exponential, mean_over_blocks, named
 from pretrain.model import Model
 from pretrain.sampling.process import Canvas, Sampling
@@ -31,7 +32,7 @@ def evaluate(context: Context) -> Result:
 
 
 def score_rows(model: Model, batch: Batch, sampling: Sampling, draws: Draws) -> Floats:
-    """[4, B]: each row's NLL, and the network calls, loops and FLOPs that drawing it would take."""
+    """[5, B]: each row's NLL, the calls, loops and FLOPs of drawing it, and its filler's NLL."""
     batch = model.objective.in_blocks(batch)
     free = batch.corruptible.copy()
     if model.config.network.causal:
@@ -47,7 +48,8 @@ def score_rows(model: Model, batch: Batch, sampling: Sampling, draws: Draws) -> 
     model.noise.fill(scoring)
     nlls = scoring.nlls.sum(1) + length_nlls(batch, model.config.row_lengths)
     flops = [float(model.flops_of(scoring, row)) for row in range(len(free))]
-    return np.stack([nlls, scoring.calls, scoring.loops, flops])
+    filler_nlls = (scoring.nlls * (0 if batch.filler is None else batch.filler)).sum(1)
+    return np.stack([nlls, scoring.calls, scoring.loops, flops, filler_nlls])
 
 
 def _measure(context: Context, sampling: Sampling) -> Result:
@@ -64,11 +66,12 @@ def _measure(context: Context, sampling: Sampling) -> Result:
         numbers = np.array(chosen)
         batch = rows.read(numbers)
         scores = [score_rows(model, batch, sampling, draws_of(numbers, n)) for n in range(paths)]
-        return np.column_stack([*np.mean(scores, axis=0), batch.corruptible.sum(1)]).tolist()
+        counts = batch.corruptible.sum(1), batch.text.sum(1)
+        return np.column_stack([*np.mean(scores, axis=0), *counts]).tolist()
 
     name = ["few-step", corpus.fingerprint, sampling.protocol]
     measured = context.map(measure, range(count), batch=context.rows_at_once, name=name)
-    nlls, calls, loops, flops, tokens = np.array(measured).T
+    nlls, calls, loops, flops, filler_nlls, tokens, text_tokens = np.array(measured).T
     blocks = blocks_of(rows, np.arange(count))
     nll = mean_over_blocks(nlls, tokens, blocks)
     values = {
@@ -81,8 +84,10 @@ def _measure(context: Context, sampling: Sampling) -> Result:
         "mean_loops": float(loops.sum() / max(calls.sum(), 1)),
         "flops": float(flops.mean()),
     }
+    if corpus.row_layout.has_answers:
+        values |= answer_figures(nlls - filler_nlls, text_tokens, blocks)
     protocol = sampling.protocol | {
-        "data_fingerprint": corpus.fingerprint,
+        **context.data_protocol(),
         "length": corpus.length,
         "score_frame": corpus.score_frame,
         "rows": count,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,14 +27,24 @@ KEPT_TEXTS = 4
 JUDGED_TOKENS_AT_ONCE = 4096
 
 
-def grid(context: Context, default_steps: Sequence[int], **fixed: float) -> list[Sampling]:
-    """Every distinct combination. A sampler that sets its own pace has no number of steps."""
+def grid(
+    context: Context,
+    default_steps: Sequence[int],
+    *,
+    default_loops: Sequence[int] = (),
+    **usual: Any,
+) -> list[Sampling]:
+    """Every distinct combination of the user's flags, over the task's `usual` settings.
+
+    A sampler that sets its own pace has no number of steps.
+    """
     options = context.options
     step_counts = options.steps or default_steps
-    temperatures: Sequence[float | None] = options.temperatures or [None]
+    loop_counts = options.loops or default_loops or context.loops
+    temperatures: Sequence[float | None] = options.temperatures or [usual.get("temperature")]
     found = []
-    for steps, loops, temperature in itertools.product(step_counts, context.loops, temperatures):
-        sampling = context.sampling(loops=loops, temperature=temperature, **fixed)
+    for steps, loops, temperature in itertools.product(step_counts, loop_counts, temperatures):
+        sampling = context.sampling(**usual | {"loops": loops, "temperature": temperature})
         if context.model.noise.sampler(sampling.sampler).takes_steps:
             sampling = replace(sampling, steps=steps)
         if sampling not in found:
@@ -94,7 +105,7 @@ def protocol_of(context: Context, sampling: Sampling, count: int) -> Result:
     return sampling.protocol | {
         "samples": count,
         "length": context.model.config.length,
-        "data_fingerprint": context.corpus.fingerprint,
+        **context.data_protocol(),
     }
 
 

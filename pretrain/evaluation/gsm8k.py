@@ -17,6 +17,7 @@ from data_pipeline.sources.tasks import cut_into_tasks, read_task
 from data_pipeline.stored import read_json, write_json
 from pretrain.draws import Ints
 from pretrain.evaluation.context import Context, Options, Result
+from pretrain.evaluation.generation import grid
 from pretrain.evaluation.programs import extract_program, is_correct, run_program
 from pretrain.evaluation.statistics import mean, named
 from pretrain.layouts import FREE
@@ -61,10 +62,14 @@ def read_questions(source: str, count: int | None) -> list[tuple[str, str]]:
 
 def _decodings(context: Context) -> Iterator[Sampling]:
     """The published ones for this kind of model, unless the user names a sampler."""
-    decodings = [{}] if context.options.sampler else context.model.noise.gsm8k_decodings
+    options = context.options
+    noise = context.model.noise
+    decodings = noise.gsm8k_decodings
+    sampler = noise.sampler_for_answers(options.sampler, options.steps)
+    if options.sampler or sampler != noise.answering_sampler:
+        decodings = [{"sampler": sampler}]
     for decoding in decodings:
-        for loops in context.loops:
-            yield context.sampling(loops=loops, **decoding)
+        yield from grid(context, [context.model.config.length], **decoding)
 
 
 def _run_programs(texts: list[str]) -> list[str | None]:

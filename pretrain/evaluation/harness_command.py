@@ -1,6 +1,5 @@
 """The model that lm-eval's own command knows: `lm_eval --model dlm --model_args pretrained=RUN`."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +7,10 @@ import torch
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
-from pretrain.continuation import can_be_greedy
 from pretrain.device import default_device, tokens_at_once
 from pretrain.evaluation.context import Options
 from pretrain.evaluation.harness_model import HarnessModel
 from pretrain.model import load_for_inference
-
-logger = logging.getLogger(__name__)
 
 
 class DlmLM(HarnessModel):
@@ -30,6 +26,8 @@ class DlmLM(HarnessModel):
         seed: int = 0,
         dtype: str | None = None,
         batch: int | None = None,
+        sampler: str | None = None,
+        steps: int | None = None,
         chat: bool = False,
         device: str | None = None,
         trust_remote_code: bool = False,
@@ -47,17 +45,14 @@ class DlmLM(HarnessModel):
             raise UserError(f"{pretrained} is not a model of text")
         model = model.in_chat if chat else model
         loops = loops or model.config.loops
-        model.sampling(loops=loops, adaptive=adaptive)
-        if not can_be_greedy(model.noise):
-            logger.warning(
-                "%s cannot decode from the left, so an accuracy that asks for that, such as "
-                "LAMBADA's, is not defined. lm-eval will show it as 0",
-                model.noise.model_phrase,
-            )
+        model.sampling(loops=loops, adaptive=adaptive, sampler=sampler, steps=steps)
+        if steps:
+            model.noise.require_steps(sampler)
         super().__init__(
             model,
-            Options(adaptive=adaptive, draws=draws, seed=seed, batch=batch),
+            Options(adaptive=adaptive, draws=draws, seed=seed, batch=batch, sampler=sampler),
             loops=loops,
+            steps=steps,
             rows_at_once=batch or max(1, tokens_at_once(model.device) // model.config.length),
             share_out=_in_batches,
         )

@@ -1,25 +1,51 @@
 """A model class for lm-evaluation-harness, for every model family."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from lm_eval.api.model import TemplateLM
+from lm_eval.api.task import ConfigurableTask
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from data_pipeline.sources.conversations import messages_of
-from pretrain.continuation import Request
+from pretrain.continuation import Request, can_be_greedy
 from pretrain.evaluation.context import Options
 from pretrain.evaluation.harness_writing import write, writing_of
 from pretrain.model import Model
 
 ANSWERS_AT_ONCE = 64
 WINDOWS_AT_ONCE = 8
+# By the kind of task, the metric that asks whether greedy decoding gives the answer.
+_GREEDY_METRICS = {"loglikelihood": "acc", "multiple_choice": "exact_match"}
+
+
+class _NotDefined(int):
+    """In place of `is_greedy`, from a model that cannot decode from the left."""
+
+
+@cache
+def _keep_undefined_metrics_undefined() -> None:
+    """The harness turns `is_greedy` into an int, and would count this one as wrong.
+
+    Its tasks give NaN for that metric from now on. Other models' results pass unchanged.
+    """
+    usual = ConfigurableTask.process_results
+
+    def process_results(task: Any, doc: Any, results: Any) -> Any:
+        metrics = usual(task, doc, results)
+        name = _GREEDY_METRICS.get(task.OUTPUT_TYPE)
+        if name in metrics and isinstance(results[0][1], _NotDefined):
+            metrics[name] = math.nan
+        return metrics
+
+    ConfigurableTask.process_results = process_results
 
 
 class HarnessModel(TemplateLM):
@@ -34,6 +60,7 @@ class HarnessModel(TemplateLM):
         options: Options,
         *,
         loops: int,
+        steps: int | None = None,
         rows_at_once: int,
         share_out: Callable[..., list[Any]],
     ) -> None:
@@ -41,6 +68,7 @@ class HarnessModel(TemplateLM):
         self._model = model
         self._options = options
         self._loops = loops
+        self._steps = steps
         self._rows_at_once = rows_at_once
         self._share_out = share_out
         self._layout = model.config.prompt_layout
@@ -121,9 +149,12 @@ class HarnessModel(TemplateLM):
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], **_: Any
-    ) -> list[tuple[float, bool]]:
+    ) -> list[tuple[float, int]]:
         pairs = [Request(self._inside_frame(context), answer) for _, context, answer in requests]
         scores = self._by_length("answers", self._scorer.scores, pairs, ANSWERS_AT_ONCE)
+        if not can_be_greedy(self._model.noise):
+            _keep_undefined_metrics_undefined()
+            return [(log_likelihood, _NotDefined()) for log_likelihood, _ in scores]
         return [(log_likelihood, is_greedy) for log_likelihood, is_greedy in scores]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
@@ -155,10 +186,15 @@ class HarnessModel(TemplateLM):
             writings.append(writing_of(self._model, prompt, settings, repeat=seen[request]))
             seen[request] += 1
         options = self._options
-        work = partial(
-            write, self._model, loops=self._loops, adaptive=options.adaptive, seed=options.seed
-        )
-        name = ["writing", self._loops]
+        chosen: dict[str, Any] = {
+            "loops": self._loops,
+            "adaptive": options.adaptive,
+            "sampler": self._model.noise.sampler_for_answers(options.sampler, self._steps),
+            "sampler_settings": options.sampler_settings,
+            "steps": self._steps,
+        }
+        work = partial(write, self._model, seed=options.seed, **chosen)
+        name = ["writing", chosen]
         return self._share_out(work, writings, batch=self._rows_at_once, name=name)
 
     def _by_length(

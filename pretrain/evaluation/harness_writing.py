@@ -78,26 +78,23 @@ def writing_of(model: Model, prompt: list[int], asked: dict[str, Any], repeat: i
 
 
 def write(
-    model: Model, writings: Sequence[Writing], *, loops: int, adaptive: float | None, seed: int
+    model: Model, writings: Sequence[Writing], *, sampler: str, seed: int, **settings: Any
 ) -> list[str]:
+    """The `settings` are those of a sampling, but for the temperature and top-p of each request."""
     texts = [""] * len(writings)
     for numbers in groups(
         range(len(writings)), key=lambda n: (writings[n].temperature, writings[n].top_p)
     ):
         alike = [writings[number] for number in numbers]
         temperature = alike[0].temperature
-        sampler = model.noise.answering_sampler
+        own = sampler
         if sampler == "greedy":
             # It draws its way to a last argmax, at its own temperature.
-            sampler = "greedy" if temperature is None else "ancestral"
+            own = "greedy" if temperature is None else "ancestral"
         elif temperature is None:
             temperature = 0.0
         sampling = model.sampling(
-            sampler=sampler,
-            temperature=temperature,
-            top_p=alike[0].top_p,
-            loops=loops,
-            adaptive=adaptive,
+            sampler=own, temperature=temperature, top_p=alike[0].top_p, **settings
         )
         rows = np.array([_row(model, writing) for writing in alike])
         samples = model.complete(

@@ -18,6 +18,7 @@ from pretrain.formats.model_config import find_model, is_our_model
 from pretrain.importing.folder import import_model
 from pretrain.importing.own_export import is_export
 from pretrain.model import load
+from pretrain.network.sight import attention_for_any_shape
 
 # Of a transformers model's weights, settings and tokenizer.
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".txt", ".model")
@@ -134,9 +135,11 @@ class HubJudge(Judge):
             ids.append(self._eos)
         return ids
 
+    @attention_for_any_shape()
     def _logits(self, ids: Tensor) -> Tensor:
         return self._model(ids, attention_mask=torch.ones_like(ids)).logits
 
+    @attention_for_any_shape()
     def _states(self, ids: Tensor) -> Tensor:
         outputs = self._model.base_model(ids, attention_mask=torch.ones_like(ids))
         return outputs.last_hidden_state

@@ -59,7 +59,7 @@ def evaluate(context: Context) -> Result:
         for loop, sums in enumerate(attention, 1):
             by_loop.append({"loops": loop, **named("attention", mean(sums, tokens))})
     protocol = {
-        "data_fingerprint": context.corpus.fingerprint,
+        **context.data_protocol(),
         "rows": count,
         "loops": loops,
         "adaptive": context.options.adaptive or TOLERANCE,

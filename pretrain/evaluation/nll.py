@@ -149,9 +149,7 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
         **named("perplexity", exponential(nll)),
     }
     if corpus.row_layout.has_answers:
-        # Filler is easy, and there is the more of it the longer a row is.
-        answer_nll = rate(nlls - filler_nlls, text_tokens)
-        values |= named("perplexity", exponential(answer_nll)) | named("answer_nll", answer_nll)
+        values |= answer_figures(nlls - filler_nlls, text_tokens, blocks)
         if (tokens > text_tokens).any():
             values |= named("filler_nll", rate(filler_nlls, tokens - text_tokens))
     elif repeat_nlls.any():
@@ -168,7 +166,7 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
     if corpus.trained_on_documents:
         values["trained_on_documents"] = corpus.trained_on_documents
     protocol = {
-        "data_fingerprint": corpus.fingerprint,
+        **context.data_protocol(corpus),
         "eos_between_documents": corpus.manifests[0].settings.get("append_eos"),
         "length": corpus.length,
         "score_frame": corpus.score_frame,
@@ -184,9 +182,17 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
     return context.keep("nll", protocol, values, details)
 
 
+def answer_figures(answer_nlls: Floats, answer_tokens: Floats, blocks: Ints) -> Result:
+    """The perplexity leaves filler out. That is easy, and a longer row has more of it."""
+    answer_nll = mean_over_blocks(answer_nlls, answer_tokens, blocks)
+    return named("perplexity", exponential(answer_nll)) | named("answer_nll", answer_nll)
+
+
 def _bytes_per_token(corpus: Corpus) -> float | None:
     """Over the whole split. Filler and grids have no bytes, and a mixture has no single rate."""
     if corpus.layout not in ("packed", "padded") or len(corpus.folders) > 1:
+        return None
+    if corpus.loses_held_out_text:
         return None
     split = corpus.manifests[0].splits["validation"]
     return split.text_bytes / split.tokens

@@ -8,7 +8,7 @@ The functions are named as text, so that a command can check its arguments
 before it spends seconds on importing torch.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ class Measure(NamedTuple):
 class Task:
     # As "module:function", within `pretrain.evaluation`.
     function: str
+    # The names of the flags that it reads, besides `FLAGS_OF_ALL`.
+    flags: Sequence[str] = ()
     # The same, for one that gets all that the task needs from the network.
     prefetch: str | None = None
     # Whether it stores results under its own name, each of which is one row of a table.
@@ -36,56 +38,96 @@ class Task:
     has_frontier: bool = False
 
 
+FLAGS_OF_ALL = (
+    *("loops", "adaptive", "count", "batch", "seed", "seeds", "milestones", "task_settings"),
+    *("device", "dtype", "trust_code", "json"),
+)
+_HELD_OUT = ("overlong", "trained_on")
+_DATA = ("data", *_HELD_OUT)
+_SUITE = ("suite", "corpora", *_HELD_OUT)
+_ORDER = ("sampler", "sampler_settings", "steps")
+_SAMPLING = (*_ORDER, "temperatures", "top_p", "precision")
+
 _PERPLEXITY = Measure("perplexity", "generative perplexity")
 
 TASKS = {
     "nll": Task(
-        function="nll:evaluate", measure=Measure("nll", "NLL (nats a token)"), by_loops=True
+        function="nll:evaluate",
+        flags=(*_DATA, "draws"),
+        measure=Measure("nll", "NLL (nats a token)"),
+        by_loops=True,
     ),
     # It stores one `nll` result for each corpus.
     "zero-shot": Task(
-        function="nll:evaluate_zero_shot", prefetch="nll:prefetch_zero_shot", has_table=False
+        function="nll:evaluate_zero_shot",
+        flags=(*_SUITE, "draws"),
+        prefetch="nll:prefetch_zero_shot",
+        has_table=False,
     ),
     "few-step": Task(
-        function="few_step:evaluate", measure=Measure("nll", "few-step NLL (nats a token)")
+        function="few_step:evaluate",
+        flags=(*_DATA, *_ORDER, "draws"),
+        measure=Measure("nll", "few-step NLL (nats a token)"),
     ),
     "generation": Task(
         function="generation:evaluate",
+        flags=(*_DATA, *_SAMPLING, "judge"),
         prefetch="generation:prefetch_judge",
         measure=_PERPLEXITY,
         has_frontier=True,
     ),
     "reconstruction": Task(
         function="reconstruction:evaluate",
+        flags=(*_DATA, *_SUITE, *_SAMPLING, "judge"),
         prefetch="reconstruction:prefetch",
         measure=Measure("bleu2", "BLEU-2"),
     ),
     "downstream": Task(
         function="downstream:evaluate",
+        flags=(*_ORDER, "draws", "shots", "harness_tasks", "include_path"),
         prefetch="downstream:prefetch",
         measure=Measure("acc", "accuracy"),
     ),
     "gsm8k": Task(
         function="gsm8k:evaluate",
+        flags=(*_SAMPLING, "questions", "run_generated_code"),
         prefetch="gsm8k:prefetch",
         measure=Measure("accuracy", "accuracy"),
     ),
     "sudoku": Task(
         function="toys:evaluate_sudoku",
+        flags=(*_DATA, *_SAMPLING),
         measure=Measure("solved", "share of puzzles solved"),
         by_loops=True,
     ),
     "chains": Task(
         function="toys:evaluate_chains",
+        flags=(*_DATA, *_SAMPLING),
         measure=Measure("accuracy", "share of values that are right"),
         by_loops=True,
     ),
     "moons": Task(
-        function="toys:evaluate_moons", measure=Measure("off_support", "share off the support")
+        function="toys:evaluate_moons",
+        flags=(*_DATA, *_SAMPLING),
+        measure=Measure("off_support", "share off the support"),
     ),
-    "markov": Task(function="toys:evaluate_markov", measure=_PERPLEXITY, has_frontier=True),
-    "loops": Task(function="loops:evaluate", has_table=False),
+    "markov": Task(
+        function="toys:evaluate_markov",
+        flags=(*_DATA, *_SAMPLING),
+        measure=_PERPLEXITY,
+        has_frontier=True,
+    ),
+    "loops": Task(function="loops:evaluate", flags=_DATA, has_table=False),
 }
+
+
+def flags_read_by(names: Sequence[str], *, has_corpora: bool) -> set[str]:
+    """Of these tasks together. `reconstruction` reads either --data or the suite's --corpora."""
+    read = set(FLAGS_OF_ALL)
+    for name in names:
+        unread = {"data" if has_corpora else "suite"} if name == "reconstruction" else set()
+        read |= set(TASKS[name].flags) - unread
+    return read
 
 
 def tasks_of(results: Iterable[Mapping[str, Any]]) -> dict[str, Task]:

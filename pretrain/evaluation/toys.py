@@ -38,8 +38,11 @@ def evaluate_sudoku(context: Context) -> Result:
     batch = rows.read(np.arange(count))
     puzzles = np.where(batch.corruptible, 0, batch.x0).tolist()
     results = []
-    for loops in context.options.loops or range(1, model.config.loops + 1):
-        sampling = context.sampling(sampler=model.noise.answering_sampler, loops=loops)
+    sampler = model.noise.sampler_for_answers(context.options.sampler, context.options.steps)
+    every_count = range(1, model.config.loops + 1)
+    for sampling in grid(
+        context, [model.config.length], default_loops=every_count, sampler=sampler
+    ):
         samples = context.complete(np.where(batch.corruptible, FREE, batch.x0), sampling)
         answers = [sample.ids for sample in samples]
         values = {
@@ -77,16 +80,15 @@ def evaluate_chains(context: Context) -> Result:
     programs = np.where(batch.corruptible, FREE, batch.x0)
     truth = value_tokens(batch.x0)
     results = []
-    for steps in context.options.steps or [1]:
-        for loops in context.options.loops or range(1, context.model.config.loops + 1):
-            sampling = context.sampling(steps=steps, loops=loops, temperature=0.0)
-            samples = context.complete(programs, sampling)
-            right = value_tokens(np.array([sample.ids for sample in samples])) == truth
-            values = named("accuracy", mean(right.mean(1)))
-            for length, column in enumerate(right.T, 1):
-                values |= named(f"length_{length}", mean(column))
-            values["flops"] = float(np.mean([sample.flops for sample in samples]))
-            results.append(context.keep("chains", protocol_of(context, sampling, count), values))
+    every_count = range(1, context.model.config.loops + 1)
+    for sampling in grid(context, [1], default_loops=every_count, temperature=0.0):
+        samples = context.complete(programs, sampling)
+        right = value_tokens(np.array([sample.ids for sample in samples])) == truth
+        values = named("accuracy", mean(right.mean(1)))
+        for length, column in enumerate(right.T, 1):
+            values |= named(f"length_{length}", mean(column))
+        values["flops"] = float(np.mean([sample.flops for sample in samples]))
+        results.append(context.keep("chains", protocol_of(context, sampling, count), values))
     return {"results": results}
 
 

@@ -6,6 +6,7 @@ import re
 import shlex
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -13,11 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from data_pipeline.errors import UserError
+from pretrain.experiments.sweep_file import SlurmSettings
 from pretrain.flops import Accountant, Passes
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
 from pretrain.planning.loop_counts import loop_counts
 from pretrain.planning.plan import Plan
+from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.precedence import shipped_names
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.recipe.schema import Recipe
@@ -28,6 +32,11 @@ _MOST_LAYERS = 256
 # A network whose depth grows like its width has this exponent.
 _MOST_DEPTH_EXPONENT = 1 / 3
 _TEMPLATES = {"loopmdm": "loopmdm", "mcdlm": "cdlm", "bd3lm": "bd3lm"}
+_GPU_OPTION = re.compile(
+    r"--(gres[= ]gpu:?|gpus-per-node[= ])(?P<kind>[a-zA-Z][\w.-]*)?:?\d*(?= |$)"
+)
+# An MLP that is at least eight times as wide as this is a multiple of it.
+_MLP_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
@@ -87,13 +96,15 @@ def big_job(
     flops: float,
     lr: float | None,
     out: Path,
-    gpus_per_node: int,
+    slurm: SlurmSettings,
 ) -> Job:
     """Like the ladder's largest point. A rate or a batch that follows the size goes on doing so."""
     top = _top(rungs)
     size = _nearest_size(top.recipe.size, parameters)
     named = RunFlags(top.source, size=size, preset=top.recipe.preset)
     usual = result_settings(resolve(named, ranks=None)[0])
+    # Unless it is stated, it follows the job's own width.
+    usual.pop("model.mlp_width", None)
     own_usual = result_settings(resolve(replace(named, size=top.recipe.size))[0])
     wanted = result_settings(top.recipe)
     for key in ("optimizer.lr", "batch.size"):
@@ -120,7 +131,7 @@ def big_job(
         flags += ["--set", assignment]
     flags += ["--out", str(out)]
     plan = Plan(recipe, recipe.network(top.network.vocab, top.network.mask_id), corpus=None)
-    return Job(plan, flags, _sbatch(recipe, flags, gpus_per_node))
+    return Job(plan, flags, _sbatch(recipe, flags, slurm))
 
 
 def _nearest_size(size: str, parameters: float) -> str:
@@ -146,6 +157,8 @@ def _shape(rungs: Sequence[Rung], top: Rung, parameters: float) -> dict[str, Any
         keys = ("width", "heads", "kv_heads", "mlp_width")
         stated = {key: own for key in keys if (own := getattr(model, key)) is not None}
         widths = {f"model.{key}": max(1, own * count // groups) for key, own in stated.items()}
+        if widths.get("model.mlp_width", 0) >= 8 * _MLP_MULTIPLE:
+            widths["model.mlp_width"] += -widths["model.mlp_width"] % _MLP_MULTIPLE
         return shape | widths
 
     @cache
@@ -176,10 +189,23 @@ def _depth(rungs: Sequence[Rung], top: Rung, parameters: float) -> dict[str, Any
     }
 
 
-def _sbatch(recipe: Recipe, flags: Sequence[str], gpus_per_node: int) -> str:
-    gpus = recipe.engine.gpus
-    nodes = math.ceil(gpus / gpus_per_node)
+def _sbatch(recipe: Recipe, flags: Sequence[str], slurm: SlurmSettings) -> str:
+    nodes, tasks = _nodes_and_tasks(recipe, slurm.gpus_per_node)
     template = f"slurm/{_TEMPLATES.get(recipe.name, 'mdlm')}_{'1b' if nodes > 1 else '170m'}.sh"
-    tasks = gpus // nodes
-    resources = [f"--nodes={nodes}", f"--ntasks-per-node={tasks}", f"--gpus-per-node={tasks}"]
-    return shlex.join(["sbatch", *resources, template, *flags])
+    options = shlex.join([*slurm.options, *slurm.by_size.get(recipe.size, [])])
+    # The template has --gpus-per-node, beside which Slurm may refuse --gres.
+    named = _GPU_OPTION.search(options)
+    kind = f"{named['kind']}:" if named and named["kind"] else ""
+    resources = [f"--nodes={nodes}", f"--ntasks-per-node={tasks}", f"--gpus-per-node={kind}{tasks}"]
+    others = shlex.split(_GPU_OPTION.sub("", options))
+    return shlex.join(["sbatch", *others, *resources, template, *flags])
+
+
+def _nodes_and_tasks(recipe: Recipe, gpus_per_node: int) -> tuple[int, int]:
+    """The most ranks, up to `engine.gpus`, that divide the batch, on the fewest equal nodes."""
+    for ranks in range(recipe.engine.gpus, 1, -1):
+        with suppress(UserError):
+            split_batch(recipe, ranks)
+            tasks = max(count for count in range(1, gpus_per_node + 1) if ranks % count == 0)
+            return ranks // tasks, tasks
+    return 1, 1

@@ -1,8 +1,7 @@
 """What a ladder says of a larger budget: a method's best size and rate, and the gap of two methods.
 
 A law that misses its own largest budget, when that is held out, is taken to go on missing at that
-rate. Every interval beyond the ladder is widened so, and an NLL is moved by as much of that miss as
-chance does not explain.
+rate, in either direction. Every interval beyond the ladder is widened so.
 """
 
 import math
@@ -37,8 +36,6 @@ class HeldOut(NamedTuple):
     mean_error: float
     largest_error: float
     log_size_error: float
-    # The deviation that `mean_error` has where the law's form is right.
-    chance: float
 
 
 class Forecast:
@@ -62,7 +59,6 @@ class Forecast:
         cells = [cell for cell in self.law.cells if cell.flops == self.largest]
         predicted = np.array([law.loss(cell.parameters, cell.tokens) for cell in cells])
         errors = (np.array([cell.loss for cell in cells]) - np.median(predicted, axis=1)).tolist()
-        scatter = np.median(law.noise * predicted) / math.sqrt(len(cells))
         with_it, without = (np.median(each.best(self.largest)[0]) for each in (self.law, law))
         return HeldOut(
             flops=self.largest,
@@ -70,7 +66,6 @@ class Forecast:
             mean_error=float(np.mean(errors)),
             largest_error=max(errors, key=abs),
             log_size_error=math.log(with_it / without),
-            chance=math.hypot(predicted.mean(0).std(), scatter),
         )
 
     def _reaches(self, flops: float) -> float:
@@ -81,25 +76,17 @@ class Forecast:
         """What the law's NLL would miss there, at the held-out rate."""
         return self._reaches(flops) * self.held_out.mean_error if self.held_out else 0
 
-    def _miss(self, flops: float) -> Floats:
-        """Draws of it. Their mean is the drift, shrunk by James and Stein's rule."""
-        drift = self.drift(flops)
-        if self.held_out is None or not drift:
-            return np.zeros(DRAWS)
-        trusted = max(0, 1 - (self.held_out.chance / self.held_out.mean_error) ** 2)
-        return drift * (trusted + self.luck)
-
     def best(self, flops: float) -> Best:
         best = self.law.best(flops)
         size_drift = self._reaches(flops) * self.held_out.log_size_error if self.held_out else 0
         parameters = best.parameters * np.exp((size_drift * self._size_luck).clip(-50, 50))
-        loss = best.loss + self._miss(flops)
+        loss = best.loss + self.drift(flops) * self.luck
         return Best(parameters, self.law.tokens_for(flops, parameters), loss.clip(min=0))
 
     def loss_of_run(self, *, parameters: float, tokens: float, flops: float) -> Floats:
         """With the scatter of single runs about the law."""
         loss = self.law.loss(parameters, tokens) * (1 + self.law.noise * self._run_luck)
-        return (loss + self._miss(flops)).clip(min=0)
+        return (loss + self.drift(flops) * self.luck).clip(min=0)
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,13 @@ class Law:
     def tokens_for(self, flops: float, parameters: Floats) -> Floats:
         return flops / self.cost(parameters)
 
+    def has_best_size(self, flops: float) -> bool:
+        """Otherwise the loss falls all the way to one end of the search, which `best` gives."""
+        sizes = [cell.parameters for cell in self.cells]
+        found = np.median(self.best(flops).parameters)
+        within = _SIZE_RANGE / 10
+        return bool(min(sizes) / within < found < max(sizes) * within)
+
     def best(self, flops: float) -> Best:
         sizes = [cell.parameters for cell in self.cells]
         low = np.full(DRAWS, np.log(min(sizes) / _SIZE_RANGE))

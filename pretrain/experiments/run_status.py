@@ -64,6 +64,9 @@ def status_of(run: RunFolder) -> dict[str, Any]:
         "ends": ends,
     }
     problems = list(_problems(status, summary, recent))
+    if state == "finished" and not shown.has_model:
+        remedy = "with none of it left, its command writes it again" if saved else "restore it"
+        problems.append(f"its model/ is gone or incomplete; {remedy}")
     return status | {"healthy": not problems, "problems": problems}
 
 

@@ -13,8 +13,8 @@ from data_pipeline.errors import UserError
 from data_pipeline.stored import append_text, write_json
 from pretrain.export.card import model_card
 from pretrain.export.tokenizer import newline_tokens, special_ids, write_tokenizer
-from pretrain.formats.model_config import WEIGHTS
 from pretrain.formats.model_files import save_tensors
+from pretrain.formats.run_folder import WEIGHTS
 from pretrain.importing.own_export import MODEL_TYPE, TRAINING_TOKENIZER
 from pretrain.model import Model, load
 from pretrain.noise_kinds import noise_modules

@@ -30,6 +30,11 @@ class LossTrend(BaseModel):
     lowest: float = 0.0
     steps_far_above: int = 0
     is_healthy: bool = True
+    # The last step's loss, and the variance of single steps about the trend.
+    last: float | None = None
+    variance: float = 0.0
+    # The validation NLL from when the run was last healthy.
+    held_out_nll: float | None = None
 
 
 class Window(BaseModel):

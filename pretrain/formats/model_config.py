@@ -13,14 +13,12 @@ from data_pipeline.shards import checksum
 from data_pipeline.stored import read_json, read_versioned, write_json
 from pretrain.batches import row_layout
 from pretrain.flops import Convention
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.run_folder import MODEL_CONFIG, RunFolder
 from pretrain.layouts import RowLayout, Unframed
 from pretrain.network.config import NetworkConfig
 from pretrain.network.sight import CAUSAL, FULL
 
 FORMAT_VERSION = 2
-WEIGHTS = "model.safetensors"
-MODEL_CONFIG = "config.json"
 
 
 def _upgraded(network: Any) -> Any:

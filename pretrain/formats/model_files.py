@@ -13,7 +13,8 @@ from data_pipeline.shards import checksum
 from data_pipeline.stored import flush_to_disk
 from data_pipeline.vocabulary.loading import CONFIG
 from pretrain.formats.checkpoint import INDEX, Checkpoint, verified_index
-from pretrain.formats.model_config import MODEL_CONFIG, WEIGHTS, ModelConfig, write_model_config
+from pretrain.formats.model_config import ModelConfig, write_model_config
+from pretrain.formats.run_folder import MODEL_CONFIG, WEIGHTS
 from pretrain.network.transformer import shapes_only
 
 

@@ -12,6 +12,9 @@ from data_pipeline.stored import NewerFormatError, read_versioned
 from pretrain.formats.run_lock import is_held
 
 FORMAT_VERSION = 1
+# The files of a model.
+WEIGHTS = "model.safetensors"
+MODEL_CONFIG = "config.json"
 # Files are named after it.
 TASK_NAME = r"[A-Za-z0-9][\w-]{0,99}"
 
@@ -105,6 +108,10 @@ class RunFolder:
         return self.readable_summary().get("status") == "finished" and self.model.is_dir()
 
     @property
+    def has_model(self) -> bool:
+        return all((self.model / name).is_file() for name in (MODEL_CONFIG, WEIGHTS))
+
+    @property
     def in_use(self) -> bool:
         """Whether a live job holds the folder's lock."""
         return is_held(self.lock_file)
@@ -187,6 +194,9 @@ def _up_to_date(summary: dict[str, Any]) -> dict[str, Any]:
         "parent": None,
         "milestones": [],
         "validation_fingerprint": data,
+        "training_data_is_gone": False,
+        # Only the words of its error said so.
+        "diverged": "has diverged" in str(summary.get("error")),
         # The rest were not measured.
         "corpus_fingerprints": [],
         "epochs": 0,

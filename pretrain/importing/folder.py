@@ -9,8 +9,9 @@ from pydantic import ValidationError
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
-from pretrain.formats.model_config import MODEL_CONFIG, ModelConfig, is_our_model
+from pretrain.formats.model_config import ModelConfig, is_our_model
 from pretrain.formats.model_files import save_model
+from pretrain.formats.run_folder import MODEL_CONFIG
 from pretrain.importing.gpt2 import read_gpt2
 from pretrain.importing.llama import FAMILIES, read_llama
 from pretrain.importing.own_export import MODEL_TYPE, read_export
@@ -121,8 +122,12 @@ def _read(name: str, tokenizer: str | None, method: str | None, length: int | No
         if len(checkpoints) != 1:
             raise UserError(f"it has no {MODEL_CONFIG}; for Lightning, name one .ckpt file")
         return read_lightning(checkpoints[0], tokenizer, method, length)
+    if method:
+        raise UserError("--method is for a Lightning checkpoint, and this config names its own")
     settings = read_json(file) | ({"model_length": length} if length else {})
     kind = str(settings.get("model_type")).lower()
     if kind not in _READERS:
         raise UserError(f"its model_type is {kind}, and these are supported: {', '.join(_READERS)}")
+    if length and kind in (MODEL_TYPE, "gpt2"):
+        raise UserError("this model keeps the length of its rows; leave --length out")
     return _READERS[kind](source, settings, tokenizer)

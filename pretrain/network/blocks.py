@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from .block_context import BlockContext
 from .compile_once import call_compiled
 from .config import CONDITIONING_WIDTH, NetworkConfig
+from .sight import Sight
 from .sublayers import Attention, FeedForward, Linear, Norm, at, widen, zeroed
 
 
@@ -38,7 +39,8 @@ class Block(nn.Module):
         varying = [wanted]
         if not self.training:
             # A target network sees only some rows of each micro-batch.
-            mask = context.sight.mask
+            sight = context.sight
+            mask = sight.mask if isinstance(sight, Sight) else sight.segments
             varying += [h, mask if mask is not None and len(mask) > 1 else None]
             if self.timed:
                 varying.append(context.g)

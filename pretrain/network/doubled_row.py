@@ -12,11 +12,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .sight import Pattern, Sight
 
 # Queries are taken in stretches of about this many, each with only the keys that it may see.
 _STRETCH = 256
+# Each stretch has its own mask and its own copy of the keys, which together grow with L squared.
+# A row of more stretches than this makes them again in the backward pass, and so keeps none.
+MOST_KEPT_STRETCHES = 4
+_FLEX_TILE = 128
 _flex_is_chosen = False
 
 
@@ -57,16 +62,35 @@ def flex_attention_chosen() -> Iterator[None]:
 @cache
 def _flex_masks(length: int, block_length: int, device: torch.device) -> tuple[Any, Any]:
     """For all queries, and for the noisy ones."""
-    from torch.nn.attention.flex_attention import create_block_mask
+    from torch.nn.attention.flex_attention import BlockMask
 
     def rule(_row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return sees(query, key, length=length, block_length=block_length)
 
-    whole, noisy = (
-        create_block_mask(rule, None, None, queries, 2 * length, device=device)
-        for queries in (2 * length, length)
-    )
-    return whole, noisy
+    def block_mask(queries: int) -> BlockMask:
+        """By one row of tiles at a time. `create_block_mask` would make the whole mask first."""
+        keys = torch.arange(2 * length, device=device)
+        counts = []
+        for own in keys[:queries].split(_FLEX_TILE):
+            seen = sees(own[:, None], keys, length=length, block_length=block_length).sum(0)
+            counts.append(F.pad(seen, (0, -len(keys) % _FLEX_TILE)).view(-1, _FLEX_TILE).sum(1))
+        pairs = torch.stack(counts)[None, None]
+        is_full = pairs == _FLEX_TILE**2
+        return BlockMask.from_kv_blocks(
+            *_listed((pairs > 0) & ~is_full),
+            *_listed(is_full),
+            BLOCK_SIZE=_FLEX_TILE,
+            mask_mod=rule,
+            seq_lengths=(queries, 2 * length),
+        )
+
+    return block_mask(2 * length), block_mask(length)
+
+
+def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row of tiles: the number that are set, and the columns with those first."""
+    columns = tiles.int().argsort(dim=-1, descending=True, stable=True)
+    return tiles.sum(-1).int(), columns.int()
 
 
 @cache
@@ -78,9 +102,10 @@ def _flex_attention(device_type: str) -> Any:
 
 
 class DoubledSight(NamedTuple):
-    """`mask` is [B or 1, 1, 2L, 2L]. With `noisy_only`, the clean half's output is zero."""
+    """`segments` are [B, 2L], as in a `Placement`. With `noisy_only`, the clean output is zero."""
 
-    mask: Tensor
+    segments: Tensor | None
+    block_length: int
     stretches: tuple[int, ...]
     noisy_only: bool = False
     flex: tuple[Any, tuple[Any, Any]] | None = None
@@ -104,35 +129,44 @@ class DoubledSight(NamedTuple):
     def _by_stretches(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         count = len(self.stretches)
         sizes = 2 * self.stretches
-        queries, keys, values, masks = (x.split(sizes, dim=2) for x in (q, k, v, self.mask))
-        outputs = []
-        for number in range(count if self.noisy_only else 2 * count):
+        queries, keys, values = (x.split(sizes, dim=2) for x in (q, k, v))
+        places = torch.arange(q.shape[2], device=q.device).split(sizes)
+
+        def of_stretch(number: int) -> Tensor:
             clean_so_far = range(count, count + number % count + 1)
             seen = [number, *clean_so_far] if number < count else clean_so_far
-            columns = masks[number].split(sizes, dim=3)
-            sight = Sight(mask=torch.cat([columns[each] for each in seen], dim=3))
+            mask = self._mask(places[number], torch.cat([places[each] for each in seen]))
             own_keys = torch.cat([keys[each] for each in seen], dim=2)
             own_values = torch.cat([values[each] for each in seen], dim=2)
-            outputs.append(sight.attend(queries[number], own_keys, own_values))
+            return Sight(mask=mask).attend(queries[number], own_keys, own_values)
+
+        numbers = range(count if self.noisy_only else 2 * count)
+        if count > MOST_KEPT_STRETCHES and q.requires_grad:
+            outputs = [checkpoint(of_stretch, number, use_reentrant=False) for number in numbers]
+        else:
+            outputs = [of_stretch(number) for number in numbers]
         return torch.cat(outputs, dim=2)
+
+    def _mask(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """[B or 1, 1, Q, K], for some places in the doubled row."""
+        length = sum(self.stretches)
+        mask = sees(queries[:, None], keys, length=length, block_length=self.block_length)[None]
+        if self.segments is not None:
+            theirs = self.segments[:, None, keys]
+            mask = mask & (self.segments[:, queries, None] == theirs) & (theirs != 0)
+            # Padding sees itself, so it is never NaN.
+            mask = mask | (queries[:, None] == keys)
+        return mask[:, None]
 
 
 def doubled_sight(
     pattern: Pattern, segments: Tensor | None, length: int, device: torch.device
 ) -> DoubledSight:
-    """`segments` are [B, 2L], as in a `Placement`."""
-    places = torch.arange(2 * length, device=device)
-    mask = sees(places[:, None], places, length=length, block_length=pattern.block_length)[None]
+    size = pattern.block_length
     flex = None
-    if segments is not None:
-        theirs = segments[:, None, :]
-        # Padding sees itself, so it is never NaN.
-        mask = (mask & (segments[..., None] == theirs) & (theirs != 0)) | (
-            places[:, None] == places
-        )
-    elif _flex_is_chosen:
-        flex = _flex_attention(device.type), _flex_masks(length, pattern.block_length, device)
-    return DoubledSight(mask[:, None], stretches(length, pattern.block_length), flex=flex)
+    if segments is None and _flex_is_chosen:
+        flex = _flex_attention(device.type), _flex_masks(length, size, device)
+    return DoubledSight(segments, size, stretches(length, size), flex=flex)
 
 
 def doubled_documents(ends: Tensor, block_length: int) -> Tensor:

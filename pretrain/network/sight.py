@@ -1,5 +1,7 @@
 """Who sees whom: the model's fixed pattern, and where a batch's tokens lie."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -76,6 +78,20 @@ class Sight(NamedTuple):
         return F.scaled_dot_product_attention(
             q, k, v, attn_mask=self.mask, is_causal=self.is_causal, enable_gqa=is_grouped
         )
+
+
+@contextmanager
+def attention_for_any_shape() -> Iterator[None]:
+    """Without cuDNN's kernel, which spends about 40 ms on a plan for every new shape.
+
+    Sampling and scoring have many shapes, and cached decoding a new one for every token.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def sight_of(pattern: Pattern, placement: Placement, new: Tensor, keys: int) -> Sight:

@@ -7,6 +7,7 @@ output = tail(HS)
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +25,7 @@ from .doubled_row import doubled_documents, doubled_sight
 from .loop import Loop
 from .positions import AbsolutePositions
 from .rotary import rotation
-from .sight import Pattern, Placement, sight_of
+from .sight import Pattern, Placement, attention_for_any_shape, sight_of
 from .sublayers import Linear, NoiseEmbedding, Norm, at, widen, zeroed
 from .vocabulary_head import VocabularyHead
 
@@ -94,9 +95,15 @@ class LoopedTransformer(nn.Module):
             clean=clean,
             shown=shown,
         )
-        h0 = self.head_blocks(embedded, context)
-        hs = self.loop(h0, context, loops=loops, stop=stop)
-        return self._tail(hs, context, length=x.shape[1], wanted=wanted)
+        with self._attention_kernels():
+            h0 = self.head_blocks(embedded, context)
+            hs = self.loop(h0, context, loops=loops, stop=stop)
+            return self._tail(hs, context, length=x.shape[1], wanted=wanted)
+
+    def _attention_kernels(self) -> AbstractContextManager[None]:
+        """A training step, with its compiled target network, has chosen its own."""
+        is_chosen = self.training or self.output.compiled or torch.compiler.is_compiling()
+        return nullcontext() if is_chosen else attention_for_any_shape()
 
     def _embed(
         self,

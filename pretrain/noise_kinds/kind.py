@@ -101,6 +101,22 @@ class NoiseKind:
             )
         return settings
 
+    def sampler_for_answers(self, chosen: str | None, steps: object) -> str:
+        """The user's choice. With only `steps`, it is the first sampler that takes them."""
+        if chosen:
+            return chosen
+        if steps and not self.sampler(self.answering_sampler).takes_steps:
+            return next(iter(self.samplers))
+        return self.answering_sampler
+
+    def require_steps(self, chosen: str | None) -> None:
+        """For a user who has given a number of steps."""
+        name = chosen or next(iter(self.samplers))
+        if not self.sampler(name).takes_steps:
+            raise UserError(
+                f"the {name} sampler sets its own pace, and would ignore the steps; leave them out"
+            )
+
     def _check_loops(
         self, trained_loops: int, *, loops: int, adaptive: float | None, pattern: str | None
     ) -> None:

@@ -1,7 +1,7 @@
 """An estimate of one rank's peak memory, from the sizes of the tensors that a step holds."""
 
 from pretrain.losses.chunks import longest_chunk
-from pretrain.network.doubled_row import stretches
+from pretrain.network.doubled_row import MOST_KEPT_STRETCHES, stretches
 from pretrain.planning.plan import Plan
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile, bucket_elements
 
@@ -35,10 +35,12 @@ def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = 
         # Each of the two norms keeps its float32 result before the gain.
         kept += 4 * (queries + keys)
     if network.pattern.halves > 1:
-        # Each stretch of queries has a copy of the keys and values that it sees.
-        sizes = stretches(network.length, network.pattern.block_length)
-        kept += size * (keys + values) * (len(sizes) + 2) // 2
-    if network.document_edge is not None:
+        count = len(stretches(network.length, network.pattern.block_length))
+        if count <= MOST_KEPT_STRETCHES:
+            # Each stretch of queries has a copy of the keys and values that it sees.
+            kept += size * (keys + values) * (count + 2) // 2
+            kept += size * network.length * (network.document_edge is not None)
+    elif network.document_edge is not None:
         # Attention keeps each row's own mask, in its own type.
         kept += size * network.length
     if network.dropout:

@@ -11,6 +11,7 @@ from pretrain.formats.checkpoint import INDEX, Index, Ledger, Parent, committed,
 from pretrain.formats.run_folder import RunFolder, step_of
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
+from pretrain.recipe.precedence import IMPLIED_BY_OLDER_RECIPES
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import differences_by_key, read_resolved, without_seeds
 from pretrain.row_order import Position
@@ -116,11 +117,6 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Position
         changed.add("data.weights")
     if origin.parent:
         changed.update(origin.parent.changed_keys)
-    history = [
-        without_seeds(earlier),
-        origin.parent.history if origin.parent else None,
-        _place_in_run(index, planned_steps=budget.planned_steps),
-    ]
     parent = Parent(
         source=recipe.continue_from,
         checkpoint=str(checkpoint),
@@ -130,7 +126,7 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Position
         inherited_flops=budget.inherited_flops,
         initial_weights_sha256=origin.initial_weights_sha256,
         flops_are_known=budget.flops_are_known,
-        history=fingerprint(history),
+        history=_history(earlier, index),
         changed_keys=sorted(changed),
         rows=rows_behind(index.ledger.step, batch_size=earlier.batch.size, parent=origin.parent),
         loops_have_begun=earlier.loop.begin == recipe.loop.begin and _has_looped(earlier, index),
@@ -145,6 +141,29 @@ def read_parent(recipe: Recipe, corpus: Corpus | None) -> tuple[Parent, Position
     # So that the first step of this run reads the row after the parent's last.
     position.row -= parent.step * recipe.batch.size
     return parent, position
+
+
+def history_today(parent: Parent) -> str:
+    """Made again while the checkpoint is there, since version 0.2.0 knew fewer keys."""
+    checkpoint = Path(parent.checkpoint)
+    with suppress(UserError, OSError):
+        index = read_index(checkpoint)
+        if index.weights_sha256 == parent.weights_sha256 and index.origin and index.budget:
+            return _history(read_resolved(_recipe_file(checkpoint, checkpoint)), index)
+    return parent.history
+
+
+def _history(earlier: Recipe, index: Index) -> str:
+    """It is equal for parents that differ in their seed alone, in whichever release they ran."""
+    assert index.origin is not None
+    assert index.budget is not None
+    settings = without_seeds(earlier)
+    for key, value in IMPLIED_BY_OLDER_RECIPES.items():
+        if settings[key] == value:
+            del settings[key]
+    before = index.origin.parent and history_today(index.origin.parent)
+    place = _place_in_run(index, planned_steps=index.budget.planned_steps)
+    return fingerprint([settings, before, place])
 
 
 def _has_looped(earlier: Recipe, index: Index) -> bool:
@@ -196,7 +215,7 @@ def _newest_in(run: RunFolder) -> tuple[Path, Index] | None:
     while checkpoints := committed(run.checkpoints):
         try:
             newest = (checkpoints[0], read_index(checkpoints[0]))
-            if "has diverged" not in run.readable_summary().get("error", ""):
+            if not run.readable_summary().get("diverged"):
                 return newest
             everyone = ((each, read_index(each)) for each in checkpoints)
             return next((each for each in everyone if each[1].ledger.is_healthy), newest)

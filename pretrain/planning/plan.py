@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from data_pipeline.errors import UserError
+from data_pipeline.manifest import SPLITS
 from pretrain.batches import Corpus, Rows
 from pretrain.flops import Accountant
 from pretrain.formats.checkpoint import Origin, Parent
@@ -290,9 +291,13 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
             recipe.data.weights,
             length=recipe.model.length,
             score_frame=recipe.data.score_frame,
+            overlong=recipe.data.overlong,
             keeps_unscored_rows=origin is not None and origin.keeps_unscored_rows,
         )
         _check_data(recipe, corpus)
+        # A run that has begun on cut documents must be able to finish.
+        for split in SPLITS if origin is None else ():
+            corpus.require_whole_documents(split, remedy=_ways_to_fit)
         vocab = corpus.tokenizer.vocab_size
         mask_id = corpus.tokenizer.mask_id
         eos = corpus.tokenizer.eos if recipe.data.within_documents else 0
@@ -372,6 +377,13 @@ def _builtin_data(origin: Origin | None, initial: ModelConfig | None) -> Path:
     if initial is not None and initial.tokenizer.vocab_size <= builtin.SMALL_VOCAB_SIZE + 1:
         return builtin.small_builtin_corpus()
     return builtin.builtin_corpus()
+
+
+def _ways_to_fit(enough: int) -> str:
+    return (
+        f"--set model.length={enough} holds them all, --set data.overlong=skip leaves them out, "
+        "and --set data.overlong=cut cuts them, which teaches a model not to finish"
+    )
 
 
 def _check_data(recipe: Recipe, corpus: Corpus) -> None:

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data_pipeline.errors import UserError
 from data_pipeline.lengths import length_that_would_do, lost_share, sampled_lengths
 from data_pipeline.split_reader import Split
 from pretrain.batches import Corpus
 
 logger = logging.getLogger(__name__)
 
-# As a share of a folder's text, or of its answers. A run that would lose more is refused.
-MOST_LOST_TEXT = 0.25
 MUCH_CUT = 0.05
 MUCH_PADDING = 0.5
 
@@ -42,7 +39,7 @@ class RowUse:
 
 
 def row_use(corpus: Corpus) -> RowUse:
-    """Of the training split. Refuses rows that would lose much of the text."""
+    """Of the training split."""
     if corpus.layout in ("packed", "fixed"):
         return RowUse()
     by_folder = [_use_of(split, corpus) for split in corpus.splits("train")]
@@ -60,20 +57,16 @@ def _use_of(split: Split, corpus: Corpus) -> RowUse:
     remedy = length_that_would_do(split, frame=len(layout.opening))
     if layout.has_padding:
         remedy += ", and data that is prepared with --layout packed loses and wastes nothing"
-    # A run that keeps its unscored rows has begun on them, and must be able to finish.
-    if lost > MOST_LOST_TEXT and not corpus.keeps_unscored_rows:
-        raise UserError(
-            f"rows of {layout.length} tokens would lose {lost:.1%} of the text to predict in "
-            f"{split.folder}; {remedy}"
-        )
     has_row = (prompts < layout.room) | corpus.keeps_unscored_rows
+    if corpus.overlong == "skip":
+        has_row = lengths <= layout.room
     cut = float(np.mean(lengths[has_row] > layout.room))
     padding = float(layout.room - held[has_row].mean()) / layout.length
     problems = []
-    if cut > MUCH_CUT or lost > MUCH_CUT:
+    if cut and max(cut, lost) > MUCH_CUT:
         problems.append(f"{cut:.1%} of the rows are cut, and {lost:.1%} of the text is lost")
     if not has_row.all():
-        problems.append(f"{1 - has_row.mean():.1%} of the prompts fill a row and are left out")
+        problems.append(f"{1 - has_row.mean():.1%} of the documents are too long, and are left out")
     if padding > MUCH_PADDING:
         problems.append(f"{padding:.1%} of the positions are padding, which costs as much as text")
     warnings = (f"in {split.folder}, {', and '.join(problems)}; {remedy}",) if problems else ()

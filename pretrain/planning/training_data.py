@@ -5,8 +5,10 @@ the same data are scored on the same documents.
 """
 
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
@@ -27,26 +29,75 @@ from pretrain.recipe.stored import read_resolved
 
 logger = logging.getLogger(__name__)
 
+# In place of a folder: the user's word that what cannot be found is gone for good.
+GONE = "gone"
+
 
 @dataclass(frozen=True)
 class TrainingData:
     """`folders` has the path of each prepared folder, by its fingerprint.
 
-    A run that `has_checkpoint` is never refused, since that would lose it.
+    A folder that is no longer in its place is refused, unless it `may_be_gone`. `flag` is how the
+    user tells that. A run that `has_checkpoint` is never refused, since that would lose it.
     """
 
     folders: dict[str, str] = field(default_factory=dict)
     has_checkpoint: bool = False
+    may_be_gone: bool = False
+    flag: str = "--set data.trained_on="
+
+    def located(self, places: Sequence[str], *, flag: str) -> "TrainingData":
+        """With the folders' new places, as the user has given them."""
+        folders = dict(self.folders)
+        for place in (Path(each).expanduser() for each in places if each != GONE):
+            key = read_manifest(place).fingerprint
+            if key not in folders:
+                raise UserError(
+                    f"{flag}{place} is not data that the model has trained on, which was "
+                    f"{' and '.join(folders.values()) or 'none that is known'}"
+                )
+            folders[key] = str(place.absolute())
+        may_be_gone = self.may_be_gone or GONE in places
+        return replace(self, folders=folders, may_be_gone=may_be_gone, flag=flag)
+
+    def _trained_on(
+        self, folder: Path, manifest: Manifest, training: dict[str, str]
+    ) -> dict[str, list[int] | None]:
+        """The indices of the folder's validation documents, by the other folder that has them.
+
+        They are None for a folder that is gone.
+        """
+        found = {
+            other: _remembered(folder, manifest, training=Path(other), key=key)
+            for key, other in training.items()
+            if key != manifest.fingerprint
+        }
+        for other in (other for other, indices in found.items() if indices is None):
+            fact = (
+                f"the model was trained on {other}, which is no longer there, so its text cannot "
+                f"be left out of the validation split of {folder}"
+            )
+            if not (self.may_be_gone or self.has_checkpoint):
+                raise UserError(
+                    f"{fact}. Name its new place with {self.flag}DIR, or accept with "
+                    f"{self.flag}{GONE} that the NLL may be too low"
+                )
+            logger.warning("%s", fact)
+        return found
 
     def new_text_of(self, corpus: Corpus) -> Corpus:
         """The corpus, without the validation documents that are training text here."""
         folders = self.folders | {
             key: path for key, path in _folders_of(corpus).items() if key in self.folders
         }
-        left_out = [
-            _trained_on(folder, manifest, folders)
+        searched = [
+            self._trained_on(folder, manifest, folders)
             for folder, manifest in zip(corpus.folders, corpus.manifests, strict=True)
         ]
+        if any(None in found.values() for found in searched):
+            corpus = copy(corpus)
+            corpus.training_data_is_gone = True
+        left_out = [{other: own for other, own in found.items() if own} for found in searched]
         if not any(left_out):
             return corpus
         indices = [sorted(set(chain.from_iterable(found.values()))) for found in left_out]
@@ -91,7 +142,8 @@ def training_data_of_model(model: Path) -> TrainingData:
     elif not fingerprints:
         with suppress(UserError):
             fingerprints = [read_manifest(Path(path)).fingerprint for path in summary["data"]]
-    return TrainingData(folders | dict(zip(fingerprints, summary["data"], strict=False)))
+    folders = folders | dict(zip(fingerprints, summary["data"], strict=False))
+    return TrainingData(folders, may_be_gone=summary["training_data_is_gone"])
 
 
 def training_data_of_run(
@@ -106,7 +158,12 @@ def training_data_of_run(
             folders |= training_data_of_model(_any_model_in(model)).folders
     if corpus is not None:
         folders |= _folders_of(corpus)
-    return TrainingData(folders, has_checkpoint=bool(own))
+    known = TrainingData(folders, has_checkpoint=bool(own))
+    places = recipe.data.trained_on or []
+    if own:
+        # A run that has begun may name a place that has been left since.
+        places = [each for each in places if each == GONE or Path(each).expanduser().exists()]
+    return known.located(places, flag=known.flag)
 
 
 def _any_model_in(path: Path) -> Path:
@@ -119,18 +176,7 @@ def _folders_of(corpus: Corpus) -> dict[str, str]:
     return {manifest.fingerprint: str(folder.absolute()) for manifest, folder in pairs}
 
 
-def _trained_on(folder: Path, manifest: Manifest, training: dict[str, str]) -> dict[str, list[int]]:
-    """The indices of the folder's validation documents, by the other folder that has them."""
-    found = {}
-    for key, other in training.items():
-        if key == manifest.fingerprint:
-            continue
-        if indices := _remembered(folder, manifest, training=Path(other), key=key):
-            found[other] = indices
-    return found
-
-
-def _remembered(folder: Path, manifest: Manifest, *, training: Path, key: str) -> list[int]:
+def _remembered(folder: Path, manifest: Manifest, *, training: Path, key: str) -> list[int] | None:
     """The search reads all the training text, so one process does it once for two folders."""
     memo = cache_folder() / "trained-on" / f"{manifest.fingerprint}-in-{key}-{WINDOW}.json"
     with ExitStack() as held:
@@ -140,13 +186,7 @@ def _remembered(folder: Path, manifest: Manifest, *, training: Path, key: str) -
         with suppress(OSError, UserError):
             return read_json(memo)["documents"]
         if not _is_in_place(training, key):
-            logger.warning(
-                "the model was trained on %s, which is no longer there, so none of its text "
-                "can be left out of %s",
-                training,
-                folder,
-            )
-            return []
+            return None
         logger.info("looking for the validation text of %s in %s", folder, training)
         indices = recurring_documents(folder, training=training).tolist()
         with suppress(OSError):

@@ -35,6 +35,9 @@ ALWAYS_STORED = (
     "log.project",
     "engine.timeout_minutes",
 )
+# The keys that have come since version 0.3.0, with the values that runs until then had. A new key
+# that has a default belongs here, or seeds on both sides of an upgrade would differ in it.
+IMPLIED_BY_OLDER_RECIPES = {"loop.add_input": False, "loop.norm": False}
 
 
 class Setting(NamedTuple):
@@ -124,7 +127,7 @@ def _up_to_date(stored: dict[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {}
     for prefix in ("", "teacher."):
         if f"{prefix}loop.max" in stored:
-            implied |= {f"{prefix}loop.add_input": False, f"{prefix}loop.norm": False}
+            implied |= {prefix + key: value for key, value in IMPLIED_BY_OLDER_RECIPES.items()}
         if stored.get(f"{prefix}objective.kind") in ("masked_consistency", "uniform_consistency"):
             implied[f"{prefix}objective.anchor_rows"] = "split"
     return implied | stored

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from data_pipeline.errors import UserError
+from pretrain.network.block_shape import KINDS
 from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.recipe.checking import FROM_STUDENT, known_keys, split_teacher, validate
@@ -136,7 +137,23 @@ def _over_size(layers: Sequence[Layer], out: Path | None = None) -> Layer:
     if stored := next(filter(is_stored, layers), None):
         base = {key: base[key] for key in base if _is_open(key, stored, chosen)}
         chosen = {key: chosen[key] for key in chosen if not _is_open(key, stored, chosen)}
-    return _without_table(_merge([base, chosen]), "scale")
+    return _with_aligned_mlp(_without_table(_merge([base, chosen]), "scale"))
+
+
+def _with_aligned_mlp(settings: Layer) -> Layer:
+    """A size's `mlp_multiple` rounds the usual width up. Only the width that results is stored."""
+    multiple = settings.pop("mlp_multiple", None)
+    if multiple is None or "model.mlp_width" in settings:
+        return settings
+    block = settings["model.block"].value if "model.block" in settings else "dit"
+    width = _normal("model.width", settings["model.width"].value)
+    # The schema will say what is wrong with any other value.
+    if block not in list(KINDS) or not isinstance(width, int):
+        return settings
+    usual = KINDS[block].usual_mlp_width(width)
+    if padding := -usual % multiple.value:
+        settings["model.mlp_width"] = multiple._replace(value=usual + padding)
+    return settings
 
 
 def _is_open(key: str, stored: Layer, chosen: Layer) -> bool:

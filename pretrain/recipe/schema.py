@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from pretrain.batches import Overlong
 from pretrain.device import DeviceChoice
 from pretrain.flops import Convention
 from pretrain.network.block_shape import KINDS, AttentionBias, BlockName
@@ -213,11 +214,19 @@ class BudgetSettings(Settings):
     convention: Convention = "dense"
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 class DataSettings(Settings):
     folders: list[str] = []
     weights: list[Positive] = []
     score_frame: bool = True
     within_documents: bool = False
+    # Unset, a document that is too long for its row is refused.
+    overlong: Overlong | None = None
+    # Where the data of the model that the run starts from lies now, or "gone".
+    trained_on: Annotated[list[str], BeforeValidator(_as_list)] | None = None
 
     @model_validator(mode="after")
     def _one_weight_each(self) -> Self:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
+from pretrain.network.block_shape import KINDS
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.checking import FROM_STUDENT, validate
 from pretrain.recipe.precedence import ALWAYS_STORED, Setting, flatten, read_toml, recipe_layers
@@ -20,6 +21,7 @@ _OPERATIONAL = (
     "validation.count",
     "data.folders",
     "data.weights",
+    "data.trained_on",
     "batch.micro",
     "batch.accumulation",
     "batch.micro_tokens",
@@ -83,6 +85,12 @@ def result_settings(recipe: Recipe) -> dict[str, Any]:
         # A plug-in's stand-in has only the keys that were stored, and no times mean uniform ones.
         if kind and is_plugin(kind) and values.get(f"{prefix}objective.times") == "uniform":
             del values[f"{prefix}objective.times"]
+    # A run that has begun without the key cuts its long documents.
+    if values.get("data.overlong") == "cut":
+        del values["data.overlong"]
+    for prefix, own in (("", recipe), ("teacher.", recipe.teacher)):
+        if own and own.model.mlp_width == KINDS[own.model.block].usual_mlp_width(own.model.width):
+            del values[f"{prefix}model.mlp_width"]
     return {key: value for key, value in values.items() if not _is_operational(key)}
 
 

@@ -21,17 +21,8 @@ from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import differences_by_key, read_resolved, without_seeds
 from pretrain.report.caveats import listed
 from pretrain.report.loop_choice import at_chosen_loops
+from pretrain.report.runs import terms_of
 from pretrain.report.stored_figures import read_summary
-
-_TERMS = (
-    "data_fingerprint",
-    "convention",
-    "length",
-    "score_frame",
-    "val_nll_is_given_length",
-    "validation_fingerprint",
-    "val_nll_is_bound",
-)
 
 
 @dataclass(frozen=True)
@@ -53,8 +44,13 @@ class Finished:
 
     @property
     def terms(self) -> dict[str, Any]:
-        """What must be equal for two losses to share a curve or a gap."""
-        return {key: self.summary[key] for key in _TERMS}
+        """Those of the verdict, for two losses to share a curve or a gap at any budgets.
+
+        A run whose likelihood is wrong is left out for that.
+        """
+        terms = terms_of(self.recipe, self.summary)
+        del terms["budget"], terms["likelihood failed its check"]
+        return terms | {"NLL is a bound": self.summary["val_nll_is_bound"]}
 
     @property
     def rung(self) -> Rung:
@@ -140,7 +136,7 @@ def read_ladder(points: Sequence[Point]) -> Ladder:
             elif point.folder.state == "failed":
                 summary = point.folder.summary()
                 cause = str(summary.get("error")).partition("\n")[0]
-                if "has diverged" in cause:
+                if summary["diverged"]:
                     rate = read_resolved(point.folder.recipe_file).optimizer.lr
                     diverged_rates[summary["parameters"], float(summary["budget_flops"])].append(
                         rate

@@ -143,11 +143,15 @@ def write_report(
     baseline: str | None = None,
     samples: int = 16,
     *,
+    device: str | None = None,
     together: bool = False,
     unequal_budgets: bool = False,
     published: Sequence[Published] = (),
 ) -> str:
-    """Write the report into `out`, in place of an earlier one. Returns its core for a terminal."""
+    """Write the report into `out`, in place of an earlier one. Returns its core for a terminal.
+
+    The samples are drawn on `device`, or else on a GPU if there is one.
+    """
     require_free(out)
     runs, imported, left_out = find_runs(paths)
     ignoring = ["budget"] if unequal_budgets else []
@@ -161,7 +165,7 @@ def write_report(
     if len(groups) > 1:
         body += [_overview(groups), *map(_item_html, trends)]
     for number, group in enumerate(groups, 1):
-        parts = sections(group, samples, published)
+        parts = sections(group, samples, published, device=device)
         body += _group_html(
             group, parts, prefix=f"Comparison {number}: " if len(groups) > 1 else ""
         )

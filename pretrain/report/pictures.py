@@ -29,8 +29,8 @@ SAMPLING_STEPS = 64
 SHOWN_CHARACTERS = 400
 
 
-def _sampled(run: Run, count: int) -> dict[str, Cell]:
-    model = load(run.folder.path)
+def _sampled(run: Run, count: int, device: str | None) -> dict[str, Cell]:
+    model = load(run.folder.path, device)
     config = model.config
     real = None
     try:
@@ -55,12 +55,12 @@ def _sampled(run: Run, count: int) -> dict[str, Cell]:
     }
 
 
-def samples_table(group: Group, count: int) -> Table:
+def samples_table(group: Group, count: int, device: str | None) -> Table:
     logger.info("drawing %d samples from each leading method, for the report", count)
     rows: list[dict[str, Cell]] = []
     for method in group.ranking[:COLOURS]:
         try:
-            rows.append({"method": method.label, **_sampled(method.runs[0], count)})
+            rows.append({"method": method.label, **_sampled(method.runs[0], count, device)})
         except UserError as error:
             rows.append({"method": method.label, "sample": f"({error})"})
     note = (

@@ -8,13 +8,36 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
+from pretrain.formats.checkpoint import Parent
 from pretrain.formats.model_config import ModelConfig, find_model, is_imported, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_name
+from pretrain.planning.parent import history_today
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
 from pretrain.report.loop_choice import Ranked, at_chosen_loops
 from pretrain.report.seeds import Labelled, Result, over_seeds
 from pretrain.report.stored_figures import TrainingLog, read_evaluation, read_log, read_summary
+
+
+def terms_of(recipe: Recipe, summary: dict[str, Any]) -> dict[str, object]:
+    """What must be equal before two runs' numbers are set against each other."""
+    validation = summary["validation_fingerprint"]
+    is_finished = summary["status"] == "finished"
+    return {
+        "budget": summary["budget_flops"],
+        "all FLOPs known": summary["flops_are_known"],
+        "convention": summary["convention"],
+        "data": summary["data_fingerprint"],
+        "model.length": recipe.model.length,
+        "data.score_frame": recipe.data.score_frame,
+        "long documents left out": recipe.data.overlong == "skip",
+        "validation.rows": recipe.validation.rows,
+        "validation text": "all" if validation == summary["data_fingerprint"] else validation,
+        "training data is gone": summary["training_data_is_gone"],
+        "NLL is given the length": is_finished and summary["val_nll_is_given_length"],
+        "later tokens in sight": summary.get("later_tokens_in_sight", 0),
+        "likelihood failed its check": bool(summary.get("likelihood_problem")),
+    }
 
 
 @dataclass(frozen=True)
@@ -39,22 +62,7 @@ class Run:
 
     @property
     def terms(self) -> dict[str, object]:
-        """What must be equal before two runs' numbers are set against each other."""
-        summary = self.summary
-        is_whole = self.validation_data == summary["data_fingerprint"]
-        return {
-            "budget": self.summary["budget_flops"],
-            "all FLOPs known": self.summary["flops_are_known"],
-            "convention": self.summary["convention"],
-            "data": self.summary["data_fingerprint"],
-            "model.length": self.recipe.model.length,
-            "data.score_frame": self.recipe.data.score_frame,
-            "validation.rows": self.recipe.validation.rows,
-            "validation text": "all" if is_whole else self.validation_data,
-            "NLL is given the length": self.finished and summary["val_nll_is_given_length"],
-            "later tokens in sight": summary.get("later_tokens_in_sight", 0),
-            "likelihood failed its check": bool(summary.get("likelihood_problem")),
-        }
+        return terms_of(self.recipe, self.summary)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -67,7 +75,7 @@ class Run:
         if initial := self.summary["initial_weights_sha256"]:
             own["init_from"] = initial[:8]
         if parent := self.summary["parent"]:
-            own["continue_from"] = parent["history"][:8]
+            own["continue_from"] = history_today(Parent.model_validate(parent))[:8]
         return own
 
     @cached_property

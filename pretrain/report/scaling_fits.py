@@ -19,6 +19,8 @@ from pretrain.report.scaling_text import fit_text
 
 # No job is offered if the best size is unknown by more than this factor.
 WIDEST_SIZES = 30
+# Nor if the nearest shape is off by this factor.
+FURTHEST_SHAPE = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class _Fitted:
     ladder: Ladder
     parabolas: ScalingFit
     forecast: Forecast | None
+    # Why there is no forecast.
+    problem: str = ""
 
 
 def write_fit(sweep: Sweep, target: float, name: str = "fit") -> tuple[dict[str, Any], str]:
@@ -59,12 +63,23 @@ def _fit(ladder: Ladder, target: float) -> _Fitted:
     runs = ladder.observations
     parabolas = fit_scaling([Run(run.parameters, run.flops, run.loss) for run in runs], target)
     if not can_fit(runs):
-        return _Fitted(ladder, parabolas, forecast=None)
+        problem = (
+            f"too few points for L(N, D): it needs {FEWEST_CELLS} pairs of size and budget, with "
+            "3 sizes and 2 budgets"
+        )
+        return _Fitted(ladder, parabolas, forecast=None, problem=problem)
     larger = []
     # The notes will say why there is no job.
     with suppress(UserError):
         larger = larger_networks(ladder.rungs)
-    return _Fitted(ladder, parabolas, Forecast(runs, larger))
+    forecast = Forecast(runs, larger)
+    if not forecast.law.has_best_size(target):
+        problem = (
+            "L(N, D) has no best size at the target, because one of its two terms does not fall "
+            "over these runs; add sizes on both sides of each budget's best one"
+        )
+        return _Fitted(ladder, parabolas, forecast=None, problem=problem)
+    return _Fitted(ladder, parabolas, forecast)
 
 
 def _gaps(
@@ -89,10 +104,7 @@ def _facts(sweep: Sweep, method: str, fit: _Fitted, target: float) -> dict[str, 
     facts |= dict.fromkeys(["law", "held_out", "target", "job"])
     notes = facts["notes"]
     if fit.forecast is None:
-        notes.append(
-            f"too few points for L(N, D): it needs {FEWEST_CELLS} pairs of size and budget, with "
-            "3 sizes and 2 budgets"
-        )
+        notes.append(fit.problem)
     else:
         facts |= _law_facts(fit.forecast, fit.ladder, target)
         notes += _doubts(facts, fit.forecast)
@@ -167,9 +179,11 @@ def _job_facts(
         flops=flops,
         lr=target["lr"].value if target["lr"] else None,
         out=sweep.out.absolute() / f"job-{method},flops={flops:g}".replace("e+", "e"),
-        gpus_per_node=sweep.file.slurm.gpus_per_node,
+        slurm=sweep.file.slurm,
     )
     plan = job.plan
+    if not size.value / FURTHEST_SHAPE < plan.parameters < size.value * FURTHEST_SHAPE:
+        raise UserError(f"no network of the ladder's kind has about {size.value:.3g} parameters")
     tokens = plan.tokens(plan.last.number)
     loss = forecast.loss_of_run(parameters=plan.parameters, tokens=float(tokens), flops=flops)
     return {

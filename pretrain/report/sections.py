@@ -40,7 +40,9 @@ class Section:
     folded: bool = False
 
 
-def sections(group: Group, samples: int, published: Sequence[Published]) -> list[Section]:
+def sections(
+    group: Group, samples: int, published: Sequence[Published], *, device: str | None
+) -> list[Section]:
     """Without the empty ones."""
     figures = _published_for(group, published)
     parts: dict[str, list[Item]] = {
@@ -60,7 +62,7 @@ def sections(group: Group, samples: int, published: Sequence[Published]) -> list
     details: dict[str, list[Item]] = {
         "Training loss and gradient norm": list(health_plots(group)),
         "Runs, compute, loop counts and learning rates": training_details,
-        "Samples": [samples_table(group, samples)] if samples else [],
+        "Samples": [samples_table(group, samples, device)] if samples else [],
         "Every evaluation, with its protocol": list(_evaluation_details(group)),
     }
     found = [

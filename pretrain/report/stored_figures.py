@@ -82,6 +82,9 @@ def read_evaluation(path: Path, final: ModelConfig | None, steps: int | None) ->
             result["protocol"]["given_length"] = True
         elif not blocks and final and final.layout == "prompted":
             result["protocol"]["perplexity_includes_filler"] = True
+    has_answers = final is not None and final.row_layout.has_answers
+    if result["task"] == "few-step" and has_answers and "answer_nll" not in result:
+        result |= {"perplexity": None, "perplexity_stderr": None}
     # Only a task that asks whether greedy decoding gives the answer has both figures.
     asks_for_greedy = result["task"] == "downstream" and {"acc", "perplexity"} <= result.keys()
     if asks_for_greedy and final and final.noise == "uniform":

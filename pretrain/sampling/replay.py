@@ -30,15 +30,21 @@ def is_worth_replaying(network: LoopedTransformer, ids: Tensor) -> bool:
     return ids.is_cuda and ids.numel() <= _MOST_TOKENS and is_fixed
 
 
-def record(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def record(call: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """The same call, on whatever its inputs hold by then. Each result overwrites the last."""
     graph = torch.cuda.CUDAGraph()
+    # torch's own stream for recording lies on whichever device recorded first.
+    stream = torch.cuda.Stream(device)
     # A training run's other threads, such as NCCL's, go on using the GPU meanwhile.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with (
+        torch.cuda.device(device),
+        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+    ):
         result = call()
 
     def replay() -> Tensor:
-        graph.replay()
+        with torch.cuda.device(device):
+            graph.replay()
         return result
 
     return replay
@@ -69,7 +75,9 @@ class Replay:
 
     def _problem(self, right: Tensor) -> str | None:
         try:
-            self._recorded = self._recorded or record(self._plain)
+            self._recorded = self._recorded or record(self._plain, right.device)
+            # An empty graph would leave its last states in place, and those may be nearly right.
+            self._recorded().fill_(torch.nan)
             error = (self._recorded() - right).norm() / right.norm()
         except RuntimeError as failure:
             return str(failure).strip().partition("\n")[0]

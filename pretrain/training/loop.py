@@ -43,7 +43,7 @@ from pretrain.training.step.learner import Learner, Stored
 from pretrain.training.step.spikes import remembered, spike_limit
 from pretrain.training.tuning.choices import Tuning, tune
 from pretrain.training.tuning.out_of_memory import ruling_out_if_too_large, too_large
-from pretrain.training.validation.divergence import diverged, followed, symptom_of
+from pretrain.training.validation import divergence
 from pretrain.training.validation.validator import Validator
 
 logger = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class Trainer:
             "zero_stage": self.choices.zero_stage,
             "micro_batch": self.split.micro,
             "accumulation": self.split.accumulation,
-            "attention": self.choices.attention,
+            "attention": self.learner.setup.attention,
             "precision": self.learner.precision,
         }
         # The run's own files come last, so that a refused start leaves the folder free.
@@ -191,8 +191,7 @@ class Trainer:
                 if self._log_is_due(step, record):
                     self._log(record)
                 show(step.number, self.pace.note(record))
-                if symptom := symptom_of(ledger, plan, self.learner.precision):
-                    self._give_up(symptom)
+                self._give_up_if_diverged()
                 self._keep_for_good(step)
                 work = self._next_work(works)
                 stopping, overdue = self._agree()
@@ -271,7 +270,7 @@ class Trainer:
             name: ledger.windows.get(name, Window()).after(record[name]) for name in _WINDOWED
         }
         if is_finite:
-            ledger.loss_trend = followed(ledger.loss_trend, record["loss"], self.plan)
+            ledger.loss_trend = divergence.followed(ledger.loss_trend, record["loss"], self.plan)
         if is_finite and self.recipe.optimizer.skip_spikes:
             ledger.recent_norms = remembered(
                 ledger.recent_norms,
@@ -291,9 +290,31 @@ class Trainer:
             record["skipped"] = True
         return record
 
+    def _give_up_if_diverged(self) -> None:
+        ledger = self.ledger
+        trend = ledger.loss_trend
+        if divergence.is_never_finite(ledger, self.plan, self.learner.precision):
+            self._give_up(
+                f"{ledger.skipped_in_a_row} steps in a row, up to step {ledger.step}, had a loss "
+                "or gradient that is not finite"
+            )
+        if not divergence.has_stayed_far_above(trend, self.plan):
+            return
+        # The average of the weights would hide a recent divergence.
+        nll = self.validator.nll(self.learner.network_of("weights"), micro=self.split.micro)
+        symptom = (
+            f"its loss was down to {trend.lowest:.3g}, and has stayed far above that, at about "
+            f"{trend.average:.3g} by step {ledger.step}; its held-out NLL is {nll:.3g}"
+        )
+        unigram_nll = self.validator.control_nlls["unigram_nll"]
+        if divergence.is_confirmed(trend, nll=nll, unigram_nll=unigram_nll):
+            self._give_up(symptom)
+        logger.info("the run goes on, since it is no worse on held-out rows: %s", symptom)
+        ledger.loss_trend = divergence.after_false_alarm(trend)
+
     def _give_up(self, symptom: str) -> NoReturn:
         self.saves.wait()
-        raise diverged(symptom, self.plan, self.folder)
+        raise divergence.diverged(symptom, self.plan, self.folder)
 
     def _next_work(self, works: Iterator[Work]) -> Work | None:
         """A shard that is damaged under a live run may show on this rank alone."""
@@ -320,8 +341,9 @@ class Trainer:
         return regular or "val_nll" in record or "skipped" in record
 
     def _validate(self) -> dict[str, Any]:
-        network = self.learner.averaged_network()
+        network = self.learner.network_of("ema")
         record = self.validator.validate(network, self.ledger, micro=self.split.micro)
+        self.ledger.loss_trend = divergence.validated(self.ledger.loss_trend, record["val_nll"])
         self.facts |= self.validator.control_nlls
         return record
 

@@ -24,6 +24,7 @@ from pretrain.training.tuning.out_of_memory import (
     advising_on_memory,
     ruling_out_if_too_large,
 )
+from pretrain.training.validation.divergence import DivergedError
 
 logger = logging.getLogger(__name__)
 
@@ -133,5 +134,6 @@ def _set_determinism(deterministic: bool) -> None:
 
 def _mark_failed(folder: RunFolder, error: Exception) -> None:
     failure = {"status": "failed", "error": str(error), "needs_user": isinstance(error, UserError)}
+    failure["diverged"] = isinstance(error, DivergedError)
     with suppress(OSError, UserError):
         write_json(folder.summary_file, folder.summary() | failure)

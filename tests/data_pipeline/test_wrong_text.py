@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from data_pipeline import ReadOptions, UserError, prepare, train_tokenizer, verify
+from data_pipeline.cli import main
 from data_pipeline.manifest import read_manifest
 from data_pipeline.sources import hub
 from data_pipeline.sources.compression import zstd
@@ -142,10 +143,11 @@ def test_skipping_never_makes_documents_of_fragments(tmp_path, name, content, me
 
 def test_many_warnings_of_one_kind_hide_no_other(tmp_path, tokenizer, caplog):
     for number in range(12):
-        saved(tmp_path, f"in/{number}.csv", "review\nFine.\n")
+        saved(tmp_path, f"in/{number}.csv", "stars,review\n3,Fine.\n")
     saved(tmp_path, "in/z.jsonl", '"good"\nbad')
     reading = ReadOptions(skip_malformed=True)
-    prepare([tmp_path / "in"], tmp_path / "out", tokenizer, reading=reading, task_bytes=20)
+    made = prepare([tmp_path / "in"], tmp_path / "out", tokenizer, reading=reading, task_bytes=30)
+    assert made.skipped["rows that were taken as headers"] == 12
     assert (caplog.text.count("its header"), caplog.text.count("z.jsonl, line 2")) == (10, 1)
 
 
@@ -198,7 +200,7 @@ def test_globs_and_folders_leave_out_the_same_files(tmp_path, caplog):
     [
         ("One story.\nAnother.\n", ["One story.", "Another."]),
         ("1,it was the best of times\n0,no\n", ["it was the best of times", "no"]),
-        ("review\nFine by me.\n", ["Fine by me."]),
+        ("Excellent\nIt broke in a day.\n", None),
         (",review\n0,Fine by me.\n", ["Fine by me."]),
         ("stars,Review text\n3,Fine\n", ["Fine"]),
         ("about 3,It is fine.\n3,Fine\n", None),
@@ -378,3 +380,19 @@ def test_a_folder_of_code_gets_one_piece_of_advice_that_works(tmp_path, prose, c
     (warning,) = caplog.messages
     pattern, _, form = shlex.split(warning.partition("as text, give ")[2])
     assert len(find_sources([pattern], ReadOptions(format=form))) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("a.jsonl", ["--documents", "line"]),
+        ("a.jsonl", ["--separator", "###"]),
+        ("a.txt", ["--text-field", "text"]),
+    ],
+)
+def test_a_reading_flag_that_no_input_needs_is_refused(tmp_path, tokenizer, capsys, name, flags):
+    source = saved(tmp_path, name, LINES)
+    command = ["prepare", source, "--out", tmp_path / "out", "--tokenizer", tokenizer]
+    assert main([*map(str, command), *flags]) == 2
+    assert flags[0] in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

@@ -25,7 +25,7 @@ from pretrain.training.launching.launch import Place
 from pretrain.training.launching.process_group import process_group
 from pretrain.training.step.feed import Feed
 from pretrain.training.step.learner import Learner
-from pretrain.training.tuning.shortcut_trial import shortcut_problem
+from pretrain.training.tuning.gradient_check import Setup, gradient_problem
 from tests import oracle
 
 pytestmark = pytest.mark.slow
@@ -151,7 +151,8 @@ def test_a_compiled_student_takes_the_padding_that_its_teacher_saw(device):
 @pytest.mark.parametrize("preset", ["paper", "tuned"])
 def test_the_compiled_shortcuts_pass_their_trial(device, preset):
     network = planned("loopmdm", f"preset={preset}")[0].network
-    assert shortcut_problem(network, torch.bfloat16, device, compiled=True) is None
+    fastest = Setup(shortcuts=True, compiled=True, attention="default")
+    assert gradient_problem(fastest, network, torch.bfloat16, device) is None
     assert not counters["graph_break"]
 
 

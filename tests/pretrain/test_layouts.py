@@ -11,7 +11,7 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.layouts import FILLER, FRAME, FREE, GIVEN, LAYOUTS, PADDING, TEXT
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.stored import read_resolved
-from tests.support import error_of, output_of, small_flags, status_of, stored_ids, write_jsonl
+from tests.support import output_of, small_flags, status_of, stored_ids, write_jsonl
 
 BOS, EOS, PAD = 1, 2, 3
 ROLES = {"[": FRAME, "g": GIVEN, "t": TEXT, "f": FILLER, "_": PADDING}
@@ -82,19 +82,6 @@ def test_only_a_run_that_began_with_unscored_rows_keeps_them(some_too_long, tmp_
     budget = recipe.budget.model_copy(update={"steps": 2})
     longer = recipe.model_copy(update={"continue_from": str(run.path), "budget": budget})
     assert len(make_plan(longer).training_rows()) == 80
-
-
-@pytest.mark.slow
-def test_a_run_that_would_lose_much_of_its_text_is_refused(tokenizer, tmp_path, capsys):
-    # One document in 200 is long, and holds most of the text.
-    source = write_jsonl(tmp_path / "in.jsonl", ["\1" * 998, *["\1"] * 203])
-    data_pipeline.prepare([source], tmp_path / "data", tokenizer, layout="padded", val_last=4)
-    for command in ("plan", "train"):
-        flags = [*small_flags(tmp_path / "data", {"budget.steps": 1}), "--out", tmp_path / "run"]
-        message = error_of(capsys, command, *flags)
-        assert "would lose 70.4% of the text" in message
-        assert "--set model.length=1000 holds" in message
-    assert status_of("plan", *flags, "--set", "model.length=1000") == 0
 
 
 def test_a_rows_place_is_its_documents_number_in_the_split(some_too_long):

@@ -86,8 +86,11 @@ def export_place(place: Place) -> None:
 def is_one_machine(place: Place) -> bool:
     env = os.environ
     local_world = env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE")
-    if place.world == 1 or local_world == str(place.world):
+    if place.world == 1:
         return True
+    if local_world:
+        # torchrun's first node may call itself localhost, though the job has other nodes.
+        return int(local_world) == place.world
     return env["MASTER_ADDR"] in (LOOPBACK, "localhost")
 
 

@@ -13,6 +13,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
+from torch.distributed.distributed_c10d import _get_default_store
 
 from data_pipeline.errors import UserError
 from pretrain.training.launching.launch import LOOPBACK, Place, is_one_machine, port_in_use
@@ -23,6 +24,9 @@ logger = logging.getLogger(__name__)
 MEETING_SECONDS = 300.0
 QUIET_SECONDS = 10.0
 _PAUSE_SECONDS = 0.02
+# By the place and the address. A store that closed could not tell a rank which is already waiting
+# for the next meeting that it has found the old one.
+_stores: dict[tuple[Place, str, str], Store] = {}
 
 
 def meet(place: Place, timeout: timedelta) -> Store:
@@ -30,7 +34,15 @@ def meet(place: Place, timeout: timedelta) -> Store:
     if place.world == 1:
         return HashStore()
     wait = _Wait(place, seconds=min(MEETING_SECONDS, timeout.total_seconds()))
-    store = _open_store(place, wait, timeout)
+    key = place, os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+    if key not in _stores:
+        # A group that the caller has made already holds the port.
+        _stores[key] = (
+            _get_default_store() if dist.is_initialized() else _open_store(place, wait, timeout)
+        )
+    number = _stores[key].add(f"meetings/{place.rank}", 1)
+    store = PrefixStore(f"meeting {number}", _stores[key])
+    store.set_timeout(timeout)
     store.add("arrived", 1)
     while (arrived := store.add("arrived", 0)) < place.world:
         wait.pause(f"{place.world - arrived} of {place.world} ranks", says_so=place.rank == 0)
@@ -88,6 +100,8 @@ def _serve(host: str, port: int, timeout: timedelta) -> Store:
             is_master=True,
             timeout=timeout,
             wait_for_workers=False,
+            # The caller may open a group of its own on this port afterwards.
+            multi_tenant=True,
             master_listen_fd=listener,
         )
     except (OSError, dist.DistNetworkError) as error:

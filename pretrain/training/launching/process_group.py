@@ -1,6 +1,5 @@
 """Starting and ending the process group."""
 
-import atexit
 import os
 import re
 from collections.abc import Iterator
@@ -11,11 +10,13 @@ from functools import partial
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
+from data_pipeline.errors import UserError
 from pretrain.device import DeviceChoice
 from pretrain.ranks import Ranks, is_lost_rank
 from pretrain.training.launching.device_choice import TRAIN_ON_CPU, claim_device
 from pretrain.training.launching.launch import Place, export_place
 from pretrain.training.launching.meeting import agree_on_devices, meet
+from pretrain.training.step.engine import forget_process_group
 
 
 @contextmanager
@@ -32,6 +33,11 @@ def process_group(
     A group that never `sends_tensors` does without NCCL, so its processes may share a GPU.
     """
     timeout = timedelta(minutes=timeout_minutes)
+    if dist.is_initialized() and dist.get_world_size() != place.world:
+        raise UserError(
+            f"this process is in a group of {dist.get_world_size()} ranks, and its launcher has "
+            f"named {place.world}; set RANK and WORLD_SIZE, or destroy that group first"
+        )
     export_place(place)
     with _naming_lost_ranks():
         store = meet(place, timeout)
@@ -41,21 +47,31 @@ def process_group(
             os.environ["LOCAL_RANK"] = str(device.index)
         if device.type == "cpu" and place.world > 1:
             _let_threads_finish()
-        if not dist.is_initialized():
-            dist.init_process_group(
-                "nccl" if device.type == "cuda" and sends_tensors else "gloo",
-                store=PrefixStore("group", store),
-                rank=place.rank,
-                world_size=place.world,
-                timeout=timeout,
-            )
+        ranks = Ranks(place.rank, place.world, device, timeout)
+        if dist.is_initialized():
+            # The caller's own group, which it will also end.
+            yield ranks
+            return
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" and sends_tensors else "gloo",
+            store=PrefixStore("group", store),
+            rank=place.rank,
+            world_size=place.world,
+            timeout=timeout,
+        )
+        try:
+            yield ranks
+        except BaseException:
+            # With several ranks, a tidy shutdown could wait for one that is gone.
             if place.world == 1:
-                # DeepSpeed remembers the group, so a process that trains again must keep it.
-                atexit.register(dist.destroy_process_group)
-        yield Ranks(place.rank, place.world, device, timeout)
-    # After an error the process just ends: a tidy shutdown could wait for a rank that is gone.
-    if place.world > 1:
-        dist.destroy_process_group()
+                _end_group()
+            raise
+    _end_group()
+
+
+def _end_group() -> None:
+    dist.destroy_process_group()
+    forget_process_group()
 
 
 def _let_threads_finish() -> None:

@@ -53,25 +53,31 @@ os.register_at_fork(after_in_child=_release_signals)
 
 
 @contextmanager
-def catching_signals() -> Iterator[StopRequest]:
+def catching_signals(*, is_command: bool = True) -> Iterator[StopRequest]:
     """Enter this before importing torch: until then, USR1 would end the process.
 
-    A repeated USR1 or TERM changes nothing, because Slurm and launchers both send them.
+    A repeated USR1 or TERM changes nothing, because Slurm and launchers both send them. The process
+    of a command ends soon afterwards. Any other gets all its handlers back.
     """
     request = StopRequest()
+    if threading.current_thread() is not threading.main_thread():
+        # Python gives signals to the main thread alone. The stop file still works.
+        yield request
+        return
     earlier = {number: signal.signal(number, request.on_signal) for number in SIGNALS}
     try:
         with _exiting_at_second_ctrl_c():
             yield request
     finally:
-        # Once one rank has exited, srun sends TERM to the others. Dying of it on the way out
-        # would replace their exit status, which decides whether the job is requeued.
-        if request.reason is not None:
-            earlier = {signal.SIGINT: earlier[signal.SIGINT]}
+        if is_command:
+            # Once one rank has exited, srun sends TERM to the others. Dying of it on the way out
+            # would replace their exit status, which decides whether the job is requeued.
+            atexit.register(signal.signal, signal.SIGUSR1, signal.SIG_IGN)
+            atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
+            if request.reason is not None:
+                earlier = {signal.SIGINT: earlier[signal.SIGINT]}
         for number, handler in earlier.items():
             signal.signal(number, handler)
-        atexit.register(signal.signal, signal.SIGUSR1, signal.SIG_IGN)
-        atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
 
 
 @contextmanager

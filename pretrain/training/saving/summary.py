@@ -55,6 +55,7 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "corpus_fingerprints": [manifest.fingerprint for manifest in corpus.manifests],
         "validation_fingerprint": plan.validation_corpus.fingerprint,
         "trained_on_documents": plan.validation_corpus.trained_on_documents,
+        "training_data_is_gone": plan.validation_corpus.training_data_is_gone,
         "epochs": max(plan.epochs),
         **(plugin_findings(plan) if status == "finished" else {}),
         **facts,

@@ -25,11 +25,13 @@ from pretrain.recipe.schema import OptimizerSettings
 from pretrain.training.step.accumulation import Accumulator
 from pretrain.training.step.gradient_order import GradientOrder
 from pretrain.training.step.muon import Muon
+from pretrain.training.step.ownership import require_own_weights
 from pretrain.training.step.parameter_groups import parameter_groups
 from pretrain.training.step.partition import Fragment, Partition, Sharded
 
 TESTED_DEEPSPEED = "0.20.3"
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_ALIGNMENT_BYTES = 16
 _PLAIN_LINEAR = F.linear
 
 
@@ -49,6 +51,12 @@ def _import_deepspeed(device: torch.device) -> Any:
         "ignore", category=FutureWarning, module=r"torch\.distributed|deepspeed"
     )
     return deepspeed
+
+
+def forget_process_group() -> None:
+    """DeepSpeed would use its copy of a group that has ended for the next engine."""
+    if "deepspeed" in sys.modules:
+        sys.modules["deepspeed"].utils.groups._WORLD_GROUP = None
 
 
 class _LossModule(nn.Module):
@@ -82,7 +90,11 @@ class Engine:
         config: dict[str, Any],
         ranks: Ranks,
         accumulator: Accumulator | None,
+        *,
+        checks_weights: bool = False,
     ) -> None:
+        """`checks_weights` is for a plug-in's loss, which may have weights of its own."""
+        self._checks_weights = checks_weights
         deepspeed = _import_deepspeed(ranks.device)
         self._ranks = ranks
         self._network = network
@@ -135,10 +147,26 @@ class Engine:
             self.muon = Muon(
                 self._adamw, self._masters, self.partition, network.config, settings.momentum
             )
+        self._misaligned = []
+        if self._engine.zero_optimization_stage() < 3:
+            self._misaligned = [
+                (weight, weight.data, weight.data.clone())
+                for weight in weights.values()
+                if weight.data_ptr() % _ALIGNMENT_BYTES
+            ]
+        self._align_weights()
         self._norm_limit = math.inf
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
         self._adamw.register_step_pre_hook(self._before_adamw)
         self._adamw.register_step_post_hook(self._after_adamw)
+
+    def _align_weights(self) -> None:
+        """ZeRO packs the weights without gaps, and compiled kernels assume that each is aligned.
+
+        So one that is not gets a copy of its own, which must follow every update.
+        """
+        for weight, packed, aligned in self._misaligned:
+            weight.data = aligned.copy_(packed)
 
     def _before_adamw(self, *_: Any) -> None:
         """ZeRO clips the gradients, and then steps the optimizer once for each flat tensor.
@@ -225,6 +253,8 @@ class Engine:
         def scaled_loss(index: int) -> Tensor:
             reseed(index)
             loss = to_device(examples[index], self._ranks.device).loss(online, frozen).total
+            if self._checks_weights and index == 0:
+                require_own_weights(loss, online.network)
             losses.append(loss.detach())
             # DeepSpeed averages over the ranks, and a mean of means is wrong for unequal rows.
             # 0 * loss is NaN for a loss that is not finite, which makes ZeRO skip the update.
@@ -238,6 +268,7 @@ class Engine:
             for index in range(len(examples)):
                 accumulator.add(scaled_loss(index))
             self._backward(accumulator.finish, is_last=True)
+        self._align_weights()
         applied = bool(engine.was_step_applied())
         norm = float(engine.get_global_grad_norm()) if applied else float("nan")
         if self._order is not None:

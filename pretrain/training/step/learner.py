@@ -13,6 +13,7 @@ from pretrain.device import prefers_bf16
 from pretrain.draws import torch_seed
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Example
+from pretrain.objectives.stand_ins import is_plugin
 from pretrain.planning.course import Step
 from pretrain.planning.plan import Plan
 from pretrain.ranks import Ranks
@@ -22,7 +23,7 @@ from pretrain.training.step.engine import MOMENTS, Engine, Update
 from pretrain.training.step.partition import Replica
 from pretrain.training.tuning.attention import DEFAULT, attention_backend
 from pretrain.training.tuning.compile_choice import compiles
-from pretrain.training.tuning.shortcut_trial import shortcuts_work
+from pretrain.training.tuning.gradient_check import Setup, checked_setup
 
 # The whole tensor for a part of the state ("weights", "ema"...) and a parameter's name.
 Stored = Callable[[str, str], Tensor]
@@ -50,36 +51,38 @@ class Learner:
         stored: Stored | None = None,
         attention: str = DEFAULT,
     ) -> None:
-        self._attention = attention
         self._plan = plan
         self._ranks = ranks
         recipe = plan.recipe
         self.precision = precision_on(ranks.device, deepspeed)
-        self.compiled = compiles(recipe, ranks)
         if self.precision == "float16" and not recipe.objective.noise_kind.fits_float16:
             raise UserError(
                 f"{recipe.objective.noise} noise overflows fp16; enable bf16, or neither, "
                 f"in {deepspeed.name}"
             )
+        sums_here = deepspeed.sums_on_each_rank(self.precision)
+        fastest = Setup(shortcuts=sums_here, compiled=compiles(recipe, ranks), attention=attention)
+        self.setup = checked_setup(fastest, plan.network, getattr(torch, self.precision), ranks)
+        self.compiled = self.setup.compiled
         network = initial_network(plan, ranks.device)
         if stored is not None:
             network.load_weights({name: stored("weights", name) for name in network.weights()})
         if recipe.engine.activation_checkpointing:
             network.recompute_activations()
         if self.compiled:
-            # An earlier run's graphs hold its attention back end.
-            torch.compiler.reset()
             network.compile_passes()
-        accumulator = None
-        if deepspeed.sums_on_each_rank(self.precision):
-            dtype = getattr(torch, self.precision)
-            with attention_backend(attention):
-                shortcuts = shortcuts_work(plan.network, dtype, ranks, compiled=self.compiled)
-            accumulator = Accumulator(network, shortcuts=shortcuts)
+        accumulator = Accumulator(network, shortcuts=self.setup.shortcuts) if sums_here else None
         config = deepspeed.filled(
             recipe, split, self.precision, plan.parameters, compiled=self.compiled
         )
-        self._engine = Engine(network, recipe.optimizer, config, ranks, accumulator)
+        self._engine = Engine(
+            network,
+            recipe.optimizer,
+            config,
+            ranks,
+            accumulator,
+            checks_weights=is_plugin(recipe.objective.kind),
+        )
         self.updates = 0
         with self._closing_on_failure():
             self._make_averages()
@@ -173,7 +176,7 @@ class Learner:
         generator = torch.default_generator
         if ranks.device.type == "cuda":
             generator = torch.cuda.default_generators[ranks.device.index]
-        with attention_backend(self._attention):
+        with attention_backend(self.setup.attention):
             return self._engine.update(
                 examples,
                 loops=loops,
@@ -190,10 +193,10 @@ class Learner:
         for average, weights in zip(self.state[part], self.state["weights"], strict=True):
             average.lerp_(weights, 1 - decay)
 
-    def averaged_network(self) -> LoopedTransformer:
-        """A plain copy with the evaluation average, in the training precision."""
+    def network_of(self, part: str) -> LoopedTransformer:
+        """A plain copy with the "weights" or their average "ema", in the training precision."""
         replica = Replica(self._plan.network, self.partition, self._engine.dtype)
-        return replica.fill(self.state["ema"])
+        return replica.fill(self.state[part])
 
     def averaged_weights(self) -> dict[str, Tensor]:
         """The evaluation average in float32 on rank 0, and nothing on the others."""

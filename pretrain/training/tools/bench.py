@@ -71,7 +71,7 @@ def bench(
         muon = _time_muon(plan, learner, ranks, speed["seconds_per_step"])
         sampling = None
         if sample_steps:
-            sampling = _time_sampling(plan, learner.averaged_network(), rows, steps=sample_steps)
+            sampling = _time_sampling(plan, learner.network_of("ema"), rows, steps=sample_steps)
         saving = _time_saving(learner, ranks, save_in) if save_in else {}
     peak = None if learner.precision == "float32" else peak_flops(device_name(device))
     return {

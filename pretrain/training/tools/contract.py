@@ -32,6 +32,7 @@ from pretrain.training.launching.launch import Place
 from pretrain.training.launching.process_group import process_group
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.start import train
+from pretrain.training.step.ownership import require_own_weights
 from pretrain.training.tools.preflight import Finding
 from pretrain.training.validation.known_likelihood import check_hidden_tokens, check_known_values
 from pretrain.training.validation.plugin_findings import explained
@@ -96,6 +97,7 @@ def check_recipe(name: str, data: str | None, place: Place) -> Iterator[Finding]
         whole = RunFolder(Path(scratch, "whole"))
         checks: dict[str, Callable[[], str]] = {
             "FLOPs": lambda: _flops(plan),
+            "weights": lambda: _weights(plan),
             "micro-batches": lambda: _micro_batches(plan),
             "likelihood": lambda: check_known_values(recipe.objective),
             "hidden tokens": lambda: check_hidden_tokens(recipe.objective),
@@ -139,9 +141,11 @@ def _example(plan: Plan, rows: Ints, moment: Moment) -> Example:
     return objective.example(batch, objective.training_draws(draws), moment)
 
 
-def _loss_function(plan: Plan) -> Callable[[Example], Loss]:
+def _loss_function(
+    plan: Plan, network: LoopedTransformer | None = None
+) -> Callable[[Example], Loss]:
     loops = plan.recipe.loop.max
-    online = Denoiser(_random_network(plan, seed=0), loops)
+    online = Denoiser(network or _random_network(plan, seed=0), loops)
     target = None
     if plan.recipe.objective.uses_target:
         target = Denoiser(_random_network(plan, seed=1).requires_grad_(False), loops)
@@ -165,6 +169,14 @@ def _flops(plan: Plan) -> str:
             "example's `projected` must cover every pass through a network"
         )
     return f"the ledger is within {TOLERANCE:.0%} of torch's counter"
+
+
+def _weights(plan: Plan) -> str:
+    network = _random_network(plan, seed=0)
+    loss = _loss_function(plan, network)
+    for moment in _MOMENTS:
+        require_own_weights(loss(_example(plan, np.arange(ROWS), moment)).total, network)
+    return "the loss reaches only weights that the run trains and saves"
 
 
 @torch.no_grad()

@@ -18,12 +18,28 @@ _FAR_RATIO = 2.0
 _FAR_NATS = 2.0
 # A checkpoint is healthy while the average has gone under this share of the way there.
 _HEALTHY_SHARE = 1 / 4
+# A mixture or a small batch makes single steps noisy. The average then wanders, and the lowest is a
+# lucky one, so only a rise of this many standard errors counts.
+_STANDARD_ERRORS = 8
+_VARIANCE_STEPS = 200
+# Held-out rows confirm a divergence if their NLL has risen by this many nats, or if it is far above
+# the lowest loss and over this share of the unigram model's.
+_CONFIRMING_NATS = 1.0
+_UNIGRAM_SHARE = 0.9
 # Spikes pass, and take longer to in a long run. So the patience is a share of the steps.
 _PATIENCE_SHARE = 0.02
 _LEAST_PATIENCE = 10
 _MOST_PATIENCE = 500
 # fp16 starts by skipping steps until its loss scale has come down.
 _FP16_SEARCH_STEPS = 32
+
+
+class DivergedError(UserError):
+    """The run has given up. Its summary says so under the key `diverged`."""
+
+
+def _far_above(lowest: float) -> float:
+    return max(_FAR_RATIO * lowest, lowest + _FAR_NATS)
 
 
 def followed(trend: LossTrend, loss: float, plan: Plan) -> LossTrend:
@@ -33,13 +49,21 @@ def followed(trend: LossTrend, loss: float, plan: Plan) -> LossTrend:
     # An average of few steps is noisy, and must not set the bar for the whole run.
     is_settling = steps <= _SMOOTHING_STEPS and trend.is_healthy
     lowest = average if steps == 1 else min(trend.lowest, average)
-    far = max(_FAR_RATIO * lowest, lowest + _FAR_NATS)
-    is_near = average <= lowest + _HEALTHY_SHARE * (far - lowest)
+    far = _far_above(lowest)
+    noise = _STANDARD_ERRORS * math.sqrt(trend.variance / (2 * _SMOOTHING_STEPS - 1))
+    is_near = average <= lowest + max(_HEALTHY_SHARE * (far - lowest), noise)
+    variance = trend.variance
+    if is_near and trend.last is not None:
+        # From the differences of neighbouring steps, which a rise of the level hardly enters.
+        difference = min(abs(loss - trend.last), far + noise)
+        variance += (difference**2 / 2 - variance) / min(steps, _VARIANCE_STEPS)
     if plan.recipe.objective.has_schedule:
         # A schedule may make the task harder, up to about the loss of a blind guess.
         far = max(far, math.log(plan.network.vocab) + _FAR_NATS)
+    stands_out = loss > lowest + _STANDARD_ERRORS * math.sqrt(trend.variance)
+    is_far = loss > far and (stands_out or average > lowest + noise)
     # One good step among bad ones does not start the count anew.
-    steps_far_above = max(0, trend.steps_far_above + (1 if loss > far else -1))
+    steps_far_above = max(0, trend.steps_far_above + (1 if is_far else -1))
     is_healthy = is_near and not steps_far_above
     return LossTrend(
         steps=steps,
@@ -47,31 +71,45 @@ def followed(trend: LossTrend, loss: float, plan: Plan) -> LossTrend:
         lowest=average if is_settling and is_healthy else lowest,
         steps_far_above=steps_far_above,
         is_healthy=is_healthy,
+        last=loss,
+        variance=variance,
+        held_out_nll=trend.held_out_nll,
     )
 
 
-def has_diverged(trend: LossTrend, plan: Plan) -> bool:
+def validated(trend: LossTrend, nll: float) -> LossTrend:
+    """The trend after a validation. One that is made during a rise does not move the bar up."""
+    is_lower = trend.held_out_nll is not None and nll < trend.held_out_nll
+    if math.isfinite(nll) and (trend.is_healthy or is_lower):
+        return trend.model_copy(update={"held_out_nll": nll})
+    return trend
+
+
+def is_confirmed(trend: LossTrend, *, nll: float, unigram_nll: float) -> bool:
+    """Whether the held-out `nll` of the latest weights bears out what the training loss shows."""
+    limit = max(_far_above(trend.lowest), _UNIGRAM_SHARE * unigram_nll)
+    if trend.held_out_nll is not None:
+        limit = min(limit, trend.held_out_nll + _CONFIRMING_NATS)
+    return not nll <= limit
+
+
+def after_false_alarm(trend: LossTrend) -> LossTrend:
+    """The present level of the loss is the usual one from now on."""
+    calm = {"lowest": trend.average, "steps_far_above": 0, "is_healthy": True}
+    return trend.model_copy(update=calm)
+
+
+def has_stayed_far_above(trend: LossTrend, plan: Plan) -> bool:
     patience = min(max(_PATIENCE_SHARE * plan.last.number, _LEAST_PATIENCE), _MOST_PATIENCE)
     return trend.steps_far_above >= patience
 
 
-def symptom_of(ledger: Ledger, plan: Plan, precision: str) -> str | None:
-    """Why the run should give up, if it should."""
+def is_never_finite(ledger: Ledger, plan: Plan, precision: str) -> bool:
     allowance = _FP16_SEARCH_STEPS if precision == "float16" else 0
-    if ledger.skipped_in_a_row >= plan.recipe.engine.max_skipped_steps + allowance:
-        return (
-            f"{ledger.skipped_in_a_row} steps in a row, up to step {ledger.step}, had a loss or "
-            "gradient that is not finite"
-        )
-    if has_diverged(ledger.loss_trend, plan):
-        return (
-            f"its loss was down to {ledger.loss_trend.lowest:.3g}, and has stayed far above that, "
-            f"at about {ledger.loss_trend.average:.3g} by step {ledger.step}"
-        )
-    return None
+    return ledger.skipped_in_a_row >= plan.recipe.engine.max_skipped_steps + allowance
 
 
-def diverged(symptom: str, plan: Plan, folder: RunFolder) -> UserError:
+def diverged(symptom: str, plan: Plan, folder: RunFolder) -> DivergedError:
     """With the command that goes on from the last healthy checkpoint."""
     recipe = plan.recipe
     lower_rate = f"optimizer.lr={recipe.optimizer.lr / 3:.3g}"
@@ -86,7 +124,7 @@ def diverged(symptom: str, plan: Plan, folder: RunFolder) -> UserError:
             command += ["--recipe", str(folder.recipe_file)]
         advice = "Go on from the last healthy checkpoint, with a lower rate"
     line = shlex.join(["pretrain", "train", *command, "--set", lower_rate, "--out", out])
-    return UserError(f"the run has diverged: {symptom}. {advice}:\n  {line}")
+    return DivergedError(f"the run has diverged: {symptom}. {advice}:\n  {line}")
 
 
 def _last_healthy(plan: Plan, folder: RunFolder) -> Path | None:

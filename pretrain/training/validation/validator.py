@@ -84,6 +84,11 @@ class Validator:
             record["val_nll_by_corpus"] = ledger.val_nll_by_corpus
         return record | parts | sample_entropies(self._plan, network, self._ranks, ledger.step)
 
+    def nll(self, network: LoopedTransformer, micro: int) -> float:
+        """At S_max, without entering it anywhere."""
+        sums = self._sums(self.held_out, network, self._plan.validation_loops[-1:], micro)
+        return float(sums.nlls.sum() / self.held_out.tokens)
+
     def _parts_of_nll(self, sums: Sums) -> dict[str, Any]:
         """At S_max, for the layouts in which a row's NLL is more than its text's."""
         held_out = self.held_out

@@ -85,7 +85,8 @@ def test_an_unfair_or_broken_comparison_trains_nothing(tmp_path, packed, capsys)
 
 @pytest.mark.parametrize("name", ["loopmdm", "ar"])
 def test_a_sample_follows_its_prompt_seed_and_index(comparison, name, capsys):
-    command = ["sample", comparison[0] / name, "--prompt", "The [b]", "--steps", 4, "--json"]
+    command = ["sample", comparison[0] / name, "--prompt", "The [b]", "--json"]
+    command += [] if name == "ar" else ["--steps", 4]
     three = output_of(capsys, *command, "--count", 3)
     assert all(sample["text"].startswith("The [b]") for sample in three)
     assert len({tuple(sample["ids"]) for sample in three}) == 3

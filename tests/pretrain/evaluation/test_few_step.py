@@ -22,8 +22,9 @@ def copy_of(trained, tmp_path):
 @pytest.mark.parametrize("recipe", ["ar", "mdlm"])
 def test_with_many_steps_it_is_the_nll_of_the_same_tokens(copy_of, request, capsys, recipe, layout):
     run = copy_of(recipe, request.getfixturevalue(layout))
-    flags = ["--count", 32, "--steps", 2, 128, "--temperature", 0.5, "--json"]
-    found = output_of(capsys, "eval", run, "few-step", *flags)
+    flags = ["--count", 32, "--json"]
+    steps = [] if recipe == "ar" else ["--steps", 2, 128]
+    found = output_of(capsys, "eval", run, "few-step", *flags, *steps)
     plain = output_of(capsys, "eval", run, "nll", *flags, "--draws", 96)
     rows = {each["task"]: each["details"]["row_tokens"] for each in RunFolder(run).results()}
     assert rows["few-step"] == rows["nll"]

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -199,6 +200,25 @@ def test_a_model_of_prompts_picks_the_answer_that_it_writes(trained, tokenizer, 
     assert min(sample["resps"][n][0][0] for n, sample in enumerate(by_space)) > -2
 
 
+def test_the_sampler_and_its_steps_write_the_answers(trained, tmp_path, capsys):
+    run = copy_of(trained("mdlm"), tmp_path)
+    drawn = {"generation_kwargs": {"do_sample": True, "max_gen_toks": 7}}
+    tasks = write_tasks(tmp_path / "tasks", {"drawn": WRITTEN | drawn, "cloze": TASKS["cloze"]})
+    downstream(capsys, run, tasks, "drawn", "--sampler", "ancestral", "--steps", 1, 6)
+    downstream(capsys, run, tasks, "drawn", "--sampler", "top-k")
+    answers = {
+        (own["protocol"]["sampler"], own["protocol"].get("steps")): tuple(
+            flat([sample["resps"] for sample in own["details"]["samples"]])
+        )
+        for own in RunFolder(run).results()
+    }
+    assert answers.keys() == {("ancestral", 1), ("ancestral", 6), ("top-k", None)}
+    assert len(set(answers.values())) == 3
+    flags = ["--include-path", tasks, "--harness-tasks", "cloze", "--draws", 2, "--steps", 2]
+    assert status_of("eval", run, "downstream", *flags) == 2
+    assert "only score given answers" in capsys.readouterr().err
+
+
 START = """
 import site, sys
 site.addpackage(sys.argv[1], "dlm_pretrain_lm_eval.pth", None)
@@ -219,3 +239,11 @@ def test_lm_evals_own_command_scores_a_diffusion_run(trained, tmp_path, capsys):
     assert theirs["results"]["rolling"]["bits_per_byte,none"] == pytest.approx(
         ours["bits_per_byte"]
     )
+
+
+def test_lm_evals_own_command_stores_no_accuracy_where_it_is_undefined(trained, tmp_path):
+    importlib.import_module("pretrain.evaluation.harness_registration")
+    tasks = write_tasks(tmp_path / "tasks", {"cloze": TASKS["cloze"]})
+    theirs = harness("dlm", f"pretrained={trained('udlm')},draws=2", tasks, "cloze", limit=2)
+    assert math.isnan(theirs["results"]["cloze"]["acc,none"])
+    assert math.isfinite(theirs["results"]["cloze"]["perplexity,none"])

@@ -97,3 +97,14 @@ def test_an_earlier_releases_perplexity_with_filler_gets_a_table_of_its_own(
     file.write_text(json.dumps(result))
     _, page = report(tmp_path / "page", run.path, "--samples", 0)
     assert any("perplexity_includes_filler = True" in text for text in page.texts)
+
+
+def test_the_few_step_perplexity_of_answers_leaves_the_filler_out(trained, prompted, capsys):
+    """Drawing from the left is what the NLL scores, so the two tasks must agree."""
+    run = trained("ar", prompted)
+    few_step = output_of(capsys, "eval", run, "few-step", "--count", ROWS, "--json")
+    assert few_step["perplexity"] == pytest.approx(nll_of(capsys, run)["perplexity"], rel=1e-4)
+    run = trained("mdlm", prompted)
+    few_step = output_of(capsys, "eval", run, "few-step", "--count", ROWS, "--steps", 16, "--json")
+    assert few_step["answer_nll"] == pytest.approx(nll_of(capsys, run)["answer_nll"], rel=0.2)
+    assert few_step["perplexity"] == pytest.approx(math.exp(few_step["answer_nll"]))

@@ -232,6 +232,7 @@ def test_nll_gain_is_the_dense_difference_between_one_loop_and_all(trained, pack
     batch = Rows(Corpus([packed], [], 16, False), "validation", 0).read(np.arange(12))
     u = Draws(0, -1, np.arange(12), 12).per_position("noise", 16)
     assert [row["t"] for row in result["by_time"]] == [0.1, 0.3, 0.5, 0.7, 0.9]
+    assert max(abs(row["nll_gain"]) for row in result["by_time"]) > 1e-4
     for row in result["by_time"]:
         mask = batch.corruptible & (u < 0.999 * row["t"])
         inputs = Inputs.of(np.where(mask, batch.tokenizer.mask, batch.x0), None)
@@ -240,7 +241,6 @@ def test_nll_gain_is_the_dense_difference_between_one_loop_and_all(trained, pack
             for loops in (1, 3)
         )
         gain = np.log(looped / once).mean()
-        assert abs(gain) > 1e-4
         assert row["nll_gain"] == pytest.approx(gain, abs=5e-6)
 
 

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import pretrain
+from pretrain.experiments.big_job import _sbatch
 from pretrain.experiments.forecast import Forecast, Search, best_rate, estimate_of, gap_between
 from pretrain.experiments.loss_law import Observation, outliers
 from pretrain.experiments.sweep import read_sweep
+from pretrain.experiments.sweep_file import SlurmSettings
 from pretrain.formats.model_config import write_model_config
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import make_plan
@@ -56,15 +58,33 @@ def test_intervals_hold_the_best_size_under_noise_and_a_diverged_point():
     assert held >= 15
 
 
-def test_a_law_that_misses_its_largest_budget_is_moved_and_gets_wider_intervals():
+def test_a_law_that_misses_its_largest_budget_gets_wider_intervals_about_the_same_value():
     runs = planted(0, noise=0.001)
     bent = [run._replace(loss=run.loss + 0.03 * (run.flops == 1e19)) for run in runs]
     forecast = Forecast(bent)
     assert forecast.held_out.mean_error == pytest.approx(0.03, abs=0.005)
     value, low, high = estimate_of(forecast.best(1e21).loss)
     assert high - low > 0.4
-    moved = value - np.median(forecast.law.best(1e21).loss)
-    assert moved == pytest.approx(0.03 * np.log(100) / np.log(1e19 / 3e18), rel=0.25)
+    assert value == pytest.approx(np.median(forecast.law.best(1e21).loss), abs=0.01)
+
+
+def test_a_loss_that_ignores_the_tokens_has_no_best_size():
+    assert Forecast(planted(0, noise=0.001)).law.has_best_size(1e21)
+    assert not Forecast(planted(0, noise=0, b=0)).law.has_best_size(1e21)
+
+
+@pytest.mark.parametrize(("gpus_per_node", "nodes", "tasks"), [(8, 4, 8), (6, 8, 4)])
+def test_the_jobs_ranks_divide_its_batch_and_it_has_the_sweeps_options(gpus_per_node, nodes, tasks):
+    recipe, _ = resolve(RunFlags("mdlm", "1b"), None)
+    slurm = SlurmSettings(
+        gpus_per_node=gpus_per_node,
+        options=["--account=a b", "--gres=gpu:h100:1"],
+        by_size={"1b": ["--qos=long"], "30m": ["--qos=short"]},
+    )
+    assert shlex.split(_sbatch(recipe, [], slurm)) == [
+        *("sbatch", "--account=a b", "--qos=long", f"--nodes={nodes}"),
+        *(f"--ntasks-per-node={tasks}", f"--gpus-per-node=h100:{tasks}", "slurm/mdlm_1b.sh"),
+    ]
 
 
 def test_a_crossing_is_given_only_where_the_runs_can_tell():
@@ -125,7 +145,7 @@ def test_the_shipped_ladder_names_bad_points_and_ends_with_the_job(
         run.summary_file.write_text(json.dumps(run.summary() | {"val_nll": nll}))
     for run in map(RunFolder, tmp_path.glob("mdlm,flops=3e17,optimizer.lr=0.02,*")):
         failure = {"status": "failed", "error": "the run has diverged: its loss rose. Start again"}
-        run.summary_file.write_text(json.dumps(run.summary() | failure))
+        run.summary_file.write_text(json.dumps(run.summary() | failure | {"diverged": True}))
     shutil.rmtree(tmp_path / "mdlm,flops=1e19,size=80m")
     assert status_of("sweep", "fit", "isoflop", "--out", tmp_path, "--target-flops", "1e21") == 0
     text = capsys.readouterr().out

@@ -1,5 +1,10 @@
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -15,7 +20,7 @@ from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.recipe.stored import read_resolved
 from pretrain.report.runs import find_runs
 from pretrain.training.loop import Trainer
-from tests.support import ROOT, SMALL, assignments, error_of, output_of
+from tests.support import ROOT, SMALL, assignments, error_of, output_of, wait_until
 
 
 def fit_scaling(runs):
@@ -234,6 +239,24 @@ def test_two_jobs_train_a_trunk_and_its_branch_as_one_job_does(tmp_path, packed,
     assert figures[1] == pytest.approx(figures[0], abs=1e-4)
     assert main(["sweep", "report", str(file), "--jobs", "2"]) == 0
     assert len(list(tmp_path.glob("2/*/eval/*.json"))) == 2
+
+
+@pytest.mark.slow
+def test_workers_save_and_stop_when_their_parent_is_killed(tmp_path, packed):
+    file = tmp_path / "sweep.toml"
+    settings = "\n".join(assignments(SMALL | {"budget.steps": 100_000}))
+    file.write_text(f'out = "out"\ndata = "{packed}"\n[set]\n{settings}\n[grid]\nseed = [0, 1]')
+    command = ["-m", "pretrain", "sweep", "submit", file, "--local", "--jobs", 2]
+    parent = subprocess.Popen([sys.executable, *map(str, command)], start_new_session=True)
+    try:
+        runs = [point.folder for point in read_sweep(str(file), tmp_path).points]
+        wait_until(lambda: all(run.metrics_file.exists() for run in runs))
+        parent.kill()
+        wait_until(lambda: [run.state for run in runs] == ["stopped"] * 2, seconds=60)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(parent.pid, signal.SIGKILL)
+        parent.wait()
 
 
 def test_a_table_names_its_point_as_separate_axes_would(tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 from pretrain.flops import Accountant, Passes
 from pretrain.network import doubled_row
@@ -95,6 +96,37 @@ def test_flex_attention_gives_the_same_states():
         assert doubled_row.doubled_sight(BLOCKS, None, LENGTH, CLEAN.device).flex is not None
         found = network(NOISY, clean=CLEAN)
     torch.testing.assert_close(found, network(NOISY, clean=CLEAN), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("length", "size"), [(11, 3), (300, 4), (512, 128)])
+def test_the_flex_masks_have_the_tiles_of_torchs_own(length, size):
+    for ours in doubled_row._flex_masks(length, size, CLEAN.device):
+        theirs = create_block_mask(ours.mask_mod, None, None, *ours.seq_lengths, device="cpu")
+        for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
+            assert torch.equal(getattr(ours, name), getattr(theirs, name))
+
+
+def test_a_long_row_keeps_linear_memory_and_has_the_same_gradients(
+    monkeypatch,
+):
+    network = random_network(pattern=BLOCKS).train()
+
+    def kept_bytes_and_gradient(length):
+        row = torch.arange(length)[None] % 10
+        kept = {}
+
+        def note(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = network(row, clean=row.flip(1)).square().sum()
+        return sum(kept.values()), torch.autograd.grad(loss, network.embedding.weight)
+
+    short, gradient = kept_bytes_and_gradient(48)
+    assert kept_bytes_and_gradient(192)[0] < 4 * short
+    monkeypatch.setattr(doubled_row, "MOST_KEPT_STRETCHES", 100)
+    torch.testing.assert_close(gradient, kept_bytes_and_gradient(48)[1])
 
 
 @pytest.mark.parametrize("pattern", [FULL, CAUSAL])

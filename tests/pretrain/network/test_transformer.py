@@ -346,3 +346,14 @@ def test_each_head_starts_at_its_own_neighbour(pattern, offsets):
     best = (q @ k.mT / 4)[0, :, 10].max(-1)
     assert (best.indices - 10).tolist() == offsets
     assert best.values.tolist() == pytest.approx([9] * 4)
+
+
+def test_only_a_training_step_may_take_cudnns_attention():
+    network = random_network()
+    allowed = []
+    network.blocks[0].attention.register_forward_pre_hook(
+        lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+    )
+    for is_training in (False, True):
+        network.train(is_training)(torch.zeros(1, 4, dtype=torch.long))
+    assert allowed == [False, True]

@@ -20,7 +20,10 @@ pytestmark = pytest.mark.slow
 FAULTY = """
 from dataclasses import dataclass
 import numpy as np
+import torch
 from pretrain.extend import *
+
+PROBE = torch.nn.Linear(3, 2)
 
 def plain(batch, mask, t):
     return masked_inputs(batch, mask, t), Scored.of(mask, 1 / t, batch.x0)
@@ -47,6 +50,16 @@ class Cheat(MaskedObjective):
         t = np.random.uniform(0.2, 1, len(batch.x0))
         mask = batch.corruptible & (np.random.random(batch.x0.shape) < t[:, None])
         return Twice(*plain(batch, mask, t))
+
+@dataclass(frozen=True)
+class Probed(TokenPrediction):
+    def loss(self, online, target=None):
+        usual = super().loss(online)
+        return usual._replace(total=usual.total + 0 * PROBE.weight.sum())
+
+class OwnLayer(MaskedObjective):
+    def example(self, batch, draws, moment):
+        return Probed(*plain(batch, *masked_at_random_times(batch, draws)))
 
 class Unfinished(MaskedObjective):
     pass
@@ -117,12 +130,20 @@ def test_the_checks_pass_sound_methods_and_catch_a_cheat(
     example = ROOT / "examples/capped-mdlm"
     monkeypatch.syspath_prepend(example)
     for recipe in (example / "capped.toml", "loopcdlm"):
-        assert findings(capsys, recipe, packed) == (0, ["ok"] * 6)
+        assert findings(capsys, recipe, packed) == (0, ["ok"] * 7)
     (tmp_path / "cheat.toml").write_text('objective.kind = "faulty:Cheat"')
     assert findings(capsys, tmp_path / "cheat.toml", packed) == (
         2,
-        ["FAIL", "FAIL", "ok", "ok", "FAIL", "ok"],
+        ["FAIL", "ok", "FAIL", "ok", "ok", "FAIL", "ok"],
     )
+
+
+def test_a_weight_that_the_run_does_not_own_is_refused(faulty, tmp_path, packed, capsys):
+    (recipe := tmp_path / "own.toml").write_text('objective.kind = "faulty:OwnLayer"')
+    status, found = findings(capsys, recipe, packed)
+    assert (status, found[:3]) == (2, ["ok", "FAIL", "ok"])
+    flags = [*small_flags(packed, {"budget.steps": 2}), "--out", tmp_path / "run"]
+    assert "shape [2, 3] that is not" in error_of(capsys, "train", "--recipe", recipe, *flags)
 
 
 def test_a_stored_name_is_imported_only_on_trust(faulty, tmp_path, packed, capsys):

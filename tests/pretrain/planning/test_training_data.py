@@ -1,6 +1,7 @@
 """No model is scored on text that it is known to have trained on."""
 
 import json
+import os
 import random
 import shutil
 
@@ -127,6 +128,27 @@ def test_an_evaluation_leaves_them_out_or_is_refused(run, small, honest, make, c
     assert found["bits_per_byte"] == expected["bits_per_byte"]
     seen = make(texts([300]), texts(range(9)))
     assert "9 of the 9 validation documents" in error_of(capsys, "eval", run, "nll", "--data", seen)
+
+
+@pytest.mark.slow
+def test_a_moved_training_folder_must_be_named_or_given_up(tmp_path, large, small, capsys):
+    data = shutil.copytree(large, tmp_path / "data")
+    assert status_of(*train(tmp_path / "run", data)) == 0
+    moved = data.rename(tmp_path / "moved")
+    os.environ["DLM_PRETRAIN_CACHE"] = str(tmp_path / "cache")
+    command = ["eval", tmp_path / "run", "nll", "--json", "--data", small]
+    assert "--trained-on DIR" in error_of(capsys, *command)
+    assert "is not data that the model" in error_of(capsys, *command, "--trained-on", small)
+    tuning = train(tmp_path / "tuned", small, {"init_from": str(tmp_path / "run")})
+    assert "data.trained_on=DIR" in error_of(capsys, *tuning)
+
+    blind = output_of(capsys, *command, "--trained-on", "gone")
+    assert blind["protocol"]["training_data_is_gone"]
+    found = output_of(capsys, *command, "--trained-on", moved)
+    assert found["trained_on_documents"] == 14
+    assert "training_data_is_gone" not in found["protocol"]
+    assert status_of(*tuning, "--set", f"data.trained_on={moved}") == 0
+    assert RunFolder(tmp_path / "tuned").summary()["trained_on_documents"] == 14
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from data_pipeline import UserError
+from pretrain.network.block_shape import KINDS
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.precedence import shipped_names
 from pretrain.recipe.resolve import RunFlags, resolve
@@ -197,3 +198,16 @@ def test_the_micro_batch_is_the_largest_divisor_within_its_token_limit():
 def test_unit_init_is_refused_for_tied_embeddings():
     with pytest.raises(UserError, match=r"cannot go with model\.tie_embeddings"):
         resolve(RunFlags("tinygsm", assignments=["model.unit_init=true"]))
+
+
+@pytest.mark.parametrize("size", ["30m", "50m", "80m", "170m", "320m", "640m", "1b", "3b"])
+def test_a_new_mlp_is_a_multiple_of_64_and_a_stored_one_keeps_its_width(tmp_path, size):
+    recipe = recipe_of(size=size, preset="tuned")
+    assert recipe.network(301, 300).mlp_width % 64 == 0
+    lines = to_toml(recipe).splitlines()
+    (stored := tmp_path / "recipe.toml").write_text(
+        "\n".join(line for line in lines if not line.startswith("mlp_width"))
+    )
+    released = KINDS[recipe.model.block].usual_mlp_width(recipe.model.width)
+    for read in (read_resolved(stored), recipe_of(recipe=str(stored))):
+        assert read.network(301, 300).mlp_width == released

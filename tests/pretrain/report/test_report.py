@@ -213,7 +213,8 @@ def test_a_full_report_is_self_contained_and_pairs_its_errors(trained, tmp_path)
         runs[name] = shutil.copytree(
             trained(name), tmp_path / "runs" / name, ignore=lambda *_: ["eval"]
         )
-        amounts = ["--judge", "distilgpt2", "--count", 8, "--steps", 2]
+        amounts = ["--count", 8] + ([] if name == "sudoku" else ["--steps", 2])
+        amounts += ["--judge", "distilgpt2"] if "generation" in flags else []
         assert status_of("eval", runs[name], *flags, *amounts) == 0
     assert status_of("eval", runs["loopmdm"], "nll", "--count", 5) == 0
     tables, page = report(tmp_path / "out", tmp_path / "runs", "--samples", 2)

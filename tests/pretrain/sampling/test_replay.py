@@ -35,7 +35,7 @@ def recorder(monkeypatch):
 def test_one_recorded_call_gives_the_plain_samples_and_costs(network, recorder, name):
     noise, settings = CASES[name]
     plain = sample(network, noise, 3, length=8, given=1, **settings)
-    recorder(lambda call: make_fx(lambda: call())())
+    recorder(lambda call, device: make_fx(lambda: call())())
     calls = []
     network.register_forward_pre_hook(lambda *_: calls.append(None))
     replayed = sample(network, noise, 3, length=8, given=1, **settings)
@@ -44,16 +44,22 @@ def test_one_recorded_call_gives_the_plain_samples_and_costs(network, recorder, 
     assert len(calls) == 4 < plain.calls.max()
 
 
-def stale(call):
+def stale(call, device):
     states = call()
     return lambda: states
 
 
-def refused(call):
+def empty(call, device):
+    """As a graph that was recorded on another device. Its states are within the tolerance."""
+    states = call()
+    return lambda: states.copy_(call() * 1.001) if states.isfinite().all() else states
+
+
+def refused(call, device):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-@pytest.mark.parametrize("record", [stale, refused])
+@pytest.mark.parametrize("record", [stale, empty, refused])
 def test_a_recording_that_fails_its_trial_is_not_used(network, recorder, caplog, record):
     plain = sample(network, "masked", 3, length=8, steps=9)
     recorder(record)

@@ -14,10 +14,11 @@ from pretrain.network.sight import CAUSAL
 from pretrain.objectives.interface import Denoiser
 from pretrain.training.step import accumulation, folding
 from pretrain.training.step.accumulation import Accumulator
-from pretrain.training.tuning import shortcut_trial
+from pretrain.training.tuning import gradient_check
 from tests import oracle
 
 CPU = torch.device("cpu")
+EAGER = gradient_check.Setup(shortcuts=True, compiled=False, attention="default")
 DIT = NetworkConfig(vocab=31, layers=3, width=16, heads=2, mlp_width=24, mask_id=30, length=12)
 NETWORKS = {
     "dit": DIT,
@@ -35,7 +36,7 @@ NETWORKS = {
 def test_the_summed_gradient_is_autograds_with_dropout_on(name, shortcuts):
     config = replace(NETWORKS[name], dropout=0.3)
     network = oracle.random_network(config).double().train()
-    example = shortcut_trial._example(config)
+    example = gradient_check._example(config)
 
     def loss(of, seed):
         torch.manual_seed(seed)
@@ -56,7 +57,7 @@ def test_the_summed_gradient_is_autograds_with_dropout_on(name, shortcuts):
 
 def test_many_bf16_micro_batches_are_summed_in_float32():
     network = oracle.random_network(DIT).bfloat16()
-    example = shortcut_trial._example(DIT)
+    example = gradient_check._example(DIT)
     accumulator = Accumulator(network, shortcuts=True)
 
     def gradients(count):
@@ -84,7 +85,7 @@ def test_the_additions_of_a_micro_batch_do_not_grow_with_the_layers():
             oracle.random_network(replace(DIT, layers=layers)), shortcuts=True
         )
         accumulator.begin()
-        loss = shortcut_trial._example(DIT).loss(Denoiser(accumulator.stand_in, 1)).total
+        loss = gradient_check._example(DIT).loss(Denoiser(accumulator.stand_in, 1)).total
         with Counting() as counting:
             accumulator.add(loss)
         return counting.additions
@@ -94,7 +95,7 @@ def test_the_additions_of_a_micro_batch_do_not_grow_with_the_layers():
 
 def test_the_trial_passes_the_shortcuts_and_names_a_wrong_one(monkeypatch):
     def problem():
-        return shortcut_trial.shortcut_problem(DIT, torch.bfloat16, CPU, compiled=False)
+        return gradient_check.gradient_problem(EAGER, DIT, torch.bfloat16, CPU)
 
     torch.manual_seed(0)
     assert problem() is None

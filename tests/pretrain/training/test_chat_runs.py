@@ -118,8 +118,8 @@ def test_only_answers_count_as_lost(tmp_path, chat_tokenizer):
     source = write_jsonl(tmp_path / "in.jsonl", chats)
     data_pipeline.prepare([source], tmp_path / "data", chat_tokenizer, layout="chat", val_last=1)
     assert row_use(Corpus([tmp_path / "data"], [], 16, score_frame=False)).cut == 0
-    with pytest.raises(pretrain.UserError, match=r"lose 50\.0% .*length=10 "):
-        row_use(Corpus([tmp_path / "data"], [], 9, score_frame=False))
+    with pytest.raises(pretrain.UserError, match=r"lose 50\.0% .*; 10$"):
+        Corpus([tmp_path / "data"], [], 9, score_frame=False).require_whole_documents("train", str)
 
 
 def test_a_chat_needs_a_template(trained, capsys):

@@ -83,6 +83,9 @@ def test_status_tells_a_live_run_from_a_dead_a_silent_and_a_sick_one(trained, tm
     finished = status(val_nll=3.0)
     assert (finished["state"], finished["healthy"], finished["ends"]) == ("finished", True, None)
     assert finished["step"] == finished["planned_steps"] == finished["saved_step"]
+    weights = (run.model / "model.safetensors").rename(tmp_path / "weights")
+    assert "model/ is gone" in status()["problems"][0]
+    weights.rename(run.model / "model.safetensors")
     run.summary_file.write_text(json.dumps(run.summary() | {"status": "running"}))
     assert (status()["state"], status()["alive"], status()["healthy"]) == ("dead", False, False)
     with locked(run):

@@ -47,6 +47,13 @@ def address_with(tmp_path, monkeypatch):
     return address
 
 
+@pytest.mark.parametrize(("local_world", "interface"), [("4", "lo"), ("2", None)])
+def test_a_first_node_that_calls_itself_localhost_may_have_others(local_world, interface):
+    os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="1", LOCAL_WORLD_SIZE=local_world)
+    launch.export_place(launch.Place(rank=0, world=4))
+    assert os.environ.get("NCCL_SOCKET_IFNAME") == interface
+
+
 def test_a_busy_controller_is_asked_again(address_with):
     script = 'mkdir "$0.asked" 2>/dev/null && exit 1; echo "NodeName=$3 NodeAddr=ib-$3"'
     assert address_with(script, "gpu[07-09,12],cpu3") == "ib-gpu07"

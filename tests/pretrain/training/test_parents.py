@@ -6,6 +6,9 @@ import pytest
 
 from pretrain.formats.checkpoint import committed
 from pretrain.formats.run_folder import RunFolder
+from pretrain.planning.parent import history_today
+from pretrain.planning.plan import make_plan
+from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.training import loop
 from tests.pretrain.experiments.test_trunks import write
 from tests.pretrain.training.scenarios import CONSTANT, assert_same_training
@@ -43,6 +46,20 @@ def test_one_copied_checkpoint_is_enough_and_the_command_outlives_it(
     shutil.rmtree(child.model)
     assert status_of(*command) == 0
     assert file_contents(child.path, "model/*.safetensors") == weights
+
+
+def test_a_parent_has_the_history_that_it_had_in_the_release_that_trained_it():
+    """Otherwise seeds that were continued on both sides of an upgrade would be two methods."""
+    released = ROOT / "tests/fixtures/v2-0.3.0"
+    source = f"continue_from={released / 'run'}"
+    recipe, _ = resolve(
+        RunFlags(
+            str(released / "run/recipe.toml"), data=[str(released / "data")], assignments=[source]
+        )
+    )
+    parent = make_plan(recipe).parent
+    assert parent.history == "853c74e563cb8da7"
+    assert history_today(parent.model_copy(update={"history": "of an older one"})) == parent.history
 
 
 def test_a_released_checkpoint_says_what_it_needs_beside_it(tmp_path, capsys):

@@ -18,7 +18,8 @@ from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.plan import Plan
 from pretrain.training.step.learner import Learner
 from pretrain.training.tuning import capacity
-from pretrain.training.validation.divergence import followed, has_diverged
+from pretrain.training.validation import divergence
+from pretrain.training.validation.divergence import followed, has_stayed_far_above
 from tests.pretrain.training.scenarios import assert_same_training
 from tests.ranks import exit_codes, start_ranks
 from tests.support import error_of, small_flags, small_plan, status_of, wait_until
@@ -46,7 +47,7 @@ def test_the_libraries_own_words_for_lack_of_memory_are_known(text, expected):
 
 
 @pytest.fixture
-def passes(monkeypatch):
+def passes(monkeypatch, no_gradient_check):
     """The rows and the loops of each training pass. Those that `is_too_large` run out of memory."""
 
     def watch(is_too_large):
@@ -198,9 +199,33 @@ def test_a_diverged_run_stops_keeps_a_healthy_checkpoint_and_says_how_to_go_on(
     assert status_of(*by_name, "--out", tmp_path / "by name") == 0
 
 
+@pytest.mark.slow
+def test_a_loss_that_rises_only_on_the_training_rows_does_not_stop_the_run(
+    tmp_path, packed, monkeypatch, capsys
+):
+    real = divergence.followed
+
+    def risen(trend, loss, plan):
+        return real(trend, loss + 30 * (trend.steps >= 25), plan)
+
+    monkeypatch.setattr(divergence, "followed", risen)
+    assert status_of(*train(packed, tmp_path, {"budget.steps": 50})) == 0
+    assert "no worse on held-out rows" in capsys.readouterr().err
+
+
+def test_the_steps_of_a_mixture_at_a_batch_of_one_are_no_divergence(packed):
+    """Rows of repetitive text cost nearly nothing, and a stretch of them lowers the average."""
+    plan = small_plan("ar", packed, {"budget.steps": 500})[0]
+    for seed in range(20):
+        is_prose = np.random.default_rng(seed).random(500) < 0.5
+        losses = np.where(is_prose, 5.0, 0.05).tolist()
+        assert not stops(losses, plan)
+        assert stops([*losses, *[9.0] * 40], plan)
+
+
 def stops(losses, plan):
     trend = LossTrend()
-    return any(has_diverged(trend := followed(trend, loss, plan), plan) for loss in losses)
+    return any(has_stayed_far_above(trend := followed(trend, loss, plan), plan) for loss in losses)
 
 
 def test_only_a_loss_that_stays_far_up_is_a_divergence(packed):

@@ -105,7 +105,7 @@ def test_a_signal_during_start_up_is_not_lost_and_none_spoils_the_exit_status(tm
 
 
 @pytest.fixture
-def during_step(monkeypatch):
+def during_step(monkeypatch, no_gradient_check):
     """Calls `change(number, loss)` on each training loss. With mdlm, the calls count the steps."""
 
     def install(change):
@@ -219,6 +219,7 @@ def test_several_skipped_steps_in_a_row_stop_the_run(tmp_path, packed, during_st
     assert "NaN" not in run.metrics_file.read_text()
 
 
+@pytest.mark.usefixtures("no_gradient_check")
 def test_the_deepest_loop_count_comes_first_and_running_out_of_memory_gives_advice(
     tmp_path, packed, monkeypatch, capsys
 ):

@@ -1,0 +1,139 @@
+"""A run trains only in a way that gives plain autograd's gradients on its own device."""
+
+import copy
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_pipeline.errors import UserError
+from pretrain.device import is_out_of_memory
+from pretrain.draws import uniform
+from pretrain.network.config import NetworkConfig
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.objectives.interface import Denoiser, Inputs, Scored, TokenPrediction, to_device
+from pretrain.ranks import Ranks
+from pretrain.training.step.accumulation import Accumulator
+from pretrain.training.tuning.attention import attention_backend
+
+logger = logging.getLogger(__name__)
+
+_ROWS = 2
+# A GPU chooses its kernels by the shapes, so it gets a row of the usual length.
+_LONGEST_ROW = {"cuda": 1024, "cpu": 64}
+_LOOPS = 2
+_MICRO_BATCHES = 2
+# Of the loss and of each weight's gradient, relative to the plain one. bf16 gives about 0.01.
+_TOLERANCE = 0.05
+
+
+class Setup(NamedTuple):
+    """How a step is computed. `shortcuts` are those of an `Accumulator`."""
+
+    shortcuts: bool
+    compiled: bool
+    attention: str
+
+    def __str__(self) -> str:
+        shortcuts = "with" if self.shortcuts else "without"
+        compiled = "compiled" if self.compiled else "uncompiled"
+        return f"{shortcuts} shortcuts, {compiled}, and with {self.attention} attention"
+
+
+def checked_setup(fastest: Setup, config: NetworkConfig, dtype: torch.dtype, ranks: Ranks) -> Setup:
+    """The first setup that is right on all ranks, from `fastest` down to the plainest."""
+    fallbacks = [
+        fastest._replace(shortcuts=False),
+        fastest._replace(compiled=False),
+        fastest._replace(shortcuts=False, compiled=False),
+        Setup(shortcuts=False, compiled=False, attention="math"),
+    ]
+    failures = []
+    for setup in dict.fromkeys([fastest, *fallbacks]):
+        problems = ranks.each(partial(gradient_problem, setup, config, dtype, ranks.device))
+        if problem := next(filter(None, problems), None):
+            failures.append(f"{setup}: {problem}")
+            continue
+        if failures:
+            listing = "\n  ".join(failures)
+            logger.warning("the run is slower, and trains %s. These fail:\n  %s", setup, listing)
+        return setup
+    raise UserError(
+        f"no way to compute a step in {dtype} gives the gradients of plain float32, so the run "
+        "would learn wrongly; try another node or another build of torch:\n  "
+        + "\n  ".join(failures)
+    )
+
+
+def gradient_problem(
+    setup: Setup, config: NetworkConfig, dtype: torch.dtype, device: torch.device
+) -> str | None:
+    """Tries two blocks of the run's own kind and width, the first of them looped."""
+    config = replace(config, layers=2, loop_start=0, loop_layers=1, dropout=0.0, mask_noise=False)
+    # The verdict must not depend on what was drawn before. A run seeds its own weights afterwards.
+    torch.manual_seed(0)
+    with device:
+        network = LoopedTransformer(config)
+    for weight in network.parameters():
+        # Gates that start at zero would hide a wrong branch.
+        if not weight.any():
+            torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
+    network.to(dtype)
+    example = to_device(_example(config, longest=_LONGEST_ROW[device.type]), device)
+
+    plain = copy.deepcopy(network).float()
+    with attention_backend("math"):
+        plain_loss = _MICRO_BATCHES * example.loss(Denoiser(plain, _LOOPS)).total
+        plain_loss.backward()
+    if setup.compiled:
+        # An earlier run's graphs hold its attention back end.
+        torch.compiler.reset()
+        network.compile_passes()
+    try:
+        with attention_backend(setup.attention):
+            loss = _summed_loss(network, example, shortcuts=setup.shortcuts)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+
+    pairs = {"the loss": (loss, plain_loss)}
+    for (name, ours), theirs in zip(network.weights().items(), plain.parameters(), strict=True):
+        assert theirs.grad is not None
+        if ours.grad is None:
+            return f"{name} gets no gradient"
+        pairs[f"the gradient of {name}"] = (ours.grad, theirs.grad)
+    for subject, (found, right) in pairs.items():
+        if not (found - right).norm() <= _TOLERANCE * right.norm():
+            return f"{subject} is wrong"
+    return None
+
+
+def _example(config: NetworkConfig, longest: int = 64) -> TokenPrediction:
+    positions = np.arange(min(config.length, longest))
+    u = uniform("trial", np.arange(_ROWS)[:, None], positions)
+    ids = (u * config.vocab).astype(np.int64)
+    is_scored = (ids != config.mask_id) & (positions % 2 == 1)
+    return TokenPrediction(
+        Inputs.of(ids, attended=None, sigma=u[:, 0].copy(), clean=ids),
+        Scored.of(is_scored, weights=1 + u[:, 0], tokens=ids),
+    )
+
+
+def _summed_loss(
+    network: LoopedTransformer, example: TokenPrediction, *, shortcuts: bool
+) -> Tensor:
+    """Its gradients are left on the network."""
+    accumulator = Accumulator(network, shortcuts=shortcuts)
+    accumulator.begin()
+    losses = []
+    for _ in range(_MICRO_BATCHES):
+        loss = example.loss(Denoiser(accumulator.stand_in, _LOOPS)).total
+        accumulator.add(loss)
+        losses.append(loss.detach())
+    accumulator.finish().backward()
+    return torch.stack(losses).sum()

@@ -1,0 +1,107 @@
+"""A run falls back until its gradients are right, and stops if they never are."""
+
+import logging
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from data_pipeline import UserError
+from pretrain.network.config import NetworkConfig
+from pretrain.ranks import Ranks
+from pretrain.training.step import accumulation
+from pretrain.training.step.learner import Learner
+from pretrain.training.tuning import gradient_check
+from pretrain.training.tuning.gradient_check import Setup, checked_setup, gradient_problem
+from tests.support import error_of, small_flags, status_of
+
+CPU = torch.device("cpu")
+NETWORK = NetworkConfig(vocab=31, layers=2, width=16, heads=2, mlp_width=24, mask_id=30, length=12)
+FASTEST = Setup(shortcuts=True, compiled=True, attention="flash")
+
+
+class WrongGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+@pytest.fixture
+def wrong_attention(monkeypatch):
+    """Makes the gradient of attention wrong whenever `is_wrong()` says so."""
+    real = torch.nn.functional.scaled_dot_product_attention
+
+    def install(is_wrong):
+        def attention(*arguments, **options):
+            output = real(*arguments, **options)
+            return WrongGradient.apply(output) if is_wrong() else output
+
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+
+    return install
+
+
+def chosen(fastest=FASTEST, dtype=torch.float32):
+    with torch.compiler.set_stance(force_backend="eager"):
+        return checked_setup(fastest, NETWORK, dtype, Ranks(0, 1, CPU, timedelta(minutes=1)))
+
+
+@pytest.mark.slow
+def test_wrong_compiled_gradients_cost_the_compiler_and_not_the_shortcuts(wrong_attention, caplog):
+    wrong_attention(torch.compiler.is_compiling)
+    with caplog.at_level(logging.WARNING):
+        assert chosen() == FASTEST._replace(compiled=False)
+    assert "without shortcuts, compiled, and with flash attention: " in caplog.text
+
+
+def test_wrong_shortcuts_and_a_wrong_kernel_are_each_left_out(wrong_attention, monkeypatch):
+    eager = FASTEST._replace(compiled=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(accumulation, "add_product", lambda total, a, b: total.copy_(a @ b))
+        assert chosen(eager) == eager._replace(shortcuts=False)
+    wrong_attention(torch.backends.cuda.flash_sdp_enabled)
+    assert chosen(eager) == Setup(shortcuts=False, compiled=False, attention="math")
+
+
+def test_a_run_does_not_start_if_nothing_agrees(monkeypatch, packed, tmp_path, capsys):
+    real = gradient_check._summed_loss
+    monkeypatch.setattr(gradient_check, "_summed_loss", lambda *a, **k: 2 * real(*a, **k))
+    with pytest.raises(UserError, match="no way to compute a step"):
+        chosen(FASTEST._replace(compiled=False))
+    flags = [*small_flags(packed, {"budget.steps": 2}), "--out", tmp_path / "run"]
+    assert "would learn wrongly" in error_of(capsys, "train", *flags)
+
+
+@pytest.mark.slow
+def test_the_real_compiler_gives_the_plain_gradients():
+    network = replace(NETWORK, block="swiglu", loop_add_input=True, loop_norm=True)
+    assert gradient_problem(FASTEST, network, torch.float32, CPU) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ds_config", ["zero1", "zero2"])
+def test_every_weight_is_aligned_in_every_step(packed, tmp_path, monkeypatch, ds_config):
+    learn = Learner.learn
+    offsets = set()
+
+    def watched(learner, *arguments, **options):
+        offsets.update(weight.data_ptr() % 16 for weight in learner._engine._network.parameters())
+        return learn(learner, *arguments, **options)
+
+    def weights_of(name):
+        flags = [*small_flags(packed, {"budget.steps": 3, "model.mlp_width": 13})]
+        assert status_of("train", *flags, "--ds_config", ds_config, "--out", tmp_path / name) == 0
+        return load_file(tmp_path / name / "model/model.safetensors")
+
+    monkeypatch.setattr(Learner, "learn", watched)
+    aligned = weights_of("aligned")
+    assert offsets == {0}
+    monkeypatch.setattr("pretrain.training.step.engine._ALIGNMENT_BYTES", 1)
+    torch.testing.assert_close(aligned, weights_of("packed"))
+    assert offsets > {0}
