@@ -117,10 +117,14 @@ def task_options(options: argparse.Namespace) -> "Options":
     return Options(**{key: value for key, value in given.items() if value is not None})
 
 
-def check_flags(options: argparse.Namespace, given: dict[str, str]) -> None:
-    """Each of the `given` flags must be read by one of the tasks. A plug-in may read any."""
+def check_seeds(given: dict[str, str]) -> None:
     if {"seed", "seeds"} <= given.keys():
         raise UserError("give --seed or --seeds, and not both")
+
+
+def check_flags(options: argparse.Namespace, given: dict[str, str]) -> None:
+    """Each of the `given` flags must be read by one of the tasks. A plug-in may read any."""
+    check_seeds(given)
     if TASKS.keys() >= set(options.tasks):
         read = flags_read_by(options.tasks, has_corpora=bool(options.corpora))
         refuse_unused(given, read, user=" and ".join(dict.fromkeys(options.tasks)))
@@ -152,7 +156,22 @@ def evaluate_and_print(options: argparse.Namespace, *, is_for_one_model: bool = 
                 print(text)
         if errors:
             raise UserError(errors)
+        if is_for_one_model and "downstream" in results:
+            _require_written_answers(options, results["downstream"]["results"])
     return 0
+
+
+def _require_written_answers(options: argparse.Namespace, results: list[dict[str, Any]]) -> None:
+    """Only its results show whether any task of lm-eval has used a sampler."""
+    from pretrain.evaluation.downstream import has_sampled
+
+    others = [name for name in options.tasks if name != "downstream"]
+    is_read = not TASKS.keys() >= set(others) or any("steps" in TASKS[n].flags for n in others)
+    if (options.sampler or options.steps) and not (is_read or has_sampled(results)):
+        raise UserError(
+            "these tasks only score given answers, so the results are those without --sampler "
+            "and --steps"
+        )
 
 
 def _require_steps(options: argparse.Namespace) -> None:

@@ -133,7 +133,10 @@ def read(options: argparse.Namespace) -> "Sweep":
     lines = sorted({line for point in sweep.points for line in point.evaluations})
     tasks = []
     for line in lines:
-        tasks += _evaluation_flags(options, sweep.out, line).tasks
+        whole = _evaluation_flags(options, sweep.out, line)
+        tasks += whole.tasks
+        with _naming_line(options, line):
+            eval.check_seeds(given_flags(whole, eval.add_flags))
         own = line.removesuffix(options.eval_flags.strip())
         with _naming_line(options, own):
             flags = eval.parse_line(sweep.out, own)
@@ -281,8 +284,9 @@ def _evaluate(options: argparse.Namespace, sweep: "Sweep", points: Sequence["Poi
 
     def evaluate(run: Path, line: str, data: Path | None) -> None:
         flags = _evaluation_flags(options, run, line)
-        if flags.data is None:
-            flags.data = data
+        if data is not None:
+            flags.data = flags.data or data
+            flags.trained_on = [str(data), *(flags.trained_on or ())]
         if flags.judge in (point.name for point in sweep.points):
             flags.judge = str(sweep.out / flags.judge)
         if options.device != "auto":

@@ -59,15 +59,11 @@ def evaluate(context: Context, *, chat: bool = False) -> Result:
                 errors[name] = f"{outcome}{advice}"
                 break
             results += outcome
-            only_scores = bool(options.steps) and not _has_sampled(outcome)
-    if (options.sampler or options.steps) and results and not _has_sampled(results):
-        errors["--sampler and --steps"] = (
-            "these tasks only score given answers, so the results are those without the two flags"
-        )
+            only_scores = bool(options.steps) and not has_sampled(outcome)
     return {"results": results, "errors": errors}
 
 
-def _has_sampled(results: Sequence[Result]) -> bool:
+def has_sampled(results: Sequence[Result]) -> bool:
     return any("sampler" in result["protocol"] for result in results)
 
 

@@ -186,10 +186,13 @@ class HarnessModel(TemplateLM):
             writings.append(writing_of(self._model, prompt, settings, repeat=seen[request]))
             seen[request] += 1
         options = self._options
+        sampler = options.sampler
+        if self._steps:
+            sampler = self._model.noise.sampler_for_answers(sampler, self._steps)
         chosen: dict[str, Any] = {
             "loops": self._loops,
             "adaptive": options.adaptive,
-            "sampler": self._model.noise.sampler_for_answers(options.sampler, self._steps),
+            "sampler": sampler,
             "sampler_settings": options.sampler_settings,
             "steps": self._steps,
         }

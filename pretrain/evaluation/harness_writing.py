@@ -78,7 +78,7 @@ def writing_of(model: Model, prompt: list[int], asked: dict[str, Any], repeat: i
 
 
 def write(
-    model: Model, writings: Sequence[Writing], *, sampler: str, seed: int, **settings: Any
+    model: Model, writings: Sequence[Writing], *, sampler: str | None, seed: int, **settings: Any
 ) -> list[str]:
     """The `settings` are those of a sampling, but for the temperature and top-p of each request."""
     texts = [""] * len(writings)
@@ -87,11 +87,11 @@ def write(
     ):
         alike = [writings[number] for number in numbers]
         temperature = alike[0].temperature
-        own = sampler
-        if sampler == "greedy":
-            # It draws its way to a last argmax, at its own temperature.
-            own = "greedy" if temperature is None else "ancestral"
-        elif temperature is None:
+        own = sampler or model.noise.answering_sampler
+        if own == "greedy" and not sampler and temperature is not None:
+            own = "ancestral"
+        # `greedy` draws its way to a last argmax, at its own temperature.
+        if own != "greedy" and temperature is None:
             temperature = 0.0
         sampling = model.sampling(
             sampler=own, temperature=temperature, top_p=alike[0].top_p, **settings

@@ -113,6 +113,8 @@ def big_job(
     wanted |= _shape(rungs, top, parameters)
     if lr is not None:
         wanted["optimizer.lr"] = float(f"{lr:.2g}")
+    if top.recipe.data.overlong:
+        wanted["data.overlong"] = top.recipe.data.overlong
     if top.recipe.engine.device != "auto":
         wanted["engine.device"] = top.recipe.engine.device
     assignments = [

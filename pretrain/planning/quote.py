@@ -24,6 +24,8 @@ def quote(
     """With `bench`, a saved `pretrain bench --json`, the hours are at its measured rate."""
     recipe, deepspeed = resolve(flags, gpus)
     plan = make_plan(recipe, needs_data=False)
+    # Inherited weights may have changed the loop.
+    recipe = plan.recipe
     measured = None if bench is None else read_measurement(bench, plan)
     device_type = "cuda" if measured is None else measured.device_type
     if recipe.engine.device == "cpu":

@@ -57,8 +57,7 @@ class TrainingData:
                     f"{' and '.join(folders.values()) or 'none that is known'}"
                 )
             folders[key] = str(place.absolute())
-        may_be_gone = self.may_be_gone or GONE in places
-        return replace(self, folders=folders, may_be_gone=may_be_gone, flag=flag)
+        return replace(self, folders=folders, may_be_gone=GONE in places, flag=flag)
 
     def _trained_on(
         self, folder: Path, manifest: Manifest, training: dict[str, str]
@@ -142,8 +141,7 @@ def training_data_of_model(model: Path) -> TrainingData:
     elif not fingerprints:
         with suppress(UserError):
             fingerprints = [read_manifest(Path(path)).fingerprint for path in summary["data"]]
-    folders = folders | dict(zip(fingerprints, summary["data"], strict=False))
-    return TrainingData(folders, may_be_gone=summary["training_data_is_gone"])
+    return TrainingData(folders | dict(zip(fingerprints, summary["data"], strict=False)))
 
 
 def training_data_of_run(

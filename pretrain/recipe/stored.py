@@ -98,6 +98,8 @@ def with_results_of(stored: Recipe, recipe: Recipe) -> Recipe:
     """`recipe` with the stored settings wherever they decide the result."""
     operational = {k: v for k, v in flatten(_values(recipe)).items() if _is_operational(k)}
     values = operational | result_settings(stored)
+    if stored.data.overlong:
+        values["data.overlong"] = stored.data.overlong
     return validate({key: Setting(value, "the stored recipe") for key, value in values.items()})
 
 

@@ -22,8 +22,8 @@ _HEALTHY_SHARE = 1 / 4
 # lucky one, so only a rise of this many standard errors counts.
 _STANDARD_ERRORS = 8
 _VARIANCE_STEPS = 200
-# Held-out rows confirm a divergence if their NLL has risen by this many nats, or if it is far above
-# the lowest loss and over this share of the unigram model's.
+# Held-out rows confirm a divergence if their NLL has risen by this many nats, or if it has risen
+# at all, and is far above the lowest loss and over this share of the unigram model's.
 _CONFIRMING_NATS = 1.0
 _UNIGRAM_SHARE = 0.9
 # Spikes pass, and take longer to in a long run. So the patience is a share of the steps.
@@ -89,7 +89,7 @@ def is_confirmed(trend: LossTrend, *, nll: float, unigram_nll: float) -> bool:
     """Whether the held-out `nll` of the latest weights bears out what the training loss shows."""
     limit = max(_far_above(trend.lowest), _UNIGRAM_SHARE * unigram_nll)
     if trend.held_out_nll is not None:
-        limit = min(limit, trend.held_out_nll + _CONFIRMING_NATS)
+        limit = min(max(limit, trend.held_out_nll), trend.held_out_nll + _CONFIRMING_NATS)
     return not nll <= limit
 
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.precedence import SHIPPED
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.recipe.stored import read_resolved
+from pretrain.report import pictures
 from pretrain.report.runs import find_runs
 from pretrain.training.loop import Trainer
 from tests.support import ROOT, SMALL, assignments, error_of, output_of, wait_until
@@ -225,7 +227,7 @@ def test_a_local_sweep_costs_what_was_planned_and_refuses_changed_points(tmp_pat
 
 
 @pytest.mark.slow
-def test_two_jobs_train_a_trunk_and_its_branch_as_one_job_does(tmp_path, packed, capsys):
+def test_two_jobs_train_a_trunk_and_its_branch_as_one_job_does(tmp_path, packed):
     file = tmp_path / "sweep.toml"
     settings = "\n".join(assignments(SMALL | {"optimizer.warmup_steps": 1}))
     grid = '[grid]\nflops = [1e8, 2e8]\neval = ["nll --count 8 --draws 1"]'
@@ -237,7 +239,9 @@ def test_two_jobs_train_a_trunk_and_its_branch_as_one_job_does(tmp_path, packed,
         points = read_sweep(str(file), tmp_path).points
         figures.append([point.folder.summary()["val_nll"] for point in points])
     assert figures[1] == pytest.approx(figures[0], abs=1e-4)
-    assert main(["sweep", "report", str(file), "--jobs", "2"]) == 0
+    with mock.patch.object(pictures, "load", wraps=pictures.load) as load:
+        assert main(["sweep", "report", str(file), "--jobs", "2", "--device", "cpu"]) == 0
+    assert {call.args[1] for call in load.call_args_list} == {"cpu"}
     assert len(list(tmp_path.glob("2/*/eval/*.json"))) == 2
 
 

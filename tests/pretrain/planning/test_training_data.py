@@ -17,7 +17,15 @@ from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.training_data import TrainingData
 from pretrain.training.tools import preflight
-from tests.support import error_of, output_of, small_flags, status_of, write_jsonl
+from tests.support import (
+    SMALL,
+    assignments,
+    error_of,
+    output_of,
+    small_flags,
+    status_of,
+    write_jsonl,
+)
 
 
 def text(number, words):
@@ -149,6 +157,21 @@ def test_a_moved_training_folder_must_be_named_or_given_up(tmp_path, large, smal
     assert "training_data_is_gone" not in found["protocol"]
     assert status_of(*tuning, "--set", f"data.trained_on={moved}") == 0
     assert RunFolder(tmp_path / "tuned").summary()["trained_on_documents"] == 14
+
+
+@pytest.mark.slow
+def test_a_sweeps_new_data_folder_is_searched_too(tmp_path, large, small):
+    data = shutil.copytree(large, tmp_path / "data")
+    settings = "\n".join(assignments(SMALL | {"budget.steps": 2}))
+    (file := tmp_path / "sweep.toml").write_text(
+        f'out = "out"\n[set]\n{settings}\n[grid]\nrecipe = "ar"\neval = ["nll --data {small}"]'
+    )
+    assert status_of("sweep", "submit", file, "--local", "--data", data) == 0
+    moved = data.rename(tmp_path / "moved")
+    os.environ["DLM_PRETRAIN_CACHE"] = str(tmp_path / "cache")
+    assert status_of("sweep", "report", file, "--data", moved, "--samples", 0) == 0
+    (result,) = RunFolder(tmp_path / "out/ar").results()
+    assert result["trained_on_documents"] == 14
 
 
 @pytest.mark.slow

@@ -111,3 +111,13 @@ def test_another_loop_for_trained_weights_is_refused(trained, packed, capsys, st
     flags = ["plan", "--data", packed, f"--set={start}={trained('loopmdm')}", "--flops=1e10"]
     assert output_of(capsys, *flags, "--json")["loop"]["norm"]
     assert change.partition("=")[0] in error_of(capsys, *flags, "--set", change)
+
+
+@pytest.mark.slow
+def test_a_plan_shows_the_loop_that_the_run_will_have(trained, packed, capsys):
+    def loop_after(recipe):
+        flags = ["--data", packed, "--set", f"init_from={trained(recipe)}", "--json"]
+        return output_of(capsys, "plan", "--recipe", "loopmdm", *flags)["loop"]
+
+    assert loop_after("mdlm")["gate"]
+    assert not loop_after("loopmdm-plain")["norm"]

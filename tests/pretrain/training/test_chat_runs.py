@@ -7,8 +7,11 @@ import pytest
 import data_pipeline
 import pretrain
 from pretrain.batches import Corpus, Rows
+from pretrain.formats.run_folder import RunFolder
 from pretrain.layouts import FILLER, GIVEN, TEXT, Chat
 from pretrain.planning.row_use import row_use
+from pretrain.recipe.stored import read_resolved
+from pretrain.report.ladder import Finished
 from tests.pretrain.report.pages import report
 from tests.support import error_of, output_of, status_of, turns, write_harness_tasks, write_jsonl
 
@@ -111,6 +114,12 @@ def test_models_that_see_more_of_later_turns_are_ranked_apart(runs, tmp_path, ca
     printed = capsys.readouterr().out
     for seen in (0, 3, LENGTH - 1):
         assert f"Ranked apart from the other runs: later tokens in sight = {seen}." in printed
+    # A scaling fit must not set them against each other either.
+    plain, blocks = (
+        Finished(None, read_resolved(run.recipe_file), run.summary())
+        for run in (RunFolder(runs["mdlm"]), RunFolder(runs["bd3lm"]))
+    )
+    assert plain.terms != blocks.terms
 
 
 def test_only_answers_count_as_lost(tmp_path, chat_tokenizer):

@@ -1,6 +1,7 @@
 """Runs that meet too little memory, a full disk, a truncated shard, or their own divergence."""
 
 import errno
+import math
 import os
 import shlex
 import shutil
@@ -221,6 +222,12 @@ def test_the_steps_of_a_mixture_at_a_batch_of_one_are_no_divergence(packed):
         losses = np.where(is_prose, 5.0, 0.05).tolist()
         assert not stops(losses, plan)
         assert stops([*losses, *[9.0] * 40], plan)
+
+
+@pytest.mark.parametrize(("nll", "expected"), [(5.6, False), (6.2, True), (math.nan, True)])
+def test_held_out_rows_that_have_improved_confirm_no_divergence(nll, expected):
+    trend = LossTrend(lowest=0.5, held_out_nll=6.0)
+    assert divergence.is_confirmed(trend, nll=nll, unigram_nll=6.1) == expected
 
 
 def stops(losses, plan):
