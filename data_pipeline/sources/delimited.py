@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from data_pipeline.errors import UserError
 from data_pipeline.sources.fields import Kind, choose_fields, kind_of
-from data_pipeline.sources.headers import NUMBER, is_header, numbered_columns
+from data_pipeline.sources.headers import are_numbers, is_header, numbered_columns
 from data_pipeline.sources.records import (
     MAX_RECORD_BYTES,
     OVERSIZED,
@@ -75,9 +75,10 @@ def _kinds(header: list[str], sample: list[list[str]], options: ReadOptions) -> 
     kinds = {}
     for column, name in enumerate(header):
         cells = [row[column] for row in sample]
-        only_numbers = bool(cells) and all(map(NUMBER.fullmatch, cells))
+        is_blank = bool(cells) and not any(map(str.strip, cells))
+        has_no_text = is_blank or are_numbers(cells)
         is_named = name.strip().casefold() in text_names
-        kinds[name] = Kind.OTHER if only_numbers and not is_named else kind_of(cells)
+        kinds[name] = Kind.OTHER if has_no_text and not is_named else kind_of(cells)
     return kinds
 
 

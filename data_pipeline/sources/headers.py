@@ -7,8 +7,9 @@ from data_pipeline.errors import UserError
 from data_pipeline.sources.fields import has_usual_name
 from data_pipeline.sources.records import ReadOptions, Tally
 
-NUMBER = re.compile(r"[-+.,\d\s]*")
-_NUMBER_OR_GAP = re.compile(r"[-+.,\s]*(\d[-+.,\d\s]*|nan|inf\w*|n/?a|null|none|#\S+)\s*", re.I)
+_NUMBER_OR_GAP = re.compile(
+    r"[-+.,\s]*(\d[-+.,\d\s]*(e[-+]?\d+)?|nan|inf(inity)?|n/?a|null|none|#\S+)?\s*", re.I
+)
 _COLUMN = re.compile(r"column\d+")
 _PROSE = re.compile(r".*[^\W\d][.!?…][\"'”’)]?\s*|\s*(\S+\s+){4,}\S+\s*", re.DOTALL)
 
@@ -60,9 +61,14 @@ def is_header(
     )
 
 
-def _are_numbers(column: Sequence[str]) -> bool:
-    return any(map(str.strip, column)) and all(map(NUMBER.fullmatch, column))
+def are_numbers(column: Sequence[str]) -> bool:
+    """With any gaps between them, however those are marked."""
+    return all(map(_NUMBER_OR_GAP.fullmatch, column)) and not all(map(_is_word, column))
+
+
+def _is_word(cell: str) -> bool:
+    return "#" in cell or not any(map(str.isdigit, cell))
 
 
 def _names_numbers(cell: str, column: Sequence[str]) -> bool:
-    return _are_numbers(column) and not (NUMBER.fullmatch(cell) or _NUMBER_OR_GAP.fullmatch(cell))
+    return are_numbers(column) and not _NUMBER_OR_GAP.fullmatch(cell)

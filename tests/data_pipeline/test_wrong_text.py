@@ -203,6 +203,7 @@ def test_globs_and_folders_leave_out_the_same_files(tmp_path, caplog):
         ("Excellent\nIt broke in a day.\n", None),
         (",review\n0,Fine by me.\n", ["Fine by me."]),
         ("stars,Review text\n3,Fine\n", ["Fine"]),
+        ("stars,review\n1e3,Fine\nN/A,It broke.\n", ["Fine", "It broke."]),
         ("about 3,It is fine.\n3,Fine\n", None),
         ("N/A,Great\n1,It broke in a day.\n", None),
         ("apple\nbanana\n", None),
