@@ -53,7 +53,8 @@ def followed(trend: LossTrend, loss: float, plan: Plan) -> LossTrend:
     noise = _STANDARD_ERRORS * math.sqrt(trend.variance / (2 * _SMOOTHING_STEPS - 1))
     is_near = average <= lowest + max(_HEALTHY_SHARE * (far - lowest), noise)
     variance = trend.variance
-    if is_near and trend.last is not None:
+    # The first steps may be alike by chance, and then every other one would look like a rise.
+    if (is_near or steps <= _SMOOTHING_STEPS) and trend.last is not None:
         # From the differences of neighbouring steps, which a rise of the level hardly enters.
         difference = min(abs(loss - trend.last), far + noise)
         variance += (difference**2 / 2 - variance) / min(steps, _VARIANCE_STEPS)

@@ -351,7 +351,7 @@ def test_each_head_starts_at_its_own_neighbour(pattern, offsets):
 def test_only_a_training_step_may_take_cudnns_attention():
     network = random_network()
     allowed = []
-    network.blocks[0].attention.register_forward_pre_hook(
+    network.loop.register_forward_pre_hook(
         lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
     )
     for is_training in (False, True):
