@@ -113,9 +113,8 @@ def corpus_for(
     """
     config = model.config
     if folder is not None:
-        if read_manifest(folder).fingerprint in run.readable_summary().get(
-            "corpus_fingerprints", []
-        ):
+        own_folders = run.readable_summary().get("corpus_fingerprints", [])
+        if read_manifest(folder).fingerprint in own_folders:
             overlong = overlong or read_resolved(run.recipe_file).data.overlong
         corpus = Corpus(
             [folder], [], length=config.length, score_frame=config.score_frame, overlong=overlong

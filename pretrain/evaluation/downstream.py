@@ -44,12 +44,12 @@ def evaluate(context: Context, *, chat: bool = False) -> Result:
     manager = _task_manager(names, local=context.options.include_path)
     results = []
     errors = {}
-    options = context.options
-    step_counts: Sequence[int | None] = options.steps or (None,)
+    step_counts: Sequence[int | None] = context.options.steps or (None,)
     for name in names:
         only_scores = False
         for steps, loops in product(step_counts, context.loops):
-            if only_scores and steps != options.steps[0]:
+            # A task that writes no text has the same result for every number of steps.
+            if only_scores and steps != step_counts[0]:
                 break
             run = partial(_run, context, model, manager, name, loops=loops, steps=steps)
             outcome = context.processes.attempt(run, trace=False)
@@ -59,7 +59,7 @@ def evaluate(context: Context, *, chat: bool = False) -> Result:
                 errors[name] = f"{outcome}{advice}"
                 break
             results += outcome
-            only_scores = bool(options.steps) and not has_sampled(outcome)
+            only_scores = not has_sampled(outcome)
     return {"results": results, "errors": errors}
 
 
@@ -182,8 +182,10 @@ def _sampler_protocol(context: Context, steps: int | None) -> Result:
         return {}
     sampler = context.model.noise.sampler_for_answers(options.sampler, steps)
     sampling = context.sampling(sampler=sampler, steps=steps)
-    protocol = {"sampler": sampling.sampler, "steps": steps}
-    return protocol | ({"sampler_settings": own} if (own := sampling.sampler_settings) else {})
+    protocol: Result = {"sampler": sampling.sampler, "steps": steps}
+    if sampling.sampler_settings:
+        protocol["sampler_settings"] = sampling.sampler_settings
+    return protocol
 
 
 def _protocol(output: Result, name: str) -> Result:
