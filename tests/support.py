@@ -40,11 +40,11 @@ def small_flags(data, settings=None):
 
 def small_plan(recipe, data, settings=None, ds_config="zero2", ranks=1):
     from pretrain.planning.plan import make_plan
-    from pretrain.recipe.resolve import RunFlags, resolve
+    from pretrain.recipe.resolve import BUDGETS, RunFlags, resolve
 
     length = read_manifest(Path(data)).settings.get("length")
     grid = {"model.length": length} if length else {}
-    budget = {} if "budget.flops" in (settings or {}) else {"budget.steps": 4}
+    budget = {} if set(BUDGETS) & set(settings or {}) else {"budget.steps": 4}
     pairs = assignments(SMALL | {"model.mlp_width": 40} | budget | (settings or {}) | grid)
     flags = RunFlags(recipe, data=[str(data)], ds_config=str(ds_config), assignments=pairs)
     resolved, deepspeed = resolve(flags, ranks)

@@ -14,12 +14,11 @@ from pretrain.experiments.comparison import applicable_keys
 from pretrain.experiments.sweep_file import SweepFile, find_sweep, read_sweep_file
 from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.precedence import Setting, assignment_layer, flatten
-from pretrain.recipe.resolve import RIVALS, RunFlags
+from pretrain.recipe.resolve import BUDGETS, RIVALS, RunFlags
 from pretrain.recipe.shipped_files import shipped_folder
 
 MAX_POINTS = 10_000
-_BUDGET_KEYS = {"budget.flops", "budget.steps"}
-_SCALE_KEYS = {"size", *_BUDGET_KEYS, "model.layers", "model.width"}
+_SCALE_KEYS = {"size", *BUDGETS, "model.layers", "model.width"}
 # Part of the scale if any table sets them together with it, and otherwise part of the method.
 _FOLLOW_SCALE = {"model.heads", "model.kv_heads", "model.mlp_width", "batch.size"}
 _TRIALS = {"seed", "optimizer.lr"}
@@ -130,7 +129,7 @@ def _chosen(points: dict[str, Point], only: Sequence[str]) -> list[Point]:
 
 def _with_rivals(keys: Iterable[str]) -> set[str]:
     """A budget in FLOPs replaces one in steps, and so on."""
-    return {each for key in keys for each in (key, RIVALS.get(key, key))}
+    return {each for key in keys for each in (key, *RIVALS.get(key, ()))}
 
 
 def _layered(*tables: dict[str, Any]) -> dict[str, Any]:

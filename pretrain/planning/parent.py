@@ -21,8 +21,10 @@ logger = logging.getLogger(__name__)
 # With any other key, the stored state or the position in the data would mean something else.
 _MAY_CHANGE = (
     "batch.size",
+    "budget.epochs",
     "budget.flops",
     "budget.steps",
+    "budget.tokens",
     "ema.",
     "loop.",
     "model.dropout",

@@ -21,6 +21,7 @@ from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
 from pretrain.objectives.interface import Moment
 from pretrain.objectives.stand_ins import plugin_facts
+from pretrain.planning.budget import with_budget_in_steps
 from pretrain.planning.course import Course, Mark, Step
 from pretrain.planning.inherited_loop import with_inherited_loop
 from pretrain.planning.initial_model import (
@@ -314,6 +315,8 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
     teacher = None
     after_teacher = None
     if recipe.teacher is not None:
+        recipe = with_budget_in_steps(recipe, corpus, parent=None)
+        assert recipe.teacher is not None
         teachers_run = run.teacher if run else None
         teacher = make_plan(recipe.teacher, teachers_run, needs_data=needs_data)
         if recorded_origin(teachers_run) is None:
@@ -324,6 +327,7 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
         if teacher.position and recipe.teacher.model.length == recipe.model.length:
             after_teacher = teacher.final_position
     position, parent = starting_point(recipe, corpus, run, after_teacher)
+    recipe = with_budget_in_steps(recipe, corpus, parent)
     plan = Plan(
         recipe,
         recipe.network(vocab, mask_id, eos=eos),

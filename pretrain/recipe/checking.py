@@ -13,7 +13,7 @@ from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Objective
 from pretrain.objectives.stand_ins import is_plugin, stand_in_class
 from pretrain.recipe.precedence import STARTS, Layer, Setting
-from pretrain.recipe.schema import Recipe
+from pretrain.recipe.schema import BudgetSettings, Recipe
 
 # The tables that a teacher cannot set for itself.
 FROM_STUDENT = ("budget", "data")
@@ -133,7 +133,6 @@ def _explained(invalid: ValidationError, settings: Layer, prefix: str) -> UserEr
 
 def _teacher_of(student: Recipe, settings: Layer, trusted: bool) -> Recipe:
     objective = student.objective
-    budget = student.budget
     for key, setting in settings.items():
         if student.init_from or not isinstance(objective, Distillation):
             raise UserError(
@@ -144,17 +143,21 @@ def _teacher_of(student: Recipe, settings: Layer, trusted: bool) -> Recipe:
                 f"{setting.origin}: a teacher has the student's data, and "
                 "objective.teacher_share of its budget"
             )
-    assert isinstance(objective, Distillation)
-    share = Fraction(objective.teacher_share).limit_denominator(10**6)
-    if budget.flops:
-        part = {"flops": max(1, int(budget.flops * share))}
-    else:
-        assert budget.steps is not None
-        part = {"steps": max(1, round(budget.steps * share / (1 - share)))}
-    convention = {"budget.convention": Setting(budget.convention, "")}
+    convention = {"budget.convention": Setting(student.budget.convention, "")}
     teacher = validate(settings | convention, trusted=trusted)
     if isinstance(teacher.objective, Distillation):
         raise UserError("objective.teacher is itself a distillation; train it, and use init_from")
-    return teacher.model_copy(
-        update={"budget": teacher.budget.model_copy(update=part), "data": student.data}
-    )
+    return teacher.model_copy(update={"budget": teacher_budget(student), "data": student.data})
+
+
+def teacher_budget(student: Recipe) -> BudgetSettings:
+    """Return the teacher's share. A budget in epochs or tokens is shared once it is in steps."""
+    assert isinstance(student.objective, Distillation)
+    share = Fraction(student.objective.teacher_share).limit_denominator(10**6)
+    budget = student.budget
+    if budget.flops:
+        return budget.model_copy(update={"flops": max(1, int(budget.flops * share))})
+    if budget.steps:
+        steps = round(budget.steps * share / (1 - share))
+        return budget.model_copy(update={"steps": max(1, steps)})
+    return budget

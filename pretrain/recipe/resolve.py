@@ -27,13 +27,10 @@ from pretrain.recipe.precedence import (
 )
 from pretrain.recipe.schema import Recipe
 
-# Setting one of a pair replaces whichever of the two an earlier layer set.
-_ALTERNATIVES = (
-    ("budget.flops", "budget.steps"),
-    ("optimizer.warmup", "optimizer.warmup_steps"),
-    ("init_from", "continue_from"),
-)
-RIVALS = dict(_ALTERNATIVES) | {second: first for first, second in _ALTERNATIVES}
+BUDGETS = ("budget.flops", "budget.steps", "budget.epochs", "budget.tokens")
+# Setting one key of a group replaces whichever of them an earlier layer set.
+_ALTERNATIVES = (BUDGETS, ("optimizer.warmup", "optimizer.warmup_steps"), STARTS)
+RIVALS = {key: set(group) - {key} for group in _ALTERNATIVES for key in group}
 _NO_LOOP = {
     "loop.start": 0,
     "loop.layers": 1,
@@ -86,8 +83,8 @@ def resolve(
     for key, setting in from_deepspeed.items():
         if key in chosen:
             _require_agreement(key, chosen[key], setting)
-        if key in RIVALS and RIVALS[key] in chosen:
-            raise _contradiction(chosen[RIVALS[key]], setting)
+        for rival in chosen.keys() & RIVALS.get(key, ()):
+            raise _contradiction(chosen[rival], setting)
     layers = [merged, from_deepspeed]
     if flops is not None:
         layers.append({"budget.flops": Setting(flops, "the comparison")})
@@ -232,14 +229,12 @@ def _normal(key: str, value: Any) -> Any:
 def _merge(layers: Iterable[Layer]) -> Layer:
     merged: Layer = {}
     for layer in layers:
-        for first, second in _ALTERNATIVES:
-            if first in layer and second in layer:
-                raise UserError(
-                    f"{first} ({layer[first].origin}) and {second} ({layer[second].origin}) "
-                    "exclude each other; give one"
-                )
-            if first in layer or second in layer:
-                merged = {key: value for key, value in merged.items() if key not in (first, second)}
+        for group in _ALTERNATIVES:
+            given = [f"{key} ({layer[key].origin})" for key in group if key in layer]
+            if len(given) > 1:
+                raise UserError(f"{' and '.join(given)} exclude each other; give one")
+            if given:
+                merged = {key: value for key, value in merged.items() if key not in group}
         kind = "objective.kind"
         if kind in merged and kind in layer and merged[kind].value != layer[kind].value:
             merged = _without_table(merged, "objective")

@@ -211,6 +211,9 @@ class EmaSettings(Settings):
 class BudgetSettings(Settings):
     flops: Flops | None = None
     steps: Count | None = None
+    # The plan turns either of these into steps.
+    epochs: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
     convention: Convention = "dense"
 
 
