@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _measure_few_steps(entries: Sequence["Entry"], stop: StopRequest) -> list[str]:
-    """On this process alone. Any `ar` run judges the samples. Returns what failed."""
+    """Evaluate in this process alone, with any `ar` run as the judge, and return what failed."""
     from pretrain.evaluation.few_step_lines import cost_of_call, few_step_lines
     from pretrain.experiments.comparison import shared_device
     from pretrain.experiments.sweep_evaluations import evaluate_run

@@ -168,7 +168,7 @@ def _show(options: argparse.Namespace, content: Any, text: str) -> None:
 
 
 def _plan(options: argparse.Namespace) -> None:
-    from pretrain.experiments.sweep_overview import sweep_costs
+    from pretrain.experiments.sweep_plans import sweep_costs
     from pretrain.report.tables import text_table
 
     assumed = Assumptions(peak_flops=options.peak_flops, utilisation=options.utilisation)
@@ -242,7 +242,7 @@ def train_here(options: argparse.Namespace, *, is_alone: bool = False) -> int:
 
 
 def _status(options: argparse.Namespace) -> None:
-    from pretrain.experiments.sweep_overview import sweep_progress
+    from pretrain.experiments.submission import sweep_progress
     from pretrain.report.tables import text_table
 
     sweep = read(options)
@@ -279,7 +279,7 @@ def _fit(options: argparse.Namespace) -> None:
 
 
 def _evaluate(options: argparse.Namespace, sweep: "Sweep", points: Sequence["Point"]) -> list[str]:
-    """Returns what failed."""
+    """Run the points' missing evaluations, and return what failed."""
     from pretrain.experiments.sweep_evaluations import evaluate_due
 
     def evaluate(run: Path, line: str, data: Path | None) -> None:
@@ -298,14 +298,14 @@ def _evaluate(options: argparse.Namespace, sweep: "Sweep", points: Sequence["Poi
 
 
 def evaluate_quietly(options: argparse.Namespace) -> list[str]:
-    """The points that are finished by now, without printing results. Returns what failed."""
+    """Evaluate the points that are finished by now without printing, and return what failed."""
     sweep = read(options)
     with redirect_stdout(io.StringIO()):
         return _evaluate(options, sweep, [each for each in sweep.points if each.folder.finished])
 
 
 def evaluate_finished(options: argparse.Namespace) -> None:
-    """For one of several processes. What fails here is tried again, and named, by a last pass."""
+    """Evaluate as one of several processes. A last pass tries again what fails, and names it."""
     evaluate_quietly(options)
 
 

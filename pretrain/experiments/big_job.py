@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.errors import UserError
-from pretrain.experiments.sweep_file import SlurmSettings
+from pretrain.experiments.sweep import SlurmSettings
 from pretrain.flops import Accountant, Passes
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
@@ -40,8 +40,8 @@ _MLP_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
-class Rung:
-    """A finished point. `source` is its --recipe."""
+class LadderPoint:
+    """A job is extrapolated from these facts of a finished run. `source` is its --recipe."""
 
     recipe: Recipe
     network: NetworkConfig
@@ -57,40 +57,47 @@ class Job:
     sbatch: str
 
 
-def _top(rungs: Sequence[Rung]) -> Rung:
-    return max(rungs, key=lambda rung: (rung.parameters, rung.recipe.budget.flops or 0))
+def _largest(points: Sequence[LadderPoint]) -> LadderPoint:
+    return max(points, key=lambda point: (point.parameters, point.recipe.budget.flops or 0))
 
 
-def larger_networks(rungs: Sequence[Rung]) -> list[tuple[float, float]]:
-    """The parameters and a token's FLOPs of some shapes that go on from the ladder."""
-    top = _top(rungs)
-    loop = top.recipe.loop
+def larger_networks(points: Sequence[LadderPoint]) -> list[tuple[float, float]]:
+    """Return the parameters and a token's FLOPs of some shapes that go on from the ladder."""
+    largest = _largest(points)
+    loop = largest.recipe.loop
 
     def forward(network: NetworkConfig) -> float:
-        accountant = Accountant(network, top.recipe.budget.convention)
+        accountant = Accountant(network, largest.recipe.budget.convention)
         none, one = (accountant.charged(Passes(1), loops=count) for count in (0, 1))
-        loops = loop_counts(loop, accountant, top.recipe.seed, np.arange(1, 4097)).mean()
+        loops = loop_counts(loop, accountant, largest.recipe.seed, np.arange(1, 4097)).mean()
         looped = none + loops * (one - none)
         # `begin` is a share of the FLOPs, so it weighs the tokens that a FLOP buys.
         return float(1 / (loop.begin / one + (1 - loop.begin) / looped))
 
-    networks = [_network(top, _shape(rungs, top, top.parameters * 2**n)) for n in range(1, 9)]
+    networks = [
+        _network(largest, _shape(points, largest, largest.parameters * 2**n)) for n in range(1, 9)
+    ]
     return [
-        (count_parameters(network), top.flops_per_token * forward(network) / forward(top.network))
+        (
+            count_parameters(network),
+            largest.flops_per_token * forward(network) / forward(largest.network),
+        )
         for network in networks
     ]
 
 
-def _network(top: Rung, shape: dict[str, Any]) -> NetworkConfig:
+def _network(largest: LadderPoint, shape: dict[str, Any]) -> NetworkConfig:
     tables = {}
     for table in ("model", "loop"):
         own = {key.partition(".")[2]: shape[key] for key in shape if key.startswith(table)}
-        tables[table] = getattr(top.recipe, table).model_copy(update=own)
-    return top.recipe.model_copy(update=tables).network(top.network.vocab, top.network.mask_id)
+        tables[table] = getattr(largest.recipe, table).model_copy(update=own)
+    return largest.recipe.model_copy(update=tables).network(
+        largest.network.vocab, largest.network.mask_id
+    )
 
 
 def big_job(
-    rungs: Sequence[Rung],
+    points: Sequence[LadderPoint],
     *,
     parameters: float,
     flops: float,
@@ -98,46 +105,55 @@ def big_job(
     out: Path,
     slurm: SlurmSettings,
 ) -> Job:
-    """Like the ladder's largest point. A rate or a batch that follows the size goes on doing so."""
-    top = _top(rungs)
-    size = _nearest_size(top.recipe.size, parameters)
-    named = RunFlags(top.source, size=size, preset=top.recipe.preset)
+    """Plan a job like the ladder's largest point. A rate or a batch may still follow the size."""
+    largest = _largest(points)
+    size = _nearest_size(largest.recipe.size, parameters)
+    named = RunFlags(largest.source, size=size, preset=largest.recipe.preset)
     usual = result_settings(resolve(named, ranks=None)[0])
     # Unless it is stated, it follows the job's own width.
     usual.pop("model.mlp_width", None)
-    own_usual = result_settings(resolve(replace(named, size=top.recipe.size))[0])
-    wanted = result_settings(top.recipe)
+    own_usual = result_settings(resolve(replace(named, size=largest.recipe.size))[0])
+    settings = result_settings(largest.recipe)
     for key in ("optimizer.lr", "batch.size"):
-        if wanted[key] == own_usual[key]:
-            del wanted[key]
-    wanted |= _shape(rungs, top, parameters)
+        if settings[key] == own_usual[key]:
+            del settings[key]
+    settings |= _shape(points, largest, parameters)
     if lr is not None:
-        wanted["optimizer.lr"] = float(f"{lr:.2g}")
-    if top.recipe.data.overlong:
-        wanted["data.overlong"] = top.recipe.data.overlong
-    if top.recipe.engine.device != "auto":
-        wanted["engine.device"] = top.recipe.engine.device
+        settings["optimizer.lr"] = float(f"{lr:.2g}")
+    if largest.recipe.data.overlong:
+        settings["data.overlong"] = largest.recipe.data.overlong
+    if largest.recipe.engine.device != "auto":
+        settings["engine.device"] = largest.recipe.engine.device
     assignments = [
         f"{key}={json.dumps(value)}"
-        for key, value in wanted.items()
+        for key, value in settings.items()
         if key not in ("budget.flops", "budget.steps", "objective.noise")
         and value != usual.get(key)
     ]
     budget = f"{flops:.6g}".replace("e+", "e")
     recipe, _ = resolve(replace(named, assignments=assignments, flops=budget), ranks=None)
-    flags = ["--recipe", top.source, "--size", size, "--preset", recipe.preset, "--flops", budget]
-    data = top.recipe.data
+    flags = [
+        "--recipe",
+        largest.source,
+        "--size",
+        size,
+        "--preset",
+        recipe.preset,
+        "--flops",
+        budget,
+    ]
+    data = largest.recipe.data
     for index, folder in enumerate(data.folders):
         flags += ["--data", f"{folder}={data.weights[index]:g}" if data.weights else folder]
     for assignment in assignments:
         flags += ["--set", assignment]
     flags += ["--out", str(out)]
-    plan = Plan(recipe, recipe.network(top.network.vocab, top.network.mask_id), corpus=None)
+    plan = Plan(recipe, recipe.network(largest.network.vocab, largest.network.mask_id), corpus=None)
     return Job(plan, flags, _sbatch(recipe, flags, slurm))
 
 
 def _nearest_size(size: str, parameters: float) -> str:
-    """Among those that are named for their parameters. It gives the batch and the GPUs."""
+    """Return the nearest size that is named for its parameters. It gives the batch and GPUs."""
     named = {
         name: float(found[1]) * {"m": 1e6, "b": 1e9}[found[2]]
         for name in shipped_names("size")
@@ -148,10 +164,12 @@ def _nearest_size(size: str, parameters: float) -> str:
     return min(named, key=lambda name: abs(math.log(named[name] / parameters)))
 
 
-def _shape(rungs: Sequence[Rung], top: Rung, parameters: float) -> dict[str, Any]:
+def _shape(
+    points: Sequence[LadderPoint], largest: LadderPoint, parameters: float
+) -> dict[str, Any]:
     """The depth follows the ladder's trend, and the heads keep their width."""
-    model = top.recipe.model
-    shape = _depth(rungs, top, parameters)
+    model = largest.recipe.model
+    shape = _depth(points, largest, parameters)
     # The heads come in groups that share their keys.
     groups = model.kv_heads or model.heads
 
@@ -165,7 +183,7 @@ def _shape(rungs: Sequence[Rung], top: Rung, parameters: float) -> dict[str, Any
 
     @cache
     def parameters_with(count: int) -> int:
-        return count_parameters(_network(top, with_groups(count)))
+        return count_parameters(_network(largest, with_groups(count)))
 
     counts = range(1, _MOST_WIDTH * groups // model.width + 1)
     above = bisect_left(counts, parameters, key=parameters_with)
@@ -173,13 +191,17 @@ def _shape(rungs: Sequence[Rung], top: Rung, parameters: float) -> dict[str, Any
     return with_groups(min(near, key=lambda n: abs(math.log(parameters_with(n) / parameters))))
 
 
-def _depth(rungs: Sequence[Rung], top: Rung, parameters: float) -> dict[str, Any]:
-    """If every rung loops the same share of its layers, so does the job."""
-    log_sizes, log_layers = np.log([*{(r.parameters, r.recipe.model.layers) for r in rungs}]).T
+def _depth(
+    points: Sequence[LadderPoint], largest: LadderPoint, parameters: float
+) -> dict[str, Any]:
+    """If every point loops the same share of its layers, so does the job."""
+    log_sizes, log_layers = np.log([*{(p.parameters, p.recipe.model.layers) for p in points}]).T
     exponent = np.clip(np.polyfit(log_sizes, log_layers, 1)[0], 0, _MOST_DEPTH_EXPONENT)
-    layers = min(top.recipe.model.layers * (parameters / top.parameters) ** exponent, _MOST_LAYERS)
-    loop = top.recipe.loop
-    ratios = {rung.recipe.model.layers / rung.recipe.loop.layers for rung in rungs}
+    layers = min(
+        largest.recipe.model.layers * (parameters / largest.parameters) ** exponent, _MOST_LAYERS
+    )
+    loop = largest.recipe.loop
+    ratios = {point.recipe.model.layers / point.recipe.loop.layers for point in points}
     ratio = ratios.pop()
     if loop.max == 1 or ratios or not ratio.is_integer():
         return {"model.layers": max(round(layers), loop.start + loop.layers)}
@@ -204,7 +226,7 @@ def _sbatch(recipe: Recipe, flags: Sequence[str], slurm: SlurmSettings) -> str:
 
 
 def _nodes_and_tasks(recipe: Recipe, gpus_per_node: int) -> tuple[int, int]:
-    """The most ranks, up to `engine.gpus`, that divide the batch, on the fewest equal nodes."""
+    """Put the most ranks, up to `engine.gpus`, that divide the batch on the fewest equal nodes."""
     for ranks in range(recipe.engine.gpus, 1, -1):
         with suppress(UserError):
             split_batch(recipe, ranks)

@@ -23,7 +23,7 @@ _FIXED_LENGTH = ("sudoku", "moons")
 
 
 class Branch(NamedTuple):
-    """The point `trunk` of a sweep, and its checkpoint after `flops`, which may be yet to come."""
+    """A branch leaves the point `trunk` after `flops`, at a checkpoint that may be yet to come."""
 
     trunk: str
     checkpoint: Path
@@ -45,7 +45,7 @@ class Entry:
 
     @property
     def waits_for(self) -> str | None:
-        """The trunk, until it has saved the checkpoint."""
+        """Return the trunk's name, until it has saved the checkpoint."""
         if self.branch is None or self.branch.checkpoint.exists():
             return None
         return self.branch.trunk
@@ -88,7 +88,7 @@ def _narrowed(runs: Sequence[RunFlags]) -> Iterator[RunFlags]:
 
 
 def applicable_keys(runs: Sequence[RunFlags], keys: Sequence[Iterable[str]]) -> list[set[str]]:
-    """Of each run's keys, all but those that belong to another run's method.
+    """Return each run's keys, without those that belong to another run's method.
 
     Otherwise `--set loop.max=6` would quietly turn the baseline into a second looped model.
     """

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pretrain.draws import Floats
+from pretrain.experiments.scaling_law import Estimate
 
 RESAMPLES = 500
 BUDGETS_FOR_A_FLOOR = 4
@@ -34,14 +35,6 @@ class IsoFlop:
     best_parameters: float | None = None
     best_loss: float | None = None
     problem: str | None = None
-
-
-class Estimate(NamedTuple):
-    """A value with its 95% interval."""
-
-    value: float
-    low: float
-    high: float
 
 
 @dataclass(frozen=True)

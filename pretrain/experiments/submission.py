@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from filelock import BaseFileLock
 
@@ -27,7 +28,7 @@ ACTIVE = ("queued", "running")
 
 
 def statuses(sweep: Sweep) -> dict[str, str]:
-    """finished, running, queued, stopped, failed or missing, for each point."""
+    """Say whether each point is finished, running, queued, stopped, failed or missing."""
     jobs = _recorded_jobs(sweep)
     waiting = any(point.name in jobs and not point.folder.finished for point in sweep.points)
     queue = _queue() if waiting else {}
@@ -47,6 +48,17 @@ def statuses(sweep: Sweep) -> dict[str, str]:
             status = "failed" if point.name in jobs else "missing"
         found[point.name] = status
     return found
+
+
+def sweep_progress(sweep: Sweep) -> list[dict[str, Any]]:
+    """Return each point's status, and what its summary last recorded."""
+    status = statuses(sweep)
+    points = []
+    for point in sweep.points:
+        summary = point.folder.latest_summary()
+        facts = {key: summary.get(key) for key in ("steps", "planned_steps", "val_nll", "error")}
+        points.append({"name": point.name, "status": status[point.name], **facts})
+    return points
 
 
 def submitting(sweep: Sweep) -> BaseFileLock:
@@ -81,9 +93,9 @@ def snapshot_due_points(sweep: Sweep, ranks: int | None = None) -> dict[str, Ent
 def submit(
     sweep: Sweep, due: dict[str, Entry], options: Sequence[str]
 ) -> Iterator[tuple[str, list[str]]]:
-    """One job array for each size and GPU count, then one for each trunk's branches.
+    """Submit one job array for each size and GPU count, and then one for each trunk's branches.
 
-    Yields an array's id and its points.
+    Yield each array's id and its points.
     """
     slurm = sweep.file.slurm
     jobs = _recorded_jobs(sweep)
@@ -136,7 +148,7 @@ def _recorded_jobs(sweep: Sweep) -> dict[str, str]:
 
 
 def _templates() -> Path:
-    """The user's copy of slurm/, which has their site.sh, or else the shipped one."""
+    """Return the user's copy of slurm/, which has their site.sh, or else the shipped one."""
     for folder in (os.environ.get("DLM_SLURM_DIR"), "slurm"):
         if folder and Path(folder, "sweep.sh").is_file():
             return Path(folder).absolute()

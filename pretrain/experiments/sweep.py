@@ -1,4 +1,7 @@
-"""The points of a sweep: grids over recipes, sizes, budgets, seeds and any other key."""
+"""A sweep file and its points: grids over recipes, sizes, budgets, seeds and any other key.
+
+docs/clusters.md describes the keys of the file.
+"""
 
 import itertools
 import math
@@ -6,16 +9,19 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from pydantic import ValidationError, field_validator, model_validator
 
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.manifest import fingerprint
 from pretrain.experiments.comparison import applicable_keys
-from pretrain.experiments.sweep_file import SweepFile, find_sweep, read_sweep_file
 from pretrain.formats.run_folder import RunFolder
-from pretrain.recipe.precedence import Setting, assignment_layer, flatten
+from pretrain.recipe.precedence import Setting, assignment_layer, flatten, read_toml
 from pretrain.recipe.resolve import BUDGETS, RIVALS, RunFlags
+from pretrain.recipe.schema import Flops
 from pretrain.recipe.shipped_files import shipped_folder
+from pretrain.settings import Count, Settings
 
 MAX_POINTS = 10_000
 _SCALE_KEYS = {"size", *BUDGETS, "model.layers", "model.width"}
@@ -25,9 +31,81 @@ _TRIALS = {"seed", "optimizer.lr"}
 MAY_VARY_IN_METHOD = _SCALE_KEYS | _FOLLOW_SCALE | _TRIALS
 
 
+class SlurmSettings(Settings):
+    """These are the sbatch options for every point, and more for the points of one size."""
+
+    gpus_per_node: Count = 8
+    options: list[str] = []
+    by_size: dict[str, list[str]] = {}
+
+
+class Published(Settings):
+    """The report shows a paper's figures after its table `beside`, for runs on `corpus`.
+
+    The runs must have the network of `size`, and the budget `flops` if that is given.
+    """
+
+    title: str
+    corpus: str
+    size: str = "170m"
+    flops: Flops | None = None
+    beside: str
+    columns: list[str]
+    rows: list[list[str]]
+
+    @model_validator(mode="after")
+    def _rectangular(self) -> Self:
+        if any(len(row) != len(self.columns) for row in self.rows):
+            raise ValueError("each row needs one cell for each column")
+        return self
+
+
+class SweepFile(Settings):
+    out: str | None = None
+    data: str | None = None
+    ds_config: str = "auto"
+    baseline: str | None = None
+    share_trunk: bool = False
+    unequal_budgets: bool = False
+    set: dict[str, Any] = {}
+    for_size: dict[str, dict[str, Any]] = {}
+    grid: list[dict[str, Any]]
+    slurm: SlurmSettings = SlurmSettings()
+    published: list[Published] = []
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, dict) else value
+
+
+def find_sweep(name: str) -> Path:
+    path = Path(name).expanduser()
+    shipped = {p.stem: p for p in shipped_folder("sweeps").glob("*.toml")}
+    if path.is_file():
+        return path
+    if path.parent not in (Path(), Path("sweeps")):
+        raise UserError(f"the sweep file {name} does not exist")
+    if path.stem not in shipped:
+        raise unknown("sweep", name, shipped)
+    return shipped[path.stem]
+
+
+def read_sweep_file(path: Path) -> SweepFile:
+    try:
+        return SweepFile.model_validate(read_toml(path))
+    except ValidationError as error:
+        problem = error.errors()[-1]
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            known = [*SweepFile.model_fields, *(f"slurm.{k}" for k in SlurmSettings.model_fields)]
+            raise UserError(f"{path}: {unknown('key', key, known)}") from None
+        raise UserError(f"{path}: {key}: {problem['msg']}") from None
+
+
 @dataclass(frozen=True)
 class Point:
-    """One run. Points of one `method` differ only in scale, seed and learning rate."""
+    """A point is one run. Points of one `method` differ only in scale, seed and learning rate."""
 
     name: str
     method: str
@@ -58,7 +136,7 @@ def read_sweep(
     only: Sequence[str] = (),
     eval_flags: str = "",
 ) -> Sweep:
-    """A file, whose paths are relative to it, or a shipped sweep.
+    """Read a file, whose paths are relative to it, or a shipped sweep.
 
     `out`, `data` and `assignments` replace the file's. `runs` and `site_data` serve where it has
     none. `only` has parts of the points' names, and `eval_flags` go at the end of each eval line.
@@ -114,16 +192,16 @@ def read_sweep(
 
 
 def _chosen(points: dict[str, Point], only: Sequence[str]) -> list[Point]:
-    """Those whose name has, between its commas, all the parts of any entry."""
-    wanted = [set(entry.split(",")) for entry in only]
+    """Return the points whose name has, between its commas, all the parts of any entry."""
+    required = [set(entry.split(",")) for entry in only]
     parts = {name: set(name.split(",")) for name in points}
-    for entry, own in zip(only, wanted, strict=True):
+    for entry, own in zip(only, required, strict=True):
         if not any(own <= each for each in parts.values()):
             raise unknown("part of a point's name", entry, set().union(*parts.values()))
     return [
         point
         for name, point in points.items()
-        if not only or any(own <= parts[name] for own in wanted)
+        if not only or any(own <= parts[name] for own in required)
     ]
 
 
@@ -141,7 +219,7 @@ def _layered(*tables: dict[str, Any]) -> dict[str, Any]:
 
 
 def _beside(path: Path, value: str) -> str:
-    """A file that lies beside the sweep file, or else the value as it is."""
+    """Return the path of a file that lies beside the sweep file, or else the value as it is."""
     is_file = value.endswith((".toml", ".json")) and (path.parent / value).exists()
     return str(path.parent / value) if is_file else value
 
@@ -161,7 +239,10 @@ def _runs(
     overrides: dict[str, Any],
     shared: RunFlags,
 ) -> Iterator[tuple[RunFlags, dict[str, Any]]]:
-    """Each cell's run, and its values that apply. Later wins: `set`, `for_size`, cell, --set."""
+    """Yield each cell's run and its values that apply.
+
+    Each of `set`, `for_size`, the cell and --set overrides those before it.
+    """
     fixed = _values(flatten(file.set))
     values = []
     bare = []
@@ -214,14 +295,14 @@ def _values(cell: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scale_keys(cells: Sequence[dict[str, Any]]) -> set[str]:
-    """The keys in which the points of one method may differ."""
+    """Return the keys in which the points of one method may differ."""
     tables = [_values({axis: value}).keys() for cell in cells for axis, value in cell.items()]
     following = [keys & _FOLLOW_SCALE for keys in tables if keys & _SCALE_KEYS]
     return _SCALE_KEYS.union(_TRIALS, *following)
 
 
 def _label(recipe: str, values: dict[str, Any]) -> str:
-    """A folder name that stays the same when an axis gains values."""
+    """Return a folder name that stays the same when an axis gains values."""
 
     def text(value: Any) -> str:
         if isinstance(value, float) and float(f"{value:g}") == value:

@@ -27,7 +27,7 @@ _NO_TIMEOUT = -1
 
 
 def _moved_data(point: Point) -> Path | None:
-    """The point's data, once it is known to be what the run trained on. None for a mixture."""
+    """Return the point's data, which must be what the run trained on. A mixture gives None."""
     corpus = make_plan(resolve(point.flags)[0], point.folder).corpus
     if corpus is None or corpus.fingerprint != point.folder.summary()["data_fingerprint"]:
         raise UserError(
@@ -46,7 +46,7 @@ def finished_points(sweep: Sweep) -> list[Point]:
 def evaluate_due(
     points: Sequence[Point], evaluate: Evaluate, *, data_has_moved: bool = False
 ) -> list[str]:
-    """Returns what failed, and why.
+    """Run the points' missing evaluations, and return what failed.
 
     Several commands can share the work. A point that another holds is put off, then waited for.
     """
@@ -70,7 +70,7 @@ def evaluate_due(
 def evaluate_run(
     run: RunFolder, lines: Sequence[str], evaluate: Evaluate, data: Path | None = None
 ) -> Iterator[str]:
-    """The lines that are not done yet. Yields what failed, and why."""
+    """Run the eval lines that are not done yet, and yield what failed."""
     weights = find_model(run.path)[1].weights_sha256
     folder = run.evaluations
     for line in lines:

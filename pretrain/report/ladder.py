@@ -11,9 +11,8 @@ from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
-from pretrain.experiments.big_job import Rung
-from pretrain.experiments.forecast import Search
-from pretrain.experiments.loss_law import Observation, outliers
+from pretrain.experiments.big_job import LadderPoint
+from pretrain.experiments.scaling_law import Observation, Search, outliers
 from pretrain.experiments.sweep import MAY_VARY_IN_METHOD, Point
 from pretrain.formats.model_config import read_model_config
 from pretrain.network.transformer import count_parameters
@@ -53,7 +52,7 @@ class Finished:
         return terms | {"NLL is a bound": self.summary["val_nll_is_bound"]}
 
     @property
-    def rung(self) -> Rung:
+    def rung(self) -> LadderPoint:
         if self.recipe.teacher or self.recipe.init_from:
             raise UserError(f"{self.point.name} starts from another model")
         run = self.observation
@@ -62,7 +61,9 @@ class Finished:
             raise UserError(f"the model of {run.name} is not the one that its summary describes")
         source = self.point.flags.recipe
         source = str(Path(source).absolute()) if Path(source).is_file() else source
-        return Rung(self.recipe, network, source, int(run.parameters), run.flops / run.tokens)
+        return LadderPoint(
+            self.recipe, network, source, int(run.parameters), run.flops / run.tokens
+        )
 
     @property
     def fault(self) -> str | None:
@@ -91,7 +92,7 @@ class Ladder:
         return [each.observation for each in self.used]
 
     @cached_property
-    def rungs(self) -> list[Rung]:
+    def rungs(self) -> list[LadderPoint]:
         return [each.rung for each in self.used]
 
     @property

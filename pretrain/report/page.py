@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from data_pipeline.console import printable
-from pretrain.experiments.sweep_file import Published
+from pretrain.experiments.sweep import Published
 from pretrain.report import few_steps
 from pretrain.report.folder import MARK, PAGE, replace_report, require_free
 from pretrain.report.groups import Group, group_runs

@@ -9,9 +9,16 @@ from typing import Any
 from data_pipeline.errors import UserError
 from data_pipeline.stored import write_bytes, write_json
 from pretrain.experiments.big_job import big_job, larger_networks
-from pretrain.experiments.forecast import Forecast, Gap, best_rate, estimate_of, gap_between
-from pretrain.experiments.loss_law import FEWEST_CELLS, can_fit
 from pretrain.experiments.scaling import Estimate, Run, ScalingFit, fit_scaling
+from pretrain.experiments.scaling_law import (
+    FEWEST_CELLS,
+    Forecast,
+    Gap,
+    best_rate,
+    can_fit,
+    estimate_of,
+    gap_between,
+)
 from pretrain.experiments.sweep import Point, Sweep
 from pretrain.report.ladder import Ladder, read_ladder
 from pretrain.report.scaling_plot import fit_plot

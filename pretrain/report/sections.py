@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pretrain.evaluation.tasks import TASKS, tasks_of
-from pretrain.experiments.sweep_file import Published
+from pretrain.experiments.sweep import Published
 from pretrain.recipe.precedence import size_layer
 from pretrain.report.by_loops import loop_plots
 from pretrain.report.caveats import caveats_table, not_matched

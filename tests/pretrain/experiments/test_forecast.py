@@ -9,10 +9,16 @@ import pytest
 
 import pretrain
 from pretrain.experiments.big_job import _sbatch
-from pretrain.experiments.forecast import Forecast, Search, best_rate, estimate_of, gap_between
-from pretrain.experiments.loss_law import Observation, outliers
-from pretrain.experiments.sweep import read_sweep
-from pretrain.experiments.sweep_file import SlurmSettings
+from pretrain.experiments.scaling_law import (
+    Forecast,
+    Observation,
+    Search,
+    best_rate,
+    estimate_of,
+    gap_between,
+    outliers,
+)
+from pretrain.experiments.sweep import SlurmSettings, read_sweep
 from pretrain.formats.model_config import write_model_config
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import make_plan
