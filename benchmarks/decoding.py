@@ -19,10 +19,9 @@ from passes import configured, random_network
 from pretrain.cli.run_flags import add_run_flags
 from pretrain.device import default_device, keep_freed_memory, seconds_of
 from pretrain.draws import Draws
-from pretrain.network.config import NetworkConfig
-from pretrain.network.sight import CAUSAL, Pattern
+from pretrain.network.config import CAUSAL, NetworkConfig, Pattern
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.noise_kinds import noise_kind
+from pretrain.noise.kinds import noise_kind
 from pretrain.sampling.process import Canvas, Process
 
 SAMPLERS = ("ancestral", "spread", "remask", "threshold", "entropy-bound")

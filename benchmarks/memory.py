@@ -16,6 +16,7 @@ from pretrain.cli.main import main as pretrain
 from pretrain.cli.run_flags import add_run_flags, run_flags
 from pretrain.losses.divergences import CrossEntropy
 from pretrain.losses.fused import Term, fused_loss
+from pretrain.network.inputs import Inputs
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.memory import estimate_memory
 from pretrain.planning.plan import Plan, make_plan
@@ -34,7 +35,7 @@ def forward_and_backward(plan: Plan) -> None:
     start = time.perf_counter()
     weights = torch.ones(length) / length
     term = Term(positions=torch.arange(length), weights=weights, loss=CrossEntropy(ids[0]))
-    hidden = network(ids, loops=plan.recipe.loop.max)
+    hidden = network(Inputs(ids), loops=plan.recipe.loop.max)
     loss = fused_loss(network.output, hidden, [term]).total
     loss.backward()
     finite = all(p.grad is not None and p.grad.isfinite().all() for p in network.parameters())

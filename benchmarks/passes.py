@@ -19,8 +19,9 @@ from contest import race
 from pretrain.cli.run_flags import add_run_flags, run_flags
 from pretrain.device import default_device
 from pretrain.network.config import NetworkConfig
+from pretrain.network.inputs import Inputs, to_device
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.objectives.interface import Denoiser, Inputs, Scored, TokenPrediction, to_device
+from pretrain.objectives.interface import Denoiser, Scored, TokenPrediction
 from pretrain.planning.plan import ASSUMED_VOCAB
 from pretrain.recipe.resolve import resolve
 

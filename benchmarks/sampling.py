@@ -17,7 +17,7 @@ from pretrain.cli.run_flags import add_run_flags
 from pretrain.device import default_device
 from pretrain.draws import Draws
 from pretrain.network.config import NetworkConfig
-from pretrain.noise_kinds import noise_kind
+from pretrain.noise.kinds import noise_kind
 from pretrain.sampling.process import Canvas, Process, Sampling
 
 

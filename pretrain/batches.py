@@ -18,7 +18,7 @@ from data_pipeline.shards import damaged
 from data_pipeline.split_reader import CheckedSplit, Split
 from pretrain.draws import Bools, Floats, Ints, uniform
 from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Chat, Row, RowLayout
-from pretrain.network.sight import Pattern
+from pretrain.network.config import Pattern
 from pretrain.row_order import MIXTURE_PERIOD, Order, Position, Turn
 
 # The shuffle costs little more for thousands of rows than for one. The largest batch is kept.

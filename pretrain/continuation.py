@@ -13,10 +13,11 @@ from pretrain.batches import Batch, in_parts
 from pretrain.device import tokens_at_once
 from pretrain.draws import Draws, Floats, Ints
 from pretrain.layouts import FILLER, FRAME, TEXT, Row, RowLayout
-from pretrain.losses.chunks import chunks
+from pretrain.network.inputs import Inputs, to_device
+from pretrain.network.vocabulary_head import chunks
 from pretrain.noise import schedule
-from pretrain.noise_kinds import NoiseKind
-from pretrain.objectives.interface import Denoiser, Inputs, Objective, to_device
+from pretrain.noise.kinds import NoiseKind
+from pretrain.objectives.interface import Denoiser, Objective
 
 DRAWS = 128
 
@@ -213,8 +214,8 @@ class DiffusionScorer:
         tokens: list[int] = []
         for which in self._batches(len(rows), length):
             inputs = to_device(Inputs.of(ids[which], attended=None, sigma=sigma[which]), device)
-            wanted = torch.from_numpy(length * np.arange(len(which)) + places[which])
-            states = self.denoiser(inputs, wanted.to(device))
+            positions = torch.from_numpy(length * np.arange(len(which)) + places[which])
+            states = self.denoiser(inputs, positions.to(device))
             tokens += self.denoiser.head.logits(states).argmax(-1).tolist()
         return tokens
 

@@ -14,11 +14,11 @@ from pretrain.losses.divergences import CrossEntropy as CrossEntropy
 from pretrain.losses.divergences import Gradient as Gradient
 from pretrain.losses.divergences import PositionLoss as PositionLoss
 from pretrain.losses.fused import Loss as Loss
-from pretrain.network.sight import Pattern as Pattern
+from pretrain.network.config import Pattern as Pattern
+from pretrain.network.inputs import Inputs as Inputs
 from pretrain.objectives.autoregressive import Autoregressive as Autoregressive
 from pretrain.objectives.interface import Denoiser as Denoiser
 from pretrain.objectives.interface import Example as Example
-from pretrain.objectives.interface import Inputs as Inputs
 from pretrain.objectives.interface import Moment as Moment
 from pretrain.objectives.interface import Objective as Objective
 from pretrain.objectives.interface import Scored as Scored

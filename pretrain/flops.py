@@ -33,13 +33,13 @@ class Accountant:
     @property
     def attention(self) -> int:
         """The scores and their weighted sum, for one token. Hidden keys are not counted off."""
-        shape = self.network.block_shape
+        shape = self.network.layer_shape
         return 4 * self.network.length * shape.heads * shape.head_width
 
     @cached_property
     def layer(self) -> int:
         """One layer's forward pass for one token: 24 d^2 + 4 L d with the usual MLP."""
-        return 2 * self.network.block_shape.elements + self.attention
+        return 2 * self.network.layer_shape.elements + self.attention
 
     @property
     def projection(self) -> int:
@@ -48,7 +48,7 @@ class Accountant:
     @property
     def muon(self) -> int:
         """Orthogonalising every block's matrices once. Like any optimizer's work, it is free."""
-        matrices = self.network.block_shape.matrices
+        matrices = self.network.layer_shape.matrices
         maps = [sorted((each.inputs, width)) for each in matrices for width in each.outputs]
         a_step = sum(4 * short**2 * long + 2 * short**3 for short, long in maps)
         return self.network.layers * NEWTON_SCHULZ_STEPS * a_step
@@ -73,13 +73,13 @@ class Accountant:
         The last block's output matrix and MLP may run at those positions alone, too.
         """
         network = self.network
-        shape = network.block_shape
+        shape = network.layer_shape
         halves = network.pattern.halves
         attention, in_last_block = self._attention_executed
         a_layer = halves * 2 * shape.elements + attention
         a_token = network.executions(loops) * a_layer - (attention - in_last_block)
         after_mixing = 2 * (shape.elements - shape.matrices.qkv.elements)
-        spared = after_mixing if network.skips_unwanted else 0
+        spared = after_mixing if network.prunes_last_layer else 0
         everywhere = rows.forwards * network.length * (a_token - halves * spared)
         return everywhere + projections * (self.projection + spared)
 

@@ -28,10 +28,11 @@ from pretrain.formats.model_config import (
 )
 from pretrain.formats.model_files import stored_weights
 from pretrain.layouts import FREE, Chat
-from pretrain.network.adaptive_stop import AdaptiveStop
+from pretrain.network.inputs import Inputs
+from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.noise import schedule
-from pretrain.noise_kinds import NoiseKind, noise_kind
+from pretrain.noise.kinds import NoiseKind, noise_kind
 from pretrain.objectives.interface import Denoiser, Objective
 from pretrain.objectives.stand_ins import objective_of_model
 from pretrain.sampling.limits import MOST_SAMPLES, check_sample_count
@@ -411,7 +412,7 @@ class Model:
             sigma = torch.from_numpy(schedule.sigma(times)).to(self.device)
         loops = self.sampling(loops=loops).loops
         # A block's first token is predicted from the clean row, as in sampling.
-        hidden = self.network(rows, loops=loops, sigma=sigma, clean=rows)
+        hidden = self.network(Inputs(rows, sigma=sigma, clean=rows), loops=loops)
         return self.network.output.logits(hidden).view(*x.shape, -1)
 
 

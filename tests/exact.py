@@ -27,7 +27,8 @@ class ExactDenoiser:
         self.output.weight.data = torch.eye(vocab).double()
         self.embedding = SimpleNamespace(weight=self.output.weight)
 
-    def __call__(self, x, *, sigma=None, wanted=None, **_):
+    def __call__(self, inputs, *, output_positions=None, **_):
+        x, sigma = inputs.ids, inputs.sigma
         same = x[:, None] == self.rows
         if self.noise == "masked":
             evidence = (same | (x[:, None] == self.size)).double()
@@ -39,4 +40,4 @@ class ExactDenoiser:
             weights = weights / evidence
         tokens = torch.eye(self.size + 1).double()[self.rows]
         log_f = torch.einsum("bnl,nlv->blv", weights, tokens).clamp_min(1e-300).log()
-        return log_f if wanted is None else log_f.flatten(0, 1)[wanted]
+        return log_f if output_positions is None else log_f.flatten(0, 1)[output_positions]

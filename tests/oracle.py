@@ -6,8 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from pretrain.network.config import NetworkConfig
-from pretrain.network.sight import CAUSAL, FULL, Placement
+from pretrain.network.config import CAUSAL, FULL, NetworkConfig
 from pretrain.network.transformer import LoopedTransformer
 
 EPS = 1e-3
@@ -26,11 +25,10 @@ def random_network(config=None, seed=0, causal=False, **shape):
 
 def probabilities(network, inputs, loops):
     """f(x) [B, L, V], with the mask logit removed."""
-    x = inputs.ids
     if inputs.mixture is not None:
-        x = (network.embedding(x) * inputs.mixture[..., None]).sum(2)
-    placement = Placement(segments=inputs.attended)
-    hidden = network(x, loops=loops, placement=placement, sigma=inputs.sigma, clean=inputs.clean)
+        mixed = (network.embedding(inputs.ids) * inputs.mixture[..., None]).sum(2)
+        inputs = replace(inputs, ids=mixed, mixture=None)
+    hidden = network(inputs, loops=loops)
     logits = F.linear(hidden, network.output.weight, network.output.bias)
     removed = torch.arange(logits.shape[-1]) == network.config.mask_id
     return logits.masked_fill(removed, -1e6).softmax(-1)

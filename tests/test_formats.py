@@ -12,6 +12,7 @@ import pretrain
 from pretrain.cli.main import main
 from pretrain.formats.checkpoint import committed, read_index
 from pretrain.formats.run_folder import RunFolder
+from pretrain.network.inputs import Inputs
 from pretrain.report.runs import find_runs
 from tests.pretrain.report.pages import report
 from tests.support import ROOT, error_of, small_flags, stored_ids
@@ -36,7 +37,7 @@ def test_a_model_computes_and_samples_what_it_did(stored):
     model = pretrain.load(folder / "model", "cpu")
     (sample,) = model.generate(steps=4)
     assert sample.ids == expected["sample"]
-    hidden = model.network(torch.tensor([sample.ids]), loops=2)
+    hidden = model.network(Inputs(torch.tensor([sample.ids])), loops=2)
     assert hidden[0, 3].tolist() == pytest.approx(expected["hidden"], abs=1e-4)
 
 

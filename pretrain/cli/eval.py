@@ -177,7 +177,7 @@ def _require_written_answers(options: argparse.Namespace, results: list[dict[str
 def _require_steps(options: argparse.Namespace) -> None:
     from pretrain.formats.model_config import find_model
     from pretrain.formats.run_folder import RunFolder
-    from pretrain.noise_kinds import noise_kind
+    from pretrain.noise.kinds import noise_kind
 
     path = RunFolder(options.run).kept_models()[0] if options.milestones else options.run
     noise_kind(find_model(path)[1].noise).require_steps(options.sampler)

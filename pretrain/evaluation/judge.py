@@ -18,7 +18,8 @@ from pretrain.formats.model_config import find_model, is_our_model
 from pretrain.importing.folder import import_model
 from pretrain.importing.own_export import is_export
 from pretrain.model import load
-from pretrain.network.sight import attention_for_any_shape
+from pretrain.network.attention import attention_for_any_shape
+from pretrain.network.inputs import Inputs
 
 # Of a transformers model's weights, settings and tokenizer.
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".txt", ".model")
@@ -179,4 +180,4 @@ class RunJudge(Judge):
         return self._model.network.output.logits(self._states(ids))
 
     def _states(self, ids: Tensor) -> Tensor:
-        return self._model.network(ids, loops=self._model.config.loops)
+        return self._model.network(Inputs(ids), loops=self._model.config.loops)

@@ -12,11 +12,12 @@ from pretrain.batches import Rows
 from pretrain.draws import EVALUATION_STEP, Bools, Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.statistics import mean, named
-from pretrain.losses.chunks import chunk_length
-from pretrain.network.adaptive_stop import AdaptiveStop
-from pretrain.network.sublayers import Attention, widen
+from pretrain.network.inputs import Inputs, to_device
+from pretrain.network.layers import Attention, upcast
+from pretrain.network.loop import AdaptiveStop
+from pretrain.network.vocabulary_head import chunk_length
 from pretrain.noise import masked
-from pretrain.objectives.interface import Denoiser, Inputs, Scored, TokenPrediction, to_device
+from pretrain.objectives.interface import Denoiser, Scored, TokenPrediction
 from pretrain.objectives.masked_diffusion import masked_inputs
 
 ROWS = 128
@@ -107,15 +108,15 @@ def _mask_attention(context: Context, inputs: Inputs, mask: Bools, loops: int) -
     shares: list[Tensor] = []
 
     def record(attention: Any, arguments: tuple[Any, ...]) -> None:
-        x, block_context, _ = arguments
-        q, k, _ = attention.project(x, block_context.rotary)
+        x, layer_context, _ = arguments
+        q, k, _ = attention.project(x, layer_context.rotary)
         rows, heads, length, head_width = q.shape
         k = k.repeat_interleave(heads // k.shape[1], dim=1)
         total = torch.zeros(rows, device=q.device)
         at_once = chunk_length(q.device.type, bytes_a_position=4 * rows * heads * length)
         for queries in positions.split(at_once):
-            scores = widen(q[:, :, queries]) @ widen(k).mT / head_width**0.5
-            if (visible := block_context.sight.mask) is not None:
+            scores = upcast(q[:, :, queries]) @ upcast(k).mT / head_width**0.5
+            if (visible := layer_context.attention_mask.mask) is not None:
                 visible = visible.expand(-1, -1, length, -1)[:, :, queries]
                 scores = scores.masked_fill(~visible, -torch.inf)
             pairs = where[:, queries, None] & where[:, None] & (queries[:, None] != positions)

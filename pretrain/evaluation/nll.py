@@ -18,8 +18,9 @@ from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.lengths import length_nlls
 from pretrain.evaluation.statistics import exponential, mean_over_blocks, named
 from pretrain.evaluation.suite import fetch_corpora, over_corpora
-from pretrain.network.adaptive_stop import AdaptiveStop
-from pretrain.objectives.interface import Denoiser, Objective, to_device
+from pretrain.network.inputs import to_device
+from pretrain.network.loop import AdaptiveStop
+from pretrain.objectives.interface import Denoiser, Objective
 
 ROWS = 4096
 DRAWS = 8

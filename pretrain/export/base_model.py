@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from pretrain.network.blocks import Block, Stack
 from pretrain.network.config import NetworkConfig
+from pretrain.network.inputs import Inputs
+from pretrain.network.layers import Stack, TransformerLayer
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import clean_logits
 
@@ -73,26 +74,27 @@ class DlmModel(PreTrainedModel):
         return total / ((labels != IGNORED).sum() if count is None else count)
 
     def _run(
-        self, x: Tensor, *, loops: int | None, options: dict[str, Any], **inputs: Any
+        self, inputs: Inputs, *, loops: int | None, options: dict[str, Any], cache: Any = None
     ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
         """The final state. The hidden states are each block execution's input, and that one."""
         if options.get("output_attentions") or self.config.output_attentions:
             raise ValueError("this model's fused attention has no weights to return")
         length = self.network.config.length
-        if self.network.positions is not None and x.shape[1] > length:
-            raise ValueError(f"this model has {length} positions, and the row {x.shape[1]} tokens")
+        width = inputs.ids.shape[1]
+        if self.network.positions is not None and width > length:
+            raise ValueError(f"this model has {length} positions, and the row {width} tokens")
         states: list[Tensor] = []
         hooks = []
         wants_states = options.get("output_hidden_states") or self.config.output_hidden_states
         for module in self.network.modules():
             if isinstance(module, Stack):
-                module.recompute = self.gradient_checkpointing and inputs.get("cache") is None
-            if isinstance(module, Block) and wants_states:
+                module.recompute = self.gradient_checkpointing and cache is None
+            if isinstance(module, TransformerLayer) and wants_states:
                 hooks.append(
                     module.register_forward_pre_hook(lambda _, given: states.append(given[0]))
                 )
         try:
-            hidden = self.network(x, loops=self._loops(loops), **inputs)
+            hidden = self.network(inputs, loops=self._loops(loops), cache=cache)
         finally:
             for hook in hooks:
                 hook.remove()

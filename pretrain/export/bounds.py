@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pretrain.losses.uniform_bound import UniformBound
+from pretrain.losses.divergences import UniformBound
 from pretrain.noise.schedule import EPSILON, MIN_TRAINING_TIME
 
 

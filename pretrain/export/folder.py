@@ -17,7 +17,6 @@ from pretrain.formats.model_files import save_tensors
 from pretrain.formats.run_folder import WEIGHTS
 from pretrain.importing.own_export import MODEL_TYPE, TRAINING_TOKENIZER
 from pretrain.model import Model, load
-from pretrain.noise_kinds import noise_modules
 
 _MODELING = "modeling_dlm"
 _OWN_IMPORT = re.compile(r"^from ((?:pretrain|data_pipeline)?\.[\w.]+) import", re.MULTILINE)
@@ -33,7 +32,7 @@ def export(run: Path, out: Path, *, trust_code: bool = False) -> None:
     weights = {f"network.{name}": tensor for name, tensor in model.network.named_parameters()}
     save_tensors(partial / WEIGHTS, weights)
     write_json(partial / "config.json", _config(model))
-    _copy_source(partial, model.config.noise)
+    _copy_source(partial)
     write_tokenizer(model, partial)
     (partial / TRAINING_TOKENIZER).mkdir()
     model.vocabulary.save(partial / TRAINING_TOKENIZER)
@@ -79,11 +78,8 @@ def _config(model: Model) -> dict[str, Any]:
     }
 
 
-def _copy_source(folder: Path, noise: str) -> None:
+def _copy_source(folder: Path) -> None:
     """The model's own file, and all of ours that it needs, side by side in one folder."""
-    noise_module = next(name for name, kind in noise_modules().items() if kind.name == noise)
-    # The real one looks through a package for every kind.
-    only_noise = f"from {noise_module} import NOISE\n\n\ndef noise_kind(_):\n    return NOISE\n"
     modules: dict[str, str] = {}
     waiting = [f"{__package__}.{_MODELING}"]
     while waiting:
@@ -93,8 +89,7 @@ def _copy_source(folder: Path, noise: str) -> None:
             assert modules[name] == module, f"{module} and {modules[name]} have one name"
             continue
         modules[name] = module
-        is_noises = module == "pretrain.noise_kinds"
-        source = only_noise if is_noises else inspect.getsource(import_module(module))
+        source = inspect.getsource(import_module(module))
         package = module.rpartition(".")[0]
         waiting += [resolve_name(found[1], package) for found in _OWN_IMPORT.finditer(source)]
         flat = _OWN_IMPORT.sub(lambda found: f"from .{found[1].rpartition('.')[2]} import", source)

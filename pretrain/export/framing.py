@@ -22,7 +22,7 @@ from pretrain.layouts import (
     RowLayout,
     Unframed,
 )
-from pretrain.network.sight import Pattern
+from pretrain.network.config import Pattern
 from pretrain.sampling.new_tokens import Draft
 from pretrain.sampling.process import Canvas
 

@@ -1,5 +1,6 @@
 """The looped transformer as a transformers model. Export copies the files that it needs."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,11 @@ from pretrain.export.framing import (
     rows_to_learn,
     spare_bos,
 )
-from pretrain.losses.uniform_bound import UniformBound
-from pretrain.network.sight import Placement
+from pretrain.losses.divergences import UniformBound
+from pretrain.network.inputs import Inputs
 from pretrain.network.vocabulary_head import REMOVED_LOGIT
+from pretrain.noise.kinds import noise_kind
 from pretrain.noise.uniform import Alphabet
-from pretrain.noise_kinds import noise_kind
 from pretrain.sampling.process import Process
 
 # Trainer's label smoothing shifts the labels only for the classes in this list.
@@ -92,14 +93,12 @@ class DlmForDiffusion(DlmModel):
             if sigma is None and self.config.noise == "masked" and input_ids is not None:
                 share = ((x == self.config.mask_token_id) & given).sum(1) / given.sum(1)
                 sigma = -alpha(share).log()
-            placement = Placement(segments=None if given.all() else given)
+            inputs = Inputs(x, attended=None if given.all() else given, sigma=sigma)
             if self.network.config.pattern.kind == "blocks" and not given[:, 0].all():
                 if self.network.config.shift_outputs:
                     raise ValueError("this model of blocks needs its padding on the right")
-                placement = Placement(positions=(given.cumsum(1) - 1).clamp(min=0), segments=given)
-            hidden, states = self._run(
-                x, loops=loops, options=options, placement=placement, sigma=sigma
-            )
+                inputs = replace(inputs, position_ids=(given.cumsum(1) - 1).clamp(min=0))
+            hidden, states = self._run(inputs, loops=loops, options=options)
             logits = self._logits(hidden)
             loss = None if labels is None else self._loss(logits, labels, count)
         if texts is not None:
@@ -135,10 +134,8 @@ class DlmForDiffusion(DlmModel):
         else:
             raise ValueError(f"{self.config.noise} noise has no loss here; corrupt the rows first")
         sigma = -alpha(row_times).log()
-        placement = Placement(segments=attended)
-        hidden, _ = self._run(
-            xt, loops=loops, options={}, placement=placement, sigma=sigma, clean=x0
-        )
+        inputs = Inputs(xt, attended, sigma, clean=x0)
+        hidden, _ = self._run(inputs, loops=loops, options={})
         if self.config.noise == "masked":
             losses = masked_bound(self._logits(hidden[is_noisy]), x0[is_noisy], t[is_noisy])
         else:
@@ -268,17 +265,11 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
             if width == self.config.max_position_embeddings:
                 x, given = reopened(self.config, x, given)
         cache = None if past_key_values is None else _Past(past_key_values)
-        placement = Placement()
+        inputs = Inputs(x)
         # Without padding on the left, attention can use its fastest kernel.
         if not given[:, 0].all():
-            placement = Placement(positions=(given.cumsum(1) - 1).clamp(min=0), segments=given)
-        hidden, states = self._run(
-            x,
-            loops=loops,
-            options=options,
-            cache=cache,
-            placement=placement,
-        )
+            inputs = Inputs(x, attended=given, position_ids=(given.cumsum(1) - 1).clamp(min=0))
+        hidden, states = self._run(inputs, loops=loops, options=options, cache=cache)
         hidden = hidden[:, -width:]
         states = states and tuple(state[:, -width:] for state in states)
         logits = self._logits(hidden)

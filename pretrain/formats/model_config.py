@@ -15,8 +15,7 @@ from pretrain.batches import row_layout
 from pretrain.flops import Convention
 from pretrain.formats.run_folder import MODEL_CONFIG, RunFolder
 from pretrain.layouts import RowLayout, Unframed
-from pretrain.network.config import NetworkConfig
-from pretrain.network.sight import CAUSAL, FULL
+from pretrain.network.config import CAUSAL, FULL, NetworkConfig
 
 FORMAT_VERSION = 2
 

@@ -21,8 +21,7 @@ from pretrain.importing.weights import (
     stacked_shape,
     with_one_table,
 )
-from pretrain.network.config import NetworkConfig
-from pretrain.network.sight import CAUSAL
+from pretrain.network.config import CAUSAL, NetworkConfig
 
 _NAMES: dict[str, str | None] = {
     r"wte\.weight": "embedding.weight",

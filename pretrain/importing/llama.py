@@ -26,9 +26,7 @@ from pretrain.importing.weights import (
     stacked_shape,
     with_one_table,
 )
-from pretrain.network.block_shape import RopeScaling
-from pretrain.network.config import NetworkConfig
-from pretrain.network.sight import CAUSAL
+from pretrain.network.config import CAUSAL, NetworkConfig, RopeScaling
 
 FAMILIES = ("llama", "qwen2", "qwen3")
 # These models take up to 131,072 tokens, and a sample or a scored row would fill them all.

@@ -4,21 +4,25 @@ No batch x length x vocabulary tensor is ever built: only scored positions are p
 at a time, and each chunk's gradient is folded into the weights' before the next one starts.
 """
 
+import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrain.losses.chunks import chunks
 from pretrain.losses.divergences import CrossEntropy, Gradient, PositionLoss, Scores
-from pretrain.losses.one_pass import cross_entropy_in_one_pass
-from pretrain.losses.products import add_product
-from pretrain.network.compile_once import call_compiled
-from pretrain.network.vocabulary_head import VocabularyHead, clean_logits
+from pretrain.network.layers import call_compiled
+from pretrain.network.vocabulary_head import VocabularyHead, chunks, clean_logits
+
+# The one-pass loss's 100 nats. Each part leaves room in float32 for the matmuls that follow.
+_OFFSET = 40.0
+_LARGEST_EXPONENT = 60.0
+logger = logging.getLogger(__name__)
 
 
 class Term(NamedTuple):
@@ -159,3 +163,71 @@ def _between_matmuls(
     if padding:
         direction = F.pad(direction, (0, padding))
     return values, Gradient(direction, scale)
+
+
+def cross_entropy_in_one_pass(
+    raw: Tensor, tokens: Tensor, vocab: int, mask_id: int | None
+) -> tuple[Tensor, Gradient]:
+    """Return the cross-entropy and its gradient in one compiled pass over the raw logits z.
+
+    A softmax reads them twice, because it first needs the largest. The true token's own logit z_y
+    is known beforehand, and serves as well:
+
+        e_j  = exp(z_j - z_y - OFFSET)
+        loss = OFFSET + log sum_j e_j
+        d loss / d z = (e - onehot(y) sum_j e_j) / sum_j e_j
+
+    e needs the range of float32 or bf16. A token that is over 100 nats above the true one counts in
+    the gradient as if it were just that far above, and the loss is then right to within log V.
+    """
+    columns = torch.arange(raw.shape[1], device=raw.device)
+    is_rival = (columns < vocab) & (columns != tokens)
+    if mask_id is not None:
+        is_rival &= columns != mask_id
+    leads = torch.where(is_rival, raw.float() - raw.gather(1, tokens).float(), -math.inf)
+    e = (leads - _OFFSET).clamp(max=_LARGEST_EXPONENT).exp()
+    rivals = e.sum(1)
+    total = rivals + math.exp(-_OFFSET)
+    values = torch.maximum((total.double().log() + _OFFSET).float(), leads.amax(1))
+    direction = e.to(raw.dtype).scatter_(1, tokens, -rivals[:, None].to(raw.dtype))
+    return values, Gradient(direction, scale=1 / total)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add left @ right to a float32 total, without a tensor in between."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif _widens_in_the_matmul(total.device, left.dtype):
+        _add_widened(total, left, right)
+    else:
+        total += left @ right
+
+
+# As an operator of its own, it stays in place in a compiled graph. `torch.library.custom_op`
+# would add tens of microseconds to each of a step's thousands of calls.
+torch.library.define("dlm::add_product", "(Tensor(a!) total, Tensor left, Tensor right) -> ()")
+torch.library.impl("dlm::add_product", "default", _add_product)
+torch.library.register_fake("dlm::add_product", lambda total, left, right: None)
+add_product = torch.ops.dlm.add_product.default
+
+
+def _add_widened(total: Tensor, left: Tensor, right: Tensor) -> None:
+    torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+@cache
+def _widens_in_the_matmul(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether half-precision factors can be added to a float32 sum. Only some GPUs can do that.
+
+    The trial's numbers are small integers, so its right result is exact.
+    """
+    numbers = (torch.arange(64 * 64, device=device) % 7 - 3.0).view(64, 64)
+    total = numbers.clone()
+    try:
+        _add_widened(total, numbers.to(dtype).T, numbers.to(dtype))
+    except (RuntimeError, TypeError):
+        return False
+    is_right = torch.equal(total, numbers + numbers.T @ numbers)
+    if not is_right:
+        logger.warning("matmuls with a float32 result are wrong here, so they are not used")
+    return is_right

@@ -1,1 +1,1 @@
-"""The looped transformer. This package imports only torch and its own files."""
+"""The looped transformer. An export takes it along, so it needs only torch and numpy."""

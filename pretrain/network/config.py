@@ -1,12 +1,129 @@
-"""The shape of a network."""
+"""The shape of a network. The network, its FLOPs, its memory and Muon all read this description.
+
+A "block" is a stretch of tokens in block diffusion. Only in stored names, such as the field `block`
+and the weights `blocks.3.mlp.up`, does it mean a transformer layer.
+"""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from .block_shape import KINDS, AttentionBias, BlockName, BlockShape, RopeScaling
-from .sight import FULL, Pattern
+from torch import Tensor
 
+LayerName = Literal["dit", "swiglu", "gpt2"]
+# With "qkv", the attention's output has none.
+AttentionBias = bool | Literal["qkv"]
+# Llama 3's: factor, low_freq_factor, high_freq_factor and original_max_position_embeddings.
+RopeScaling = tuple[float, float, float, float]
 CONDITIONING_WIDTH = 128
+
+
+class LayerKind(NamedTuple):
+    """`modulated` layers are shifted, scaled and gated by the noise level (adaLN)."""
+
+    norm: Literal["layer", "rms"]
+    norm_eps: float
+    mlp: Literal["gelu", "swiglu"]
+    norm_bias: bool = False
+    mlp_bias: bool = False
+    modulated: bool = False
+    # Whether the vocabulary head that follows such layers has a bias.
+    head_bias: bool = False
+
+    def usual_mlp_width(self, width: int) -> int:
+        """Three SwiGLU matrices of 8d/3 cost what two of 4d do."""
+        return 8 * -(-width // 3) if self.mlp == "swiglu" else 4 * width
+
+
+LAYER_KINDS: dict[LayerName, LayerKind] = {
+    "dit": LayerKind("layer", 1e-5, "gelu", mlp_bias=True, modulated=True, head_bias=True),
+    "swiglu": LayerKind("rms", 1e-6, "swiglu"),
+    "gpt2": LayerKind("layer", 1e-5, "gelu", norm_bias=True, mlp_bias=True),
+}
+
+
+class Matrix(NamedTuple):
+    """A linear module at `path` in its layer. It fuses one linear map for each of the `outputs`."""
+
+    path: str
+    inputs: int
+    outputs: tuple[int, ...]
+    has_bias: bool
+
+    @property
+    def elements(self) -> int:
+        return self.inputs * sum(self.outputs)
+
+
+class Matrices(NamedTuple):
+    qkv: Matrix
+    out: Matrix
+    up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerShape:
+    kind: LayerKind
+    width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    mlp_width: int
+    rope_base: float
+    rope_scaling: RopeScaling | None
+    attention_bias: AttentionBias
+    qk_norm: bool
+
+    @property
+    def matrices(self) -> Matrices:
+        queries = self.heads * self.head_width
+        keys = self.kv_heads * self.head_width
+        branches = (self.mlp_width,) * (2 if self.kind.mlp == "swiglu" else 1)
+        has_qkv_bias = self.attention_bias is not False
+        return Matrices(
+            qkv=Matrix("attention.qkv", self.width, (queries, keys, keys), has_qkv_bias),
+            out=Matrix("attention.out", queries, (self.width,), self.attention_bias is True),
+            up=Matrix("mlp.up", self.width, branches, self.kind.mlp_bias),
+            down=Matrix("mlp.down", self.mlp_width, (self.width,), self.kind.mlp_bias),
+        )
+
+    @property
+    def elements(self) -> int:
+        return sum(matrix.elements for matrix in self.matrices)
+
+    def matrix_of(self, weight_name: str) -> Matrix | None:
+        """Find the matrix that has this stored name. Other weights give None."""
+        return next((m for m in self.matrices if weight_name.endswith(f".{m.path}.weight")), None)
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Under "blocks", a token sees its own block of `block_length` and all those before it."""
+
+    kind: Literal["full", "causal", "blocks"] = "full"
+    block_length: int = 1
+
+    def __post_init__(self) -> None:
+        if self.block_length < 1 or (self.block_length > 1 and self.kind != "blocks"):
+            raise ValueError("block_length must be at least 1, and is for the kind blocks")
+
+    @property
+    def is_causal(self) -> bool:
+        return self.kind == "causal"
+
+    def sees(self, query: Tensor, key: Tensor) -> Tensor:
+        """Say whether each query sees each key. Both are positions, and broadcast."""
+        is_not_later = key // self.block_length <= query // self.block_length
+        return is_not_later | (self.kind == "full")
+
+    @property
+    def halves(self) -> int:
+        """A training row has two halves in block diffusion, the noisy and the clean one."""
+        return 2 if self.kind == "blocks" else 1
+
+
+FULL = Pattern("full")
+CAUSAL = Pattern("causal")
 
 
 @dataclass(frozen=True)
@@ -18,7 +135,7 @@ class NetworkConfig:
     width: int
     heads: int
     mlp_width: int
-    block: BlockName = "dit"
+    block: LayerName = "dit"
     dropout: float = 0.0
     loop_start: int = 0
     loop_layers: int = 1
@@ -42,9 +159,9 @@ class NetworkConfig:
     positions: Literal["rotary", "learned", "sudoku", "absolute"] = "rotary"
     # Whether a position's token is predicted by the state before it, as in a causal network.
     shift_outputs: bool = False
-    # With this id, a token sees only its own document. One begins at each such token that is shown.
+    # With this id, a token sees only its own document. One begins at each such token unless masked.
     document_edge: int | None = None
-    # Unset, these are `heads`, width / heads, and the epsilon of the block's kind.
+    # Unset, these are `heads`, width / heads, and the epsilon of the layer's kind.
     kv_heads: int | None = None
     head_width: int | None = None
     norm_eps: float | None = None
@@ -53,7 +170,7 @@ class NetworkConfig:
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "NetworkConfig":
-        """The inverse of `dataclasses.asdict`."""
+        """Build the config from what `dataclasses.asdict` gave."""
         fields: dict[str, Any] = stored | {"pattern": Pattern(**stored["pattern"])}
         if fields.get("rope_scaling"):
             fields["rope_scaling"] = tuple(fields["rope_scaling"])
@@ -70,9 +187,9 @@ class NetworkConfig:
         return self.loop_start + self.loop_layers
 
     @property
-    def block_shape(self) -> BlockShape:
-        kind = KINDS[self.block]
-        return BlockShape(
+    def layer_shape(self) -> LayerShape:
+        kind = LAYER_KINDS[self.block]
+        return LayerShape(
             kind=kind._replace(
                 modulated=kind.modulated and not self.causal,
                 norm_eps=self.norm_eps or kind.norm_eps,
@@ -90,7 +207,7 @@ class NetworkConfig:
 
     @property
     def modulated(self) -> bool:
-        return self.block_shape.kind.modulated
+        return self.layer_shape.kind.modulated
 
     @property
     def can_fold(self) -> bool:
@@ -98,13 +215,13 @@ class NetworkConfig:
         return not (self.modulated and self.time_conditioning)
 
     @property
-    def skips_unwanted(self) -> bool:
-        """Whether the last block can leave out the positions that nobody reads.
+    def prunes_last_layer(self) -> bool:
+        """Whether the last layer can leave out the positions that nobody reads.
 
-        A looped block cannot, and a block modulated row by row would gain nothing.
+        A looped layer cannot, and one that is modulated row by row would gain nothing.
         """
         return self.loop_end < self.layers and not self.time_conditioning
 
     def executions(self, loops: int) -> int:
-        """Layers that a token passes through: n_head + S * n_mid + n_tail."""
+        """Count the layers that a token passes through: n_head + S * n_mid + n_tail."""
         return self.layers + (loops - 1) * self.loop_layers

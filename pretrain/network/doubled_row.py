@@ -6,6 +6,7 @@ blocks before it. A clean token sees the clean blocks up to its own, and nothing
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .sight import Pattern, Sight
+from pretrain.network.attention import AttentionMask, within_segments
+from pretrain.network.config import Pattern
+from pretrain.network.inputs import Inputs
 
 # Queries are taken in stretches of about this many, each with only the keys that it may see.
 _STRETCH = 256
@@ -25,21 +28,39 @@ _FLEX_TILE = 128
 _flex_is_chosen = False
 
 
+def doubled(inputs: Inputs, clean: Tensor) -> Inputs:
+    """Return the noisy rows followed by the clean ones, which lie alike and have no noise."""
+    length = clean.shape[1]
+    position_ids = inputs.position_ids
+    if position_ids is None:
+        position_ids = torch.arange(length, device=clean.device)[None]
+    sigma = inputs.sigma
+    if sigma is not None:
+        sigma = F.pad(sigma.view(len(sigma), -1).expand(-1, length), (0, length))
+    return replace(
+        inputs,
+        ids=torch.cat([inputs.ids, clean], dim=1),
+        attended=None if inputs.attended is None else inputs.attended.repeat(1, 2),
+        sigma=sigma,
+        position_ids=position_ids.repeat(1, 2),
+    )
+
+
 def stretches(length: int, block_length: int) -> tuple[int, ...]:
-    """Their lengths. Each holds whole blocks."""
+    """Return the lengths of a row's stretches, each of which holds whole blocks."""
     size = block_length * max(1, _STRETCH // block_length)
     return tuple(min(size, length - start) for start in range(0, length, size))
 
 
 def keys_computed(length: int, block_length: int) -> tuple[float, float]:
-    """The mean number of scores that `DoubledSight` computes for a noisy and for a clean query."""
+    """Return the mean number of scores that are computed for a noisy and for a clean query."""
     sizes = torch.tensor(stretches(length, block_length), device="cpu")
     clean = int(sizes @ sizes.cumsum(0)) / length
     return clean + int(sizes @ sizes) / length, clean
 
 
 def sees(query: Tensor, key: Tensor, *, length: int, block_length: int) -> Tensor:
-    """For places in the doubled row that broadcast."""
+    """Say whether each query sees each key. Both are columns of the doubled row, and broadcast."""
     query_block = query % length // block_length
     key_block = key % length // block_length
     in_own_half = (query >= length) == (key >= length)
@@ -61,14 +82,14 @@ def flex_attention_chosen() -> Iterator[None]:
 
 @cache
 def _flex_masks(length: int, block_length: int, device: torch.device) -> tuple[Any, Any]:
-    """For all queries, and for the noisy ones."""
+    """Return FlexAttention's masks for all queries, and for the noisy ones alone."""
     from torch.nn.attention.flex_attention import BlockMask
 
     def rule(_row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return sees(query, key, length=length, block_length=block_length)
 
     def block_mask(queries: int) -> BlockMask:
-        """By one row of tiles at a time. `create_block_mask` would make the whole mask first."""
+        """Go by one row of tiles at a time. `create_block_mask` would make a dense mask."""
         keys = torch.arange(2 * length, device=device)
         counts = []
         for own in keys[:queries].split(_FLEX_TILE):
@@ -88,7 +109,7 @@ def _flex_masks(length: int, block_length: int, device: torch.device) -> tuple[A
 
 
 def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row of tiles: the number that are set, and the columns with those first."""
+    """Return the number of set tiles in each row, and the columns with those first."""
     columns = tiles.int().argsort(dim=-1, descending=True, stable=True)
     return tiles.sum(-1).int(), columns.int()
 
@@ -101,8 +122,8 @@ def _flex_attention(device_type: str) -> Any:
     return torch.compile(flex_attention, dynamic=False) if device_type == "cuda" else flex_attention
 
 
-class DoubledSight(NamedTuple):
-    """`segments` are [B, 2L], as in a `Placement`. With `noisy_only`, the clean output is zero."""
+class DoubledRowMask(NamedTuple):
+    """The mask of a doubled row. `segments` are [B, 2L]. `noisy_only` zeroes the clean output."""
 
     segments: Tensor | None
     block_length: int
@@ -111,7 +132,7 @@ class DoubledSight(NamedTuple):
     flex: tuple[Any, tuple[Any, Any]] | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Over heads [B, H, 2L, D]."""
+        """Attend over heads [B, H, 2L, D]."""
         length = q.shape[2] // 2
         if self.flex is None:
             mixed = self._by_stretches(q, k, v)
@@ -138,7 +159,7 @@ class DoubledSight(NamedTuple):
             mask = self._mask(places[number], torch.cat([places[each] for each in seen]))
             own_keys = torch.cat([keys[each] for each in seen], dim=2)
             own_values = torch.cat([values[each] for each in seen], dim=2)
-            return Sight(mask=mask).attend(queries[number], own_keys, own_values)
+            return AttentionMask(mask=mask).attend(queries[number], own_keys, own_values)
 
         numbers = range(count if self.noisy_only else 2 * count)
         if count > MOST_KEPT_STRETCHES and q.requires_grad:
@@ -148,31 +169,28 @@ class DoubledSight(NamedTuple):
         return torch.cat(outputs, dim=2)
 
     def _mask(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """[B or 1, 1, Q, K], for some places in the doubled row."""
+        """Return the mask [B or 1, 1, Q, K] between some columns of the doubled row."""
         length = sum(self.stretches)
         mask = sees(queries[:, None], keys, length=length, block_length=self.block_length)[None]
         if self.segments is not None:
-            theirs = self.segments[:, None, keys]
-            mask = mask & (self.segments[:, queries, None] == theirs) & (theirs != 0)
-            # Padding sees itself, so it is never NaN.
-            mask = mask | (queries[:, None] == keys)
+            mask = within_segments(mask, self.segments, queries=queries, keys=keys)
         return mask[:, None]
 
 
-def doubled_sight(
+def doubled_row_mask(
     pattern: Pattern, segments: Tensor | None, length: int, device: torch.device
-) -> DoubledSight:
+) -> DoubledRowMask:
     size = pattern.block_length
     flex = None
     if segments is None and _flex_is_chosen:
         flex = _flex_attention(device.type), _flex_masks(length, size, device)
-    return DoubledSight(segments, size, stretches(length, size), flex=flex)
+    return DoubledRowMask(segments, size, stretches(length, size), flex=flex)
 
 
 def doubled_documents(ends: Tensor, block_length: int) -> Tensor:
-    """The number of each token's document [B, 2L], from where both halves show a document's end.
+    """Number each token's document [B, 2L], given where both halves show a document's end.
 
-    A noisy token knows of the clean ends before its block, and of the shown ones inside it.
+    A noisy token knows of the clean ends before its block, and of the visible ones inside it.
     """
     noisy, clean = F.pad(ends.unflatten(1, (2, -1)).cumsum(2), (1, 0)).unbind(1)
     starts = torch.arange(ends.shape[1] // 2, device=ends.device) // block_length * block_length

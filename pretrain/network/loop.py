@@ -6,12 +6,43 @@ Without `loop_add_input` and `loop_norm`, this is the paper's equation 4: Hk = m
 import torch
 from torch import Tensor, nn
 
-from .adaptive_stop import AdaptiveStop
-from .block_context import BlockContext
-from .block_shape import KINDS
-from .blocks import Stack
-from .config import NetworkConfig
-from .sublayers import Norm, widen
+from pretrain.network.config import LAYER_KINDS, NetworkConfig
+from pretrain.network.layers import LayerContext, Norm, Stack, upcast
+
+
+class AdaptiveStop:
+    """A sequence stops looping once |Hk - Hk-1| / |Hk| < tolerance.
+
+    After a forward pass, `loops` [B] and `states` [B, L, d] hold each sequence's S and HS.
+    """
+
+    loops: Tensor
+    states: Tensor
+
+    def __init__(self, tolerance: float) -> None:
+        self.tolerance = tolerance
+
+    def rows_still_moving(
+        self, k: int, before: Tensor, after: Tensor, segments: Tensor | None
+    ) -> Tensor:
+        """Record loop k of the sequences that took it, and return the rows that go on."""
+        if k == 1:
+            self._rows = torch.arange(len(after), device=after.device)
+            self.loops = torch.empty_like(self._rows)
+            self.states = torch.empty_like(after)
+        self.loops[self._rows] = k
+        self.states[self._rows] = after
+        change = _row_norms(after - before, segments)
+        moving = (change >= self.tolerance * _row_norms(after, segments)).nonzero()[:, 0]
+        self._rows = self._rows[moving]
+        return moving
+
+
+def _row_norms(h: Tensor, segments: Tensor | None) -> Tensor:
+    """Return the norm [B] of each sequence's states, without those at padding."""
+    if segments is not None:
+        h = torch.where(segments[..., None] != 0, h, 0)
+    return h.flatten(1).norm(dim=1)
 
 
 class Loop(nn.Module):
@@ -21,16 +52,18 @@ class Loop(nn.Module):
         super().__init__()
         self.config = config
         self.mid_blocks = Stack(config, range(config.loop_start, config.loop_end))
-        # It is the DiT's LayerNorm, whichever norm the blocks have.
-        self.loop_norm = Norm(config.width, KINDS["dit"]) if config.loop_norm else nn.Identity()
+        # It is the DiT's LayerNorm, whichever norm the layers have.
+        self.loop_norm = (
+            Norm(config.width, LAYER_KINDS["dit"]) if config.loop_norm else nn.Identity()
+        )
         self.loop_gate = nn.Parameter(torch.zeros(config.width)) if config.loop_gate else None
 
     def forward(
-        self, h0: Tensor, context: BlockContext, *, loops: int, stop: AdaptiveStop | None = None
+        self, h0: Tensor, context: LayerContext, *, loops: int, stop: AdaptiveStop | None = None
     ) -> Tensor:
-        """HS [B, L, d] for S = `loops`. With `stop`, a sequence that has settled leaves the batch.
+        """Return HS [B, L, d] for S = `loops`. With `stop`, a settled sequence leaves the batch.
 
-        S = 0 leaves the blocks out. It keeps the addition and the norm, which the tail expects.
+        S = 0 leaves the layers out. It keeps the addition and the norm, which the tail expects.
         """
         if loops == 0:
             return self._gated(self._add_and_norm(h0, h0), closed=h0, loops=loops)
@@ -51,20 +84,20 @@ class Loop(nn.Module):
         return self.loop_norm(mid + h0 if self.config.loop_add_input else mid)
 
     def _gated(self, h: Tensor, *, closed: Tensor, loops: int) -> Tensor:
-        """closed + gate * (h - closed). A gate of zero gives the network without loops, at any S.
+        """Return closed + gate * (h - closed). A gate of zero undoes the loops, at any S.
 
         Only a pass that loops trains the gate, so it is still zero when late loops begin.
         """
         if self.loop_gate is None:
             return h
-        gate = widen(self.loop_gate)
+        gate = upcast(self.loop_gate)
         if loops == 1:
             # ZeRO needs a gradient for every weight in every step, so this one is zero.
             gate = gate.detach() + 0 * gate
         return torch.lerp(closed, h, gate)
 
-    def _input(self, k: int, h: Tensor, h0: Tensor, context: BlockContext) -> Tensor:
-        """Hk-1, but for two variants: its mean with H0, and noise at the masked positions."""
+    def _input(self, k: int, h: Tensor, h0: Tensor, context: LayerContext) -> Tensor:
+        """Return Hk-1, but for two variants: its mean with H0, and noise at masked positions."""
         if self.config.injection and k > 1:
             h = (h + h0) / 2
         if context.mask_noise is None:

@@ -15,19 +15,54 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .adaptive_stop import AdaptiveStop
-from .block_context import BlockContext
-from .blocks import Block, Stack
-from .cache import Cache
-from .compile_once import enough_to_compile
-from .config import CONDITIONING_WIDTH, NetworkConfig
-from .doubled_row import doubled_documents, doubled_sight
-from .loop import Loop
-from .positions import AbsolutePositions
-from .rotary import rotation
-from .sight import Pattern, Placement, attention_for_any_shape, sight_of
-from .sublayers import Linear, NoiseEmbedding, Norm, at, widen, zeroed
-from .vocabulary_head import VocabularyHead
+from pretrain.network.attention import (
+    AttentionMask,
+    Cache,
+    attention_for_any_shape,
+    attention_mask_for,
+    rotation,
+)
+from pretrain.network.config import CONDITIONING_WIDTH, NetworkConfig, Pattern
+from pretrain.network.doubled_row import (
+    DoubledRowMask,
+    doubled,
+    doubled_documents,
+    doubled_row_mask,
+)
+from pretrain.network.inputs import Inputs
+from pretrain.network.layers import (
+    LayerContext,
+    Linear,
+    NoiseEmbedding,
+    Norm,
+    Stack,
+    TransformerLayer,
+    enough_to_compile,
+    select_positions,
+    upcast,
+    zeroed,
+)
+from pretrain.network.loop import AdaptiveStop, Loop
+from pretrain.network.vocabulary_head import VocabularyHead
+
+
+class AbsolutePositions(nn.Module):
+    """One vector for each position, or the sum of a Sudoku cell's row, column and box vectors."""
+
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__()
+        self.sudoku = config.positions == "sudoku"
+        self.weight = nn.Parameter(torch.empty(27 if self.sudoku else config.length, config.width))
+        nn.init.uniform_(self.weight, -(config.width**-0.5), config.width**-0.5)
+
+    def forward(self, h: Tensor, index: Tensor) -> Tensor:
+        """Add the vectors of the positions `index` [B or 1, L] to h."""
+        if not self.sudoku:
+            return h + self.weight[index]
+        row = index // 9
+        column = index % 9
+        box = row // 3 * 3 + column // 3
+        return h + self.weight[row] + self.weight[9 + column] + self.weight[18 + box]
 
 
 class LoopedTransformer(nn.Module):
@@ -45,14 +80,14 @@ class LoopedTransformer(nn.Module):
         self.positions = None if config.positions == "rotary" else AbsolutePositions(config)
         conditioned = config.modulated or config.time_conditioning
         self.noise_embedding = NoiseEmbedding() if conditioned else None
-        # Blocks without modulation learn the noise level from a shift of their input.
+        # Layers without modulation learn the noise level from a shift of their input.
         self.noise_shift = None
         if conditioned and not config.modulated:
             self.noise_shift = zeroed(Linear(CONDITIONING_WIDTH, width))
         self.head_blocks = Stack(config, range(config.loop_start))
         self.loop = Loop(config)
         self.tail_blocks = Stack(config, range(config.loop_end, config.layers))
-        self.final_norm = Norm(width, config.block_shape.kind)
+        self.final_norm = Norm(width, config.layer_shape.kind)
         self.final_modulation = None
         if config.modulated:
             self.final_modulation = zeroed(Linear(CONDITIONING_WIDTH, 2 * width))
@@ -62,127 +97,124 @@ class LoopedTransformer(nn.Module):
 
     def forward(
         self,
-        x: Tensor,
+        inputs: Inputs,
         *,
         loops: int = 1,
-        placement: Placement | None = None,
-        sigma: Tensor | None = None,
-        cache: Cache | None = None,
         stop: AdaptiveStop | None = None,
-        wanted: Tensor | None = None,
-        clean: Tensor | None = None,
-        shown: Tensor | None = None,
+        cache: Cache | None = None,
+        output_positions: Tensor | None = None,
     ) -> Tensor:
-        """Hidden states [B, L, d] of ids [B, L] or embeddings [B, L, d].
+        """Return the hidden states [B, L, d], or [N, d] at `output_positions` [N].
 
-        `sigma` [B] or [B, L] is the noise level, which counts only with time conditioning on.
-        With `stop`, `loops` is the most that a sequence may take.
-
-        With `wanted`, positions [N] of the flattened batch, the result is their states [N, d]
-        alone, which saves most of the last block.
-
-        A network of blocks that is given the `clean` ids shows each block of `x` those of the
-        earlier blocks. Any other network ignores them. `shown` are the ids that embeddings stand
-        for. With a cache the states are not shifted, since the one before them is the caller's.
+        Those index the flattened batch, and save most of the last layer. With `stop`, `loops` is
+        the most that a sequence may take. With a cache, `shift_outputs` is left to the caller, who
+        has the state before these.
         """
         if stop is not None and self.config.pattern.kind != "full":
             raise ValueError("adaptive stopping reads the whole row, and so would see ahead")
-        embedded, context = self._embed(
-            x,
-            placement=placement or Placement(),
-            sigma=sigma,
-            cache=cache,
-            clean=clean,
-            shown=shown,
-        )
+        embedded, context = self._embed(inputs, cache)
         with self._attention_kernels():
             h0 = self.head_blocks(embedded, context)
             hs = self.loop(h0, context, loops=loops, stop=stop)
-            return self._tail(hs, context, length=x.shape[1], wanted=wanted)
+            return self._tail(hs, context, inputs.ids.shape[1], output_positions)
 
     def _attention_kernels(self) -> AbstractContextManager[None]:
-        """A training step, with its compiled target network, has chosen its own."""
+        """A training step, with its compiled target network, has chosen its own kernels."""
         is_chosen = self.training or self.output.compiled or torch.compiler.is_compiling()
         return nullcontext() if is_chosen else attention_for_any_shape()
 
-    def _embed(
-        self,
-        x: Tensor,
-        *,
-        placement: Placement,
-        sigma: Tensor | None,
-        cache: Cache | None,
-        clean: Tensor | None,
-        shown: Tensor | None,
-    ) -> tuple[Tensor, BlockContext]:
-        """The first block's input, and what all blocks are given besides."""
+    def _embed(self, inputs: Inputs, cache: Cache | None) -> tuple[Tensor, LayerContext]:
+        """Return the first layer's input, and what all layers are given besides."""
         config = self.config
-        length = x.shape[1]
-        is_doubled = clean is not None and config.pattern.kind == "blocks"
-        if clean is not None and is_doubled:
-            x = torch.cat([x, clean], dim=1)
-        h = widen(x if x.is_floating_point() else self.embedding(x))
-        mask_noise = self._mask_noise_spread(x, h)
+        length = inputs.ids.shape[1]
+        if inputs.clean is not None and config.pattern.kind == "blocks":
+            inputs = doubled(inputs, inputs.clean)
+        is_doubled = inputs.ids.shape[1] > length
+        h = upcast(inputs.ids if inputs.ids.is_floating_point() else self.embedding(inputs.ids))
+        if inputs.mixture is not None:
+            h = (h * inputs.mixture[..., None]).sum(2)
+        mask_noise = self._mask_noise_spread(inputs.ids, h)
+
         cached = 0 if cache is None else cache.advance(length)
-        if is_doubled:
-            placement = placement.doubled(length, h.device)
-            sigma = None if sigma is None else _with_clean_half(sigma, length)
-        ids = shown if x.is_floating_point() else x
-        if config.document_edge is not None and ids is not None:
-            edges = _with_cached(ids.eq(config.document_edge), cache, like=self.embedding.weight)
-            placement = placement.divided(_documents(edges, config.pattern, is_doubled=is_doubled))
-        positions = placement.numbered(cached + length, h.device)[:, cached:]
+        positions = inputs.position_ids
+        if positions is None:
+            positions = torch.arange(cached + length, device=h.device)[None]
+        positions = positions[:, cached:]
         if self.positions is not None:
             h = self.positions(h, positions)
-        g = self._conditioning(h, sigma)
-        if self.noise_shift is not None:
-            h = h + self.noise_shift(g)
         rotary = None
         if config.positions != "absolute":
-            rotary = rotation(positions, config.block_shape, like=h)
-        sight = (
-            doubled_sight(config.pattern, placement.segments, length, h.device)
-            if is_doubled
-            else sight_of(config.pattern, placement, h, keys=cached + length)
-        )
-        return h, BlockContext(g, rotary, sight, cache, placement.segments, mask_noise)
+            rotary = rotation(positions, config.layer_shape, like=h)
+
+        g = self._conditioning(h, inputs.sigma)
+        if self.noise_shift is not None:
+            h = h + self.noise_shift(g)
+
+        segments = self._segments(inputs, cache, is_doubled=is_doubled)
+        mask: AttentionMask | DoubledRowMask
+        if is_doubled:
+            mask = doubled_row_mask(config.pattern, segments, length, h.device)
+        else:
+            keys = cached + length
+            mask = attention_mask_for(
+                config.pattern, h, keys, segments=segments, position_ids=inputs.position_ids
+            )
+        return h, LayerContext(g, rotary, mask, cache, segments, mask_noise)
+
+    def _segments(self, inputs: Inputs, cache: Cache | None, *, is_doubled: bool) -> Tensor | None:
+        """Number the texts and documents [B, K] that attention keeps apart, with 0 at padding.
+
+        Only a visible edge divides a row. A masked one would give its own token away.
+        """
+        config = self.config
+        if config.document_edge is None or (tokens := inputs.tokens) is None:
+            return inputs.attended
+        edges = tokens == config.document_edge
+        if cache is not None:
+            # The cache keeps where the earlier documents began, as one more entry of keys.
+            as_keys = edges[:, None, :, None].to(self.embedding.weight.dtype)
+            edges = cache.extend(as_keys, as_keys)[0][:, 0, :, 0] > 0
+        size = config.pattern.block_length
+        documents = doubled_documents(edges, size) if is_doubled else edges.cumsum(1)
+        texts = 1 if inputs.attended is None else inputs.attended.long()
+        return (texts * (1 + documents.shape[1]) + documents) * (texts != 0)
 
     def _tail(
-        self, h: Tensor, context: BlockContext, *, length: int, wanted: Tensor | None
+        self, h: Tensor, context: LayerContext, length: int, positions: Tensor | None
     ) -> Tensor:
-        """The last blocks and the final norm, for the states that predict a row of `length`."""
+        """Run the last layers and the final norm, for the states that predict rows of `length`."""
         config = self.config
         is_doubled = h.shape[1] > length
         is_shifted = config.shift_outputs and context.cache is None
-        count = None if wanted is None else len(wanted)
-        if wanted is not None and self.output.compiled:
-            wanted = enough_to_compile(wanted)
-        # For each position, the place in the row of the state that predicts it.
+        count = None if positions is None else len(positions)
+        if positions is not None and self.output.compiled:
+            positions = enough_to_compile(positions)
+        # For each position, the column of the state that predicts it.
         sources = torch.arange(length, device=h.device)
         if is_shifted:
             sources = _shifted(sources, config.pattern, is_doubled=is_doubled)
-        if wanted is not None and (is_shifted or is_doubled):
-            wanted = wanted // length * h.shape[1] + sources[wanted % length]
+        if positions is not None and (is_shifted or is_doubled):
+            positions = positions // length * h.shape[1] + sources[positions % length]
 
-        last_context = context if is_shifted else context.for_last_block()
-        if config.skips_unwanted:
-            h = self.tail_blocks(h, context, wanted=wanted, last_context=last_context)
+        last_context = context if is_shifted else context.for_last_layer()
+        if config.prunes_last_layer:
+            h = self.tail_blocks(h, context, output_positions=positions, last_context=last_context)
             h = self._normalise(h, context.g)
         else:
             h = self.tail_blocks(h, context, last_context=last_context)
-            h = at(self._normalise(h, context.g), wanted)
-        if wanted is not None:
+            h = select_positions(self._normalise(h, context.g), positions)
+        if positions is not None:
             return h.squeeze(0)[:count]
         return h[:, sources] if is_shifted or is_doubled else h
 
     def _normalise(self, h: Tensor, g: Tensor | None) -> Tensor:
         if self.final_modulation is None:
             return self.final_norm(h)
-        shift, scale = widen(self.final_modulation(g)).chunk(2, dim=-1)
+        shift, scale = upcast(self.final_modulation(g)).chunk(2, dim=-1)
         return self.final_norm(h, (shift, scale))
 
     def _mask_noise_spread(self, ids: Tensor, embedded: Tensor) -> Tensor | None:
-        """The noise's deviation [B, L, 1]: the mask embedding's own size, and 0 elsewhere."""
+        """Return the noise's deviation [B, L, 1]: the mask embedding's size, and 0 elsewhere."""
         if not self.config.mask_noise:
             return None
         if self.config.mask_id is None:
@@ -200,7 +232,7 @@ class LoopedTransformer(nn.Module):
         return self.noise_embedding(sigma.to(h.dtype))
 
     def _start_at_unit_variance(self) -> None:
-        """For the first block's input, and for the logits.
+        """Give the first layer's input and the logits a variance of 1.
 
         Adam's first steps grow a vector that all positions share, and each loop adds it again.
         It drowns small embeddings, and a small looped model then stays at the unigram loss.
@@ -213,22 +245,22 @@ class LoopedTransformer(nn.Module):
         nn.init.normal_(self.output.weight, std=self.config.width**-0.5)
 
     def recompute_activations(self) -> None:
-        """Keep only each block's input for the backward pass."""
+        """Keep only each layer's input for the backward pass."""
         for stack in (self.head_blocks, self.loop.mid_blocks, self.tail_blocks):
             stack.recompute = True
 
     def compile_passes(self) -> None:
-        """Compile a block and the loss. All blocks, and so all loop counts, share one graph."""
+        """Compile a layer and the loss. All layers, and so all loop counts, share one graph."""
         for module in self.modules():
-            if isinstance(module, Block | VocabularyHead):
+            if isinstance(module, TransformerLayer | VocabularyHead):
                 module.compiled = True
 
     def weights(self) -> dict[str, nn.Parameter]:
-        """Parameters by their stored names."""
+        """Return the parameters by their stored names."""
         return {stored_name(path): parameter for path, parameter in self.named_parameters()}
 
     def check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """They must be exactly those of `weights()`; anything else is a ValueError."""
+        """Raise a ValueError unless the shapes are exactly those of `weights()`."""
         own = self.weights()
         for name in sorted(own.keys() | shapes.keys()):
             if name not in shapes:
@@ -248,12 +280,12 @@ class LoopedTransformer(nn.Module):
 
 
 def stored_name(path: str) -> str:
-    """A parameter's name in files, which does not depend on where the loop lies."""
+    """Return a parameter's name in files, which does not depend on where the loop lies."""
     return re.sub(r"^(head|mid|tail)_blocks", "blocks", path.removeprefix("loop."))
 
 
 def _shifted(positions: Tensor, pattern: Pattern, *, is_doubled: bool) -> Tensor:
-    """The place of the state before each of a row's positions.
+    """Return the column of the state before each of a row's positions.
 
     A block's first token reads the clean half, as it does when sampling. The row's first token
     takes the last state of its own block, which predicts no other, and has seen nothing later.
@@ -264,26 +296,8 @@ def _shifted(positions: Tensor, pattern: Pattern, *, is_doubled: bool) -> Tensor
     return torch.where(positions == 0, size - 1, before)
 
 
-def _with_cached(edges: Tensor, cache: Cache | None, like: Tensor) -> Tensor:
-    """The cache keeps where the earlier documents began, as one more entry of keys."""
-    if cache is None:
-        return edges
-    as_keys = edges[:, None, :, None].to(like.dtype)
-    return cache.extend(as_keys, as_keys)[0][:, 0, :, 0] > 0
-
-
-def _documents(edges: Tensor, pattern: Pattern, *, is_doubled: bool) -> Tensor:
-    """Only an edge that is shown divides a row. A hidden one would give its own token away."""
-    return doubled_documents(edges, pattern.block_length) if is_doubled else edges.cumsum(1)
-
-
-def _with_clean_half(sigma: Tensor, length: int) -> Tensor:
-    noisy = sigma.view(len(sigma), -1).expand(-1, length)
-    return torch.cat([noisy, torch.zeros_like(noisy)], dim=1)
-
-
 class _NoInitialValues(TorchFunctionMode):
-    """On the meta device, drawing them would import the compiler, which takes seconds."""
+    """On the meta device, drawing initial values would import the compiler, which takes seconds."""
 
     def __torch_function__(
         self, function: Any, _: Any, arguments: Any = (), keywords: Any = None
@@ -294,7 +308,7 @@ class _NoInitialValues(TorchFunctionMode):
 
 
 def shapes_only(config: NetworkConfig) -> LoopedTransformer:
-    """A network whose weights take no memory."""
+    """Build a network whose weights take no memory."""
     with torch.device("meta"), _NoInitialValues():
         network = LoopedTransformer(replace(config, neighbour_init=False))
     network.config = config
@@ -308,7 +322,7 @@ def count_parameters(config: NetworkConfig) -> int:
 def frozen_network(
     config: NetworkConfig, device: torch.device, dtype: torch.dtype
 ) -> LoopedTransformer:
-    """A network for inference, all zeros until weights are copied in. Draws no random number."""
+    """Build a network for inference, with weights of zero. This draws no random number."""
     network = shapes_only(config).to(dtype)
     network.to_empty(device=device)
     if config.tie_embeddings:

@@ -4,14 +4,8 @@ import numpy as np
 
 from pretrain.batches import Batch
 from pretrain.draws import Draws
-from pretrain.objectives.interface import (
-    Example,
-    Inputs,
-    Moment,
-    Objective,
-    Scored,
-    TokenPrediction,
-)
+from pretrain.network.inputs import Inputs
+from pretrain.objectives.interface import Example, Moment, Objective, Scored, TokenPrediction
 
 
 class Autoregressive(Objective):

@@ -27,10 +27,11 @@ from pretrain.flops import Passes
 from pretrain.losses import divergences
 from pretrain.losses.divergences import PositionLoss
 from pretrain.losses.fused import Loss, Term
+from pretrain.network.inputs import Inputs
 from pretrain.noise import schedule
 from pretrain.noise.schedule import at_positions
 from pretrain.objectives.consistency_schedules import ConsistencySchedules
-from pretrain.objectives.interface import Denoiser, Inputs, Moment, Scored
+from pretrain.objectives.interface import Denoiser, Moment, Scored
 from pretrain.settings import Fraction
 
 Divergence = Literal["jsd", "forward_kl", "cross_entropy", "reverse_kl"]

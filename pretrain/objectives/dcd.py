@@ -14,10 +14,11 @@ from pretrain.draws import Draws, Floats
 from pretrain.flops import Passes
 from pretrain.losses.divergences import ReverseKL
 from pretrain.losses.fused import Loss
+from pretrain.network.inputs import Inputs
 from pretrain.noise import gaussian, schedule
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.duo import Gamma, GaussianLevels
-from pretrain.objectives.interface import Denoiser, Example, Inputs, Moment, Scored
+from pretrain.objectives.interface import Denoiser, Example, Moment, Scored
 from pretrain.objectives.uniform_diffusion import alphabet_of
 
 

@@ -12,8 +12,9 @@ from pydantic import Field, model_validator
 
 from pretrain.batches import Batch
 from pretrain.draws import Draws, Floats
+from pretrain.network.inputs import Inputs
 from pretrain.noise import gaussian
-from pretrain.objectives.interface import Example, Inputs, Moment
+from pretrain.objectives.interface import Example, Moment
 from pretrain.objectives.training_times import TrainingTimes
 from pretrain.objectives.uniform_diffusion import BoundExample, UniformLikelihood, alphabet_of
 from pretrain.settings import Fraction

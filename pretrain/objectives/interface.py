@@ -2,28 +2,26 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.errors import UserError
 from pretrain.batches import Batch
 from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.flops import Passes
 from pretrain.losses.divergences import CrossEntropy, PositionLoss
 from pretrain.losses.fused import Loss, Term, fused_loss, log_probabilities
-from pretrain.network.adaptive_stop import AdaptiveStop
-from pretrain.network.sight import CAUSAL, FULL, Pattern, Placement
-from pretrain.network.sublayers import widen
+from pretrain.network.config import CAUSAL, FULL, Pattern
+from pretrain.network.inputs import Inputs, require_shape
+from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import VocabularyHead
+from pretrain.noise.kinds import NoiseKind, noise_kind
 from pretrain.noise.schedule import at_positions
-from pretrain.noise_kinds import NoiseKind, noise_kind
 from pretrain.settings import Settings
-from pretrain.transfer import sent_to
 
 
 class Moment(NamedTuple):
@@ -38,52 +36,6 @@ def stage(progress: float, stages: int) -> int:
     return min(int(progress * stages + 1e-12), stages - 1)
 
 
-def _require_shape(name: str, array: Bools | Floats, shape: tuple[int, ...]) -> None:
-    """numpy would broadcast or index many a wrong shape without complaint."""
-    if np.shape(array) != shape:
-        unit = "row" if len(shape) == 1 else "position"
-        raise UserError(
-            f"the objective gave {name} the shape {list(np.shape(array))}; give one value for "
-            f"each {unit}, which is {list(shape)}"
-        )
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What a network is shown: ids [B, L], the attended positions, and sigma [B] or [B, L].
-
-    With a `mixture` [B, L, k], the ids are [B, L, k] too, and their embeddings are mixed. Of the
-    `clean` ids, a network of blocks shows each block the earlier ones, and any other shows none.
-    """
-
-    ids: Tensor
-    attended: Tensor | None
-    sigma: Tensor | None
-    mixture: Tensor | None = None
-    clean: Tensor | None = None
-
-    @classmethod
-    def of(
-        cls,
-        ids: Ints,
-        attended: Bools | None,
-        sigma: Floats | None = None,
-        clean: Ints | None = None,
-    ) -> "Inputs":
-        if sigma is not None:
-            _require_shape("the times", sigma, ids.shape[: max(1, min(sigma.ndim, 2))])
-        return cls(
-            ids=torch.from_numpy(ids),
-            attended=None if attended is None else torch.from_numpy(attended),
-            sigma=None if sigma is None else torch.from_numpy(sigma).float(),
-            clean=None if clean is None else torch.from_numpy(clean),
-        )
-
-    def select(self, rows: Tensor) -> "Inputs":
-        given = {name: part[rows] for name, part in vars(self).items() if part is not None}
-        return replace(self, **given)
-
-
 @dataclass(frozen=True)
 class Scored:
     """Positions [N] of the flattened batch, with the weight and the true token of each."""
@@ -95,8 +47,8 @@ class Scored:
     @classmethod
     def of(cls, where: Bools, weights: Floats, tokens: Ints) -> "Scored":
         """`weights` has one for each row [B], or one for each position [B, L]."""
-        _require_shape("the scored positions", where, tokens.shape)
-        _require_shape("the weights", weights, tokens.shape[: max(1, weights.ndim)])
+        require_shape("the scored positions", where, tokens.shape)
+        require_shape("the weights", weights, tokens.shape[: max(1, weights.ndim)])
         positions = np.flatnonzero(where)
         by_position = at_positions(weights, like=where)
         return cls(
@@ -123,21 +75,7 @@ class Denoiser:
 
     def __call__(self, inputs: Inputs, positions: Tensor | None = None) -> Tensor:
         """Hidden states [B, L, d], or [N, d] at positions of the flattened batch."""
-        x = inputs.ids
-        shown = None
-        if inputs.mixture is not None:
-            shown = x.gather(2, inputs.mixture.argmax(2, keepdim=True))[..., 0]
-            x = (widen(self.network.embedding(x)) * inputs.mixture[..., None]).sum(2)
-        return self.network(
-            x,
-            loops=self.loops,
-            placement=Placement(segments=inputs.attended),
-            sigma=inputs.sigma,
-            stop=self.stop,
-            wanted=positions,
-            clean=inputs.clean,
-            shown=shown,
-        )
+        return self.network(inputs, loops=self.loops, stop=self.stop, output_positions=positions)
 
     def score(self, inputs: Inputs, terms: Sequence[Term]) -> Loss:
         """The sum of the terms, with no more of the network run than their positions need."""
@@ -208,7 +146,7 @@ class Objective(Settings):
 
     kind: str
 
-    # The name of one of `pretrain.noise_kinds`.
+    # The name of one of the kinds in `pretrain.noise.kinds`.
     noise: ClassVar[str]
     uses_target: ClassVar[bool] = False
 
@@ -271,19 +209,3 @@ class Objective(Settings):
     @abstractmethod
     def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
         """An example whose loss estimates each row's negative log-likelihood, or its bound."""
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    """An example with its tensors on the device, without waiting for the copies."""
-    if isinstance(value, Tensor):
-        return sent_to(device, value)
-    if is_dataclass(value) and not isinstance(value, type):
-        moved = {part.name: to_device(getattr(value, part.name), device) for part in fields(value)}
-        return replace(value, **moved)
-    if isinstance(value, dict):
-        return {key: to_device(part, device) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        # A named tuple is built from its parts by `_make`.
-        rebuild = getattr(value, "_make", type(value))
-        return rebuild([to_device(part, device) for part in value])
-    return value

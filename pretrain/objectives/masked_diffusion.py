@@ -13,16 +13,10 @@ from pydantic import Field, model_validator
 
 from pretrain.batches import Batch
 from pretrain.draws import Bools, Draws, Floats, Ints
-from pretrain.network.sight import FULL, Pattern
+from pretrain.network.config import FULL, Pattern
+from pretrain.network.inputs import Inputs
 from pretrain.noise import masked, schedule
-from pretrain.objectives.interface import (
-    Example,
-    Inputs,
-    Moment,
-    Objective,
-    Scored,
-    TokenPrediction,
-)
+from pretrain.objectives.interface import Example, Moment, Objective, Scored, TokenPrediction
 from pretrain.objectives.training_times import TrainingTimes, random_times
 from pretrain.settings import Count, Fraction, Rate
 

@@ -18,9 +18,10 @@ from pretrain.draws import Draws
 from pretrain.flops import Passes
 from pretrain.losses.divergences import ReverseKL
 from pretrain.losses.fused import Loss
+from pretrain.network.inputs import Inputs
 from pretrain.noise import masked
 from pretrain.objectives.distillation import Distillation
-from pretrain.objectives.interface import Denoiser, Example, Inputs, Moment, Scored
+from pretrain.objectives.interface import Denoiser, Example, Moment, Scored
 from pretrain.objectives.masked_diffusion import (
     MaskedLikelihood,
     masked_at_random_times,

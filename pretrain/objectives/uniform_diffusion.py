@@ -10,10 +10,11 @@ from torch import Tensor
 from pretrain.batches import Batch
 from pretrain.draws import Draws, Floats, Ints
 from pretrain.flops import Passes
+from pretrain.losses.divergences import UniformBound
 from pretrain.losses.fused import Loss
-from pretrain.losses.uniform_bound import UniformBound
+from pretrain.network.inputs import Inputs
 from pretrain.noise import schedule, uniform
-from pretrain.objectives.interface import Denoiser, Example, Inputs, Moment, Objective, Scored
+from pretrain.objectives.interface import Denoiser, Example, Moment, Objective, Scored
 from pretrain.objectives.training_times import TrainingTimes
 
 

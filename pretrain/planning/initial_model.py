@@ -7,7 +7,7 @@ from data_pipeline.manifest import TokenizerInfo
 from pretrain.formats.model_config import ModelConfig
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
-from pretrain.noise_kinds import noise_kind
+from pretrain.noise.kinds import noise_kind
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import objective_of_model
 from pretrain.planning.inherited_loop import loop_of_model

@@ -1,7 +1,7 @@
 """An estimate of one rank's peak memory, from the sizes of the tensors that a step holds."""
 
-from pretrain.losses.chunks import longest_chunk
 from pretrain.network.doubled_row import MOST_KEPT_STRETCHES, stretches
+from pretrain.network.vocabulary_head import longest_chunk
 from pretrain.planning.plan import Plan
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile, bucket_elements
 
@@ -16,7 +16,7 @@ def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = 
     network = plan.network
     size = 4 if precision == "float32" else 2
     d = network.width
-    shape = network.block_shape
+    shape = network.layer_shape
     queries, keys, values = shape.matrices.qkv.outputs
     # Each of the two branches keeps its float32 input, and the matmul's copy of its norm.
     kept = 2 * (4 + size) * d
@@ -55,13 +55,13 @@ def loop_bytes(plan: Plan) -> int:
 
 
 def block_matrix_elements(plan: Plan) -> int:
-    return plan.network.layers * plan.network.block_shape.elements
+    return plan.network.layers * plan.network.layer_shape.elements
 
 
 def _folded_elements(plan: Plan) -> int:
     """Of the matrices that a step makes its own copies of. Only gates change the outgoing ones."""
     network = plan.network
-    matrices = network.block_shape.matrices
+    matrices = network.layer_shape.matrices
     folded = matrices if network.modulated else (matrices.qkv, matrices.up)
     return network.layers * sum(matrix.elements for matrix in folded)
 

@@ -50,7 +50,7 @@ def inherited(init_from: Path, out: Path | None) -> Inherited:
     values = {f"model.{field}": getattr(network, field) for field in SHAPE + _INITIALISATIONS}
     if not config.imported_from:
         values |= {"model.length": network.length} | _names_in_run(folder)
-        if network.mlp_width == network.block_shape.kind.usual_mlp_width(network.width):
+        if network.mlp_width == network.layer_shape.kind.usual_mlp_width(network.width):
             values["model.mlp_width"] = None
     if config.was_pretrained_elsewhere:
         values["preset"] = FOR_IMPORTS

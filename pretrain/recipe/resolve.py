@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from data_pipeline.errors import UserError
-from pretrain.network.block_shape import KINDS
+from pretrain.network.config import LAYER_KINDS
 from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.recipe.checking import FROM_STUDENT, known_keys, split_teacher, validate
@@ -145,9 +145,9 @@ def _with_aligned_mlp(settings: Layer) -> Layer:
     block = settings["model.block"].value if "model.block" in settings else "dit"
     width = _normal("model.width", settings["model.width"].value)
     # The schema will say what is wrong with any other value.
-    if block not in list(KINDS) or not isinstance(width, int):
+    if block not in list(LAYER_KINDS) or not isinstance(width, int):
         return settings
-    usual = KINDS[block].usual_mlp_width(width)
+    usual = LAYER_KINDS[block].usual_mlp_width(width)
     if padding := -usual % multiple.value:
         settings["model.mlp_width"] = multiple._replace(value=usual + padding)
     return settings

@@ -16,8 +16,7 @@ from pydantic import (
 from pretrain.batches import Overlong
 from pretrain.device import DeviceChoice
 from pretrain.flops import Convention
-from pretrain.network.block_shape import KINDS, AttentionBias, BlockName
-from pretrain.network.config import NetworkConfig
+from pretrain.network.config import LAYER_KINDS, AttentionBias, LayerName, NetworkConfig
 from pretrain.objectives.interface import Objective
 from pretrain.settings import Count, Fraction, Rate, Settings
 
@@ -54,7 +53,7 @@ class ModelSettings(Settings):
     heads: Count
     length: Annotated[int, Field(ge=2, le=2**20)]
     dropout: Rate = 0.0
-    block: BlockName = "dit"
+    block: LayerName = "dit"
     mlp_width: Count | None = None
     # Unset, these are `heads`, width / heads, and the epsilon of the block's kind.
     kv_heads: Count | None = None
@@ -337,7 +336,7 @@ class Recipe(Settings):
             **model.model_dump(exclude={"vocab", "mlp_width"}),
             vocab=vocab,
             mask_id=mask_id,
-            mlp_width=model.mlp_width or KINDS[model.block].usual_mlp_width(model.width),
+            mlp_width=model.mlp_width or LAYER_KINDS[model.block].usual_mlp_width(model.width),
             loop_start=self.loop.start,
             loop_layers=self.loop.layers,
             mask_noise=self.loop.mask_noise,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
-from pretrain.network.block_shape import KINDS
+from pretrain.network.config import LAYER_KINDS
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.checking import FROM_STUDENT, validate
 from pretrain.recipe.precedence import ALWAYS_STORED, Setting, flatten, read_toml, recipe_layers
@@ -89,7 +89,9 @@ def result_settings(recipe: Recipe) -> dict[str, Any]:
     if values.get("data.overlong") == "cut":
         del values["data.overlong"]
     for prefix, own in (("", recipe), ("teacher.", recipe.teacher)):
-        if own and own.model.mlp_width == KINDS[own.model.block].usual_mlp_width(own.model.width):
+        if own and own.model.mlp_width == LAYER_KINDS[own.model.block].usual_mlp_width(
+            own.model.width
+        ):
             del values[f"{prefix}model.mlp_width"]
     return {key: value for key, value in values.items() if not _is_operational(key)}
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from pretrain.draws import Bools, Floats, Ints
-from pretrain.network.cache import KeyValueCache
+from pretrain.network.attention import KeyValueCache
+from pretrain.network.inputs import Inputs, to_device
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.transfer import sent_to
 
 
 class Cached:
@@ -43,18 +43,18 @@ class Cached:
         rows = where.any(axis=1)
         positions = np.where(rows, run_until - self._kept, 0)
         self._kept[rows] = start
-        places = sent_to(states.device, torch.from_numpy(np.flatnonzero(where[:, start:end])))
+        places = to_device(torch.from_numpy(np.flatnonzero(where[:, start:end])), states.device)
         return states.flatten(0, 1)[places], positions
 
     def _run(self, until: int, sigma: Tensor | None) -> Tensor:
         new = self._ids[:, self._cache.length : until]
-        return self._network(new, loops=self._loops, sigma=sigma, cache=self._cache)
+        return self._network(Inputs(new, sigma=sigma), loops=self._loops, cache=self._cache)
 
     def _block_states(self, start: int, end: int, sigma: Floats) -> Tensor:
         """A block's first call also stores the finished ones, whose last call still saw masks."""
         finished = start - self._cache.length
         is_noisy = np.arange(self._cache.length, end) >= start
-        levels = sent_to(self._ids.device, torch.from_numpy(sigma[:, None] * is_noisy))
+        levels = to_device(torch.from_numpy(sigma[:, None] * is_noisy), self._ids.device)
         states = self._run(until=end, sigma=levels)
         self._cache.forget_from(start)
         if not self._network.config.shift_outputs:

@@ -6,7 +6,7 @@ import numpy as np
 
 from pretrain.draws import Ints
 from pretrain.layouts import FREE, RowLayout
-from pretrain.network.sight import Pattern
+from pretrain.network.config import Pattern
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The one sampling loop: it calls the network, draws the tokens, and keeps the ledger."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from itertools import pairwise
 from typing import Any, Literal
@@ -13,11 +13,10 @@ from torch import Tensor
 from data_pipeline.errors import UserError
 from pretrain.draws import Bools, Draws, Floats, Ints, uniform
 from pretrain.layouts import FREE, attended_positions
-from pretrain.losses.chunks import chunks
-from pretrain.network.adaptive_stop import AdaptiveStop
-from pretrain.network.sight import Placement
+from pretrain.network.inputs import Inputs, to_device
+from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.network.vocabulary_head import Head
+from pretrain.network.vocabulary_head import Head, chunks
 from pretrain.noise.schedule import sigma as noise_level
 from pretrain.sampling.cached import Cached
 from pretrain.sampling.replay import Replay, is_worth_replaying
@@ -29,7 +28,6 @@ from pretrain.sampling.tokens import (
     entropy,
     least_surprise,
 )
-from pretrain.transfer import sent_to
 
 FINAL_TIME = 1e-5
 MAX_LOOPS = 1024
@@ -162,15 +160,15 @@ class Process:
         self.loops = np.zeros_like(self.calls)
         self.positions = np.zeros_like(self.calls)
         self.position_layers = np.zeros_like(self.calls)
-        self._attended = None if canvas.attended is None else self.tensor(canvas.attended)
+        attended = None if canvas.attended is None else self.tensor(canvas.attended)
+        self._inputs = Inputs(self.ids, attended)
         self._end = canvas.end
         self._cached = None
         if network.config.pattern.kind != "full":
             self._cached = Cached(network, self.ids, loops=settings.loops)
         self._replay = None
         if settings.adaptive is None and is_worth_replaying(network, self.ids):
-            placement = Placement(segments=self._attended)
-            self._replay = Replay(network, self.ids, placement, loops=settings.loops)
+            self._replay = Replay(network, self._inputs, loops=settings.loops)
 
     def parts(self) -> Iterator[Fraction]:
         """Makes one block after another all that is `free`, and yields its share of the row.
@@ -296,7 +294,7 @@ class Process:
         return self.ids.cpu().numpy()
 
     def tensor(self, array: Ints | Floats | Bools) -> Tensor:
-        return sent_to(self.device, torch.from_numpy(np.ascontiguousarray(array)))
+        return to_device(torch.from_numpy(np.ascontiguousarray(array)), self.device)
 
     def _places(self, where: Bools) -> Tensor:
         """In the flattened batch. Indexing by a mask would wait for the device to count it."""
@@ -319,16 +317,13 @@ class Process:
         elif self._replay is not None:
             hidden = self._replay(self.tensor(sigma)).flatten(0, 1)[self._places(where)]
         else:
-            chosen = self._places(rows)
+            inputs = self._inputs.select(self._places(rows))
             stop = None if self.settings.adaptive is None else AdaptiveStop(self.settings.adaptive)
-            attended = None if self._attended is None else self._attended[chosen]
             hidden = self.network(
-                self.ids[chosen],
+                replace(inputs, sigma=self.tensor(sigma[rows])),
                 loops=self.settings.loops,
-                placement=Placement(segments=attended),
-                sigma=self.tensor(sigma[rows]),
                 stop=stop,
-                wanted=self._places(where[rows]),
+                output_positions=self._places(where[rows]),
             )
             if stop is not None:
                 loops = stop.loops.cpu().numpy()

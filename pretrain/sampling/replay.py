@@ -6,12 +6,13 @@ graph needs fixed shapes and addresses, so it computes every position of every r
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from pretrain.network.sight import Placement
+from pretrain.network.inputs import Inputs
 from pretrain.network.transformer import LoopedTransformer
 
 logger = logging.getLogger(__name__)
@@ -51,13 +52,11 @@ def record(call: Callable[[], Tensor], device: torch.device) -> Callable[[], Ten
 
 
 class Replay:
-    """Gives the hidden states [B, L, d] of `ids`, which the sampler changes in place."""
+    """Gives the hidden states [B, L, d] of inputs whose ids the sampler changes in place."""
 
-    def __init__(
-        self, network: LoopedTransformer, ids: Tensor, placement: Placement, *, loops: int
-    ) -> None:
-        self._sigma = ids.new_zeros(len(ids), dtype=torch.float64)
-        self._plain = partial(network, ids, loops=loops, placement=placement, sigma=self._sigma)
+    def __init__(self, network: LoopedTransformer, inputs: Inputs, *, loops: int) -> None:
+        self._sigma = inputs.ids.new_zeros(len(inputs.ids), dtype=torch.float64)
+        self._plain = partial(network, replace(inputs, sigma=self._sigma), loops=loops)
         self._recorded: Callable[[], Tensor] | None = None
         self._calls = 0
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from data_pipeline.errors import UserError
 from pretrain.draws import Bools, Draws, Floats
-from pretrain.losses.chunks import chunks
 from pretrain.network.transformer import LoopedTransformer
+from pretrain.network.vocabulary_head import chunks
 from pretrain.sampling.process import Call, Canvas, Process, Sampling
 from pretrain.sampling.tokens import invert
 

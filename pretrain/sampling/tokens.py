@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from pretrain.draws import Draws, torch_seed
-from pretrain.losses.chunks import chunks
-from pretrain.network.vocabulary_head import Head
+from pretrain.network.vocabulary_head import Head, chunks
 
 # From f [n, V], at a slice of the positions, to the law of their next tokens [n, V].
 Transition = Callable[[Tensor, slice], Tensor]

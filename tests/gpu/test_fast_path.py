@@ -14,9 +14,9 @@ from torch._dynamo.utils import counters
 
 from pretrain.batches import SyntheticRows
 from pretrain.draws import Draws
-from pretrain.losses import products
-from pretrain.losses.fused import Term
-from pretrain.objectives.interface import Denoiser, Moment, to_device
+from pretrain.losses.fused import Term, _widens_in_the_matmul
+from pretrain.network.inputs import to_device
+from pretrain.objectives.interface import Denoiser, Moment
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.resolve import RunFlags, resolve
@@ -159,7 +159,7 @@ def test_the_compiled_shortcuts_pass_their_trial(device, preset):
 @pytest.mark.gpu
 @_NEEDS_GPU
 def test_a_gpu_adds_a_bf16_product_to_a_float32_sum_in_one_kernel():
-    assert products._widens_in_the_matmul(torch.device("cuda", 0), torch.bfloat16)
+    assert _widens_in_the_matmul(torch.device("cuda", 0), torch.bfloat16)
 
 
 def test_tensors_in_containers_go_to_the_device():

@@ -64,7 +64,7 @@ if os.environ.get("SLURM_PROCID") == "1" and "train" in sys.argv:
     from pretrain.network.transformer import LoopedTransformer, torch
     forward = LoopedTransformer.forward
     def limited(network, x, **options):
-        if torch.is_grad_enabled() and len(x) > 2:
+        if torch.is_grad_enabled() and len(x.ids) > 2:
             raise torch.OutOfMemoryError
         return forward(network, x, **options)
     LoopedTransformer.forward = limited

@@ -15,7 +15,7 @@ from pretrain.formats.checkpoint import Checkpoint, Parent, committed, verified_
 from pretrain.formats.model_config import find_model
 from pretrain.formats.model_files import stored_weights
 from pretrain.network.config import NetworkConfig
-from pretrain.network.sublayers import NoiseEmbedding
+from pretrain.network.layers import NoiseEmbedding
 from pretrain.network.transformer import shapes_only
 from pretrain.ranks import Ranks
 from pretrain.training.step.engine import MOMENTS

@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrain.losses.products import add_product
-from pretrain.network.blocks import Block
-from pretrain.network.sublayers import Linear
+from pretrain.losses.fused import add_product
+from pretrain.network.layers import Linear, TransformerLayer
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.training.step.folding import folded_weights, strip
 
@@ -85,9 +84,9 @@ class Accumulator:
     def _let_matmuls_sum(self) -> dict[str, _SummingLinear]:
         summing = {}
         for path, block in self.stand_in.named_modules():
-            if not isinstance(block, Block):
+            if not isinstance(block, TransformerLayer):
                 continue
-            for matrix in self.stand_in.config.block_shape.matrices:
+            for matrix in self.stand_in.config.layer_shape.matrices:
                 layer = block.get_submodule(matrix.path)
                 layer.__class__ = _SummingLinear
                 assert isinstance(layer, _SummingLinear)

@@ -18,8 +18,9 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from data_pipeline.errors import UserError
+from pretrain.network.inputs import to_device
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.objectives.interface import Denoiser, Example, to_device
+from pretrain.objectives.interface import Denoiser, Example
 from pretrain.ranks import Ranks
 from pretrain.recipe.schema import OptimizerSettings
 from pretrain.training.step.accumulation import Accumulator

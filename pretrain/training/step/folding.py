@@ -9,9 +9,7 @@ weights, so no gain, shift or gate needs its gradient summed over the tokens.
 
 from torch import Tensor, nn
 
-from pretrain.network.blocks import Block
-from pretrain.network.compile_once import call_compiled
-from pretrain.network.sublayers import Linear, Norm, widen
+from pretrain.network.layers import Linear, Norm, TransformerLayer, call_compiled, upcast
 from pretrain.network.transformer import LoopedTransformer
 
 Weights = dict[str, Tensor]
@@ -24,13 +22,13 @@ def folded_weights(network: LoopedTransformer) -> Weights:
     g = None
     if network.final_modulation is not None:
         assert network.noise_embedding is not None
-        g = network.noise_embedding(widen(network.embedding.weight.new_zeros(1))).flatten()
-        shift, scale = widen(network.final_modulation(g)).chunk(2)
+        g = network.noise_embedding(upcast(network.embedding.weight.new_zeros(1))).flatten()
+        shift, scale = upcast(network.final_modulation(g)).chunk(2)
         gain = _gain(network.final_norm) * (1 + scale)
         weights["final_norm.weight"] = gain.to(g.dtype)
         weights["final_norm.bias"] = shift.to(g.dtype)
     for path, block in network.named_modules():
-        if isinstance(block, Block):
+        if isinstance(block, TransformerLayer):
             own = call_compiled(_fold, block, g, varying=()) if block.compiled else _fold(block, g)
             weights |= {f"{path}.{name}": weight for name, weight in own.items()}
     return weights
@@ -47,7 +45,7 @@ def strip(network: LoopedTransformer) -> None:
         network.noise_embedding = None
         network.final_norm.bias = blank()
     for block in network.modules():
-        if not isinstance(block, Block):
+        if not isinstance(block, TransformerLayer):
             continue
         pairs = ((block.attention_norm, block.attention.qkv), (block.mlp_norm, block.mlp.up))
         for norm, layer in pairs:
@@ -58,7 +56,7 @@ def strip(network: LoopedTransformer) -> None:
         block.modulation = None
 
 
-def _fold(block: Block, g: Tensor | None) -> Weights:
+def _fold(block: TransformerLayer, g: Tensor | None) -> Weights:
     attention = block.attention
     mlp = block.mlp
     if block.modulation is None:
@@ -66,7 +64,7 @@ def _fold(block: Block, g: Tensor | None) -> Weights:
             **_after_norm("attention.qkv", attention.qkv, block.attention_norm),
             **_after_norm("mlp.up", mlp.up, block.mlp_norm),
         }
-    shift1, scale1, gate1, shift2, scale2, gate2 = widen(block.modulation(g)).chunk(6)
+    shift1, scale1, gate1, shift2, scale2, gate2 = upcast(block.modulation(g)).chunk(6)
     return {
         **_after_norm("attention.qkv", attention.qkv, block.attention_norm, (shift1, scale1)),
         **_gated("attention.out", attention.out, gate1),
@@ -77,14 +75,14 @@ def _fold(block: Block, g: Tensor | None) -> Weights:
 
 def _gain(norm: Norm) -> Tensor:
     assert norm.weight is not None
-    return widen(norm.weight)
+    return upcast(norm.weight)
 
 
 def _after_norm(
     name: str, layer: Linear, norm: Norm, modulation: tuple[Tensor, Tensor] | None = None
 ) -> Weights:
     gain = _gain(norm)
-    shift = None if norm.bias is None else widen(norm.bias)
+    shift = None if norm.bias is None else upcast(norm.bias)
     if modulation is not None:
         shift, scale = modulation
         gain = gain * (1 + scale)

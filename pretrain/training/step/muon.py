@@ -81,7 +81,7 @@ class Muon:
         matrices = exchange.to_owners(directions)
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for name, matrix in matrices.items():
-            fused = self.network.block_shape.matrix_of(name)
+            fused = self.network.layer_shape.matrix_of(name)
             assert fused is not None
             for piece in matrix.split(fused.outputs):
                 by_shape.setdefault(piece.shape, []).append(piece)

@@ -23,7 +23,7 @@ def treatment(
     ratios = settings.lr_ratios(network.width)
     by_muon = False
     weight_decay = settings.weight_decay
-    if network.block_shape.matrix_of(name):
+    if network.layer_shape.matrix_of(name):
         by_muon = settings.kind == "muon"
         lr_ratio = ratios["blocks"]
     elif name == ("embedding.weight" if network.tie_embeddings else "output.weight"):

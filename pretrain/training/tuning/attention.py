@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from data_pipeline.errors import UserError
 from pretrain.device import seconds_of
-from pretrain.network.doubled_row import DoubledSight, doubled_sight, flex_attention_chosen
-from pretrain.network.sight import Placement, Sight, sight_of
+from pretrain.network.attention import AttentionMask, attention_mask_for
+from pretrain.network.doubled_row import DoubledRowMask, doubled_row_mask, flex_attention_chosen
 from pretrain.planning.plan import Plan
 from pretrain.ranks import Ranks
 
@@ -80,7 +80,7 @@ class AttentionTrial:
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         network = plan.network
         rows = max(1, _TRIAL_TOKENS // network.length)
-        shape = network.block_shape
+        shape = network.layer_shape
         generator = torch.Generator(device).manual_seed(0)
 
         def drawn(heads: int) -> Tensor:
@@ -103,17 +103,18 @@ class AttentionTrial:
         q, k, v = (tensor[rows] for tensor in self._qkv)
         network = self._network
         segments = None if self._segments is None else self._segments[rows]
-        sight: Sight | DoubledSight
+        mask: AttentionMask | DoubledRowMask
         with attention_backend(name):
             if network.pattern.halves > 1:
-                sight = doubled_sight(network.pattern, segments, network.length, self._device)
+                mask = doubled_row_mask(network.pattern, segments, network.length, self._device)
             else:
-                placement = Placement(segments=segments)
-                sight = sight_of(network.pattern, placement, q.transpose(1, 2), network.length)
+                mask = attention_mask_for(
+                    network.pattern, q.transpose(1, 2), network.length, segments=segments
+                )
 
         def one_pass() -> list[Tensor]:
             with nullcontext() if name == FLEX else sdpa_kernel(BACKENDS[name]):
-                output = sight.attend(q, k, v)
+                output = mask.attend(q, k, v)
             return [output, *torch.autograd.grad(output, (q, k, v), self._d_output[rows])]
 
         return one_pass

@@ -6,7 +6,8 @@ import torch
 
 from pretrain.batches import RowSource
 from pretrain.device import is_out_of_memory
-from pretrain.objectives.interface import Denoiser, to_device
+from pretrain.network.inputs import to_device
+from pretrain.objectives.interface import Denoiser
 from pretrain.planning.memory import estimate_memory, update_bytes
 from pretrain.planning.plan import Plan
 from pretrain.planning.step_layout import (

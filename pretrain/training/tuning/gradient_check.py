@@ -14,8 +14,9 @@ from data_pipeline.errors import UserError
 from pretrain.device import is_out_of_memory
 from pretrain.draws import uniform
 from pretrain.network.config import NetworkConfig
+from pretrain.network.inputs import Inputs, to_device
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.objectives.interface import Denoiser, Inputs, Scored, TokenPrediction, to_device
+from pretrain.objectives.interface import Denoiser, Scored, TokenPrediction
 from pretrain.ranks import Ranks
 from pretrain.training.step.accumulation import Accumulator
 from pretrain.training.tuning.attention import attention_backend

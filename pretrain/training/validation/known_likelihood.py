@@ -17,8 +17,9 @@ from data_pipeline.errors import UserError
 from pretrain.batches import Batch, SyntheticRows
 from pretrain.draws import EVALUATION_STEP, Draws, uniform
 from pretrain.network.config import NetworkConfig
+from pretrain.network.inputs import Inputs
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.objectives.interface import Denoiser, Inputs, Objective
+from pretrain.objectives.interface import Denoiser, Objective
 
 TOLERANCE = 0.05
 TOKENS = 8

@@ -19,7 +19,8 @@ from pretrain.evaluation.programs import extract_program, is_correct, run_progra
 from pretrain.evaluation.reconstruction import bleu2
 from pretrain.evaluation.statistics import mean
 from pretrain.layouts import Packed, Prompted
-from pretrain.objectives.interface import Denoiser, Inputs
+from pretrain.network.inputs import Inputs
+from pretrain.objectives.interface import Denoiser
 from tests import oracle
 from tests.exact import ExactDenoiser
 from tests.examples import batch_of, objective_of

@@ -11,6 +11,7 @@ import torch
 import pretrain
 from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
+from pretrain.network.inputs import Inputs
 from tests.pretrain.report.pages import report
 from tests.support import output_of
 
@@ -57,7 +58,7 @@ def test_tokens_that_repeat_a_phrase_are_given_apart(trained, packed, capsys):
     run = trained("ar")
     batch = Rows(Corpus([packed], [], 16, False), "validation", seed=0).read(np.arange(ROWS))
     network, x0 = pretrain.load(run, "cpu").network, torch.from_numpy(batch.x0)
-    log_p = network.output.logits(network(x0, loops=1)).log_softmax(2)
+    log_p = network.output.logits(network(Inputs(x0), loops=1)).log_softmax(2)
     losses = {True: [], False: []}
     for row, end in np.argwhere(batch.text):
         ids = batch.x0[row].tolist()
@@ -73,7 +74,7 @@ def test_tokens_that_repeat_a_phrase_are_given_apart(trained, packed, capsys):
 def test_the_answers_nll_is_given_apart_from_the_fillers(trained, prompted, capsys):
     run, batch = trained("ar", prompted), held_out(prompted)
     network, x0 = pretrain.load(run, "cpu").network, torch.from_numpy(batch.x0)
-    log_p = network.output.logits(network(x0, loops=1)).log_softmax(2)
+    log_p = network.output.logits(network(Inputs(x0), loops=1)).log_softmax(2)
     losses = -log_p[:, :-1].gather(2, x0[:, 1:, None])[..., 0].numpy()
     follows_eos = batch.x0[:, :-1] == batch.tokenizer.eos
     answers = losses[batch.corruptible[:, 1:] & ~follows_eos].mean()

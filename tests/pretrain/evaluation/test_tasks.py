@@ -19,7 +19,7 @@ from pretrain.draws import Draws
 from pretrain.formats.run_folder import RunFolder
 from pretrain.layouts import FREE
 from pretrain.model import Model
-from pretrain.objectives.interface import Inputs
+from pretrain.network.inputs import Inputs
 from tests import oracle
 from tests.support import (
     error_of,

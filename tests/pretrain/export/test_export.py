@@ -13,6 +13,7 @@ import data_pipeline
 import pretrain
 from pretrain.cli.main import main
 from pretrain.formats.checkpoint import committed
+from pretrain.network.inputs import Inputs
 from tests.support import error_of, output_of, status_of
 
 pytestmark = pytest.mark.slow
@@ -107,7 +108,7 @@ def test_exported_models_give_the_same_logits_without_this_package(trained, tmp_
         special = [model.config.tokenizer.mask_id, model.config.tokenizer.eos_id]
         opening = model.config.row_layout.opening if name == "causal" else []
         assert found["ids"].tolist() == [[*opening, *model.vocabulary.encode(TEXT), *special]], name
-        hidden = model.network(found["ids"], loops=model.config.loops, sigma=torch.ones(1))
+        hidden = model.network(Inputs(found["ids"], sigma=torch.ones(1)), loops=model.config.loops)
         torch.testing.assert_close(found["logits"], model.network.output.logits(hidden))
         torch.testing.assert_close(found["last_state"], hidden)
         ids, logits = found["ids"][0], found["logits"][0]

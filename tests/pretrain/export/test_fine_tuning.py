@@ -9,6 +9,7 @@ from pretrain.batches import Batch
 from pretrain.evaluation.nll import row_nlls
 from pretrain.export.folder import export
 from pretrain.export.tokenizer import newline_tokens
+from pretrain.network.inputs import Inputs
 from pretrain.objectives.interface import Denoiser
 from tests.support import from_hub, status_of
 
@@ -92,7 +93,7 @@ def test_a_model_with_new_tokens_is_tuned_saved_and_imported(
     torch.testing.assert_close(again.state_dict(), model.state_dict())
     assert status_of("import", saved, "--out", tmp_path / "model") == 0
     ours = pretrain.load(tmp_path / "model")
-    hidden = ours.network(ids, loops=ours.config.loops)
+    hidden = ours.network(Inputs(ids), loops=ours.config.loops)
     torch.testing.assert_close(ours.network.output.logits(hidden), again(ids).logits)
     assert ours.vocabulary.encode("<tool>").tolist() == [len(tokenizer) - 1]
 

@@ -18,7 +18,7 @@ from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
 from pretrain.importing.pickles import read_pickle
 from pretrain.network.config import NetworkConfig
-from pretrain.network.sight import Placement
+from pretrain.network.inputs import Inputs
 from tests import oracle
 from tests.pretrain.report.pages import report
 from tests.support import error_of, from_hub, output_of, small_flags, status_of
@@ -31,8 +31,11 @@ def imported(source, out, *flags):
     return pretrain.load(out)
 
 
-def logits_of(model, ids, **inputs):
-    return model.network.output.logits(model.network(ids, loops=model.config.loops, **inputs))
+def logits_of(model, ids, output_positions=None, **inputs):
+    states = model.network(
+        Inputs(ids, **inputs), loops=model.config.loops, output_positions=output_positions
+    )
+    return model.network.output.logits(states)
 
 
 @pytest.mark.parametrize("recipe", ["loopmdm", "ucdlm"])
@@ -155,7 +158,7 @@ def test_published_layouts_give_their_averaged_weights(
     ids = torch.arange(16)[None]
     for source in (hub, tmp_path / "last.ckpt"):
         model = imported(source, tmp_path / f"from-{source.stem}", "--tokenizer", packed)
-        expected = averaged.output.logits(averaged(ids, **inputs))
+        expected = averaged.output.logits(averaged(Inputs(ids, **inputs)))
         torch.testing.assert_close(logits_of(model, ids, **inputs), expected)
     assert not (tmp_path / "touched").exists()
 
@@ -213,7 +216,9 @@ def test_loopmdms_own_checkpoint_gives_its_averaged_looped_network(norm, packed,
 
     model = imported(saved(), tmp_path / "model", "--tokenizer", packed)
     ids = torch.arange(16)[None]
-    torch.testing.assert_close(model.logits(ids), averaged.output.logits(averaged(ids, loops=6)))
+    torch.testing.assert_close(
+        model.logits(ids), averaged.output.logits(averaged(Inputs(ids), loops=6))
+    )
     assert model.config.network == config
     for changes, message in [
         ({"head_layer_num": 2}, "the config is not of these weights"),
@@ -259,10 +264,10 @@ def test_a_masked_run_from_a_causal_model_reads_its_outputs_one_place_on(packed,
     # The one step has a rate of zero. With only position 0 attended, that state is the causal one.
     model = pretrain.load(tmp_path / "run")
     ids = torch.arange(5, 21)[None]
-    inputs = {"placement": Placement(segments=torch.arange(16)[None] < 1)}
+    inputs = {"attended": torch.arange(16)[None] < 1}
     expected = theirs(ids).logits[0, 0]
     torch.testing.assert_close(logits_of(model, ids, **inputs)[0, 1, 2:], expected[2:])
-    chosen = logits_of(model, ids, wanted=torch.tensor([0, 1, 15]), **inputs)
+    chosen = logits_of(model, ids, output_positions=torch.tensor([0, 1, 15]), **inputs)
     torch.testing.assert_close(chosen, logits_of(model, ids, **inputs)[0, [0, 1, 15]])
     assert load_file(tmp_path / "run/model/model.safetensors")["positions.weight"].shape == (16, 16)
 

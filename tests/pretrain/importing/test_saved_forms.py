@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file, save_model
 import pretrain
 from data_pipeline.vocabulary.loading import load_vocabulary
 from pretrain.model import load_for_inference
+from pretrain.network.inputs import Inputs
 from tests.support import error_of, status_of
 
 pytestmark = pytest.mark.slow
@@ -56,7 +57,7 @@ def test_each_form_gives_transformers_logits(tokenizer, tmp_path, settings, save
     )
     network = pretrain.load(tmp_path / "m").network
     tokens = torch.arange(301) != load_vocabulary(tokenizer).info.mask_id
-    found = network.output.logits(network(IDS))
+    found = network.output.logits(network(Inputs(IDS)))
     torch.testing.assert_close(found[..., tokens], theirs(IDS).logits[..., :301][..., tokens])
 
 

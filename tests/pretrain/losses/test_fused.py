@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pretrain.losses.chunks import chunks
 from pretrain.losses.divergences import (
     JSD,
     CrossEntropy,
@@ -14,9 +13,11 @@ from pretrain.losses.divergences import (
     OneHotJSD,
     ReverseKL,
     SmoothedReverseKL,
+    UniformBound,
 )
 from pretrain.losses.fused import Term, fused_loss
-from pretrain.losses.uniform_bound import UniformBound
+from pretrain.network.inputs import Inputs
+from pretrain.network.vocabulary_head import chunks
 from tests import oracle
 
 ROWS, LENGTH, SCORED = 3, 500, 1100  # Two chunks of unequal length.
@@ -94,7 +95,7 @@ def test_fused_loss_matches_the_dense_formula_in_value_and_gradient(name, block,
 
 def test_with_no_scored_position_every_parameter_still_gets_a_gradient():
     network, nothing = oracle.random_network(), torch.zeros(0, dtype=torch.int64)
-    hidden = network(torch.zeros(1, 4, dtype=torch.int64))
+    hidden = network(Inputs(torch.zeros(1, 4, dtype=torch.int64)))
     fused_loss(
         network.output, hidden, [Term(nothing, torch.zeros(0), CrossEntropy(nothing))]
     ).total.backward()

@@ -7,8 +7,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from pretrain.flops import Accountant
-from pretrain.network.cache import KeyValueCache
-from pretrain.network.sight import CAUSAL, FULL, Pattern, Placement
+from pretrain.network.attention import KeyValueCache
+from pretrain.network.config import CAUSAL, FULL, Pattern
+from pretrain.network.inputs import Inputs
 from pretrain.objectives.interface import Scored
 from tests.oracle import random_network
 
@@ -22,7 +23,7 @@ def llama_of(network, qk_norm):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = network.config
-    shape = config.block_shape
+    shape = config.layer_shape
     theirs = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(
             "qwen3" if qk_norm else "llama",
@@ -71,21 +72,25 @@ def llama_of(network, qk_norm):
 def test_the_swiglu_block_is_llamas(shape):
     network = random_network(block="swiglu", causal=True, mask_id=None, **shape).float()
     expected = llama_of(network, qk_norm="qk_norm" in shape)(IDS).logits
-    torch.testing.assert_close(network.output.logits(network(IDS)), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        network.output.logits(network(Inputs(IDS))), expected, rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("block", ["gpt2", "swiglu"])
 def test_the_flops_of_grouped_keys_are_torchs(block):
     network = random_network(block=block, length=6, **GROUPED)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        network(IDS, loops=2)
+        network(Inputs(IDS), loops=2)
     assert counter.get_total_flops() == IDS.numel() * Accountant(network.config).blocks(loops=2)
 
 
-def influence(network, **options):
+def influence(network, attended=None):
     """[query, key]: whether a token changes the state at a position, in the first row."""
-    before = network(IDS, loops=2, **options)[0]
-    changed = [network(IDS + (torch.arange(6) == key), loops=2, **options)[0] for key in range(6)]
+    before = network(Inputs(IDS, attended), loops=2)[0]
+    changed = [
+        network(Inputs(IDS + (torch.arange(6) == key), attended), loops=2)[0] for key in range(6)
+    ]
     return torch.stack([(after != before).any(1) for after in changed], dim=1).int().tolist()
 
 
@@ -97,7 +102,7 @@ def test_a_token_reaches_exactly_the_positions_that_its_pattern_and_segment_allo
     network = random_network(pattern=pattern)
     assert influence(network) == [[sees(q, k) for k in range(6)] for q in range(6)]
     segments = [1, 1, 2, 2, 2, 0]
-    found = influence(network, placement=Placement(segments=torch.tensor([segments] * 2)))
+    found = influence(network, torch.tensor([segments] * 2))
     assert found == [
         [sees(q, k) * (segments[q] == segments[k]) for k in range(6)] for q in range(6)
     ]
@@ -107,20 +112,23 @@ def test_a_token_reaches_exactly_the_positions_that_its_pattern_and_segment_allo
 @pytest.mark.parametrize("positions", ["rotary", "absolute"])
 def test_packed_and_padded_texts_get_the_states_that_they_have_alone(pattern, positions):
     network = random_network(pattern=pattern, positions=positions, length=6)
-    placement = Placement(
-        positions=torch.tensor([[0, 1, 2, 0, 1, 2], [0, 0, 1, 2, 3, 0]]),
-        segments=torch.tensor([[1, 1, 1, 2, 2, 2], [0, 1, 1, 1, 1, 0]]),
+    inputs = Inputs(
+        IDS,
+        position_ids=torch.tensor([[0, 1, 2, 0, 1, 2], [0, 0, 1, 2, 3, 0]]),
+        attended=torch.tensor([[1, 1, 1, 2, 2, 2], [0, 1, 1, 1, 1, 0]]),
     )
-    together = network(IDS, loops=2, placement=placement)
+    together = network(inputs, loops=2)
     for row, text in ((0, slice(3)), (0, slice(3, 6)), (1, slice(1, 5))):
-        torch.testing.assert_close(together[row, text], network(IDS[[row], text], loops=2)[0])
+        torch.testing.assert_close(
+            together[row, text], network(Inputs(IDS[[row], text]), loops=2)[0]
+        )
 
 
 def test_a_cache_takes_a_block_at_a_time():
     network = random_network(pattern=BLOCKS, **GROUPED)
     cache = KeyValueCache(6)
-    parts = [network(ids, loops=3, cache=cache) for ids in IDS.split([2, 4], dim=1)]
-    torch.testing.assert_close(torch.cat(parts, 1), network(IDS, loops=3))
+    parts = [network(Inputs(ids), loops=3, cache=cache) for ids in IDS.split([2, 4], dim=1)]
+    torch.testing.assert_close(torch.cat(parts, 1), network(Inputs(IDS), loops=3))
 
 
 @pytest.mark.parametrize("block", ["dit", "swiglu"])
@@ -129,9 +137,9 @@ def test_each_position_may_have_its_own_time(block, rows):
     network = random_network(block=block, time_conditioning=True)
     ids = IDS[:rows]
     sigma = torch.tensor([[0.3, 2.0], [1.0, 0.1]])[:rows]
-    halves = Placement(segments=torch.tensor([[1, 1, 1, 2, 2, 2]] * rows))
-    together = network(ids, sigma=sigma.repeat_interleave(3, dim=1), placement=halves)
-    alone = [network(half, sigma=sigma[:, n]) for n, half in enumerate(ids.chunk(2, dim=1))]
+    halves = torch.tensor([[1, 1, 1, 2, 2, 2]] * rows)
+    together = network(Inputs(ids, sigma=sigma.repeat_interleave(3, dim=1), attended=halves))
+    alone = [network(Inputs(half, sigma=sigma[:, n])) for n, half in enumerate(ids.chunk(2, dim=1))]
     torch.testing.assert_close(together, torch.cat(alone, dim=1))
 
 
@@ -143,10 +151,12 @@ def test_a_weight_may_be_a_rows_or_a_positions():
 
 
 def test_shifted_outputs_are_the_states_one_place_before():
-    plain = random_network()(IDS)
+    plain = random_network()(Inputs(IDS))
     shifted = random_network(shift_outputs=True)
-    torch.testing.assert_close(shifted(IDS)[:, 1:], plain[:, :-1])
-    torch.testing.assert_close(shifted(IDS, wanted=torch.tensor([1, 11])), plain[[0, 1], [0, 4]])
+    torch.testing.assert_close(shifted(Inputs(IDS))[:, 1:], plain[:, :-1])
+    torch.testing.assert_close(
+        shifted(Inputs(IDS), output_positions=torch.tensor([1, 11])), plain[[0, 1], [0, 4]]
+    )
 
 
 def test_a_block_without_modulation_gets_the_time_added_to_its_input():
@@ -155,7 +165,9 @@ def test_a_block_without_modulation_gets_the_time_added_to_its_input():
     untimed.load_weights({k: w for k, w in timed.weights().items() if not k.startswith("noise")})
     sigma = torch.tensor([0.3, 2.0]).double()
     shift = timed.noise_shift(timed.noise_embedding(sigma))
-    torch.testing.assert_close(timed(IDS, sigma=sigma), untimed(timed.embedding(IDS) + shift))
+    torch.testing.assert_close(
+        timed(Inputs(IDS, sigma=sigma)), untimed(Inputs(timed.embedding(IDS) + shift))
+    )
 
 
 def test_gpt2s_norm_has_its_bias():

@@ -6,9 +6,10 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from pretrain.flops import Accountant, Passes
 from pretrain.network import doubled_row
-from pretrain.network.adaptive_stop import AdaptiveStop
-from pretrain.network.cache import KeyValueCache
-from pretrain.network.sight import CAUSAL, FULL, Pattern, Placement
+from pretrain.network.attention import KeyValueCache
+from pretrain.network.config import CAUSAL, FULL, Pattern
+from pretrain.network.inputs import Inputs
+from pretrain.network.loop import AdaptiveStop
 from pretrain.training.tools.contract import counted_flops
 from tests.oracle import random_network
 
@@ -41,9 +42,7 @@ def test_a_block_reads_the_earlier_clean_tokens_and_no_others(shape, segments):
     network = random_network(pattern=BLOCKS, **shape)
 
     def states(noisy, clean):
-        return network(
-            noisy, loops=3, clean=clean, sigma=SIGMA, placement=Placement(None, segments)
-        )
+        return network(Inputs(noisy, clean=clean, sigma=SIGMA, attended=segments), loops=3)
 
     before = states(NOISY, CLEAN)
     for start in range(0, LENGTH, SIZE):
@@ -59,33 +58,35 @@ def test_a_block_reads_the_earlier_clean_tokens_and_no_others(shape, segments):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_block_gets_the_states_of_a_plain_pass_over_its_clean_prefix(shape):
     network = random_network(pattern=BLOCKS, **shape)
-    together = network(NOISY, loops=2, clean=CLEAN, sigma=SIGMA)
+    together = network(Inputs(NOISY, clean=CLEAN, sigma=SIGMA), loops=2)
     for start in range(0, LENGTH, SIZE):
         own = slice(start, start + SIZE)
         row = torch.cat([CLEAN[:, :start], NOISY[:, own]], dim=1)
         sigma = torch.cat([0 * SIGMA[:, :start], SIGMA[:, own]], dim=1)
-        torch.testing.assert_close(together[:, own], network(row, loops=2, sigma=sigma)[:, own])
-    wanted = (NOISY == 10).flatten().nonzero()[:, 0]
-    found = network(NOISY, loops=2, clean=CLEAN, sigma=SIGMA, wanted=wanted)
-    torch.testing.assert_close(found, together.flatten(0, 1)[wanted])
+        torch.testing.assert_close(
+            together[:, own], network(Inputs(row, sigma=sigma), loops=2)[:, own]
+        )
+    chosen = (NOISY == 10).flatten().nonzero()[:, 0]
+    found = network(Inputs(NOISY, clean=CLEAN, sigma=SIGMA), loops=2, output_positions=chosen)
+    torch.testing.assert_close(found, together.flatten(0, 1)[chosen])
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_executed_flops_are_torchs(shape):
     network = random_network(pattern=BLOCKS, **shape | {"length": LENGTH})
-    wanted = torch.arange(0, CLEAN.numel(), 2)
+    chosen = torch.arange(0, CLEAN.numel(), 2)
 
     def loss():
-        states = network(NOISY, loops=2, clean=CLEAN, sigma=SIGMA, wanted=wanted)
+        states = network(Inputs(NOISY, clean=CLEAN, sigma=SIGMA), loops=2, output_positions=chosen)
         return (states @ network.output.weight.T).sum()
 
-    declared = Accountant(network.config).executed(Passes(3), 2, projections=3 * len(wanted))
+    declared = Accountant(network.config).executed(Passes(3), 2, projections=3 * len(chosen))
     assert declared == pytest.approx(counted_flops(loss), rel=0.005)
 
 
 def test_adaptive_stopping_is_refused_because_it_would_see_ahead():
     with pytest.raises(ValueError, match="see ahead"):
-        random_network(pattern=BLOCKS)(NOISY, loops=3, clean=CLEAN, stop=AdaptiveStop(0.1))
+        random_network(pattern=BLOCKS)(Inputs(NOISY, clean=CLEAN), loops=3, stop=AdaptiveStop(0.1))
 
 
 @torch.no_grad()
@@ -93,9 +94,9 @@ def test_adaptive_stopping_is_refused_because_it_would_see_ahead():
 def test_flex_attention_gives_the_same_states():
     network = random_network(pattern=BLOCKS, heads=4, kv_heads=2).float()
     with doubled_row.flex_attention_chosen(), torch.compiler.set_stance(force_backend="eager"):
-        assert doubled_row.doubled_sight(BLOCKS, None, LENGTH, CLEAN.device).flex is not None
-        found = network(NOISY, clean=CLEAN)
-    torch.testing.assert_close(found, network(NOISY, clean=CLEAN), rtol=1e-4, atol=1e-4)
+        assert doubled_row.doubled_row_mask(BLOCKS, None, LENGTH, CLEAN.device).flex is not None
+        found = network(Inputs(NOISY, clean=CLEAN))
+    torch.testing.assert_close(found, network(Inputs(NOISY, clean=CLEAN)), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("length", "size"), [(11, 3), (300, 4), (512, 128)])
@@ -120,7 +121,7 @@ def test_a_long_row_keeps_linear_memory_and_has_the_same_gradients(
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            loss = network(row, clean=row.flip(1)).square().sum()
+            loss = network(Inputs(row, clean=row.flip(1))).square().sum()
         return sum(kept.values()), torch.autograd.grad(loss, network.embedding.weight)
 
     short, gradient = kept_bytes_and_gradient(48)
@@ -133,10 +134,15 @@ def test_a_long_row_keeps_linear_memory_and_has_the_same_gradients(
 def test_within_documents_each_has_the_states_that_it_has_alone(pattern):
     network = random_network(pattern=pattern, document_edge=0)
     row = torch.tensor([[0, 3, 4, 0, 5, 10, 6, 0, 7]])
-    together = network(row, loops=2)
+    together = network(Inputs(row), loops=2)
     for document in (slice(3), slice(3, 7), slice(7, 9)):
-        torch.testing.assert_close(together[:, document], network(row[:, document], loops=2))
+        torch.testing.assert_close(
+            together[:, document], network(Inputs(row[:, document]), loops=2)
+        )
     if pattern.is_causal:
         cache = KeyValueCache(9)
-        parts = [network(part, loops=2, cache=cache) for part in row.split([2, 1, 3, 1, 2], dim=1)]
+        parts = [
+            network(Inputs(part), loops=2, cache=cache)
+            for part in row.split([2, 1, 3, 1, 2], dim=1)
+        ]
         torch.testing.assert_close(torch.cat(parts, dim=1), together)

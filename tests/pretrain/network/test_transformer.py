@@ -7,11 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pretrain.network.adaptive_stop import AdaptiveStop
-from pretrain.network.cache import KeyValueCache
-from pretrain.network.config import NetworkConfig
-from pretrain.network.rotary import rotation
-from pretrain.network.sight import CAUSAL, FULL, Placement
+from pretrain.network.attention import KeyValueCache, rotation
+from pretrain.network.config import CAUSAL, FULL, NetworkConfig
+from pretrain.network.inputs import Inputs
+from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer, count_parameters, frozen_network
 from tests.oracle import random_network
 
@@ -98,7 +97,7 @@ def test_one_loop_is_the_plain_network_and_more_repeat_the_middle(
     network = random_network(loop_start=start, loop_layers=size, time_conditioning=timed)
     sigma = torch.tensor([0.3, 2.0]).double()
     expected = plain_dit(network.weights(), IDS, sigma * timed, depths)
-    torch.testing.assert_close(network(IDS, loops=loops, sigma=sigma), expected)
+    torch.testing.assert_close(network(Inputs(IDS, sigma=sigma), loops=loops), expected)
 
 
 @pytest.mark.parametrize("loops", [0, 1, 6, 12])
@@ -109,7 +108,10 @@ def test_every_loop_adds_the_heads_output_and_then_normalises(closing, loops):
     weights, pull = network.weights(), torch.randn(2, 6, 8).double()
     # S = 0 leaves out only the blocks.
     depths = [0, "h0", *([1, 2, *closing] * loops or closing), 3]
-    results = network(IDS, loops=loops), plain_dit(weights, IDS, torch.zeros(2).double(), depths)
+    results = (
+        network(Inputs(IDS), loops=loops),
+        plain_dit(weights, IDS, torch.zeros(2).double(), depths),
+    )
     torch.testing.assert_close(*results)
     leaves = list(weights.values())
     torch.testing.assert_close(
@@ -120,7 +122,7 @@ def test_every_loop_adds_the_heads_output_and_then_normalises(closing, loops):
 def test_the_loops_norm_is_a_layer_norm_whatever_the_blocks_have():
     network = random_network(block="swiglu", **AUTHORS)
     with after_each_loop(network) as states:
-        network(IDS, loops=2)
+        network(Inputs(IDS), loops=2)
     plain = torch.stack(states) / network.weights()["loop_norm.weight"]
     assert plain.mean(-1).abs().max() < 1e-9
     assert (plain.var(-1, correction=0) - 1).abs().max() < 1e-4
@@ -135,7 +137,7 @@ def test_unit_init_gives_the_input_and_the_logits_unit_variance(positions):
         lambda _, arguments: inputs.append(arguments[0])
     )
     with torch.no_grad():
-        logits = network.output.logits(network(torch.randint(500, (4, 81))))
+        logits = network.output.logits(network(Inputs(torch.randint(500, (4, 81)))))
     assert [x.var().item() for x in (*inputs, logits)] == pytest.approx([1, 1], rel=0.1)
 
 
@@ -147,15 +149,15 @@ def test_initial_weights_do_not_depend_on_the_loop_block():
 @pytest.mark.parametrize("block", ["dit", "swiglu"])
 def test_padding_is_not_attended(block):
     network, attended = random_network(block=block), torch.arange(6).expand(2, 6) < 4
-    padded = network(IDS, loops=2, placement=Placement(segments=attended))
-    torch.testing.assert_close(padded[:, :4], network(IDS[:, :4], loops=2))
+    padded = network(Inputs(IDS, attended=attended), loops=2)
+    torch.testing.assert_close(padded[:, :4], network(Inputs(IDS[:, :4]), loops=2))
 
 
 @pytest.mark.parametrize("block", ["dit", "swiglu"])
 def test_cached_decoding_equals_one_causal_pass(block):
     network, cache = random_network(block=block, causal=True, **AUTHORS), KeyValueCache(6)
-    parts = [network(ids, loops=3, cache=cache) for ids in IDS.split([2, 1, 2, 1], dim=1)]
-    torch.testing.assert_close(torch.cat(parts, 1), network(IDS, loops=3))
+    parts = [network(Inputs(ids), loops=3, cache=cache) for ids in IDS.split([2, 1, 2, 1], dim=1)]
+    torch.testing.assert_close(torch.cat(parts, 1), network(Inputs(IDS), loops=3))
 
 
 @contextmanager
@@ -168,14 +170,16 @@ def after_each_loop(network):
 def test_embeddings_can_stand_in_for_ids_in_every_loop():
     network = random_network()
     with after_each_loop(network) as states:
-        hidden = network(network.embedding(IDS), loops=3)
-    torch.testing.assert_close(hidden, network(IDS, loops=3))
+        hidden = network(Inputs(network.embedding(IDS)), loops=3)
+    torch.testing.assert_close(hidden, network(Inputs(IDS), loops=3))
     assert len(states) == 3
 
 
 def test_an_unmodulated_block_still_learns_of_the_time():
     network = random_network(block="swiglu", time_conditioning=True)
-    assert not torch.allclose(network(IDS, sigma=torch.zeros(2)), network(IDS, sigma=torch.ones(2)))
+    assert not torch.allclose(
+        network(Inputs(IDS, sigma=torch.zeros(2))), network(Inputs(IDS, sigma=torch.ones(2)))
+    )
 
 
 def test_recomputed_activations_give_the_same_gradients_under_dropout():
@@ -184,7 +188,7 @@ def test_recomputed_activations_give_the_same_gradients_under_dropout():
         network = random_network(dropout=0.3)
         if recompute:
             network.recompute_activations()
-        network(IDS, loops=3).square().sum().backward()
+        network(Inputs(IDS), loops=3).square().sum().backward()
         gradients.append([parameter.grad for parameter in network.loop.mid_blocks.parameters()])
     torch.testing.assert_close(*gradients)
 
@@ -192,7 +196,7 @@ def test_recomputed_activations_give_the_same_gradients_under_dropout():
 def test_half_precision_weights_keep_a_float32_residual_stream():
     network = random_network(**AUTHORS).bfloat16()
     with after_each_loop(network) as states:
-        hidden = network(IDS)
+        hidden = network(Inputs(IDS))
     assert [h.dtype for h in states] == [torch.float32]
     assert hidden.dtype == network.output.logits(hidden).dtype == torch.float32
 
@@ -201,7 +205,9 @@ def test_weights_load_strictly_and_stay_tied():
     source = random_network(block="swiglu", tie_embeddings=True)
     copy = frozen_network(source.config, torch.device("cpu"), torch.float64)
     copy.load_weights(source.weights())
-    torch.testing.assert_close(copy.output.logits(copy(IDS)), source.output.logits(source(IDS)))
+    torch.testing.assert_close(
+        copy.output.logits(copy(Inputs(IDS))), source.output.logits(source(Inputs(IDS)))
+    )
     for change, message in [
         ({"layers": 2}, "has no tensor blocks.2"),
         ({"layers": 4}, "blocks.3.* is missing"),
@@ -218,14 +224,14 @@ def test_adaptive_stopping_is_per_sequence_and_saves_the_work(rule):
     attended = torch.arange(6) < torch.randint(3, 7, (12, 1))
     hook = network.loop.mid_blocks.register_forward_hook(lambda _, __, h: rows_run.append(len(h)))
     stop = AdaptiveStop(0.3)
-    hidden = network(ids, loops=9, placement=Placement(segments=attended), sigma=sigma, stop=stop)
+    hidden = network(Inputs(ids, attended=attended, sigma=sigma), loops=9, stop=stop)
     hook.remove()
     assert sum(rows_run) == stop.loops.sum() < 12 * 9
     assert len(set(stop.loops.tolist())) > 1
     for row, loops in enumerate(stop.loops.tolist()):
-        given = {"placement": Placement(segments=attended[[row]]), "sigma": sigma[[row]]}
+        given = Inputs(ids[[row]], attended[[row]], sigma[[row]])
         with after_each_loop(network) as states:
-            alone = network(ids[[row]], loops=loops, **given)
+            alone = network(given, loops=loops)
         torch.testing.assert_close(hidden[[row]], alone)
         states = [h[attended[[row]]] for h in states]
         changes = [(b - a).norm() / b.norm() for a, b in itertools.pairwise(states)]
@@ -242,7 +248,7 @@ def test_mask_noise_reaches_only_masked_positions_at_the_mask_embeddings_scale()
     network.loop.mid_blocks["0"].register_forward_pre_hook(
         lambda _, arguments: seen.append(arguments[0])
     )
-    network(ids)
+    network(Inputs(ids))
     noise = (seen[0] - network.embedding(ids)).detach()
     assert not noise[:, 0].any()
     assert noise[:, 1].std() == pytest.approx(
@@ -264,7 +270,7 @@ def test_gradients_are_those_of_the_plain_formula(timed):
     weights, pull = network.weights(), torch.randn(2, 6, 8).double()
     leaves = [weight for name, weight in weights.items() if not name.startswith("output")]
     results = (
-        network(IDS, loops=2, sigma=sigma),
+        network(Inputs(IDS, sigma=sigma), loops=2),
         plain_dit(weights, IDS, sigma * timed, [0, 1, 1, 2]),
     )
     torch.testing.assert_close(*(torch.autograd.grad(h, leaves, pull) for h in results))
@@ -274,10 +280,11 @@ def test_gradients_are_those_of_the_plain_formula(timed):
     "shape", [{}, {"block": "swiglu"}, {"loop_layers": 2}, {"time_conditioning": True}]
 )
 @pytest.mark.parametrize("positions", [[], [7], [11, 0, 3, 3]])
-def test_wanted_positions_get_the_states_and_gradients_of_a_whole_pass(shape, positions):
-    network, wanted = random_network(**shape), torch.tensor(positions, dtype=torch.int64)
-    given = {"loops": 2, "sigma": torch.tensor([0.3, 2.0])}
-    results = network(IDS, wanted=wanted, **given), network(IDS, **given).flatten(0, 1)[wanted]
+def test_output_positions_get_the_states_and_gradients_of_a_whole_pass(shape, positions):
+    network, chosen = random_network(**shape), torch.tensor(positions, dtype=torch.int64)
+    inputs = Inputs(IDS, sigma=torch.tensor([0.3, 2.0]))
+    whole = network(inputs, loops=2).flatten(0, 1)
+    results = network(inputs, loops=2, output_positions=chosen), whole[chosen]
     torch.testing.assert_close(*results)
     leaves = [weight for name, weight in network.weights().items() if not name.startswith("output")]
     torch.testing.assert_close(*(torch.autograd.grad(h.square().sum(), leaves) for h in results))
@@ -288,30 +295,34 @@ def test_injection_averages_the_heads_output_into_each_later_loop():
     network.loop.mid_blocks["1"].register_forward_hook(
         lambda _, given, h: seen.append((given[0], h))
     )
-    fixed = network(IDS, loops=3)
+    fixed = network(Inputs(IDS), loops=3)
     (h0, h1), (second, h2), (third, _) = seen
     torch.testing.assert_close((second, third), ((h1 + h0) / 2, (h2 + h0) / 2))
-    torch.testing.assert_close(network(IDS, loops=3, stop=AdaptiveStop(1e-9)), fixed)
+    torch.testing.assert_close(network(Inputs(IDS), loops=3, stop=AdaptiveStop(1e-9)), fixed)
 
 
 @torch.no_grad()
 @pytest.mark.parametrize("rule", [{}, {"injection": True}, AUTHORS])
 def test_a_gate_takes_the_network_from_the_plain_one_to_whole_loops(rule):
     gated, whole, plain = (random_network(**own) for own in (rule | {"loop_gate": True}, rule, {}))
-    torch.testing.assert_close(gated(IDS, loops=3, stop=AdaptiveStop(1e-9)), gated(IDS, loops=3))
+    torch.testing.assert_close(
+        gated(Inputs(IDS), loops=3, stop=AdaptiveStop(1e-9)), gated(Inputs(IDS), loops=3)
+    )
     for other in (whole, plain):
         other.load_weights({name: gated.weights()[name] for name in other.weights()})
     for loops in (1, 3):
         gated.loop.loop_gate.zero_()
-        assert torch.equal(gated(IDS, loops=loops), plain(IDS))
+        assert torch.equal(gated(Inputs(IDS), loops=loops), plain(Inputs(IDS)))
         gated.loop.loop_gate.fill_(1)
-        assert torch.equal(gated(IDS, loops=loops), whole(IDS, loops=loops))
+        assert torch.equal(gated(Inputs(IDS), loops=loops), whole(Inputs(IDS), loops=loops))
 
 
 def test_only_a_pass_that_loops_trains_the_gate():
     network = random_network(loop_gate=True, **AUTHORS)
     once, twice = (
-        torch.autograd.grad(network(IDS, loops=loops).square().sum(), network.loop.loop_gate)[0]
+        torch.autograd.grad(
+            network(Inputs(IDS), loops=loops).square().sum(), network.loop.loop_gate
+        )[0]
         for loops in (1, 2)
     )
     assert (once.any(), twice.all()) == (False, True)
@@ -321,16 +332,16 @@ def test_no_loops_is_the_network_without_its_looped_block():
     network, shorter = random_network(), random_network(layers=2)
     kept = {n.replace(".2.", ".1."): w for n, w in network.weights().items() if ".1." not in n}
     shorter.load_weights(kept)
-    torch.testing.assert_close(network(IDS, loops=0), shorter(IDS))
+    torch.testing.assert_close(network(Inputs(IDS), loops=0), shorter(Inputs(IDS)))
 
 
 @torch.no_grad()
 @pytest.mark.parametrize("qk_norm", [False, True])
 def test_qk_norm_makes_attention_ignore_the_size_of_queries_and_keys(qk_norm):
     network = random_network(qk_norm=qk_norm)
-    before = network(IDS)
+    before = network(Inputs(IDS))
     network.weights()["blocks.0.attention.qkv.weight"][:16] *= 5
-    assert torch.allclose(network(IDS), before, atol=1e-3) == qk_norm
+    assert torch.allclose(network(Inputs(IDS)), before, atol=1e-3) == qk_norm
 
 
 @pytest.mark.parametrize(
@@ -342,7 +353,7 @@ def test_each_head_starts_at_its_own_neighbour(pattern, offsets):
     )
     x = torch.zeros(1, 20, 64)
     attention = LoopedTransformer(config).loop.mid_blocks["0"].attention
-    q, k, _ = attention.project(x, rotation(torch.arange(20)[None], config.block_shape, like=x))
+    q, k, _ = attention.project(x, rotation(torch.arange(20)[None], config.layer_shape, like=x))
     best = (q @ k.mT / 4)[0, :, 10].max(-1)
     assert (best.indices - 10).tolist() == offsets
     assert best.values.tolist() == pytest.approx([9] * 4)
@@ -355,5 +366,5 @@ def test_only_a_training_step_may_take_cudnns_attention():
         lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
     )
     for is_training in (False, True):
-        network.train(is_training)(torch.zeros(1, 4, dtype=torch.long))
+        network.train(is_training)(Inputs(torch.zeros(1, 4, dtype=torch.long)))
     assert allowed == [False, True]

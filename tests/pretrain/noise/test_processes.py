@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pretrain.draws import Draws
-from pretrain.losses.uniform_bound import UniformBound
+from pretrain.losses.divergences import UniformBound
 from pretrain.noise import gaussian, masked, schedule, uniform
 from tests import oracle
 from tests.support import GOLDEN

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from pretrain.draws import Draws
+from pretrain.network.inputs import Inputs
 from pretrain.noise import schedule
-from pretrain.objectives.interface import Denoiser, Inputs, Moment
+from pretrain.objectives.interface import Denoiser, Moment
 from pretrain.objectives.masked_consistency import MaskedConsistency
 from pretrain.objectives.masked_diffusion import MaskedDiffusion, nelbo
 from tests import oracle
@@ -35,8 +36,10 @@ def test_mdlm_loss_matches_the_reference_code(padding):
     class FixedLogits:
         output = head
 
-        def __call__(self, ids, *, wanted, **_):
-            return torch.tensor(given["logits"], dtype=torch.float64).flatten(0, 1)[wanted]
+        def __call__(self, ids, *, output_positions, **_):
+            return torch.tensor(given["logits"], dtype=torch.float64).flatten(0, 1)[
+                output_positions
+            ]
 
     loss = example.loss(Denoiser(FixedLogits(), 1))
     name = "loss_with_padding" if padding else "loss_all_valid"

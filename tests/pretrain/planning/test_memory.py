@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from pretrain.network.inputs import Inputs
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.memory import activation_bytes, estimate_memory, loop_bytes
 from pretrain.planning.plan import make_plan
@@ -19,7 +20,9 @@ def saved_bytes(network, loops):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        hidden = network(torch.zeros(4, 64, dtype=torch.int64), loops=loops, sigma=torch.ones(4))
+        hidden = network(
+            Inputs(torch.zeros(4, 64, dtype=torch.int64), sigma=torch.ones(4)), loops=loops
+        )
     assert hidden.requires_grad
     return sum(storages.values())
 

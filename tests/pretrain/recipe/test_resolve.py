@@ -3,7 +3,7 @@ import json
 import pytest
 
 from data_pipeline import UserError
-from pretrain.network.block_shape import KINDS
+from pretrain.network.config import LAYER_KINDS
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.precedence import shipped_names
 from pretrain.recipe.resolve import RunFlags, resolve
@@ -208,6 +208,6 @@ def test_a_new_mlp_is_a_multiple_of_64_and_a_stored_one_keeps_its_width(tmp_path
     (stored := tmp_path / "recipe.toml").write_text(
         "\n".join(line for line in lines if not line.startswith("mlp_width"))
     )
-    released = KINDS[recipe.model.block].usual_mlp_width(recipe.model.width)
+    released = LAYER_KINDS[recipe.model.block].usual_mlp_width(recipe.model.width)
     for read in (read_resolved(stored), recipe_of(recipe=str(stored))):
         assert read.network(301, 300).mlp_width == released

@@ -6,8 +6,9 @@ import torch
 
 import pretrain
 from pretrain.draws import Draws
-from pretrain.network.sight import Pattern
-from pretrain.noise_kinds import noise_kind
+from pretrain.network.config import Pattern
+from pretrain.network.inputs import Inputs
+from pretrain.noise.kinds import noise_kind
 from pretrain.sampling.cached import Cached
 from pretrain.sampling.process import Canvas, Process
 from tests import oracle
@@ -31,7 +32,9 @@ def filled(network, rows=range(4), end=None, **settings):
 
 def without_a_cache(self, where, sigma):
     """Training's own pass, in which the finished blocks are the clean half."""
-    states = self._network(self._ids, loops=2, clean=self._ids, sigma=torch.from_numpy(sigma))
+    states = self._network(
+        Inputs(self._ids, clean=self._ids, sigma=torch.from_numpy(sigma)), loops=2
+    )
     return states[torch.from_numpy(where)], np.zeros(len(where), np.int64)
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from data_pipeline import UserError
 from pretrain.draws import Draws
+from pretrain.noise.kinds import noise_kind
 from pretrain.noise.masked import spread_stages
-from pretrain.noise_kinds import noise_kind
 from pretrain.sampling.process import Call, Canvas
 from pretrain.sampling.scoring import Scoring
 from pretrain.sampling.tokens import least_surprise

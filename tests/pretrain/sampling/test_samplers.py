@@ -6,8 +6,8 @@ import torch
 
 from data_pipeline import UserError
 from pretrain.draws import Draws
-from pretrain.noise_kinds import noise_kind
-from pretrain.objectives.interface import Inputs
+from pretrain.network.inputs import Inputs
+from pretrain.noise.kinds import noise_kind
 from pretrain.sampling.process import Canvas, Process
 from pretrain.sampling.tokens import distribution, draw_in_float32, draw_tokens
 from tests import oracle

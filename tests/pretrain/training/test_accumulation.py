@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pretrain.losses import products
-from pretrain.losses.one_pass import cross_entropy_in_one_pass
-from pretrain.network.config import NetworkConfig
-from pretrain.network.sight import CAUSAL
+from pretrain.losses import fused
+from pretrain.losses.fused import cross_entropy_in_one_pass
+from pretrain.network.config import CAUSAL, NetworkConfig
 from pretrain.objectives.interface import Denoiser
 from pretrain.training.step import accumulation, folding
 from pretrain.training.step.accumulation import Accumulator
@@ -118,12 +117,10 @@ def test_a_widening_matmul_is_used_only_if_it_adds(monkeypatch, adds):
         used.append(len(total))
         total.addmm_(left.float(), right.float(), beta=int(adds))
 
-    monkeypatch.setattr(products, "_add_widened", widened)
-    monkeypatch.setattr(
-        products, "_widens_in_the_matmul", products._widens_in_the_matmul.__wrapped__
-    )
+    monkeypatch.setattr(fused, "_add_widened", widened)
+    monkeypatch.setattr(fused, "_widens_in_the_matmul", fused._widens_in_the_matmul.__wrapped__)
     total = torch.ones(2, 2)
-    products.add_product(total, *torch.ones(2, 2, 2).bfloat16())
+    fused.add_product(total, *torch.ones(2, 2, 2).bfloat16())
     assert (total.tolist(), 2 in used) == ([[3, 3], [3, 3]], adds)
 
 

@@ -80,7 +80,7 @@ def test_the_search_finds_the_largest_micro_batch_that_runs(packed, monkeypatch,
     rows, forward = Rows(plan.corpus, "train", 0), LoopedTransformer.forward
 
     def small_device(network, x, **options):
-        if len(x) > room and options["loops"] == plan.recipe.loop.max:
+        if len(x.ids) > room and options["loops"] == plan.recipe.loop.max:
             raise torch.OutOfMemoryError
         return forward(network, x, **options)
 

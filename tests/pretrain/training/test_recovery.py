@@ -57,7 +57,7 @@ def passes(monkeypatch, no_gradient_check):
 
         def watched(network, x, **options):
             if torch.is_grad_enabled():
-                seen.append((len(x), options["loops"]))
+                seen.append((len(x.ids), options["loops"]))
                 if is_too_large(*seen[-1]):
                     raise RuntimeError(CUBLAS)
             return forward(network, x, **options)

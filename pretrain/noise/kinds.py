@@ -1,7 +1,6 @@
-"""What the rest of the code asks about a kind of noise.
+"""The kinds of noise, with their samplers. An objective names its kind in `noise`.
 
-The corruption itself is in `pretrain.noise`, where an objective calls it. All kinds share the
-schedule in `pretrain.noise.schedule`, and so the sigma that a network is given for a time.
+The forward processes are in the files beside this one, and all share one schedule.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,7 +19,12 @@ from pretrain.plugins import (
     names_a_plugin,
     settings_of,
 )
+from pretrain.sampling.masked_ancestral import random_order
+from pretrain.sampling.ordered import leftmost_first, spread
 from pretrain.sampling.process import Call, Process, Sampling
+from pretrain.sampling.remasking import remask
+from pretrain.sampling.surest_first import above_threshold, most_confident_first, within_entropy
+from pretrain.sampling.uniform_ancestral import refine, refine_greedily
 
 
 @dataclass(frozen=True)
@@ -154,3 +158,59 @@ class NoiseKind:
         raise UserError(
             f"the {name} sampler does not fit {self.model_phrase}; use {' or '.join(known)}"
         )
+
+
+MASKED = NoiseKind(
+    name="masked",
+    model_phrase="a masked model",
+    usage="`generate` also fills in any mask tokens, and a plain call predicts the tokens there.",
+    has_masks=True,
+    patterns=("full", "blocks"),
+    samplers={
+        "ancestral": Sampler(random_order),
+        "spread": Sampler(spread, has_one_path=True),
+        "remask": Sampler(remask),
+        "threshold": Sampler(above_threshold, has_one_path=True),
+        "entropy-bound": Sampler(within_entropy, has_one_path=True),
+        "top-k": Sampler(most_confident_first, default_temperature=0.0, has_one_path=True),
+        "left-to-right": Sampler(leftmost_first, default_temperature=0.0, has_one_path=True),
+    },
+    answering_sampler="left-to-right",
+    gsm8k_decodings=[{"sampler": "top-k", "top_k": 2}, {"sampler": "top-k", "top_k": 3}],
+)
+
+
+UNIFORM = NoiseKind(
+    name="uniform",
+    model_phrase="a uniform-noise model",
+    usage=(
+        "`generate` also fills in any mask tokens. A plain call needs `sigma`, the noise level "
+        "-log(alpha), as a tensor with one value a row."
+    ),
+    needs_time=True,
+    fits_float16=False,
+    logit_copies=6,
+    samplers={"ancestral": Sampler(refine), "greedy": Sampler(refine_greedily)},
+    answering_sampler="greedy",
+    gsm8k_decodings=[{"sampler": "greedy"}],
+)
+
+
+NO_NOISE = NoiseKind(
+    name="none",
+    model_phrase="an autoregressive model",
+    usage="The logits at each position predict the next token, and `generate` works.",
+    patterns=("causal",),
+    likelihood_is_bound=False,
+    samplers={"left-to-right": Sampler(leftmost_first, has_one_path=True)},
+    answering_sampler="left-to-right",
+    gsm8k_decodings=[{"temperature": 0.0}],
+)
+
+NOISE_KINDS = {kind.name: kind for kind in (MASKED, NO_NOISE, UNIFORM)}
+
+
+def noise_kind(name: str) -> NoiseKind:
+    if name not in NOISE_KINDS:
+        raise unknown("noise", name, NOISE_KINDS)
+    return NOISE_KINDS[name]
