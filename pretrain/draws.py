@@ -28,7 +28,7 @@ def _number(name: str) -> int:
 
 
 def bits(*coordinates: Coordinate) -> NDArray[np.uint64]:
-    """64 random bits for each combination of the coordinates, which broadcast.
+    """Return 64 random bits for each combination of the coordinates, which broadcast.
 
     Each coordinate picks an output of the SplitMix64 stream seeded by those before it.
     """
@@ -45,7 +45,7 @@ def bits(*coordinates: Coordinate) -> NDArray[np.uint64]:
 
 
 def uniform(*coordinates: Coordinate) -> Floats:
-    """Uniform on the open interval (0, 1), with 52 bits."""
+    """Draw uniformly from the open interval (0, 1), with 52 bits."""
     return ((bits(*coordinates) >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
 
 
@@ -54,7 +54,7 @@ def torch_seed(*coordinates: Coordinate) -> int:
 
 
 def permute(index: Ints, size: int, *key: Coordinate) -> Ints:
-    """Where a random permutation of range(size) sends `index`, without building it.
+    """Say where a random permutation of range(size) sends `index`, without building it.
 
     A Feistel network permutes the next power of four, and is applied again to whatever lands
     outside the range. Array coordinates in `key` give each index a permutation of its own.
@@ -94,7 +94,7 @@ class Draws:
         return uniform(self.seed, purpose, steps, self.rows[:, None], np.arange(length))
 
     def stratified(self, purpose: str, group: range | None = None) -> Floats:
-        """Uniform on (0, 1), with row i of a group of n rows inside (i / n, (i + 1) / n)."""
+        """Draw from (0, 1), with row i of a group of n rows inside (i / n, (i + 1) / n)."""
         group = range(self.batch_size) if group is None else group
         size = max(len(group), 1)
         return ((self.rows - group.start) % size + self.per_row(purpose)) / size

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from pretrain.network.config import NetworkConfig
 from pretrain.network.doubled_row import keys_computed
 
+# "blocks" is the stored name for counting the layers alone, without the vocabulary projection.
 Convention = Literal["dense", "blocks"]
 
 NEWTON_SCHULZ_STEPS = 5
@@ -25,14 +26,14 @@ class Passes(NamedTuple):
 
 @dataclass(frozen=True)
 class Accountant:
-    """Prices passes over whole rows. Lookups, norms and conditioning are free."""
+    """The accountant prices passes over whole rows. Lookups, norms and conditioning are free."""
 
     network: NetworkConfig
     convention: Convention = "dense"
 
     @property
     def attention(self) -> int:
-        """The scores and their weighted sum, for one token. Hidden keys are not counted off."""
+        """The cost of one token's scores and their weighted sum, with no discount for a mask."""
         shape = self.network.layer_shape
         return 4 * self.network.length * shape.heads * shape.head_width
 
@@ -47,37 +48,37 @@ class Accountant:
 
     @property
     def muon(self) -> int:
-        """Orthogonalising every block's matrices once. Like any optimizer's work, it is free."""
+        """The cost of orthogonalising every layer's matrices once. The budget leaves it out."""
         matrices = self.network.layer_shape.matrices
         maps = [sorted((each.inputs, width)) for each in matrices for width in each.outputs]
         a_step = sum(4 * short**2 * long + 2 * short**3 for short, long in maps)
         return self.network.layers * NEWTON_SCHULZ_STEPS * a_step
 
-    def blocks(self, loops: int) -> int:
+    def layers(self, loops: int) -> int:
         return self.network.executions(loops) * self.layer
 
     def forward(self, loops: int) -> int:
-        """One token's forward pass, with dense logits."""
-        return self.blocks(loops) + self.projection
+        """Count one token's forward pass, with dense logits."""
+        return self.layers(loops) + self.projection
 
     def charged(self, rows: Passes, loops: int) -> int:
-        """What the budget pays. It does not depend on how the code is optimised."""
-        per_token = self.network.pattern.halves * self.blocks(loops)
+        """Count what the budget pays. That does not depend on how the code is optimised."""
+        per_token = self.network.pattern.halves * self.layers(loops)
         if self.convention == "dense":
             per_token += self.projection
         return rows.forwards * self.network.length * per_token
 
     def executed(self, rows: Passes, loops: int, projections: int) -> int:
-        """What the device does, given the forward-pass count of the projected positions.
+        """Count what the device does, given the forward-pass count of the projected positions.
 
-        The last block's output matrix and MLP may run at those positions alone, too.
+        The last layer's output matrix and MLP may run at those positions alone, too.
         """
         network = self.network
         shape = network.layer_shape
         halves = network.pattern.halves
-        attention, in_last_block = self._attention_executed
+        attention, in_last_layer = self._attention_executed
         a_layer = halves * 2 * shape.elements + attention
-        a_token = network.executions(loops) * a_layer - (attention - in_last_block)
+        a_token = network.executions(loops) * a_layer - (attention - in_last_layer)
         after_mixing = 2 * (shape.elements - shape.matrices.qkv.elements)
         spared = after_mixing if network.prunes_last_layer else 0
         everywhere = rows.forwards * network.length * (a_token - halves * spared)
@@ -85,7 +86,7 @@ class Accountant:
 
     @cached_property
     def _attention_executed(self) -> tuple[int, int]:
-        """For one token of the data, in most blocks and in the last."""
+        """The attention's cost for one token of the data, in most layers and in the last."""
         network = self.network
         if network.pattern.halves == 1:
             return self.attention, self.attention

@@ -17,7 +17,6 @@ from data_pipeline.errors import UserError
 from data_pipeline.sources.conversations import messages_of
 from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, load_vocabulary
-from pretrain.continuation import DRAWS, CausalScorer, DiffusionScorer, Request
 from pretrain.device import default_device, inference_dtype
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
@@ -33,6 +32,7 @@ from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.noise import schedule
 from pretrain.noise.kinds import NoiseKind, noise_kind
+from pretrain.objectives.answer_scoring import DRAWS, CausalScorer, DiffusionScorer, Request
 from pretrain.objectives.interface import Denoiser, Objective
 from pretrain.objectives.stand_ins import objective_of_model
 from pretrain.sampling.limits import MOST_SAMPLES, check_sample_count

@@ -1,4 +1,9 @@
-"""The plain dense formula of every loss. Nothing here shares code with the fast path."""
+"""The plain dense formula of every loss, on whole logits and with autograd.
+
+It shares no code with the vocabulary head or the losses. It does take the noisy rows and their
+times from the objective's example, and the hidden states from our network. The tests in `noise/`
+check those draws, and those in `network/` compare the network with a plain DiT and with Llama.
+"""
 
 from dataclasses import replace
 
@@ -13,8 +18,8 @@ EPS = 1e-3
 
 
 def random_network(config=None, seed=0, causal=False, **shape):
+    """Build a float64 network with no weight at zero, so that every path carries signal."""
     shape.setdefault("pattern", CAUSAL if causal else FULL)
-    """In float64, with no weight at zero, so that every path carries signal."""
     small = {"vocab": 11, "layers": 3, "width": 8, "heads": 2, "mlp_width": 12, "mask_id": 10}
     torch.manual_seed(seed)
     network = LoopedTransformer(config or NetworkConfig(**small | {"loop_start": 1} | shape))

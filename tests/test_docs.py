@@ -10,7 +10,7 @@ import pytest
 import data_pipeline.cli
 import pretrain.cli.main
 from pretrain.extend import Batch, Draws, Inputs, Scored
-from pretrain.objectives import objective_classes
+from pretrain.objectives import OBJECTIVES
 from pretrain.recipe.checking import known_keys
 from pretrain.recipe.precedence import shipped_names
 from tests.support import ROOT
@@ -19,7 +19,7 @@ PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.gl
 EXAMPLE = ROOT / "examples/capped-mdlm"
 # The changelog may name commands, keys and files that are gone.
 MANUAL = "\n".join(text for path, text in PAGES.items() if path.name != "CHANGELOG.md")
-KEYS = {key for objective in objective_classes().values() for key in known_keys(objective)}
+KEYS = {key for objective in OBJECTIVES.values() for key in known_keys(objective)}
 
 
 @pytest.mark.parametrize(

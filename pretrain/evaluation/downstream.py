@@ -12,10 +12,10 @@ from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
-from pretrain.continuation import DRAWS
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.processes import Crash, Failure
 from pretrain.model import Model
+from pretrain.objectives.answer_scoring import DRAWS
 
 # The nine of the LoopMDM paper.
 PAPER_TASKS = (

@@ -15,10 +15,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from data_pipeline.sources.conversations import messages_of
-from pretrain.continuation import Request, can_be_greedy
 from pretrain.evaluation.context import Options
 from pretrain.evaluation.harness_writing import write, writing_of
 from pretrain.model import Model
+from pretrain.objectives.answer_scoring import Request, can_be_greedy
 
 ANSWERS_AT_ONCE = 64
 WINDOWS_AT_ONCE = 8

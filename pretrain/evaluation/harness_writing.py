@@ -8,10 +8,10 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
-from pretrain.continuation import groups
 from pretrain.draws import Ints
 from pretrain.layouts import FREE
 from pretrain.model import Model
+from pretrain.objectives.answer_scoring import groups
 from pretrain.sampling.new_tokens import Draft
 
 # The harness's own default.

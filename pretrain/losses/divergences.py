@@ -33,7 +33,7 @@ class PositionLoss(Protocol):
         """A plain function of log q and the arguments, so that it can be compiled."""
 
     def arguments(self, chunk: slice) -> tuple[Tensor | int, ...]:
-        """For a slice of the loss's own positions. Each tensor has a row for each of them."""
+        """Return the formula's arguments, with a row for each of this slice's positions."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def add_at(x: Tensor, tokens: Tensor, amounts: Tensor) -> Tensor:
 
 
 def _towards_token(log_q: Tensor, tokens: Tensor) -> Tensor:
-    """q - onehot(tokens)."""
+    """Return q - onehot(tokens)."""
     return add_at(log_q.exp_(), tokens, log_q.new_full(tokens.shape, -1))
 
 
@@ -160,7 +160,7 @@ class Plus:
 
 @cache
 def _sum_of(first: Callable[..., Scores], second: Callable[..., Scores]) -> Callable[..., Scores]:
-    """Made once for each pair, or every call would be compiled anew."""
+    """Build the sum once for each pair, or every call would be compiled anew."""
 
     def formula(log_q: Tensor, for_first: Tensor, for_second: Tensor, ratios: Tensor) -> Scores:
         ratios = ratios.to(log_q.dtype)
@@ -180,7 +180,9 @@ def _sum_of(first: Callable[..., Scores], second: Callable[..., Scores]) -> Call
 
 @dataclass(frozen=True)
 class UniformBound:
-    """sum_j [H_j - R_j + R_j log(R_j / H_j)], with R = a / a_i, H = b / b_i and i = x_t, where
+    """The bound of uniform diffusion at one position, without a second vocabulary-wide tensor.
+
+    It is sum_j [H_j - R_j + R_j log(R_j / H_j)], with R = a / a_i, H = b / b_i and i = x_t, where
 
         a = K alpha onehot(x0) + 1 - alpha,    b = K alpha q + 1 - alpha.
 

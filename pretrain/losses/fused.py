@@ -41,7 +41,7 @@ class Loss(NamedTuple):
 
 
 def fused_loss(head: VocabularyHead, hidden: Tensor, terms: Sequence[Term]) -> Loss:
-    """The sum of the terms over hidden states [B, L, d].
+    """Sum the terms over hidden states [B, L, d].
 
     Call this exactly once per micro-batch, even if no term has a position: ZeRO's collectives
     hang or abort when one rank leaves a module out.
@@ -50,7 +50,7 @@ def fused_loss(head: VocabularyHead, hidden: Tensor, terms: Sequence[Term]) -> L
 
 
 def log_probabilities(head: VocabularyHead, states: Tensor) -> Tensor:
-    """log f [N, V] for hidden states [N, d], without a gradient."""
+    """Return log f [N, V] for hidden states [N, d], without a gradient."""
     return head.logits(states).detach().log_softmax(1)
 
 
@@ -70,7 +70,7 @@ def _sum_terms(head: VocabularyHead, hidden: Tensor, terms: Sequence[Term]) -> L
 
 
 class _FusedLoss(torch.autograd.Function):
-    """Computes the gradients during the forward pass, while each chunk's logits still exist."""
+    """The gradients are computed during the forward pass, while each chunk's logits still exist."""
 
     @staticmethod
     def forward(
@@ -148,7 +148,7 @@ def _score(
 def _between_matmuls(
     constants: _Constants, raw: Tensor, *arguments: Tensor | int
 ) -> tuple[Tensor, Gradient | None]:
-    """A chunk's losses and their gradient, whose direction has the type and shape of `raw`."""
+    """Return a chunk's losses and their gradient, whose direction is laid out as `raw` is."""
     if torch.compiler.is_compiling():
         # A graph would store what a formula writes over its inputs. The copies compile away.
         raw = raw.clone()
@@ -217,7 +217,7 @@ def _add_widened(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 @cache
 def _widens_in_the_matmul(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether half-precision factors can be added to a float32 sum. Only some GPUs can do that.
+    """Try adding half-precision factors to a float32 sum. Only some GPUs can do that.
 
     The trial's numbers are small integers, so its right result is exact.
     """

@@ -1,1 +1,1 @@
-"""Forward processes and their bridges, on the host, as functions of given uniform draws."""
+"""The kinds of noise. Their forward processes run on the host, from given uniform draws."""

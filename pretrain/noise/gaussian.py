@@ -26,7 +26,7 @@ def _grid() -> tuple[Floats, Floats]:
 
 
 def transformation(gamma: Floats, size: int) -> tuple[Floats, Floats]:
-    """The diffusion transformation operator: the alpha of argmax w, and d alpha / d gamma."""
+    """Return the alpha of argmax w, and d alpha / d gamma. This is DUO's operator T."""
     z, log_cdf = _grid()
     mu = np.exp(-gamma / 2)[:, None]
     density = np.exp(-((z - mu) ** 2) / 2 + (size - 1) * log_cdf) * _SPACING / np.sqrt(2 * np.pi)
@@ -40,7 +40,7 @@ def transformation(gamma: Floats, size: int) -> tuple[Floats, Floats]:
 
 @cache
 def carried_over(gamma: float, size: int) -> float:
-    """The gamma that gives `size` tokens the alpha that this one gives GPT-2's."""
+    """Find the gamma that gives `size` tokens the alpha that this one gives GPT-2's."""
     if size == REFERENCE_SIZE:
         return gamma
     # Every command imports this file, and scipy takes half a second.
@@ -90,7 +90,7 @@ class Latent:
         return np.take_along_axis(self.tokens, largest, -1)[..., 0]
 
     def softmax(self, gamma: Floats, temperature: float) -> Floats:
-        """softmax(w / temperature) over the drawn entries."""
+        """Return softmax(w / temperature) over the drawn entries."""
         w = self.entries(gamma)
         # The other entries come in falling order. Far below the largest, exp is slow and nil.
         w -= np.maximum(w[..., :1], w[..., 1:2])

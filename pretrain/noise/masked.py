@@ -10,17 +10,17 @@ from pretrain.noise.schedule import EPSILON, at_positions
 
 
 def corrupt(corruptible: Bools, t: Floats, u: Floats) -> Bools:
-    """The positions masked in x_t ~ q(. | x_0)."""
+    """Return the positions that are masked in x_t ~ q(. | x_0)."""
     return corruptible & (u < at_positions((1 - EPSILON) * t, u))
 
 
 def bridge(masked_at_t: Bools, t: Floats, s: Floats, u: Floats) -> Bools:
-    """The positions still masked in x_s ~ q(. | x_t, x_0): each stays with probability s / t."""
+    """Return the mask of x_s ~ q(. | x_t, x_0). A position stays masked with probability s / t."""
     return masked_at_t & (u < at_positions(s / t, u))
 
 
 def spread_stages(free: Bools, steps: int, *, halving: bool, shift: Ints | int = 0) -> Ints:
-    """The step at which each free position is revealed, if a step takes every T-th of them.
+    """Return the step that reveals each free position, if a step takes every T-th of them.
 
     The steps take the offsets 0, 1, 2, ... With `halving`, each takes the middle of a widest gap
     that is left, as in 0, 4, 2, 6, 1, 5, 3, 7. `shift` [B, 1] moves each row's pattern.

@@ -12,7 +12,7 @@ MIN_TRAINING_TIME = 1e-3
 
 
 def at_positions(values: NDArray[Any], like: NDArray[Any]) -> NDArray[Any]:
-    """One value for each row [B], or one for each position, as a view of the shape [B, L]."""
+    """View values for each row [B], or for each position, in the shape [B, L]."""
     return np.broadcast_to(values[:, None] if values.ndim == 1 else values, like.shape)
 
 
@@ -25,5 +25,5 @@ def alpha(t: Floats) -> Floats:
 
 
 def sigma(t: Floats) -> Floats:
-    """The network's time input, -log alpha_t."""
+    """Return the network's time input, -log alpha_t."""
     return -np.log1p(-(1 - EPSILON) * t)

@@ -27,7 +27,7 @@ class Alphabet(NamedTuple):
         return self.vocab if self.mask_id is None else self.vocab - 1
 
     def draw(self, u: Floats, excluded: list[Ints] | None = None) -> Ints:
-        """Uniform tokens, leaving out at each position the distinct `excluded` ones too."""
+        """Draw uniform tokens, leaving out at each position the distinct `excluded` ones too."""
         gaps: list[Ints | int] = [] if self.mask_id is None else [self.mask_id]
         # An insertion sort at all positions at once. np.sort would take them one by one.
         for gap in excluded or []:
@@ -42,14 +42,14 @@ class Alphabet(NamedTuple):
 
 
 def corrupt(x0: Ints, corruptible: Bools, alpha: Floats, u: Floats, random: Ints) -> Ints:
-    """x_t. A `random` replacement may equal the token that it replaces."""
+    """Draw x_t. A `random` replacement may equal the token that it replaces."""
     return np.where(corruptible & (u >= at_positions(alpha, u)), random, x0)
 
 
 def bridge(
     x0: Ints, xt: Ints, alpha_t: Floats, alpha_s: Floats, size: int, u: Floats, random: Ints
 ) -> Ints:
-    """x_s ~ q(. | x_t, x_0), as a choice among keeping x_t, jumping to x_0, and a random token."""
+    """Draw x_s ~ q(. | x_t, x_0), which keeps x_t, jumps to x_0, or takes a random token."""
     alpha_t = at_positions(alpha_t, u)
     alpha_s = at_positions(alpha_s, u)
     r = alpha_t / alpha_s
@@ -60,7 +60,7 @@ def bridge(
 
 
 def posterior(x: Tensor, xt: Tensor, alpha_t: float, alpha_s: float, alphabet: Alphabet) -> Tensor:
-    """q(x_s | x_t, x) [N, V] for a distribution x [N, V] over clean tokens and x_t [N]."""
+    """Return q(x_s | x_t, x) [N, V] for a distribution x [N, V] over clean tokens and x_t [N]."""
     r = alpha_t / alpha_s
     size = alphabet.size
     at = xt[:, None]
@@ -73,7 +73,7 @@ def posterior(x: Tensor, xt: Tensor, alpha_t: float, alpha_s: float, alphabet: A
 
 
 def leave_own_token_out(f: Tensor, xt: Tensor, alpha: float, size: int) -> Tensor:
-    """From p(x_0 | x_t) to the prediction that ignores the position's own token, in place.
+    """Turn p(x_0 | x_t) into the prediction that ignores the position's own token, in place.
 
     `posterior` and the bound multiply that token's evidence in, and would count it twice.
     """

@@ -1,32 +1,36 @@
-"""One file per method. The recipe's `objective.kind` names the file, which sets OBJECTIVE.
-
-It may also name a plug-in: a class in the user's own package.
-"""
-
-import pkgutil
-from functools import cache
-from importlib import import_module
+"""The methods. A recipe's `objective.kind` names one of these, or a class in a user's package."""
 
 from data_pipeline.errors import UserError, unknown
 from pretrain import plugins
+from pretrain.objectives.autoregressive import Autoregressive
+from pretrain.objectives.block_diffusion import BlockDiffusion
+from pretrain.objectives.consistency import MaskedConsistency, UniformConsistency
+from pretrain.objectives.distillation import Dcd, Sdtt
+from pretrain.objectives.duo import Duo
 from pretrain.objectives.interface import Objective
+from pretrain.objectives.masked_diffusion import MaskedDiffusion
+from pretrain.objectives.uniform_diffusion import UniformDiffusion
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "autoregressive": Autoregressive,
+    "dcd": Dcd,
+    "duo": Duo,
+    "masked_consistency": MaskedConsistency,
+    "masked_diffusion": MaskedDiffusion,
+    "sdtt": Sdtt,
+    "uniform_consistency": UniformConsistency,
+    "uniform_diffusion": UniformDiffusion,
+}
 
 
-@cache
-def objective_classes() -> dict[str, type[Objective]]:
-    names = [found.name for found in pkgutil.iter_modules(__path__)]
-    modules = {name: import_module(f"{__name__}.{name}") for name in names}
-    return {
-        name: module.OBJECTIVE for name, module in modules.items() if "OBJECTIVE" in vars(module)
-    }
-
-
-def objective_class(kind: str) -> type[Objective]:
-    """Imports a plug-in. For a kind that a stored file names, see `stand_ins`."""
-    if kind in objective_classes():
-        return objective_classes()[kind]
+def objective_class(kind: str, *, has_blocks: bool = False) -> type[Objective]:
+    """This may import a plug-in. For a kind that a stored file names, see `stand_ins`."""
+    if kind == "masked_diffusion" and has_blocks:
+        return BlockDiffusion
+    if kind in OBJECTIVES:
+        return OBJECTIVES[kind]
     if not plugins.names_a_plugin(kind, plugins.OBJECTIVES):
-        known = [*objective_classes(), *plugins.installed_names(plugins.OBJECTIVES)]
+        known = [*OBJECTIVES, *plugins.installed_names(plugins.OBJECTIVES)]
         raise unknown("objective.kind", kind, known)
     found = plugins.import_plugin(kind, plugins.OBJECTIVES)
     if not (isinstance(found, type) and issubclass(found, Objective)):

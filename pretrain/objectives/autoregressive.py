@@ -19,12 +19,9 @@ class Autoregressive(Objective):
         return self.likelihood_example(batch, draws)
 
     def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
-        """Scores the tokens that a diffusion model would. A row's first token is certain."""
+        """Score the tokens that a diffusion model would. A row's first token is certain."""
         predicts = np.roll(batch.corruptible, -1, axis=1)
         predicts[:, -1] = False
         next_tokens = np.roll(batch.x0, -1, axis=1)
         scored = Scored.of(predicts, np.ones(len(batch.x0)), next_tokens)
         return TokenPrediction(Inputs.of(batch.x0, batch.attended), scored)
-
-
-OBJECTIVE = Autoregressive

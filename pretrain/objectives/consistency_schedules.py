@@ -6,8 +6,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from pretrain.draws import Floats
-from pretrain.objectives.interface import Moment, stage
-from pretrain.objectives.training_times import TrainingTimes
+from pretrain.objectives.interface import Moment, TrainingTimes, stage
 from pretrain.settings import Count, Fraction, Rate
 
 STAGES = 5
@@ -48,7 +47,7 @@ class ConsistencySchedules(TrainingTimes):
         return self
 
     def _late(self, progress: float) -> float:
-        """How far the late phase has come, from 0 to 1."""
+        """Say how far the late phase has come, from 0 to 1."""
         if self.late_from == 1 or progress <= self.late_from:
             return 0
         return (progress - self.late_from) / (1 - self.late_from)
@@ -59,7 +58,7 @@ class ConsistencySchedules(TrainingTimes):
         return self.kappa + (self.late_kappa - self.kappa) * self._late(progress)
 
     def anchors(self, rows: int, moment: Moment) -> int:
-        """The rows that have no consistency loss, and so need no pass of the target network."""
+        """Count the rows that have no consistency loss, and so need no pass of the target."""
         if self.anchor_rows == "shared" and max(self.kappa, self.late_kappa) < 1 and not self.begin:
             # A plan is summed far faster if this does not read the moment.
             return 0
@@ -74,7 +73,7 @@ class ConsistencySchedules(TrainingTimes):
         return min(int(unrounded), rows)
 
     def step_sizes(self, u: Floats, progress: float) -> Floats:
-        """Each row's delta = t - s, for its uniform draw u."""
+        """Return each row's delta = t - s, for its uniform draw u."""
         most = self.delta_max + (self.late_delta_max - self.delta_max) * self._late(progress)
         heights: dict[str, Floats | float] = {
             "random": u,

@@ -14,8 +14,7 @@ from pretrain.batches import Batch
 from pretrain.draws import Draws, Floats
 from pretrain.network.inputs import Inputs
 from pretrain.noise import gaussian
-from pretrain.objectives.interface import Example, Moment
-from pretrain.objectives.training_times import TrainingTimes
+from pretrain.objectives.interface import Example, Moment, TrainingTimes
 from pretrain.objectives.uniform_diffusion import BoundExample, UniformLikelihood, alphabet_of
 from pretrain.settings import Fraction
 
@@ -38,7 +37,7 @@ class GaussianLevels(UniformLikelihood):
         return self
 
     def levels(self, t: Floats, size: int) -> tuple[Floats, Floats, Floats]:
-        """gamma, alpha and d alpha / d t at the times t."""
+        """Return gamma, alpha and d alpha / d t at the times t."""
         low = gaussian.carried_over(self.gamma_min, size)
         high = gaussian.carried_over(self.gamma_max, size)
         gamma = low + t * (high - low)
@@ -65,6 +64,3 @@ class Duo(TrainingTimes, GaussianLevels):
         inputs = Inputs.of(latent.tokens, batch.attended, -np.log(alpha))
         inputs = replace(inputs, mixture=torch.from_numpy(mixture).float())
         return BoundExample.of(batch, inputs, xt=latent.argmax(gamma), alpha=alpha, d_alpha=d_alpha)
-
-
-OBJECTIVE = Duo

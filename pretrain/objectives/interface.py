@@ -3,10 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Annotated, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from pretrain.batches import Batch
@@ -19,9 +20,14 @@ from pretrain.network.inputs import Inputs, require_shape
 from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import VocabularyHead
+from pretrain.noise import schedule
 from pretrain.noise.kinds import NoiseKind, noise_kind
 from pretrain.noise.schedule import at_positions
 from pretrain.settings import Settings
+
+Shape = Annotated[float, Field(ge=0.5, le=100)]
+# Nearly clean rows have few masks to learn from, and nearly masked rows have no context.
+BELL = (3.0, 3.0)
 
 
 class Moment(NamedTuple):
@@ -32,7 +38,7 @@ class Moment(NamedTuple):
 
 
 def stage(progress: float, stages: int) -> int:
-    """Which of some equal stages, from 0, a run is in. The slack absorbs rounding in `progress`."""
+    """Say which of some equal stages a run is in, from 0. The slack absorbs rounding."""
     return min(int(progress * stages + 1e-12), stages - 1)
 
 
@@ -74,16 +80,16 @@ class Denoiser:
     watch: Callable[[Tensor], None] | None = None
 
     def __call__(self, inputs: Inputs, positions: Tensor | None = None) -> Tensor:
-        """Hidden states [B, L, d], or [N, d] at positions of the flattened batch."""
+        """Return hidden states [B, L, d], or [N, d] at positions of the flattened batch."""
         return self.network(inputs, loops=self.loops, stop=self.stop, output_positions=positions)
 
     def score(self, inputs: Inputs, terms: Sequence[Term]) -> Loss:
-        """The sum of the terms, with no more of the network run than their positions need."""
+        """Sum the terms, and run no more of the network than their positions need."""
         positions = torch.cat([term.positions for term in terms])
         return self.compare(inputs, self(inputs, positions), terms)
 
     def compare(self, inputs: Inputs, states: Tensor, terms: Sequence[Term]) -> Loss:
-        """The second half of `score`: `states` [N, d] are at the terms' positions, in order."""
+        """Do the second half of `score`, for `states` [N, d] at the terms' positions in order."""
         positions = torch.cat([term.positions for term in terms])
         # The head sees each state as a row of its own, so the terms point into `states`.
         places = torch.arange(len(positions), device=positions.device)
@@ -99,11 +105,11 @@ class Denoiser:
 
     @torch.no_grad()
     def states(self, inputs: Inputs, positions: Tensor) -> Tensor:
-        """Hidden states [N, d] without a gradient."""
+        """Return hidden states [N, d] without a gradient."""
         return self(inputs, positions)
 
     def log_probabilities(self, states: Tensor) -> Callable[[slice], Tensor]:
-        """As a loss's target: the states are projected a chunk at a time, when it asks."""
+        """Return a loss's target, which projects the states a chunk at a time when asked."""
         return lambda chunk: log_probabilities(self.head, states[chunk])
 
     @property
@@ -123,7 +129,7 @@ class Example(Protocol):
         """The positions that go through a vocabulary projection."""
 
     def loss(self, online: Denoiser, target: Denoiser | None) -> Loss:
-        """A sum, not a mean. Must call `online.score`, or `online.compare`, exactly once."""
+        """Return a sum, not a mean. Call `online.score`, or `online.compare`, exactly once."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +162,7 @@ class Objective(Settings):
 
     @property
     def pattern(self) -> Pattern:
-        """Who sees whom. Without noise, nothing else would hide the token that is predicted."""
+        """The attention pattern. Without noise, only a causal one hides the predicted token."""
         return CAUSAL if self.noise == "none" else FULL
 
     def in_blocks(self, batch: Batch) -> Batch:
@@ -177,7 +183,7 @@ class Objective(Settings):
         )
 
     def passes(self, rows: int, moment: Moment) -> Passes:
-        """The rows of a global batch that go through a network. The budget is charged for them."""
+        """Count the rows of a global batch that go through a network. The budget pays for them."""
         return Passes(rows)
 
     @property
@@ -191,15 +197,15 @@ class Objective(Settings):
         return True
 
     def training_draws(self, draws: Draws) -> Draws:
-        """The draws that a training step gives to `example` and `denominator`."""
+        """Return the draws that a training step gives to `example` and `denominator`."""
         return draws
 
     def denominator(self, tokens: int, whole: Callable[[], Batch], draws: Draws) -> int:
-        """What the summed loss is divided by: usually the global batch's corruptible `tokens`."""
+        """Return the summed loss's divisor: usually the global batch's corruptible `tokens`."""
         return tokens
 
     def target_decay(self, before: float, after: float, rate: float) -> float:
-        """The share of the target that a step from one progress to the next keeps: 0 is a copy."""
+        """Return the share of the target that a step keeps. 0 copies the weights."""
         return rate
 
     @abstractmethod
@@ -208,4 +214,53 @@ class Objective(Settings):
 
     @abstractmethod
     def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
-        """An example whose loss estimates each row's negative log-likelihood, or its bound."""
+        """Return an example whose loss estimates each row's NLL, or its bound."""
+
+
+@dataclass(frozen=True)
+class TimedDraws(Draws):
+    """A training step's draws, which carry the law of its times to code that has no objective."""
+
+    time_quantile: Callable[[Floats], Floats]
+
+
+def random_times(draws: Draws) -> Floats:
+    """Draw times by `objective.times` in a training step, and uniformly in a likelihood."""
+    u = draws.stratified("time")
+    return schedule.training_time(draws.time_quantile(u) if isinstance(draws, TimedDraws) else u)
+
+
+class TrainingTimes(Objective):
+    """How a method draws its training times. A row's weight stays that of the bound.
+
+    With any but uniform times, training therefore stresses some noise levels over others, and its
+    loss is no longer the bound. `likelihood_example` always draws uniform times.
+    """
+
+    # "bell" is Beta(3, 3), and a pair [a, b] is Beta(a, b).
+    times: Literal["uniform", "bell"] | tuple[Shape, Shape] = "uniform"
+
+    def training_draws(self, draws: Draws) -> Draws:
+        return TimedDraws(**vars(draws), time_quantile=self.time_quantile)
+
+    def draw_times(self, draws: Draws, rows: range | None = None) -> Floats:
+        """Draw times that are stratified over the global batch, or over some of its rows."""
+        return schedule.training_time(self.time_quantile(draws.stratified("time", rows)))
+
+    def time_quantile(self, u: Floats) -> Floats:
+        if self.times == "uniform":
+            return u
+        from scipy.special import betaincinv
+
+        return betaincinv(*self._beta, u)
+
+    def time_cdf(self, t: Floats) -> Floats:
+        from scipy.special import betainc
+
+        return betainc(*self._beta, t)
+
+    @property
+    def _beta(self) -> tuple[float, float]:
+        if isinstance(self.times, tuple):
+            return self.times
+        return BELL if self.times == "bell" else (1.0, 1.0)

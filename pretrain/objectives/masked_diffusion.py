@@ -1,7 +1,6 @@
 """MDLM: loss = sum over masked i of -log f(x_t)_i[x0_i] / t.
 
-In block diffusion (arXiv 2503.09573) each block has a time of its own, and f sees the clean blocks
-before it.
+This file also has the likelihood bound that all masked methods share, with or without blocks.
 """
 
 from collections.abc import Callable
@@ -16,8 +15,15 @@ from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.network.config import FULL, Pattern
 from pretrain.network.inputs import Inputs
 from pretrain.noise import masked, schedule
-from pretrain.objectives.interface import Example, Moment, Objective, Scored, TokenPrediction
-from pretrain.objectives.training_times import TrainingTimes, random_times
+from pretrain.objectives.interface import (
+    Example,
+    Moment,
+    Objective,
+    Scored,
+    TokenPrediction,
+    TrainingTimes,
+    random_times,
+)
 from pretrain.settings import Count, Fraction, Rate
 
 # Multiples of it are as evenly spread around a circle as any can be.
@@ -25,7 +31,7 @@ _GOLDEN_TURN = (5**0.5 - 1) / 2
 
 
 class Counted(NamedTuple):
-    """At each position [B, L]: whether it is masked, and its block's counts. t may be by row."""
+    """The mask [B, L], and at each position its block's t, k and n. t may be by row."""
 
     mask: Bools
     t: Floats
@@ -43,17 +49,9 @@ def masked_at(batch: Batch, draws: Draws, t: Floats) -> Bools:
 
 
 def masked_at_random_times(batch: Batch, draws: Draws) -> tuple[Bools, Floats]:
-    """The times are those of `objective.times` in a training step, and otherwise uniform."""
+    """Return a mask and its times, which follow `objective.times` only in a training step."""
     t = random_times(draws)
     return masked_at(batch, draws, t), t
-
-
-def masked_as_spread(batch: Batch, draws: Draws, t: Floats, steps: int) -> tuple[Bools, Floats]:
-    """The state of the sampler `spread` that is nearest to the time t, and that state's time."""
-    shift = (steps * draws.per_row("shift")).astype(np.int64)[:, None]
-    stages = masked.spread_stages(batch.corruptible, steps, halving=True, shift=shift)
-    done = np.minimum(np.rint((1 - t) * steps), steps - 1)
-    return batch.corruptible & (stages >= done[:, None]), 1 - done / steps
 
 
 def nelbo(batch: Batch, mask: Bools, t: Floats) -> TokenPrediction:
@@ -61,7 +59,7 @@ def nelbo(batch: Batch, mask: Bools, t: Floats) -> TokenPrediction:
 
 
 def block_shares(draws: Draws, length: int, block_length: int) -> Floats:
-    """[B, blocks]. They are uniform, and spread evenly over the rows and over a row's blocks."""
+    """Draw uniforms [B, blocks] that are spread evenly over the rows and over a row's blocks."""
     blocks = np.arange(-(-length // block_length))
     return (draws.stratified("time")[:, None] + _GOLDEN_TURN * blocks) % 1
 
@@ -98,17 +96,15 @@ class MaskedLikelihood(Objective):
     def pattern(self) -> Pattern:
         return FULL if self.block_length is None else Pattern("blocks", self.block_length)
 
-    def block_size(self, length: int) -> int:
-        """A row without blocks is one."""
-        return min(self.pattern.block_length, length) if self.pattern.kind == "blocks" else length
-
     def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
         """Exact counts estimate the same bound as weights of 1 / t, with less variance.
 
         With 1 / t, most of the variance is in how many tokens a small t happens to mask.
         """
         batch = self.in_blocks(batch)
-        size = self.block_size(batch.length)
+        # A row without blocks is one.
+        size = self.pattern.block_length if self.pattern.kind == "blocks" else batch.length
+        size = min(size, batch.length)
         shares = block_shares(draws, batch.length, size)
         mask, t, k, n = exact_count(batch, draws, shares=shares, size=size)
         return TokenPrediction(masked_inputs(batch, mask, t), Scored.of(mask, n / k, batch.x0))
@@ -146,24 +142,28 @@ class MaskedDiffusion(MaskedObjective):
         return draws.batch_size if self.masking == "exact_count" else tokens
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
-        size = self.block_size(batch.length)
-        if size == 1:
-            # Every token is then masked, and the loss is an exact left-to-right likelihood.
-            return self.likelihood_example(batch, draws)
-        batch = self.in_blocks(batch)
-        shares = self.time_quantile(block_shares(draws, batch.length, size))
+        assert self.block_length is None, "`objective_class` gives BlockDiffusion for blocks"
         if self.masking == "exact_count":
-            mask, t, k, _ = exact_count(batch, draws, shares=shares, size=size)
-            return TokenPrediction(masked_inputs(batch, mask, t), Scored.of(mask, 1 / k, batch.x0))
-        t = schedule.training_time(shares)
-        t = t[:, 0] if size == batch.length else t.repeat(size, axis=1)[:, : batch.length]
+            return self._exact_count_example(batch, draws)
+        t = self.draw_times(draws)
         mask = masked_at(batch, draws, t)
         if self.spread_rows and moment.progress >= self.spread_from:
-            is_spread = draws.per_row("spread") < self.spread_rows
-            spread_mask, spread_t = masked_as_spread(batch, draws, t, self.spread_steps)
-            mask = np.where(is_spread[:, None], spread_mask, mask)
-            t = np.where(is_spread, spread_t, t)
+            mask, t = self._with_spread_rows(batch, draws, mask, t)
         return nelbo(batch, mask, t)
 
+    def _exact_count_example(self, batch: Batch, draws: Draws) -> Example:
+        shares = self.time_quantile(draws.stratified("time"))[:, None]
+        mask, t, k, _ = exact_count(batch, draws, shares=shares, size=batch.length)
+        return TokenPrediction(masked_inputs(batch, mask, t), Scored.of(mask, 1 / k, batch.x0))
 
-OBJECTIVE = MaskedDiffusion
+    def _with_spread_rows(
+        self, batch: Batch, draws: Draws, mask: Bools, t: Floats
+    ) -> tuple[Bools, Floats]:
+        """Give some rows the mask and time of the sampler `spread`'s state that is nearest to t."""
+        steps = self.spread_steps
+        shift = (steps * draws.per_row("shift")).astype(np.int64)[:, None]
+        stages = masked.spread_stages(batch.corruptible, steps, halving=True, shift=shift)
+        done = np.minimum(np.rint((1 - t) * steps), steps - 1)
+        spread_mask = batch.corruptible & (stages >= done[:, None])
+        chosen = draws.per_row("spread") < self.spread_rows
+        return np.where(chosen[:, None], spread_mask, mask), np.where(chosen, 1 - done / steps, t)

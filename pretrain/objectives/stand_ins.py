@@ -3,16 +3,13 @@
 Whoever wrote a model's files chose the module that they name, so reading them imports nothing.
 """
 
-from functools import cache
-from typing import Any, ClassVar
-
-from pydantic import ConfigDict
+from typing import Any
 
 from data_pipeline.errors import UserError, unknown
 from pretrain.batches import Batch
 from pretrain.draws import Draws
 from pretrain.formats.model_config import ModelConfig, PluginFacts
-from pretrain.objectives import objective_class, objective_classes
+from pretrain.objectives import OBJECTIVES, objective_class
 from pretrain.objectives.autoregressive import Autoregressive
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Example, Moment, Objective
@@ -28,19 +25,23 @@ _USUAL: dict[str, Any] = {
 
 
 class StandIn(Objective):
-    """It keeps any settings as they are."""
+    """A stand-in keeps any settings as they are, and has the usual likelihood of its noise."""
 
-    facts: ClassVar[PluginFacts]
+    _facts: PluginFacts = PluginFacts()
+
+    def knowing(self, facts: PluginFacts) -> "StandIn":
+        self._facts = facts
+        return self
 
     @property
     def predicts_posterior(self) -> bool:
-        return self.facts.predicts_posterior
+        return self._facts.predicts_posterior
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
         raise UserError(f"to train with {self.kind}, name it in the recipe that you pass")
 
     def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
-        if self.facts.has_own_likelihood:
+        if self._facts.has_own_likelihood:
             raise UserError(
                 f"{self.kind} computes its own likelihood; if you trust that package and it is "
                 "installed, pass --trust-code"
@@ -48,8 +49,26 @@ class StandIn(Objective):
         return super().likelihood_example(batch, draws)  # type: ignore[safe-super]
 
 
+class _Masked(StandIn, MaskedLikelihood, extra="allow"): ...
+
+
+class _Uniform(StandIn, UniformLikelihood, extra="allow"): ...
+
+
+class _Causal(StandIn, Autoregressive, extra="allow"): ...
+
+
+class _MaskedStudent(Distillation, _Masked): ...
+
+
+class _UniformStudent(Distillation, _Uniform): ...
+
+
+class _CausalStudent(Distillation, _Causal): ...
+
+
 def is_plugin(kind: str) -> bool:
-    return kind not in objective_classes()
+    return kind not in OBJECTIVES
 
 
 def plugin_facts(objective: Objective) -> PluginFacts | None:
@@ -67,23 +86,26 @@ def plugin_facts(objective: Objective) -> PluginFacts | None:
     )
 
 
-@cache
-def stand_in_class(noise: str, facts: PluginFacts, *, distils: bool = False) -> type[Objective]:
-    if noise not in _USUAL:
-        raise unknown("noise", noise, _USUAL)
-    bases = (StandIn, *([Distillation] if distils else []), _USUAL[noise])
-    members = {"facts": facts, "noise": noise, "model_config": ConfigDict(extra="allow")}
-    return type("StandIn", bases, members | {"__module__": __name__})
+def stand_in_class(noise: str, *, distils: bool = False) -> type[StandIn]:
+    classes: dict[str, type[StandIn]] = {
+        "masked": _MaskedStudent if distils else _Masked,
+        "uniform": _UniformStudent if distils else _Uniform,
+        "none": _CausalStudent if distils else _Causal,
+    }
+    if noise not in classes:
+        raise unknown("noise", noise, classes)
+    return classes[noise]
 
 
 def objective_of_model(config: ModelConfig, *, trust_code: bool = False) -> Objective:
     settings = config.objective
     kind = settings["kind"]
+    has_blocks = config.network.pattern.kind == "blocks"
     if trust_code or not is_plugin(kind):
-        return objective_class(kind).model_validate(settings)
+        return objective_class(kind, has_blocks=has_blocks).model_validate(settings)
     # Without the facts, nothing says that the usual likelihood is this method's.
     facts = config.plugin or PluginFacts(has_own_likelihood=True)
-    if config.network.pattern.kind == "blocks":
+    if has_blocks:
         # The plug-in may have set its pattern in code.
         settings = settings | {"block_length": config.network.pattern.block_length}
-    return stand_in_class(config.noise, facts).model_validate(settings)
+    return stand_in_class(config.noise).model_validate(settings).knowing(facts)

@@ -14,8 +14,14 @@ from pretrain.losses.divergences import UniformBound
 from pretrain.losses.fused import Loss
 from pretrain.network.inputs import Inputs
 from pretrain.noise import schedule, uniform
-from pretrain.objectives.interface import Denoiser, Example, Moment, Objective, Scored
-from pretrain.objectives.training_times import TrainingTimes
+from pretrain.objectives.interface import (
+    Denoiser,
+    Example,
+    Moment,
+    Objective,
+    Scored,
+    TrainingTimes,
+)
 
 
 def alphabet_of(batch: Batch) -> uniform.Alphabet:
@@ -103,6 +109,3 @@ class UniformDiffusion(UniformObjective):
 
     def example(self, batch: Batch, draws: Draws, moment: Moment) -> Example:
         return self.bound_at(batch, draws, t=self.draw_times(draws))
-
-
-OBJECTIVE = UniformDiffusion

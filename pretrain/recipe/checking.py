@@ -7,7 +7,6 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from data_pipeline.errors import UserError, unknown
-from pretrain.formats.model_config import PluginFacts
 from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Objective
@@ -50,7 +49,7 @@ def validate(settings: Layer, *, trusted: bool = True) -> Recipe:
     noise = settings.pop(NOISE_KEY, None)
     kind = str(settings["objective.kind"].value)
     if trusted or not is_plugin(kind):
-        objective = objective_class(kind)
+        objective = objective_class(kind, has_blocks="objective.block_length" in settings)
         keys = known_keys(objective)
     else:
         objective = _stand_in(settings, noise, distils=bool(teacher))
@@ -80,7 +79,7 @@ def _stand_in(settings: Layer, noise: Setting | None, *, distils: bool) -> type[
         raise UserError(
             f"{kind.origin} has the unknown objective {kind.value!r}, and no {NOISE_KEY}"
         )
-    return stand_in_class(str(noise.value), PluginFacts(), distils=distils)
+    return stand_in_class(str(noise.value), distils=distils)
 
 
 def _check_keys(settings: Layer, keys: list[str]) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pretrain
-from pretrain.continuation import Request, _parts
+from pretrain.objectives.answer_scoring import Request, _parts
 from pretrain.training.step.learner import Learner
 from tests.ranks import exit_codes, start_ranks
 from tests.support import SMALL, file_contents, small_flags, status_of, turns

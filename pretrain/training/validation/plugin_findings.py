@@ -10,9 +10,8 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from pretrain.draws import Draws, Floats
-from pretrain.objectives.interface import Moment, Objective
+from pretrain.objectives.interface import Moment, Objective, TrainingTimes
 from pretrain.objectives.stand_ins import plugin_facts
-from pretrain.objectives.training_times import TrainingTimes
 from pretrain.planning.plan import Plan
 from pretrain.training.validation.known_likelihood import check_hidden_tokens, check_known_values
 

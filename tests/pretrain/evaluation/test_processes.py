@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 FAULTS = {
     "before the harness asks": "lm_eval.simple_evaluate",
-    "in a batch": "pretrain.continuation.to_device",
+    "in a batch": "pretrain.objectives.answer_scoring.to_device",
     "before any harness task": "lm_eval.tasks.TaskManager",
     "at the start": "pretrain.model.load",
 }

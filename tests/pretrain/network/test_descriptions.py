@@ -82,7 +82,7 @@ def test_the_flops_of_grouped_keys_are_torchs(block):
     network = random_network(block=block, length=6, **GROUPED)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         network(Inputs(IDS), loops=2)
-    assert counter.get_total_flops() == IDS.numel() * Accountant(network.config).blocks(loops=2)
+    assert counter.get_total_flops() == IDS.numel() * Accountant(network.config).layers(loops=2)
 
 
 def influence(network, attended=None):

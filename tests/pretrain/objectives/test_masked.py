@@ -8,8 +8,8 @@ import torch
 from pretrain.draws import Draws
 from pretrain.network.inputs import Inputs
 from pretrain.noise import schedule
+from pretrain.objectives.consistency import MaskedConsistency
 from pretrain.objectives.interface import Denoiser, Moment
-from pretrain.objectives.masked_consistency import MaskedConsistency
 from pretrain.objectives.masked_diffusion import MaskedDiffusion, nelbo
 from tests import oracle
 from tests.examples import batch_of

@@ -95,7 +95,7 @@ def test_the_second_turn_is_answered_from_the_first(runs, recipe, tmp_path, caps
 
 @pytest.mark.slow
 def test_the_harness_asks_in_the_template(runs, tmp_path, capsys, monkeypatch):
-    from pretrain.continuation import CausalScorer
+    from pretrain.objectives.answer_scoring import CausalScorer
 
     asked = []
     real = CausalScorer.scores

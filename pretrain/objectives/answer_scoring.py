@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Request(NamedTuple):
-    """Without the row's frame."""
+    """The ids of a context and of its answer, without the row's frame."""
 
     context: Sequence[int]
     answer: Sequence[int]
@@ -39,12 +39,12 @@ class Score(NamedTuple):
 
 
 def can_be_greedy(noise: NoiseKind) -> bool:
-    """Otherwise `is_greedy` is always false, and means nothing."""
+    """Say whether `is_greedy` is defined for this noise. If not, it is always false."""
     return "left-to-right" in noise.samplers
 
 
 def _parts(requests: Sequence[Request], room: int) -> Iterator[tuple[int, Request]]:
-    """With its request's number. An answer too long for one row is scored in several parts.
+    """Cut answers that are too long for a row, and yield each part with its request's number.
 
     A part has only as much of the text before it as could lie in its row.
     """
@@ -57,7 +57,7 @@ def _parts(requests: Sequence[Request], room: int) -> Iterator[tuple[int, Reques
 
 @dataclass(frozen=True)
 class CausalScorer:
-    """Exact, from one pass. A long context is cut where lm-eval cuts it, but keeps its BOS."""
+    """One pass gives the exact score. A long context is cut as in lm-eval, but keeps its BOS."""
 
     denoiser: Denoiser
     layout: RowLayout
@@ -107,7 +107,7 @@ class CausalScorer:
 
 @dataclass(frozen=True)
 class DiffusionScorer:
-    """The objective's bound. Rows of equal length share a batch, so there is no padding.
+    """A score is the objective's bound. Rows of equal length share a batch, without padding.
 
     A row's draws depend on its own tokens alone. Its score is therefore the same in any batch.
     """
@@ -149,7 +149,7 @@ class DiffusionScorer:
         return greedy
 
     def _row(self, context: Sequence[int], answer: Sequence[int]) -> Row:
-        """With as much of the context's end as fits."""
+        """Frame the answer with as much of the context's end as fits."""
         kept = context[max(0, len(context) + len(answer) - self.layout.closed_room) :]
         row = self.layout.closed_row(given=kept, text=answer)
         pattern = self.objective.pattern
@@ -180,7 +180,7 @@ class DiffusionScorer:
 
     @torch.no_grad()
     def _nlls(self, rows: Sequence[Row]) -> Floats:
-        """Each row's mean over its draws. The rows agree in length and in their number of draws."""
+        """Return each row's mean NLL. The rows agree in length and in their number of draws."""
         draws = self._draws_for(rows[0])
         contents = ([row.ids.tolist(), len(_to_predict(row))] for row in rows)
         names = np.array([int(fingerprint(content)[:12], 16) for content in contents])
@@ -199,7 +199,7 @@ class DiffusionScorer:
 
     @torch.no_grad()
     def _likeliest(self, rows: Sequence[Row]) -> list[int]:
-        """The token at each row's first mask."""
+        """Return the likeliest token at each row's first mask."""
         ids = np.array([row.ids for row in rows])
         length = ids.shape[1]
         places = np.array([_to_predict(row)[0] for row in rows])
