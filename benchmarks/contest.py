@@ -28,17 +28,16 @@ _work: Callable[[], object]
 
 
 class Result(NamedTuple):
-    """The median of the turns, and what the work returned."""
+    """`value` is what the work returned."""
 
     seconds: float
     peak_bytes: int
     value: object
 
 
-def _set_up(contender: Contender, warm_up: bool, keeps_memory: bool) -> None:
+def _set_up(contender: Contender, warm_up: bool) -> None:
     global _work
-    if keeps_memory:
-        keep_freed_memory()
+    keep_freed_memory()
     _work = contender()
     if warm_up:
         _work()
@@ -52,12 +51,9 @@ def _turn() -> Result:
 
 
 def race(
-    contenders: Mapping[str, Contender],
-    turns: int,
-    *,
-    warm_up: bool = True,
-    keeps_memory: bool = True,
+    contenders: Mapping[str, Contender], turns: int, *, warm_up: bool = True
 ) -> dict[str, Result]:
+    """Print each contender's result beside that of the one named "ours", and return them all."""
     print(f"{device_name(default_device())}, torch {torch.__version__}, median of {turns} turns")
     with ExitStack() as stack:
         pools = {}
@@ -65,14 +61,22 @@ def race(
             pool = ProcessPoolExecutor(max_workers=1, mp_context=get_context("spawn"))
             pools[name] = stack.enter_context(pool)
         for name, pool in pools.items():
-            pool.submit(_set_up, contenders[name], warm_up, keeps_memory).result()
+            pool.submit(_set_up, contenders[name], warm_up).result()
         results: dict[str, list[Result]] = {name: [] for name in contenders}
         for _ in range(turns):
             for name, pool in pools.items():
                 results[name].append(pool.submit(_turn).result())
-    return {name: _summary(own) for name, own in results.items()}
+    medians = {name: _median(own) for name, own in results.items()}
+    ours = medians["ours"]
+    for name, result in medians.items():
+        print(
+            f"{name:20} {result.seconds:8.3f} s {result.peak_bytes / 1e9:6.2f} GB  ours is "
+            f"{result.seconds / ours.seconds:.2f} times as fast, in "
+            f"{ours.peak_bytes / result.peak_bytes:.0%} of the memory"
+        )
+    return medians
 
 
-def _summary(turns: list[Result]) -> Result:
+def _median(turns: list[Result]) -> Result:
     seconds = statistics.median(turn.seconds for turn in turns)
     return turns[-1]._replace(seconds=seconds)

@@ -4,7 +4,7 @@ Usage: python benchmarks/passes.py --size 170m --set batch.size=2 [RUN FLAGS]
 
 All get the same rows, half of them masked, with dropout off. ModernBERT has the same FLOPs a token:
 global attention in every layer, a gated MLP of 8d/3, and sparse prediction. All have our commands'
-malloc setting, or with --plain-allocator none has. On a GPU, all are compiled.
+malloc setting. On a GPU, all are compiled.
 """
 
 import argparse
@@ -31,7 +31,7 @@ NOT_SCORED = -100  # The label that transformers leaves out of the loss.
 
 
 def configured(options: argparse.Namespace) -> tuple[NetworkConfig, int]:
-    """The network without dropout, and the rows of its batch."""
+    """Return the network's shape without dropout, and the rows of its batch."""
     options.assignments += ["model.dropout=0"]
     recipe, _ = resolve(run_flags(options))
     vocab = recipe.model.vocab or ASSUMED_VOCAB
@@ -39,7 +39,7 @@ def configured(options: argparse.Namespace) -> tuple[NetworkConfig, int]:
 
 
 def random_network(config: NetworkConfig) -> LoopedTransformer:
-    """With no weight at zero, as after some training."""
+    """Make a network with no weight at zero, as after some training."""
     torch.manual_seed(0)
     network = LoopedTransformer(config)
     for parameter in network.parameters():
@@ -49,7 +49,7 @@ def random_network(config: NetworkConfig) -> LoopedTransformer:
 
 
 def _rows(config: NetworkConfig, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """x_t, x_0 and t, with the times spread evenly."""
+    """Return x_t, x_0 and t, with the times spread evenly."""
     random = np.random.default_rng(0)
     t = (np.arange(rows) + 0.5) / rows
     x0 = random.integers(config.vocab - 1, size=(rows, config.length))
@@ -140,21 +140,14 @@ def main() -> None:
     add_run_flags(parser)
     parser.add_argument("--against", nargs="*", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--plain-allocator", action="store_true")
     options = parser.parse_args()
     config, rows = configured(options)
     print(f"{config.layers} x {config.width}, {rows} rows of {config.length}, V = {config.vocab}")
     contenders = {"ours": partial(ours, config, rows)}
     for name in options.against:
         contenders[name] = partial(CONTENDERS[name], config, rows)
-    results = race(contenders, options.turns, keeps_memory=not options.plain_allocator)
+    results = race(contenders, options.turns)
     own = results["ours"]
-    for name, result in results.items():
-        print(
-            f"{name:20} {result.seconds:8.3f} s {result.peak_bytes / 1e9:6.2f} GB  ours is "
-            f"{result.seconds / own.seconds:.2f} times as fast, in "
-            f"{own.peak_bytes / result.peak_bytes:.0%} of the memory"
-        )
     if "dense" in results and not np.isclose(own.value, results["dense"].value, rtol=2e-3):
         raise SystemExit(f"the losses differ: {own.value} and {results['dense'].value}")
 

@@ -25,13 +25,14 @@ dlm_srun() {
     local status
     # A signal may reach only this shell. The ranks need it, and time to save.
     # srun passes it on without the controller, which may be busy.
-    trap 'dlm_signalled=1; kill -USR1 $!' USR1 TERM
+    trap 'kill -USR1 $!' USR1 TERM
     srun --kill-on-bad-exit=1 --export=ALL "$@" &
     # A signal also ends `wait`, so wait until srun is really gone.
     while kill -0 $! 2>/dev/null; do wait $!; done
     wait $!
     status=$?
-    trap 'dlm_signalled=1' USR1
+    # A late warning must not end the shell before it has requeued the job.
+    trap : USR1
     trap - TERM
     return "$status"
 }
@@ -44,19 +45,10 @@ dlm_train() {
     done
     [[ -n $data ]] && flags+=(--data "$data")
 
-    while true; do
-        dlm_srun pretrain train "${flags[@]}"
-        status=$?
-        ((status == 0)) && return 0
-        dlm_is_running || return "$status"
-        pretrain should-requeue --status "$status" "${flags[@]}"
-        case $? in
-        0) break ;;
-        # It ran out of memory, and has a leaner layout to try on the same nodes.
-        3) [[ -n ${dlm_signalled:-} ]] && break ;;
-        *) return "$status" ;;
-        esac
-    done
+    dlm_srun pretrain train "${flags[@]}"
+    status=$?
+    ((status == 0)) && return 0
+    dlm_is_running && pretrain should-requeue --status "$status" "${flags[@]}" || return "$status"
     dlm_scontrol requeue
 }
 

@@ -220,8 +220,7 @@ def evaluate(
 def _ranks(place: Place, choice: "DeviceChoice") -> Iterator["Ranks"]:
     """With the process group that several processes need."""
     from pretrain.ranks import Ranks
-    from pretrain.training.launching.device_choice import claim_device
-    from pretrain.training.launching.process_group import process_group
+    from pretrain.training.launching.process_group import claim_device, process_group
 
     if place.world == 1:
         yield Ranks(0, 1, claim_device(place, choice, ON_CPU), timedelta(minutes=TIMEOUT_MINUTES))

@@ -258,7 +258,7 @@ def run(options: argparse.Namespace) -> None:
     from pretrain.device import default_device
     from pretrain.model import load_for_inference
     from pretrain.report.denoising_page import record, require_free, write_page
-    from pretrain.training.launching.device_choice import claim_device
+    from pretrain.training.launching.process_group import claim_device
 
     _check(options)
     _check_against_models(options)

@@ -36,7 +36,7 @@ def train(
     """
     import tomli_w
 
-    from pretrain.training.launching.process_state import restored_afterwards
+    from pretrain.training.launching.process_group import restored_afterwards
 
     assignments = []
     for key, value in flatten(settings or {}).items():

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
+from data_pipeline.locking import is_held
 from data_pipeline.stored import NewerFormatError, read_versioned
-from pretrain.formats.run_lock import is_held
 
 FORMAT_VERSION = 1
 # The files of a model.
@@ -47,8 +47,6 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.stop_file = self.path / "STOP"
         self.out_of_memory_file = self.path / ".out-of-memory"
-        # The layouts of a step that ran out of memory, where a leaner one was left.
-        self.too_large_file = self.path / ".too-large.jsonl"
         self.lock_file = self.path / ".lock"
         self.checkpoints = self.path / "checkpoints"
         self.milestones = self.path / "milestones"

@@ -62,8 +62,6 @@ class NoiseKind:
     needs_time: bool = False
     # Whether `likelihood_example` gives an upper bound on the NLL, and not the NLL itself.
     likelihood_is_bound: bool = True
-    # Whether the loss's gradient stays within float16's range.
-    fits_float16: bool = True
     # The vocabulary-wide tensors that the likelihood's loss holds at once, for each position.
     logit_copies: int = 3
 
@@ -188,7 +186,6 @@ UNIFORM = NoiseKind(
         "-log(alpha), as a tensor with one value a row."
     ),
     needs_time=True,
-    fits_float16=False,
     logit_copies=6,
     samplers={"ancestral": Sampler(refine), "greedy": Sampler(refine_greedily)},
     answering_sampler="greedy",

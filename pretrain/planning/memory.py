@@ -72,7 +72,7 @@ def update_bytes(plan: Plan, deepspeed: DeepSpeedFile, ranks: int, precision: st
     if plan.recipe.optimizer.kind == "muon":
         # The direction, what a rank sends and receives, and the matrices that it owns.
         muon = 4 * 4 * block_matrix_elements(plan) // ranks
-    if not deepspeed.sums_on_each_rank(precision):
+    if not deepspeed.sums_on_each_rank:
         return muon
     count = plan.parameters
     size = 4 if precision == "float32" else 2
@@ -100,7 +100,7 @@ def estimate_memory(
     stage = deepspeed.stage
 
     tokens = split.micro * recipe.model.length
-    sums_here = deepspeed.sums_on_each_rank(precision)
+    sums_here = deepspeed.sums_on_each_rank
     folded = sums_here and network.can_fold
     per_layer = activation_bytes(plan, precision, device, folded=folded)
     loops = loops or recipe.loop.deepest

@@ -9,7 +9,7 @@ from pretrain.planning.memory import block_matrix_elements
 from pretrain.planning.plan import Plan
 from pretrain.planning.step_layout import StepLayout
 
-_BYTES = {"float32": 4, "fp32": 4, "bfloat16": 2, "bf16": 2, "float16": 2, "fp16": 2}
+_BYTES = {"float32": 4, "fp32": 4, "bfloat16": 2, "bf16": 2}
 # DeepSpeed's defaults, in elements.
 _PERSISTENCE_THRESHOLD = 100_000
 _MAX_REUSE_DISTANCE = 10**9
@@ -22,7 +22,7 @@ def bytes_per_step(plan: Plan, layout: StepLayout, device_type: str) -> int:
     weights = plan.parameters * weight_size
     gradient_size = _BYTES[deepspeed.content.get("communication_data_type", precision)]
     gradients = plan.parameters * gradient_size
-    if deepspeed.stage == 1 or deepspeed.sums_on_each_rank(precision):
+    if deepspeed.sums_on_each_rank:
         # One all-reduce of the summed gradients, and one all-gather of the updated weights.
         sent = 2 * gradients + weights
     elif deepspeed.stage == 2:

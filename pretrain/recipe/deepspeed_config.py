@@ -18,7 +18,6 @@ from pretrain.recipe.shipped_files import shipped_folder
 logger = logging.getLogger(__name__)
 
 STAGES = (1, 2, 3)
-_TYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 # The most tokens in an automatic micro-batch, where nothing is searched and on a CPU.
 USUAL_MICRO_TOKENS = 16384
 
@@ -88,7 +87,7 @@ class DeepSpeedFile:
 
     @property
     def stages(self) -> tuple[int, ...]:
-        """Those that a run may use. Stage 0 runs as 1, with the same updates in less memory."""
+        """A run may use these. Stage 0 runs as 1, with the same updates in less memory."""
         stage = self.content.get("zero_optimization", {}).get("stage", 1)
         return STAGES if stage == "auto" else (max(1, int(stage)),)
 
@@ -98,14 +97,14 @@ class DeepSpeedFile:
         return stage
 
     def at_stage(self, stage: int) -> "DeepSpeedFile":
-        """With "auto" replaced, as the shipped file of that stage has it."""
+        """Replace "auto", with the settings that the shipped file of that stage has."""
         if len(self.stages) == 1:
             return self
         zero = {"overlap_comm": stage > 1} | self.content["zero_optimization"] | {"stage": stage}
         return replace(self, content=self.content | {"zero_optimization": zero})
 
     def variants(self, recipe: Recipe) -> list["DeepSpeedFile"]:
-        """Each way to hold the gradients that the file and the recipe allow, the leanest last."""
+        """List the ways to hold the gradients that the recipe allows too, the leanest last."""
         asked = recipe.engine.reduce_once
         variants = []
         for stage in self.stages:
@@ -118,10 +117,9 @@ class DeepSpeedFile:
             variants += [replace(self.at_stage(stage), reduces_once=way) for way in ways]
         return variants
 
-    def sums_on_each_rank(self, precision: str) -> bool:
-        """Whether the trainer adds up the micro-batches itself. fp16 needs ZeRO's loss scale."""
-        if precision == "float16":
-            return False
+    @property
+    def sums_on_each_rank(self) -> bool:
+        """The trainer adds up the micro-batches itself, and ZeRO sees one gradient a step."""
         return self.stage == 1 or (self.stage == 2 and self.reduces_once)
 
     def layer(self, ranks: int) -> Layer:
@@ -146,27 +144,16 @@ class DeepSpeedFile:
         return layer
 
     def precision(self, *, bf16_device: bool) -> str:
-        fp16 = self.content.get("fp16", {}).get("enabled", False)
-        bf16 = self.content.get("bf16", {}).get("enabled", bf16_device and not fp16)
-        if fp16 and bf16:
-            raise UserError(f'{self.name} enables both "bf16" and "fp16"; keep one')
-        precision = "float32"
-        if bf16:
-            precision = "bfloat16"
-        elif fp16:
-            precision = "float16"
-        self._check_gradient_types(precision)
-        return precision
-
-    def _check_gradient_types(self, precision: str) -> None:
-        """Another half type than the run's own would round the gradients away, or overflow."""
+        if self.content.get("bf16", {}).get("enabled", bf16_device):
+            return "bfloat16"
         flat = flatten(self.content)
         for key in ("communication_data_type", "data_types.grad_accum_dtype"):
-            if flat.get(key, "fp32") not in ("fp32", _TYPE_NAMES[precision]):
+            if flat.get(key) == "bf16":
                 raise UserError(
-                    f"{quote(self.name, key, flat[key])} does not fit a run in {precision}; "
+                    f"{quote(self.name, key, flat[key])} does not fit a run in float32; "
                     'use "fp32" or "auto"'
                 )
+        return "float32"
 
     def filled(
         self,
@@ -177,9 +164,9 @@ class DeepSpeedFile:
         *,
         compiled: bool = False,
     ) -> dict[str, Any]:
-        """The config that DeepSpeed gets. The optimizer and its schedule are the trainer's."""
+        """Return the config for DeepSpeed. The optimizer and its schedule are the trainer's."""
         config = copy.deepcopy(self.content)
-        for table in ("optimizer", "scheduler"):
+        for table in ("optimizer", "scheduler", "fp16"):
             config.pop(table, None)
         checkpointing = config.pop("activation_checkpointing", None)
         if checkpointing and not recipe.engine.activation_checkpointing:
@@ -199,7 +186,7 @@ class DeepSpeedFile:
         # Its own timer would wait for the device around every step.
         config.setdefault("timers", {"throughput": {"enabled": False}})
         config.setdefault("bf16", {})["enabled"] = precision == "bfloat16"
-        if self.sums_on_each_rank(precision):
+        if self.sums_on_each_rank:
             # At stage 1 a float32 sum would bring DeepSpeed's BF16_Optimizer, which reduces without
             # buckets, in 6 more bytes a parameter.
             config.pop("data_types", None)

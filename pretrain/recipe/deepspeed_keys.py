@@ -48,17 +48,14 @@ _CHOICES: dict[str, list[Any]] = {
     "prescale_gradients": [False],
     "sparse_gradients": [False],
     "managed_gradient_accumulation": [True],
-    "communication_data_type": ["fp32", "bf16", "fp16"],
-    "data_types.grad_accum_dtype": ["fp32", "bf16", "fp16"],
+    "communication_data_type": ["fp32", "bf16"],
+    "data_types.grad_accum_dtype": ["fp32", "bf16"],
     "bf16.enabled": _EITHER,
     "bf16.check_grad_overflow": [True],
     "bf16.bf16_master_weights_and_grads": [False],
     "bf16.bf16_optimizer_states": [False],
     "bf16.immediate_grad_update": [False],
-    "fp16.enabled": _EITHER,
-    "fp16.auto_cast": [False],
-    "fp16.consecutive_hysteresis": _EITHER,
-    "fp16.fp16_master_weights_and_grads": [False],
+    "fp16.enabled": [False],
     "amp.enabled": [False],
     "torch_autocast.enabled": [False],
     "flops_profiler.enabled": [False],
@@ -99,11 +96,6 @@ _CHOICES: dict[str, list[Any]] = {
 # Sizes and scales that change speed or memory, and not the update. Each has its least value.
 _NUMBERS = {
     "steps_per_print": 1,
-    "fp16.loss_scale": 0,
-    "fp16.initial_scale_power": 0,
-    "fp16.loss_scale_window": 1,
-    "fp16.hysteresis": 0,
-    "fp16.min_loss_scale": 0,
     "zero_optimization.reduce_bucket_size": 1,
     "zero_optimization.allgather_bucket_size": 1,
     "zero_optimization.sub_group_size": 1,
@@ -123,7 +115,7 @@ _HARMLESS_TABLES = (
     "wandb",
 )
 # Nothing inside these counts while their `enabled` is false, the only value that is accepted.
-_SWITCHED_OFF_TABLES = ("amp", "flops_profiler", "torch_autocast")
+_SWITCHED_OFF_TABLES = ("amp", "flops_profiler", "fp16", "torch_autocast")
 # DeepSpeed's own default for these is null.
 _NULLABLE = (
     "train_batch_size",
@@ -182,12 +174,14 @@ def _check_value(key: str, value: Any, file: str) -> None:
     else:
         accepted = value is not None and not isinstance(value, dict)
         advice = 'a value, or "auto"'
+    if key == "fp16.enabled":
+        advice += ', and "bf16": {"enabled": true} or float32. A stopped run resumes in either'
     if not accepted:
         raise UserError(f"{quote(file, key, value)} is not supported; use {advice}")
 
 
 def _refuse_key(key: str, value: Any, file: str) -> None:
-    """Its siblings' names are compared without the table's, which they all share."""
+    """Suggest a sibling. Names are compared without the table's, which they all share."""
     table, _, name = key.rpartition(".")
     known = (each.rpartition(".") for each in (*_KEYS, *_TABLES, *_HARMLESS_TABLES))
     siblings = [own for parent, _, own in known if parent == table]

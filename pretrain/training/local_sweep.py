@@ -4,12 +4,12 @@ import logging
 from dataclasses import dataclass, field
 
 from data_pipeline.errors import UserError
+from data_pipeline.locking import InUseError
 from pretrain.experiments.comparison import shared_device
 from pretrain.experiments.submission import snapshot_due_points, submitting
 from pretrain.experiments.sweep import Sweep
 from pretrain.planning.plan import make_plan
 from pretrain.training.launching.launch import Place
-from pretrain.training.launching.lock import InUseError
 from pretrain.training.launching.process_group import process_group
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.start import train

@@ -26,23 +26,20 @@ from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.stored import to_toml
 from pretrain.training.launching.stopping import StopRequest
-from pretrain.training.saving.metrics import Metrics
-from pretrain.training.saving.pace import Pace
+from pretrain.training.saving.metrics import Metrics, Pace
 from pretrain.training.saving.resumption import (
     initial_state,
     newest_sound_checkpoint,
     parents_checkpoint,
     saved_state,
 )
-from pretrain.training.saving.save_schedule import SaveSchedule
-from pretrain.training.saving.saver import Saver
+from pretrain.training.saving.saver import Saver, SaveSchedule
 from pretrain.training.saving.summary import write_summary
 from pretrain.training.shard_checks import ShardChecks
 from pretrain.training.step.feed import Feed, Work
 from pretrain.training.step.learner import Learner, Stored
 from pretrain.training.step.spikes import remembered, spike_limit
 from pretrain.training.tuning.choices import Tuning, tune
-from pretrain.training.tuning.out_of_memory import ruling_out_if_too_large, too_large
 from pretrain.training.validation import divergence
 from pretrain.training.validation.validator import Validator
 
@@ -89,9 +86,7 @@ class Trainer:
                 checkpoint.ledger.recent_norms = []
             parent = RunFolder.holding(checkpoint.folder) or RunFolder(checkpoint.folder)
         self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
-        self.tuning = self._tune(deepspeed, checkpoint)
-        with ruling_out_if_too_large(self.tuning, folder):
-            self._start_learner(self.tuning, checkpoint)
+        self._start_learner(self._tune(deepspeed, checkpoint), checkpoint)
         if own:
             logger.info("resuming from %s", own.folder)
             self._mend_description(own)
@@ -144,8 +139,7 @@ class Trainer:
         if parent and needs_more and self.ledger.step == parent.step:
             # More loops or another objective need more memory than the parent's layout leaves.
             earlier = None
-        failures = self.ranks.on_main(lambda: too_large(self.folder))
-        return tune(self.plan, deepspeed, self.rows, self.ranks, earlier, failures)
+        return tune(self.plan, deepspeed, self.rows, self.ranks, earlier)
 
     def _start_learner(self, tuning: Tuning, checkpoint: Checkpoint | None) -> None:
         recipe = self.recipe
@@ -293,7 +287,7 @@ class Trainer:
     def _give_up_if_diverged(self) -> None:
         ledger = self.ledger
         trend = ledger.loss_trend
-        if divergence.is_never_finite(ledger, self.plan, self.learner.precision):
+        if ledger.skipped_in_a_row >= self.recipe.engine.max_skipped_steps:
             self._give_up(
                 f"{ledger.skipped_in_a_row} steps in a row, up to step {ledger.step}, had a loss "
                 "or gradient that is not finite"

@@ -8,21 +8,19 @@ from contextlib import ExitStack, closing, suppress
 import torch
 
 from data_pipeline.errors import UserError
+from data_pipeline.locking import job_lock
 from data_pipeline.stored import write_json
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.identity import check_folder
 from pretrain.planning.plan import Plan, make_plan
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
-from pretrain.training.launching.lock import locked
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.loop import Trainer
 from pretrain.training.saving.resumption import ParentMovedError
 from pretrain.training.tuning.out_of_memory import (
     NothingFitsError,
-    TooLargeError,
     advising_on_memory,
-    ruling_out_if_too_large,
 )
 from pretrain.training.validation.divergence import DivergedError
 
@@ -73,7 +71,7 @@ def _train(
         def claim() -> bool:
             check_folder(folder, plan)
             if not folder.finished:
-                held.enter_context(locked(folder))
+                held.enter_context(job_lock(folder.lock_file))
                 check_folder(folder, plan)
             return folder.finished
 
@@ -105,11 +103,6 @@ def _run_with_retries(
             if new_plans > _MOST_NEW_PLANS:
                 raise
             plan = make_plan(plan.recipe, folder)
-        except TooLargeError as error:
-            # Other ranks may be waiting in a collective, and only a new start frees them.
-            if ranks.world > 1:
-                raise
-            logger.warning("%s", error.problem)
         finally:
             # The engine holds reference cycles, and the next run needs its memory.
             gc.collect()
@@ -121,7 +114,6 @@ def _run(
     with (
         advising_on_memory(plan.recipe),
         closing(Trainer(plan, deepspeed, folder, ranks, stop)) as trainer,
-        ruling_out_if_too_large(trainer.tuning, folder),
     ):
         return trainer.run()
 

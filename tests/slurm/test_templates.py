@@ -58,20 +58,7 @@ exec {real} "$@"
 """
 
 
-TOO_LARGE_ON_RANK_1 = """
-import os, sys
-if os.environ.get("SLURM_PROCID") == "1" and "train" in sys.argv:
-    from pretrain.network.transformer import LoopedTransformer, torch
-    forward = LoopedTransformer.forward
-    def limited(network, x, **options):
-        if torch.is_grad_enabled() and len(x.ids) > 2:
-            raise torch.OutOfMemoryError
-        return forward(network, x, **options)
-    LoopedTransformer.forward = limited
-"""
-
-
-def test_a_job_starts_again_leaner_is_preempted_and_ends_bit_identical(cluster, tmp_path, packed):
+def test_a_job_is_preempted_and_ends_bit_identical(cluster, tmp_path, packed):
     place = tmp_path / """it's a "path" $HOME"""
     place.mkdir()
     (place / "data").symlink_to(packed)
@@ -79,7 +66,6 @@ def test_a_job_starts_again_leaner_is_preempted_and_ends_bit_identical(cluster, 
         "--size",
         "tiny",
         *small_flags(place / "data", {"budget.steps": 40, "model.dropout": 0.1} | ON_CPU),
-        "--set=loop.counts=fixed",
     ]
     run, log = RunFolder(place / "run"), tmp_path / "log"
     # As under PrivateData=nodes.
@@ -87,8 +73,7 @@ def test_a_job_starts_again_leaner_is_preempted_and_ends_bit_identical(cluster, 
         PRIVATE_NODES.format(real=shutil.which("scontrol"))
     )
     private.chmod(0o755)
-    (tmp_path / "sitecustomize.py").write_text(TOO_LARGE_ON_RANK_1)
-    variables = INHERITED | {"DLM_DATA": "/unused", "PYTHONPATH": f"{ROOT}:{tmp_path}"}
+    variables = INHERITED | {"DLM_DATA": "/unused"}
     variables["PATH"] = f"{tmp_path}:{cluster.environment['PATH']}"
     job = submit(cluster, log, TWO_NODES, "loopmdm_1b.sh", *flags, "--out", run.path, **variables)
     wait_until(lambda: last_step(run) >= 5)
@@ -101,10 +86,10 @@ def test_a_job_starts_again_leaner_is_preempted_and_ends_bit_identical(cluster, 
         [*range(1, 41)],
     )
 
-    assert (run.summary()["zero_stage"], run.summary()["micro_batch"]) == (1, 2)
+    assert (run.summary()["zero_stage"], run.summary()["micro_batch"]) == (1, 4)
 
     whole = tmp_path / "whole"
-    flags += ["--preset", "tuned", "--ds_config", "zero1", "--set", "batch.micro=2"]
+    flags += ["--preset", "tuned", "--ds_config", "zero1"]
     assert exit_codes(start_ranks(2, "-m", "pretrain", "train", *flags, "--out", whole)) == [0, 0]
     weights = "model/model.safetensors"
     assert (run.path / weights).read_bytes() == (whole / weights).read_bytes()

@@ -28,7 +28,7 @@ class Place:
 
 
 def find_place() -> Place:
-    """deepspeed and torchrun set RANK. Under srun, each task is a rank."""
+    """Read the RANK that deepspeed and torchrun set. Under srun, each task is a rank."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         world = int(env["WORLD_SIZE"])
@@ -56,7 +56,7 @@ def find_place() -> Place:
 
 
 def _is_in_interactive_shell() -> bool:
-    """Under `srun --pty bash`. A nested srun passes the variable on, but not the terminal."""
+    """Detect `srun --pty bash`. A nested srun passes the variable on, but not the terminal."""
     is_the_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
     if "SLURM_PTY_PORT" not in os.environ or is_the_task:
         return False
@@ -95,7 +95,7 @@ def is_one_machine(place: Place) -> bool:
 
 
 def port_in_use() -> Exception:
-    """The error for a taken MASTER_PORT. It is the user's to fix unless we chose the port."""
+    """Return the error for a taken MASTER_PORT, which is the user's unless we chose the port."""
     port = os.environ["MASTER_PORT"]
     message = (
         f"port {port} is in use; choose another with --master_port for deepspeed or torchrun, "
@@ -107,13 +107,13 @@ def port_in_use() -> Exception:
 
 
 def _job_port() -> str:
-    """Below the ephemeral ports. It differs between array tasks, and between a job's attempts."""
+    """Return a port below the ephemeral ones, which differs between jobs and between attempts."""
     attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     return str(20000 + (int(os.environ["SLURM_JOB_ID"]) + 1009 * attempt) % 9000)
 
 
 def first_node(nodes: str) -> str:
-    """Of a Slurm host list: "gpu[07-09,12],cpu3" starts with gpu07."""
+    """Return the first name of a Slurm host list, such as gpu07 for "gpu[07-09,12],cpu3"."""
     lowest = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes)
     return lowest.partition(",")[0]
 

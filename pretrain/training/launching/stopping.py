@@ -1,4 +1,7 @@
-"""Requests to stop. A signal only raises a flag, and the loop acts on it between steps."""
+"""Stopping a job on request, and requeueing it.
+
+A signal only raises a flag, and the loop acts on it between steps.
+"""
 
 import atexit
 import logging
@@ -11,6 +14,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
+from data_pipeline.console import USER_ERROR
+from data_pipeline.stored import read_json, write_json
+from pretrain.formats.run_folder import RunFolder
+
 logger = logging.getLogger(__name__)
 
 STOP_FILE = "the stop file"
@@ -22,6 +29,8 @@ INTERRUPTED = 130
 # Wrappers such as `timeout` pass on a Ctrl-C that the terminal has also sent.
 _ECHO_SECONDS = 0.1
 _SHOW_CURSOR = b"\x1b[?25h\n"
+
+MAX_IDLE_ATTEMPTS = 3
 
 
 class StopRequest:
@@ -41,7 +50,7 @@ class StopRequest:
 
 
 def _release_signals() -> None:
-    """In a forked child. A library that ends its workers with TERM would wait for them for ever."""
+    """Let TERM end a forked child, or a library would wait for its workers for ever."""
     handler = signal.getsignal(signal.SIGTERM)
     if isinstance(getattr(handler, "__self__", None), StopRequest):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -108,3 +117,28 @@ def _count_interrupts(reader: int) -> None:
                     os.write(2, _SHOW_CURSOR)
                 os.write(2, b"interrupted; the same command resumes from what was last saved\n")
                 os._exit(INTERRUPTED)
+
+
+def should_requeue(folder: RunFolder, job: str, status: int) -> bool:
+    """Requeue a Slurm job unless the user is needed, or its attempts keep saving no new step."""
+    summary = folder.latest_summary()
+    if status == USER_ERROR or summary.get("needs_user") or folder.out_of_memory_file.exists():
+        logger.info("not requeued: the error above would come again")
+        return False
+    if summary.get("stopped_by") == STOP_FILE:
+        logger.info("not requeued, because the stop file was used; submit the job again to resume")
+        return False
+    record = folder.path / ".attempts.json"
+    earlier = read_json(record) if record.exists() else {}
+    # FLOPs, unlike steps, go on rising when a student takes over from its teacher.
+    before = earlier.get("flops", 0)
+    now = summary.get("flops", 0)
+    idle_before = earlier["idle"] if earlier.get("job") == job else 0
+    idle = 0 if now > before else idle_before + 1
+    folder.path.mkdir(parents=True, exist_ok=True)
+    write_json(record, {"job": job, "flops": max(before, now), "idle": idle})
+    if idle >= MAX_IDLE_ATTEMPTS:
+        logger.info("not requeued: %d attempts in a row have saved no new step", idle)
+        return False
+    logger.info("requeueing, to resume after step %d", summary.get("steps", 0))
+    return True

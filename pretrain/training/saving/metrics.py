@@ -1,14 +1,22 @@
-"""Metrics go to metrics.jsonl, one line a logged step, and to wandb if the recipe asks."""
+"""A run's metrics and its pace. They go to metrics.jsonl, and to wandb if the recipe asks."""
 
 import json
 import logging
 import math
+import time
 from itertools import takewhile
 from threading import Lock
 from typing import Any
 
+import torch
+
+from data_pipeline.console import duration
 from data_pipeline.stored import flush_to_disk, naming, replacing
+from pretrain.device import peak_flops
+from pretrain.formats.checkpoint import Ledger
 from pretrain.formats.run_folder import RunFolder
+from pretrain.planning.plan import Plan
+from pretrain.ranks import Ranks
 from pretrain.recipe.schema import Recipe
 from pretrain.training.saving.wandb_mirror import WandbMirror
 
@@ -16,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Metrics:
-    """Opens after step `resumed_at`: later lines are dropped, since those steps come again.
+    """The log opens after step `resumed_at`, and drops later lines, whose steps come again.
 
     A run that starts from a `parent`'s checkpoint takes over that run's lines.
     """
@@ -52,7 +60,7 @@ class Metrics:
             self._wandb.write(finite_or_null(record))
 
     def flush(self) -> None:
-        """From the thread of a save, which fails if the lines cannot be stored."""
+        """A save calls this from its thread, and fails if the lines cannot be stored."""
         self._append()
         flush_to_disk(self._path)
 
@@ -72,7 +80,7 @@ class Metrics:
 
 
 def finite_or_null(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replace numbers that are not finite, which JSON lacks."""
     if isinstance(value, dict):
         return {key: finite_or_null(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -82,3 +90,48 @@ def finite_or_null(value: Any) -> Any:
 
 def _line(record: dict[str, Any]) -> str:
     return json.dumps(finite_or_null(record)) + "\n"
+
+
+class Pace:
+    """Rates are those of the steps alone. The time left allows for validations and saves too."""
+
+    def __init__(self, plan: Plan, ledger: Ledger, ranks: Ranks, precision: str) -> None:
+        self._plan = plan
+        self._logged = ledger.model_copy()
+        self._peak = None
+        if ranks.device.type == "cuda" and precision != "float32":
+            peak = peak_flops(torch.cuda.get_device_name())
+            self._peak = None if peak is None else peak * ranks.world
+        # The clock and the FLOPs after this job's first step, which also compiles.
+        self._start: tuple[float, int] | None = None
+        self._figures: dict[str, Any] = {}
+
+    def after_step(self, ledger: Ledger) -> None:
+        self._start = self._start or (time.monotonic(), ledger.flops)
+
+    def figures(self, now: Ledger) -> dict[str, Any]:
+        """Return the rates since the last call, for a line of metrics."""
+        then = self._logged
+        seconds = now.seconds - then.seconds
+        tokens = self._plan.tokens(now.step) - self._plan.tokens(then.step)
+        figures = {"tokens_per_second": tokens / seconds, "time": time.time()}
+        if self._peak is not None:
+            figures["mfu"] = (now.executed_flops - then.executed_flops) / seconds / self._peak
+        if self._start is not None and now.flops > self._start[1]:
+            clock, flops = self._start
+            rate = (now.flops - flops) / (time.monotonic() - clock)
+            figures["seconds_left"] = (self._plan.last.flops - now.flops) / rate
+        self._logged = now.model_copy()
+        self._figures = figures
+        return figures
+
+    def note(self, record: dict[str, Any]) -> str:
+        """Return the text of the progress line."""
+        parts = ["loss {loss:.3f}  lr {lr:.1e}  grad norm {grad_norm:.3g}".format(**record)]
+        if "tokens_per_second" in self._figures:
+            parts.append(f"{self._figures['tokens_per_second']:,.0f} tokens/s")
+        if "mfu" in self._figures:
+            parts.append(f"MFU {self._figures['mfu']:.1%}")
+        if "seconds_left" in self._figures:
+            parts.append(f"{duration(self._figures['seconds_left'])} left")
+        return "  ".join(parts)

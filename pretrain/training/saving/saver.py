@@ -1,4 +1,4 @@
-"""Save checkpoints behind the training's back, one at a time.
+"""Saving checkpoints in the background, one at a time.
 
 1. The ranks copy the state to their hosts. Only this holds the training up.
 2. Each rank's thread writes and hashes its parts, in a hidden folder with a fresh name. A node
@@ -9,8 +9,10 @@
 The threads make no collective call. The ranks agree between steps that a phase is over.
 """
 
+import logging
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Mapping
 from concurrent import futures
@@ -25,6 +27,7 @@ from data_pipeline.shards import checksum
 from data_pipeline.stored import flush_to_disk
 from pretrain.formats.checkpoint import (
     Index,
+    Ledger,
     Part,
     committed,
     readable_indices,
@@ -32,11 +35,16 @@ from pretrain.formats.checkpoint import (
 )
 from pretrain.formats.model_files import save_tensors
 from pretrain.formats.run_folder import step_name
+from pretrain.recipe.schema import CheckpointSettings
 from pretrain.training.step.partition import Partition, Sharded
+
+logger = logging.getLogger(__name__)
 
 PART_ELEMENTS = 2**28
 # The parts of about 1 GiB that may wait in a rank's host memory. On a CPU, training needs it.
 _PARTS_HELD = {"cuda": 8, "cpu": 1}
+
+MOST_FAILURES_IN_A_ROW = 3
 
 
 class SaveError(OSError):
@@ -80,7 +88,7 @@ class Saver:
         return self._save is not None
 
     def begin(self, index: Index, state: Mapping[str, Sharded]) -> None:
-        """Once this returns, the state may change."""
+        """Copy the state and start writing it. Once this returns, the state may change."""
         assert self._save is None
         ranks = self._ranks
         name = ranks.on_main(lambda: f".partial-{index.ledger.step}-{uuid.uuid4().hex}")
@@ -103,7 +111,7 @@ class Saver:
                 save.writes.append(self._thread.submit(_write_part, path, tensors))
 
     def advance(self, *, wait: bool) -> Index | None:
-        """Take the save as far as it has come, or with `wait` to its end. Returns it there."""
+        """Move the save on, with `wait` to its end, and return its index once it is committed."""
         save = self._save
         if save is None:
             return None
@@ -153,7 +161,7 @@ class Saver:
         self._remove_leftovers()
 
     def _remove_leftovers(self) -> None:
-        """Those of killed jobs too. NFS may refuse while a file is open; the next save retries."""
+        """Remove killed jobs' too. NFS may refuse while a file is open; the next save retries."""
         for folder in self.root.glob(".partial*"):
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -176,7 +184,7 @@ def _require_parts(folder: Path, written: list[_Written]) -> None:
 
 
 def _superseded(root: Path, keep: int) -> list[Path]:
-    """All but the newest, the branch points, and the last from before any divergence."""
+    """Return all checkpoints but the newest, the branch points, and the last healthy one."""
     folders = committed(root)
     indices = dict(readable_indices(folders))
     branch_points = [folder for folder in indices if indices[folder].branch_point is not None]
@@ -186,14 +194,14 @@ def _superseded(root: Path, keep: int) -> list[Path]:
 
 
 def _hide(checkpoint: Path) -> None:
-    """Before it is deleted, so that a kill leaves no half checkpoint in sight."""
+    """Rename it before it is deleted, so that a kill leaves no half checkpoint in sight."""
     checkpoint.rename(checkpoint.with_name(f".partial-old-{uuid.uuid4().hex}"))
 
 
 def _group_into_parts(
     state: Mapping[str, Sharded], partition: Partition
 ) -> list[list[tuple[str, str]]]:
-    """About one part a rank, and small enough that writing needs little memory."""
+    """Make about one part a rank, small enough that writing it needs little memory."""
     total = len(state) * sum(shape.numel() for shape in partition.shapes.values())
     limit = min(PART_ELEMENTS, total / partition.ranks.world)
     groups: list[list[tuple[str, str]]] = []
@@ -206,3 +214,64 @@ def _group_into_parts(
             groups[-1].append((part, name))
             size += shape.numel()
     return groups
+
+
+@dataclass
+class SaveSchedule:
+    """When a run saves, and saves again after a failure. `index()` describes the run as it is."""
+
+    saver: Saver
+    settings: CheckpointSettings
+    index: Callable[[], Index]
+    state: Mapping[str, Sharded]
+    on_saved: Callable[[Ledger], None]
+
+    def __post_init__(self) -> None:
+        self._saved_step = self.index().ledger.step
+        self._begun_at = time.monotonic()
+        self._failures = 0
+
+    def is_overdue(self) -> bool:
+        """Ask this rank's clock, with which the others need not agree."""
+        interval = 60 * self.settings.every_minutes
+        return interval > 0 and time.monotonic() - self._begun_at >= interval
+
+    def after_step(self, number: int, *, overdue: bool) -> None:
+        every = self.settings.every_steps
+        due = overdue or (every > 0 and number % every == 0)
+        self._advance(wait=due)
+        must_retry = self._failures > 0 and not self.saver.busy
+        if (due or must_retry) and number != self._saved_step:
+            self._begin()
+
+    def wait(self) -> None:
+        """Wait for the save in flight."""
+        self._advance(wait=True)
+
+    def save_now(self) -> None:
+        """Return once the present state is in a committed checkpoint."""
+        self.wait()
+        while self._saved_step != self.index().ledger.step:
+            self._begin()
+            self.wait()
+
+    def close(self) -> None:
+        self.saver.close()
+
+    def _begin(self) -> None:
+        self.saver.begin(self.index(), self.state)
+        self._begun_at = time.monotonic()
+
+    def _advance(self, *, wait: bool) -> None:
+        try:
+            saved = self.saver.advance(wait=wait)
+        except SaveError as error:
+            self._failures += 1
+            if self._failures >= MOST_FAILURES_IN_A_ROW:
+                raise
+            logger.warning("%s. The earlier checkpoints are kept, and it is tried again", error)
+            return
+        if saved is not None:
+            self._failures = 0
+            self._saved_step = saved.ledger.step
+            self.on_saved(saved.ledger)

@@ -34,7 +34,7 @@ def _keep_wandb_quiet() -> None:
 
 
 def wandb_has_login() -> bool:
-    """For whichever host wandb is set to. This neither prompts nor connects."""
+    """Look for a login to whichever host wandb is set to, without prompting or connecting."""
     _keep_wandb_quiet()
     try:
         import wandb
@@ -56,24 +56,20 @@ class WandbMirror:
         self._folder = folder
         self._recipe = recipe
         self._history = history
-        self._note = folder.path / "wandb.json"
         self._records: SimpleQueue[Record | None] = SimpleQueue()
         self._started = Event()
         self._thread = Thread(target=self._send_all, name="wandb", daemon=True)
         _keep_wandb_quiet()
         try:
             import wandb
+
+            self._wandb = wandb
+            self._set_offline_files_aside()
+            # wandb cannot drop the steps that came after this checkpoint.
+            self._noted_ids(new_run=rewinds)
         except Exception as error:
             logger.warning("wandb did not start (%r); metrics.jsonl has it all", error)
             return
-        self._wandb = wandb
-        self._set_offline_files_aside()
-        if rewinds and self._known()["on_server"]:
-            logger.info(
-                "wandb may have steps that came after this checkpoint, and it cannot drop them; "
-                "so a new wandb run, in the same group, gets the whole history"
-            )
-            self._take_new_id()
         self._thread.start()
 
     def write(self, record: Record) -> None:
@@ -124,38 +120,30 @@ class WandbMirror:
         """The new start gets the whole history, so `wandb sync` should find only that one."""
         root = self._folder.path / "wandb"
         for old in root.glob("offline-run-*"):
-            if any(old.glob("*.synced")):
-                write_json(self._note, self._known() | {"on_server": True})
             (root / "superseded").mkdir(exist_ok=True)
             old.rename(root / "superseded" / f"{old.name}-{_fresh_id()}")
 
-    def _known(self) -> dict[str, Any]:
+    def _noted_ids(self, *, new_run: bool) -> dict[str, str]:
+        """Return the ids of the wandb run and of its group, which wandb.json keeps."""
+        file = self._folder.path / "wandb.json"
+        ids = dict.fromkeys(["id", "group"], _fresh_id())
         with suppress(FileNotFoundError, UserError):
-            note = read_json(self._note)
-            # The first release noted only the id. It left a run-* folder when it was online.
-            was_online = any(self._folder.path.glob("wandb/run-*"))
-            return {"group": note["id"], "on_server": was_online} | note
-        first = _fresh_id()
-        return {"id": first, "group": first, "on_server": False}
-
-    def _take_new_id(self) -> None:
-        write_json(self._note, self._known() | {"id": _fresh_id(), "on_server": False})
+            ids |= read_json(file)
+        if new_run:
+            ids["id"] = _fresh_id()
+        write_json(file, ids)
+        return ids
 
     def _open(self, mode: Mode) -> Any:
-        if mode == "offline" and self._known()["on_server"]:
-            # Syncing would add the history to what the server has under that id.
-            self._take_new_id()
-        note = self._known()
-        if mode == "online":
-            note["on_server"] = True
-        write_json(self._note, note)
+        # An offline run cannot resume. Syncing it would add to what the server has under its id.
+        ids = self._noted_ids(new_run=mode == "offline")
         recipe = self._recipe
         name = f"{recipe.name}-{recipe.size}"
         return self._wandb.init(
             project=recipe.log.project,
             name=name,
-            id=note["id"],
-            group=os.environ.get("WANDB_RUN_GROUP") or f"{name}-{note['group']}",
+            id=ids["id"],
+            group=os.environ.get("WANDB_RUN_GROUP") or f"{name}-{ids['group']}",
             resume="allow" if mode == "online" else None,
             dir=self._folder.path,
             mode=mode,

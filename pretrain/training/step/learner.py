@@ -8,7 +8,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from data_pipeline.errors import UserError
 from pretrain.device import prefers_bf16
 from pretrain.draws import torch_seed
 from pretrain.network.transformer import LoopedTransformer
@@ -55,12 +54,7 @@ class Learner:
         self._ranks = ranks
         recipe = plan.recipe
         self.precision = precision_on(ranks.device, deepspeed)
-        if self.precision == "float16" and not recipe.objective.noise_kind.fits_float16:
-            raise UserError(
-                f"{recipe.objective.noise} noise overflows fp16; enable bf16, or neither, "
-                f"in {deepspeed.name}"
-            )
-        sums_here = deepspeed.sums_on_each_rank(self.precision)
+        sums_here = deepspeed.sums_on_each_rank
         fastest = Setup(shortcuts=sums_here, compiled=compiles(recipe, ranks), attention=attention)
         self.setup = checked_setup(fastest, plan.network, getattr(torch, self.precision), ranks)
         self.compiled = self.setup.compiled

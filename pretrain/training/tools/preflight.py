@@ -25,7 +25,7 @@ from pretrain.planning.row_use import row_use
 from pretrain.planning.step_layout import expected_layout, usable_memory
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.schema import Recipe
-from pretrain.training.launching.device_choice import TRAIN_ON_CPU, require_promised_gpu
+from pretrain.training.launching.process_group import TRAIN_ON_CPU, require_promised_gpu
 from pretrain.training.saving.wandb_mirror import wandb_has_login
 from pretrain.training.step.engine import TESTED_DEEPSPEED
 

@@ -41,7 +41,7 @@ def fits_by_trial(plan: Plan, rows: RowSource, ranks: Ranks) -> Fits:
 
     def attempt(layout: StepLayout, loops: int) -> None:
         precision = precision_on(device, layout.deepspeed)
-        sums_here = layout.deepspeed.sums_on_each_rank(precision)
+        sums_here = layout.deepspeed.sums_on_each_rank
         dtype = getattr(torch, precision)
         network = initial_network(plan, device).to(dtype)
         if recipe.engine.activation_checkpointing:

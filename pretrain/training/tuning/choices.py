@@ -3,7 +3,6 @@
 They change rounding and dropout, so choosing anew would break a bit-identical resumption.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,7 +30,6 @@ from pretrain.training.tuning.capacity import fits_on_all
 class Tuning(NamedTuple):
     layout: StepLayout
     choices: Choices
-    has_leaner: bool
 
 
 def tune(
@@ -40,33 +38,17 @@ def tune(
     rows: RowSource,
     ranks: Ranks,
     earlier: Choices | None,
-    too_large: Sequence[Choices] = (),
 ) -> Tuning:
-    """All ranks call this. What the user has fixed is never searched.
-
-    The choices that were `too_large` have run out of memory in this run, whatever a trial says.
-    """
+    """Choose on all ranks together. What the user has fixed is never searched."""
     recipe = plan.recipe
     conditions = _conditions(plan, deepspeed, ranks)
-    splits = splits_to_try(recipe, ranks.world, ranks.device.type)
-    layouts = layouts_to_try(recipe, deepspeed, splits)
-    failures = [each for each in too_large if each.conditions == conditions]
-
-    def tuning(layout: StepLayout, choices: Choices) -> Tuning:
-        has_leaner = bool(choices.micro_batch_by_loops) or layout != layouts[-1]
-        return Tuning(layout, choices, has_leaner)
-
-    if earlier is not None and earlier.conditions == conditions and earlier not in failures:
-        return tuning(_layout_of(earlier, deepspeed, recipe, ranks), earlier)
+    if earlier is not None and earlier.conditions == conditions:
+        return Tuning(_layout_of(earlier, deepspeed, recipe, ranks), earlier)
 
     dtype = getattr(torch, precision_on(ranks.device, deepspeed))
     attention = choose_attention(plan, dtype, ranks)
-    for failure in failures:
-        failed = _layout_of(failure, deepspeed, recipe, ranks)
-        if failed in layouts:
-            # It may have been the larger micro-batches of its shallow steps alone.
-            first = layouts.index(failed) + (0 if failure.micro_batch_by_loops else 1)
-            layouts = layouts[first:] or layouts[-1:]
+    splits = splits_to_try(recipe, ranks.world, ranks.device.type)
+    layouts = layouts_to_try(recipe, deepspeed, splits)
     layout = layouts[-1]
     by_loops = []
     if len(layouts) > 1:
@@ -74,8 +56,7 @@ def tune(
         with attention_backend(attention):
             # The search leaves a margin, so where nothing passes it, the leanest may still run.
             layout = best_layout(layouts, fits, recipe.loop.deepest) or layout
-            if not failures:
-                by_loops = micro_batch_by_loops(layout, splits, fits, recipe.loop)
+            by_loops = micro_batch_by_loops(layout, splits, fits, recipe.loop)
     choices = Choices(
         conditions=conditions,
         zero_stage=layout.deepspeed.stage,
@@ -84,7 +65,7 @@ def tune(
         reduces_once=layout.deepspeed.reduces_once,
         micro_batch_by_loops=by_loops,
     )
-    return tuning(layout, choices)
+    return Tuning(layout, choices)
 
 
 def _layout_of(
@@ -96,8 +77,7 @@ def _layout_of(
         micro=choices.micro_batch,
     )
     variant = deepspeed.at_stage(choices.zero_stage)
-    reduces_once = choices.reduces_once or choices.zero_stage == 1
-    return StepLayout(replace(variant, reduces_once=reduces_once), split)
+    return StepLayout(replace(variant, reduces_once=choices.reduces_once), split)
 
 
 def _conditions(plan: Plan, deepspeed: DeepSpeedFile, ranks: Ranks) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from data_pipeline.errors import UserError
-from pretrain.formats.checkpoint import Ledger, LossTrend, committed, readable_indices
+from pretrain.formats.checkpoint import LossTrend, committed, readable_indices
 from pretrain.formats.run_folder import RunFolder
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
@@ -30,8 +30,6 @@ _UNIGRAM_SHARE = 0.9
 _PATIENCE_SHARE = 0.02
 _LEAST_PATIENCE = 10
 _MOST_PATIENCE = 500
-# fp16 starts by skipping steps until its loss scale has come down.
-_FP16_SEARCH_STEPS = 32
 
 
 class DivergedError(UserError):
@@ -103,11 +101,6 @@ def after_false_alarm(trend: LossTrend) -> LossTrend:
 def has_stayed_far_above(trend: LossTrend, plan: Plan) -> bool:
     patience = min(max(_PATIENCE_SHARE * plan.last.number, _LEAST_PATIENCE), _MOST_PATIENCE)
     return trend.steps_far_above >= patience
-
-
-def is_never_finite(ledger: Ledger, plan: Plan, precision: str) -> bool:
-    allowance = _FP16_SEARCH_STEPS if precision == "float16" else 0
-    return ledger.skipped_in_a_row >= plan.recipe.engine.max_skipped_steps + allowance
 
 
 def diverged(symptom: str, plan: Plan, folder: RunFolder) -> DivergedError:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from data_pipeline.cli import main as data_pipeline
+from data_pipeline.locking import job_lock
 from data_pipeline.manifest import read_manifest
 from pretrain.cli.main import main
 from pretrain.evaluation.toys import true_nlls
@@ -16,7 +17,6 @@ from pretrain.experiments.sweep import read_sweep
 from pretrain.experiments.sweep_evaluations import evaluate_due
 from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.resolve import resolve
-from pretrain.training.launching.lock import locked
 from tests.support import error_of, stored_ids, wait_until
 
 SWEEP = """
@@ -63,7 +63,7 @@ def test_the_walks_follow_the_chain_in_the_manifest(chain):
 def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, packed, tmp_path, capsys):
     (file := tmp_path / "study.toml").write_text(SWEEP.format(data=chain))
     runs = [RunFolder(tmp_path / f"out/mdlm,optimizer.lr=0.002,seed={seed}") for seed in (1, 2)]
-    with locked(runs[0]):
+    with job_lock(runs[0].lock_file):
         assert main(["sweep", "submit", "--local", str(file)]) == 0
     assert [run.finished for run in runs] == [False, True]
     assert main(["sweep", "submit", "--local", str(file)]) == 0

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from data_pipeline.locking import job_lock
 from pretrain.formats.run_folder import RunFolder
 from pretrain.report.palette import Palette
 from pretrain.report.plots import Curve, _styles
@@ -15,7 +16,6 @@ from pretrain.report.results import row_label
 from pretrain.report.runs import find_runs
 from pretrain.report.seeds import over_seeds
 from pretrain.report.training_results import history
-from pretrain.training.launching.lock import locked
 from tests.pretrain.report.pages import report
 from tests.support import status_of
 
@@ -251,7 +251,7 @@ def test_running_jobs_are_marked_and_unreadable_ones_listed(fake, tmp_path):
     first = next(line for line in live.metrics() if "val_nll" in line)
     live.metrics_file.write_text(json.dumps(first) + '\n{"step": ')
     fake("cut", 4.0).summary_file.write_text("{")
-    with locked(live):
+    with job_lock(live.lock_file):
         tables, page, rows = answer(tmp_path)
     assert (rows, "No run is finished, so there is no verdict yet." in page.texts) == ({}, True)
     (standing,) = tables["standing"]

@@ -8,8 +8,8 @@ import time
 import numpy as np
 import pytest
 
+from data_pipeline.locking import job_lock
 from pretrain.formats.run_folder import RunFolder
-from pretrain.training.launching.lock import locked
 from pretrain.training.step.spikes import remembered, spike_limit
 from tests.pretrain.report.pages import report
 from tests.pretrain.training.scenarios import SPIKED, assert_same_training, run_scenarios, scenario
@@ -88,7 +88,7 @@ def test_status_tells_a_live_run_from_a_dead_a_silent_and_a_sick_one(trained, tm
     weights.rename(run.model / "model.safetensors")
     run.summary_file.write_text(json.dumps(run.summary() | {"status": "running"}))
     assert (status()["state"], status()["alive"], status()["healthy"]) == ("dead", False, False)
-    with locked(run):
+    with job_lock(run.lock_file):
         live = status(seconds_left=3600, healthy=True)
         assert (live["state"], live["problems"]) == ("running", [])
         assert live["ends"] == pytest.approx(time.time() + 3600, abs=30)

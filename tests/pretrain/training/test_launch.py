@@ -15,8 +15,7 @@ from pretrain.formats.checkpoint import committed, verified_index
 from pretrain.formats.run_folder import RunFolder
 from pretrain.ranks import Ranks
 from pretrain.training.launching import launch
-from pretrain.training.launching.requeue import should_requeue
-from pretrain.training.launching.stopping import catching_signals
+from pretrain.training.launching.stopping import catching_signals, should_requeue
 from pretrain.training.tuning import attention, capacity
 from tests.pretrain.training.scenarios import run_scenarios, scenario
 from tests.ranks import exit_codes, start_ranks

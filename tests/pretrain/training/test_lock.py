@@ -11,11 +11,8 @@ import sys
 import pytest
 
 from data_pipeline import locking, prepare
-from pretrain.formats import run_lock
+from data_pipeline.locking import InUseError, is_held, job_lock
 from pretrain.formats.run_folder import RunFolder
-from pretrain.formats.run_lock import is_held
-from pretrain.training.launching import lock
-from pretrain.training.launching.lock import InUseError, locked
 from tests.support import file_contents
 
 LEASE_SECONDS = 0.8
@@ -23,10 +20,8 @@ HOLD = f"""
 import fcntl, pathlib, sys
 from data_pipeline import locking
 locking.LEASE_SECONDS, locking.RENEWAL_SECONDS = {LEASE_SECONDS}, 0.02
-from pretrain.formats.run_folder import RunFolder
-from pretrain.training.launching import lock
-lock._take_flock = lambda file, folder: False
-with lock.locked(RunFolder(pathlib.Path(sys.argv[1]))):
+locking._take_flock = lambda file, path: False
+with locking.job_lock(pathlib.Path(sys.argv[1], ".lock")):
     print(flush=True)
     sys.stdin.read()
 """
@@ -43,9 +38,8 @@ def refuse_flock(monkeypatch, number):
 def holder(tmp_path, monkeypatch):
     """A live job in `tmp_path`, whose `flock` this process does not see."""
     monkeypatch.setattr(locking, "LEASE_SECONDS", LEASE_SECONDS)
-    monkeypatch.setattr(run_lock, "LEASE_SECONDS", LEASE_SECONDS)
     monkeypatch.setattr(locking, "RENEWAL_SECONDS", 0.02)
-    monkeypatch.setattr(lock, "LOCK_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(locking, "LOCK_WAIT_SECONDS", 0.2)
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", HOLD, tmp_path], text=True, **pipes) as process:
         assert process.stdout.readline(), process.stderr.read()
@@ -61,12 +55,12 @@ def test_without_flock_a_second_job_is_refused_until_the_first_is_dead(
     for number in locking.NO_FLOCK:
         refuse_flock(monkeypatch, number)
         assert is_held(run.lock_file)
-        with pytest.raises(InUseError, match=f"process {holder.pid} on"), locked(run):
+        with pytest.raises(InUseError, match=f"process {holder.pid} on"), job_lock(run.lock_file):
             pass
     holder.kill()
     holder.wait()
     assert not is_held(run.lock_file)
-    with locked(run):
+    with job_lock(run.lock_file):
         assert is_held(run.lock_file)
     assert not is_held(run.lock_file)
 
@@ -78,11 +72,11 @@ def test_a_job_on_another_machine_keeps_the_folder_only_while_it_renews_its_clai
     run = RunFolder(tmp_path)
     monkeypatch.setattr(socket, "gethostname", lambda: "another-machine")
     assert is_held(run.lock_file)
-    with pytest.raises(InUseError), locked(run):
+    with pytest.raises(InUseError), job_lock(run.lock_file):
         pass
     holder.send_signal(signal.SIGSTOP)
     os.waitpid(holder.pid, os.WUNTRACED)
-    with locked(run):
+    with job_lock(run.lock_file):
         holder.send_signal(signal.SIGCONT)
         assert holder.wait(30) == 2
         assert "another job took it" in holder.stderr.read()

@@ -69,52 +69,34 @@ def passes(monkeypatch, no_gradient_check):
 
 
 @pytest.mark.slow
-def test_shallow_steps_take_more_rows_and_a_wrong_trial_gives_way(
-    tmp_path, packed, passes, monkeypatch
-):
+def test_shallow_steps_take_more_rows_and_learn_the_same(tmp_path, packed, passes, monkeypatch):
     def fits(layout, loops):
         return layout.split.micro * loops <= 8
 
     monkeypatch.setattr(capacity, "fits_by_estimate", lambda *_: fits)
-    seen = passes(lambda rows, loops: rows * loops > room)
-    settings = {"budget.steps": 12, "validation.count": 1, "checkpoint.every_steps": 12}
-    room = 8
-    assert status_of(*train(packed, tmp_path / "roomy", settings, "loopmdm")) == 0
+    seen = passes(lambda rows, loops: False)
+    settings = {"budget.steps": 12, "validation.count": 1}
+    assert status_of(*train(packed, tmp_path / "by loops", settings, "loopmdm")) == 0
     assert set(seen) == {(8, 1), (4, 2), (2, 3), (2, 4)}
-
-    room = 7
-    seen.clear()
-    closed = []
-    close = Learner.close
-    monkeypatch.setattr(Learner, "close", lambda learner: closed.append(close(learner)))
-    assert status_of(*train(packed, tmp_path / "tight", settings, "loopmdm")) == 0
-    assert (seen[:2], {rows for rows, _ in seen[2:]}) == ([(2, 4), (2, 4)], {1})
-    # Each failed rehearsal has given its engine's memory back.
-    assert len(closed) == 3
+    settings["batch.micro"] = 8
+    assert status_of(*train(packed, tmp_path / "at once", settings, "loopmdm")) == 0
     losses = [
         [line["loss"] for line in RunFolder(tmp_path / name).metrics()]
-        for name in ("roomy", "tight")
+        for name in ("by loops", "at once")
     ]
     np.testing.assert_allclose(*losses, rtol=1e-4)
 
 
 @pytest.mark.slow
-def test_the_leaner_layout_goes_on_from_the_checkpoint_and_stays(tmp_path, packed, passes, capsys):
+def test_a_run_that_runs_out_of_memory_resumes_with_a_smaller_micro_batch(
+    tmp_path, packed, passes, capsys
+):
     seen = passes(lambda rows, loops: len(seen) > 3 and rows > 2)
-    settings = {"budget.steps": 6, "checkpoint.every_steps": 2}
-    assert status_of(*train(packed, tmp_path, settings)) == 0
-    assert "leaner layout" in capsys.readouterr().err
-    assert [rows for rows, _ in seen[:6]] == [8, 8, 8, 8, 4, 2]
-    # A later stop at the time limit is no call to start again at once.
-    assert status_of("should-requeue", "--status", 75, *train(packed, tmp_path, settings)[1:]) == 0
-    assert "starting again" not in capsys.readouterr().err
-    run = RunFolder(tmp_path)
-    assert [line["step"] for line in run.metrics()] == [1, 2, 3, 4, 5, 6]
-    shutil.rmtree(run.model)
-    shutil.rmtree(committed(run.checkpoints)[0])
-    seen.clear()
-    assert status_of(*train(packed, tmp_path, settings)) == 0
-    assert {rows for rows, _ in seen} == {2}
+    command = train(packed, tmp_path, {"budget.steps": 6, "checkpoint.every_steps": 2})
+    assert "batch.micro" in error_of(capsys, *command)
+    assert status_of("should-requeue", "--status", 137, *command[1:]) == 1
+    assert status_of(*command, "--set", "batch.micro=2") == 0
+    assert [line["step"] for line in RunFolder(tmp_path).metrics()] == [1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.slow

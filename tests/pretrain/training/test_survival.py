@@ -13,13 +13,13 @@ import psutil
 import pytest
 import torch
 
+from data_pipeline import locking
 from pretrain.cli.main import main
 from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import TokenPrediction
-from pretrain.training.launching import lock
-from pretrain.training.launching.requeue import should_requeue
+from pretrain.training.launching.stopping import should_requeue
 from tests.pretrain.training.scenarios import run_on_ranks, run_scenarios, scenario
 from tests.ranks import exit_codes, start_ranks
 from tests.support import ROOT, file_contents, small_flags, wait_until
@@ -41,7 +41,7 @@ def test_a_signal_to_one_rank_stops_both_and_a_dead_rank_ends_the_job(
     run, train = RunFolder(tmp_path), command(packed, tmp_path, {"budget.steps": 100_000})
     ranks = start_ranks(2, "-m", "pretrain", *train)
     wait_until(run.metrics)
-    monkeypatch.setattr(lock, "LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr(locking, "LOCK_WAIT_SECONDS", 0)
     assert main(train) == 2
     assert f"in use by process {ranks[0].pid}" in capsys.readouterr().err
     ranks[1].send_signal(signal.SIGTERM)

@@ -13,21 +13,22 @@ from torch.distributed import HashStore
 
 from data_pipeline import UserError
 from pretrain.formats.run_folder import RunFolder
-from pretrain.training.launching import meeting
+from pretrain.training.launching import process_group
 from pretrain.training.launching.launch import Place
 from tests.ranks import exit_codes, free_port, start_ranks
 from tests.support import small_flags, wait_until
 
 
-@pytest.mark.parametrize(("rank", "missing"), [(0, "7 of 8 ranks"), (1, "rank 0 of 8 ranks")])
-def test_a_rank_says_whom_it_waits_for_and_gives_up(monkeypatch, caplog, rank, missing):
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_says_whom_it_waits_for_and_gives_up(monkeypatch, caplog, rank):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
-    monkeypatch.setattr(meeting, "QUIET_SECONDS", 0.05)
-    monkeypatch.setattr(meeting, "MEETING_SECONDS", 0.5)
+    monkeypatch.setattr(process_group, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(process_group, "RENDEZVOUS_TIMEOUT", timedelta(seconds=0.5))
     caplog.set_level(logging.INFO, "pretrain")
-    with pytest.raises(ConnectionError, match=f"gave up waiting for {missing}"):
-        meeting.meet(Place(rank=rank, world=8, local_rank=rank), timedelta(hours=12))
-    assert caplog.text.count(f"waiting for {missing}") == 1
+    with pytest.raises(ConnectionError, match="gave up waiting for all 8 ranks"):
+        process_group.rendezvous(Place(rank=rank, world=8, local_rank=rank))
+    assert caplog.text.count("waiting for all 8 ranks") == 1
 
 
 @pytest.mark.parametrize(
@@ -35,13 +36,15 @@ def test_a_rank_says_whom_it_waits_for_and_gives_up(monkeypatch, caplog, rank, m
     [("aba", False, True), ("aba", True, False), ("abc", False, False)],
 )
 def test_ranks_that_would_share_a_gpu_are_refused_by_name(monkeypatch, gpus, may_share, refused):
-    monkeypatch.setattr(meeting, "gpu_identity", lambda device: f"GPU-{gpus[device.index]} on n1")
+    monkeypatch.setattr(
+        process_group, "gpu_identity", lambda device: f"GPU-{gpus[device.index]} on n1"
+    )
     store = HashStore()
 
     def agree(rank):
         place = Place(rank=rank, world=3)
         try:
-            meeting.agree_on_devices(
+            process_group.agree_on_devices(
                 store, place, lambda: torch.device("cuda", rank), may_share=may_share
             )
         except UserError as error:
