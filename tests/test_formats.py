@@ -10,8 +10,8 @@ import torch
 import data_pipeline
 import pretrain
 from pretrain.cli.main import main
-from pretrain.formats.checkpoint import committed, read_index
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.record import read_record
+from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.network.inputs import Inputs
 from pretrain.report.runs import find_runs
 from tests.pretrain.report.pages import report
@@ -57,8 +57,9 @@ def test_a_stopped_run_resumes_by_the_command_that_a_refusal_names(stored, capsy
 def test_every_format_is_read_with_todays_keys(stored):
     folder, expected = stored
     (checkpoint,) = committed(folder / "run/checkpoints")
-    index = read_index(checkpoint)
-    assert (index.origin.data_fingerprint, index.budget.planned_steps) == ("b060f5f87b9bda02", 8)
+    record = read_record(checkpoint)
+    assert record == read_record(folder / "run")
+    assert (record.data_fingerprint, record.planned_steps) == ("b060f5f87b9bda02", 8)
     (run,) = find_runs([folder / "evaluated"]).runs
     assert (run.summary["parent"], run.validation_data) == (None, "b060f5f87b9bda02")
     spent = [(each["step"], each["training_flops"]) for each in run.results("nll")]

@@ -70,40 +70,18 @@ def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFla
         flops=options.flops,
         ds_config=options.ds_config,
         assignments=options.assignments,
-        out=options.out or _begun_from_model(options, recipe),
+        out=options.out,
     )
-
-
-def _begun_from_model(options: argparse.Namespace, recipe: str) -> Path | None:
-    """The default folder is named after that model's size and preset, which may be gone by now."""
-    from pretrain.planning.parent import begun_from_model
-
-    model = _start(options, "init_from")
-    return model and begun_from_model(model, root=default_out(""), name=Path(recipe).stem)
-
-
-def _start(options: argparse.Namespace, key: str) -> Path | None:
-    from pretrain.recipe.precedence import assignment_layer
-
-    source = assignment_layer(options.assignments).get(key)
-    return None if source is None else Path(str(source.value)).expanduser()
-
-
-def _known_out(options: argparse.Namespace) -> Path | None:
-    """The default folder is named after the parent's settings, which may be gone by now."""
-    from pretrain.planning.parent import begun_continuation
-
-    source = _start(options, "continue_from")
-    if options.out is not None or source is None or getattr(options, "recipe", None):
-        return options.out
-    return begun_continuation(source, root=default_out(""))
 
 
 def _default_recipe(options: argparse.Namespace) -> str:
     from pretrain.planning.parent import recipe_to_continue
+    from pretrain.recipe.precedence import assignment_layer
 
-    source = _start(options, "continue_from")
-    return "loopmdm" if source is None else str(recipe_to_continue(source, _known_out(options)))
+    source = assignment_layer(options.assignments).get("continue_from")
+    if source is None:
+        return "loopmdm"
+    return str(recipe_to_continue(Path(str(source.value)).expanduser(), options.out))
 
 
 def default_out(name: str) -> Path:
@@ -118,7 +96,7 @@ def run_folder(options: argparse.Namespace, ranks: int | None) -> "RunFolder":
     from pretrain.formats.run_folder import RunFolder
     from pretrain.recipe.resolve import resolve
 
-    if out := _known_out(options):
-        return RunFolder(out)
+    if options.out:
+        return RunFolder(options.out)
     recipe, _ = resolve(run_flags(options), ranks)
     return RunFolder(default_out(default_name(recipe.name, recipe.size, recipe.preset)))

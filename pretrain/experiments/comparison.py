@@ -9,12 +9,12 @@ from typing import NamedTuple
 from data_pipeline.errors import UserError
 from pretrain.device import DeviceChoice
 from pretrain.formats.run_folder import RunFolder
-from pretrain.planning.identity import as_begun, check_folder
+from pretrain.planning.identity import check_folder
 from pretrain.planning.plan import Plan, make_plan
 from pretrain.recipe.checking import known_keys
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.precedence import assignment_layer
-from pretrain.recipe.resolve import RunFlags, chosen_keys, resolve
+from pretrain.recipe.resolve import RunFlags, recipe_name, resolve
 from pretrain.recipe.schema import Recipe
 
 logger = logging.getLogger(__name__)
@@ -58,9 +58,8 @@ def plan_comparison(runs: Sequence[RunFlags], out: Path, ranks: int) -> list[Ent
         flops = None
         if entries and entries[0].plan.recipe.budget.steps:
             flops = entries[0].plan.last.flops
-        recipe, deepspeed = resolve(flags, ranks, flops)
-        folder = RunFolder(out / recipe.name)
-        recipe = as_begun(folder, recipe, chosen_keys(flags))
+        folder = RunFolder(out / recipe_name(flags))
+        recipe, deepspeed = resolve(replace(flags, out=folder.path), ranks, flops)
         split_batch(recipe, ranks)
         entries.append(Entry(make_plan(recipe, folder), deepspeed, folder))
     _require_equal_terms([entry.plan for entry in entries])

@@ -121,9 +121,6 @@ class Sweep:
     out: Path
     points: list[Point]
     file: SweepFile
-    is_shipped: bool
-    # The keys of --set.
-    overridden: set[str]
 
 
 def read_sweep(
@@ -186,8 +183,6 @@ def read_sweep(
         out=out,
         points=_chosen(points, only),
         file=file,
-        is_shipped=path.parent == shipped_folder("sweeps"),
-        overridden=replaced,
     )
 
 

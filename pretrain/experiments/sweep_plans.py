@@ -9,14 +9,13 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from pretrain.experiments.comparison import Branch, Entry
 from pretrain.experiments.sweep import Point, Sweep
+from pretrain.formats.record import read_record
 from pretrain.formats.run_folder import step_name
 from pretrain.planning.assumptions import Assumptions
-from pretrain.planning.identity import as_begun
 from pretrain.planning.plan import Plan, make_plan
 from pretrain.planning.row_use import row_use
-from pretrain.planning.starting_point import recorded_origin
 from pretrain.recipe.deepspeed_config import split_batch
-from pretrain.recipe.resolve import chosen_keys, resolve
+from pretrain.recipe.resolve import resolve
 from pretrain.recipe.stored import read_resolved, result_settings
 
 logger = logging.getLogger(__name__)
@@ -35,17 +34,14 @@ def plan_points(
         for done, point in enumerate(sweep.points):
             show(done, "")
             try:
-                entries[point.name] = _plan_point(sweep, point, ranks, needs_data=needs_data)
+                entries[point.name] = _plan_point(point, ranks, needs_data=needs_data)
             except UserError as error:
                 raise UserError(f"the point {point.name}: {error}") from None
     return share_trunks(entries) if sweep.file.share_trunk else entries
 
 
-def _plan_point(sweep: Sweep, point: Point, ranks: int | None, *, needs_data: bool) -> Entry:
-    recipe, deepspeed = resolve(point.flags, ranks)
-    # A shipped sweep is like a shipped recipe: it may change, and its values are not the user's.
-    chosen = sweep.overridden if sweep.is_shipped else chosen_keys(point.flags)
-    recipe = as_begun(point.folder, recipe, chosen)
+def _plan_point(point: Point, ranks: int | None, *, needs_data: bool) -> Entry:
+    recipe, deepspeed = resolve(replace(point.flags, out=point.folder.path), ranks)
     split_batch(recipe, ranks or recipe.engine.gpus)
     return Entry(make_plan(recipe, point.folder, needs_data=needs_data), deepspeed, point.folder)
 
@@ -95,7 +91,7 @@ def share_trunks(entries: dict[str, Entry]) -> dict[str, Entry]:
         trunks: list[str] = []
         for name in sorted(family, key=lambda name: _trunks_first(entries[name].plan)):
             entry = entries[name]
-            begun = recorded_origin(entry.folder)
+            begun = read_record(entry.folder.path)
             if begun and begun.parent:
                 recipe = entry.plan.recipe.model_copy(update={"continue_from": begun.parent.source})
                 shared[name] = replace(entry, plan=make_plan(recipe, entry.folder))

@@ -1,6 +1,5 @@
 """config.json of a trained model."""
 
-import tomllib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,24 +9,18 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import Layout, TokenizerInfo, fingerprint
 from data_pipeline.shards import checksum
-from data_pipeline.stored import read_json, read_versioned, write_json
+from data_pipeline.stored import read_json, read_versioned
 from pretrain.batches import row_layout
 from pretrain.flops import Convention
-from pretrain.formats.run_folder import MODEL_CONFIG, RunFolder
+from pretrain.formats import upgrade
+from pretrain.formats.run_folder import MODEL_CONFIG, RunFolder, write_checksummed
 from pretrain.layouts import RowLayout, Unframed
-from pretrain.network.config import CAUSAL, FULL, NetworkConfig
+from pretrain.network.config import NetworkConfig
 
 FORMAT_VERSION = 2
 
 
-def _upgraded(network: Any) -> Any:
-    """Format 1 had the flag `causal` in place of the pattern."""
-    if not (isinstance(network, dict) and "causal" in network):
-        return network
-    return network | {"pattern": asdict(CAUSAL if network["causal"] else FULL)}
-
-
-StoredNetwork = Annotated[NetworkConfig, BeforeValidator(_upgraded)]
+StoredNetwork = Annotated[NetworkConfig, BeforeValidator(upgrade.network)]
 
 
 class PluginFacts(BaseModel, frozen=True):
@@ -54,7 +47,7 @@ class ModelConfig(BaseModel):
     flops: int
     convention: Convention
     weights_sha256: str = ""
-    # By file name. The first release stored none.
+    # The checksums of the tokenizer's files, by name.
     tokenizer_sha256: dict[str, str] = {}
     # Of some training rows, for a diffusion model of padded rows, which is told each row's length.
     row_lengths: list[int] = []
@@ -64,12 +57,12 @@ class ModelConfig(BaseModel):
     milestone: float | None = None
     # The source, for a model that `pretrain import` made. It has no run.
     imported_from: str | None = None
-    # Whether such a model lies behind the run that made this one. Version 0.2.0 did not say.
+    # Whether such a model lies behind the run that made this one.
     began_as_import: bool = False
     # The type of the tensors in that source, and whether its rows had our layout's frame.
     imported_dtype: str = "float32"
     is_framed: bool = True
-    # The prepared folders behind the weights, by their fingerprints. Version 0.2.0 stored none.
+    # The prepared folders behind the weights, by their fingerprints.
     training_data: dict[str, str] = {}
 
     @property
@@ -114,21 +107,20 @@ def find_model(run: str | Path) -> tuple[Path, ModelConfig]:
 
 def write_model_config(folder: Path, config: ModelConfig) -> None:
     content = config.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
-    write_json(folder / MODEL_CONFIG, content | {"checksum": fingerprint(content)})
+    write_checksummed(folder / MODEL_CONFIG, content)
 
 
 def read_model_config(folder: Path) -> ModelConfig:
     path = folder / MODEL_CONFIG
     content = read_versioned(path, "model", FORMAT_VERSION)
-    stored_checksum = content.pop("checksum", None)
     try:
         config = ModelConfig.model_validate(content)
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
         raise UserError(f"{path} is damaged ({where}); restore it") from None
-    if stored_checksum is None and not config.tokenizer_sha256:
-        _check_against_recipe(folder, config)
-    elif stored_checksum != fingerprint(content):
+    if upgrade.is_vouched_for(content, folder):
+        return config
+    if content.pop("checksum", None) != fingerprint(content):
         raise UserError(f"{path} is damaged (it does not match its checksum); restore it")
     return config
 
@@ -139,30 +131,4 @@ def check_tokenizer_files(folder: Path, config: ModelConfig) -> None:
             raise UserError(
                 f"the tokenizer in {folder} is not the model's ({name} is damaged or missing); "
                 "restore it from the run's data"
-            )
-
-
-def _check_against_recipe(folder: Path, config: ModelConfig) -> None:
-    """The first release stored no checksum. Inside its run, the recipe vouches for a config."""
-    run = RunFolder.holding(folder)
-    if run is None:
-        return
-    try:
-        recipe = tomllib.loads(run.recipe_file.read_text())
-    except (OSError, ValueError):
-        return
-    loop = recipe.get("loop", {})
-    expected = recipe.get("model", {}) | {
-        "loop_start": loop.get("start"),
-        "loop_layers": loop.get("layers"),
-        "mask_noise": loop.get("mask_noise"),
-        "loops": loop.get("max"),
-        "kind": recipe.get("objective", {}).get("kind"),
-    }
-    found = asdict(config.network) | {"loops": config.loops, "kind": config.objective.get("kind")}
-    for key, value in found.items():
-        if expected.get(key) not in (None, value):
-            raise UserError(
-                f"{folder / MODEL_CONFIG} is damaged (it has {key} = {value}, and "
-                f"{run.recipe_file} has {expected[key]}); restore it"
             )

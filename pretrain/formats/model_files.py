@@ -12,9 +12,9 @@ from data_pipeline.errors import UserError
 from data_pipeline.shards import checksum
 from data_pipeline.stored import flush_to_disk
 from data_pipeline.vocabulary.loading import CONFIG
-from pretrain.formats.checkpoint import INDEX, Checkpoint, verified_index
+from pretrain.formats.checkpoint import Checkpoint, verified_index
 from pretrain.formats.model_config import ModelConfig, write_model_config
-from pretrain.formats.run_folder import MODEL_CONFIG, WEIGHTS
+from pretrain.formats.run_folder import INDEX, MODEL_CONFIG, WEIGHTS
 from pretrain.network.transformer import shapes_only
 
 

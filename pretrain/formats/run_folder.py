@@ -9,13 +9,17 @@ from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.locking import is_held
-from data_pipeline.stored import NewerFormatError, read_versioned
+from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import NewerFormatError, read_versioned, write_json
+from pretrain.formats import upgrade
 
 FORMAT_VERSION = 1
+# The file that describes a checkpoint.
+INDEX = "checkpoint.json"
 # The files of a model.
 WEIGHTS = "model.safetensors"
 MODEL_CONFIG = "config.json"
-# Files are named after it.
+# The names that a task may have, since files are named after it.
 TASK_NAME = r"[A-Za-z0-9][\w-]{0,99}"
 
 
@@ -27,14 +31,30 @@ def step_name(step: int) -> str:
 
 
 def step_of(folder: Path) -> int | None:
-    """Of a checkpoint or a milestone."""
+    """Return the step that a checkpoint or a milestone is named after."""
     found = re.fullmatch(r"step-(\d{8})", folder.absolute().name)
     return int(found[1]) if found else None
 
 
 def step_folders(root: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the checkpoints or milestones in `root`, oldest first."""
     return sorted(path for path in root.glob("step-*") if step_of(path) is not None)
+
+
+def committed(root: Path) -> list[Path]:
+    """Return the complete checkpoints in `root`, newest first."""
+    return step_folders(root)[::-1]
+
+
+def write_checksummed(path: Path, content: dict[str, Any]) -> None:
+    write_json(path, content | {"checksum": fingerprint(content)})
+
+
+def read_checksummed(path: Path, kind: str) -> dict[str, Any]:
+    content = read_versioned(path, kind, FORMAT_VERSION)
+    if content.pop("checksum", None) != fingerprint(content):
+        raise UserError(f"{path} has been altered")
+    return content
 
 
 @dataclass(unsafe_hash=True)
@@ -43,6 +63,7 @@ class RunFolder:
 
     def __post_init__(self) -> None:
         self.recipe_file = self.path / "recipe.toml"
+        self.record_file = self.path / "record.json"
         self.summary_file = self.path / "summary.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.stop_file = self.path / "STOP"
@@ -58,7 +79,7 @@ class RunFolder:
 
     @classmethod
     def around(cls, model: Path) -> "RunFolder":
-        """The run that a `model/` folder, a milestone or a checkpoint belongs to."""
+        """Return the run that a `model/` folder, a milestone or a checkpoint belongs to."""
         run = cls.holding(model) or cls(model.absolute().parent)
         if not run.has_begun:
             raise UserError(f"{model} is not inside the folder of its run; move it back there")
@@ -66,14 +87,14 @@ class RunFolder:
 
     @classmethod
     def holding(cls, model: Path) -> "RunFolder | None":
-        """The folder in which `model` has the place of a run's model, milestone or checkpoint."""
+        """Return the folder in which `model` lies as a run's model, milestone or checkpoint."""
         model = model.absolute()
         if model.parent.name in ("checkpoints", "milestones"):
             return cls(model.parent.parent)
         return cls(model.parent) if model.name == "model" else None
 
     def steps_behind(self, model: Path) -> int:
-        """The steps that one of this run's models was trained for."""
+        """Return the steps that one of this run's models was trained for."""
         return step_of(model) or self.summary()["steps"]
 
     @property
@@ -81,11 +102,11 @@ class RunFolder:
         return RunFolder(self.path / "teacher")
 
     def latest_summary(self) -> dict[str, Any]:
-        """The run's summary, or its teacher's until the run itself starts, or nothing."""
+        """Return the run's summary, or its teacher's until the run itself starts, or nothing."""
         return self.readable_summary() or self.teacher.readable_summary()
 
     def readable_summary(self) -> dict[str, Any]:
-        """Nothing for a summary that is missing or damaged."""
+        """Return the summary, or nothing if it is missing or damaged."""
         try:
             return self.summary()
         except NewerFormatError:
@@ -99,7 +120,13 @@ class RunFolder:
 
     @property
     def can_rebuild_summary(self) -> bool:
-        return self.recipe_file.is_file() and any(self.checkpoints.glob("step-*"))
+        is_described = self.record_file.is_file() or self.recipe_file.is_file()
+        return is_described and any(self.checkpoints.glob("step-*"))
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the run has come far enough to need no parent or initial model."""
+        return self.finished or bool(committed(self.checkpoints))
 
     @property
     def finished(self) -> bool:
@@ -127,7 +154,7 @@ class RunFolder:
             if not self.summary_file.is_file():
                 problem = "has no summary.json" if self.path.exists() else "does not exist"
                 raise UserError(f"{self.path} {problem}; give the folder of a run (its --out)")
-            return _up_to_date(read_versioned(self.summary_file, "run summary", FORMAT_VERSION))
+            return upgrade.summary(read_versioned(self.summary_file, "run summary", FORMAT_VERSION))
         except UserError as error:
             if isinstance(error, NewerFormatError) or not self.can_rebuild_summary:
                 raise
@@ -140,7 +167,7 @@ class RunFolder:
         return list(self.logged_steps())
 
     def logged_steps(self) -> Iterator[dict[str, Any]]:
-        """One at a time, and without any line that a kill or a crash left unfinished."""
+        """Yield the lines of metrics, without any that a kill or a crash left unfinished."""
         if not self.metrics_file.exists():
             return
         with self.metrics_file.open("rb") as lines:
@@ -153,14 +180,14 @@ class RunFolder:
                     yield record
 
     def results(self) -> list[dict[str, Any]]:
-        """What `pretrain eval` has stored."""
+        """Return what `pretrain eval` has stored."""
         return [read_result(path) for path in self.result_files()]
 
     def result_files(self) -> list[Path]:
         return sorted(self.evaluations.glob("*.json"))
 
     def kept_models(self) -> list[Path]:
-        """The milestones, and the final model if there is one."""
+        """Return the milestones, and the final model if there is one."""
         milestones = step_folders(self.milestones)
         # A branch or a student may begin after all the shares that its recipe lists.
         if not (self.summary()["milestones"] or milestones):
@@ -181,31 +208,6 @@ class RunFolder:
         if saved := step_folders(self.checkpoints):
             remedy += f", or name a checkpoint, such as {saved[-1]}"
         raise UserError(f"the run in {self.path} {state}; {remedy}")
-
-
-def _up_to_date(summary: dict[str, Any]) -> dict[str, Any]:
-    """With the keys that earlier versions did not write."""
-    data = summary.get("data_fingerprint")
-    implied: dict[str, Any] = {
-        "preset": "paper",
-        "flops_are_known": True,
-        "parent": None,
-        "milestones": [],
-        "validation_fingerprint": data,
-        "training_data_is_gone": False,
-        # Only the words of its error said so.
-        "diverged": "has diverged" in str(summary.get("error")),
-        # The rest were not measured.
-        "corpus_fingerprints": [],
-        "epochs": 0,
-        "bigram_nll": None,
-        "val_nll_by_corpus": {},
-        # The blocks of 0.2.0's `val_nll_by_block` shared rows and documents, so they are not used.
-        "val_block_nlls": [],
-        "val_block_tokens": [],
-        "val_block_nlls_by_loops": {},
-    }
-    return summary | {key: implied[key] for key in implied if key not in summary}
 
 
 def read_result(path: Path) -> dict[str, Any]:

@@ -1,15 +1,14 @@
 """A folder that `pretrain export` wrote."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
+from pretrain.formats import upgrade
 from pretrain.formats.model_config import ModelConfig, StoredNetwork
 from pretrain.formats.run_folder import MODEL_CONFIG
 from pretrain.importing.source import Imported, Size, Source, check_stated, text_model_config
@@ -67,16 +66,8 @@ def read_export(source: Source, settings: dict[str, Any], tokenizer: str | None)
 
 
 def _from_model_card(source: Source, stated: _Stated, vocabulary: Vocabulary) -> ModelConfig:
-    """Version 0.1.0 recorded the objective and the layout only there."""
     card = source.file("README.md")
-    text = card.read_text("utf-8") if card else ""
-    kind = re.search(r"\| Objective \| (\w+) \|", text.replace("\\_", "_"))
-    layout = re.search(r"had the (\w+) layout", text)
-    if kind is None or layout is None:
-        raise UserError("this export of version 0.1.0 needs its README.md; restore it")
-    if layout[1] == "padded" and stated.noise != "none":
-        raise UserError(
-            "this export of version 0.1.0 lacks its rows' lengths; export its run again"
-        )
-    facts = {"noise": stated.noise, "loops": stated.loops, "layout": layout[1]}
-    return text_model_config(stated.network, vocabulary, kind=kind[1], score_frame=False, **facts)
+    facts = upgrade.export_facts(card.read_text("utf-8") if card else "", stated.noise)
+    return text_model_config(
+        stated.network, vocabulary, noise=stated.noise, loops=stated.loops, **facts
+    )

@@ -4,7 +4,7 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from pretrain.batches import Corpus
-from pretrain.formats.checkpoint import Parent
+from pretrain.formats.record import Parent
 from pretrain.planning.parent import rows_behind
 from pretrain.recipe.checking import teacher_budget
 from pretrain.recipe.schema import BudgetSettings, Recipe

@@ -1,21 +1,29 @@
-"""Whether a trained model can start a run, or teach it."""
+"""What a run takes from the trained weights that it starts with, and whether they fit it."""
 
 import logging
+from pathlib import Path
+from typing import Any, TypeVar
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import TokenizerInfo
+from pretrain.batches import Corpus
 from pretrain.formats.model_config import ModelConfig
+from pretrain.formats.record import Lineage, read_record
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
 from pretrain.noise.kinds import noise_kind
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import objective_of_model
-from pretrain.planning.inherited_loop import loop_of_model
-from pretrain.recipe.inherited import SHAPE, own_model_config
-from pretrain.recipe.schema import Recipe
-from pretrain.recipe.stored import read_resolved
+from pretrain.planning.training_data import training_data_of_model
+from pretrain.recipe.inherited import SHAPE
+from pretrain.recipe.schema import LoopSettings, Recipe
+from pretrain.recipe.stored import recipe_of
+from pretrain.row_order import Position
+from pretrain.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+Table = TypeVar("Table", bound=Settings)
 
 _LOOP = {
     "loop_start": "loop.start",
@@ -25,27 +33,105 @@ _LOOP = {
     "loop_add_input": "loop.add_input",
     "loop_norm": "loop.norm",
 }
+# The keys that say what one loop computes.
+_LOOP_RULE = ("add_input", "norm", "injection")
 
 
-def with_shift_of(model: ModelConfig, recipe: Recipe, run: RunFolder | None) -> Recipe:
-    """A causal network's state predicts the next token, so a diffusion run reads it shifted.
+def lineage_after_model(folder: Path, model: ModelConfig, corpus: Corpus | None) -> Lineage:
+    """Return the lineage of a run whose `init_from` is this model."""
+    position = None
+    if corpus is not None and not model.imported_from:
+        position = _position_after_model(folder, corpus)
+    return Lineage(
+        initial_weights_sha256=model.weights_sha256,
+        inherited_flops=model.flops,
+        flops_are_known=model.flops_are_known,
+        began_as_import=model.was_pretrained_elsewhere,
+        training_data=training_data_of_model(folder).folders,
+        position=position,
+    )
 
-    The user's own setting wins, and a run that has begun keeps the one that it began with.
-    """
-    if "shift_outputs" in recipe.model.model_fields_set or recipe.objective.pattern.is_causal:
+
+def _position_after_model(model: Path, corpus: Corpus) -> Position | None:
+    """Return the place past the rows that the model saw, if those are rows of this corpus."""
+    run = RunFolder.holding(model)
+    record = read_record(run.path) if run else None
+    if run is None or record is None:
+        logger.info("%s lies in no run's folder, so any rows that it saw may come again", model)
+        return None
+    earlier = recipe_of(record)
+    if record.data_fingerprint != corpus.fingerprint or earlier.model.length != corpus.length:
+        return None
+    return position_after(earlier, record.position, steps=run.steps_behind(model))
+
+
+def position_after(recipe: Recipe, start: Position | None, steps: int) -> Position:
+    start = start or Position(seed=recipe.seed)
+    return start.model_copy(update={"row": start.row + steps * recipe.batch.size})
+
+
+def adapted_to_model(recipe: Recipe, model: ModelConfig) -> Recipe:
+    """Return the recipe with the model's loop. Diffusion reads a causal model's states shifted."""
+    shift = model.network.causal or model.network.shift_outputs
+    return adapted_to_loop(_with_shift(recipe, shift), _loop_of(model))
+
+
+def adapted_to_loop(recipe: Recipe, trained: LoopSettings) -> Recipe:
+    """Keep the rule of looped weights, and gate loops that are added, so the loss does not jump."""
+    loop = recipe.loop
+    if not trained.is_plain:
+        loop = _with_unset(loop, {key: getattr(trained, key) for key in _LOOP_RULE})
+    needs_gate = trained.is_gated or (trained.is_plain and loop.max > 1)
+    if loop.is_gated != needs_gate and not loop.is_plain:
+        loop = _with_unset(loop, {"gate": needs_gate})
+    return _with_loop(recipe, loop, placed_as=trained)
+
+
+def adapted_as_recorded(recipe: Recipe, recorded: Recipe) -> Recipe:
+    """Return the recipe with what the run took from its initial weights when it began."""
+    if recipe.init_from:
+        recipe = _with_shift(recipe, recorded.model.shift_outputs)
+    taken = {key: getattr(recorded.loop, key) for key in (*_LOOP_RULE, "gate")}
+    return _with_loop(recipe, _with_unset(recipe.loop, taken), placed_as=recorded.loop)
+
+
+def _with_shift(recipe: Recipe, shift: bool) -> Recipe:
+    if recipe.objective.pattern.is_causal:
         return recipe
-    if run is not None and run.has_begun and run.recipe_file.is_file():
-        shift = read_resolved(run.recipe_file).model.shift_outputs
-    else:
-        shift = model.network.causal or model.network.shift_outputs
-    settings = recipe.model.model_copy(update={"shift_outputs": shift})
-    return recipe.model_copy(update={"model": settings})
+    return recipe.model_copy(update={"model": _with_unset(recipe.model, {"shift_outputs": shift})})
+
+
+def _with_loop(recipe: Recipe, loop: LoopSettings, placed_as: LoopSettings) -> Recipe:
+    if recipe.loop.is_plain and not loop.is_plain:
+        # A recipe without loops has chosen no place for the addition and the norm.
+        loop = loop.model_copy(update={"start": placed_as.start, "layers": placed_as.layers})
+    return recipe.model_copy(update={"loop": loop})
+
+
+def _with_unset(table: Table, values: dict[str, Any]) -> Table:
+    """Fill in the values, except where the user has set their own."""
+    unset = {key: value for key, value in values.items() if key not in table.model_fields_set}
+    return table.model_copy(update=unset)
+
+
+def _loop_of(model: ModelConfig) -> LoopSettings:
+    network = model.network
+    return LoopSettings(
+        start=network.loop_start,
+        layers=network.loop_layers,
+        max=model.loops,
+        gate=network.loop_gate,
+        mask_noise=network.mask_noise,
+        injection=network.injection,
+        add_input=network.loop_add_input,
+        norm=network.loop_norm,
+    )
 
 
 def check_initial_model(
     recipe: Recipe, network: NetworkConfig, tokenizer: TokenizerInfo | None, model: ModelConfig
 ) -> None:
-    """Any recipe needs the same tensors. A distillation needs the same function, too."""
+    """Refuse a model with other tensors, or for a distillation with another function."""
     theirs = model.network
     name = recipe.init_from or "the teacher"
     distils = isinstance(recipe.objective, Distillation)
@@ -74,14 +160,14 @@ def check_initial_model(
         keys["time_conditioning"] = "model.time_conditioning"
     if not (theirs.causal or network.causal):
         keys["shift_outputs"] = "model.shift_outputs"
-    if distils and not (loop_of_model(model).is_plain and recipe.loop.is_plain):
+    if distils and not (_loop_of(model).is_plain and recipe.loop.is_plain):
         keys |= _LOOP
     needed = {
         key: getattr(theirs, field)
         for field, key in keys.items()
         if getattr(theirs, field) != getattr(network, field)
     }
-    for key, value in recipe.loop.lacking_for(loop_of_model(model)).items():
+    for key, value in recipe.loop.lacking_for(_loop_of(model)).items():
         needed[f"loop.{key}"] = value
     if distils and theirs.document_edge != network.document_edge:
         needed["data.within_documents"] = theirs.document_edge is not None
@@ -105,16 +191,3 @@ def check_initial_model(
             "unlearn that; --set model.shift_outputs=true keeps it",
             name,
         )
-
-
-def initial_model_as_recorded(run: RunFolder | None) -> ModelConfig | None:
-    """A stand-in for the model that a run began with, once the run has weights of its own."""
-    summary = run.readable_summary() if run else {}
-    if run is None or not summary.get("initial_weights_sha256"):
-        return None
-    began_with = {
-        "flops": summary["inherited_flops"],
-        "weights_sha256": summary["initial_weights_sha256"],
-    }
-    own = own_model_config(run)
-    return own and own.model_copy(update=began_with)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -14,8 +14,8 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import SPLITS
 from pretrain.batches import Corpus, Rows
 from pretrain.flops import Accountant
-from pretrain.formats.checkpoint import Origin, Parent
 from pretrain.formats.model_config import ModelConfig, find_model
+from pretrain.formats.record import Lineage, Parent, RunRecord, read_record
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
@@ -23,22 +23,19 @@ from pretrain.objectives.interface import Moment
 from pretrain.objectives.stand_ins import plugin_facts
 from pretrain.planning.budget import with_budget_in_steps
 from pretrain.planning.course import Course, Mark, Step
-from pretrain.planning.inherited_loop import with_inherited_loop
 from pretrain.planning.initial_model import (
+    adapted_as_recorded,
+    adapted_to_loop,
+    adapted_to_model,
     check_initial_model,
-    initial_model_as_recorded,
-    with_shift_of,
-)
-from pretrain.planning.parent import rows_behind
-from pretrain.planning.starting_point import (
-    earlier_origin,
+    lineage_after_model,
     position_after,
-    recorded_origin,
-    starting_point,
 )
+from pretrain.planning.parent import checkpoint_in, lineage_after, read_source, rows_behind
 from pretrain.planning.training_data import TrainingData, training_data_of_run
 from pretrain.recipe.schema import Recipe
-from pretrain.row_order import Position
+from pretrain.recipe.stored import recipe_of, to_tables
+from pretrain.row_order import Position, Turn
 
 logger = logging.getLogger(__name__)
 
@@ -53,31 +50,35 @@ class Plan:
     network: NetworkConfig
     corpus: Corpus | None
     teacher: "Plan | None" = None
-    initial: ModelConfig | None = None
-    position: Position | None = None
-    parent: Parent | None = None
+    lineage: Lineage = field(default_factory=Lineage)
     training_data: TrainingData = field(default_factory=TrainingData)
 
     @property
     def data(self) -> Corpus:
-        """Of a plan that is to be trained. One that is only priced may have no corpus."""
+        """The corpus of a plan that is to be trained. One that is only priced may have none."""
         assert self.corpus is not None
         return self.corpus
 
     @property
-    def inherited_flops(self) -> int:
-        """The cost of the teacher or of `init_from`, which counts against the budget."""
-        if self.parent is not None:
-            return self.parent.inherited_flops
-        if self.teacher is not None:
-            return self.teacher.last.flops
-        return 0 if self.initial is None else self.initial.flops
+    def parent(self) -> Parent | None:
+        return self.lineage.parent
 
     @property
-    def flops_are_known(self) -> bool:
-        """False if the run goes back to an imported model of unknown cost, which counts as 0."""
-        earlier = self.parent or self.teacher or self.initial
-        return earlier is None or earlier.flops_are_known
+    def inherited_flops(self) -> int:
+        return self.lineage.inherited_flops
+
+    @cached_property
+    def record(self) -> RunRecord:
+        facts = {
+            "recipe": to_tables(self.recipe),
+            "data_fingerprint": self.data.fingerprint,
+            "training_data": self.training_data.folders,
+            "keeps_unscored_rows": self.data.keeps_unscored_rows,
+            "later_tokens_in_sight": self.data.later_tokens_in_sight(self.network.pattern),
+            "planned_steps": self.last.number,
+            "budget_flops": self.budget_flops,
+        }
+        return RunRecord.model_validate(dict(self.lineage) | facts)
 
     @cached_property
     def accountant(self) -> Accountant:
@@ -174,8 +175,7 @@ class Plan:
     @property
     def flops_to_run(self) -> int:
         """What starting this run would spend: with a teacher to train, without an earlier run's."""
-        earlier = self.parent or self.initial
-        return self.last.flops - (earlier.flops if earlier else 0)
+        return self.last.flops - (0 if self.teacher else self.course.start.spent)
 
     def tokens(self, steps: int) -> int:
         """Up to the end of that step."""
@@ -189,7 +189,7 @@ class Plan:
 
     @property
     def final_position(self) -> Position:
-        return position_after(self.recipe, self.position, steps=self.last.number)
+        return position_after(self.recipe, self.lineage.position, steps=self.last.number)
 
     @cached_property
     def validation_corpus(self) -> Corpus:
@@ -198,7 +198,7 @@ class Plan:
 
     def training_rows(self) -> Rows:
         """Step n reads the n-th batch of these."""
-        return Rows(self.data, "train", seed=self.recipe.seed, start=self.position)
+        return Rows(self.data, "train", seed=self.recipe.seed, start=self.lineage.position)
 
     @cached_property
     def warmup(self) -> float:
@@ -251,8 +251,8 @@ class Plan:
             convention=recipe.budget.convention,
             row_lengths=self._row_lengths,
             plugin=plugin_facts(recipe.objective),
-            flops_are_known=self.flops_are_known,
-            began_as_import=self.initial is not None and self.initial.was_pretrained_elsewhere,
+            flops_are_known=self.lineage.flops_are_known,
+            began_as_import=self.lineage.began_as_import,
             training_data=self.training_data.folders,
         )
 
@@ -271,89 +271,154 @@ class Plan:
 
 
 def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool = True) -> Plan:
-    """Open the recipe's data and check that the run is possible. `tiny` has built-in data.
+    """Open the recipe's data and check that the run is possible.
 
-    `run` is the folder that it will train in, and may have begun in.
+    `run` is the folder that it will train in. Once that has weights, its record says how the run
+    began, whatever has become of its parent or its initial model.
     """
-    folders = [Path(folder) for folder in recipe.data.folders]
-    origin = earlier_origin(recipe, run)
+    record = _record_to_resume(run, recipe)
+    source = None
     initial = None
-    recorded = None
-    if recipe.init_from:
-        recorded = None if Path(recipe.init_from).exists() else initial_model_as_recorded(run)
-        initial = recorded or find_model(recipe.init_from)[1]
-        recipe = with_shift_of(initial, recipe, run)
-    recipe = with_inherited_loop(recipe, initial, run)
+    if record is None and recipe.continue_from:
+        source = read_source(Path(recipe.continue_from))
+        recipe = adapted_to_loop(recipe, source.recipe.loop)
+    elif record is None and recipe.init_from:
+        initial_folder, initial = find_model(recipe.init_from)
+        recipe = adapted_to_model(recipe, initial)
+    elif record and (recipe.continue_from or recipe.init_from):
+        recipe = adapted_as_recorded(recipe, recipe_of(record))
+
+    # The run goes on with the rows that it, its parent or its teacher began with.
+    teachers_run = run.teacher if run else None
+    begun = source.record if source else record or _record_to_resume(teachers_run, recipe.teacher)
+    corpus = _open_data(recipe, begun, initial, needs_data=needs_data)
+
+    teacher = None
+    if recipe.teacher is not None:
+        recipe = with_budget_in_steps(recipe, corpus, parent=None)
+        assert recipe.teacher is not None
+        teacher = make_plan(recipe.teacher, teachers_run, needs_data=needs_data)
+        _warn_of_shared_settings(recipe, recipe.teacher)
+
+    lineage: Lineage
+    if record:
+        lineage = record
+    elif source:
+        lineage = lineage_after(source, recipe, corpus)
+    elif initial:
+        lineage = _with_first_row(lineage_after_model(initial_folder, initial, corpus), recipe)
+    else:
+        lineage = _with_first_row(_lineage_after_teacher(teacher, recipe), recipe)
+
+    recipe = with_budget_in_steps(recipe, corpus, lineage.parent)
+    plan = Plan(
+        recipe,
+        _network(recipe, corpus, initial),
+        corpus,
+        teacher=teacher,
+        lineage=lineage,
+        training_data=training_data_of_run(recipe, corpus, lineage, has_checkpoint=bool(record)),
+    )
+    if start := (teacher.model_config() if teacher and corpus and not record else initial):
+        check_initial_model(recipe, plan.network, corpus.tokenizer if corpus else None, start)
+    # An impossible budget is refused here.
+    _ = plan.last
+    if record is None:
+        _check_late_loops(plan)
+    return plan
+
+
+def _record_to_resume(run: RunFolder | None, recipe: Recipe | None) -> RunRecord | None:
+    if run is None or recipe is None or not run.has_weights:
+        return None
+    record = read_record(run.path)
+    return None if record is None or changed_start(record, recipe) else record
+
+
+def changed_start(record: RunRecord, recipe: Recipe) -> list[str]:
+    """Say how the recipe's start differs from the run's. A start that is gone is taken on trust."""
+    parent = record.parent
+    if parent and recipe.continue_from:
+        source = Path(recipe.continue_from)
+        if parent.source == recipe.continue_from or not source.exists():
+            return []
+        if checkpoint_in(source)[1].weights_sha256 == parent.weights_sha256:
+            return []
+    if parent or recipe.continue_from:
+        return [f"continue_from was {parent.checkpoint if parent else 'unset'}"]
+    weights = record.initial_weights_sha256
+    if weights and recipe.init_from and not Path(recipe.init_from).exists():
+        return []
+    named = find_model(recipe.init_from)[1].weights_sha256 if recipe.init_from else None
+    return [] if named == weights else ["init_from names other weights than the run began with"]
+
+
+def _lineage_after_teacher(teacher: Plan | None, recipe: Recipe) -> Lineage:
+    if teacher is None:
+        return Lineage()
+    has_same_rows = teacher.recipe.model.length == recipe.model.length
+    return Lineage(
+        inherited_flops=teacher.last.flops,
+        flops_are_known=teacher.lineage.flops_are_known,
+        position=teacher.final_position if has_same_rows else None,
+    )
+
+
+def _with_first_row(lineage: Lineage, recipe: Recipe) -> Lineage:
+    """Begin a mixture that nothing has read yet with a turn, as `Position` explains."""
+    folders = len(recipe.data.folders)
+    if lineage.position is not None or folders < 2:
+        return lineage
+    first = Turn(row=0, seed=recipe.seed, taken=[0] * folders)
+    return lineage.model_copy(update={"position": Position(seed=recipe.seed, turns=[first])})
+
+
+def _open_data(
+    recipe: Recipe, begun: RunRecord | None, initial: ModelConfig | None, *, needs_data: bool
+) -> Corpus | None:
+    folders = [Path(folder) for folder in recipe.data.folders]
     if not folders and recipe.size == "tiny" and (needs_data or recipe.model.vocab is None):
-        folders = [_builtin_data(origin, initial)]
-    if folders:
-        corpus = Corpus(
-            folders,
-            recipe.data.weights,
-            length=recipe.model.length,
-            score_frame=recipe.data.score_frame,
-            overlong=recipe.data.overlong,
-            keeps_unscored_rows=origin is not None and origin.keeps_unscored_rows,
-        )
-        _check_data(recipe, corpus)
-        # A run that has begun on cut documents must be able to finish.
-        for split in SPLITS if origin is None else ():
-            corpus.require_whole_documents(split, remedy=_ways_to_fit)
-        vocab = corpus.tokenizer.vocab_size
-        mask_id = corpus.tokenizer.mask_id
-        eos = corpus.tokenizer.eos if recipe.data.within_documents else 0
-    elif needs_data:
+        folders = [_builtin_data(begun, initial)]
+    if not folders and needs_data:
         raise UserError(
             f"the size {recipe.size} needs --data DIR, a folder made by `data-pipeline`; "
             "the built-in corpus is for `tiny` only"
         )
-    else:
-        corpus = None
-        vocab = recipe.model.vocab or (initial.network.vocab if initial else ASSUMED_VOCAB)
-        mask_id = vocab - 1
-        eos = 0
-    teacher = None
-    after_teacher = None
-    if recipe.teacher is not None:
-        recipe = with_budget_in_steps(recipe, corpus, parent=None)
-        assert recipe.teacher is not None
-        teachers_run = run.teacher if run else None
-        teacher = make_plan(recipe.teacher, teachers_run, needs_data=needs_data)
-        if recorded_origin(teachers_run) is None:
-            teacher = replace(
-                teacher, position=position_after(teacher.recipe, teacher.position, steps=0)
-            )
-        # A teacher that began under version 0.1.0 has no position, and its student starts anew.
-        if teacher.position and recipe.teacher.model.length == recipe.model.length:
-            after_teacher = teacher.final_position
-    position, parent = starting_point(recipe, corpus, run, after_teacher)
-    recipe = with_budget_in_steps(recipe, corpus, parent)
-    plan = Plan(
-        recipe,
-        recipe.network(vocab, mask_id, eos=eos),
-        corpus,
-        teacher=teacher,
-        initial=initial,
-        position=position,
-        parent=parent,
-        training_data=training_data_of_run(recipe, corpus, run, parent),
+    if not folders:
+        return None
+    corpus = Corpus(
+        folders,
+        recipe.data.weights,
+        length=recipe.model.length,
+        score_frame=recipe.data.score_frame,
+        overlong=recipe.data.overlong,
+        keeps_unscored_rows=begun is not None and begun.keeps_unscored_rows,
     )
-    start = teacher.model_config() if teacher and corpus else initial
-    if start is not None and recorded is None:
-        check_initial_model(recipe, plan.network, corpus.tokenizer if corpus else None, start)
-    if recipe.teacher and recipe.teacher.optimizer.lr == recipe.optimizer.lr:
+    _check_data(recipe, corpus)
+    # A run that has begun on cut documents must be able to finish.
+    for split in SPLITS if begun is None else ():
+        corpus.require_whole_documents(split, remedy=_ways_to_fit)
+    return corpus
+
+
+def _network(recipe: Recipe, corpus: Corpus | None, initial: ModelConfig | None) -> NetworkConfig:
+    if corpus is None:
+        vocab = recipe.model.vocab or (initial.network.vocab if initial else ASSUMED_VOCAB)
+        return recipe.network(vocab, mask_id=vocab - 1)
+    tokenizer = corpus.tokenizer
+    eos = tokenizer.eos if recipe.data.within_documents else 0
+    return recipe.network(tokenizer.vocab_size, tokenizer.mask_id, eos=eos)
+
+
+def _warn_of_shared_settings(student: Recipe, teacher: Recipe) -> None:
+    if teacher.optimizer.lr == student.optimizer.lr:
         logger.warning(
             "the teacher is pretrained with the student's optimizer.lr = %g; "
             "teacher.optimizer.lr sets its own",
-            recipe.optimizer.lr,
+            student.optimizer.lr,
         )
-    if recipe.teacher and recipe.teacher.batch.size == recipe.batch.size:
+    if teacher.batch.size == student.batch.size:
         logger.info("the teacher has the student's batch.size; teacher.batch.size sets its own")
-    # An impossible budget is refused here.
-    _ = plan.last
-    if run is None or not run.has_begun:
-        _check_late_loops(plan)
-    return plan
 
 
 def _check_late_loops(plan: Plan) -> None:
@@ -372,12 +437,12 @@ def _check_late_loops(plan: Plan) -> None:
         )
 
 
-def _builtin_data(origin: Origin | None, initial: ModelConfig | None) -> Path:
+def _builtin_data(begun: RunRecord | None, initial: ModelConfig | None) -> Path:
     """A run that starts from one of the demo's models gets the corpus in that model's tokens."""
     from data_pipeline import builtin
 
-    if origin is not None:
-        return builtin.builtin_corpus(origin.data_fingerprint)
+    if begun is not None:
+        return builtin.builtin_corpus(begun.data_fingerprint)
     if initial is not None and initial.tokenizer.vocab_size <= builtin.SMALL_VOCAB_SIZE + 1:
         return builtin.small_builtin_corpus()
     return builtin.builtin_corpus()

@@ -21,11 +21,10 @@ from data_pipeline.manifest import Manifest, read_manifest
 from data_pipeline.recurrence import WINDOW, recurring_documents
 from data_pipeline.stored import read_json, write_json
 from pretrain.batches import Corpus
-from pretrain.formats.checkpoint import Parent, committed
-from pretrain.formats.model_config import find_model, read_model_config
+from pretrain.formats.model_config import read_model_config
+from pretrain.formats.record import Lineage, read_record
 from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.schema import Recipe
-from pretrain.recipe.stored import read_resolved
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ class TrainingData:
     flag: str = "--set data.trained_on="
 
     def located(self, places: Sequence[str], *, flag: str) -> "TrainingData":
-        """With the folders' new places, as the user has given them."""
+        """Return this with the folders' new places, as the user has given them."""
         folders = dict(self.folders)
         for place in (Path(each).expanduser() for each in places if each != GONE):
             key = read_manifest(place).fingerprint
@@ -62,7 +61,7 @@ class TrainingData:
     def _trained_on(
         self, folder: Path, manifest: Manifest, training: dict[str, str]
     ) -> dict[str, list[int] | None]:
-        """The indices of the folder's validation documents, by the other folder that has them.
+        """Return the indices of the folder's validation documents, by the folder that has them.
 
         They are None for a folder that is gone.
         """
@@ -85,7 +84,7 @@ class TrainingData:
         return found
 
     def new_text_of(self, corpus: Corpus) -> Corpus:
-        """The corpus, without the validation documents that are training text here."""
+        """Return the corpus without the validation documents that are training text here."""
         folders = self.folders | {
             key: path for key, path in _folders_of(corpus).items() if key in self.folders
         }
@@ -124,49 +123,30 @@ class TrainingData:
 
 
 def training_data_of_model(model: Path) -> TrainingData:
-    """With that of the models that it began as. An imported model's is not known."""
+    """Return the data of a model, and of those that it began as. An import's is not known."""
     folders = read_model_config(model).training_data
     run = RunFolder.holding(model)
-    if run is None or not (summary := run.readable_summary()):
+    if run is None:
         return TrainingData(folders)
-    if not folders:
-        # Up to version 0.2.0 only the runs tell, as far as they are still there.
-        with suppress(UserError, OSError):
-            recipe = read_resolved(run.recipe_file)
-            if earlier := recipe.init_from or recipe.continue_from:
-                folders = training_data_of_model(_any_model_in(Path(earlier))).folders
-    fingerprints = summary["corpus_fingerprints"]
-    if len(summary["data"]) == 1:
-        fingerprints = [summary["data_fingerprint"]]
-    elif not fingerprints:
-        with suppress(UserError):
-            fingerprints = [read_manifest(Path(path)).fingerprint for path in summary["data"]]
-    return TrainingData(folders | dict(zip(fingerprints, summary["data"], strict=False)))
+    if not folders and (record := read_record(run.path)):
+        folders = record.training_data
+    # The run may have been resumed since, with its data in another place.
+    summary = run.readable_summary()
+    places = zip(summary.get("corpus_fingerprints", []), summary.get("data", []), strict=False)
+    return TrainingData(folders | dict(places))
 
 
 def training_data_of_run(
-    recipe: Recipe, corpus: Corpus | None, run: RunFolder | None, parent: Parent | None
+    recipe: Recipe, corpus: Corpus | None, lineage: Lineage, *, has_checkpoint: bool
 ) -> TrainingData:
-    """What the run's model will have trained on. Its own checkpoints outlive earlier runs."""
-    own = committed(run.checkpoints) if run else []
-    start = parent.checkpoint if parent else recipe.init_from
-    folders: dict[str, str] = {}
-    for model in [*own, *([Path(start)] if start else [])]:
-        with suppress(UserError, FileNotFoundError):
-            folders |= training_data_of_model(_any_model_in(model)).folders
-    if corpus is not None:
-        folders |= _folders_of(corpus)
-    known = TrainingData(folders, has_checkpoint=bool(own))
+    """Return the data that the run's model will have trained on."""
+    folders = lineage.training_data | (_folders_of(corpus) if corpus else {})
+    known = TrainingData(folders, has_checkpoint=has_checkpoint)
     places = recipe.data.trained_on or []
-    if own:
+    if has_checkpoint:
         # A run that has begun may name a place that has been left since.
         places = [each for each in places if each == GONE or Path(each).expanduser().exists()]
     return known.located(places, flag=known.flag)
-
-
-def _any_model_in(path: Path) -> Path:
-    checkpoints = committed(RunFolder(path).checkpoints)
-    return checkpoints[0] if checkpoints else find_model(path)[0]
 
 
 def _folders_of(corpus: Corpus) -> dict[str, str]:
@@ -175,7 +155,7 @@ def _folders_of(corpus: Corpus) -> dict[str, str]:
 
 
 def _remembered(folder: Path, manifest: Manifest, *, training: Path, key: str) -> list[int] | None:
-    """The search reads all the training text, so one process does it once for two folders."""
+    """Search `training` for held-out text. That reads all of it, so the result is cached."""
     memo = cache_folder() / "trained-on" / f"{manifest.fingerprint}-in-{key}-{WINDOW}.json"
     with ExitStack() as held:
         # A cache that cannot be written costs only time.

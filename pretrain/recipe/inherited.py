@@ -1,15 +1,14 @@
 """What a run takes from the model that `init_from` names, unless the user sets it."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
-from pretrain.formats.checkpoint import committed
-from pretrain.formats.model_config import ModelConfig, find_model, read_model_config
+from pretrain.formats.model_config import find_model
+from pretrain.formats.record import RunRecord, read_record
 from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.precedence import Layer, Setting
-from pretrain.recipe.stored import read_resolved
+from pretrain.recipe.stored import recipe_of
 
 # The fields of a network that decide which tensors it has, and what they mean.
 SHAPE = (
@@ -43,9 +42,9 @@ def inherited(init_from: Path, out: Path | None) -> Inherited:
     try:
         folder, config = find_model(init_from)
     except (UserError, OSError):
-        # A run that has a checkpoint does not need the model. For any other, the plan says so.
-        run = RunFolder(out) if out else None
-        return _as_recorded(run) if run and run.recipe_file.is_file() else Inherited({})
+        # A run with weights of its own does not need the model. For any other, the plan says so.
+        record = read_record(out) if out else None
+        return _as_recorded(record) if record else Inherited({})
     network = config.network
     values = {f"model.{field}": getattr(network, field) for field in SHAPE + _INITIALISATIONS}
     if not config.imported_from:
@@ -57,15 +56,13 @@ def inherited(init_from: Path, out: Path | None) -> Inherited:
     return Inherited(_layer(values, f"the model {init_from}"), config.was_pretrained_elsewhere)
 
 
-def _as_recorded(run: RunFolder) -> Inherited:
-    recipe = read_resolved(run.recipe_file)
+def _as_recorded(record: RunRecord) -> Inherited:
+    recipe = recipe_of(record)
     keys = (*SHAPE, *_INITIALISATIONS, "length")
     values = {f"model.{key}": getattr(recipe.model, key) for key in keys}
     values |= {"size": recipe.size, "preset": recipe.preset}
-    own = own_model_config(run)
-    return Inherited(
-        _layer(values, str(run.recipe_file)), bool(own and own.was_pretrained_elsewhere)
-    )
+    was_imported = record.began_as_import or not record.flops_are_known
+    return Inherited(_layer(values, "the run's record"), was_imported)
 
 
 def _layer(values: dict[str, Any], origin: str) -> Layer:
@@ -76,11 +73,3 @@ def _names_in_run(model: Path) -> dict[str, Any]:
     run = RunFolder.holding(model)
     summary = run.readable_summary() if run else {}
     return {key: summary[key] for key in ("size", "preset") if key in summary}
-
-
-def own_model_config(run: RunFolder) -> ModelConfig | None:
-    """Of the run's model, or else of its newest sound checkpoint."""
-    for folder in (run.model, *committed(run.checkpoints)):
-        with suppress(UserError, FileNotFoundError):
-            return read_model_config(folder)
-    return None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError, unknown
+from pretrain.formats import upgrade
 
 # The folder of each kind of shipped file.
 SHIPPED = {
@@ -16,7 +17,7 @@ SHIPPED = {
 MAX_FILE_BYTES = 2**20
 # The keys that name an earlier run.
 STARTS = ("init_from", "continue_from")
-# Every release has written these into a run's recipe.toml, and no person writes them all.
+# Every run's recipe.toml has these keys, and no person writes them all.
 ALWAYS_STORED = (
     "size",
     "seed",
@@ -35,9 +36,6 @@ ALWAYS_STORED = (
     "log.project",
     "engine.timeout_minutes",
 )
-# The keys that have come since version 0.3.0, with the values that runs until then had. A new key
-# that has a default belongs here, or seeds on both sides of an upgrade would differ in it.
-IMPLIED_BY_OLDER_RECIPES = {"loop.add_input": False, "loop.norm": False}
 
 
 class Setting(NamedTuple):
@@ -122,17 +120,6 @@ def is_stored(keys: Collection[str]) -> bool:
     return "extends" not in keys and all(key in keys for key in ALWAYS_STORED)
 
 
-def _up_to_date(stored: dict[str, Any]) -> dict[str, Any]:
-    """A key that a run did not store takes its default, unless the default has changed since."""
-    implied: dict[str, Any] = {}
-    for prefix in ("", "teacher."):
-        if f"{prefix}loop.max" in stored:
-            implied |= {prefix + key: value for key, value in IMPLIED_BY_OLDER_RECIPES.items()}
-        if stored.get(f"{prefix}objective.kind") in ("masked_consistency", "uniform_consistency"):
-            implied[f"{prefix}objective.anchor_rows"] = "split"
-    return implied | stored
-
-
 def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -> list[Layer]:
     """A shipped recipe or a file, after all that it extends.
 
@@ -147,10 +134,9 @@ def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -
         raise UserError(f"the recipe file {file} does not exist")
     if file.resolve() in seen:
         raise UserError(f"the recipe {file} extends itself; break the circle of `extends`")
-    values = {"name": file.stem} | flatten(read_toml(file))
-    stored = is_stored(values)
-    if stored:
-        values = _up_to_date(values)
+    tables = read_toml(file)
+    stored = is_stored(flatten(tables))
+    values = {"name": file.stem} | flatten(upgrade.recipe(tables) if stored else tables)
     parent = values.pop("extends", None if shipped or stored else "mdlm")
     if isinstance(folders := values.get("data.folders"), list):
         values["data.folders"] = [str(file.parent / Path(str(f)).expanduser()) for f in folders]

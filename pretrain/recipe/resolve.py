@@ -91,11 +91,9 @@ def resolve(
     return validate(_with_teacher(_merge(layers))), deepspeed
 
 
-def chosen_keys(flags: RunFlags) -> set[str]:
-    """Those that the user's own files and flags set."""
-    deepspeed = DeepSpeedFile.read(flags.ds_config)
-    layers = [*recipe_layers(flags.recipe), flags.layer(), deepspeed.layer(ranks=1)]
-    return {key for layer in layers for key, setting in layer.items() if setting.explicit}
+def recipe_name(flags: RunFlags) -> str:
+    """Return the name that the run will have, for which no other setting need be resolved."""
+    return str(_merge([*recipe_layers(flags.recipe), flags.layer()])["name"].value)
 
 
 def _over_size(layers: Sequence[Layer], out: Path | None = None) -> Layer:

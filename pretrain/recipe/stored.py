@@ -5,10 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
+from pretrain.formats import upgrade
+from pretrain.formats.record import RunRecord
 from pretrain.network.config import LAYER_KINDS
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.checking import FROM_STUDENT, validate
-from pretrain.recipe.precedence import ALWAYS_STORED, Setting, flatten, read_toml, recipe_layers
+from pretrain.recipe.precedence import (
+    ALWAYS_STORED,
+    Layer,
+    Setting,
+    flatten,
+    read_toml,
+    recipe_layers,
+)
 from pretrain.recipe.schema import Recipe
 
 # These change how a run is carried out or watched, so a resumed run may change them. The data and
@@ -36,14 +45,15 @@ _OPERATIONAL = (
 )
 
 
-def _values(recipe: Recipe) -> dict[str, Any]:
+def to_tables(recipe: Recipe) -> dict[str, Any]:
+    """Return the recipe as recipe.toml and the run's record hold it."""
     values = recipe.model_dump(mode="json", exclude_none=True)
     if is_plugin(recipe.objective.kind):
         values["objective"]["noise"] = recipe.objective.noise
     if recipe.optimizer.warmup_steps is not None:
         del values["optimizer"]["warmup"]
     if recipe.teacher is not None:
-        teacher = _values(recipe.teacher)
+        teacher = to_tables(recipe.teacher)
         values["teacher"] = {
             table: teacher[table] for table in teacher if table not in FROM_STUDENT
         }
@@ -59,27 +69,36 @@ def _is_operational(key: str) -> bool:
 def to_toml(recipe: Recipe) -> str:
     import tomli_w
 
-    return tomli_w.dumps(_values(recipe))
+    return tomli_w.dumps(to_tables(recipe))
 
 
 def read_resolved(path: Path) -> Recipe:
-    """A run's recipe.toml. No preset is consulted, so a later change to one cannot alter it.
-
-    A plug-in's objective is a stand-in.
-    """
+    """Read a run's recipe.toml. No preset is consulted, so a change to one cannot alter the run."""
     layer = recipe_layers(str(path.absolute()))[-1]
     if "extends" in read_toml(path):
         raise UserError(
             f"{path} extends another file, so it is not as its run wrote it; restore it"
         )
+    return _stored_recipe(layer, origin=str(path))
+
+
+def recipe_of(record: RunRecord) -> Recipe:
+    """Return the recipe that a run began with."""
+    origin = "the run's recipe.toml"
+    values = flatten(upgrade.recipe(record.recipe))
+    return _stored_recipe({key: Setting(value, origin) for key, value in values.items()}, origin)
+
+
+def _stored_recipe(layer: Layer, origin: str) -> Recipe:
+    """Check a stored recipe. A plug-in is not imported, and its objective is a stand-in."""
     if missing := [key for key in (*ALWAYS_STORED, "budget.convention") if key not in layer]:
-        raise UserError(f"{path} is damaged: it has no {missing[0]}; restore it")
+        raise UserError(f"{origin} is damaged: it has no {missing[0]}; restore it")
     return validate(layer, trusted=False)
 
 
 def result_settings(recipe: Recipe) -> dict[str, Any]:
     """The settings that decide the result, by dotted key."""
-    values = flatten(_values(recipe))
+    values = flatten(to_tables(recipe))
     for prefix in ("", "teacher."):
         kind = values.get(f"{prefix}objective.kind")
         # A plug-in's stand-in has only the keys that were stored, and no times mean uniform ones.
@@ -94,15 +113,6 @@ def result_settings(recipe: Recipe) -> dict[str, Any]:
         ):
             del values[f"{prefix}model.mlp_width"]
     return {key: value for key, value in values.items() if not _is_operational(key)}
-
-
-def with_results_of(stored: Recipe, recipe: Recipe) -> Recipe:
-    """`recipe` with the stored settings wherever they decide the result."""
-    operational = {k: v for k, v in flatten(_values(recipe)).items() if _is_operational(k)}
-    values = operational | result_settings(stored)
-    if stored.data.overlong:
-        values["data.overlong"] = stored.data.overlong
-    return validate({key: Setting(value, "the stored recipe") for key, value in values.items()})
 
 
 def without_seeds(recipe: Recipe) -> dict[str, Any]:

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
-from pretrain.formats.checkpoint import Parent
 from pretrain.formats.model_config import ModelConfig, find_model, is_imported, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_name
-from pretrain.planning.parent import history_today
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
 from pretrain.report.loop_choice import Ranked, at_chosen_loops
@@ -75,7 +73,7 @@ class Run:
         if initial := self.summary["initial_weights_sha256"]:
             own["init_from"] = initial[:8]
         if parent := self.summary["parent"]:
-            own["continue_from"] = history_today(Parent.model_validate(parent))[:8]
+            own["continue_from"] = parent["history"][:8]
         return own
 
     @cached_property

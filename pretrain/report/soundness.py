@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from data_pipeline.errors import UserError
-from pretrain.formats.checkpoint import Parent
+from pretrain.formats.record import Parent
 from pretrain.formats.run_folder import RunFolder, read_result
 from pretrain.report.seeds import error_key
 

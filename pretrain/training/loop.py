@@ -14,12 +14,12 @@ from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.shards import DamagedDataError
 from data_pipeline.stored import write_bytes
-from pretrain.formats.checkpoint import Budget, Checkpoint, Index, Ledger, LossTrend, Window
+from pretrain.formats.checkpoint import Checkpoint, Index, Ledger, LossTrend, Window
 from pretrain.formats.model_config import ModelConfig, check_tokenizer_files, read_model_config
 from pretrain.formats.model_files import describe_model, save_model, save_tensors
+from pretrain.formats.record import write_record
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.planning.course import Step
-from pretrain.planning.identity import origin_of
 from pretrain.planning.plan import Plan
 from pretrain.planning.row_use import RowUse, row_use
 from pretrain.ranks import Ranks
@@ -103,8 +103,10 @@ class Trainer:
             "attention": self.learner.setup.attention,
             "precision": self.learner.precision,
         }
+        self.record = ranks.on_main(lambda: plan.record)
         # The run's own files come last, so that a refused start leaves the folder free.
         ranks.on_main(lambda: write_bytes(folder.recipe_file, to_toml(self.recipe).encode()))
+        ranks.on_main(lambda: write_record(folder, self.record, is_resumed=own is not None))
         self._summarize("running", self.ledger)
         self.metrics = None
         if ranks.main:
@@ -151,7 +153,7 @@ class Trainer:
         stored: Stored | None = None
         if checkpoint:
             stored = saved_state(checkpoint, self.plan.network)
-        elif self.plan.teacher or self.plan.initial:
+        elif self.plan.teacher or recipe.init_from:
             stored = initial_state(recipe.init_from or self.folder.teacher.path, self.plan.network)
         self.learner = Learner(
             self.plan,
@@ -355,13 +357,8 @@ class Trainer:
         return Index(
             ledger=self.ledger.model_copy(),
             parts=[],
-            origin=origin_of(self.plan),
+            record=self.record,
             choices=self.choices,
-            budget=Budget(
-                planned_steps=self.plan.last.number,
-                inherited_flops=self.plan.inherited_flops,
-                flops_are_known=self.plan.flops_are_known,
-            ),
             branch_point=self._branch_points.get(self.ledger.step),
         )
 

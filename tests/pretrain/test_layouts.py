@@ -1,7 +1,5 @@
 """Each layout's rows against rows that are written out, and what is left out of a run."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -11,6 +9,7 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.layouts import FILLER, FRAME, FREE, GIVEN, LAYOUTS, PADDING, TEXT
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.stored import read_resolved
+from tests.pretrain.training.scenarios import as_released
 from tests.support import output_of, small_flags, status_of, stored_ids, write_jsonl
 
 BOS, EOS, PAD = 1, 2, 3
@@ -75,9 +74,7 @@ def test_only_a_run_that_began_with_unscored_rows_keeps_them(some_too_long, tmp_
     recipe = read_resolved(run.recipe_file)
     assert len(make_plan(recipe, run).training_rows()) == 64
 
-    summary = run.summary()
-    del summary["keeps_unscored_rows"]
-    run.summary_file.write_text(json.dumps(summary))
+    as_released(run, "0.2.0")
     assert len(make_plan(recipe, run).training_rows()) == 80
     budget = recipe.budget.model_copy(update={"steps": 2})
     longer = recipe.model_copy(update={"continue_from": str(run.path), "budget": budget})

@@ -11,9 +11,11 @@ import torch
 from data_pipeline.errors import UserError
 from data_pipeline.stored import NewerFormatError
 from pretrain.draws import torch_seed
-from pretrain.formats.checkpoint import Checkpoint, Parent, committed, verified_index
+from pretrain.formats.checkpoint import Checkpoint, verified_index
 from pretrain.formats.model_config import find_model
 from pretrain.formats.model_files import stored_weights
+from pretrain.formats.record import Parent
+from pretrain.formats.run_folder import committed
 from pretrain.network.config import NetworkConfig
 from pretrain.network.layers import NoiseEmbedding
 from pretrain.network.transformer import shapes_only

@@ -5,7 +5,6 @@ from typing import Any
 from data_pipeline.stored import write_json
 from pretrain.formats.checkpoint import Ledger
 from pretrain.formats.run_folder import FORMAT_VERSION, RunFolder
-from pretrain.planning.identity import origin_of
 from pretrain.planning.plan import Plan
 from pretrain.training.saving.metrics import finite_or_null
 from pretrain.training.validation.plugin_findings import plugin_findings
@@ -14,7 +13,7 @@ from pretrain.training.validation.plugin_findings import plugin_findings
 def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **facts: Any) -> None:
     recipe = plan.recipe
     corpus = plan.data
-    # So it is in a checkpoint of version 0.2.0 or before, until the run's next validation.
+    # The last validation may be that of a checkpoint which did not charge for the lengths.
     leaves_lengths_out = plan.is_given_lengths and "val_length_nll" not in ledger.validation
     summary = {
         "format_version": FORMAT_VERSION,
@@ -27,24 +26,19 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "score_frame": recipe.data.score_frame,
         "parameters": plan.parameters,
         "steps": ledger.step,
-        "planned_steps": plan.last.number,
         "skipped_steps": ledger.step - ledger.updates,
         "skipped_spikes": ledger.spikes,
         "tokens": plan.tokens(ledger.step),
         "flops": ledger.flops,
-        "flops_are_known": plan.flops_are_known,
         "own_flops": ledger.flops - plan.inherited_flops,
-        "inherited_flops": plan.inherited_flops,
-        **origin_of(plan).model_dump(),
+        **plan.record.model_dump(exclude={"recipe", "training_data"}),
         "milestones": recipe.checkpoint.milestones,
-        "budget_flops": plan.budget_flops,
         "convention": recipe.budget.convention,
         "executed_flops": ledger.executed_flops,
         "seconds": ledger.seconds,
         "val_nll": ledger.val_nll_by_loops.get(str(recipe.loop.max)),
         "val_nll_is_bound": recipe.objective.noise_kind.likelihood_is_bound,
         "val_nll_is_given_length": leaves_lengths_out,
-        "later_tokens_in_sight": corpus.later_tokens_in_sight(plan.network.pattern),
         "val_nll_by_loops": ledger.val_nll_by_loops,
         "val_nll_by_corpus": ledger.val_nll_by_corpus,
         **ledger.validation,

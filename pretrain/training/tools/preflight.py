@@ -15,8 +15,7 @@ import torch
 
 from data_pipeline.errors import UserError
 from pretrain.batches import Rows, Shard
-from pretrain.formats.checkpoint import committed
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.identity import check_folder
 from pretrain.planning.memory import disk_bytes, estimate_memory

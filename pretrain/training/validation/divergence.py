@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 
 from data_pipeline.errors import UserError
-from pretrain.formats.checkpoint import LossTrend, committed, readable_indices
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.checkpoint import LossTrend, readable_indices
+from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.planning.plan import Plan

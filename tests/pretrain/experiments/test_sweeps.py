@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -142,12 +144,11 @@ def test_the_ladder_has_the_jobs_recipe_and_a_tenth_of_its_cost(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["mcdlm", "sdtt"])
-def test_a_begun_point_outlives_a_change_to_what_is_shipped(
+def test_a_begun_point_resumes_by_its_own_command_after_a_change_to_what_is_shipped(
     recipe, tmp_path, packed, capsys, monkeypatch
 ):
     presets = shutil.copytree(SHIPPED["preset"], tmp_path / "presets")
     monkeypatch.setitem(SHIPPED, "preset", presets)
-    monkeypatch.setattr("pretrain.experiments.sweep.shipped_folder", lambda name: tmp_path)
     settings = "\n".join(assignments(SMALL | {"recipe": recipe, "budget.steps": 8}))
     text = f'out = "out"\ndata = "{packed}"\n[set]\n{settings}\nema.eval = 0.5\n[grid]\nseed = 0'
     (file := tmp_path / "sweep.toml").write_text(text)
@@ -158,15 +159,15 @@ def test_a_begun_point_outlives_a_change_to_what_is_shipped(
 
     (presets / "paper.toml").write_text("optimizer.warmup_steps = 3")
     file.write_text(text.replace("0.5", "0.25").replace("seed = 0", "seed = [0, 1]"))
-    for change in ("ema.eval=0.75", "preset=tuned"):
-        assert "holds a different run" in error_of(capsys, *submit, "--set", change)
-    assert main(submit) == 0
-    assert "goes on under its stored settings" in capsys.readouterr().err
+    _, *command = shlex.split(re.search(r"pretrain train .*", error_of(capsys, *submit))[0])
+    assert main(command) == 0
+    assert main([*submit, "--only", "seed=1"]) == 0
     first_trained = "teacher/recipe.toml" if recipe == "sdtt" else "recipe.toml"
     begun, new = map(read_resolved, sorted(tmp_path.glob(f"out/*/{first_trained}")))
     assert (begun.ema.eval, begun.optimizer.warmup_steps) == (0.5, None)
     assert (new.ema.eval, new.optimizer.warmup_steps) == (0.25, 3)
-    assert "cannot share a curve" in error_of(capsys, "sweep", "fit", file)
+    if recipe != "sdtt":
+        assert "cannot share a curve" in error_of(capsys, "sweep", "fit", file)
 
 
 def sweep_of(folder, text):

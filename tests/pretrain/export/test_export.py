@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import data_pipeline
 import pretrain
 from pretrain.cli.main import main
-from pretrain.formats.checkpoint import committed
+from pretrain.formats.run_folder import committed
 from pretrain.network.inputs import Inputs
 from tests.support import error_of, output_of, status_of
 

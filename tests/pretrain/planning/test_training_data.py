@@ -1,6 +1,5 @@
 """No model is scored on text that it is known to have trained on."""
 
-import json
 import os
 import random
 import shutil
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 from data_pipeline import ReadOptions, prepare
-from data_pipeline.manifest import fingerprint
 from data_pipeline.recurrence import recurring_documents
 from data_pipeline.toys.moons import prepare_moons
 from data_pipeline.toys.sudoku import prepare_sudoku
@@ -17,6 +15,7 @@ from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.training_data import TrainingData
 from pretrain.training.tools import preflight
+from tests.pretrain.training.scenarios import as_released
 from tests.support import (
     SMALL,
     assignments,
@@ -191,10 +190,7 @@ def test_a_mixture_validates_without_them(tmp_path, large, small, honest):
 def test_a_model_passes_its_data_on(tmp_path, run, small, honest, capsys, stored_by_a_release):
     first = shutil.copytree(run, tmp_path / "first")
     if stored_by_a_release:
-        for path in first.glob("**/config.json"):
-            config = json.loads(path.read_text())
-            del config["training_data"], config["checksum"]
-            path.write_text(json.dumps(config | {"checksum": fingerprint(config)}))
+        as_released(RunFolder(first), "0.2.0")
     assert status_of(*train(tmp_path / "second", honest, {"init_from": str(first)})) == 0
     shutil.rmtree(first)
     third = RunFolder(tmp_path / "third")

@@ -14,8 +14,7 @@ import torch
 
 from data_pipeline import UserError
 from pretrain.extend import MaskedObjective, TokenPrediction
-from pretrain.formats.checkpoint import committed
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.run_folder import RunFolder, committed, read_checksummed, write_checksummed
 from pretrain.training.launching.launch import find_place
 from pretrain.training.launching.process_group import process_group
 from pretrain.training.launching.stopping import StopRequest
@@ -26,6 +25,26 @@ from tests.ranks import exit_codes, start_ranks
 from tests.support import file_contents, small_plan
 
 CONSTANT = {"optimizer.schedule": "constant", "optimizer.warmup": 0.0, "model.dropout": 0.1}
+
+
+def as_released(run, version):
+    """Take from a run's files what that release did not know of its origin."""
+    run.record_file.unlink()
+    summary = run.summary()
+    origin = ["data_fingerprint", "initial_weights_sha256", "position", "parent"]
+    for key in ["keeps_unscored_rows", *(origin[2:] if version == "0.1.0" else [])]:
+        del summary[key]
+    run.summary_file.write_text(json.dumps(summary))
+    for path in run.checkpoints.glob("*/checkpoint.json"):
+        index = read_checksummed(path, "checkpoint")
+        record = index.pop("record")
+        if version == "0.2.0":
+            index["origin"] = {key: record[key] for key in origin}
+        write_checksummed(path, index)
+    for path in run.path.glob("**/config.json"):
+        config = json.loads(path.read_text())
+        del config["training_data"], config["checksum"]
+        write_checksummed(path, config)
 
 
 def assert_same_training(whole, continued):

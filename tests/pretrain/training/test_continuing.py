@@ -1,6 +1,5 @@
 """A run's later life on one rank. test_two_ranks.py continues runs on two."""
 
-import json
 import shutil
 
 import numpy as np
@@ -9,8 +8,7 @@ import pytest
 import data_pipeline
 import pretrain
 from pretrain.batches import Rows
-from pretrain.formats.checkpoint import committed
-from pretrain.formats.run_folder import RunFolder, step_folders, step_of
+from pretrain.formats.run_folder import RunFolder, committed, step_folders, step_of
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.stored import read_resolved
 from tests.pretrain.report.pages import report
@@ -156,34 +154,9 @@ def test_a_run_from_a_model_reads_on_where_that_model_stopped(trained, packed, p
     seen = parent.summary()["steps"] * 8
     assert first_rows(plan) == Rows(plan.corpus, "train", 0).read(seen + np.arange(4)).x0.tolist()
     other, _ = small_plan("mdlm", padded, {"init_from": str(parent.path), "model.mlp_width": 64})
-    assert other.position is None
+    assert other.lineage.position is None
     student, _ = small_plan("sdtt", packed)
-    assert student.position.row == student.teacher.last.number * 8 > 0
-
-
-@pytest.mark.slow
-def test_a_run_from_a_model_that_began_at_row_zero_resumes_there(trained, packed, tmp_path):
-    settings = {"init_from": str(trained("mdlm")), "budget.steps": 2}
-    run = train(tmp_path, "mdlm", packed, settings)
-    recipe = read_resolved(run.recipe_file)
-    assert make_plan(recipe, run).position.row > 0
-    # As version 0.1.0 wrote it.
-    summary = {key: value for key, value in run.summary().items() if key != "position"}
-    run.summary_file.write_text(json.dumps(summary))
-    plan = make_plan(recipe, run)
-    assert first_rows(plan) == Rows(plan.corpus, "train", 0).read(np.arange(4)).x0.tolist()
-    train(tmp_path, "mdlm", packed, settings)
-
-
-@pytest.mark.slow
-def test_the_student_of_a_teacher_that_version_0_1_began_starts_at_row_zero(trained, tmp_path):
-    finished = RunFolder(trained("sdtt"))
-    run = RunFolder(tmp_path)
-    shutil.copytree(finished.teacher.path, run.teacher.path)
-    recipe = read_resolved(finished.recipe_file)
-    assert make_plan(recipe, run).position.row > 0
-    run.teacher.summary_file.write_text(json.dumps(run.teacher.summary() | {"position": None}))
-    assert make_plan(recipe, run).position is None
+    assert student.lineage.position.row == student.teacher.last.number * 8 > 0
 
 
 @pytest.mark.slow

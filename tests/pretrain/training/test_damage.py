@@ -15,8 +15,8 @@ import pretrain
 from data_pipeline import UserError, shards
 from data_pipeline.manifest import read_manifest
 from pretrain.batches import Corpus, Rows
-from pretrain.formats.checkpoint import committed, verified_index
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.checkpoint import verified_index
+from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.training import loop
 from pretrain.training.saving.metrics import Metrics
 from tests.pretrain.training.scenarios import run_on_ranks, run_scenarios, scenario

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from pretrain.device import peak_flops
-from pretrain.formats.checkpoint import committed, verified_index
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.checkpoint import verified_index
+from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.ranks import Ranks
 from pretrain.training.launching import launch
 from pretrain.training.launching.stopping import catching_signals, should_requeue

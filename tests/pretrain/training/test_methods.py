@@ -9,8 +9,8 @@ import torch
 import pretrain
 from data_pipeline.toys.grids import grid_vocabulary, write_grids
 from pretrain.cli.main import main
-from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.checkpoint import Checkpoint, verified_index
+from pretrain.formats.run_folder import RunFolder, committed
 from tests.support import small_flags
 
 pytestmark = pytest.mark.slow

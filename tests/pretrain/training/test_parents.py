@@ -4,9 +4,7 @@ import shutil
 
 import pytest
 
-from pretrain.formats.checkpoint import committed
-from pretrain.formats.run_folder import RunFolder
-from pretrain.planning.parent import history_today
+from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.training import loop
@@ -28,8 +26,8 @@ def going_on(source):
     return ["train", "--set", f"continue_from={source}", "--set", "budget.steps=10"]
 
 
-def test_one_copied_checkpoint_is_enough_and_the_command_outlives_it(
-    parent, tmp_path, packed, monkeypatch
+def test_one_copied_checkpoint_is_enough_and_the_run_outlives_it(
+    parent, tmp_path, packed, monkeypatch, capsys
 ):
     assert status_of(*going_on(parent.path), "--out", tmp_path / "at home") == 0
     copy = shutil.copytree(committed(parent.checkpoints)[0], tmp_path / "elsewhere/latest")
@@ -44,7 +42,8 @@ def test_one_copied_checkpoint_is_enough_and_the_command_outlives_it(
 
     shutil.rmtree(copy)
     shutil.rmtree(child.model)
-    assert status_of(*command) == 0
+    assert "name that run with --out" in error_of(capsys, *command)
+    assert status_of(*command, "--out", child.path) == 0
     assert file_contents(child.path, "model/*.safetensors") == weights
 
 
@@ -59,7 +58,6 @@ def test_a_parent_has_the_history_that_it_had_in_the_release_that_trained_it():
     )
     parent = make_plan(recipe).parent
     assert parent.history == "853c74e563cb8da7"
-    assert history_today(parent.model_copy(update={"history": "of an older one"})) == parent.history
 
 
 def test_a_released_checkpoint_says_what_it_needs_beside_it(tmp_path, capsys):

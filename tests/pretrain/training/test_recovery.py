@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from pretrain.device import is_out_of_memory
-from pretrain.formats.checkpoint import LossTrend, committed, read_index
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.checkpoint import LossTrend, read_index
+from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.plan import Plan
 from pretrain.training.step.learner import Learner

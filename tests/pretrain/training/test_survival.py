@@ -15,8 +15,8 @@ import torch
 
 from data_pipeline import locking
 from pretrain.cli.main import main
-from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.checkpoint import Checkpoint, verified_index
+from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import TokenPrediction
 from pretrain.training.launching.stopping import should_requeue

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import pretrain
-from pretrain.formats.checkpoint import Checkpoint, committed, verified_index
-from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.checkpoint import Checkpoint, verified_index
+from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.planning.memory import estimate_memory
 from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.precedence import shipped_names
