@@ -4,8 +4,6 @@ Both halves have the positions 0 to L - 1. A noisy token sees its own noisy bloc
 blocks before it. A clean token sees the clean blocks up to its own, and nothing noisy.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -25,7 +23,6 @@ _STRETCH = 256
 # A row of more stretches than this makes them again in the backward pass, and so keeps none.
 MOST_KEPT_STRETCHES = 4
 _FLEX_TILE = 128
-_flex_is_chosen = False
 
 
 def doubled(inputs: Inputs, clean: Tensor) -> Inputs:
@@ -67,17 +64,6 @@ def sees(query: Tensor, key: Tensor, *, length: int, block_length: int) -> Tenso
     return (in_own_half & (key_block == query_block)) | (
         (key >= length) & (key_block < query_block)
     )
-
-
-@contextmanager
-def flex_attention_chosen() -> Iterator[None]:
-    """Meanwhile, doubled rows without segments take FlexAttention."""
-    global _flex_is_chosen
-    before, _flex_is_chosen = _flex_is_chosen, True
-    try:
-        yield
-    finally:
-        _flex_is_chosen = before
 
 
 @cache
@@ -178,11 +164,12 @@ class DoubledRowMask(NamedTuple):
 
 
 def doubled_row_mask(
-    pattern: Pattern, segments: Tensor | None, length: int, device: torch.device
+    pattern: Pattern, segments: Tensor | None, length: int, device: torch.device, *, use_flex: bool
 ) -> DoubledRowMask:
+    """FlexAttention serves only rows without segments."""
     size = pattern.block_length
     flex = None
-    if segments is None and _flex_is_chosen:
+    if segments is None and use_flex:
         flex = _flex_attention(device.type), _flex_masks(length, size, device)
     return DoubledRowMask(segments, size, stretches(length, size), flex=flex)
 

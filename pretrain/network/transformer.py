@@ -74,6 +74,8 @@ class LoopedTransformer(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         self.config = config
+        # Whether block diffusion's doubled rows take FlexAttention, as a training run may choose.
+        self.use_flex_attention = False
         width = config.width
         self.embedding = nn.Embedding(config.vocab, width)
         nn.init.uniform_(self.embedding.weight, -(width**-0.5), width**-0.5)
@@ -153,7 +155,9 @@ class LoopedTransformer(nn.Module):
         segments = self._segments(inputs, cache, is_doubled=is_doubled)
         mask: AttentionMask | DoubledRowMask
         if is_doubled:
-            mask = doubled_row_mask(config.pattern, segments, length, h.device)
+            mask = doubled_row_mask(
+                config.pattern, segments, length, h.device, use_flex=self.use_flex_attention
+            )
         else:
             keys = cached + length
             mask = attention_mask_for(

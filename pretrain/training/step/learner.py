@@ -20,7 +20,7 @@ from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.training.step.accumulation import Accumulator
 from pretrain.training.step.engine import MOMENTS, Engine, Update
 from pretrain.training.step.partition import Replica
-from pretrain.training.tuning.attention import DEFAULT, attention_backend
+from pretrain.training.tuning.attention import DEFAULT, FLEX, attention_backend
 from pretrain.training.tuning.compile_choice import compiles
 from pretrain.training.tuning.gradient_check import Setup, checked_setup
 
@@ -59,6 +59,7 @@ class Learner:
         self.setup = checked_setup(fastest, plan.network, getattr(torch, self.precision), ranks)
         self.compiled = self.setup.compiled
         network = initial_network(plan, ranks.device)
+        network.use_flex_attention = self.setup.attention == FLEX
         if stored is not None:
             network.load_weights({name: stored("weights", name) for name in network.weights()})
         if recipe.engine.activation_checkpointing:
@@ -102,6 +103,7 @@ class Learner:
             self.state["target"] = [weights.clone() for weights in self.state["weights"]]
             self._target = Replica(plan.network, self.partition, self._engine.dtype)
             self._target.fill(self.state["target"])
+            self._target.network.use_flex_attention = self.setup.attention == FLEX
             if self.compiled:
                 self._target.network.compile_passes()
 

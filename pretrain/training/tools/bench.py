@@ -32,7 +32,7 @@ from pretrain.sampling.process import Canvas, Process
 from pretrain.training.saving.saver import Saver
 from pretrain.training.step.learner import Learner, precision_on
 from pretrain.training.tools.step_timing import Stopwatch
-from pretrain.training.tuning.attention import attention_backend, choose_attention
+from pretrain.training.tuning.attention import choose_attention
 from pretrain.training.tuning.capacity import fits_on_all
 
 logger = logging.getLogger(__name__)
@@ -58,8 +58,7 @@ def bench(
     device = ranks.device
     rows = _rows_for(plan)
     attention = choose_attention(plan, getattr(torch, precision_on(device, deepspeed)), ranks)
-    with attention_backend(attention):
-        (deepspeed, split), by_loops = fitting_layout(plan, deepspeed, rows, ranks)
+    (deepspeed, split), by_loops = fitting_layout(plan, deepspeed, rows, ranks, attention)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     with closing(Learner(plan, deepspeed, split, ranks, attention=attention)) as learner:
@@ -113,11 +112,11 @@ def _rows_for(plan: Plan) -> RowSource:
 
 
 def fitting_layout(
-    plan: Plan, deepspeed: DeepSpeedFile, rows: RowSource, ranks: Ranks
+    plan: Plan, deepspeed: DeepSpeedFile, rows: RowSource, ranks: Ranks, attention: str
 ) -> tuple[StepLayout, list[int]]:
     """With the micro-batch for each loop count, if they differ."""
     splits = splits_to_try(plan.recipe, ranks.world, ranks.device.type, cpu_tokens=_CPU_TOKENS)
-    fits = fits_on_all(plan, rows, ranks)
+    fits = fits_on_all(plan, rows, ranks, attention)
     layouts = layouts_to_try(plan.recipe, deepspeed, splits)
     if layout := best_layout(layouts, fits, plan.recipe.loop.deepest):
         return layout, micro_batch_by_loops(layout, splits, fits, plan.recipe.loop)

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from data_pipeline.errors import UserError
 from pretrain.device import seconds_of
 from pretrain.network.attention import AttentionMask, attention_mask_for
-from pretrain.network.doubled_row import DoubledRowMask, doubled_row_mask, flex_attention_chosen
+from pretrain.network.doubled_row import DoubledRowMask, doubled_row_mask
 from pretrain.planning.plan import Plan
 from pretrain.ranks import Ranks
 
@@ -38,11 +38,12 @@ _TOLERANCE = 0.05
 
 
 def attention_backend(name: str) -> AbstractContextManager[object]:
-    """A call that the named back end cannot take falls to a more general one."""
-    if name == DEFAULT:
+    """A call that the named back end cannot take falls to a more general one.
+
+    FlexAttention is no such back end. A network takes it if its `use_flex_attention` is set.
+    """
+    if name in (DEFAULT, FLEX):
         return nullcontext()
-    if name == FLEX:
-        return flex_attention_chosen()
     order = ["math"] if name == "math" else dict.fromkeys([name, "efficient", "math"])
     return sdpa_kernel([BACKENDS[each] for each in order], set_priority=True)
 
@@ -104,13 +105,14 @@ class AttentionTrial:
         network = self._network
         segments = None if self._segments is None else self._segments[rows]
         mask: AttentionMask | DoubledRowMask
-        with attention_backend(name):
-            if network.pattern.halves > 1:
-                mask = doubled_row_mask(network.pattern, segments, network.length, self._device)
-            else:
-                mask = attention_mask_for(
-                    network.pattern, q.transpose(1, 2), network.length, segments=segments
-                )
+        if network.pattern.halves > 1:
+            mask = doubled_row_mask(
+                network.pattern, segments, network.length, self._device, use_flex=name == FLEX
+            )
+        else:
+            mask = attention_mask_for(
+                network.pattern, q.transpose(1, 2), network.length, segments=segments
+            )
 
         def one_pass() -> list[Tensor]:
             with nullcontext() if name == FLEX else sdpa_kernel(BACKENDS[name]):

@@ -21,20 +21,21 @@ from pretrain.ranks import Ranks
 from pretrain.training.step.accumulation import Accumulator
 from pretrain.training.step.feed import Feed
 from pretrain.training.step.learner import initial_network, precision_on
+from pretrain.training.tuning.attention import FLEX, attention_backend
 
 
-def fits_on_all(plan: Plan, rows: RowSource, ranks: Ranks) -> Fits:
+def fits_on_all(plan: Plan, rows: RowSource, ranks: Ranks, attention: str) -> Fits:
     """All ranks make the same calls, and hear whether a layout fits on every one of them."""
     if ranks.device.type == "cpu":
         # A process that tried too much would be killed, and get no error.
         fits = fits_by_estimate(plan, "cpu", usable_memory("cpu"))
     else:
-        fits = fits_by_trial(plan, rows, ranks)
+        fits = fits_by_trial(plan, rows, ranks, attention)
     # No trial involves another rank, so running out of memory leaves none of them waiting.
     return lambda layout, loops: all(ranks.each(lambda: fits(layout, loops)))
 
 
-def fits_by_trial(plan: Plan, rows: RowSource, ranks: Ranks) -> Fits:
+def fits_by_trial(plan: Plan, rows: RowSource, ranks: Ranks, attention: str) -> Fits:
     """Runs a micro-batch, with ballast in place of the engine's state."""
     recipe = plan.recipe
     device = ranks.device
@@ -44,6 +45,7 @@ def fits_by_trial(plan: Plan, rows: RowSource, ranks: Ranks) -> Fits:
         sums_here = layout.deepspeed.sums_on_each_rank
         dtype = getattr(torch, precision)
         network = initial_network(plan, device).to(dtype)
+        network.use_flex_attention = attention == FLEX
         if recipe.engine.activation_checkpointing:
             network.recompute_activations()
         parts = estimate_memory(plan, layout.deepspeed, layout.split, device.type)
@@ -57,7 +59,8 @@ def fits_by_trial(plan: Plan, rows: RowSource, ranks: Ranks) -> Fits:
             network = accumulator.stand_in
         example = Feed(recipe, rows, layout.split, ranks.rank).rehearsal(loops)[-1]
         denoiser = Denoiser(network, loops)
-        to_device(example, device).loss(denoiser, denoiser).total.backward()
+        with attention_backend(attention):
+            to_device(example, device).loss(denoiser, denoiser).total.backward()
         network.zero_grad()
         update = update_bytes(plan, layout.deepspeed, ranks.world, precision)
         _update = torch.empty(update, dtype=torch.uint8, device=device)

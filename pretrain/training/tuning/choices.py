@@ -23,7 +23,7 @@ from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.recipe.schema import Recipe
 from pretrain.training.step.learner import precision_on
-from pretrain.training.tuning.attention import attention_backend, choose_attention
+from pretrain.training.tuning.attention import choose_attention
 from pretrain.training.tuning.capacity import fits_on_all
 
 
@@ -52,11 +52,10 @@ def tune(
     layout = layouts[-1]
     by_loops = []
     if len(layouts) > 1:
-        fits = fits_on_all(plan, rows, ranks)
-        with attention_backend(attention):
-            # The search leaves a margin, so where nothing passes it, the leanest may still run.
-            layout = best_layout(layouts, fits, recipe.loop.deepest) or layout
-            by_loops = micro_batch_by_loops(layout, splits, fits, recipe.loop)
+        fits = fits_on_all(plan, rows, ranks, attention)
+        # The search leaves a margin, so where nothing passes it, the leanest may still run.
+        layout = best_layout(layouts, fits, recipe.loop.deepest) or layout
+        by_loops = micro_batch_by_loops(layout, splits, fits, recipe.loop)
     choices = Choices(
         conditions=conditions,
         zero_stage=layout.deepspeed.stage,

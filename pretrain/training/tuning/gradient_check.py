@@ -19,7 +19,7 @@ from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Scored, TokenPrediction
 from pretrain.ranks import Ranks
 from pretrain.training.step.accumulation import Accumulator
-from pretrain.training.tuning.attention import attention_backend
+from pretrain.training.tuning.attention import FLEX, attention_backend
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +90,7 @@ def gradient_problem(
     with attention_backend("math"):
         plain_loss = _MICRO_BATCHES * example.loss(Denoiser(plain, _LOOPS)).total
         plain_loss.backward()
+    network.use_flex_attention = setup.attention == FLEX
     if setup.compiled:
         # An earlier run's graphs hold its attention back end.
         torch.compiler.reset()

@@ -93,10 +93,14 @@ def test_adaptive_stopping_is_refused_because_it_would_see_ahead():
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_gives_the_same_states():
     network = random_network(pattern=BLOCKS, heads=4, kv_heads=2).float()
-    with doubled_row.flex_attention_chosen(), torch.compiler.set_stance(force_backend="eager"):
-        assert doubled_row.doubled_row_mask(BLOCKS, None, LENGTH, CLEAN.device).flex is not None
+    expected = network(Inputs(NOISY, clean=CLEAN))
+    network.use_flex_attention = True
+    masks = []
+    network.loop.register_forward_pre_hook(lambda _, given: masks.append(given[1].attention_mask))
+    with torch.compiler.set_stance(force_backend="eager"):
         found = network(Inputs(NOISY, clean=CLEAN))
-    torch.testing.assert_close(found, network(Inputs(NOISY, clean=CLEAN)), rtol=1e-4, atol=1e-4)
+    assert masks[0].flex is not None
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("length", "size"), [(11, 3), (300, 4), (512, 128)])

@@ -86,13 +86,15 @@ def test_the_search_finds_the_largest_micro_batch_that_runs(packed, monkeypatch,
 
     monkeypatch.setattr(LoopedTransformer, "forward", small_device)
     monkeypatch.setattr(
-        capacity, "fits_by_estimate", lambda *_: capacity.fits_by_trial(plan, rows, ALONE)
+        capacity,
+        "fits_by_estimate",
+        lambda *_: capacity.fits_by_trial(plan, rows, ALONE, "default"),
     )
     if micro is None:
         with pytest.raises(UserError, match="micro-batch of 1 does not fit"):
-            fitting_layout(plan, deepspeed, rows, ALONE)
+            fitting_layout(plan, deepspeed, rows, ALONE, "default")
     else:
-        layout, _ = fitting_layout(plan, deepspeed, rows, ALONE)
+        layout, _ = fitting_layout(plan, deepspeed, rows, ALONE, "default")
         assert layout.split == BatchSplit(1, 12 // micro, micro)
         assert tune(plan, deepspeed, rows, ALONE, None).choices.micro_batch == micro
 
