@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import data_pipeline
-from data_pipeline.console import Parser, cores, natural, positive, run_command
+from data_pipeline.console import Assignments, Parser, cores, natural, positive, run_command
 from data_pipeline.errors import UserError
 from data_pipeline.presets import PRESETS, preset_keywords
 from data_pipeline.sources.detokenizers import DETOKENIZERS
@@ -90,6 +90,14 @@ def _prepare_flags(parser: argparse.ArgumentParser) -> None:
         "--no-eos", dest="append_eos", action="store_const", const=False, help="join documents bare"
     )
     add("--parse-special", action="store_true", help="read '<|endoftext|>' in text as that token")
+    add("--template-set", action=Assignments, metavar="KEY=VALUE", help="a chat template's switch")
+    add(
+        "--ignore-field",
+        dest="ignore_fields",
+        action="append",
+        metavar="F",
+        help="a field of prompted or chat records to leave out",
+    )
     _reading_flags(parser)
     _validation_flags(parser)
     _split_names_flag(parser)
@@ -249,6 +257,8 @@ def _print_counts(folder: Path, facts: dict[str, Any]) -> None:
     )
     print(f"{folder}: {facts['layout']}, vocabulary {tokenizer['vocab_size']:,} ({special})")
     units = {"documents": "documents", "tokens": "tokens", "text_bytes": "bytes of text"}
+    if facts["layout"] == "chat":
+        units["documents"] = "answers"
     if facts["layout"] == "fixed":
         del units["text_bytes"]
     rows = [

@@ -7,10 +7,11 @@ import os
 import re
 import sys
 import time
+import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from data_pipeline.errors import UserError
 
@@ -33,6 +34,27 @@ Update = Callable[[int, str], None]
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see `{self.prog} --help`")
+
+
+class Assignments(argparse.Action):
+    """Gathers a repeatable KEY=VALUE flag into a dictionary."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, flag: str | None = None) -> None:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not (key and equals):
+            raise UserError(f"{flag} takes KEY=VALUE, not {text!r}")
+        earlier = getattr(namespace, self.dest) or {}
+        setattr(namespace, self.dest, earlier | {key: value_of(value)})
+
+
+def value_of(text: str) -> Any:
+    """Return what a flag's VALUE means: TOML if it can be, and otherwise plain text."""
+    if text in ("True", "False"):
+        return text == "True"
+    try:
+        return tomllib.loads(f"v = {text}")["v"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return text
 
 
 def natural(text: str) -> int:

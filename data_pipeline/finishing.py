@@ -72,7 +72,8 @@ def write_journal(
 
     arrangement = _Arrangement(train=train, validation=validation, moves=[])
     if settings["val_last"]:
-        arrangement = _hold_out(out, arrangement, _last_documents(train, settings["val_last"]))
+        last = _last_records(out, train, settings["val_last"], is_chat=layout == "chat")
+        arrangement = _hold_out(out, arrangement, last)
     elif repeating.any():
         arrangement = _give_back(out, arrangement, _by_shard(validation, repeating))
     elif fill_splits and not validation:
@@ -160,14 +161,18 @@ def _by_shard(shards: Sequence[ShardInfo], chosen: Bools) -> Choice:
     return {shard.file: part for shard, part in zip(shards, parts, strict=True)}
 
 
-def _last_documents(train: Sequence[ShardInfo], count: int) -> Choice:
-    chosen = np.zeros(sum(shard.documents for shard in train), bool)
-    if count >= len(chosen):
+def _last_records(out: Path, train: Sequence[ShardInfo], count: int, *, is_chat: bool) -> Choice:
+    """A conversation counts once, and all its answers go together."""
+    documents = sum(shard.documents for shard in train)
+    starts = np.arange(documents)
+    if is_chat:
+        numbers = [read_shard(out / shard.file).answer_numbers for shard in train]
+        starts = np.flatnonzero(np.concatenate([each == 0 for each in numbers]))
+    if count >= len(starts):
         raise UserError(
-            f"--val-last {count:,} leaves nothing to train on: there are {len(chosen):,} documents"
+            f"--val-last {count:,} leaves nothing to train on: there are {len(starts):,} documents"
         )
-    chosen[-count:] = True
-    return _by_shard(train, chosen)
+    return _by_shard(train, np.arange(documents) >= starts[-count])
 
 
 def _copies_of_last_document(out: Path, train: Sequence[ShardInfo]) -> Choice:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -16,11 +16,12 @@ from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo, fingerprint
 from data_pipeline.repeats import Lists, Passage, Unit, divide_passages
-from data_pipeline.shards import Bools, Documents, offsets_of, shard_problem, write_shard
+from data_pipeline.shards import Documents, offsets_of, shard_problem, write_shard
+from data_pipeline.sources.conversations import texts_of
 from data_pipeline.sources.records import Malformed, ReadOptions, Record, Tally
 from data_pipeline.sources.tasks import Task, read_task
 from data_pipeline.stored import write_bytes
-from data_pipeline.vocabulary.chat import ChatTemplate
+from data_pipeline.vocabulary.chat import ChatTemplate, Example
 from data_pipeline.vocabulary.fast import NotFastError, fast_encoder
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary
 from data_pipeline.vocabulary.long_texts import Encode, encode_in_parts
@@ -72,7 +73,7 @@ class Job:
     def receipt(self) -> Path:
         """Named after all that decides the shards, so that a stale receipt is never trusted."""
         # A task that met no malformed record gives the same shards with or without skipping.
-        reading = astuple(replace(self.reading, skip_malformed=False))
+        reading = list(replace(self.reading, skip_malformed=False).settings.values())
         pieces = [(piece.source.key, piece.size, piece.start, piece.end) for piece in self.task]
         decisive = [pieces, reading, self.val_fraction, self.append_eos, self.tokenizer_key]
         key = fingerprint([*decisive, self.unit] if self.unit else decisive)
@@ -140,8 +141,8 @@ class Job:
                         records, encode, tokenizer, append_eos=self.append_eos
                     )
                 else:
-                    documents, is_taken = self._conversations(records, template, tokenizer, tally)
-                    held_out = held_out[is_taken]
+                    documents, owners = self._answers(records, template, tokenizer, tally)
+                    held_out = held_out[owners]
                 self._refuse_masks(documents, tokenizer)
                 if not bytes_read and template is None:
                     self._hint_at_spelled_eos(records, vocabulary, tally)
@@ -168,37 +169,47 @@ class Job:
         for piece in self.task:
             has_passages = self.unit is not None and piece.source.format == "text"
             for record in read_task((piece,), self.reading, tally):
-                if record.messages and not self.reading.wants_conversations:
+                if record.conversation and not self.reading.wants_conversations:
                     raise UserError(f"{piece.source.name} holds conversations; pass --layout chat")
                 yield Passage._make(record) if has_passages else record
 
-    def _conversations(
+    def _answers(
         self,
         records: Sequence[Record],
         template: ChatTemplate,
         tokenizer: TokenizerInfo,
         tally: Tally,
-    ) -> tuple[Documents, Bools]:
-        """With which of the records the template has taken."""
-        taken = []
-        is_taken = np.zeros(len(records), bool)
-        for number, record in enumerate(records):
-            assert record.messages
+    ) -> tuple[Documents, list[int]]:
+        """Return a document for each answer, and the number of the record that each is from."""
+        examples: list[Example] = []
+        owners: list[int] = []
+        numbers: list[int] = []
+        sizes: list[int] = []
+        for owner, (_, _, conversation) in enumerate(records):
+            assert conversation is not None
             try:
-                taken.append(template.encode(record.messages))
-                is_taken[number] = True
+                own = list(template.examples(conversation))
             except ValueError as error:
-                start = record.messages[0].content[:60]
+                start = conversation.messages[0]["content"][:60]
                 place = f"{self.task[0].source.name} or a later file, the conversation {start!r}"
                 tally.skip(Malformed(place, str(error)), self.reading)
+                continue
+            examples += own
+            owners += [owner] * len(own)
+            numbers += range(len(own))
+            answers = (conversation.messages[place] for place in conversation.answers)
+            sizes += [len("".join(texts_of(answer)).encode()) for answer in answers]
+        parts = [part for example in examples for part in example]
+        lengths = np.array([len(part) for part in parts], np.int64)
         documents = Documents(
-            ids=np.concatenate([[], *(each.ids for each in taken)]).astype(tokenizer.dtype),
-            offsets=offsets_of([len(each.ids) for each in taken]),
-            text_bytes=np.array([len(record.text) for record in records])[is_taken],
-            prompt_lengths=np.array([each.is_answer.argmax() for each in taken], np.int64),
-            is_answer=np.concatenate([[], *(each.is_answer for each in taken)]).astype(np.uint8),
+            ids=np.fromiter(chain.from_iterable(parts), tokenizer.dtype),
+            offsets=offsets_of(lengths)[::2],
+            text_bytes=np.array(sizes, np.int64),
+            prompt_lengths=lengths[::2],
+            is_answer=np.tile(np.array([0, 1], np.uint8), len(examples)).repeat(lengths),
+            answer_numbers=np.array(numbers, np.int64),
         )
-        return documents, is_taken
+        return documents, owners
 
     def _hint_at_spelled_eos(
         self, records: Sequence[Record], vocabulary: Vocabulary, tally: Tally
@@ -244,12 +255,18 @@ def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 def _content_draws(records: Sequence[Record]) -> np.ndarray:
-    """A number in [0, 1) from each record's content, so that duplicates share a split.
-
-    Records with prompts go by the prompt: two answers to one question stay together.
-    """
-    digests = b"".join(hashlib.sha256(each.prompt or each.text).digest()[:4] for each in records)
+    """A number in [0, 1) from each record's content, so that duplicates share a split."""
+    digests = b"".join(hashlib.sha256(_split_key(each)).digest()[:4] for each in records)
     return np.frombuffer(digests, "<u4") / 2**32
+
+
+def _split_key(record: Record) -> bytes:
+    """Two answers to one question stay together, and so do two conversations that begin alike."""
+    conversation = record.conversation
+    if conversation is None:
+        return record.prompt or record.text
+    opening = conversation.messages[: conversation.answers[0]]
+    return "".join(f"{message['content']}\n" for message in opening).encode()
 
 
 def encode_records(

@@ -1,10 +1,12 @@
 """`prepare`: raw text to a folder of shards, in tasks that survive a kill."""
 
 import hashlib
+import json
 import logging
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +19,11 @@ from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, Layout, Manifest, fingerprint, read_manifest
 from data_pipeline.repeats import Unit, repeating_passages
 from data_pipeline.shards import Bools, shard_problem
-from data_pipeline.sources.records import ChatReading, ReadOptions, Tally
+from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
 from data_pipeline.splitting import Inputs, SplitFlags, find_inputs, find_inputs_as_begun
 from data_pipeline.stored import write_bytes
-from data_pipeline.vocabulary.chat import ChatTemplate, as_in_transformers
+from data_pipeline.vocabulary.chat import CLOCK, USUAL_DATE, ChatTemplate, with_template_settings
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from data_pipeline.workers import run_jobs
 
@@ -45,6 +47,7 @@ def prepare(
     parse_special: bool = False,
     eos_token: str | None = None,
     mask_token: str | None = None,
+    template_set: Mapping[str, Any] | None = None,
     fast: bool = True,
     workers: int = 1,
     task: tuple[int, int] = (0, 1),
@@ -61,8 +64,9 @@ def prepare(
     if not layout:
         layout = "prompted" if reading.prompt_field else "packed"
     _check_layout(layout, reading, append_eos=append_eos, parse_special=parse_special)
-    if layout == "chat":
-        reading = ChatReading(**asdict(reading))
+    if template_set and layout != "chat":
+        raise UserError("--template-set is for --layout chat")
+    reading = replace(reading, for_layout=layout)
     flags = SplitFlags(
         val_fraction=val_fraction, val_last=val_last, validation=validation, split_names=split_names
     )
@@ -74,13 +78,19 @@ def prepare(
     found = (find_inputs_as_begun if as_begun else find_inputs)(inputs, reading, flags)
     unit = None if as_begun else _unit(out, found, reading)
     vocabulary = load_vocabulary(
-        tokenizer, parse_special=parse_special, eos=eos_token, mask=mask_token
+        tokenizer,
+        parse_special=parse_special,
+        eos=eos_token,
+        mask=mask_token,
+        for_chat=layout == "chat",
     )
-    chat = {}
+    chat: dict[str, Any] = {}
     if layout == "chat":
-        vocabulary = as_in_transformers(vocabulary, str(tokenizer))
-        chat = _chat_settings(vocabulary)
-    tokenizer_key = _tokenizer_key(vocabulary) + "".join(chat.values())
+        chat = {"template_set": _template_settings(vocabulary, template_set or {})}
+        vocabulary = with_template_settings(vocabulary, template_set or {})
+        chat["chat_template"] = fingerprint(vocabulary.chat_template)
+        chat["stop_ids"] = list(ChatTemplate(vocabulary).stop_ids)
+    tokenizer_key = _tokenizer_key(vocabulary) + (fingerprint(chat) if chat else "")
     if losses := vocabulary.losses():
         logger.warning("the tokenizer loses %s, so no model will write them", " and ".join(losses))
     revisions = pinned_revisions(out, found.sources)
@@ -104,7 +114,7 @@ def prepare(
             jobs.append(job)
 
     settings = {
-        **asdict(reading),
+        **reading.settings,
         "val_fraction": found.fraction,
         "val_last": val_last,
         "append_eos": append_eos,
@@ -162,17 +172,22 @@ def _check_layout(
 ) -> None:
     if layout not in TEXT_LAYOUTS:
         raise unknown("layout", layout, TEXT_LAYOUTS)
-    if (layout == "prompted") != bool(reading.prompt_field):
+    if layout != "chat" and (layout == "prompted") != bool(reading.prompt_field):
         raise UserError("--layout prompted and --prompt-field go together")
+    if reading.ignore_fields and layout not in ("prompted", "chat"):
+        raise UserError("--ignore-field is for the layouts prompted and chat")
     if not append_eos and layout != "packed":
         raise UserError("--no-eos is for the packed layout only")
     if layout == "chat" and (parse_special or reading.detokenizer):
         raise UserError("--layout chat takes neither --parse-special nor --detokenizer")
 
 
-def _chat_settings(vocabulary: Vocabulary) -> dict[str, str]:
-    ChatTemplate(vocabulary)
-    return {"chat_template": fingerprint(vocabulary.chat_template)}
+def _template_settings(vocabulary: Vocabulary, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the switches as the manifest stores them, with the date of a template that has one."""
+    template = vocabulary.chat_template or ""
+    gets_date = CLOCK in template and f"macro {CLOCK}" not in template
+    settings = ({CLOCK: USUAL_DATE} if gets_date else {}) | dict(given)
+    return dict(json.loads(json.dumps(settings, default=str)))
 
 
 def _unit(out: Path, found: Inputs, reading: ReadOptions) -> Unit | None:

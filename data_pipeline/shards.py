@@ -36,7 +36,8 @@ class RowReader(Protocol):
 class Documents:
     """Tokenized documents. Document i is ids[offsets[i] : offsets[i + 1]].
 
-    Conversations have `is_answer`, which is 1 or 0 for each id. Their prompt ends at the first 1.
+    In a chat, `is_answer` is 1 or 0 for each id, and the prompt ends at the first 1. A document is
+    one answer, and `answer_numbers` count those of each conversation from 0.
     """
 
     ids: Array
@@ -44,6 +45,7 @@ class Documents:
     text_bytes: Array
     prompt_lengths: Array | None = None
     is_answer: Array | None = None
+    answer_numbers: Array | None = None
 
     def __len__(self) -> int:
         return len(self.text_bytes)
@@ -85,19 +87,22 @@ class Documents:
             offsets=offsets_of(self.lengths[chosen]),
             text_bytes=self.text_bytes[chosen],
             prompt_lengths=None if self.prompt_lengths is None else self.prompt_lengths[chosen],
+            answer_numbers=None if self.answer_numbers is None else self.answer_numbers[chosen],
         )
 
     @staticmethod
     def join(parts: Sequence["Documents"]) -> "Documents":
-        lengths = np.concatenate([part.lengths for part in parts])
-        prompts = [part.prompt_lengths for part in parts if part.prompt_lengths is not None]
-        answers = [part.is_answer for part in parts if part.is_answer is not None]
+        def joined(arrays: list[Array | None]) -> Array | None:
+            present = [array for array in arrays if array is not None]
+            return np.concatenate(present) if present else None
+
         return Documents(
             ids=np.concatenate([part.ids for part in parts]),
-            is_answer=np.concatenate(answers) if answers else None,
-            offsets=offsets_of(lengths),
+            offsets=offsets_of(np.concatenate([part.lengths for part in parts])),
             text_bytes=np.concatenate([part.text_bytes for part in parts]),
-            prompt_lengths=np.concatenate(prompts) if prompts else None,
+            prompt_lengths=joined([part.prompt_lengths for part in parts]),
+            is_answer=joined([part.is_answer for part in parts]),
+            answer_numbers=joined([part.answer_numbers for part in parts]),
         )
 
 
@@ -127,6 +132,8 @@ def _record_batch(documents: Documents) -> pa.RecordBatch:
         columns["prompt_length"] = _column(documents.prompt_lengths.astype(np.int32))
     if documents.is_answer is not None:
         columns["is_answer"] = pa.ListArray.from_arrays(offsets, _column(documents.is_answer))
+    if documents.answer_numbers is not None:
+        columns["answer_number"] = _column(documents.answer_numbers.astype(np.int32))
     return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
 
 
@@ -261,12 +268,14 @@ def read_shard(path: Path, *, mapped: bool = True) -> Documents:
     ids = batch["input_ids"]
     prompted = "prompt_length" in batch.schema.names
     is_chat = "is_answer" in batch.schema.names
+    is_numbered = "answer_number" in batch.schema.names
     return _StoredDocuments(
         ids=_values(ids.values),
         offsets=_values(ids.offsets),
         text_bytes=_values(batch["text_bytes"]),
         prompt_lengths=_values(batch["prompt_length"]) if prompted else None,
         is_answer=_values(batch["is_answer"].values) if is_chat else None,
+        answer_numbers=_values(batch["answer_number"]) if is_numbered else None,
         path=path,
         content=content,
     )

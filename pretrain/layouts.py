@@ -3,8 +3,9 @@
 This file imports only numpy, so that export can copy it as it is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -29,6 +30,10 @@ class Row(NamedTuple):
         ids = np.concatenate([own for _, own in parts], dtype=np.int64, casting="unsafe")
         roles = b"".join([bytes([role]) * len(own) for role, own in parts])
         return cls(ids, np.frombuffer(bytearray(roles), np.int8))
+
+
+def before_stop(ids: Sequence[int], stops: Collection[int]) -> Sequence[int]:
+    return list(takewhile(lambda token: token not in stops, ids))
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ class RowLayout:
         return self.row(given, [FREE] * (self.room - len(given)))
 
     def until_end(self, ids: Sequence[int]) -> Sequence[int]:
-        return ids[: ids.index(self.eos)] if self.eos in ids else ids
+        return before_stop(ids, [self.eos])
 
     def text_of(self, ids: Sequence[int]) -> Sequence[int]:
         """A row without its frame, filler and padding."""
@@ -146,7 +151,7 @@ class Prompted(RowLayout):
 
 @dataclass(frozen=True)
 class Chat(Prompted):
-    """A conversation as its template writes it, up to the end of an answer, and EOS as filler.
+    """The template's tokens that ask for an answer, the answer with its stop, and EOS as filler.
 
     `closing` is what the template ends an answer with, for a text that comes without it.
     """
@@ -159,11 +164,17 @@ class Chat(Prompted):
     def closed_room(self) -> int:
         return super().closed_room - len(self.closing)
 
+    def row(self, given: Ids, text: Ids) -> Row:
+        """The answer has its own stop, so any EOS after it is filler."""
+        row = super().row(given, text)
+        row.roles[len(given) + len(text) :] = FILLER
+        return row
+
     def closed_row(self, given: Ids, text: Ids) -> Row:
         return self.row(given, [*text, *self.closing])
 
     def conversation(self, ids: Ids, is_answer: Ids) -> Row:
-        """Whatever follows the last answer is left out. Shown, it would give that length away."""
+        """A document of version 0.3.0 has several answers, and text after the last."""
         answered = np.flatnonzero(is_answer)
         first = answered[0]
         row = self.row(given=ids[:first], text=ids[first : answered[-1] + 1])

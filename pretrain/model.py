@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import takewhile
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources.conversations import messages_of
+from data_pipeline.sources.conversations import conversation_of
 from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, load_vocabulary
 from pretrain.device import default_device, inference_dtype
@@ -93,7 +93,18 @@ class Model:
         if self.config.layout != "packed":
             raise UserError(f"a model of {self.config.layout} rows cannot hold a conversation")
         config = self.config.model_copy(update={"layout": "chat", "is_framed": True})
-        return replace(self, config=config)
+        # An EOS that closes a turn must not hide the question from its answer.
+        network = copy(self.network)
+        network.config = replace(network.config, document_edge=None)
+        config = config.model_copy(update={"network": network.config})
+        return replace(self, config=config, network=network)
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens that end an answer. The first is the EOS."""
+        if self.config.layout == "chat":
+            return self.chat_template.stop_ids
+        return self.vocabulary.stop_ids
 
     def prompt_text(self, prompt: Prompt) -> str:
         """For a model of conversations, a text is the user's first turn."""
@@ -103,7 +114,7 @@ class Model:
             raise UserError("this model answers in a conversation; begin one with --prompt")
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         try:
-            return self.chat_template.text(messages_of(turns), asks=True)
+            return self.chat_template.prompt(conversation_of(turns))
         except ValueError as error:
             raise UserError(f"cannot use the conversation: {error}") from None
 
@@ -169,6 +180,7 @@ class Model:
         total = count * len(prompts)
         check_sample_count(total, max(config.length, max_new_tokens or 0))
         open_rows = np.array([self.row_for(each, infill) for each in prompts])
+        stops = self._sample_stops
         at_once = max(1, SAMPLED_TOKENS_AT_ONCE // config.length)
         samples: list[Sample] = []
         updates = 0
@@ -181,17 +193,24 @@ class Model:
             if progress is not None:
                 progress(len(samples), f"step {updates:,}, on a batch of {len(x):,}")
 
-        fill = partial(self.complete, sampling=sampling, seed=seed, watch=show)
+        fill = partial(self.complete, sampling=sampling, seed=seed, watch=show, stops=stops)
         for first in range(0, total, at_once):
             indices = np.arange(first, min(first + at_once, total))
             updates = 0
             rows = open_rows[indices // count]
-            if max_new_tokens is None:
+            if max_new_tokens is None and (config.row_layout.has_end or not stops):
                 samples += fill(rows, indices.tolist())
             else:
-                drafts = [self.draft(row, max_new_tokens) for row in rows]
+                drafts = [self.draft(row, max_new_tokens or np.sum(row == FREE)) for row in rows]
                 samples += self._written(drafts, indices, fill)
         return samples
+
+    @property
+    def _sample_stops(self) -> tuple[int, ...]:
+        """Our packed rows go on into the next document. An imported model stops as its source."""
+        is_foreign = self.config.network.causal and bool(self.config.imported_from)
+        has_end = self.config.prompt_layout.has_end
+        return self.stop_ids if has_end or is_foreign else ()
 
     def row_for(self, prompt: Prompt, infill: str) -> Ints:
         if infill and self.config.network.pattern.kind != "full":
@@ -215,7 +234,7 @@ class Model:
                 f"the model's row has room for {room} new tokens; only a block model or an "
                 "autoregressive one goes on past it"
             )
-        return Draft(layout, pattern, given, most_new=max_new_tokens)
+        return Draft(layout, pattern, given, most_new=max_new_tokens, stops=self._sample_stops)
 
     def _written(
         self, drafts: Sequence[Draft], indices: Ints, fill: Callable[..., list[Sample]]
@@ -245,10 +264,11 @@ class Model:
         sampling: Sampling,
         seed: int,
         watch: Callable[[Ints], None] | None = None,
+        stops: Sequence[int] | None = None,
     ) -> list[Sample]:
         """Fill the FREE positions of rows [B, L]. Row i is sample number `indices[i]`."""
         start = time.perf_counter()
-        process = self.process(rows, indices, sampling, seed=seed, watch=watch)
+        process = self.process(rows, indices, sampling, seed=seed, watch=watch, stops=stops)
         self.noise.fill(process)
         seconds_a_row = (time.perf_counter() - start) / len(rows)
         return [self.sample_of(process, row, seconds_a_row) for row in range(len(rows))]
@@ -260,15 +280,17 @@ class Model:
         sampling: Sampling,
         seed: int,
         watch: Callable[[Ints], None] | None = None,
+        stops: Sequence[int] | None = None,
     ) -> Process:
+        """By default, only the rows of a layout that has an end stop early."""
         config = self.config
         layout = config.prompt_layout
+        if stops is None:
+            stops = self.stop_ids if layout.has_end else ()
         draws = Draws(seed, step=0, rows=np.array(indices), batch_size=len(rows))
         return Process(
             self.network,
-            Canvas.of(
-                rows, draws, row_lengths=config.row_lengths, eos=layout.eos, ends=layout.has_end
-            ),
+            Canvas.of(rows, draws, row_lengths=config.row_lengths, eos=layout.eos, stops=stops),
             draws,
             sampling,
             predicts_posterior=self.objective.predicts_posterior,
@@ -302,15 +324,7 @@ class Model:
     def _text(self, ids: Ints, first_new: int) -> str:
         if self.config.layout != "chat":
             return self.vocabulary.decode(self.config.prompt_layout.text_of(ids.tolist()))
-        return self.answer_in(ids[first_new:].tolist())
-
-    def answer_in(self, written: Sequence[int]) -> str:
-        """Of a chat. The token that closes an answer need not be the EOS."""
-        info = self.config.tokenizer
-        special = set(self.vocabulary.backend.special.values()) - {info.mask_id, info.unk_id}
-        ends = special | {info.eos}
-        answer = takewhile(lambda token: token not in ends, written)
-        return self.vocabulary.decode(answer)
+        return self.chat_template.answer_text(ids[first_new:].tolist())
 
     def scorer(
         self,
@@ -327,8 +341,7 @@ class Model:
         if self.config.network.causal:
             return CausalScorer(denoiser, layout, rows_at_once=rows_at_once)
         if isinstance(layout, Chat):
-            closing = self.vocabulary.encode(self.chat_template.closing).tolist()
-            layout = replace(layout, closing=closing)
+            layout = replace(layout, closing=self.chat_template.closing)
         return DiffusionScorer(
             self.objective,
             denoiser,
@@ -361,7 +374,8 @@ class Model:
             raise UserError("this model has learned only answers, so it needs a prompt")
         if draws < 1 or seed < 0:
             raise UserError(f"draws must be at least 1 and seed at least 0, not {draws} and {seed}")
-        context = self.vocabulary.encode(self.prompt_text(prompt) + layout.prompt_end).tolist()
+        asked = self.prompt_text(prompt)
+        context = self.vocabulary.encode(asked + layout.prompt_end).tolist()
         if not (context or layout.opening):
             context = [layout.bos]
         texts = [text] if isinstance(text, str) or not isinstance(text, Iterable) else list(text)
@@ -372,6 +386,8 @@ class Model:
         requests = [Request(context, self.vocabulary.encode(each).tolist()) for each in texts]
         if not all(request.answer for request in requests):
             raise UserError("a text without tokens has no NLL")
+        if self.config.layout == "chat":
+            requests = [Request(*self.chat_template.scored(asked, each)) for each in texts]
         scorer = self.scorer(loops=self.sampling(loops=loops).loops, draws=draws, seed=seed)
         totals = zip(scorer.log_likelihoods(requests), requests, strict=True)
         nlls = [-total / len(request.answer) for total, request in totals]

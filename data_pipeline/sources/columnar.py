@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from data_pipeline.errors import UserError
 from data_pipeline.sources.compression import decompressor, open_binary
-from data_pipeline.sources.conversations import are_keys_of_message
+from data_pipeline.sources.conversations import are_keys_of_message, without_nulls
 from data_pipeline.sources.fields import Kind, choose_fields, kind_of, kind_of_list
 from data_pipeline.sources.records import (
     SAMPLED_RECORDS,
@@ -42,7 +42,7 @@ def _open(source: Source) -> Iterator[IO[bytes]]:
                 shutil.copyfileobj(file, unpacked)
                 unpacked.seek(0)
                 yield unpacked
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(
             f"cannot read {source.name} as {source.format} ({error}); "
             "get a whole copy, or check --format"
@@ -97,12 +97,12 @@ def _kind(kind: pa.DataType) -> Kind:
     return Kind.OTHER if set(inner) <= {Kind.OTHER} else Kind.NESTED
 
 
-def _cells(batch: pa.RecordBatch, field: str) -> list[object]:
+def _cells(batch: pa.RecordBatch, field: str, *, is_text: bool) -> list[object]:
     table = pa.Table.from_batches([batch])
     while field not in table.column_names:
         table = table.flatten()
-    if _kind(table[field].type) is Kind.CONVERSATION:
-        return list(table[field].to_pylist())
+    if not is_text or _kind(table[field].type) is Kind.CONVERSATION:
+        return list(without_nulls(table[field].to_pylist()))
     # As bytes, because a column that claims to be UTF-8 need not be.
     is_list = pa.types.is_nested(table[field].type)
     as_bytes = pa.large_list(pa.large_binary()) if is_list else pa.large_binary()
@@ -124,18 +124,22 @@ def read_columnar(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[
         first = _table(file, replace(piece, start=0, end=None))
         kinds = _kinds(first.schema)
         fields = choose_fields(name, kinds, options, tally, complete=True)
-        is_guess = not options.text_field and fields[0] != "text"
+        is_guess = not (options.text_field or options.wants_conversations) and fields[0] != "text"
         if is_guess and kinds[fields[0]] is not Kind.CONVERSATION:
             # Only its values show whether a guessed column holds ids or URLs.
-            sample = islice(_rows(first, fields), SAMPLED_RECORDS)
-            kinds[fields[0]] = kind_of([(row[0] or b"").decode("latin-1") for row in sample])
+            sample = [row[fields[0]] for row in islice(_rows(first, fields), SAMPLED_RECORDS)]
+            kinds[fields[0]] = kind_of([(cell or b"").decode("latin-1") for cell in sample])
             choose_fields(name, kinds, options, tally, complete=True)
         table = _table(file, piece)
-        for row, values in enumerate(_rows(table, fields), start=table.rows_before + 1):
+        texts = [] if options.wants_conversations else fields
+        others = []
+        if options.reads_every_field:
+            others = [each for each in table.schema.names if each not in options.ignore_fields]
+        for number, row in enumerate(_rows(table, texts, others), start=table.rows_before + 1):
             try:
-                yield to_record(list(values), options)
+                yield to_record(row, fields, options, tally)
             except ValueError as error:
-                yield Malformed(place=f"{table.place}, row {row}", reason=str(error))
+                yield Malformed(place=f"{table.place}, row {number}", reason=str(error))
 
 
 def _table(file: IO[bytes], piece: Piece) -> _Table:
@@ -179,9 +183,13 @@ def _rows_at_once(size: int, rows: int) -> int:
     return max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(size, 1)))
 
 
-def _rows(table: _Table, fields: list[str]) -> Iterator[tuple[Any, ...]]:
-    for batch in table.batches(fields):
+def _rows(table: _Table, texts: list[str], others: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+    holders = {name.partition(".")[0] for name in texts}
+    names = [*texts, *(name for name in others if name not in holders)]
+    for batch in table.batches(names):
         rows = _rows_at_once(batch.nbytes, len(batch))
         for start in range(0, len(batch), rows):
             part = batch.slice(offset=start, length=rows)
-            yield from zip(*[_cells(part, field) for field in fields], strict=True)
+            columns = [_cells(part, name, is_text=name in texts) for name in names]
+            for cells in zip(*columns, strict=True):
+                yield dict(zip(names, cells, strict=True))

@@ -1,34 +1,133 @@
-"""A record's conversation, in the form of transformers or of ShareGPT."""
+"""A record's conversation, from the forms in which people save one, as transformers takes it.
+
+Each function raises a ValueError that says what is wrong with the record.
+"""
 
 import json
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-USUAL_NAMES = ("messages", "conversations", "conversation")
-# A field beside the conversation, which then opens it.
-SYSTEM_FIELD = "system"
+CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
+# The first of these that a record has is its question. Those of `_INPUTS` follow an instruction.
+_QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
+_INPUTS = ("input", "context")
+_ANSWERS = ("completion", "output", "answer", "response", "solution")
+_SYSTEM = ("system", "system_prompt")
+# Templates differ in which of these they read, so a message with reasoning gets all three.
+REASONING = ("reasoning_content", "thinking", "reasoning")
+# At 0 or false, these switch an answer off.
+_SWITCHES = ("weight", "loss", "train", "training", "trainable")
+_MEANINGFUL = {
+    *CONVERSATION_FIELDS,
+    *_QUESTIONS,
+    *_INPUTS,
+    *_ANSWERS,
+    *_SYSTEM,
+    *REASONING,
+    *_SWITCHES,
+    *("system_message", "instructions", "inputs", "contexts", "passage", "documents", "history"),
+    *("choices", "options", "chosen", "rejected", "label", "rationale", "prefix", "refusal"),
+    *("tools", "functions", "tool_calls", "function_call", "chat_template_kwargs"),
+    *("mask", "loss_mask", "completion_mask", "train_detail"),
+    *("image", "images", "audio", "audios", "video", "videos"),
+}
 
 # The keys of a message's role and of its text.
 _FORMS = (("role", "content"), ("from", "value"))
 _ROLES = {
     "system": "system",
+    "developer": "developer",
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
-}
-# Leaving these out would change what is learned. Each has the values at which it says nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "tool_calls": (None, []),
-    "function_call": (None,),
-    **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), (None, "")),
-    **dict.fromkeys(("weight", "loss", "train"), (None, 1)),
+    "function_call": "assistant",
+    **dict.fromkeys(("tool", "function", "function_response", "observation", "ipython"), "tool"),
 }
 # Unicode keeps these for a program's own use, and `vocabulary/chat.py` marks places with them.
 MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4"
 
+Message = dict[str, Any]
 
-class Message(NamedTuple):
-    role: str
-    content: str
+
+@dataclass(frozen=True)
+class Conversation:
+    """`answers` are the places of the messages to learn. The template is given the `variables`."""
+
+    messages: Sequence[Message]
+    answers: Sequence[int] = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+    def before(self, place: int) -> "Conversation":
+        return replace(self, messages=self.messages[:place], answers=())
+
+    def followed_by(self, message: Message) -> "Conversation":
+        return replace(self, messages=[*self.messages, message])
+
+
+def texts_of(message: Message) -> list[str]:
+    """Return what a message says: its reasoning, its text and its tool calls."""
+    calls = (call["function"] for call in message.get("tool_calls", ()))
+    spelled = [json.dumps(call, ensure_ascii=False) for call in calls]
+    texts = [message.get("reasoning", ""), message["content"], *spelled]
+    return [text for text in texts if text.strip()]
+
+
+class Fields:
+    """A record or a message, which knows which of its fields nobody has taken."""
+
+    def __init__(self, stored: Mapping[str, Any], ignored: Collection[str] = ()) -> None:
+        self.ignored = ignored
+        self.names = list(stored)
+        self.left = {
+            name: value
+            for name, value in stored.items()
+            if name not in ignored and value not in (None, "", b"", [], {})
+        }
+
+    def among(self, names: Sequence[str]) -> list[str]:
+        """Return those of the names that are left, in any case and as the record spells them."""
+        return [own for name in names for own in self.left if _plain(own) == _plain(name)]
+
+    def take(self, *names: str) -> Any:
+        """Return the value of the first of these fields that is left, or None."""
+        found = self.among(names)
+        return self.left.pop(found[0]) if found else None
+
+    def unused(self, used_texts: Sequence[str]) -> list[str]:
+        """Return the names of those that are left, unless one could change what is learned."""
+        for name, value in self.left.items():
+            if _could_matter(name, value) and not _repeats(value, used_texts):
+                raise ValueError(
+                    f"it has {name!r}, which could change the meaning and would not be learned "
+                    f"(--ignore-field {name} leaves it out)"
+                )
+        return list(self.left)
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _could_matter(name: str, value: object) -> bool:
+    if _plain(name) in _MEANINGFUL:
+        return not (_plain(name) in (*_SWITCHES, "label") and value in (1, "1"))
+    parts = value if isinstance(value, list) else [value]
+    return is_conversation(value) or any(map(_is_prose, parts))
+
+
+def _is_prose(value: object) -> bool:
+    """Five words are, and so are twenty characters of a script that has no spaces."""
+    if not isinstance(value, str):
+        return False
+    return len(value.split(maxsplit=4)) > 4 or (len(value) >= 20 and not value.isascii())
+
+
+def _repeats(value: object, texts: Sequence[str]) -> bool:
+    """Many data sets keep a copy of the question, or of the whole record in some template."""
+    if not isinstance(value, str):
+        return False
+    stripped = [text.strip() for text in texts]
+    return value.strip() in stripped or all(text in value for text in stripped)
 
 
 def are_keys_of_message(keys: Collection[str]) -> bool:
@@ -41,45 +140,198 @@ def is_conversation(value: object) -> bool:
     return any(isinstance(each, dict) and are_keys_of_message(each) for each in value)
 
 
-def messages_of(value: object, system: object = None) -> tuple[Message, ...]:
-    """A table's cell holds the list as JSON. A ValueError says what is wrong."""
-    if isinstance(value, str | bytes) and value.strip():
-        try:
-            value = json.loads(value, strict=False)
-        except (ValueError, RecursionError):
-            raise ValueError("the field holds plain text, and not a list of messages") from None
-    if not value:
-        return ()
-    if not isinstance(value, list):
-        raise ValueError("the field does not hold a list of messages")
-    messages = [_message(each) for each in value]
-    if system:
-        opening = Message("system", _text(system))
-        if messages[0].role != "system":
+def without_nulls(value: Any) -> Any:
+    """In a table, each object has the keys of all the others in its column, with nulls."""
+    if isinstance(value, list):
+        return [without_nulls(each) for each in value]
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return value
+
+
+def conversation_of(messages: Iterable[Mapping[str, Any]]) -> Conversation:
+    return read_conversation(Fields({"messages": list(messages)}))[0]
+
+
+def read_conversation(
+    record: Fields, *, text_field: str | None = None, prompt_field: str | None = None
+) -> tuple[Conversation, list[str]]:
+    """Return the record's conversation, and the names of the harmless fields that it leaves out."""
+    prompt, completion = _prompt_and_completion(record, text_field, prompt_field)
+    stored = [_message_fields(each, record.ignored) for each in (*prompt, *completion)]
+    messages = [_message(each) for each in stored]
+    if reasoning := record.take(*REASONING):
+        if not messages or messages[-1]["role"] != "assistant" or "reasoning" in messages[-1]:
+            raise ValueError("its reasoning belongs to no answer, or to one that has its own")
+        messages[-1] |= dict.fromkeys(REASONING, _text(reasoning))
+    answers = [
+        place
+        for place, (message, own) in enumerate(zip(messages, stored, strict=True))
+        if _is_learned(message, own) and place >= len(prompt)
+    ]
+    if not _is_switched_on(record):
+        answers = []
+    if system := record.take(*_SYSTEM):
+        opening = {"role": "system", "content": _text(system)}
+        if not messages or messages[0]["role"] != "system":
             messages.insert(0, opening)
+            answers = [place + 1 for place in answers]
         elif messages[0] != opening:
-            raise ValueError(f"its field {SYSTEM_FIELD!r} differs from its first message")
-    return tuple(messages)
+            raise ValueError("its system prompt differs from its first message")
+    conversation = Conversation(messages, answers, variables=_variables(record))
+    whole = json.dumps([messages, conversation.variables], ensure_ascii=False, default=str)
+    if any(mark in whole for mark in MARKS):
+        raise ValueError("a message holds one of the noncharacters U+FDD0 to U+FDD4")
+    texts = [text for message in messages for text in texts_of(message)]
+    unused = [name for each in (record, *stored) for name in each.unused(texts)]
+    return conversation, unused
 
 
-def _message(stored: object) -> Message:
-    keys = stored.keys() if isinstance(stored, dict) else ()
-    # In a table, each message has the keys of all the others, with nulls.
-    forms = [form for form in _FORMS if isinstance(stored, dict) and stored.get(form[0])]
-    if not (isinstance(stored, dict) and forms):
-        found = f", but only: {', '.join(keys)}" if keys else ""
-        raise ValueError(f"a message has neither role and content, nor from and value{found}")
-    role_key, content_key = forms[0]
-    role = _ROLES.get(str(stored[role_key]).strip().casefold())
-    if role is None:
+def _prompt_and_completion(
+    record: Fields, text_field: str | None, prompt_field: str | None
+) -> tuple[list[Any], list[Any]]:
+    """Return the stored messages that are only given, and those whose answers are learned."""
+    names = ", ".join(record.names)
+    candidates = [text_field] if text_field else record.among(CONVERSATION_FIELDS)
+    candidates = candidates or record.among(_ANSWERS)
+    candidates = candidates or [name for name in record.left if is_conversation(record.left[name])]
+    if len(candidates) > 1:
+        raise ValueError(f"--text-field must say which of these to learn: {', '.join(candidates)}")
+    is_blank = any(_plain(name) in (*CONVERSATION_FIELDS, *_ANSWERS) for name in record.names)
+    if not (candidates or is_blank):
         raise ValueError(
-            f"a message has the unknown role {stored[role_key]!r}, and these are known: "
-            f"{', '.join(_ROLES)}"
+            "no field holds a list of messages or an answer; name a question and its answer with "
+            f"--prompt-field and --text-field, out of: {names}"
         )
-    for key, silent in _UNSUPPORTED.items() if role == "assistant" else ():
-        if stored.get(key) not in silent:
-            raise ValueError(f"a message has {key}, which is not supported")
-    return Message(role, _text(stored.get(content_key)))
+    if not record.among(candidates):
+        record.left.clear()
+        return [], []
+    (name,) = candidates
+    learned = _listed(record.take(name))
+    is_whole = isinstance(learned, list) and _plain(name) not in _ANSWERS
+    if is_whole and not prompt_field:
+        return [], learned
+    if _plain(name) in CONVERSATION_FIELDS and not is_whole:
+        raise ValueError(f"its field {name!r} holds plain text, and not a list of messages")
+    questions = record.among([prompt_field] if prompt_field else _QUESTIONS)
+    if not questions and not isinstance(learned, list):
+        raise ValueError(f"its answer has no question; name one with --prompt-field, of: {names}")
+    given = _listed(record.take(questions[0])) if questions else []
+    if isinstance(given, str):
+        if _plain(questions[0]) == "instruction" and (more := record.take(*_INPUTS)):
+            given += f"\n\n{_text(more)}"
+        given = [{"role": "user", "content": given}]
+    if isinstance(learned, str):
+        learned = [{"role": "assistant", "content": learned}]
+    return given, learned
+
+
+def _parsed(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON. Any other text stays as it is."""
+    if not isinstance(value, str | bytes):
+        return value
+    try:
+        parsed = json.loads(value, strict=False)
+    except (ValueError, RecursionError):
+        return value
+    return parsed if isinstance(parsed, list | dict) else value
+
+
+def _listed(value: Any) -> list[Any] | str:
+    if isinstance(value, list):
+        return value
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    parsed = _parsed(value)
+    return parsed if is_conversation(parsed) else _text(value)
+
+
+def _variables(record: Fields) -> dict[str, Any]:
+    variables = _parsed(record.take("chat_template_kwargs")) or {}
+    if not isinstance(variables, dict):
+        raise ValueError("its chat_template_kwargs are not an object")
+    tools = _parsed(record.take("tools", "functions"))
+    if tools and not (isinstance(tools, list) and all(isinstance(_parsed(t), dict) for t in tools)):
+        raise ValueError("its tools are not a list of objects")
+    return variables | {"tools": [_as_function(tool) for tool in tools]} if tools else variables
+
+
+def _as_function(stored: Any) -> dict[str, Any]:
+    """ShareGPT and OpenAI's older form give a tool or a call without this wrapper."""
+    stored = _parsed(stored)
+    if not isinstance(stored, dict):
+        raise ValueError("a tool call is not an object")
+    return stored if "function" in stored else {"type": "function", "function": stored}
+
+
+def _message_fields(stored: object, ignored: Collection[str]) -> Fields:
+    if not isinstance(stored, dict):
+        raise ValueError("a message is not an object with a role and a content")
+    if not any(stored.get(role) for role, _ in _FORMS):
+        raise ValueError(
+            f"a message has neither role and content, nor from and value, but only: "
+            f"{', '.join(stored)}"
+        )
+    has_text = any(stored.get(content) is not None for _, content in _FORMS)
+    if not (has_text or any(map(stored.get, ("tool_calls", "function_call", *REASONING)))):
+        raise ValueError("a message's content is not text")
+    return Fields(stored, ignored)
+
+
+def _message(stored: Fields) -> Message:
+    name = str(stored.take("role", "from"))
+    if _plain(name) not in _ROLES:
+        raise ValueError(
+            f"a message has the unknown role {name!r}, and these are known: {', '.join(_ROLES)}"
+        )
+    content = stored.take("content", "value")
+    message: Message = {"role": _ROLES[_plain(name)], "content": ""}
+    calls = None
+    if _plain(name) == "function_call":
+        calls = _parsed(content)
+    elif content is not None:
+        message["content"] = _text(content)
+    for key in ("name", "tool_call_id"):
+        if (value := stored.take(key)) is not None:
+            message[key] = value
+    if message["role"] != "assistant":
+        return message
+    if reasoning := stored.take(*REASONING):
+        message |= dict.fromkeys(REASONING, _text(reasoning))
+    if calls := calls or _parsed(stored.take("tool_calls", "function_call")):
+        message["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list) else [calls]))
+    return message
+
+
+def _tool_call(stored: object) -> dict[str, Any]:
+    """OpenAI stores the arguments as JSON text, which most templates would quote once more."""
+    call = _as_function(stored)
+    function = call["function"]
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError("a tool call has no name")
+    arguments = _parsed(function.get("arguments") or function.get("parameters") or {})
+    return {"type": "function"} | call | {"function": function | {"arguments": arguments}}
+
+
+def _is_learned(message: Message, stored: Fields) -> bool:
+    if message["role"] == "assistant":
+        return _is_switched_on(stored) and bool(texts_of(message))
+    for name in stored.among(_SWITCHES):
+        if stored.left.pop(name) != 0:
+            raise ValueError(
+                f"a {message['role']} message has {name}, and only answers are learned"
+            )
+    return False
+
+
+def _is_switched_on(stored: Fields) -> bool:
+    values = {name: stored.left.pop(name) for name in stored.among(_SWITCHES)}
+    # A CSV cell holds text.
+    meanings = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+    for name, value in values.items():
+        if _plain(str(value)) not in meanings:
+            raise ValueError(f"it has {name} = {value!r}, and only 0 and 1 are supported")
+    return all(meanings[_plain(str(value))] for value in values.values())
 
 
 def _text(content: object) -> str:
@@ -90,7 +342,6 @@ def _text(content: object) -> str:
     if isinstance(content, bytes):
         content = content.decode()
     if not isinstance(content, str):
-        raise ValueError("a message's content is not text")
-    if any(mark in content for mark in MARKS):
-        raise ValueError("a message holds one of the noncharacters U+FDD0 to U+FDD4")
+        kind = content.get("type") if isinstance(content, dict) else None
+        raise ValueError(f"a message's content is not text{f', but {kind}' if kind else ''}")
     return content

@@ -50,11 +50,14 @@ def read_delimited(
     fields = choose_fields(
         stream.name, _kinds(header, sample, options), options, tally, complete=True
     )
-    if any(header.count(field) > 1 for field in fields):
+    read = filter(None, header) if options.reads_every_field else fields
+    if any(header.count(field) > 1 for field in read):
         raise UserError(f"{stream.name} has two columns of one name in {header}; rename one")
     columns = [header.index(field) for field in fields]
     # Spreadsheets drop the empty cells under the unnamed columns that pad a header.
-    cells_needed = max([column for column, name in enumerate(header) if name] + columns) + 1
+    cells_needed = (
+        max([column for column, name in enumerate(header) if name] + columns, default=0) + 1
+    )
     for line, row in chain(head, rows):
         if isinstance(row, csv.Error):
             yield Malformed(stream.place(line), str(row))
@@ -64,7 +67,7 @@ def read_delimited(
             if kind == "tsv" and options.format is None:
                 _doubt_quotes(stream, line, row, tally)
             try:
-                yield to_record([row[column] for column in columns], options)
+                yield to_record(dict(zip(header, row, strict=False)), fields, options, tally)
             except ValueError as error:
                 yield Malformed(stream.place(line), str(error))
 

@@ -238,6 +238,7 @@ def _describe(path: Path, options: ReadOptions) -> Source:
     status = path.stat()
     kind = options.format or _SUFFIXES.get(format_suffix(path), "text")
     source = Source(name, format=kind, size=status.st_size, modified=status.st_mtime_ns)
-    if kind == "json" and not holds_array(Piece(source, size=source.size), options):
-        return replace(source, format="jsonl")
+    if kind in ("json", "jsonl"):
+        is_array = holds_array(Piece(source, size=source.size), options)
+        return replace(source, format="json" if is_array else "jsonl")
     return source

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources import conversations
-from data_pipeline.sources.conversations import SYSTEM_FIELD, is_conversation
+from data_pipeline.sources.conversations import CONVERSATION_FIELDS, is_conversation
 from data_pipeline.sources.records import ReadOptions, Tally
 
 USUAL_NAMES = ("text", "content", "body", "document", "article", "sentence")
@@ -62,21 +61,21 @@ def has_usual_name(field: str) -> bool:
 def choose_fields(
     name: str, kinds: Mapping[str, Kind], options: ReadOptions, tally: Tally, *, complete: bool
 ) -> list[str]:
-    """The text field, then the prompt field if one is asked for, or a conversation's system field.
+    """Return the text field, and then any prompt field. A chat has only those that are asked for.
 
     Unless `kinds` is `complete`, it is of the first records, and later ones may have more.
     """
+    # A conversation's parts may be lists or numbers, and each record says what it lacks.
+    complete = complete and not options.wants_conversations
     prompts = []
     if options.prompt_field:
         prompts.append(_named(name, kinds, options.prompt_field, "--prompt-field", complete))
     if options.text_field:
         chosen = _named(name, kinds, options.text_field, "--text-field", complete)
     elif options.wants_conversations:
-        chosen = _guessed_conversation(name, kinds)
+        return prompts
     else:
         chosen = _guessed(name, {key: kinds[key] for key in kinds if key not in prompts})
-    if options.wants_conversations and SYSTEM_FIELD in kinds:
-        prompts.append(SYSTEM_FIELD)
     tally.text_fields.add(chosen)
     return [chosen, *prompts]
 
@@ -95,16 +94,11 @@ def _named(name: str, kinds: Mapping[str, Kind], wanted: str, flag: str, complet
 
 
 def _guessed_conversation(name: str, kinds: Mapping[str, Kind]) -> str:
-    usual = [field for field in kinds if _plain(field) in conversations.USUAL_NAMES]
-    candidates = usual or [field for field in kinds if kinds[field] is Kind.CONVERSATION]
-    if not candidates:
-        raise UserError(
-            f"no field of {name} holds a list of messages; leave --layout chat out, or if a field "
-            f"holds them as JSON, name it with --text-field: {', '.join(kinds)}"
-        )
+    found = [field for field in kinds if kinds[field] is Kind.CONVERSATION]
+    candidates = [field for field in found if _plain(field) in CONVERSATION_FIELDS] or found
     if len(candidates) > 1:
         raise UserError(
-            f"cannot tell which field of {name} holds the conversation; pass --text-field with "
+            f"{name} holds conversations; pass --layout chat, or --text-field with "
             f"one of: {', '.join(candidates)}"
         )
     return candidates[0]

@@ -28,7 +28,7 @@ def is_header(
         return not all(_COLUMN.fullmatch(field) and field not in headings for field in asked)
     if any(map(has_usual_name, first)):
         return True
-    # A conversation is a list, so a row without one cannot be data.
+    # Without names for its columns, only a row that holds a list could be a conversation.
     if options.wants_conversations and not any("[" in cell for cell in first):
         return True
     columns = list(zip(*below, strict=True)) or [()] * len(first)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
+from data_pipeline.sources.conversations import without_nulls
 from data_pipeline.sources.json_records import to_records
 from data_pipeline.sources.records import Malformed, Piece, ReadOptions, Record, Source, Tally
 
@@ -80,13 +81,17 @@ def count_shards(source: Source) -> int:
         return int(_stream(source).num_shards)
 
 
+def _cleaned(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: without_nulls(value) for name, value in row.items()}
+
+
 def read_hub(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
     name = piece.source.name
     with _hub_errors(name):
         dataset = _stream(piece.source)
         shard = dataset.shard(num_shards=dataset.num_shards, index=piece.start)
         yield from to_records(
-            enumerate(shard, start=1),
+            enumerate(map(_cleaned, shard) if options.wants_conversations else shard, start=1),
             options,
             tally,
             name=name,

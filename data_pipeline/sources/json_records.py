@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import Any
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources.conversations import SYSTEM_FIELD, is_conversation
+from data_pipeline.sources.conversations import is_conversation
 from data_pipeline.sources.fields import choose_fields, kind_of
 from data_pipeline.sources.records import (
     MAX_RECORD_BYTES,
@@ -20,6 +19,7 @@ from data_pipeline.sources.records import (
     Record,
     Tally,
     first_values,
+    nested_fields,
     to_record,
 )
 from data_pipeline.sources.streams import TextStream
@@ -35,11 +35,15 @@ Numbered = tuple[int, object]
 
 
 def holds_array(piece: Piece, options: ReadOptions) -> bool:
-    """A .json file is an array or, as many corpora have it, JSON Lines."""
-    for block in TextStream(piece, options).blocks():
-        if text := block.lstrip():
-            return text.startswith(b"[")
-    return False
+    """Tell an array from JSON Lines, whose lines may be lists too. Each comes under both names."""
+    blocks = (block.lstrip() for block in TextStream(piece, options).blocks())
+    if not next(filter(None, blocks), b"").startswith(b"["):
+        return False
+    values = (value for _, value in _lines(TextStream(piece, options), Tally()))
+    first = next(values)
+    if isinstance(first, ValueError):
+        return True
+    return not is_conversation(first) and not any(True for _ in values)
 
 
 def read_jsonl(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
@@ -126,24 +130,6 @@ def _elements(stream: TextStream) -> Iterator[Numbered]:
     raise UserError(f"{stream.place(line)}: not a valid JSON array ({reason}); mend the file")
 
 
-def _fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in record.items():
-        if isinstance(value, dict) and prefix.count(".") < 8:
-            yield from _fields(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _lookup(record: dict[str, Any], field: str) -> object:
-    if field in record:
-        return record[field]
-    outer, _, inner = field.partition(".")
-    if inner and isinstance(record.get(outer), dict):
-        return _lookup(record[outer], inner)
-    names = ", ".join(name for name, _ in _fields(record))
-    raise ValueError(f"the record has no field {field!r}, but only: {names}")
-
-
 def to_records(
     values: Iterator[Numbered],
     options: ReadOptions,
@@ -159,7 +145,7 @@ def to_records(
         values = chain(first, values)
     by_field = defaultdict(list)
     for _, record in first:
-        for field, value in _fields(record) if isinstance(record, dict) else ():
+        for field, value in nested_fields(record) if isinstance(record, dict) else ():
             by_field[field].append(value)
     kinds = {field: kind_of(values) for field, values in by_field.items()}
     fields = []
@@ -175,21 +161,18 @@ def to_records(
                 f"{fields[0]!r}; pass --text-field"
             )
         try:
-            yield _record_of(value, fields, options)
+            yield _record_of(value, fields, options, tally)
         except ValueError as error:
             yield Malformed(place(number), reason=str(error))
 
 
-def _record_of(value: object, fields: list[str], options: ReadOptions) -> Record:
-    if fields and isinstance(value, dict):
-        values = [_lookup(value, fields[0])]
-        if options.wants_conversations:
-            values.append(value.get(SYSTEM_FIELD))
-        else:
-            values += [_lookup(value, field) for field in fields[1:]]
-        return to_record(values, options)
+def _record_of(value: object, fields: list[str], options: ReadOptions, tally: Tally) -> Record:
+    if isinstance(value, dict) and (fields or options.wants_conversations):
+        return to_record(value, fields, options, tally)
     if isinstance(value, ValueError):
         raise value
-    if value is None or (not fields and (isinstance(value, str) or is_conversation(value))):
-        return to_record([value], options)
+    if value is None:
+        return Record(b"")
+    if not fields and (isinstance(value, str) or is_conversation(value)):
+        return to_record({"messages": value}, ["messages"], options, tally)
     raise ValueError("the record is not an object with a text field")

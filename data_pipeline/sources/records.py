@@ -2,14 +2,21 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from data_pipeline.errors import UserError, unknown
-from data_pipeline.sources.conversations import Message, is_conversation, messages_of
+from data_pipeline.sources.conversations import (
+    Conversation,
+    Fields,
+    conversation_of,
+    is_conversation,
+    read_conversation,
+    texts_of,
+)
 from data_pipeline.sources.detokenizers import DETOKENIZERS
 
 logger = logging.getLogger(__name__)
@@ -18,6 +25,8 @@ MAX_RECORD_BYTES = 32 * 2**20
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet", "arrow")
 DOCUMENT_RULES = ("passages", "file", "line", "line-with-end")
 OVERSIZED = f"the record is over the limit of {MAX_RECORD_BYTES // 2**20} MiB"
+# Each answer has a row of its own, with all that was said before it.
+MAX_CONVERSATION_BYTES = 256 * 2**20
 MOST_NOTES = 10
 SAMPLED_RECORDS = 32
 
@@ -36,9 +45,9 @@ class ReadOptions:
     separator: str | None = None
     detokenizer: str | None = None
     skip_malformed: bool = False
-
-    # No field, since the fields are hashed into the receipts of a stopped preparation.
-    wants_conversations = False
+    ignore_fields: Sequence[str] = ()
+    # `prepare` sets this. For "prompted" and "chat", no field is left out in silence.
+    for_layout: str | None = None
 
     def __post_init__(self) -> None:
         for kind, value, known in (
@@ -59,6 +68,23 @@ class ReadOptions:
             ) from None
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """The options as a preparation stores them."""
+        settings = asdict(self) | {"ignore_fields": list(self.ignore_fields)}
+        del settings["for_layout"]
+        if not self.ignore_fields:
+            del settings["ignore_fields"]
+        return settings
+
+    @property
+    def wants_conversations(self) -> bool:
+        return self.for_layout == "chat"
+
+    @property
+    def reads_every_field(self) -> bool:
+        return self.for_layout in ("prompted", "chat")
+
+    @property
     def cuts_passages(self) -> bool:
         """Whether plain text is cut by its length."""
         return self.documents == "passages" and not self.separator
@@ -67,12 +93,6 @@ class ReadOptions:
     def asked_fields(self) -> list[str]:
         """The text field and then the prompt field, as far as they are named."""
         return [name for name in (self.text_field, self.prompt_field) if name]
-
-
-class ChatReading(ReadOptions):
-    """For the chat layout, in which every record must be a conversation."""
-
-    wants_conversations = True
 
 
 def with_reading(flags: dict[str, Any]) -> dict[str, Any]:
@@ -133,7 +153,7 @@ class Record(NamedTuple):
 
     text: bytes
     prompt: bytes | None = None
-    messages: tuple[Message, ...] | None = None
+    conversation: Conversation | None = None
 
     @property
     def size(self) -> int:
@@ -181,18 +201,78 @@ def first_values(values: Iterator[tuple[int, T]], options: ReadOptions) -> list[
     return head
 
 
-def to_record(values: list[object], options: ReadOptions) -> Record:
-    """A record of the chosen fields' values. A ValueError says why they do not make one."""
-    if options.wants_conversations or is_conversation(values[0]):
-        messages = messages_of(*values)
-        answers = [content for role, content in messages if role == "assistant"]
-        others = [content for role, content in messages if role != "assistant"]
-        record = Record(_utf8(answers, None), prompt=_utf8(others, None), messages=messages)
+def nested_fields(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield each field of an object, and call a nested one `a.b`."""
+    for key, value in row.items():
+        if isinstance(value, dict) and prefix.count(".") < 8:
+            yield from nested_fields(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _lookup(row: Mapping[str, Any], name: str) -> object:
+    if name in row:
+        return row[name]
+    outer, _, inner = name.partition(".")
+    if inner and isinstance(row.get(outer), dict):
+        return _lookup(row[outer], inner)
+    names = ", ".join(each for each, _ in nested_fields(row))
+    raise ValueError(f"the record has no field {name!r}, but only: {names}")
+
+
+def _all_fields(row: Mapping[str, Any], named: Sequence[str], options: ReadOptions) -> Fields:
+    """An object that holds one of the `named` fields is opened, so that its others show too."""
+    opened = {name.partition(".")[0] for name in named if name not in row}
+    inner = nested_fields({name: row[name] for name in opened & row.keys()})
+    outer = {name: value for name, value in row.items() if name not in opened}
+    return Fields(outer | dict(inner), ignored=options.ignore_fields)
+
+
+def to_record(
+    row: Mapping[str, Any], fields: Sequence[str], options: ReadOptions, tally: Tally
+) -> Record:
+    """Make a record of the text field and any prompt field, or raise a ValueError."""
+    values = [_lookup(row, name) for name in fields]
+    unused: list[str] = []
+    if options.wants_conversations:
+        conversation, unused = read_conversation(
+            _all_fields(row, fields, options),
+            text_field=options.text_field,
+            prompt_field=options.prompt_field,
+        )
+        record = _chat_record(conversation, tally)
+    elif is_conversation(values[0]):
+        record = _chat_record(conversation_of(cast(list[Any], values[0])), tally)
     else:
         text, *prompt = (_utf8(value, options.encoding) for value in values)
         record = Record(text, prompt=prompt[0] if prompt else None)
+        if options.reads_every_field and any(name not in fields for name in row):
+            others = _all_fields(row, fields, options)
+            for name in fields:
+                others.take(name)
+            unused = others.unused([each.decode() for each in (text, *prompt)])
+    for name in unused:
+        tally.note("unused", f"the field {name!r} is not used; --ignore-field ends this warning")
     if record.size > MAX_RECORD_BYTES:
         raise ValueError(OVERSIZED)
+    return record
+
+
+def _chat_record(conversation: Conversation, tally: Tally) -> Record:
+    if 0 in conversation.answers:
+        tally.skipped["answers that follow no message, and are only given"] += 1
+        conversation = replace(conversation, answers=conversation.answers[1:])
+    answers: list[str] = []
+    others: list[str] = []
+    learned = set(conversation.answers)
+    for place, message in enumerate(conversation.messages):
+        (answers if place in learned else others).extend(texts_of(message))
+    record = Record(_utf8(answers, None), prompt=_utf8(others, None), conversation=conversation)
+    if record.size * len(learned) > MAX_CONVERSATION_BYTES:
+        raise ValueError(
+            f"its size times its {len(learned):,} answers is over the limit of "
+            f"{MAX_CONVERSATION_BYTES // 2**20} MiB"
+        )
     return record
 
 

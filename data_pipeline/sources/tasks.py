@@ -98,11 +98,11 @@ def read_task(task: Task, options: ReadOptions, tally: Tally) -> Iterator[Record
             if isinstance(record, Malformed):
                 tally.skip(record, options)
                 continue
-            text, prompt, messages = record
+            text, prompt, conversation = record
             if not text or text.isspace():
-                tally.skipped[
-                    "conversations without an answer" if messages else "empty records"
-                ] += 1
+                has_messages = conversation is not None and conversation.messages
+                kind = "conversations without an answer" if has_messages else "empty records"
+                tally.skipped[kind] += 1
                 continue
             if detokenize:
                 record = record._replace(text=detokenize(text.decode()).encode())

@@ -105,11 +105,6 @@ class TokenizersBackend:
         ids = chain.from_iterable(encoding.ids for encoding in encodings)
         return Encoded(np.fromiter(ids, np.uint32, count=int(lengths.sum())), lengths)
 
-    def encode_with_offsets(self, text: str) -> tuple[Array, Array]:
-        """The ids [N], and each one's first character and end [N, 2]."""
-        encoding = self._encoder.encode(text, add_special_tokens=False)
-        return np.array(encoding.ids, np.uint32), np.array(encoding.offsets).reshape(-1, 2)
-
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 

@@ -1,36 +1,81 @@
-"""A conversation as the tokenizer's chat template writes it, and where its answers lie."""
+"""The tokens of a chat. Training, sampling, scoring and the export all take theirs from here.
+
+Each answer is learned after exactly the tokens that ask for it, and up to the token that ends it.
+Templates rewrite earlier turns, so each answer is rendered by itself, after the turns before it.
+"""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from functools import cached_property
-from pathlib import Path
+from itertools import takewhile
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from data_pipeline.errors import UserError
-from data_pipeline.shards import Array, Bools
-from data_pipeline.sources.conversations import MARKS, Message
+from data_pipeline.sources.conversations import MARKS, REASONING, Conversation, Message
 from data_pipeline.vocabulary.backends import TokenizersBackend, hidden_spelling
 from data_pipeline.vocabulary.loading import CHAT_TEMPLATE, Vocabulary
 
-# Around an answer, and around the id of a special token that a message only spells.
-_OPEN, _CLOSE, _SPELLED = tuple(MARKS[2:])
-_QUESTION = Message("user", "a")
+# The function by which a template asks for today's date, and the day that Llama 3 falls back on.
+CLOCK = "strftime_now"
+USUAL_DATE = date(2024, 7, 26)
+_DATE_CODES = [*"YymdeBbAaHIMSpjFDTZz", "-d", "-m"]
+
+# This lies between a prompt and a given start of its answer.
+ANSWER_BEGINS = MARKS[2]
+# This lies around the id of a special token that a message only spells.
+_SPELLED = MARKS[4]
+# A template is shown these in place of an answer's parts, which it might trim or cut.
+_QUESTION, _TEXT, _THOUGHT = (f"{part}6f1c9d2b" for part in ("question", "text", "thought"))
+_ASKING = Conversation([{"role": "user", "content": _QUESTION}])
+_PLAIN = {"role": "assistant", "content": _TEXT}
+
+_TAG = re.compile(f"{MARKS[0]}[^{MARKS[1]}]*{MARKS[1]}|<[^<>]*>")
+_REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
 
 
-class Conversation(NamedTuple):
-    ids: Array
-    is_answer: Bools
+class Example(NamedTuple):
+    context: list[int]
+    answer: list[int]
+
+
+def with_template_settings(vocabulary: Vocabulary, settings: Mapping[str, Any]) -> Vocabulary:
+    """Write the switches and a fixed date into the template, so that they go wherever it goes."""
+    template = vocabulary.chat_template
+    if template is None:
+        return vocabulary
+    preamble = ""
+    for key, value in settings.items():
+        is_read = key.isidentifier() and re.search(rf"(?<![\w.]){key}\b", template)
+        if not is_read or key in ("messages", "tools", "add_generation_prompt"):
+            raise UserError(f"the chat template has no switch {key!r}; check --template-set")
+        if key != CLOCK:
+            literal = json.dumps(value, ensure_ascii=False, default=str)
+            preamble += (
+                f"{{% if {key} is not defined %}}{{% set {key} = {literal} %}}{{% endif %}}\n"
+            )
+    own_clock = re.compile(rf"\{{% macro {CLOCK}\(format\) %\}}.*\n")
+    if CLOCK in settings or (CLOCK in template and not own_clock.search(template)):
+        template = own_clock.sub("", template)
+        preamble += _stopped_clock(settings.get(CLOCK, USUAL_DATE))
+    return replace(vocabulary, chat_template=preamble + template)
+
+
+def _stopped_clock(day: object) -> str:
+    if not isinstance(day, date):
+        raise UserError(f"{CLOCK} takes a date, such as {USUAL_DATE}, and not {day!r}")
+    filters = "".join(f" | replace('%{code}', '{day:%{code}}')" for code in _DATE_CODES)
+    return f"{{% macro {CLOCK}(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n"
 
 
 class ChatTemplate:
-    """Its text has the special tokens in the hidden spelling, which `Vocabulary.encode` reads.
+    """A tokenizer's template. A ValueError says why it does not take a conversation.
 
-    So a special token that a message spells stays text. A ValueError says why the template does
-    not take a conversation.
+    Its text has the special tokens in the hidden spelling, which `Vocabulary.encode` reads. So a
+    special token that a message spells stays text, except for the reasoning tags in an answer.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -44,113 +89,273 @@ class ChatTemplate:
             )
         if not isinstance(vocabulary.backend, TokenizersBackend):
             raise UserError("conversations need a tokenizer.json, and this is a SentencePiece file")
-        self._backend = vocabulary.backend
-        self._special = self._backend.special
-        self._by_id = {str(index): spelling for spelling, index in self._special.items()}
+        self._vocabulary = vocabulary
+        self._special = vocabulary.backend.special
+        self._by_id = {index: spelling for spelling, index in self._special.items()}
         longest_first = sorted(self._special, key=len, reverse=True)
         self._spellings = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         # It only renders, so it needs no tokens but those that a template names.
         self._renderer: Any = PreTrainedTokenizerFast(
             tokenizer_object=Tokenizer(models.BPE()),
-            chat_template=vocabulary.chat_template,
+            chat_template=with_template_settings(vocabulary, {}).chat_template,
             **vocabulary.special_tokens,
         )
+        try:
+            self._plain = self._template_text(_ASKING, self.prompt(_ASKING), _PLAIN)
+            if _TEXT not in self._plain:
+                raise ValueError("the chat template leaves the answers out")
+        except ValueError as error:
+            raise UserError(f"cannot use the tokenizer on a plain question: {error}") from None
 
-    def text(
-        self, messages: Sequence[Message], *, asks: bool = False, continues: bool = False
-    ) -> str:
-        """With `asks`, an answer is to follow. With `continues`, the last message goes on."""
+    def prompt(self, conversation: Conversation) -> str:
+        """Return the text after which the model writes the conversation's next answer."""
+        text = self._render(conversation, add_generation_prompt=True)
+        self._require_whole(conversation, text)
+        return text
+
+    def examples(self, conversation: Conversation) -> Iterator[Example]:
+        """Yield the tokens before each answer that is to be learned, and those of the answer."""
+        for place in conversation.answers:
+            earlier = conversation.before(place)
+            prompt = self.prompt(earlier)
+            example = self._encode(
+                prompt, self._answer(earlier, prompt, conversation.messages[place])
+            )
+            if example.answer[-1] not in self.stop_ids:
+                example.answer.append(self._vocabulary.info.eos)
+            yield example
+
+    def begun(self, text: str) -> list[int]:
+        """Return the ids of a prompt, with any start of its answer after ANSWER_BEGINS."""
+        prompt, _, start = text.partition(ANSWER_BEGINS)
+        context, answer = self._encode(prompt, self._filled(prompt, self._opening, start))
+        return context + answer if start else context
+
+    def scored(self, text: str, answer: str) -> Example:
+        """Return the ids with which to score an answer, without its end, after such a prompt.
+
+        What the template writes before every answer, such as an empty reasoning, is given.
+        """
+        prompt, _, start = text.partition(ANSWER_BEGINS)
+        context, whole = self._encode(prompt, self._filled(prompt, self._opening, start + answer))
+        given = self._encode(prompt, self._filled(prompt, self._opening, start)).answer
+        count = min(_shared_start(given, whole), len(whole) - 1)
+        return Example(context + whole[:count], whole[count:])
+
+    def answer_text(self, ids: Sequence[int]) -> str:
+        """Return what a model has written, without its stop and without the template's own text."""
+        end = next((place for place, token in enumerate(ids) if token in self.stop_ids), len(ids))
+        text = self._vocabulary.decode(ids[:end])
+        before_stop = self._vocabulary.decode(self.closing[:-1])
+        return text.removeprefix(self._readable(self._opening)).removesuffix(before_stop)
+
+    def message_of(self, answer_text: str) -> Message:
+        """Return the message that an answer was learned from, to go on with the conversation."""
+        prompt = self.prompt(_ASKING)
+        outline = None
+        # Where the prompt has closed the reasoning, the model has written none.
+        with suppress(ValueError):
+            outline = self._reasoned_outline(_ASKING, prompt, _PLAIN)
+        if outline is not None:
+            before, between, *_ = re.split(f"{_THOUGHT}|{_TEXT}", self._readable(outline))
+            thought, found, text = answer_text.removeprefix(before).partition(between or _TEXT)
+            if found and answer_text.startswith(before):
+                return {"role": "assistant", "content": text, "reasoning": thought}
+        opened = re.search(r"<think>\s*$", self._readable(prompt))
+        if opened and "</think>" in answer_text:
+            answer_text = opened[0] + answer_text
+        return {"role": "assistant", "content": answer_text}
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The source's stop tokens, and the one that closes an answer if none of those does."""
+        declared = self._vocabulary.stop_ids
+        ending = self._vocabulary.encode(self._plain.partition(_TEXT)[2]).tolist()
+        special = [token for token in ending if token in self._by_id]
+        if set(declared) & set(ending):
+            return declared
+        return (*declared, *special[:1])
+
+    @cached_property
+    def closing(self) -> list[int]:
+        """The ids that follow an answer's text, up to and with its stop."""
+        ending = self._until_stop(self._plain).partition(_TEXT)[2]
+        ids = self._encode(_TEXT, ending).answer
+        return ids if ids and ids[-1] in self.stop_ids else [*ids, self._vocabulary.info.eos]
+
+    @cached_property
+    def answer_header(self) -> list[int]:
+        """The ids between a question and its answer, by which a row shows that it is a chat."""
+        return self._encode(_QUESTION, self.prompt(_ASKING).partition(_QUESTION)[2]).answer
+
+    @property
+    def _opening(self) -> str:
+        return self._plain.partition(_TEXT)[0]
+
+    def _answer(self, earlier: Conversation, prompt: str, answer: Message) -> str:
+        """Return the template's text for the answer, with every character of the answer in it."""
+        text = answer["content"]
+        thought = answer.get("reasoning", "")
+        outline = self._reasoned_outline(earlier, prompt, answer) if thought else None
+        if outline is None:
+            text = f"<think>\n{thought}\n</think>\n\n{text}" if thought else text
+            plain = {key: answer[key] for key in answer if key not in REASONING}
+            marked = plain | {"content": _TEXT if text else ""}
+            outline = self._until_stop(self._template_text(earlier, prompt, marked))
+        for call in answer.get("tool_calls", ()):
+            _require_call(call["function"], answer["tool_calls"], self._readable(outline))
+        if _TEXT not in outline:
+            # Some templates drop the text beside a tool call.
+            outline = _TEXT + outline
+        before, _, after = outline.partition(_TEXT)
+        whole = self._filled(prompt, before, text) + after
+        return whole.replace(_THOUGHT, self._hidden(self._escaped(thought, is_answer=True)))
+
+    def _reasoned_outline(self, earlier: Conversation, prompt: str, answer: Message) -> str | None:
+        """Return the template's text around a reasoning and its answer, if it writes both."""
+        marked = answer | dict.fromkeys(REASONING, _THOUGHT)
+        marked["content"] = _TEXT if answer["content"] else ""
+        outline = self._until_stop(self._template_text(earlier, prompt, marked))
+        has_both = _THOUGHT in outline and marked["content"] in outline
+        return outline if has_both else None
+
+    def _filled(self, prompt: str, before: str, text: str) -> str:
+        """Return the answer's text after what the template puts `before` it, with no tag twice."""
+        if "</think>" in text and _THOUGHT not in before:
+            # The answer has its own reasoning, in place of the template's empty one.
+            before = self._hidden(re.sub(r"(<think>)?\s*</think>\s*", "", self._readable(before)))
+        opened = re.search(r"(<think>)(\s*)$", self._readable(prompt[-64:]))
+        if opened and not before and text.startswith(opened[1]):
+            text = text.removeprefix(opened[1]).removeprefix(opened[2])
+        return before + self._hidden(self._escaped(text, is_answer=True))
+
+    def _template_text(self, earlier: Conversation, prompt: str, answer: Message) -> str:
+        """Return what the template writes after its prompt for this answer."""
+        whole = self._render(earlier.followed_by(answer), add_generation_prompt=False)
+        if whole.startswith(prompt):
+            return whole.removeprefix(prompt)
+        # The answer has changed the text before it, so it is written after a bare question.
+        asking = replace(earlier, messages=_ASKING.messages)
+        header = self._render(asking, add_generation_prompt=True).partition(_QUESTION)[2]
+        whole = self._render(asking.followed_by(answer), add_generation_prompt=False)
+        header_parts, parts = (_parts(each) for each in (header, whole.partition(_QUESTION)[2]))
+        shared = _shared_start(header_parts, parts)
+        tags_of_prompt = set(filter(_TAG.fullmatch, header_parts[shared:]))
+        if tags_of_prompt & set(parts[shared:]):
+            raise ValueError(
+                "the chat template's prompt leaves no place for this answer's reasoning; pass its "
+                "switch, such as --template-set enable_thinking=true"
+            )
+        return "".join(parts[shared:])
+
+    def _until_stop(self, text: str) -> str:
+        stops = (self._hidden(self._vocabulary.decode([token])) for token in self.stop_ids)
+        found = re.search("|".join(map(re.escape, stops)), text)
+        return text[: found.end()] if found else text.rstrip()
+
+    def _require_whole(self, conversation: Conversation, prompt: str) -> None:
+        """A template may drop earlier reasoning, but nothing that the model is told."""
+        messages = conversation.messages
+        readable = self._readable(prompt)
+        for place, message in enumerate(messages):
+            if message["role"] == "assistant" or message["content"].strip() in readable:
+                continue
+            # It may only have been quoted.
+            marked = [*messages[:place], message | {"content": _TEXT}, *messages[place + 1 :]]
+            rendered = self._render(
+                replace(conversation, messages=marked), add_generation_prompt=True
+            )
+            if _TEXT not in rendered:
+                raise ValueError(f"the chat template leaves a {message['role']} message out")
+        for tool in conversation.variables.get("tools", ()):
+            if str(tool["function"].get("name", "")) not in readable:
+                raise ValueError("the chat template has no place for its tools")
+
+    def _encode(self, prompt: str, answer: str) -> Example:
+        """No token spans the two, because the model is given the prompt's ids by themselves."""
+        encode = self._vocabulary.encode
+        context = encode(prompt).tolist()
+        together = encode(prompt + answer).tolist()
+        if together[: len(context)] == context:
+            return Example(context, together[len(context) :])
+        # By itself, the answer would get the space with which some tokenizers start a text.
+        anchor = "".join(map(hidden_spelling, list(self._by_id)[:1]))
+        return Example(context, encode(anchor + answer)[len(encode(anchor)) :].tolist())
+
+    def _render(self, conversation: Conversation, *, add_generation_prompt: bool) -> str:
         from jinja2 import TemplateError
 
-        def escaped(found: re.Match[str]) -> str:
+        messages = [
+            self._escaped(message, is_answer=message["role"] == "assistant")
+            for message in conversation.messages
+        ]
+        variables = self._escaped(dict(conversation.variables), is_answer=False)
+        reasons = []
+        # Some templates take a call's arguments only as JSON text.
+        for form in (messages, list(map(_with_arguments_as_text, messages))):
+            try:
+                return self._hidden(
+                    self._renderer.apply_chat_template(
+                        form,
+                        tokenize=False,
+                        add_generation_prompt=add_generation_prompt,
+                        **variables,
+                    )
+                )
+            except (TemplateError, TypeError) as error:
+                reasons.append(error)
+        raise ValueError(f"the chat template refuses it ({reasons[0]})")
+
+    def _escaped(self, value: Any, *, is_answer: bool) -> Any:
+        """Return the value with each special token that it spells marked as text."""
+
+        def marked(found: re.Match[str]) -> str:
+            if is_answer and _REASONING_TAG.search(found[0]):
+                return found[0]
             return f"{_SPELLED}{self._special[found[0]]}{_SPELLED}"
 
-        shown = [
-            {"role": role, "content": self._spellings.sub(escaped, content)}
-            for role, content in messages
-        ]
-        try:
-            text = self._renderer.apply_chat_template(
-                shown, tokenize=False, add_generation_prompt=asks, continue_final_message=continues
-            )
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refuses it ({error})") from None
+        if isinstance(value, str):
+            return self._spellings.sub(marked, value)
+        if isinstance(value, list):
+            return [self._escaped(each, is_answer=is_answer) for each in value]
+        if isinstance(value, dict):
+            pairs = (self._escaped(list(pair), is_answer=is_answer) for pair in value.items())
+            return dict(pairs)
+        return value
+
+    def _hidden(self, text: str) -> str:
+        """Return escaped text with its special tokens hidden, and the spelled ones as they were."""
         text = self._spellings.sub(lambda found: hidden_spelling(self._special[found[0]]), text)
-        return re.sub(f"{_SPELLED}(\\d+){_SPELLED}", lambda found: self._by_id[found[1]], text)
+        return re.sub(f"{_SPELLED}(\\d+){_SPELLED}", lambda found: self._by_id[int(found[1])], text)
 
-    @cached_property
-    def _header(self) -> str:
-        """What the template writes to ask for an answer. Some write nothing."""
-        return self.text([_QUESTION], asks=True).removeprefix(self.text([_QUESTION]))
-
-    @cached_property
-    def closing(self) -> str:
-        """The special token that ends an answer, with any whitespace before it. Some have none."""
-        after = self.text([_QUESTION, Message("assistant", f"b{_CLOSE}")]).partition(_CLOSE)[2]
-        spellings = map(hidden_spelling, self._special.values())
-        token = next(filter(after.lstrip().startswith, spellings), None)
-        return "" if token is None else after[: after.index(token)] + token
-
-    @cached_property
-    def _asked_whitespace(self) -> int:
-        """The characters of it that end a prompt. Any more before an answer are the model's."""
-        prompt = self.text([_QUESTION], asks=True)
-        return len(prompt) - len(prompt.rstrip())
-
-    def encode(self, messages: Sequence[Message]) -> Conversation:
-        """An answer is all that the model writes: from the header's end to the closing token."""
-        text = self.text(messages)
-        marked = self.text([_marked(message) for message in messages])
-        turns = marked.split(_CLOSE)
-        answers = sum(message.role == "assistant" for message in messages)
-        if "".join(turns).replace(_OPEN, "") != text or len(turns) != answers + 1:
-            raise ValueError("the chat template rewrites an answer, so its place cannot be told")
-        ids, offsets = self._backend.encode_with_offsets(text)
-        spans = []
-        ending = re.compile(rf"(\s*{re.escape(self.closing.strip())})?" if self.closing else "")
-        position = 0
-        for turn in turns[:-1]:
-            start = position + self._start_in(turn)
-            position += len(turn.replace(_OPEN, ""))
-            closing = ending.match(text, position)
-            assert closing is not None
-            spans.append((start, closing.end()))
-        starts, ends = np.array([*spans, (len(text), len(text) + 1)]).T
-        # A token belongs to an answer if it reaches into the first one that ends after its start.
-        following = ends.searchsorted(offsets[:, 0], side="right")
-        return Conversation(ids, is_answer=offsets[:, 1] > starts[following])
-
-    def _start_in(self, turn: str) -> int:
-        """A template that strips an answer's reasoning strips the mark before it, too."""
-        before, mark, _ = turn.partition(_OPEN)
-        if self._header and self._header in before:
-            return before.rindex(self._header) + len(self._header)
-        if not mark:
-            raise ValueError("the chat template hides where an answer begins")
-        return min(len(before.rstrip()) + self._asked_whitespace, len(before))
+    def _readable(self, text: str) -> str:
+        hidden = f"{MARKS[0]}(\\d+):[^{MARKS[1]}]*{MARKS[1]}"
+        return re.sub(hidden, lambda found: self._by_id[int(found[1])], text)
 
 
-def as_in_transformers(vocabulary: Vocabulary, name: str) -> Vocabulary:
-    """Llama 2's kind of file puts a space after each special token, which transformers may undo."""
-    backend = vocabulary.backend
-    if vocabulary.chat_template is None or not isinstance(backend, TokenizersBackend):
-        return vocabulary
-    ours = json.loads(backend.content)
-    if '"Prepend"' not in json.dumps(ours.get("normalizer")):
-        return vocabulary
-    from transformers import AutoTokenizer
-
-    path = Path(name).expanduser()
-    place = path.parent if path.is_file() else path if path.is_dir() else name
-    built = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-    theirs = json.loads(built.backend_tokenizer.to_str())
-    ours |= {key: theirs[key] for key in ("normalizer", "pre_tokenizer")}
-    return replace(vocabulary, backend=TokenizersBackend(json.dumps(ours).encode()))
+def _shared_start(first: Sequence[object], second: Sequence[object]) -> int:
+    pairs = zip(first, second, strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def _marked(message: Message) -> Message:
-    """The marks lie inside any whitespace, which a template may trim."""
-    if message.role != "assistant":
+def _parts(text: str) -> list[str]:
+    """Cut a text into tags and single characters."""
+    return re.findall(f"{_TAG.pattern}|.", text, re.DOTALL)
+
+
+def _require_call(function: Mapping[str, Any], calls: Sequence[Any], written: str) -> None:
+    name = function["name"]
+    count = sum(call["function"]["name"] == name for call in calls)
+    keys = function["arguments"] if isinstance(function["arguments"], dict) else ()
+    if written.count(name) < count or not all(key in written for key in keys):
+        raise ValueError(f"the chat template leaves out its call of {name}")
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
         return message
-    core = message.content.strip()
-    return message._replace(content=message.content.replace(core, f"{_OPEN}{core}{_CLOSE}", 1))
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls}

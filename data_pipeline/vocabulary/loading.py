@@ -1,6 +1,7 @@
 """Find a tokenizer by path or hub name, and settle its special ids."""
 
 import codecs
+import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -8,6 +9,8 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.manifest import TokenizerInfo, fingerprint
@@ -17,6 +20,7 @@ from data_pipeline.vocabulary.backends import Backend, SentencePieceBackend, Tok
 
 CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+GENERATION_CONFIG = "generation_config.json"
 _FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _USUAL_SPELLINGS = {
@@ -35,6 +39,20 @@ class Vocabulary:
     backend: Backend
     info: TokenizerInfo
     chat_template: str | None = None
+    # The tokens besides EOS at which the source's model stops writing.
+    other_stop_ids: tuple[int, ...] = ()
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return (self.info.eos, *self.other_stop_ids)
+
+    def with_stops_beside(self, find: Callable[[str], Path | None]) -> "Vocabulary":
+        """Add the stop tokens of the model whose files `find` gives."""
+        file = find(GENERATION_CONFIG) or find("config.json")
+        theirs = np.ravel(read_json(file).get("eos_token_id")).tolist() if file else []
+        known = set(self.backend.pieces.values()) - {self.info.eos_id, self.info.mask_id}
+        stops = dict.fromkeys(each for each in (*self.other_stop_ids, *theirs) if each in known)
+        return replace(self, other_stop_ids=tuple(stops))
 
     def encode(self, text: str) -> Array:
         return self.backend.encode([text.encode()]).ids
@@ -69,7 +87,9 @@ class Vocabulary:
         return {f"{role}_token": spellings.get(self._id_of(role)) for role in _USUAL_SPELLINGS}
 
     def save(self, folder: Path) -> None:
-        config = self.special_tokens
+        config: dict[str, object] = dict(self.special_tokens)
+        if self.other_stop_ids:
+            config["stop_token_ids"] = self.other_stop_ids
         if self.chat_template is not None:
             config["chat_template"] = self.chat_template
         write_bytes(folder / self.backend.file, self.backend.content)
@@ -98,14 +118,33 @@ def load_vocabulary(
     parse_special: bool = False,
     eos: str | None = None,
     mask: str | None = None,
+    for_chat: bool = False,
+    most_tokens: int | None = None,
 ) -> Vocabulary:
     """Load a tokenizer.json, a SentencePiece model, a folder with either, or a hub name.
 
     With `parse_special`, a special token's spelling in the text yields that token. `eos` and
-    `mask` name special tokens for those roles.
+    `mask` name special tokens for those roles. A model's table has rows for `most_tokens`.
     """
     file, beside = _locate(str(name))
+
+    def read_beside(name: str) -> dict[str, Any]:
+        return read_json(path) if (path := beside(name)) else {}
+
+    config = read_beside(CONFIG)
+    template = _chat_template(beside(CHAT_TEMPLATE), config.get("chat_template"))
     backend = _load_backend(file, parse_special=parse_special)
+    listed = _listed_tokens(read_beside("special_tokens_map.json") | config)
+    listed |= read_beside("added_tokens.json").keys()
+    place = file.parent if Path(name).expanduser().exists() else str(name)
+    if isinstance(backend, SentencePieceBackend):
+        # An export lists these, and they get the same ids again below.
+        listed -= set(ADDED_SPELLINGS.values())
+    if listed - backend.pieces.keys():
+        content = _with_listed_tokens(backend, place, most_tokens)
+        backend = TokenizersBackend(content, parse_special=parse_special)
+    if for_chat and template is not None:
+        backend = _with_spaces_of_transformers(backend, place)
     chosen = {}
     if eos:
         chosen["eos_token"] = eos
@@ -114,9 +153,58 @@ def load_vocabulary(
     for spelling in chosen.values():
         if spelling not in backend.special:
             raise unknown("special token", spelling, backend.special)
-    config = read_json(config_file) if (config_file := beside(CONFIG)) else {}
-    template = _chat_template(beside(CHAT_TEMPLATE), config.get("chat_template"))
-    return replace(describe(backend, config | chosen), chat_template=template)
+    stored_stops = tuple(config.get("stop_token_ids", ()))
+    vocabulary = describe(backend, config | chosen)
+    vocabulary = replace(vocabulary, chat_template=template, other_stop_ids=stored_stops)
+    return vocabulary.with_stops_beside(beside)
+
+
+def _listed_tokens(config: dict[str, Any]) -> set[str]:
+    """Return the tokens that transformers adds to a tokenizer whose own file lacks them."""
+    tokens = [config.get(f"{role}_token") for role in (*_USUAL_SPELLINGS, "unk", "sep", "cls")]
+    for key in ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"):
+        more = config.get(key) or []
+        tokens += more.values() if isinstance(more, dict) else more
+    spellings = (each.get("content") if isinstance(each, dict) else each for each in tokens)
+    return {each for each in spellings if each and isinstance(each, str)}
+
+
+def _as_transformers_builds(place: str | Path) -> dict[str, Any]:
+    from transformers import AutoTokenizer
+
+    try:
+        built = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        return dict(json.loads(built.backend_tokenizer.to_str()))
+    except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"transformers cannot make a tokenizer.json of {place} ({reason}); save the tokenizer "
+            "with all its tokens in that one file"
+        ) from None
+
+
+def _with_listed_tokens(backend: Backend, place: str | Path, most_tokens: int | None) -> bytes:
+    """Return a tokenizer.json with transformers' ids for them, as far as the model has rows."""
+    theirs = _as_transformers_builds(place)
+    spec = json.loads(backend.content) if isinstance(backend, TokenizersBackend) else theirs
+    spec["added_tokens"] = [
+        token
+        for token in theirs["added_tokens"]
+        if most_tokens is None or token["id"] < most_tokens or token["content"] in backend.pieces
+    ]
+    return json.dumps(spec).encode()
+
+
+def _with_spaces_of_transformers(backend: Backend, place: str | Path) -> Backend:
+    """Llama 2's kind of file puts a space after each special token, which transformers may undo."""
+    if not isinstance(backend, TokenizersBackend):
+        return backend
+    spec = json.loads(backend.content)
+    if '"Prepend"' not in json.dumps(spec.get("normalizer")):
+        return backend
+    theirs = _as_transformers_builds(place)
+    spec |= {key: theirs[key] for key in ("normalizer", "pre_tokenizer")}
+    return TokenizersBackend(json.dumps(spec).encode())
 
 
 def _chat_template(file: Path | None, in_config: object) -> str | None:

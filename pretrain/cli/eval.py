@@ -14,13 +14,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from data_pipeline.console import USER_ERROR, Parser, at_most, natural, positive
+from data_pipeline.console import USER_ERROR, Assignments, Parser, at_most, natural, positive
 from data_pipeline.errors import UserError, unknown
 from pretrain import plugins
 from pretrain.cli.job import training_job
 from pretrain.cli.sample import (
     ON_CPU,
-    Assignments,
     add_device_flags,
     add_sampler_flags,
     add_trust_flag,

@@ -11,9 +11,8 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from data_pipeline.console import at_most, natural, positive, printable, progress
+from data_pipeline.console import Assignments, at_most, natural, positive, printable, progress
 from data_pipeline.errors import UserError
-from pretrain.recipe.precedence import value_of
 from pretrain.sampling.limits import MOST_SAMPLES
 from pretrain.training.launching.launch import Place
 
@@ -62,17 +61,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _counts(text: str) -> list[int]:
     return [positive(part) for part in text.split(",")]
-
-
-class Assignments(argparse.Action):
-    """Gathers a repeatable KEY=VALUE flag into a dictionary."""
-
-    def __call__(self, parser: Any, namespace: Any, text: Any, flag: str | None = None) -> None:
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if not (key and equals):
-            raise UserError(f"{flag} takes KEY=VALUE, not {text!r}")
-        earlier = getattr(namespace, self.dest) or {}
-        setattr(namespace, self.dest, earlier | {key: value_of(value)})
 
 
 def add_trust_flag(parser: argparse.ArgumentParser) -> None:
@@ -156,7 +144,11 @@ def _settings(options: argparse.Namespace, model: "Model") -> list[dict[str, Any
 
 
 def _generate(
-    options: argparse.Namespace, model: "Model", settings: dict[str, Any], prompts: list["Prompt"]
+    options: argparse.Namespace,
+    model: "Model",
+    settings: dict[str, Any],
+    prompts: list["Prompt"],
+    max_new_tokens: int | None,
 ) -> list["Sample"]:
     total = options.count * len(prompts)
     with (
@@ -167,7 +159,7 @@ def _generate(
             options.count,
             prompt=prompts,
             infill=options.infill,
-            max_new_tokens=options.max_new_tokens,
+            max_new_tokens=max_new_tokens,
             seed=options.seed,
             watch=watch,
             progress=show,
@@ -183,22 +175,25 @@ def _batches(
     options: argparse.Namespace, model: "Model", settings: dict[str, Any]
 ) -> Iterator[list["Sample"]]:
     """A chat has one for each turn, and goes on from that turn's first sample."""
+    from pretrain.chat import Chat
+
     if not options.chat:
-        yield _generate(options, model, settings, options.prompt or [""])
+        yield _generate(options, model, settings, options.prompt or [""], options.max_new_tokens)
         return
-    messages = _opening(options)
+    chat = Chat(model, options.system)
+    answers: list[str] = []
     for turn in options.prompt or filter(None, map(str.strip, sys.stdin)):
-        messages.append({"role": "user", "content": turn})
         try:
-            samples = _generate(options, model, settings, [messages])
+            samples = chat.answer(
+                turn,
+                generate=lambda turns, limit: _generate(options, model, settings, [turns], limit),
+                max_new_tokens=options.max_new_tokens,
+            )
         except UserError as error:
-            answered = [each["content"] for each in messages if each["role"] == "assistant"]
-            if not (options.json and answered):
+            if not (options.json and answers):
                 raise
-            raise UserError(
-                f"{error}. The answers until then were {json.dumps(answered)}"
-            ) from None
-        messages.append({"role": "assistant", "content": samples[0].text})
+            raise UserError(f"{error}. The answers until then were {json.dumps(answers)}") from None
+        answers.append(samples[0].text)
         yield samples
 
 

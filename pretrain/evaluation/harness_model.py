@@ -14,7 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
-from data_pipeline.sources.conversations import messages_of
+from data_pipeline.vocabulary.chat import ANSWER_BEGINS
 from pretrain.evaluation.context import Options
 from pretrain.evaluation.harness_writing import write, writing_of
 from pretrain.model import Model
@@ -98,9 +98,10 @@ class HarnessModel(TemplateLM):
     ) -> str:
         if self._model.config.layout != "chat":
             raise UserError("this model takes a chat template only with chat=true in --model_args")
-        asks = add_generation_prompt
-        messages = messages_of(chat_history)
-        return self._model.chat_template.text(messages, asks=asks, continues=not asks)
+        if add_generation_prompt:
+            return self._model.prompt_text(chat_history)
+        *earlier, begun = chat_history
+        return self._model.prompt_text(earlier) + ANSWER_BEGINS + begun["content"]
 
     @property
     def eot_token_id(self) -> int:
@@ -113,7 +114,7 @@ class HarnessModel(TemplateLM):
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         """A task may spell out BOS and EOS, as it does for transformers, but not in a chat."""
         if self._model.config.layout == "chat":
-            return list(self._model.vocabulary.encode(string).tolist())
+            return self._model.chat_template.begun(string)
         ids = []
         for part in re.split(f"({'|'.join(map(re.escape, self._edges))})", string):
             if part in self._edges:
@@ -124,7 +125,7 @@ class HarnessModel(TemplateLM):
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         if self._model.config.layout == "chat":
-            return self.tok_encode(context), self.tok_encode(continuation)
+            return self._model.chat_template.scored(context, continuation)
         if self._layout.prompt_end:
             # The layout's own delimiter takes the place of the task's.
             answer = re.sub(r"\A[ \n]", "", continuation)

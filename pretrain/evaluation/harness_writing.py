@@ -9,7 +9,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from pretrain.draws import Ints
-from pretrain.layouts import FREE
+from pretrain.layouts import FREE, before_stop
 from pretrain.model import Model
 from pretrain.objectives.answer_scoring import groups
 from pretrain.sampling.new_tokens import Draft
@@ -97,9 +97,8 @@ def write(
             sampler=own, temperature=temperature, top_p=alike[0].top_p, **settings
         )
         rows = np.array([_row(model, writing) for writing in alike])
-        samples = model.complete(
-            rows, [writing.sample_number for writing in alike], sampling, seed=seed
-        )
+        indices = [writing.sample_number for writing in alike]
+        samples = model.complete(rows, indices, sampling, seed=seed, stops=model.stop_ids)
         for number, writing, sample in zip(numbers, alike, samples, strict=True):
             texts[number] = _text(model, sample.ids[len(writing.given) :][: writing.room], writing)
     return texts
@@ -119,12 +118,12 @@ def _row(model: Model, writing: Writing) -> Ints:
 
 
 def _text(model: Model, ids: Sequence[int], writing: Writing) -> str:
-    """Without special tokens, and up to the first stop."""
-    info = model.config.tokenizer
-    special = {*model.vocabulary.backend.special.values(), info.unk_id, info.mask_id}
-    written = model.config.prompt_layout.until_end(ids)
-    written = [token for token in written if token not in special]
-    text = (
-        model.answer_in(ids) if model.config.layout == "chat" else model.vocabulary.decode(written)
-    )
+    """Return the text up to the first stop. Only a chat's answer keeps its special tokens."""
+    if model.config.layout == "chat":
+        text = model.chat_template.answer_text(ids)
+    else:
+        info = model.config.tokenizer
+        special = {*model.vocabulary.backend.special.values(), info.unk_id, info.mask_id}
+        written = before_stop(ids, model.stop_ids)
+        text = model.vocabulary.decode(token for token in written if token not in special)
     return postprocess_generated_text(text, stop=writing.until, think_end_token=None)

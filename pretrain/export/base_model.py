@@ -1,5 +1,8 @@
 """What the causal and the diffusion model share, as transformers expects it of any model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,6 +62,24 @@ class DlmModel(PreTrainedModel):
             raise ValueError("loops must be at least 0")
         return self.config.loops if asked is None else asked
 
+    def _is_chat(self, x: Tensor | None) -> bool:
+        """Tell whether any row of ids holds the template's request for an answer."""
+        header = self.config.answer_header
+        if x is None or x.is_floating_point() or not 0 < len(header) <= x.shape[1]:
+            return False
+        return bool((x.unfold(1, len(header), 1) == x.new_tensor(header)).all(2).any())
+
+    @contextmanager
+    def _across_turns(self, x: Tensor | None) -> Iterator[None]:
+        """In a chat, an EOS that closes a turn must not hide the question from its answer."""
+        usual = self.network.config
+        if usual.document_edge is not None and self._is_chat(x):
+            self.network.config = replace(usual, document_edge=None)
+        try:
+            yield
+        finally:
+            self.network.config = usual
+
     def _check_labels(self, labels: Tensor) -> None:
         mask_id = self.network.config.mask_id
         if mask_id is not None and (labels == mask_id).any():
@@ -94,7 +115,8 @@ class DlmModel(PreTrainedModel):
                     module.register_forward_pre_hook(lambda _, given: states.append(given[0]))
                 )
         try:
-            hidden = self.network(inputs, loops=self._loops(loops), cache=cache)
+            with self._across_turns(inputs.ids):
+                hidden = self.network(inputs, loops=self._loops(loops), cache=cache)
         finally:
             for hook in hooks:
                 hook.remove()

@@ -3,6 +3,8 @@
 import inspect
 import re
 import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
 from importlib.util import resolve_name
@@ -11,6 +13,8 @@ from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import append_text, write_json
+from data_pipeline.vocabulary.chat import ChatTemplate
+from data_pipeline.vocabulary.loading import GENERATION_CONFIG
 from pretrain.export.card import model_card
 from pretrain.export.tokenizer import newline_tokens, special_ids, write_tokenizer
 from pretrain.formats.model_files import save_tensors
@@ -31,7 +35,12 @@ def export(run: Path, out: Path, *, trust_code: bool = False) -> None:
     partial.mkdir(parents=True)
     weights = {f"network.{name}": tensor for name, tensor in model.network.named_parameters()}
     save_tensors(partial / WEIGHTS, weights)
-    write_json(partial / "config.json", _config(model))
+    config = _config(model)
+    write_json(partial / "config.json", config)
+    if model.config.network.causal:
+        generation = {key: config[key] for key in ("bos_token_id", "pad_token_id")}
+        stops = {"eos_token_id": config["stop_token_ids"]}
+        write_json(partial / GENERATION_CONFIG, generation | stops)
     _copy_source(partial)
     write_tokenizer(model, partial)
     (partial / TRAINING_TOKENIZER).mkdir()
@@ -63,6 +72,7 @@ def _config(model: Model) -> dict[str, Any]:
         "is_framed": config.is_framed,
         "row_layout": asdict(layout),
         "newline": newline,
+        **_chat_tokens(model),
         "predicts_posterior": model.objective.predicts_posterior,
         # For `pretrain import`.
         "training": config.model_dump(mode="json", exclude={"training_data"}),
@@ -76,6 +86,14 @@ def _config(model: Model) -> dict[str, Any]:
         "dtype": "float32",
         **{f"{role}_token_id": index for role, index in special_ids(config.tokenizer).items()},
     }
+
+
+def _chat_tokens(model: Model) -> dict[str, Sequence[int]]:
+    """Return the tokens that end an answer, and those by which the model can tell a chat."""
+    with suppress(UserError):
+        template = ChatTemplate(model.vocabulary)
+        return {"stop_token_ids": template.stop_ids, "answer_header": template.answer_header}
+    return {"stop_token_ids": model.vocabulary.stop_ids, "answer_header": []}
 
 
 def _copy_source(folder: Path) -> None:

@@ -99,6 +99,7 @@ def rows_to_fill(
     draws: Draws,
     *,
     add_newline: bool,
+    stops: Sequence[int],
 ) -> tuple[Canvas, Tensor]:
     """For a diffusion model. With the places of the columns of `input_ids` and the `new` ones."""
     layout = layout_of(config)
@@ -126,7 +127,7 @@ def rows_to_fill(
     else:
         x = np.array([Draft(layout, pattern, prompt, count).next_row() for prompt in prompts])
         lengths = config.training["row_lengths"]
-        canvas = Canvas.of(x, draws, row_lengths=lengths, eos=layout.eos, ends=layout.has_end)
+        canvas = Canvas.of(x, draws, row_lengths=lengths, eos=layout.eos, stops=stops)
     device = input_ids.device
     of_new = torch.tensor(ends, device=device)[:, None] + torch.arange(count, device=device)
     return canvas, torch.cat([_places(given, starts), of_new], dim=1)

@@ -182,8 +182,12 @@ class DlmForDiffusion(DlmModel):
         seed = int(torch.randint(2**62, ())) if seed is None else seed
         draws = Draws(seed, step=0, rows=np.arange(rows), batch_size=rows)
         new = decoding.new_tokens(width)
+        is_chat = self.config.layout == "chat" or self._is_chat(input_ids)
+        stops = self.config.stop_token_ids if is_chat or layout_of(self.config).has_end else []
+        if is_chat and decoding.eos_token_id is None:
+            decoding = replace(decoding, eos_token_id=stops)
         canvas, places = rows_to_fill(
-            self.config, input_ids, given, new, draws, add_newline=add_newline
+            self.config, input_ids, given, new, draws, add_newline=add_newline, stops=stops
         )
         head = TruncatedHead(
             self._logits,
@@ -192,10 +196,11 @@ class DlmForDiffusion(DlmModel):
             top_k=0 if sampler == "top-k" else decoding.top_k,
         )
         posterior = self.config.predicts_posterior
-        process = Process(
-            self.network, canvas, draws, sampling, predicts_posterior=posterior, head=head
-        )
-        noise.fill(process)
+        with self._across_turns(input_ids):
+            process = Process(
+                self.network, canvas, draws, sampling, predicts_posterior=posterior, head=head
+            )
+            noise.fill(process)
         filled = process.ids.gather(1, places)
         is_gap = given & (input_ids == self.config.mask_token_id)
         prompts = torch.where(is_gap, filled[:, :width], input_ids)
@@ -310,7 +315,8 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
             if not (prompts.equal(input_ids) and marks.equal(given)):
                 settings["framed_prompts"] = torch.stack([prompts, marks.long()], dim=1)
                 settings["prompt_width"] = input_ids.shape[1]
-        return super().generate(inputs, *more, **settings)
+        with self._across_turns(input_ids):
+            return super().generate(inputs, *more, **settings)
 
     def prepare_inputs_for_generation(
         self,

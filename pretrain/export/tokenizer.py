@@ -6,6 +6,7 @@ from typing import Any
 
 from data_pipeline.manifest import TokenizerInfo
 from data_pipeline.stored import write_json
+from data_pipeline.vocabulary.chat import with_template_settings
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
 from pretrain.batches import opening_id
 from pretrain.model import Model
@@ -62,7 +63,7 @@ def write_tokenizer(model: Model, folder: Path) -> None:
         "clean_up_tokenization_spaces": False,
     }
     if vocabulary.chat_template is not None:
-        config["chat_template"] = vocabulary.chat_template
+        config["chat_template"] = with_template_settings(vocabulary, {}).chat_template
     if vocabulary.backend.file == "tokenizer.json":
         config |= _write_tokenizer_json(vocabulary, spellings, folder, add_bos=adds_bos(model))
     else:

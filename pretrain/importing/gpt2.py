@@ -84,7 +84,7 @@ def read_gpt2(source: Source, settings: dict[str, Any], tokenizer: str | None) -
         vocab_size=(stated.vocab_size, rows),
     )
 
-    vocabulary = source.vocabulary(tokenizer)
+    vocabulary = source.vocabulary(tokenizer, rows=rows)
     pieces = fitted_to(vocabulary, weights)
     network = NetworkConfig(
         vocab=stacked_shape(pieces["embedding.weight"])[0],

@@ -7,7 +7,6 @@ from pydantic import BaseModel, PositiveFloat
 
 from data_pipeline.errors import UserError
 from data_pipeline.vocabulary.backends import TokenizersBackend
-from data_pipeline.vocabulary.chat import as_in_transformers
 from data_pipeline.vocabulary.loading import Vocabulary
 from pretrain.importing.source import (
     Imported,
@@ -114,7 +113,7 @@ def read_llama(source: Source, settings: dict[str, Any], tokenizer: str | None) 
         intermediate_size=(stated.intermediate_size, mlp_width),
     )
 
-    vocabulary = as_in_transformers(source.vocabulary(tokenizer), tokenizer or source.name)
+    vocabulary = source.vocabulary(tokenizer, rows=rows, for_chat=True)
     pieces = _fused(fitted_to(vocabulary, weights))
     family = settings["model_type"]
     network = NetworkConfig(

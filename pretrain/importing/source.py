@@ -103,14 +103,16 @@ class Source:
             weights |= read(path)
         return weights
 
-    def vocabulary(self, chosen: str | None) -> Vocabulary:
-        """The user's choice, or else its own."""
-        if chosen:
-            return load_vocabulary(chosen)
+    def vocabulary(
+        self, chosen: str | None, *, rows: int | None = None, for_chat: bool = False
+    ) -> Vocabulary:
+        """Return the user's choice, or else the source's own, with the source's stop tokens."""
         try:
-            return load_vocabulary(self.name)
+            vocabulary = load_vocabulary(chosen or self.name, for_chat=for_chat, most_tokens=rows)
         except UserError as error:
-            raise UserError(f"{error}; name its tokenizer with --tokenizer, such as gpt2") from None
+            advice = "" if chosen else "; name its tokenizer with --tokenizer, such as gpt2"
+            raise UserError(f"{error}{advice}") from None
+        return vocabulary.with_stops_beside(self.file) if chosen else vocabulary
 
 
 def unwrapped(weights: Weights) -> Weights:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from data_pipeline.console import value_of
 from data_pipeline.errors import UserError, unknown
 from pretrain.formats import upgrade
 
@@ -149,14 +150,6 @@ def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -
         return [layer]
     inherited = recipe_layers(str(parent), file.parent, (*seen, file.resolve()))
     return [*inherited, layer]
-
-
-def value_of(text: str) -> Any:
-    """What a flag's KEY=VALUE means: TOML if it can be, and otherwise plain text."""
-    try:
-        return tomllib.loads(f"v = {text}")["v"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        return text
 
 
 def assignment_layer(assignments: Sequence[str]) -> Layer:

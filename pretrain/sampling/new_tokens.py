@@ -1,11 +1,12 @@
 """A limit on the tokens that a sample adds to its prompt, which may lie past the model's row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from pretrain.draws import Ints
-from pretrain.layouts import FREE, RowLayout
+from pretrain.layouts import FREE, RowLayout, before_stop
 from pretrain.network.config import Pattern
 
 
@@ -20,11 +21,12 @@ class Draft:
     pattern: Pattern
     given: list[int]
     most_new: int
+    stops: Sequence[int] = ()
     new: list[int] = field(default_factory=list)
 
     @property
     def is_done(self) -> bool:
-        has_ended = self.layout.has_end and self.layout.eos in self.new
+        has_ended = any(token in self.stops for token in self.new)
         return has_ended or len(self.new) >= self.most_new
 
     @property
@@ -49,8 +51,7 @@ class Draft:
         if not self.new:
             self.given = inside[:known]
         self.new = [*self.new, *inside[known:]][: self.most_new]
-        if self.layout.has_end and self.layout.eos in self.new:
-            del self.new[self.new.index(self.layout.eos) + 1 :]
+        del self.new[len(before_stop(self.new, self.stops)) + 1 :]
 
     @property
     def ids(self) -> list[int]:

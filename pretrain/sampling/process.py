@@ -84,22 +84,29 @@ class Sampling:
 class Canvas:
     """Rows of ids [B, L] whose `free` positions are to be filled.
 
-    A block model or a causal one stops a row after the token `end`, and repeats that to its edge.
+    A block model or a causal one ends a row after any of the `stops`, and repeats the first of them
+    to its edge.
     """
 
     ids: Ints
     free: Bools
     attended: Bools | None = None
-    end: int | None = None
+    stops: Sequence[int] = ()
 
     @classmethod
     def of(
-        cls, rows: Ints, draws: Draws, *, row_lengths: Sequence[int], eos: int, ends: bool = False
+        cls,
+        rows: Ints,
+        draws: Draws,
+        *,
+        row_lengths: Sequence[int],
+        eos: int,
+        stops: Sequence[int] = (),
     ) -> "Canvas":
         """A model that was told each row's length gets one of training's, past what is given."""
         free = rows == FREE
         if not row_lengths:
-            return cls(rows, free, end=eos if ends else None)
+            return cls(rows, free, stops=stops)
         attended = attended_positions(rows, row_lengths, u=draws.per_row("length"))
         return cls(np.where(attended, rows, eos), free=free & attended, attended=attended)
 
@@ -162,7 +169,7 @@ class Process:
         self.position_layers = np.zeros_like(self.calls)
         attended = None if canvas.attended is None else self.tensor(canvas.attended)
         self._inputs = Inputs(self.ids, attended)
-        self._end = canvas.end
+        self._stops = canvas.stops
         self._cached = None
         if network.config.pattern.kind != "full":
             self._cached = Cached(network, self.ids, loops=settings.loops)
@@ -185,10 +192,10 @@ class Process:
             self.open = self.free
             left &= ~self.free
             yield Fraction(size, self.length)
-            if self._end is not None:
-                has_ended = (self.free & (self.x == self._end)).any(axis=1, keepdims=True)
+            if self._stops:
+                has_ended = (self.free & np.isin(self.x, self._stops)).any(axis=1, keepdims=True)
                 if (rest := left & has_ended).any():
-                    self.write(rest, self.ids.new_full([int(rest.sum())], self._end))
+                    self.write(rest, self.ids.new_full([int(rest.sum())], self._stops[0]))
                     left &= ~rest
         self.free = whole
 

@@ -69,6 +69,46 @@ def test_logits_are_those_of_transformers_and_survive_an_export(tmp_path, tokeni
     assert sample.ids == greedy[0].tolist()
 
 
+@pytest.mark.parametrize("place", ["added_tokens_decoder", "additional_special_tokens"])
+def test_added_tokens_and_stops_are_the_sources(tmp_path, tokenizer, place):
+    from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+    source = tmp_path / "source"
+    theirs = saved(source, tokenizer, "qwen3")
+    listed = {
+        "added_tokens_decoder": {
+            TOKENS: {"content": "<think>", "special": False},
+            TOKENS + 1: {"content": "<|end|>", "special": True},
+        },
+        "additional_special_tokens": ["<think>", "<|end|>"],
+    }
+    config = json.loads((source / "tokenizer_config.json").read_text())
+    config |= {place: listed[place], "tokenizer_class": "PreTrainedTokenizerFast"}
+    (source / "tokenizer_config.json").write_text(json.dumps(config))
+    their_tokenizer = AutoTokenizer.from_pretrained(source)
+    prompt = their_tokenizer("The value", return_tensors="pt").input_ids
+    others = [their_tokenizer.mask_token_id, *range(TOKENS + 2, TOKENS + 37)]
+    greedy = theirs.generate(prompt, max_new_tokens=3, suppress_tokens=others, eos_token_id=None)[0]
+    stops = [their_tokenizer.eos_token_id, TOKENS + 1, int(greedy[-1])]
+    GenerationConfig(eos_token_id=stops).save_pretrained(source)
+    written = greedy[prompt.shape[1] :].tolist()
+    expected = greedy[: prompt.shape[1] + written.index(stops[-1]) + 1].tolist()
+
+    assert status_of("import", source, "--out", tmp_path / "model") == 0
+    model = pretrain.load(tmp_path / "model")
+    added = their_tokenizer.get_added_vocab()
+    assert {token: model.vocabulary.backend.pieces[token] for token in added} == added
+    assert model.network.embedding.weight[-2:].equal(theirs.model.embed_tokens.weight[TOKENS:][:2])
+    (sample,) = model.generate(prompt="The value", temperature=0)
+    assert (sample.ids, sample.network_calls) == (expected, len(expected) - prompt.shape[1])
+    assert status_of("export", tmp_path / "model", "--out", tmp_path / "export") == 0
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "export", trust_remote_code=True)
+    assert exported.generation_config.eos_token_id == stops
+    assert exported.generate(prompt, max_new_tokens=9)[0].tolist() == expected
+    assert status_of("import", tmp_path / "export", "--out", tmp_path / "again") == 0
+    assert list(pretrain.load(tmp_path / "again").stop_ids) == stops
+
+
 def test_smollm2_has_its_own_logits_and_likelihood(tmp_path, prose):
     from transformers import AutoModelForCausalLM
 

@@ -1,19 +1,30 @@
 import io
+import json
 import random
+import shutil
 
 import numpy as np
 import pytest
 
 import data_pipeline
 import pretrain
+from data_pipeline.manifest import SplitInfo, read_manifest
+from data_pipeline.shards import Documents, write_shard
 from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
 from pretrain.layouts import FILLER, GIVEN, TEXT, Chat
+from pretrain.network.config import CAUSAL, FULL, Pattern
 from pretrain.planning.row_use import row_use
-from pretrain.recipe.stored import read_resolved
-from pretrain.report.ladder import Finished
 from tests.pretrain.report.pages import report
-from tests.support import error_of, output_of, status_of, turns, write_harness_tasks, write_jsonl
+from tests.support import (
+    SMALL,
+    error_of,
+    output_of,
+    status_of,
+    turns,
+    write_harness_tasks,
+    write_jsonl,
+)
 
 LENGTH = 32
 LETTERS = "bcdefg"
@@ -56,13 +67,13 @@ def test_only_answers_are_predicted_and_nothing_shows_where_the_last_one_ends(ch
     ids, is_answer = np.arange(1, 8), np.array([0, 1, 0, 0, 1, 1, 0])
     row = layout.conversation(ids, is_answer)
     assert row.ids.tolist() == [1, 2, 3, 4, 5, 6, 0, 0, 0]
-    assert row.roles.tolist() == [GIVEN, TEXT, GIVEN, GIVEN, TEXT, TEXT, TEXT, FILLER, FILLER]
+    assert row.roles.tolist() == [GIVEN, TEXT, GIVEN, GIVEN, TEXT, TEXT, FILLER, FILLER, FILLER]
     cut = Chat(length=4, bos=0, eos=0, pad=0).conversation(ids, is_answer)
     assert cut.roles.tolist() == [GIVEN, TEXT, GIVEN, GIVEN]
 
     corpus = Corpus([chats], [], LENGTH, score_frame=False)
     batch = Rows(corpus, "train", seed=0).read(np.arange(20))
-    assert set(batch.text.sum(1).tolist()) == {2 + 1, 2 + 2 + 1}
+    assert set(batch.text.sum(1).tolist()) == {2}
 
 
 @pytest.mark.slow
@@ -82,7 +93,9 @@ def test_the_second_turn_is_answered_from_the_first(runs, recipe, tmp_path, caps
         )
         written = exported.generate(**inputs, do_sample=False, max_new_tokens=3)[0]
         assert written.tolist() == said[1]["ids"][: len(written)]
-        assert tokenizer.decode(written[-3:]) == f"{letter}<|done|><|endoftext|>"
+        assert tokenizer.decode(written[inputs["input_ids"].shape[1] :]) == f"{letter}<|done|>"
+    if recipe == "ar":
+        assert said[1]["network_calls"] == 2
     monkeypatch.setattr("sys.stdin", io.StringIO("g2\n\n?\n"))
     assert [each["text"] for each in output_of(capsys, *chat, "--max-new-tokens", 4)] == ["k", "g"]
 
@@ -109,17 +122,68 @@ def test_the_harness_asks_in_the_template(runs, tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_models_that_see_more_of_later_turns_are_ranked_apart(runs, tmp_path, capsys):
+def test_all_methods_are_scored_on_the_same_answers_and_ranked_together(runs, tmp_path, capsys):
     report(tmp_path / "page", *runs.values(), "--samples", 1)
-    printed = capsys.readouterr().out
-    for seen in (0, 3, LENGTH - 1):
-        assert f"Ranked apart from the other runs: later tokens in sight = {seen}." in printed
-    # A scaling fit must not set them against each other either.
-    plain, blocks = (
-        Finished(None, read_resolved(run.recipe_file), run.summary())
-        for run in (RunFolder(runs["mdlm"]), RunFolder(runs["bd3lm"]))
+    assert "Ranked apart" not in capsys.readouterr().out
+    assert {RunFolder(run).summary()["later_tokens_in_sight"] for run in runs.values()} == {0}
+
+
+def test_a_row_with_several_answers_gives_a_diffusion_model_no_bound(chats, tmp_path):
+    """Version 0.3.0 stored a conversation as one document."""
+    old = shutil.copytree(chats, tmp_path / "old")
+    manifest = read_manifest(old)
+    is_answer = np.array([0, 1, 0, 1, 0], np.uint8)
+    sizes = np.array([1])
+    document = Documents(np.arange(5, dtype=np.uint16), np.array([0, 5]), sizes, sizes, is_answer)
+    manifest.splits["validation"] = SplitInfo.of([write_shard(old, "validation/0.arrow", document)])
+    (old / "manifest.json").write_text(manifest.model_dump_json())
+    corpus = Corpus([old], [], LENGTH, score_frame=False)
+    patterns = (CAUSAL, Pattern("blocks", 4), FULL)
+    assert list(map(corpus.later_tokens_in_sight, patterns)) == [0, 3, LENGTH - 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["mdlm", "ar"])
+def test_a_chat_that_outgrows_the_row_drops_its_oldest_turns(runs, recipe, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("b1\n?\nc2\n?\nd3\n"))
+    assert status_of("sample", runs[recipe], "--chat", "--temperature", 0, "--json") == 0
+    printed = capsys.readouterr()
+    rows = [
+        pretrain.load(runs[recipe]).vocabulary.decode(s["ids"]) for s in json.loads(printed.out)
+    ]
+    assert [row[len("<|turn|>u:") :][:2] for row in rows[:2]] == ["b1", "b1"]
+    assert len(rows) == 5
+    assert "u:d3" in rows[-1]
+    assert "u:b1" not in rows[-1]
+    assert "oldest 2 turns are dropped" in printed.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["mdlm", "ar"])
+def test_an_eos_that_closes_a_turn_does_not_hide_the_question(
+    chat_tokenizer, book, tmp_path, recipe
+):
+    from transformers import AutoModel, AutoTokenizer
+
+    data_pipeline.prepare([book], tmp_path / "data", chat_tokenizer, eos_token="<|done|>")
+    settings = SMALL | {"data.within_documents": True, "budget.steps": 4, "model.length": 32}
+    run = pretrain.train(
+        recipe=recipe, data=tmp_path / "data", out=tmp_path / "r", settings=settings
     )
-    assert plain.terms != blocks.terms
+    model = pretrain.load(run)
+    first, second = (model.nll("k", prompt=turns(question), draws=2) for question in "bc")
+    assert first != second
+    assert model.network.config.document_edge is not None
+    assert status_of("export", run.path, "--out", tmp_path / "hf") == 0
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "hf", trust_remote_code=True)
+    exported = AutoModel.from_pretrained(tmp_path / "hf", trust_remote_code=True)
+
+    def last_logits(text):
+        return exported(**tokenizer(text, return_tensors="pt")).logits[0, -1]
+
+    asked = [f"<|turn|>u:{question}<|done|><|turn|>a:" for question in "bc"]
+    assert not last_logits(asked[0]).equal(last_logits(asked[1]))
+    assert last_logits("b<|done|>a").equal(last_logits("c<|done|>a"))
 
 
 def test_only_answers_count_as_lost(tmp_path, chat_tokenizer):
