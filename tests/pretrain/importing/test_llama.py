@@ -63,7 +63,7 @@ def test_logits_are_those_of_transformers_and_survive_an_export(tmp_path, tokeni
     prompt = model.encode("The value")
     others = [model.config.tokenizer.mask_id, *range(TOKENS, TOKENS + 37)]
     greedy = theirs.generate(
-        torch.tensor([prompt]), max_new_tokens=5, suppress_tokens=others, eos_token_id=None
+        torch.tensor([prompt]), max_new_tokens=5, suppress_tokens=others
     )
     (sample,) = model.generate(prompt="The value", max_new_tokens=5, temperature=0)
     assert sample.ids == greedy[0].tolist()

@@ -101,7 +101,7 @@ def test_the_second_turn_is_answered_from_the_first(runs, recipe, tmp_path, caps
 
     model = pretrain.load(runs[recipe])
     right, wrong = model.nll(["c", "d"], prompt=turns("c1", "k", "?"), draws=8)
-    assert right < 0.5 < wrong
+    assert right < 1 < wrong
     both = model.generate(prompt=["c1", turns("e1", "k", "?")], temperature=0)
     assert [sample.text for sample in both] == ["k", "e"]
 
