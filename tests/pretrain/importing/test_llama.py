@@ -62,9 +62,7 @@ def test_logits_are_those_of_transformers_and_survive_an_export(tmp_path, tokeni
         torch.testing.assert_close(found[..., real], expected, atol=1e-4, rtol=0)
     prompt = model.encode("The value")
     others = [model.config.tokenizer.mask_id, *range(TOKENS, TOKENS + 37)]
-    greedy = theirs.generate(
-        torch.tensor([prompt]), max_new_tokens=5, suppress_tokens=others
-    )
+    greedy = theirs.generate(torch.tensor([prompt]), max_new_tokens=5, suppress_tokens=others)
     (sample,) = model.generate(prompt="The value", max_new_tokens=5, temperature=0)
     assert sample.ids == greedy[0].tolist()
 

@@ -1,4 +1,4 @@
-"""What every shipped recipe must satisfy. A new one is tested here by existing."""
+"""What the objective of every shipped recipe must satisfy. A new one is tested here by existing."""
 
 import numpy as np
 import pytest
@@ -6,12 +6,21 @@ import torch
 
 from pretrain.objectives.interface import Denoiser, Moment
 from pretrain.recipe.precedence import shipped_names
+from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.training.tools.contract import counted_flops
 from tests import oracle
 from tests.examples import assert_fused_is_dense, example_of, networks
 from tests.support import small_plan
 
-pytestmark = pytest.mark.parametrize("recipe", shipped_names("recipe"))
+
+def distinct_recipes():
+    """Recipes with equal objectives and sizes differ only in their loops, so the deepest serves."""
+    recipes = {name: resolve(RunFlags(name))[0] for name in shipped_names("recipe")}
+    by_depth = sorted(recipes, key=lambda name: (recipes[name].loop.max, recipes[name].loop.norm))
+    return sorted({(recipes[n].objective, recipes[n].size): n for n in by_depth}.values())
+
+
+pytestmark = pytest.mark.parametrize("recipe", distinct_recipes())
 
 
 @pytest.mark.parametrize(
@@ -48,7 +57,8 @@ def test_ledger_agrees_with_torchs_flop_counter(recipe, loops, block, packed, da
     )
     if plan.network.pattern.kind == "blocks":
         # Each half is charged L keys. The noisy half computes 2L, and the last clean one none.
-        dense -= passes.forwards * 29 * accountant.attention * (plan.network.executions(loops) - 1)
+        executions = plan.network.layers + (loops - 1) * plan.network.loop_layers
+        dense -= passes.forwards * (executions - 1) * 4 * 29**2 * 24
     assert accountant.charged(passes, loops) == pytest.approx(dense, rel=0.01)
 
     fused = counted_flops(
