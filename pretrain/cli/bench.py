@@ -29,9 +29,9 @@ def run(options: argparse.Namespace) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         from pretrain.recipe.resolve import resolve
+        from pretrain.training.autotune import advising_on_memory
         from pretrain.training.launching.process_group import process_group
         from pretrain.training.tools.bench import bench
-        from pretrain.training.tuning.out_of_memory import advising_on_memory
 
         if options.no_save and options.out:
             raise UserError("--out is where a save is timed, so --no-save would ignore it")

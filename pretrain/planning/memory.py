@@ -12,7 +12,7 @@ _LOGIT_COPIES_WITH_TARGET = 6
 
 
 def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = False) -> int:
-    """What one layer execution keeps for the backward pass, for one token."""
+    """Count what one layer execution keeps for the backward pass, for one token."""
     network = plan.network
     size = 4 if precision == "float32" else 2
     d = network.width
@@ -49,7 +49,7 @@ def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = 
 
 
 def loop_bytes(plan: Plan) -> int:
-    """What a loop keeps besides its layers, for one token: the norm's input and the gate's."""
+    """Count what a loop keeps besides its layers, for one token: its norm's and gate's inputs."""
     network = plan.network
     return 4 * network.width * (network.loop_norm + network.loop_gate)
 
@@ -59,7 +59,7 @@ def block_matrix_elements(plan: Plan) -> int:
 
 
 def _folded_elements(plan: Plan) -> int:
-    """Of the matrices that a step makes its own copies of. Only gates change the outgoing ones."""
+    """Count the weights that folding copies. Only gates change the outgoing matrices."""
     network = plan.network
     matrices = network.layer_shape.matrices
     folded = matrices if network.modulated else (matrices.qkv, matrices.up)
@@ -67,7 +67,7 @@ def _folded_elements(plan: Plan) -> int:
 
 
 def update_bytes(plan: Plan, deepspeed: DeepSpeedFile, ranks: int, precision: str) -> int:
-    """What the end of a step holds in place of the activations."""
+    """Count what the end of a step holds in place of the activations."""
     muon = 0
     if plan.recipe.optimizer.kind == "muon":
         # The direction, what a rank sends and receives, and the matrices that it owns.
@@ -90,7 +90,7 @@ def estimate_memory(
     device: str = "cuda",
     loops: int | None = None,
 ) -> dict[str, int]:
-    """Bytes by purpose, by default at the deepest loop count. Offloading is not counted off."""
+    """Return bytes by purpose, by default at the most loops. Offloading is not counted off."""
     recipe = plan.recipe
     network = plan.network
     count = plan.parameters
@@ -149,13 +149,13 @@ def estimate_memory(
 
 
 def checkpoint_bytes(plan: Plan) -> int:
-    """The weights, Adam's two moments, the evaluation average and any target, in float32."""
+    """Count the weights, Adam's two moments, the evaluation average and any target, in float32."""
     copies = 5 if plan.recipe.objective.uses_target else 4
     return 4 * plan.parameters * copies
 
 
 def disk_bytes(plan: Plan, saved: int = 0) -> int:
-    """The most that the run adds to its folder, which has `saved` checkpoints already."""
+    """Return the most that the run adds to its folder, which has `saved` checkpoints already."""
     settings = plan.recipe.checkpoint
     # A new checkpoint is complete before an old one goes.
     checkpoints = max(1, settings.keep + 1 - saved) + len(settings.branch_points)

@@ -13,10 +13,9 @@ from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.memory import estimate_memory
 from pretrain.planning.plan import Plan
 from pretrain.recipe.deepspeed_config import (
-    USUAL_MICRO_TOKENS,
     BatchSplit,
     DeepSpeedFile,
-    split_batch,
+    batch_splits,
 )
 from pretrain.recipe.schema import LoopSettings, Recipe
 
@@ -35,30 +34,10 @@ class StepLayout(NamedTuple):
 Fits = Callable[[StepLayout, int], bool]
 
 
-def splits_to_try(
-    recipe: Recipe, ranks: int, device_type: str, cpu_tokens: int = USUAL_MICRO_TOKENS
-) -> list[BatchSplit]:
-    """The recipe's own split if it fixes one, and otherwise each possible one, smallest first."""
-    batch = recipe.batch
-    own = split_batch(recipe, ranks)
-    if batch.micro or batch.accumulation:
-        return [own]
-    rows = batch.size // ranks
-    tokens = batch.micro_tokens
-    if tokens is None and device_type == "cpu":
-        tokens = cpu_tokens
-    most = rows if tokens is None else max(1, tokens // recipe.model.length)
-    return [
-        BatchSplit(ranks=ranks, accumulation=rows // micro, micro=micro)
-        for micro in range(1, min(rows, most) + 1)
-        if rows % micro == 0
-    ]
-
-
 def layouts_to_try(
     recipe: Recipe, deepspeed: DeepSpeedFile, splits: Sequence[BatchSplit]
 ) -> list[StepLayout]:
-    """The fastest first, and the leanest last."""
+    """List the fastest first, and the leanest last."""
     return [
         StepLayout(variant, split)
         for variant in deepspeed.variants(recipe)
@@ -67,7 +46,7 @@ def layouts_to_try(
 
 
 def best_layout(layouts: Sequence[StepLayout], fits: Fits, loops: int) -> StepLayout | None:
-    """The first that fits, or None. Each stage's micro-batches are searched by bisection."""
+    """Return the first that fits. Each stage's micro-batches are searched by bisection."""
     for _, alike in groupby(layouts, key=lambda layout: layout.deepspeed):
         smallest_first = list(alike)[::-1]
         fitting = bisect_left(smallest_first, True, key=lambda layout: not fits(layout, loops))
@@ -79,9 +58,9 @@ def best_layout(layouts: Sequence[StepLayout], fits: Fits, loops: int) -> StepLa
 def micro_batch_by_loops(
     layout: StepLayout, splits: Sequence[BatchSplit], fits: Fits, loop: LoopSettings
 ) -> list[int]:
-    """For S = 1, 2... A step with fewer loops keeps fewer activations, and so takes more rows.
+    """Return the rows for S = 1, 2..., or nothing if one micro-batch serves every step.
 
-    Empty if one micro-batch serves every step.
+    A step with fewer loops keeps fewer activations, and so takes more rows.
     """
     if loop.counts == "fixed" and not loop.begins_late:
         return []
@@ -114,8 +93,8 @@ def fits_by_estimate(plan: Plan, device_type: str, room: float) -> Fits:
 def expected_layout(
     plan: Plan, deepspeed: DeepSpeedFile, ranks: int, device_type: str, room: float
 ) -> StepLayout:
-    """What a run will probably choose, for planning without its devices."""
+    """Predict what a run will choose, for planning without its devices."""
     recipe = plan.recipe
-    layouts = layouts_to_try(recipe, deepspeed, splits_to_try(recipe, ranks, device_type))
+    layouts = layouts_to_try(recipe, deepspeed, batch_splits(recipe, ranks, device_type))
     fits = fits_by_estimate(plan, device_type, room)
     return best_layout(layouts, fits, recipe.loop.deepest) or layouts[-1]

@@ -18,8 +18,8 @@ from pretrain.recipe.shipped_files import shipped_folder
 logger = logging.getLogger(__name__)
 
 STAGES = (1, 2, 3)
-# The most tokens in an automatic micro-batch, where nothing is searched and on a CPU.
-USUAL_MICRO_TOKENS = 16384
+# The most tokens in a CPU's automatic micro-batch.
+_CPU_MICRO_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,12 @@ class BatchSplit:
 
 
 def split_batch(recipe: Recipe, ranks: int) -> BatchSplit:
+    """Return the split that a CPU would try first, or refuse a batch that cannot be split."""
+    return batch_splits(recipe, ranks, "cpu")[-1]
+
+
+def batch_splits(recipe: Recipe, ranks: int, device_type: str) -> list[BatchSplit]:
+    """List the splits that the recipe allows, with the smallest micro-batch first."""
     if recipe.teacher is not None:
         split_batch(recipe.teacher, ranks)
     batch = recipe.batch
@@ -45,14 +51,15 @@ def split_batch(recipe: Recipe, ranks: int) -> BatchSplit:
             f"make it a multiple of {unit}, or change the others"
         )
     rows = batch.size // ranks
+    tokens = batch.micro_tokens or (_CPU_MICRO_TOKENS if device_type == "cpu" else None)
+    most = rows if tokens is None else max(1, tokens // recipe.model.length)
     if batch.micro:
-        micro = batch.micro
+        sizes = [batch.micro]
     elif batch.accumulation:
-        micro = rows // batch.accumulation
+        sizes = [rows // batch.accumulation]
     else:
-        most = max(1, (batch.micro_tokens or USUAL_MICRO_TOKENS) // recipe.model.length)
-        micro = max(size for size in range(1, min(rows, most) + 1) if rows % size == 0)
-    return BatchSplit(ranks=ranks, accumulation=rows // micro, micro=micro)
+        sizes = [size for size in range(1, min(rows, most) + 1) if rows % size == 0]
+    return [BatchSplit(ranks=ranks, accumulation=rows // size, micro=size) for size in sizes]
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from pretrain.planning.row_use import RowUse, row_use
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.stored import to_toml
+from pretrain.training.autotune import Tuning, tune
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.saving.metrics import Metrics, Pace
 from pretrain.training.saving.resumption import (
@@ -38,8 +39,7 @@ from pretrain.training.saving.summary import write_summary
 from pretrain.training.shard_checks import ShardChecks
 from pretrain.training.step.feed import Feed, Work
 from pretrain.training.step.learner import Learner, Stored
-from pretrain.training.step.spikes import remembered, spike_limit
-from pretrain.training.tuning.choices import Tuning, tune
+from pretrain.training.step.optimizer import remembered, spike_limit
 from pretrain.training.validation import divergence
 from pretrain.training.validation.validator import Validator
 
@@ -216,7 +216,7 @@ class Trainer:
         self.learner.close()
 
     def _steps_with_sound_data(self) -> Iterator[Step]:
-        """They end before a damaged shard, so that the work up to there can still be saved."""
+        """The steps end before a damaged shard, so that the work up to there can still be saved."""
         steps = self.plan.steps(after=self.ledger.step)
         try:
             for step in self.shard_checks.ahead(self.rows, steps, self.recipe.batch.size):
@@ -324,7 +324,7 @@ class Trainer:
             self.ledger.seconds += time.perf_counter() - clock
 
     def _agree(self) -> tuple[bool, bool]:
-        """Whether to stop, and whether the clock asks for a checkpoint: the same on all ranks."""
+        """Agree among the ranks whether to stop, and whether the clock asks for a checkpoint."""
         overdue = self.ranks.main and self.saves.is_overdue()
         votes = [self.stop.pending(), overdue, self._damage_here is not None]
         stop_votes, save_votes, damage_votes = self.ranks.sum(votes)
@@ -386,7 +386,7 @@ class Trainer:
         self.ranks.on_main(mend)
 
     def _keep_for_good(self, step: Step) -> None:
-        """Before any checkpoint of this step, so that a resumed run lacks none of these."""
+        """Save milestones before any checkpoint of this step, so that a resumed run lacks none."""
         if step.number in self._milestones:
             config = self.plan.model_config(step.flops)
             config = config.model_copy(update={"milestone": self._milestones[step.number]})

@@ -44,7 +44,7 @@ class ShardChecks:
             self._finish_oldest()
 
     def require_in_place(self) -> None:
-        """Before a validation, in which a rank could not tell the others of a truncated shard."""
+        """Check sizes before a validation, in which a rank could not report a truncated shard."""
         in_order = sorted(self._assigned, key=lambda shard: shard.split.path(shard.number))
         share = in_order[self._ranks.rank :: self._ranks.world]
 
@@ -55,7 +55,7 @@ class ShardChecks:
         self._ranks.each(check)
 
     def ahead(self, rows: Rows, steps: Iterable[Step], batch_size: int) -> Iterator[Step]:
-        """The same steps, each once its shards are sound. Later ones are checked meanwhile."""
+        """Yield each step once its shards are sound. Later ones are checked meanwhile."""
         waiting: deque[Step] = deque()
 
         def release() -> Step:

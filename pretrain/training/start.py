@@ -15,13 +15,13 @@ from pretrain.planning.identity import check_folder
 from pretrain.planning.plan import Plan, make_plan
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
-from pretrain.training.launching.stopping import StopRequest
-from pretrain.training.loop import Trainer
-from pretrain.training.saving.resumption import ParentMovedError
-from pretrain.training.tuning.out_of_memory import (
+from pretrain.training.autotune import (
     NothingFitsError,
     advising_on_memory,
 )
+from pretrain.training.launching.stopping import StopRequest
+from pretrain.training.loop import Trainer
+from pretrain.training.saving.resumption import ParentMovedError
 from pretrain.training.validation.divergence import DivergedError
 
 logger = logging.getLogger(__name__)

@@ -24,8 +24,8 @@ from pretrain.sampling.process import Canvas, Process
 from pretrain.training.launching.launch import Place
 from pretrain.training.launching.process_group import process_group
 from pretrain.training.step.feed import Feed
+from pretrain.training.step.gradient_check import Setup, gradient_problem
 from pretrain.training.step.learner import Learner
-from pretrain.training.tuning.gradient_check import Setup, gradient_problem
 from tests import oracle
 
 pytestmark = pytest.mark.slow

@@ -26,4 +26,4 @@ def trained(tmp_path_factory, packed, data_for):
 @pytest.fixture
 def no_gradient_check(monkeypatch):
     """For a test that counts a run's passes, since the check at its start makes some too."""
-    monkeypatch.setattr("pretrain.training.tuning.gradient_check.gradient_problem", lambda *_: None)
+    monkeypatch.setattr("pretrain.training.step.gradient_check.gradient_problem", lambda *_: None)

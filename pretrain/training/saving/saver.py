@@ -94,8 +94,8 @@ class Saver:
                 futures.wait([save.writes[-most_held]])
             tensors = {}
             for writer, keys in enumerate(groups[first : first + ranks.world]):
-                wanted = [(state[part], weight) for part, weight in keys]
-                for place, tensor in enumerate(self.partition.gather(wanted, to=writer)):
+                sharded = [(state[part], weight) for part, weight in keys]
+                for place, tensor in enumerate(self.partition.gather(sharded, to=writer)):
                     tensors["/".join(keys[place])] = tensor
             # After the collectives, so that all ranks copy at the same time.
             tensors = {key: tensor.cpu() for key, tensor in tensors.items()}

@@ -18,16 +18,12 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from data_pipeline.errors import UserError
-from pretrain.network.inputs import to_device
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.objectives.interface import Denoiser, Example
 from pretrain.ranks import Ranks
 from pretrain.recipe.schema import OptimizerSettings
 from pretrain.training.step.accumulation import Accumulator
-from pretrain.training.step.gradient_order import GradientOrder
-from pretrain.training.step.muon import Muon
-from pretrain.training.step.ownership import require_own_weights
-from pretrain.training.step.parameter_groups import parameter_groups
+from pretrain.training.step.gradient_check import GradientOrder
+from pretrain.training.step.optimizer import Muon, parameter_groups
 from pretrain.training.step.partition import Fragment, Partition, Sharded
 
 TESTED_DEEPSPEED = "0.20.3"
@@ -55,7 +51,7 @@ def _import_deepspeed(device: torch.device) -> Any:
 
 
 def forget_process_group() -> None:
-    """DeepSpeed would use its copy of a group that has ended for the next engine."""
+    """DeepSpeed would otherwise use its copy of a group that has ended for the next engine."""
     if "deepspeed" in sys.modules:
         sys.modules["deepspeed"].utils.groups._WORLD_GROUP = None
 
@@ -91,14 +87,9 @@ class Engine:
         config: dict[str, Any],
         ranks: Ranks,
         accumulator: Accumulator | None,
-        *,
-        checks_weights: bool = False,
     ) -> None:
-        """`checks_weights` is for a plug-in's loss, which may have weights of its own."""
-        self._checks_weights = checks_weights
         deepspeed = _import_deepspeed(ranks.device)
         self._ranks = ranks
-        self._network = network
         self._accumulator = accumulator
         weights = network.weights()
         shapes = {name: weight.shape for name, weight in weights.items()}
@@ -220,7 +211,7 @@ class Engine:
         return [group["params"][0] for group in self._adamw.param_groups], fragments
 
     def state(self) -> dict[str, Sharded]:
-        """The float32 weights and Adam's moments, as views that can be read or overwritten."""
+        """Return the float32 weights and Adam's moments, as views that can be overwritten."""
         moments = {
             name: [self._adamw.state[master][name] for master in self._masters] for name in MOMENTS
         }
@@ -231,55 +222,41 @@ class Engine:
             self._adamw.state[master]["step"].fill_(updates)
 
     def update(
-        self,
-        examples: Sequence[Example],
-        *,
-        loops: int,
-        target: LoopedTransformer | None,
-        tokens: int,
-        lr: float,
-        reseed: Callable[[int], object],
-        norm_limit: float = math.inf,
+        self, losses: Sequence[Callable[[], Tensor]], *, tokens: int, lr: float, norm_limit: float
     ) -> Update:
-        """One optimizer step on this rank's micro-batches, out of `tokens` on all ranks."""
+        """Take one optimizer step on this rank's micro-batches, out of `tokens` on all ranks."""
         engine = self._engine
         self._norm_limit = norm_limit
         for group in self._adamw.param_groups:
             group["lr"] = lr * group["lr_ratio"]
-        accumulator = self._accumulator
-        online = Denoiser(self._network if accumulator is None else accumulator.stand_in, loops)
-        frozen = None if target is None else Denoiser(target, loops)
-        losses = []
+        values = []
 
-        def scaled_loss(index: int) -> Tensor:
-            reseed(index)
-            loss = to_device(examples[index], self._ranks.device).loss(online, frozen).total
-            if self._checks_weights and index == 0:
-                require_own_weights(loss, online.network)
-            losses.append(loss.detach())
+        def scaled(loss: Callable[[], Tensor]) -> Tensor:
+            value = loss()
+            values.append(value.detach())
             # DeepSpeed averages over the ranks, and a mean of means is wrong for unequal rows.
             # 0 * loss is NaN for a loss that is not finite, which makes ZeRO skip the update.
-            return loss * (self._ranks.world / tokens + 0 * loss.detach())
+            return value * (self._ranks.world / tokens + 0 * value.detach())
 
-        if accumulator is None:
-            for index in range(len(examples)):
-                self._backward(partial(scaled_loss, index), is_last=index == len(examples) - 1)
+        if self._accumulator is None:
+            for number, loss in enumerate(losses, 1):
+                self._backward(partial(scaled, loss), is_last=number == len(losses))
         else:
-            accumulator.begin()
-            for index in range(len(examples)):
-                accumulator.add(scaled_loss(index))
-            self._backward(accumulator.finish, is_last=True)
+            self._accumulator.begin()
+            for loss in losses:
+                self._accumulator.add(scaled(loss))
+            self._backward(self._accumulator.finish, is_last=True)
         self._align_weights()
         applied = bool(engine.was_step_applied())
         norm = float(engine.get_global_grad_norm()) if applied else float("nan")
         if self._order is not None:
             self._order.require_alike()
-        loss_sum = torch.stack(losses).double().sum().item()
+        loss_sum = torch.stack(values).double().sum().item()
         is_spike = norm > norm_limit
         return Update(loss_sum, grad_norm=norm, applied=applied and not is_spike, is_spike=is_spike)
 
     def _backward(self, loss: Callable[[], Tensor], *, is_last: bool) -> None:
-        """After a step's last one, ZeRO clips the gradients and steps the optimizer."""
+        """After a step's last backward pass, ZeRO clips the gradients and steps the optimizer."""
         self._engine.set_gradient_accumulation_boundary(is_last)
         self._engine.backward(self._engine(loss), scale_wrt_gas=False)
         self._engine.step()

@@ -26,7 +26,7 @@ class Work:
 
     @property
     def projections(self) -> int:
-        """This rank's projected positions, counted in forward passes."""
+        """This rank's projected positions are counted in forward passes."""
         return sum(example.projected.forwards for example in self.examples)
 
 
@@ -45,7 +45,7 @@ class Feed:
 
     @property
     def fullest_loops(self) -> list[int]:
-        """For each size of micro-batch, the most loops that it is used with."""
+        """These are the most loops that each size of micro-batch is used with."""
         return list({rows: loops for loops, rows in enumerate(self._most_rows, 1)}.values())
 
     def _micro_batches(self, loops: int) -> list[Ints]:
@@ -78,7 +78,7 @@ class Feed:
         return Work(step, examples, tokens=max(1, tokens))
 
     def rehearsal(self, loops: int) -> list[Example]:
-        """Two micro-batches at most: the second shows the memory that accumulation takes."""
+        """Make two micro-batches at most: the second shows the memory that accumulation takes."""
         start = Moment(progress=0.0, coin=0.5)
         examples = []
         for rows in self._micro_batches(loops)[:2]:

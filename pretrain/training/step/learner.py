@@ -1,5 +1,6 @@
 """All that changes as a run learns: the engine's weights and moments, and their two averages."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,19 +11,21 @@ from torch import Tensor
 
 from pretrain.device import prefers_bf16
 from pretrain.draws import torch_seed
+from pretrain.network.inputs import to_device
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.objectives.interface import Example
+from pretrain.objectives.interface import Denoiser, Example
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.planning.course import Step
 from pretrain.planning.plan import Plan
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
-from pretrain.training.step.accumulation import Accumulator
+from pretrain.training.step.accumulation import Accumulator, foreign_part
+from pretrain.training.step.attention import DEFAULT, FLEX, attention_backend
 from pretrain.training.step.engine import MOMENTS, Engine, Update
+from pretrain.training.step.gradient_check import Setup, checked_setup, require_own_weights
 from pretrain.training.step.partition import Replica
-from pretrain.training.tuning.attention import DEFAULT, FLEX, attention_backend
-from pretrain.training.tuning.compile_choice import compiles
-from pretrain.training.tuning.gradient_check import Setup, checked_setup
+
+logger = logging.getLogger(__name__)
 
 # The whole tensor for a part of the state ("weights", "ema"...) and a parameter's name.
 Stored = Callable[[str, str], Tensor]
@@ -36,6 +39,16 @@ def initial_network(plan: Plan, device: torch.device) -> LoopedTransformer:
 
 def precision_on(device: torch.device, deepspeed: DeepSpeedFile) -> str:
     return deepspeed.precision(bf16_device=prefers_bf16(device))
+
+
+def _fastest_setup(
+    plan: Plan, deepspeed: DeepSpeedFile, device: torch.device, attention: str
+) -> Setup:
+    compiled = plan.recipe.engine.compile
+    if compiled is None:
+        # The compiler chooses its kernels by timing them, which is not deterministic.
+        compiled = device.type == "cuda" and not plan.recipe.deterministic
+    return Setup(shortcuts=deepspeed.sums_on_each_rank, compiled=compiled, attention=attention)
 
 
 class Learner:
@@ -54,41 +67,44 @@ class Learner:
         self._ranks = ranks
         recipe = plan.recipe
         self.precision = precision_on(ranks.device, deepspeed)
-        sums_here = deepspeed.sums_on_each_rank
-        fastest = Setup(shortcuts=sums_here, compiled=compiles(recipe, ranks), attention=attention)
-        self.setup = checked_setup(fastest, plan.network, getattr(torch, self.precision), ranks)
-        self.compiled = self.setup.compiled
+        self.setup = checked_setup(
+            _fastest_setup(plan, deepspeed, ranks.device, attention),
+            plan.network,
+            getattr(torch, self.precision),
+            ranks,
+        )
         network = initial_network(plan, ranks.device)
         network.use_flex_attention = self.setup.attention == FLEX
         if stored is not None:
             network.load_weights({name: stored("weights", name) for name in network.weights()})
         if recipe.engine.activation_checkpointing:
             network.recompute_activations()
-        if self.compiled:
+        if self.setup.compiled:
             network.compile_passes()
-        accumulator = Accumulator(network, shortcuts=self.setup.shortcuts) if sums_here else None
+        foreign = foreign_part(network)
+        if foreign and self.setup.shortcuts:
+            logger.info("the step takes no shortcuts, because %s", foreign)
+        # Code that is not ours may use a weight from anywhere.
+        self._checks_weights = bool(foreign) or is_plugin(recipe.objective.kind)
+        self._network = network
+        accumulator = None
+        if deepspeed.sums_on_each_rank:
+            accumulator = Accumulator(network, shortcuts=self.setup.shortcuts)
+            self._network = accumulator.working_copy
         config = deepspeed.filled(
-            recipe, split, self.precision, plan.parameters, compiled=self.compiled
+            recipe, split, self.precision, plan.parameters, compiled=self.setup.compiled
         )
-        self._engine = Engine(
-            network,
-            recipe.optimizer,
-            config,
-            ranks,
-            accumulator,
-            checks_weights=is_plugin(recipe.objective.kind),
-        )
+        self._engine = Engine(network, recipe.optimizer, config, ranks, accumulator)
         self.updates = 0
         with self._closing_on_failure():
             self._make_averages()
 
     @contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
-        """While a run starts, nothing else would."""
+        """Free the engine's memory if a run fails to start, since a sweep goes on to the next."""
         try:
             yield
         except BaseException:
-            # Only this frees the engine's memory, which a leaner attempt needs.
             self.close()
             raise
 
@@ -104,7 +120,7 @@ class Learner:
             self._target = Replica(plan.network, self.partition, self._engine.dtype)
             self._target.fill(self.state["target"])
             self._target.network.use_flex_attention = self.setup.attention == FLEX
-            if self.compiled:
+            if self.setup.compiled:
                 self._target.network.compile_passes()
 
     def rehearse(self, examples: Sequence[Example], loops: int) -> None:
@@ -172,30 +188,31 @@ class Learner:
         generator = torch.default_generator
         if ranks.device.type == "cuda":
             generator = torch.cuda.default_generators[ranks.device.index]
+        online = Denoiser(self._network, loops)
+        target = None if self._target is None else Denoiser(self._target.network, loops)
+
+        def loss(index: int) -> Tensor:
+            generator.manual_seed(torch_seed(seed, "dropout", step, ranks.rank, index))
+            total = to_device(examples[index], ranks.device).loss(online, target).total
+            if self._checks_weights and index == 0:
+                require_own_weights(total, self._network)
+            return total
+
+        losses = [partial(loss, index) for index in range(len(examples))]
         with attention_backend(self.setup.attention):
-            return self._engine.update(
-                examples,
-                loops=loops,
-                target=None if self._target is None else self._target.network,
-                tokens=tokens,
-                lr=lr,
-                norm_limit=norm_limit,
-                reseed=lambda micro: generator.manual_seed(
-                    torch_seed(seed, "dropout", step, ranks.rank, micro)
-                ),
-            )
+            return self._engine.update(losses, tokens=tokens, lr=lr, norm_limit=norm_limit)
 
     def _average(self, part: str, decay: float) -> None:
         for average, weights in zip(self.state[part], self.state["weights"], strict=True):
             average.lerp_(weights, 1 - decay)
 
     def network_of(self, part: str) -> LoopedTransformer:
-        """A plain copy with the "weights" or their average "ema", in the training precision."""
+        """Make a plain copy with the "weights" or their "ema", in the training precision."""
         replica = Replica(self._plan.network, self.partition, self._engine.dtype)
         return replica.fill(self.state[part])
 
     def averaged_weights(self) -> dict[str, Tensor]:
-        """The evaluation average in float32 on rank 0, and nothing on the others."""
+        """Return the evaluation average in float32 on rank 0, and nothing on the others."""
         names = list(self.partition.shapes)
         wholes = self.partition.gather([(self.state["ema"], name) for name in names], to=0)
         return {names[index]: whole.cpu() for index, whole in enumerate(wholes)}

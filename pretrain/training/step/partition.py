@@ -42,14 +42,14 @@ class Partition:
     fragments: Mapping[str, Fragment]
     ranks: Ranks
 
-    def gather(self, wanted: Sequence[tuple[Sharded, str]], to: int) -> Iterator[Tensor]:
-        """The whole tensors, on the device of rank `to`. Every rank must go through this.
+    def gather(self, tensors: Sequence[tuple[Sharded, str]], to: int) -> Iterator[Tensor]:
+        """Yield the whole tensors, on the device of rank `to`. Every rank must go through this.
 
         Small ones share a collective. The other ranks get none of them.
         """
         bucket: list[tuple[Sharded, str]] = []
         size = 0
-        for sharded, name in wanted:
+        for sharded, name in tensors:
             if bucket and size + self.shapes[name].numel() > _BUCKET_ELEMENTS:
                 yield from self._gather_at_once(bucket, to)
                 bucket, size = [], 0

@@ -32,7 +32,7 @@ from pretrain.training.launching.launch import Place
 from pretrain.training.launching.process_group import process_group
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.start import train
-from pretrain.training.step.ownership import require_own_weights
+from pretrain.training.step.gradient_check import require_own_weights
 from pretrain.training.tools.preflight import Finding
 from pretrain.training.validation.known_likelihood import check_hidden_tokens, check_known_values
 from pretrain.training.validation.plugin_findings import explained
@@ -62,7 +62,7 @@ _MOMENTS = [Moment(progress, coin=0.5) for progress in (0.1, 0.5, 0.9)]
 
 
 def counted_flops(loss: Callable[[], Tensor]) -> int:
-    """torch's count for a forward and backward pass, without the free conditioning layers."""
+    """Let torch count a forward and backward pass, without the free conditioning layers."""
 
     def matmul(*shapes: tuple[int, int], **_: object) -> int:
         (rows, inner), (_rows, columns) = shapes[-2:]

@@ -158,7 +158,7 @@ def _rows(plan: Plan) -> tuple[bool, str]:
 
 
 def _shards(plan: Plan) -> tuple[bool, str]:
-    """Reads as many as it can in a short time."""
+    """Check as many shards as a short time allows."""
     plan.data.require_sound_tokenizer()
     splits = [*plan.data.splits("validation"), *plan.data.splits("train")]
     shards = [Shard(split, n) for split in splits for n in range(len(split.info.shards))]

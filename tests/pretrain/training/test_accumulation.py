@@ -1,19 +1,22 @@
 """A step's shortcuts against plain autograd, and the trial that guards them on a GPU."""
 
 from dataclasses import replace
+from types import MethodType
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pretrain.losses import fused
 from pretrain.losses.fused import cross_entropy_in_one_pass
 from pretrain.network.config import CAUSAL, NetworkConfig
+from pretrain.network.layers import Linear, Norm
 from pretrain.objectives.interface import Denoiser
-from pretrain.training.step import accumulation, folding
+from pretrain.training.step import accumulation, gradient_check
 from pretrain.training.step.accumulation import Accumulator
-from pretrain.training.tuning import gradient_check
 from tests import oracle
 
 CPU = torch.device("cpu")
@@ -30,11 +33,8 @@ NETWORKS = {
 }
 
 
-@pytest.mark.parametrize("shortcuts", [True, False])
-@pytest.mark.parametrize("name", NETWORKS)
-def test_the_summed_gradient_is_autograds_with_dropout_on(name, shortcuts):
-    config = replace(NETWORKS[name], dropout=0.3)
-    network = oracle.random_network(config).double().train()
+def assert_summed_gradient_is_autograds(network, *, shortcuts):
+    config = network.config
     example = gradient_check._example(config)
 
     def loss(of, seed):
@@ -48,10 +48,86 @@ def test_the_summed_gradient_is_autograds_with_dropout_on(name, shortcuts):
         network.zero_grad()
         accumulator.begin()
         for seed in (0, 1):
-            accumulator.add(loss(accumulator.stand_in, seed))
+            accumulator.add(loss(accumulator.working_copy, seed))
         accumulator.finish().backward()
         for weight, right in zip(network.parameters(), expected, strict=True):
             assert (weight.grad - right).norm() <= 1e-9 * right.norm()
+
+
+@pytest.mark.parametrize("shortcuts", [True, False])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_summed_gradient_is_autograds_with_dropout_on(name, shortcuts):
+    network = oracle.random_network(replace(NETWORKS[name], dropout=0.3)).double().train()
+    assert accumulation.foreign_part(network) is None
+    assert_summed_gradient_is_autograds(network, shortcuts=shortcuts)
+
+
+class LoRA(Linear):
+    def __init__(self, base):
+        super().__init__(base.in_features, base.out_features, bias=base.bias is not None)
+        self.a = nn.Parameter(torch.randn(2, base.in_features))
+        self.b = nn.Parameter(torch.randn(base.out_features, 2))
+        self.alpha = nn.Parameter(torch.tensor(0.1))
+
+    def forward(self, x):
+        return super().forward(x) + self.alpha * x @ self.a.T @ self.b.T
+
+
+class Routed(nn.Module):
+    """The router reads the MLP's input, which folding would change."""
+
+    def __init__(self, mlp):
+        super().__init__()
+        self.up = mlp.up
+        self.down = mlp.down
+        self.router = Linear(DIT.width, 1)
+
+    def forward(self, x):
+        return self.router(x).sigmoid() * self.down(F.gelu(self.up(x)))
+
+
+class Squashed(Norm):
+    def forward(self, h, modulation=None):
+        return super().forward(h, modulation).tanh()
+
+
+def add_gain(layer):
+    layer.mlp.gain = nn.Parameter(torch.ones(DIT.width))
+    layer.mlp.register_forward_pre_hook(lambda mlp, inputs: mlp.gain * inputs[0])
+
+
+def squashed_forward(linear, x):
+    return Linear.forward(linear, x).tanh()
+
+
+# Each changes a network, and is given its first layer too.
+CHANGES = {
+    "LoRA on qkv": lambda _, layer: layer.set_submodule("attention.qkv", LoRA(layer.attention.qkv)),
+    "another MLP": lambda _, layer: layer.set_submodule("mlp", Routed(layer.mlp)),
+    "another final norm": lambda network, _: setattr(network.final_norm, "__class__", Squashed),
+    "a hook": lambda _, layer: layer.mlp_norm.register_forward_hook(lambda _, x, y: y.tanh()),
+    "a hook with a weight": lambda _, layer: add_gain(layer),
+    "a parametrization": lambda _, layer: weight_norm(layer.attention.out),
+    "a patched method": lambda _, layer: setattr(
+        layer.mlp.down, "forward", MethodType(squashed_forward, layer.mlp.down)
+    ),
+    "a shared matrix": lambda network, layer: setattr(
+        layer.mlp.up, "weight", network.tail_blocks["2"].mlp.up.weight
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_network_that_is_not_exactly_ours_gets_its_own_gradients(change):
+    network = oracle.random_network(DIT)
+    CHANGES[change](network, network.loop.mid_blocks["0"])
+    assert_summed_gradient_is_autograds(network.double(), shortcuts=True)
+
+
+def test_a_weight_that_the_shortcuts_do_not_know_is_named():
+    network = oracle.random_network(DIT)
+    network.tail_blocks["1"].attention.sinks = nn.Parameter(torch.zeros(2))
+    assert "tail_blocks.1.attention.sinks" in accumulation.foreign_part(network)
 
 
 def test_many_bf16_micro_batches_are_summed_in_float32():
@@ -63,7 +139,7 @@ def test_many_bf16_micro_batches_are_summed_in_float32():
         network.zero_grad()
         accumulator.begin()
         for _ in range(count):
-            accumulator.add(example.loss(Denoiser(accumulator.stand_in, 1)).total)
+            accumulator.add(example.loss(Denoiser(accumulator.working_copy, 1)).total)
         accumulator.finish().backward()
         return [weight.grad / count for weight in network.parameters()]
 
@@ -79,17 +155,18 @@ class Counting(TorchDispatchMode):
 
 
 def test_the_additions_of_a_micro_batch_do_not_grow_with_the_layers():
-    def additions(layers):
+    def additions(layers, shortcuts):
         accumulator = Accumulator(
-            oracle.random_network(replace(DIT, layers=layers)), shortcuts=True
+            oracle.random_network(replace(DIT, layers=layers)), shortcuts=shortcuts
         )
         accumulator.begin()
-        loss = gradient_check._example(DIT).loss(Denoiser(accumulator.stand_in, 1)).total
+        loss = gradient_check._example(DIT).loss(Denoiser(accumulator.working_copy, 1)).total
         with Counting() as counting:
             accumulator.add(loss)
         return counting.additions
 
-    assert additions(2) == additions(6) == 3
+    assert additions(2, shortcuts=True) == additions(6, shortcuts=True)
+    assert additions(2, shortcuts=False) < additions(6, shortcuts=False)
 
 
 def test_the_trial_passes_the_shortcuts_and_names_a_wrong_one(monkeypatch):
@@ -102,8 +179,10 @@ def test_the_trial_passes_the_shortcuts_and_names_a_wrong_one(monkeypatch):
         patch.setattr(accumulation, "add_product", lambda total, a, b: total.copy_(a @ b))
         assert "is wrong" in problem()
     with monkeypatch.context() as patch:
-        real = folding._gated
-        patch.setattr(folding, "_gated", lambda name, layer, gate: real(name, layer, gate.detach()))
+        real = accumulation._gated
+        patch.setattr(
+            accumulation, "_gated", lambda name, layer, gate: real(name, layer, gate.detach())
+        )
         assert "is wrong" in problem()
     monkeypatch.setattr(accumulation, "add_product", None)
     assert "not callable" in problem()

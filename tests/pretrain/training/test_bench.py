@@ -12,10 +12,8 @@ from pretrain.flops import Passes
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import BatchSplit
-from pretrain.training.tools.bench import fitting_layout
-from pretrain.training.tools.step_timing import typical_steps
-from pretrain.training.tuning import capacity
-from pretrain.training.tuning.choices import tune
+from pretrain.training import autotune
+from pretrain.training.tools.bench import fitting_layout, typical_steps
 from tests.ranks import exit_codes, start_ranks
 from tests.support import ROOT, error_of, output_of, small_flags, small_plan, status_of
 
@@ -86,17 +84,16 @@ def test_the_search_finds_the_largest_micro_batch_that_runs(packed, monkeypatch,
 
     monkeypatch.setattr(LoopedTransformer, "forward", small_device)
     monkeypatch.setattr(
-        capacity,
+        autotune,
         "fits_by_estimate",
-        lambda *_: capacity.fits_by_trial(plan, rows, ALONE, "default"),
+        lambda *_: autotune.fits_by_trial(plan, rows, ALONE, "default"),
     )
     if micro is None:
         with pytest.raises(UserError, match="micro-batch of 1 does not fit"):
-            fitting_layout(plan, deepspeed, rows, ALONE, "default")
+            fitting_layout(plan, deepspeed, rows, ALONE)
     else:
-        layout, _ = fitting_layout(plan, deepspeed, rows, ALONE, "default")
+        layout, _ = fitting_layout(plan, deepspeed, rows, ALONE)
         assert layout.split == BatchSplit(1, 12 // micro, micro)
-        assert tune(plan, deepspeed, rows, ALONE, None).choices.micro_batch == micro
 
 
 def test_a_step_too_large_for_this_machine_is_refused_before_it_is_tried(capsys):

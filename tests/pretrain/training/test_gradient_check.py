@@ -11,10 +11,9 @@ from safetensors.torch import load_file
 from data_pipeline import UserError
 from pretrain.network.config import NetworkConfig
 from pretrain.ranks import Ranks
-from pretrain.training.step import accumulation
+from pretrain.training.step import accumulation, gradient_check, learner
+from pretrain.training.step.gradient_check import Setup, checked_setup, gradient_problem
 from pretrain.training.step.learner import Learner
-from pretrain.training.tuning import gradient_check
-from pretrain.training.tuning.gradient_check import Setup, checked_setup, gradient_problem
 from tests.support import error_of, small_flags, status_of
 
 CPU = torch.device("cpu")
@@ -60,6 +59,35 @@ def test_wrong_compiled_gradients_cost_the_compiler_and_not_the_shortcuts(wrong_
     assert "without shortcuts, compiled, and with flash attention: " in caplog.text
 
 
+def test_a_node_that_cannot_compile_trains_uncompiled(caplog):
+    def no_compiler(graph, inputs):
+        raise RuntimeError("no C compiler")
+
+    ranks = Ranks(0, 1, CPU, timedelta(minutes=1))
+    with torch.compiler.set_stance(force_backend=no_compiler), caplog.at_level(logging.WARNING):
+        setup = checked_setup(FASTEST, NETWORK, torch.float32, ranks)
+    assert setup == FASTEST._replace(compiled=False)
+    assert "the run is slower" in caplog.text
+
+
+def test_a_hook_that_reaches_past_the_working_copy_stops_the_run(
+    packed, tmp_path, monkeypatch, capsys
+):
+    real = learner.initial_network
+
+    def hooked(plan, device):
+        network = real(plan, device)
+        gain = network.final_norm.weight
+        network.embedding.register_forward_hook(lambda _, ids, embedded: gain * embedded)
+        return network
+
+    monkeypatch.setattr(learner, "initial_network", hooked)
+    flags = [*small_flags(packed, {"budget.steps": 2}), "--out", tmp_path]
+    message = error_of(capsys, "train", *flags)
+    assert "no shortcuts, because embedding has a hook" in message
+    assert "would neither train nor save it" in message
+
+
 def test_wrong_shortcuts_and_a_wrong_kernel_are_each_left_out(wrong_attention, monkeypatch):
     eager = FASTEST._replace(compiled=False)
     with monkeypatch.context() as patch:
@@ -91,7 +119,7 @@ def test_every_weight_is_aligned_in_every_step(packed, tmp_path, monkeypatch, ds
     offsets = set()
 
     def watched(learner, *arguments, **options):
-        offsets.update(weight.data_ptr() % 16 for weight in learner._engine._network.parameters())
+        offsets.update(weight.data_ptr() % 16 for weight in learner._engine._engine.parameters())
         return learn(learner, *arguments, **options)
 
     def weights_of(name):

@@ -10,7 +10,7 @@ import pytest
 
 from data_pipeline.locking import job_lock
 from pretrain.formats.run_folder import RunFolder
-from pretrain.training.step.spikes import remembered, spike_limit
+from pretrain.training.step.optimizer import remembered, spike_limit
 from tests.pretrain.report.pages import report
 from tests.pretrain.training.scenarios import SPIKED, assert_same_training, run_scenarios, scenario
 from tests.support import error_of, output_of, status_of

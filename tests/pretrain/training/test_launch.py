@@ -14,9 +14,10 @@ from pretrain.device import peak_flops
 from pretrain.formats.checkpoint import verified_index
 from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.ranks import Ranks
+from pretrain.training import autotune
 from pretrain.training.launching import launch
 from pretrain.training.launching.stopping import catching_signals, should_requeue
-from pretrain.training.tuning import attention, capacity
+from pretrain.training.step import attention
 from tests.pretrain.training.scenarios import run_scenarios, scenario
 from tests.ranks import exit_codes, start_ranks
 from tests.support import error_of, small_flags, small_plan, status_of
@@ -132,7 +133,7 @@ def test_auto_takes_the_lowest_stage_then_the_largest_micro_batch_and_keeps_them
         def fits(layout, loops):
             return layout.split.micro <= rows_by_stage[layout.deepspeed.stage]
 
-        monkeypatch.setattr(capacity, "fits_by_estimate", lambda *_: fits)
+        monkeypatch.setattr(autotune, "fits_by_estimate", lambda *_: fits)
 
     def train(name, config, stop_after=None, **settings):
         run_scenarios([scenario(tmp_path / name, "mdlm", packed, settings, config, stop_after)])

@@ -17,8 +17,8 @@ from pretrain.formats.checkpoint import LossTrend, read_index
 from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.plan import Plan
+from pretrain.training import autotune
 from pretrain.training.step.learner import Learner
-from pretrain.training.tuning import capacity
 from pretrain.training.validation import divergence
 from pretrain.training.validation.divergence import followed, has_stayed_far_above
 from tests.pretrain.training.scenarios import assert_same_training
@@ -73,7 +73,7 @@ def test_shallow_steps_take_more_rows_and_learn_the_same(tmp_path, packed, passe
     def fits(layout, loops):
         return layout.split.micro * loops <= 8
 
-    monkeypatch.setattr(capacity, "fits_by_estimate", lambda *_: fits)
+    monkeypatch.setattr(autotune, "fits_by_estimate", lambda *_: fits)
     seen = passes(lambda rows, loops: False)
     settings = {"budget.steps": 12, "validation.count": 1}
     assert status_of(*train(packed, tmp_path / "by loops", settings, "loopmdm")) == 0

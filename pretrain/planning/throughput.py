@@ -1,13 +1,23 @@
-"""The bytes that one rank sends in a step, from the collectives that DeepSpeed makes.
+"""How fast a run will go: the bytes that a rank sends, and the rate that `pretrain bench` measured.
 
 On a ring of N ranks, an all-gather or a reduce-scatter sends (N - 1) / N of its tensor from each
 rank, and an all-reduce sends twice that.
 """
 
+import json
+import logging
+from pathlib import Path
+
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
+
+from data_pipeline.errors import UserError
 from pretrain.network.transformer import shapes_only
 from pretrain.planning.memory import block_matrix_elements
 from pretrain.planning.plan import Plan
 from pretrain.planning.step_layout import StepLayout
+from pretrain.recipe.precedence import read_settings_text
+
+logger = logging.getLogger(__name__)
 
 _BYTES = {"float32": 4, "fp32": 4, "bfloat16": 2, "bf16": 2}
 # DeepSpeed's defaults, in elements.
@@ -41,7 +51,7 @@ def bytes_per_step(plan: Plan, layout: StepLayout, device_type: str) -> int:
 
 
 def _zero3_gathered(plan: Plan, layout: StepLayout) -> int:
-    """The elements that ZeRO-3 gathers in a step.
+    """Count the elements that ZeRO-3 gathers in a step.
 
     Small tensors stay whole, and are gathered once. The others are gathered for each forward
     pass, and again for the backward pass if too many elements are used in between.
@@ -61,3 +71,49 @@ def _target_follows_each_step(plan: Plan) -> bool:
     """Each refresh of the replicated target is an all-reduce. A teacher is refreshed rarely."""
     objective = plan.recipe.objective
     return objective.uses_target and objective.target_decay(0.0, 0.0, plan.recipe.ema.target) < 1
+
+
+class Measurement(BaseModel):
+    """`flops_per_second` is of all ranks, in the FLOPs that a budget is charged."""
+
+    recipe: str
+    parameters: int
+    convention: str
+    device: str
+    ranks: PositiveInt
+    zero_stage: int
+    micro_batch: int
+    timed_accumulation: int
+    flops_per_second: float = Field(gt=0, allow_inf_nan=False)
+
+    @property
+    def device_type(self) -> str:
+        """Only a CPU's name ends with its number of threads."""
+        return "cpu" if self.device.endswith(" threads") else "cuda"
+
+
+def read_measurement(path: Path, plan: Plan) -> Measurement:
+    try:
+        measured = Measurement.model_validate(json.loads(read_settings_text(path)))
+    except (ValidationError, ValueError, RecursionError):
+        raise UserError(f"{path} is not the output of `pretrain bench --json`; save that") from None
+    if measured.convention != plan.recipe.budget.convention:
+        raise UserError(
+            f"{path} counts FLOPs under budget.convention = {measured.convention}; "
+            "run `pretrain bench` with this run's flags"
+        )
+    return measured
+
+
+def warn_of_differences(path: Path, measured: Measurement, plan: Plan, layout: StepLayout) -> None:
+    split = layout.split
+    pairs = {
+        "recipe": (measured.recipe, plan.recipe.name),
+        "parameters": (measured.parameters, plan.parameters),
+        "ranks": (measured.ranks, split.ranks),
+        "ZeRO stage": (measured.zero_stage, layout.deepspeed.stage),
+        "batch.micro": (measured.micro_batch, split.micro),
+        "micro-batches a step": (measured.timed_accumulation, split.accumulation),
+    }
+    if others := [f"{key} {was}, not {now}" for key, (was, now) in pairs.items() if was != now]:
+        logger.warning("the hours are approximate: %s measured %s", path, "; ".join(others))

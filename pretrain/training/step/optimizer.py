@@ -1,4 +1,6 @@
-"""Muon on ZeRO's sharded float32 weights. With the clipped gradient G of a matrix W:
+"""What we add to AdamW: its parameter groups, the skipping of gradient spikes, and Muon.
+
+Muon works on ZeRO's sharded float32 weights. With the clipped gradient G of a matrix W:
 
     M <- beta M + (1 - beta) G
     U  = orthogonalise(beta M + (1 - beta) G)
@@ -11,14 +13,28 @@ send their parts of it, and from which they get their parts of U. M is kept as A
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from pretrain.flops import NEWTON_SCHULZ_STEPS
 from pretrain.network.config import NetworkConfig
+from pretrain.recipe.schema import OptimizerSettings
 from pretrain.training.step.partition import Fragment, Partition, Sharded
+
+# A step is a spike if its gradient norm lies far above those of the last steps, as in OLMo-core.
+_WINDOW = 128
+_DEVIATIONS = 6
+_FEWEST_STEPS = 32
+_MOST_IN_A_ROW = 4
+# With a large batch the norm can be so steady that six deviations would be a harmless change.
+_LEAST_RISE = 0.25
+
+# The loop count and the gradient norm of some steps, oldest first.
+Norms = Sequence[tuple[int, float]]
 
 # This gives U the size of a typical Adam update, so that both take the same learning rate.
 UPDATE_RMS = 0.2
@@ -27,8 +43,73 @@ _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ELEMENTS_AT_ONCE = 2**26
 
 
+class GroupSettings(NamedTuple):
+    """Which optimizer trains a weight, at what multiple of the rate, and with what decay."""
+
+    by_muon: bool
+    lr_ratio: float
+    weight_decay: float
+
+
+def _group_settings(
+    name: str, weight: nn.Parameter, settings: OptimizerSettings, network: NetworkConfig
+) -> GroupSettings:
+    if weight.ndim == 1:
+        return GroupSettings(by_muon=False, lr_ratio=1.0, weight_decay=0.0)
+    ratios = settings.lr_ratios(network.width)
+    by_muon = False
+    weight_decay = settings.weight_decay
+    if network.layer_shape.matrix_of(name):
+        by_muon = settings.kind == "muon"
+        lr_ratio = ratios["blocks"]
+    elif name == ("embedding.weight" if network.tie_embeddings else "output.weight"):
+        lr_ratio = ratios["output"]
+    elif name in ("embedding.weight", "positions.weight"):
+        lr_ratio = ratios["embeddings"]
+        if settings.embedding_weight_decay is not None:
+            weight_decay = settings.embedding_weight_decay
+    else:
+        # The conditioning layers, whose inputs have one width in all networks.
+        lr_ratio = 1.0
+    return GroupSettings(by_muon=by_muon, lr_ratio=lr_ratio, weight_decay=weight_decay)
+
+
+def parameter_groups(
+    weights: Mapping[str, nn.Parameter], settings: OptimizerSettings, network: NetworkConfig
+) -> list[dict[str, Any]]:
+    """Weights that are treated alike share a group, since ZeRO flattens and sends each apart."""
+    matrices_first = sorted(weights, key=lambda name: weights[name].ndim == 1)
+    groups: dict[tuple[GroupSettings, int], list[nn.Parameter]] = {}
+    for name in matrices_first:
+        weight = weights[name]
+        key = (_group_settings(name, weight, settings, network), weight.ndim)
+        groups.setdefault(key, []).append(weight)
+    return [{"params": members, **own._asdict()} for (own, _), members in groups.items()]
+
+
+def spike_limit(recent: Norms, loops: int) -> float:
+    """The norm varies with S, so each is measured against a power of S that fits them all."""
+    if len(recent) < _FEWEST_STEPS:
+        return math.inf
+    counts, norms = np.array(recent).T
+    centred = np.log(counts) - np.log(counts).mean()
+    power = centred @ np.log(norms) / (centred @ centred) if np.ptp(counts) else 0.0
+    at_these_loops = norms * (loops / counts) ** power
+    usual = at_these_loops.mean()
+    return float(usual + max(_DEVIATIONS * at_these_loops.std(), _LEAST_RISE * usual))
+
+
+def remembered(
+    recent: Norms, loops: int, norm: float, limit: float, *, spikes_in_a_row: int
+) -> list[tuple[int, float]]:
+    """A spike counts as the limit, so it does not hide the next. A lasting rise starts anew."""
+    if spikes_in_a_row >= _MOST_IN_A_ROW:
+        return []
+    return [*recent, (loops, min(norm, limit))][-_WINDOW:] if norm > 0 else list(recent)
+
+
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Nearly U V^T for each U S V^T of matrices [N, rows, columns], by Newton-Schulz steps."""
+    """Approximate U V^T for each U S V^T of matrices [N, rows, columns], by Newton-Schulz steps."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices
     # The floor only keeps zero at zero. Under a large loss denominator, real norms can be tiny.
@@ -45,7 +126,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 @dataclass
 class Muon:
-    """Trains the flat tensors of the groups that are marked `by_muon`. All ranks call alike."""
+    """Muon trains the flat tensors of the groups that are marked `by_muon`, on all ranks."""
 
     adamw: torch.optim.Optimizer
     masters: Sharded
@@ -58,7 +139,7 @@ class Muon:
         self._exchanges: dict[int, _Exchange] = {}
 
     def rehearse(self) -> None:
-        """The sending and the orthogonalising of one step, for timing. No weight changes."""
+        """Send and orthogonalise as in one step, for timing. No weight changes."""
         for index in self._exchanges:
             self._updates(index, self.adamw.state[self.masters[index]]["exp_avg"])
 
@@ -74,7 +155,7 @@ class Muon:
             fragment.of(self.masters).add_(update.to(master.device), alpha=-lr)
 
     def _updates(self, index: int, directions: Tensor) -> list[tuple[Fragment, Tensor]]:
-        """For each of this rank's fragments in flat tensor `index`, its part of the scaled U."""
+        """Return each of this rank's fragments of flat tensor `index`, with its scaled U."""
         if index not in self._exchanges:
             self._exchanges[index] = _Exchange(index, self.partition, self._fragments_by_rank)
         exchange = self._exchanges[index]
@@ -96,7 +177,7 @@ class Muon:
 
 
 class _Exchange:
-    """Brings the matrices of one flat tensor to their owners, and the results back."""
+    """It brings the matrices of one flat tensor to their owners, and the results back."""
 
     def __init__(
         self, index: int, partition: Partition, by_rank: Sequence[Mapping[str, Fragment]]
@@ -125,7 +206,7 @@ class _Exchange:
         ]
 
     def to_owners(self, flat: Tensor) -> dict[str, Tensor]:
-        """The whole matrices that this rank owns, as copies."""
+        """Return the whole matrices that this rank owns, as copies."""
         parts = [flat.narrow(0, fragment.offset, fragment.size) for fragment in self._outgoing]
         received = self._swap(parts, sent=self._sent_sizes, received=self._received_sizes)
         matrices = {name: received.new_empty(self._shapes[name]) for name in self._owned}
@@ -141,7 +222,7 @@ class _Exchange:
         return list(zip(self._outgoing, returned.split(sizes), strict=True))
 
     def _places(self, matrices: Mapping[str, Tensor]) -> list[Tensor]:
-        """Where each rank's fragments lie in the owned matrices, in the order that they travel."""
+        """Return each rank's fragments of the owned matrices, in the order that they travel."""
         return [
             fragment.within(matrices[name])
             for group in self._incoming

@@ -49,7 +49,7 @@ def attention_backend(name: str) -> AbstractContextManager[object]:
 
 
 def choose_attention(plan: Plan, dtype: torch.dtype, ranks: Ranks) -> str:
-    """The same on all ranks. A CPU has one fused kernel, and a trial is not deterministic."""
+    """Choose alike on all ranks. A CPU has one fused kernel, and a trial is not deterministic."""
     asked = plan.recipe.engine.attention
     if asked == "auto":
         by_trial = ranks.device.type == "cuda" and not plan.recipe.deterministic
@@ -100,7 +100,7 @@ class AttentionTrial:
             self._segments = segments.repeat(rows, network.pattern.halves)
 
     def _prepared(self, name: str, rows: slice = slice(None)) -> Callable[[], list[Tensor]]:
-        """One pass, forward and backward, whose mask is made already."""
+        """Return one pass, forward and backward, whose mask is made already."""
         q, k, v = (tensor[rows] for tensor in self._qkv)
         network = self._network
         segments = None if self._segments is None else self._segments[rows]
@@ -122,7 +122,7 @@ class AttentionTrial:
         return one_pass
 
     def seconds(self, name: str) -> float:
-        """Infinite for a back end that refuses these inputs, or gets them wrong."""
+        """The time is infinite for a back end that refuses these inputs, or gets them wrong."""
         if name == FLEX and (self._network.pattern.halves == 1 or self._segments is not None):
             return math.inf
         try:

@@ -1,14 +1,15 @@
-"""A run trains only in a way that gives plain autograd's gradients on its own device."""
+"""Checks that a run's gradients are right. It trains only in a way that gives plain autograd's."""
 
 import copy
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from data_pipeline.errors import UserError
 from pretrain.device import is_out_of_memory
@@ -19,7 +20,7 @@ from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Scored, TokenPrediction
 from pretrain.ranks import Ranks
 from pretrain.training.step.accumulation import Accumulator
-from pretrain.training.tuning.attention import FLEX, attention_backend
+from pretrain.training.step.attention import FLEX, attention_backend
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,9 @@ _LOOPS = 2
 _MICRO_BATCHES = 2
 # Of the loss and of each weight's gradient, relative to the plain one. bf16 gives about 0.01.
 _TOLERANCE = 0.05
+
+# A prime, and small enough for float64 to hold the sum over the ranks exactly.
+_MODULUS = 2**31 - 1
 
 
 class Setup(NamedTuple):
@@ -46,7 +50,10 @@ class Setup(NamedTuple):
 
 
 def checked_setup(fastest: Setup, config: NetworkConfig, dtype: torch.dtype, ranks: Ranks) -> Setup:
-    """The first setup that is right on all ranks, from `fastest` down to the plainest."""
+    """Return the first setup that is right on all ranks, from `fastest` down to the plainest.
+
+    One that raises counts as wrong. Compute nodes often lack what torch.compile needs.
+    """
     fallbacks = [
         fastest._replace(shortcuts=False),
         fastest._replace(compiled=False),
@@ -73,7 +80,7 @@ def checked_setup(fastest: Setup, config: NetworkConfig, dtype: torch.dtype, ran
 def gradient_problem(
     setup: Setup, config: NetworkConfig, dtype: torch.dtype, device: torch.device
 ) -> str | None:
-    """Tries two blocks of the run's own kind and width, the first of them looped."""
+    """Try two layers of the run's own kind and width, the first of them looped."""
     config = replace(config, layers=2, loop_start=0, loop_layers=1, dropout=0.0, mask_noise=False)
     # The verdict must not depend on what was drawn before. A run seeds its own weights afterwards.
     torch.manual_seed(0)
@@ -129,13 +136,61 @@ def _example(config: NetworkConfig, longest: int = 64) -> TokenPrediction:
 def _summed_loss(
     network: LoopedTransformer, example: TokenPrediction, *, shortcuts: bool
 ) -> Tensor:
-    """Its gradients are left on the network."""
+    """Return the loss of some micro-batches, and leave its gradients on the network."""
     accumulator = Accumulator(network, shortcuts=shortcuts)
     accumulator.begin()
     losses = []
     for _ in range(_MICRO_BATCHES):
-        loss = example.loss(Denoiser(accumulator.stand_in, _LOOPS)).total
+        loss = example.loss(Denoiser(accumulator.working_copy, _LOOPS)).total
         accumulator.add(loss)
         losses.append(loss.detach())
     accumulator.finish().backward()
     return torch.stack(losses).sum()
+
+
+def require_own_weights(loss: Tensor, network: nn.Module) -> None:
+    """Refuse a loss that reaches any other weight, which would be neither trained nor saved."""
+    own = set(map(id, network.parameters()))
+    seen = set()
+    waiting = [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+        # Only a node that accumulates a leaf's gradient has a variable.
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and id(leaf) not in own:
+            raise UserError(
+                f"the objective's loss reaches a weight of the shape {list(leaf.shape)} that is "
+                "not the network's, so the run would neither train nor save it. Use only the "
+                "network's weights, or freeze that one with requires_grad_(False)"
+            )
+
+
+class GradientOrder:
+    """A check that gradients arrive in one order on all ranks.
+
+    ZeRO-2 fills its buckets in that order. Ranks that differed in it would add up the gradients of
+    different weights, with no error.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._digest = 0
+        for number, weight in enumerate(weights):
+            weight.register_post_accumulate_grad_hook(partial(self._note_arrival, number))
+
+    def _note_arrival(self, number: int, _weight: Tensor) -> None:
+        self._digest = hash((self._digest, number)) % _MODULUS
+
+    def require_alike(self) -> None:
+        """All ranks call this after each step, before its weights can be saved."""
+        (total,) = self._ranks.sum([self._digest])
+        if total != self._ranks.world * self._digest:
+            raise UserError(
+                "the ranks computed their gradients in different orders, and ZeRO-2 sums those "
+                "wrongly. Let the loss take the same path through the network on every rank, or "
+                "pass --ds_config zero1. The checkpoints so far are sound"
+            )
