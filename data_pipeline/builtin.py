@@ -37,7 +37,7 @@ def cache_folder() -> Path:
 
 
 def builtin_corpus(fingerprint: str | None = None) -> Path:
-    """The prepared folder, made on first use. Its text depends on the Python version.
+    """Return the prepared folder, made on first use. Its text depends on the Python version.
 
     A run that has begun gives its data's `fingerprint`, and may get the split of version 0.2.0.
     """

@@ -17,8 +17,6 @@ from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
 
 LOCK = ".lock"
 REVISIONS = ".revisions.json"
-# In the record of a preparation. Up to version 0.2.0 it had no such key.
-RULES = {"split_rules": 2}
 _STOPPED = f"{WORK}/stopped-on-bad-input"
 _TOKENIZER_FILES = {TokenizersBackend.file, SentencePieceBackend.file, CONFIG}
 
@@ -65,16 +63,11 @@ def claimed(
         raise
 
 
-def follows_earlier_rules(out: Path) -> bool:
-    """Whether an earlier version prepared `out`, or began to and met no bad input."""
-    record = out / PREPARATION
-    if not record.is_file() or RULES.keys() <= read_json(record).keys():
-        return False
-    return (out / MANIFEST).exists() or not (out / _STOPPED).exists()
-
-
 def pinned_revisions(out: Path, sources: Sequence[Source]) -> dict[str, str]:
-    """The commit of each hub source. The first call for a folder decides it for all later ones."""
+    """Return the commit of each hub source.
+
+    The first call for a folder decides it for all later ones.
+    """
     names = [source.name for source in sources if source.format == "hub"]
     if not names:
         return {}
@@ -105,6 +98,7 @@ def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> str:
     wording = {
         "inputs": "the inputs differ in name, size or modification time",
         "tokenizer": "the tokenizer differs",
+        "split_rules": "its split follows earlier rules, under which held-out text could leak",
     }
     changes = []
     for key, value in now.items():

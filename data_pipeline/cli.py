@@ -5,9 +5,8 @@ import json
 import logging
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -178,7 +177,7 @@ def _unescape(text: str) -> str:
 
 
 def _given(options: argparse.Namespace) -> dict[str, Any]:
-    """The flags that have a value. The others are left to the function's own defaults."""
+    """Return the flags that have a value. The others are left to the function's own defaults."""
     given = {name: value for name, value in vars(options).items() if value not in (None, [])}
     del given["handler"]
     return given
@@ -187,7 +186,10 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
 def _refuse_unread_flags(
     options: argparse.Namespace, inputs: Sequence[str], reading: ReadOptions
 ) -> None:
-    """Those that the user gave. A preset has flags for each form in which its corpus comes."""
+    """Only the user's own flags count.
+
+    A preset has flags for each form in which its corpus comes.
+    """
     if not (options.documents or options.separator or options.text_field):
         return
     from data_pipeline.sources.discovery import formats_of
@@ -241,8 +243,17 @@ def _sudoku(options: argparse.Namespace) -> None:
 
 
 def _toy(name: str, options: argparse.Namespace) -> None:
-    prepare_toy = getattr(import_module(f"data_pipeline.toys.{name}"), f"prepare_{name}")
-    manifest = prepare_toy(**_given(options))
+    from data_pipeline.toys.chains import prepare_chains
+    from data_pipeline.toys.distributions import prepare_markov, prepare_moons
+    from data_pipeline.toys.sudoku import prepare_sudoku
+
+    toys: dict[str, Callable[..., Any]] = {
+        "chains": prepare_chains,
+        "markov": prepare_markov,
+        "moons": prepare_moons,
+        "sudoku": prepare_sudoku,
+    }
+    manifest = toys[name](**_given(options))
     _print_counts(options.out, manifest.model_dump())
 
 

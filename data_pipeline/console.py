@@ -80,19 +80,19 @@ def at_most(limit: int, kind: Callable[[str], int]) -> Callable[[str], int]:
 
 
 def cores() -> int:
-    """Those that this process may use."""
+    """Count the cores that this process may use."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return usable or 1
 
 
 def markdown_text(text: str) -> str:
-    """On one line, and with no sign that Markdown or HTML would act on."""
+    """Return the text on one line, and with no sign that Markdown or HTML would act on."""
     escaped = re.sub(r"([\\|*_`\[\]<>&$~@#]|:(?=//)|(?<=www)\.)", r"\\\1", text)
     return re.sub(r"\r\n?|\n", "<br>", escaped)
 
 
 def printable(text: str) -> str:
-    """A model's or a corpus's text, with the characters that a terminal would obey spelled out."""
+    """Return a text with the characters that a terminal would obey spelled out."""
 
     def spelled_out(found: re.Match[str]) -> str:
         return ascii(found[0]).strip("'")

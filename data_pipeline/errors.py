@@ -9,7 +9,7 @@ class UserError(Exception):
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
-    """The error for a name that does not exist, with the nearest one that does."""
+    """Return the error for a name that does not exist, with the nearest one that does."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from: {', '.join(names)}"

@@ -131,7 +131,7 @@ def _give_back(out: Path, before: _Arrangement, choice: Choice) -> _Arrangement:
 def _take(
     out: Path, shards: Sequence[ShardInfo], choice: Choice, new_name: Callable[[str], str]
 ) -> tuple[list[ShardInfo], list[ShardInfo], list[tuple[str, str]]]:
-    """The shards that stay, those of the chosen documents, and the renames that make them.
+    """Return the shards that stay, those of the chosen documents, and the renames that make them.
 
     A shard chosen whole is renamed. One chosen in part is written anew, as two, under WORK.
     """
@@ -176,7 +176,7 @@ def _last_records(out: Path, train: Sequence[ShardInfo], count: int, *, is_chat:
 
 
 def _copies_of_last_document(out: Path, train: Sequence[ShardInfo]) -> Choice:
-    """For a corpus so small that the default fraction met no document."""
+    """Choose a split for a corpus so small that the default fraction met no document."""
     shards = {shard.file: read_shard(out / shard.file) for shard in train}
     final = shards[train[-1].file]
     last = final[len(final) - 1]

@@ -32,7 +32,7 @@ def inspect(folder: str | Path, samples: int = 3) -> dict[str, Any]:
 
 
 def _spread(count: int, *, most: int) -> list[int]:
-    """At most `most` evenly spaced indices below `count`."""
+    """Return at most `most` evenly spaced indices below `count`."""
     taken = min(count, most)
     return [count * index // taken for index in range(taken)]
 
@@ -63,7 +63,10 @@ def _length_quantiles(split: Split) -> dict[str, int]:
 
 
 def verify(folder: str | Path) -> list[str]:
-    """Everything that differs from the manifest. An empty list means that the folder is sound."""
+    """Return everything that differs from the manifest.
+
+    An empty list means that the folder is sound.
+    """
     folder = Path(folder)
     manifest = read_manifest(folder)
     shards = [shard for split in manifest.splits.values() for shard in split.shards]

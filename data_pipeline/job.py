@@ -15,16 +15,16 @@ from pydantic import BaseModel
 from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo, fingerprint
-from data_pipeline.repeats import Lists, Passage, Unit, divide_passages
+from data_pipeline.paragraphs import ParagraphLists, Passage, Unit, divide_passages
 from data_pipeline.shards import Documents, offsets_of, shard_problem, write_shard
 from data_pipeline.sources.conversations import texts_of
 from data_pipeline.sources.records import Malformed, ReadOptions, Record, Tally
 from data_pipeline.sources.tasks import Task, read_task
 from data_pipeline.stored import write_bytes
+from data_pipeline.vocabulary.backends import Encode, encode_in_parts
 from data_pipeline.vocabulary.chat import ChatTemplate, Example
 from data_pipeline.vocabulary.fast import NotFastError, fast_encoder
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary
-from data_pipeline.vocabulary.long_texts import Encode, encode_in_parts
 
 logger = logging.getLogger(__name__)
 
@@ -80,8 +80,8 @@ class Job:
         return self.out / WORK / f"{self.name}-{key}.receipt"
 
     @property
-    def paragraph_lists(self) -> Lists:
-        return Lists.at(self.receipt)
+    def paragraph_lists(self) -> ParagraphLists:
+        return ParagraphLists.at(self.receipt)
 
     @property
     def is_superseded(self) -> bool:
@@ -255,7 +255,7 @@ def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 def _content_draws(records: Sequence[Record]) -> np.ndarray:
-    """A number in [0, 1) from each record's content, so that duplicates share a split."""
+    """Return a number in [0, 1) from each record's content, so that duplicates share a split."""
     digests = b"".join(hashlib.sha256(_split_key(each)).digest()[:4] for each in records)
     return np.frombuffer(digests, "<u4") / 2**32
 

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from data_pipeline.selection import Selection
 from data_pipeline.shards import Array, Documents, read_shard
-from data_pipeline.split_reader import Split
+from data_pipeline.split_reader import Selection, Split
 
 # Of each folder, evenly spread. Reading a shard includes checking it.
 SAMPLED_SHARDS = 4
@@ -18,7 +17,7 @@ def prompt_lengths(split: Split) -> Array:
 
 
 def whole_lengths(split: Split) -> Array:
-    """The positions that each document needs in a row."""
+    """Return the positions that each document needs in a row."""
     return _of_all_documents(split, _whole_lengths)
 
 
@@ -47,7 +46,7 @@ def _sampled_shards(split: Split) -> Iterator[Documents]:
 
 
 def sampled_lengths(split: Split) -> tuple[Array, Array]:
-    """Of the documents of a few shards, and of their prompts."""
+    """Return the lengths of the documents of a few shards, and of their prompts."""
     shards = list(_sampled_shards(split))
     lengths = np.concatenate([_whole_lengths(shard) for shard in shards])
     prompts = np.concatenate([_prompt_lengths(shard) for shard in shards])
@@ -55,7 +54,7 @@ def sampled_lengths(split: Split) -> tuple[Array, Array]:
 
 
 def lost_share(split: Split, room: int) -> float:
-    """Of the tokens to predict in a few shards, those past the first `room` of their document."""
+    """Estimate the share of the tokens to predict that lie past a document's first `room`."""
     lost = 0
     total = 0
     for shard in _sampled_shards(split):
@@ -70,12 +69,12 @@ def lost_share(split: Split, room: int) -> float:
 
 
 def _places(shard: Documents) -> Array:
-    """Each token's, in its document."""
+    """Return each token's place in its document."""
     return np.arange(len(shard.ids), dtype=np.int32) - shard.offsets[:-1].repeat(shard.lengths)
 
 
 def length_that_would_do(split: Split, frame: int) -> str:
-    """As advice. Long documents weigh by their text, so that a few novels among notes count."""
+    """Advise a row length. Documents weigh by their text, so a few novels among notes count."""
     lengths, prompts = sampled_lengths(split)
     enough = np.quantile(lengths, _MOST_TEXT, weights=lengths - prompts, method="inverted_cdf")
     length = int(enough) + frame

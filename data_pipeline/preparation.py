@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.claim import LOCK, RULES, claimed, follows_earlier_rules, pinned_revisions
+from data_pipeline.claim import LOCK, claimed, pinned_revisions
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.finishing import journal_path, replay_journal, write_journal
 from data_pipeline.job import BY_PARAGRAPH, WORK, Job, Receipt
 from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, Layout, Manifest, fingerprint, read_manifest
-from data_pipeline.repeats import Unit, repeating_passages
+from data_pipeline.paragraphs import Unit, repeating_passages
 from data_pipeline.shards import Bools, shard_problem
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
-from data_pipeline.splitting import Inputs, SplitFlags, find_inputs, find_inputs_as_begun
+from data_pipeline.splitting import Inputs, SplitFlags, find_inputs
 from data_pipeline.stored import write_bytes
 from data_pipeline.vocabulary.chat import CLOCK, USUAL_DATE, ChatTemplate, with_template_settings
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
@@ -29,6 +29,8 @@ from data_pipeline.workers import run_jobs
 
 logger = logging.getLogger(__name__)
 
+# Raise this when the split changes, so that no folder is finished under other rules than it began.
+SPLIT_RULES = 2
 TEXT_LAYOUTS = ("packed", "padded", "prompted", "chat")
 
 
@@ -74,9 +76,8 @@ def prepare(
     if not 0 <= share < shares:
         raise UserError(f"--task I/N counts from 0 to N - 1, so {share}/{shares} does not exist")
 
-    as_begun = follows_earlier_rules(out)
-    found = (find_inputs_as_begun if as_begun else find_inputs)(inputs, reading, flags)
-    unit = None if as_begun else _unit(out, found, reading)
+    found = find_inputs(inputs, reading, flags)
+    unit = _unit(out, found, reading)
     vocabulary = load_vocabulary(
         tokenizer,
         parse_special=parse_special,
@@ -127,7 +128,7 @@ def prepare(
         "layout": layout,
         "tokenizer": tokenizer_key,
         "inputs": _inputs_key(found, tasks=len(jobs)),
-        **({} if as_begun else RULES),
+        "split_rules": SPLIT_RULES,
     }
     with claimed(out, identity, vocabulary, jobs):
         _work(out, jobs[share::shares], vocabulary, workers)
@@ -210,7 +211,7 @@ def _inputs_key(found: Inputs, *, tasks: int) -> str:
 def _last_look(
     out: Path, jobs: Sequence[Job], vocabulary: Vocabulary, workers: int
 ) -> tuple[list[Receipt], Bools]:
-    """The receipts of sound shards, and which validation documents repeat training text."""
+    """Return the receipts of sound shards, and which validation documents repeat training text."""
     jobs = [replace(job, unit="paragraph") if job.is_superseded else job for job in jobs]
     # Another share's shard may have been lost since.
     _work(out, jobs, vocabulary, workers, last_look=True)

@@ -62,7 +62,7 @@ ZERO_SHOT = [name for name, preset in PRESETS.items() if preset.get("val_fractio
 
 
 def preset_keywords(name: str, given: dict[str, Any]) -> dict[str, Any]:
-    """For `prepare`: the given flags over the preset's, less any default that they clash with."""
+    """Return the given flags over the preset's, less any default that they clash with."""
     if name not in PRESETS:
         raise unknown("preset", name, PRESETS)
     dropped: set[str] = set()

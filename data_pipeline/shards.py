@@ -61,11 +61,11 @@ class Documents:
         return self
 
     def tokens(self, start: int, count: int) -> Array:
-        """Up to `count` of the ids from position `start`."""
+        """Return up to `count` of the ids from position `start`."""
         return self.ids[start : start + count]
 
     def document(self, index: int) -> tuple[Array, int]:
-        """A document's ids, and how many of them are its prompt."""
+        """Return a document's ids, and how many of them are its prompt."""
         return self[index], 0 if self.prompt_lengths is None else int(self.prompt_lengths[index])
 
     def answers(self, index: int) -> Array:
@@ -258,7 +258,7 @@ class _StoredDocuments(Documents):
 
 
 def read_shard(path: Path, *, mapped: bool = True) -> Documents:
-    """The shard's arrays, as views of a mapping of the file or of a copy of it."""
+    """Return the shard's arrays, as views of a mapping of the file or of a copy of it."""
     try:
         with (pa.memory_map if mapped else pa.OSFile)(str(path)) as file:
             content = file.read_buffer()
@@ -289,7 +289,7 @@ def _size_problem(path: Path, size: int, expected: int) -> str | None:
 
 
 def shard_problem(folder: Path, shard: ShardInfo, *, read: bool) -> str | None:
-    """What is wrong with a shard: by its size, and by its checksum too if `read`."""
+    """Say what is wrong with a shard: by its size, and by its checksum too if `read`."""
     path = folder / shard.file
     try:
         size = path.stat().st_size

@@ -6,7 +6,9 @@ from operator import methodcaller
 from pathlib import Path
 from typing import TypeVar
 
-from data_pipeline.manifest import MANIFEST, Manifest, SplitInfo
+import numpy as np
+
+from data_pipeline.manifest import MANIFEST, Manifest, SplitInfo, fingerprint
 from data_pipeline.shards import (
     Array,
     Documents,
@@ -73,7 +75,7 @@ class Split:
         return set(numbers.tolist())
 
     def shards_of_windows(self, starts: Array, length: int) -> set[int]:
-        """Those that hold any of the `length` tokens from each of the stream's `starts`."""
+        """Return the shards that hold any of the `length` tokens from each of the `starts`."""
         firsts = self._first_token.searchsorted(starts, side="right") - 1
         ends = self._first_token.searchsorted(starts + length - 1, side="right")
         numbers: set[int] = set()
@@ -82,17 +84,17 @@ class Split:
         return numbers
 
     def document(self, index: int) -> tuple[Array, int]:
-        """A document's ids, and how many of them are its prompt."""
+        """Return a document's ids, and how many of them are its prompt."""
         number, row = self._place(index)
         return self._read(number, lambda reader: reader.document(row))
 
     def answers(self, index: int) -> Array:
-        """For each of a conversation's ids, whether the assistant says it."""
+        """Return for each of a chat's ids whether the assistant says it."""
         number, row = self._place(index)
         return self._read(number, lambda reader: reader.answers(row))
 
     def _place(self, index: int) -> tuple[int, int]:
-        """A document's shard, and its row there."""
+        """Return a document's shard, and its row there."""
         number = int(self._first_document.searchsorted(index, side="right")) - 1
         return number, index - int(self._first_document[number])
 
@@ -132,3 +134,41 @@ class CheckedSplit(Split):
             self.check(number)
             self.sound.add(number)
         return super()._open(number)
+
+
+class Selection(CheckedSplit):
+    """A split without the documents whose indices are `left_out`. The files stay as they are.
+
+    `info` describes what is kept, so its checksums name the selection and are not the files'.
+    """
+
+    def __init__(self, whole: CheckedSplit, left_out: Array) -> None:
+        is_kept = np.ones(whole.info.documents, bool)
+        is_kept[left_out] = False
+        starts = offsets_of([shard.documents for shard in whole.info.shards])
+        self.left_out = left_out
+        self._whole = whole
+        self._kept = np.split(is_kept, starts[1:-1])
+        shards = []
+        for number, shard in enumerate(whole.info.shards):
+            kept = self._kept[number]
+            if not kept.all():
+                documents = whole.shard(number)
+                changes = {
+                    "documents": int(kept.sum()),
+                    "tokens": int(documents.lengths[kept].sum()),
+                    "text_bytes": int(documents.text_bytes[kept].sum()),
+                    "sha256": fingerprint([shard.sha256, np.flatnonzero(~kept).tolist()]),
+                }
+                shard = shard.model_copy(update=changes)
+            shards.append(shard)
+        super().__init__(whole.folder, SplitInfo.of(shards), whole._vocab_size)
+        self.sound = whole.sound
+
+    def check(self, number: int) -> None:
+        self._whole.check(number)
+
+    def _open(self, number: int) -> Documents:
+        documents = self._whole._open(number)
+        kept = self._kept[number]
+        return documents if kept.all() else documents.select(kept)

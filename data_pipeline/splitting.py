@@ -2,16 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import PREPARATION
 from data_pipeline.sources.discovery import find_sources, listed, refuse_unnamed_records
 from data_pipeline.sources.records import ReadOptions, Source, Tally
 from data_pipeline.sources.split_names import IGNORE_THEM, marked_splits
-from data_pipeline.vocabulary.loading import CONFIG
 
 logger = logging.getLogger(__name__)
 
@@ -80,40 +77,9 @@ def find_inputs(inputs: Sequence[str | Path], reading: ReadOptions, flags: Split
 def find_training_text(
     inputs: Sequence[str | Path], reading: ReadOptions, *, split_names: bool
 ) -> list[Source]:
-    """Without the files that are named as held out."""
+    """Return the sources, without the files that are named as held out."""
     found = find_inputs(inputs, reading, SplitFlags(split_names=split_names))
     return [*found.divided, *found.training]
-
-
-def find_inputs_as_begun(
-    inputs: Sequence[str | Path], reading: ReadOptions, flags: SplitFlags
-) -> Inputs:
-    """For a folder that version 0.2.0 or an earlier one began, and which keeps its split.
-
-    Names marked nothing there, and a subfolder with a tokenizer's files was left out whole.
-    """
-
-    def find(names: Sequence[str | Path]) -> list[Source]:
-        return [
-            source
-            for source in find_sources(names, reading)
-            if not any((path / mark).exists() for path in source.found_as[1:] for mark in marks)
-        ]
-
-    marks = (PREPARATION, CONFIG)
-    held_out = find(flags.validation)
-    chosen = Inputs(divided=_without(find(inputs), held_out), held_out=held_out)
-    chosen.fraction = _fraction(chosen, flags)
-    with suppress(UserError):
-        named = marked_splits(chosen.divided, among=chosen.divided, of_given_paths=flags.is_default)
-        leaked = [name for name, mark in named.items() if mark.split != "train"]
-        if leaked and flags.split_names and chosen.fraction < 1:
-            logger.warning(
-                "an earlier version began this folder, and its split puts held-out files into "
-                "training: %s. Prepare the data in a new folder to keep them out",
-                listed(leaked),
-            )
-    return chosen
 
 
 def _without(sources: Sequence[Source], held_out: Sequence[Source]) -> list[Source]:

@@ -15,7 +15,7 @@ Hashes = NDArray[np.uint64]
 
 
 def window_hashes(ids: Array, length: int) -> Hashes:
-    """One for each start of a window: a polynomial in its tokens, built up by doubling."""
+    """Hash each window: a polynomial in its tokens, built up by doubling."""
     if length == 1:
         # The factor spreads the last token over the high bits too.
         return ids.astype(np.uint64) * np.uint64(BASE)
@@ -31,7 +31,7 @@ def window_hashes(ids: Array, length: int) -> Hashes:
 
 
 def hashes_at(ids: Array, starts: Array, lengths: Array) -> Hashes:
-    """The same polynomial, of a few short stretches of any lengths."""
+    """Take the same polynomial of a few short stretches of any lengths."""
     hashes = np.zeros(len(starts), np.uint64)
     for place in range(lengths.max(initial=0)):
         longer = np.flatnonzero(lengths > place)
@@ -40,7 +40,7 @@ def hashes_at(ids: Array, starts: Array, lengths: Array) -> Hashes:
     return hashes
 
 
-class Wanted:
+class HashSearch:
     """Some hashes to look for. A table of their high bits rules out most others without a search.
 
     Whoever finds one marks its place in `seen`.
@@ -50,8 +50,8 @@ class Wanted:
         self._distinct, self._place_of_each = np.unique(hashes, return_inverse=True)
         bits = len(self._distinct).bit_length() + 4
         self._shift = np.uint64(64 - bits)
-        self._may_be_wanted = np.zeros(2**bits, bool)
-        self._may_be_wanted[self._distinct >> self._shift] = True
+        self._may_be_sought = np.zeros(2**bits, bool)
+        self._may_be_sought[self._distinct >> self._shift] = True
         self.seen = np.zeros(len(self._distinct), bool)
 
     @property
@@ -60,8 +60,8 @@ class Wanted:
         return self.seen[self._place_of_each]
 
     def find(self, hashes: Hashes) -> tuple[Array, Array]:
-        """The indices of those that are wanted, and their places in `seen`."""
-        indices = np.flatnonzero(self._may_be_wanted[(hashes >> self._shift).view(np.int64)])
+        """Return the indices of those that are sought, and their places in `seen`."""
+        indices = np.flatnonzero(self._may_be_sought[(hashes >> self._shift).view(np.int64)])
         indices = indices[hashes[indices].argsort()]
         places = self._distinct.searchsorted(hashes[indices]).clip(max=len(self._distinct) - 1)
         equal = self._distinct[places] == hashes[indices]
@@ -72,7 +72,7 @@ class Wanted:
         self.seen[self.find(hashes)[1]] = True
 
     def find_windows(self, ids: Array, length: int) -> Iterator[tuple[Array, Array]]:
-        """The starts of wanted windows and their places in `seen`, some at a time."""
+        """Yield the starts of sought windows and their places in `seen`, some at a time."""
         for first in range(0, len(ids), _AT_ONCE):
             hashes = window_hashes(ids[first : first + _AT_ONCE + length - 1], length)
             starts, places = self.find(hashes)

@@ -13,9 +13,8 @@ from data_pipeline.errors import UserError
 from data_pipeline.inspection import tokenizer_problems
 from data_pipeline.lengths import length_that_would_do, lost_share, prompt_lengths, whole_lengths
 from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, fingerprint, read_manifest
-from data_pipeline.selection import Selection
 from data_pipeline.shards import damaged
-from data_pipeline.split_reader import CheckedSplit, Split
+from data_pipeline.split_reader import CheckedSplit, Selection, Split
 from pretrain.draws import Bools, Floats, Ints, uniform
 from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Chat, Row, RowLayout
 from pretrain.network.config import Pattern
@@ -73,7 +72,10 @@ class Batch:
         return self.x0.shape[1]
 
     def with_mask_id(self, mask_id: int | None) -> "Batch":
-        """As a model sees the ids. The published DUO takes our mask's for one more token."""
+        """Return the batch as a model sees it.
+
+        The published DUO takes our mask's for one more token.
+        """
         return replace(self, tokenizer=self.tokenizer.model_copy(update={"mask_id": mask_id}))
 
 
@@ -82,7 +84,7 @@ def in_parts(numbers: Ints, size: int = 256) -> list[Ints]:
 
 
 def opening_id(tokenizer: TokenizerInfo) -> int:
-    """The token that starts a row: BOS, or EOS for a tokenizer that has none."""
+    """Return the token that starts a row: BOS, or EOS for a tokenizer that has none."""
     return tokenizer.eos if tokenizer.bos_id is None else tokenizer.bos_id
 
 
@@ -158,7 +160,7 @@ class Corpus:
         return row_layout(self.layout, self.length, self.tokenizer)
 
     def splits(self, name: str) -> list[CheckedSplit]:
-        """One for each folder. All readers share them, so a shard is checked once."""
+        """Return each folder's split. All readers share them, so a shard is checked once."""
         if name not in self._splits:
             self._splits[name] = [
                 CheckedSplit(folder, manifest.splits[name], self.tokenizer.vocab_size)
@@ -167,7 +169,7 @@ class Corpus:
         return self._splits[name]
 
     def left_out(self, name: str) -> list[Ints]:
-        """For each folder, the sorted numbers of the split's documents that get no row."""
+        """Return for each folder the sorted numbers of the documents that get no row."""
         if name not in self._left_out:
             self._left_out[name] = [self._without_a_row(split) for split in self.splits(name)]
         return self._left_out[name]
@@ -189,7 +191,7 @@ class Corpus:
         return any(len(self._too_long(split)) for split in self.splits("validation"))
 
     def require_whole_documents(self, name: str, remedy: Callable[[int], str]) -> None:
-        """Unless the user has said what becomes of long ones.
+        """Refuse documents that are too long, unless the user has said what becomes of them.
 
         `remedy` is given the row length that would hold every document of the split.
         """
@@ -205,7 +207,7 @@ class Corpus:
                 )
 
     def later_tokens_in_sight(self, pattern: Pattern) -> int:
-        """The most tokens of later turns that a model sees as it predicts a held-out answer.
+        """Return the most tokens of later turns that a model sees as it predicts a held-out answer.
 
         They show where the answer ends, and may give more of it away.
         """
@@ -225,7 +227,7 @@ class Corpus:
         return False
 
     def without_trained_on(self, documents: Sequence[Ints]) -> "Corpus":
-        """Without these validation documents of each folder. It has a fingerprint of its own."""
+        """Return a corpus, of another fingerprint, without these validation documents."""
         pairs = zip(self.splits("validation"), documents, strict=True)
         kept: list[CheckedSplit] = [Selection(split, left_out=own) for split, own in pairs]
         other = copy(self)
@@ -245,7 +247,7 @@ class Corpus:
         return other
 
     def parts(self) -> list["Corpus"]:
-        """Each folder by itself."""
+        """Return a corpus for each folder."""
         parts = []
         for number, folder in enumerate(self.folders):
             part = Corpus([folder], [], self.length, self.score_frame, overlong=self.overlong)
@@ -281,7 +283,7 @@ class Corpus:
         return np.array(taken, float) - (end.turns[-1].unread or 0)
 
     def epochs(self, end: Position) -> list[float]:
-        """How often a run that ends there has gone over each folder."""
+        """Return how often a run that ends there has gone over each folder."""
         drawn = self._rows_read(end)
         return [float(n / max(m, 1)) for n, m in zip(drawn, self.row_counts("train"), strict=True)]
 
@@ -318,7 +320,7 @@ class RowSource(Protocol):
     def read(self, numbers: Ints) -> Batch: ...
 
     def corruptible_count(self, numbers: Ints) -> int:
-        """The loss's denominator for these rows."""
+        """Return the loss's denominator for these rows."""
 
 
 @dataclass(frozen=True)
@@ -382,7 +384,7 @@ class Rows:
         )
 
     def places(self, numbers: Ints) -> Ints:
-        """For each row, [n, 2]: its folder's number, and its window or document in that split."""
+        """Return [n, 2]: each row's folder, and its window or document in that split."""
         stretches, within = np.divmod(numbers, _SHUFFLED_AT_ONCE)
         places = np.empty((len(numbers), 2), np.int64)
         for stretch in np.unique(stretches).tolist():
@@ -390,7 +392,9 @@ class Rows:
         return places
 
     def shards_under(self, numbers: Ints) -> list[Shard]:
-        """Those that these rows are read from, in an order that is the same in any process."""
+        """Return the shards that these rows are read from, in an order that is the same in any
+        process.
+        """
         sources, rows = self.places(numbers).T
         shards = []
         for source, split in enumerate(self._splits):
@@ -404,7 +408,7 @@ class Rows:
         return shards
 
     def _shuffle(self, stretch: int) -> Ints:
-        """The `places` of a stretch of row numbers."""
+        """Return the `places` of a stretch of row numbers."""
         numbers = self._first + stretch * _SHUFFLED_AT_ONCE + np.arange(_SHUFFLED_AT_ONCE)
         sources, rows = self._order.rows(numbers)
         for source, gaps in enumerate(self._gaps):

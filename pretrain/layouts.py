@@ -75,11 +75,11 @@ class RowLayout:
         return self.room - 1
 
     def opened(self, ids: list[int]) -> list[int]:
-        """With the row's opening, unless they have it."""
+        """Put the row's opening before the ids, unless they have it."""
         return ids if ids[: len(self.opening)] == self.opening else [*self.opening, *ids]
 
     def row(self, given: Ids, text: Ids) -> Row:
-        """As training has it. What does not fit is cut off the end."""
+        """Lay a row out as training does. What does not fit is cut off the end."""
         raise NotImplementedError
 
     def closed_row(self, given: Ids, text: Ids) -> Row:
@@ -94,7 +94,7 @@ class RowLayout:
         return before_stop(ids, [self.eos])
 
     def text_of(self, ids: Sequence[int]) -> Sequence[int]:
-        """A row without its frame, filler and padding."""
+        """Return a row without its frame, filler and padding."""
         return self.until_end(ids[len(self.opening) :])
 
 
@@ -230,7 +230,7 @@ LAYOUTS: dict[str, type[RowLayout]] = {
 def attended_positions(
     rows: NDArray[np.int64], trained_lengths: Sequence[int], u: NDArray[np.float64]
 ) -> NDArray[np.bool_]:
-    """For padded rows [B, L] with FREE positions, whose length a diffusion model must be told.
+    """Choose the lengths of padded rows [B, L], which a diffusion model must be told.
 
     Each row takes the quantile u [B] of those sorted `trained_lengths` that reach past what is
     given. Where none does, the row is attended whole.

@@ -13,7 +13,7 @@ from hypothesis import settings
 import data_pipeline
 from data_pipeline import ReadOptions
 from data_pipeline.toys.chains import prepare_chains
-from data_pipeline.toys.moons import prepare_moons
+from data_pipeline.toys.distributions import prepare_moons
 from data_pipeline.toys.sudoku import prepare_sudoku
 from tests.support import ROOT, unavailable, write_jsonl
 

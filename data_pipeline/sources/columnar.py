@@ -11,7 +11,6 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources.compression import decompressor, open_binary
 from data_pipeline.sources.conversations import are_keys_of_message, without_nulls
 from data_pipeline.sources.fields import Kind, choose_fields, kind_of, kind_of_list
 from data_pipeline.sources.records import (
@@ -24,6 +23,7 @@ from data_pipeline.sources.records import (
     Tally,
     to_record,
 )
+from data_pipeline.sources.streams import decompressor, open_binary
 
 BATCH_ROWS = 128
 BATCH_BYTES = 2**22
@@ -32,7 +32,7 @@ _TEXT_TYPES = {"string", "large_string", "string_view", "binary", "large_binary"
 
 @contextmanager
 def _open(source: Source) -> Iterator[IO[bytes]]:
-    """The file with random access, which a compressed one has only once it is unpacked."""
+    """Yield the file with random access, which a compressed one has only once it is unpacked."""
     try:
         with open_binary(source.name) as file:
             if decompressor(source.name) is None:
@@ -56,7 +56,7 @@ def _is_arrow_file(file: IO[bytes]) -> bool:
 
 
 def group_sizes(source: Source) -> list[int]:
-    """Bytes in each part that can be read on its own: row groups, or record batches."""
+    """Return bytes in each part that can be read on its own: row groups, or record batches."""
     import pyarrow.parquet as pq
 
     if decompressor(source.name) is not None:

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import PREPARATION
-from data_pipeline.sources import compression, hub
+from data_pipeline.sources import hub
 from data_pipeline.sources.json_records import holds_array
 from data_pipeline.sources.records import Piece, ReadOptions, Source, Tally
-from data_pipeline.sources.streams import TextStream
+from data_pipeline.sources.streams import COMPRESSION_SUFFIXES, TextStream, decompressor
 from data_pipeline.stored import read_json
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ _MOST_LISTED = 5
 def find_sources(
     inputs: Sequence[str | Path], options: ReadOptions, tally: Tally | None = None
 ) -> list[Source]:
-    """The inputs in the order given, with folders and patterns in name order."""
+    """Return the inputs in the order given, with folders and patterns in name order."""
     sources = []
     unknown: list[Path] = []
     for given in map(str, inputs):
@@ -99,7 +99,7 @@ def formats_of(inputs: Sequence[str | Path], options: ReadOptions) -> set[str]:
 
 
 def _how_to_take(left_out: Sequence[Path], given: str) -> str:
-    """With a pattern for the commonest kind of file, such as source code."""
+    """Advise a pattern for the commonest kind of file, such as source code."""
     suffixes = Counter(path.suffix for path in left_out if path.suffix and path.suffix != ".pyc")
     if not (suffixes and Path(given).expanduser().is_dir()):
         return "Name a file by itself to read it, or pass --format for files with unknown names"
@@ -135,8 +135,8 @@ def _refuse_repeats(sources: Sequence[Source]) -> None:
 
 
 def format_suffix(path: Path) -> str:
-    """The one before that of any compression."""
-    inner = path.with_suffix("") if path.suffix.lower() in compression.SUFFIXES else path
+    """Return the suffix before that of any compression."""
+    inner = path.with_suffix("") if path.suffix.lower() in COMPRESSION_SUFFIXES else path
     return inner.suffix.lower()
 
 
@@ -212,15 +212,15 @@ def _is_prepared(path: Path) -> bool:
 
 
 def _is_no_input(path: Path) -> bool:
-    """A prepared folder, a tokenizer's own file, or the folder that a Mac adds to an archive."""
+    """Recognise a prepared folder, a tokenizer's file, and what a Mac adds to an archive."""
     if _OF_A_TOKENIZER.fullmatch(path.name) and (path.parent / _TOKENIZER_CONFIG).exists():
         return True
     return path.name == "__MACOSX" or _is_prepared(path)
 
 
 def _is_about_data(path: Path) -> bool:
-    """A README, a licence, a checksum or metadata."""
-    name = path.stem if path.suffix.lower() in compression.SUFFIXES else path.name
+    """Recognise a README, a licence, a checksum or metadata."""
+    name = path.stem if path.suffix.lower() in COMPRESSION_SUFFIXES else path.name
     return bool(_NOT_DATA.fullmatch(name))
 
 
@@ -230,7 +230,7 @@ def _describe(path: Path, options: ReadOptions) -> Source:
     if format_suffix(path) in _ARCHIVES:
         raise UserError(f"{path} is an archive; unpack it and pass the folder")
     name = os.path.realpath(path)
-    if path.suffix.lower() in compression.SUFFIXES and compression.decompressor(name) is None:
+    if path.suffix.lower() in COMPRESSION_SUFFIXES and decompressor(name) is None:
         problem = (
             "is not compressed, though its name says so" if path.stat().st_size else "is empty"
         )

@@ -30,7 +30,7 @@ class Kind(Enum):
 
 
 def kind_of(values: Sequence[object]) -> Kind:
-    """By a sample of a field's values. One with nothing but nulls may hold text."""
+    """Judge a field by a sample of its values. One with nothing but nulls may hold text."""
     present = [value for value in values if value not in (None, "")]
     strings = [value for value in present if isinstance(value, str)]
     if strings or not present:
@@ -81,7 +81,7 @@ def choose_fields(
 
 
 def _named(name: str, kinds: Mapping[str, Kind], wanted: str, flag: str, complete: bool) -> str:
-    """The field of that name, or else the only one that differs in case or padding alone."""
+    """Return the field of that name, or else the only one that differs in case or padding alone."""
     alike = [field for field in kinds if _plain(field) == wanted.casefold()]
     found = alike[0] if wanted not in kinds and len(alike) == 1 else wanted
     if complete and found not in kinds:

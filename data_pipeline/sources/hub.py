@@ -44,7 +44,7 @@ def _address(name: str) -> _Address:
 
 
 def resolve_commits(names: Iterable[str]) -> dict[str, str]:
-    """By source. Sources in one repository get the same commit, and a local folder none."""
+    """Return each source's commit. Those in one repository share it, and a folder has none."""
     commits: dict[tuple[str, str | None], str] = {}
     found = {}
     for name in names:

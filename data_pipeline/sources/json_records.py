@@ -86,7 +86,7 @@ def _lines(stream: TextStream, tally: Tally) -> Iterator[Numbered]:
 
 
 def _elements(stream: TextStream) -> Iterator[Numbered]:
-    """Of one array, without holding the file in memory.
+    """Yield the elements of one array, without holding the file in memory.
 
     Only the standard decoder reads all that Python writes: ijson refuses NaN, and turns half a
     surrogate pair into "?". `json.load` would take several times the file's size in memory.
@@ -139,7 +139,7 @@ def to_records(
     name: str,
     place: Callable[[int], str],
 ) -> Iterator[Record | Malformed]:
-    """Records out of parsed values, with the fields chosen by the source's `first` ones."""
+    """Yield records out of parsed values, with the fields chosen by the source's `first` ones."""
     if first is None:
         first = first_values(values, options)
         values = chain(first, values)

@@ -96,7 +96,7 @@ class ReadOptions:
 
 
 def with_reading(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags as keyword arguments, with those about reading gathered into `reading`."""
+    """Return the flags as keyword arguments, with those about reading gathered into `reading`."""
     reading = {}
     keywords = {}
     for key, value in flags.items():
@@ -192,7 +192,10 @@ class Tally:
 
 
 def first_values(values: Iterator[tuple[int, T]], options: ReadOptions) -> list[tuple[int, T]]:
-    """A sample to choose the fields by. It does not read past a record that is refused for size."""
+    """Return a sample to choose the fields by.
+
+    It does not read past a record that is refused for size.
+    """
     head = []
     for number, value in islice(values, SAMPLED_RECORDS):
         head.append((number, value))

@@ -28,7 +28,7 @@ _MANUALS = (".md", ".rst")
 IGNORE_THEM = "pass --no-split-names to read every file as ordinary text"
 
 
-class Mark(NamedTuple):
+class NamedSplit(NamedTuple):
     """`folder` holds the file or the subfolder that has the name."""
 
     split: SplitName
@@ -47,8 +47,8 @@ class _Name(NamedTuple):
 
 def marked_splits(
     sources: Sequence[Source], among: Sequence[Source], *, of_given_paths: bool
-) -> dict[str, Mark]:
-    """By the source's name. `among` are all the sources that were found with these.
+) -> dict[str, NamedSplit]:
+    """Return the splits by source. `among` are all the sources that were found with these.
 
     With `of_given_paths`, a path that the user gave is marked too, if its partner for training was
     given with it. That is how `data/*` arrives from a shell.
@@ -74,7 +74,7 @@ def marked_splits(
                 is_sure = has_partner or bool(_ALONE.fullmatch(name.path.name.lower()))
             if len(name.splits) == 1 and is_sure:
                 (split,) = name.splits
-                marks[source.name] = Mark(split, name.path.parent)
+                marks[source.name] = NamedSplit(split, name.path.parent)
                 break
         else:
             if not is_source_tree:
@@ -96,7 +96,7 @@ def _is_data_file(source: Source) -> bool:
 
 
 def _names_to(source: Source) -> list[_Name]:
-    """Outermost first, so that `train/test_3.txt` is for training."""
+    """Return the names on its path, outermost first, so that `train/test_3.txt` is for training."""
     names = []
     for path in source.found_as:
         name = path.name.lower()

@@ -1,20 +1,69 @@
 """A file as blocks of UTF-8 with LF line ends. A byte that cannot be decoded becomes a NUL."""
 
+import bz2
 import codecs
+import gzip
 import io
 import json
 import mmap
 import re
-from collections.abc import Iterator, Sequence
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from itertools import pairwise
 from pathlib import Path
+from typing import IO, Any
 
 import pyarrow as pa
+import xz
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources.compression import decompressor, open_binary
 from data_pipeline.sources.records import MAX_RECORD_BYTES, OVERSIZED, Piece, ReadOptions, Source
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+    from compression._common._streams import DecompressReader
+else:
+    from _compression import DecompressReader
+
+    from backports import zstd
+
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+
+_LONGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+# By the file's first bytes. `bz2.open` and `lzma.open` take damage after a first stream for the
+# end of the file.
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": lambda file: io.BufferedReader(
+        DecompressReader(file, bz2.BZ2Decompressor)
+    ),
+    rb"\xfd7zXZ": xz.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(zstd.open, options=_LONGEST_WINDOW),
+}
+_DAMAGE = (OSError, EOFError, zlib.error, xz.XZError, zstd.ZstdError)
+
+
+def decompressor(name: str) -> Callable[[Any], Any] | None:
+    with Path(name).open("rb") as file:
+        head = file.read(10)
+    return next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), None)
+
+
+@contextmanager
+def open_binary(name: str) -> Iterator[IO[bytes]]:
+    """Open a file that may be compressed. Damage anywhere in it is an error, and never its end."""
+    opener = decompressor(name)
+    try:
+        with Path(name).open("rb") as file:
+            yield file if opener is None else opener(file)
+    except _DAMAGE as error:
+        if opener is None:
+            raise
+        raise UserError(f"{name} is damaged or cut short ({error}); get a whole copy") from None
+
 
 BLOCK_CHARACTERS = 2**18
 _COUNTED_AT_ONCE = 2**26
@@ -36,7 +85,7 @@ def _encoding(source: Source, options: ReadOptions) -> str:
 
 @cache
 def _is_mostly_utf8(source: Source) -> bool:
-    """Of its bytes beyond ASCII. Encoding detectors take UTF-8 with one bad byte for Latin-1."""
+    """Judge the bytes beyond ASCII. Detectors take UTF-8 with one bad byte for Latin-1."""
     beyond_ascii = 0
     bad = 0
     for text in _texts(source, "utf-8", errors="surrogateescape"):
@@ -115,7 +164,7 @@ class TextStream:
         return f"{self.name}, line {line + (self._lines_before if self._start else 0)}"
 
     def problem(self, record: bytes) -> str | None:
-        """Why this part of the text is no record, if it is none."""
+        """Say why this part of the text is no record, if it is none."""
         if len(record) > MAX_RECORD_BYTES:
             return OVERSIZED
         if b"\0" not in record:
@@ -132,7 +181,10 @@ class TextStream:
         return map(str.encode, self.texts())
 
     def split(self, separator: bytes = b"\n") -> Iterator[bytes]:
-        """The text between separators. Of a record past the limit, only the start is given."""
+        """Yield the text between separators.
+
+        Of a record past the limit, only the start is given.
+        """
         rest = b""
         is_dropping = False
         for block in self.blocks():

@@ -33,7 +33,7 @@ _READERS: dict[str, Callable[[Piece, ReadOptions, Tally], Iterator[Record | Malf
 def cut_into_tasks(
     sources: Sequence[Source], options: ReadOptions, task_bytes: int = TASK_BYTES
 ) -> list[Task]:
-    """Runs of consecutive pieces with about `task_bytes` of input each."""
+    """Return runs of consecutive pieces with about `task_bytes` of input each."""
     pieces = [piece for source in sources for piece in _pieces(source, options, task_bytes)]
     runs = _runs([piece.size for piece in pieces], task_bytes)
     return [tuple(pieces[start:end]) for start, end in runs]
@@ -90,7 +90,7 @@ def _pieces_by_bytes(source: Source, options: ReadOptions, task_bytes: int) -> l
 
 
 def read_task(task: Task, options: ReadOptions, tally: Tally) -> Iterator[Record]:
-    """The task's usable records. What is left out is counted in `tally`."""
+    """Yield the task's usable records. What is left out is counted in `tally`."""
     detokenize = DETOKENIZERS[options.detokenizer] if options.detokenizer else None
     for piece in task:
         piece.source.require_unchanged()

@@ -54,7 +54,7 @@ def read_text(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Reco
 
 
 def passages(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """Documents of a few kilobytes that, joined, are the text again."""
+    """Yield documents of a few kilobytes that, joined, are the text again."""
     text = b""
     start = 0
     for block in blocks:

@@ -76,13 +76,13 @@ class Vocabulary:
         return self.decode([self.info.eos])
 
     def losses(self) -> list[str]:
-        """What ordinary text does not get back from its ids."""
+        """Return what ordinary text does not get back from its ids."""
         probes = {"newlines": "a\nb", "runs of spaces": "a   b", "capitals": "A"}
         return [what for what, text in probes.items() if text not in self.decode(self.encode(text))]
 
     @property
     def special_tokens(self) -> dict[str, str | None]:
-        """The backend's own, under transformers' names."""
+        """The backend's special tokens, under transformers' names."""
         spellings = self._special_spellings()
         return {f"{role}_token": spellings.get(self._id_of(role)) for role in _USUAL_SPELLINGS}
 
@@ -99,11 +99,11 @@ class Vocabulary:
         return getattr(self.info, f"{role}_id")
 
     def _special_spellings(self) -> dict[int, str]:
-        """By id, for the backend's own special tokens."""
+        """Return the backend's own special tokens by id."""
         return {index: piece for piece, index in self.backend.special.items()}
 
     def _added_spellings(self) -> dict[int, str]:
-        """By id, for the tokens that the backend does not know."""
+        """Return by id the tokens that the backend does not know."""
         added = {}
         for role, spelling in ADDED_SPELLINGS.items():
             index = self._id_of(role)
@@ -208,7 +208,7 @@ def _with_spaces_of_transformers(backend: Backend, place: str | Path) -> Backend
 
 
 def _chat_template(file: Path | None, in_config: object) -> str | None:
-    """As transformers takes it: the file's, or else the config's, or its default of several."""
+    """Choose as transformers does: the file's, or else the config's, or its default of several."""
     if file is not None:
         try:
             return file.read_text("utf-8-sig")
@@ -239,7 +239,7 @@ def _load_backend(file: Path, *, parse_special: bool) -> Backend:
 
 
 def describe(backend: Backend, config: dict[str, object]) -> Vocabulary:
-    """The backend with its special ids settled, and new ids for the roles that it must have."""
+    """Return the backend with its special ids settled, and new ids for the roles that it must have."""
     ids = _own_special_ids(backend, config)
     size = max(backend.pieces.values()) + 1
     for role in ADDED_SPELLINGS:
@@ -275,7 +275,7 @@ def _own_special_ids(backend: Backend, config: dict[str, object]) -> dict[str, i
 
 
 def _locate(name: str) -> tuple[Path, Callable[[str], Path | None]]:
-    """The tokenizer's file, and what finds the files that go with it."""
+    """Return the tokenizer's file, and what finds the files that go with it."""
     path = Path(name).expanduser()
     if path.is_file():
         if path.name in _FILES:

@@ -62,7 +62,7 @@ def train_tokenizer(
 
 
 def _sample(sources: Sequence[Source], reading: ReadOptions, limit: int) -> Iterator[str]:
-    """The start of every task, so that the sample spans the corpus."""
+    """Yield the start of every task, so that the sample spans the corpus."""
     tasks = cut_into_tasks(sources, reading)
     tally = Tally()
     taken = 0

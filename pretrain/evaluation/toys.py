@@ -6,7 +6,7 @@ import numpy as np
 
 from data_pipeline.errors import UserError
 from data_pipeline.toys.chains import value_tokens
-from data_pipeline.toys.sudoku_solver import solves
+from data_pipeline.toys.sudoku import solves
 from pretrain.batches import Rows
 from pretrain.draws import Floats, Ints
 from pretrain.evaluation.context import Context, Result

@@ -18,7 +18,7 @@ from data_pipeline.builtin import cache_folder
 from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
 from data_pipeline.manifest import Manifest, read_manifest
-from data_pipeline.recurrence import WINDOW, recurring_documents
+from data_pipeline.overlap import DOCUMENT_WINDOW, recurring_documents
 from data_pipeline.stored import read_json, write_json
 from pretrain.batches import Corpus
 from pretrain.formats.model_config import read_model_config
@@ -156,7 +156,7 @@ def _folders_of(corpus: Corpus) -> dict[str, str]:
 
 def _remembered(folder: Path, manifest: Manifest, *, training: Path, key: str) -> list[int] | None:
     """Search `training` for held-out text. That reads all of it, so the result is cached."""
-    memo = cache_folder() / "trained-on" / f"{manifest.fingerprint}-in-{key}-{WINDOW}.json"
+    memo = cache_folder() / "trained-on" / f"{manifest.fingerprint}-in-{key}-{DOCUMENT_WINDOW}.json"
     with ExitStack() as held:
         # A cache that cannot be written costs only time.
         with suppress(OSError):

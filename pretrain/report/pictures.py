@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from data_pipeline.errors import UserError
-from data_pipeline.toys.moons import BINS
+from data_pipeline.toys.distributions import BINS
 from pretrain.batches import Rows
 from pretrain.evaluation.context import corpus_for, data_entropy
 from pretrain.evaluation.statistics import mean

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_pipeline import ReadOptions, UserError, claim, prepare, train_tokenizer, verify
+from data_pipeline import ReadOptions, UserError, prepare, train_tokenizer, verify
 from data_pipeline import preparation as preparing
 from data_pipeline.cli import main
 from data_pipeline.manifest import SPLITS
@@ -195,16 +195,11 @@ def test_a_stop_while_the_text_is_split_again_changes_nothing(tmp_path, tokenize
     assert products(tmp_path / "stopped") == products(tmp_path / "whole")
 
 
-def test_a_folder_that_an_earlier_version_began_keeps_its_split(
-    tmp_path, tokenizer, monkeypatch, caplog
-):
-    folder, out = folder_of(tmp_path, "test.txt train.txt with/lost.txt"), tmp_path / "out"
-    saved(folder, "with/tokenizer_config.json", "{}")
-    with monkeypatch.context() as patch:
-        patch.setattr(preparing, "follows_earlier_rules", lambda out: True)
-        prepare([folder], out, tokenizer, val_fraction=0, task_bytes=1, task=(0, 2))
-    assert claim.RULES.keys().isdisjoint(json.loads((out / "preparation.json").read_text()))
-    for _ in range(2):
+def test_a_folder_that_began_under_earlier_rules_is_not_finished(tmp_path, tokenizer):
+    folder, out = folder_of(tmp_path, "a.txt b.txt"), tmp_path / "out"
+    prepare([folder], out, tokenizer, val_fraction=0, task_bytes=1, task=(0, 2))
+    record = json.loads((out / "preparation.json").read_text())
+    del record["split_rules"]
+    (out / "preparation.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match=r"earlier rules.*another --out"):
         prepare([folder], out, tokenizer, val_fraction=0, task_bytes=1, task=(1, 2))
-        assert names_in(out) == ["test.txt train.txt", ""]
-    assert "held-out files into training" in caplog.text

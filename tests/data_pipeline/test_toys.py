@@ -5,8 +5,7 @@ import data_pipeline
 from data_pipeline import UserError
 from data_pipeline.cli import main
 from data_pipeline.toys.chains import value_tokens
-from data_pipeline.toys.sudoku import prepare_sudoku
-from data_pipeline.toys.sudoku_solver import generate, solves
+from data_pipeline.toys.sudoku import generate, prepare_sudoku, solves
 from data_pipeline.vocabulary.loading import load_vocabulary
 from tests.support import stored_ids
 

@@ -14,10 +14,10 @@ from data_pipeline import ReadOptions, UserError, prepare, train_tokenizer, veri
 from data_pipeline.cli import main
 from data_pipeline.manifest import read_manifest
 from data_pipeline.sources import hub
-from data_pipeline.sources.compression import zstd
 from data_pipeline.sources.discovery import find_sources
 from data_pipeline.sources.records import Tally
-from data_pipeline.vocabulary import long_texts
+from data_pipeline.sources.streams import zstd
+from data_pipeline.vocabulary import backends
 from data_pipeline.vocabulary.loading import load_vocabulary
 from tests.data_pipeline.test_sources import COMPRESSORS, LINES, TEXTS, arrow, parquet, read, saved
 from tests.support import file_contents, from_hub, stored_ids, write_jsonl
@@ -318,7 +318,7 @@ def test_sentencepiece_is_fast_and_parses_a_spelled_eos_on_request(tmp_path, boo
     ("name", "loses"), [("bert-base-uncased", 3), ("t5-small", 2), ("gpt2", 0)]
 )
 def test_a_long_text_in_parts_has_the_ids_of_the_whole(prose, monkeypatch, name, loses):
-    monkeypatch.setattr(long_texts, "PART_BYTES", 3000)
+    monkeypatch.setattr(backends, "PART_BYTES", 3000)
     vocabulary = load_vocabulary(from_hub(name, "tokenizer.json"))
     texts, sizes = [b"short", (prose[:40_000] + "中文。" * 3000).encode()], []
 
@@ -326,7 +326,7 @@ def test_a_long_text_in_parts_has_the_ids_of_the_whole(prose, monkeypatch, name,
         sizes.extend(map(len, parts))
         return vocabulary.backend.encode(parts)
 
-    in_parts, whole = long_texts.encode_in_parts(texts, encode), vocabulary.backend.encode(texts)
+    in_parts, whole = backends.encode_in_parts(texts, encode), vocabulary.backend.encode(texts)
     assert [each.tolist() for each in in_parts] == [each.tolist() for each in whole]
     assert max(sizes) < len(texts[1]) / 2
     assert len(vocabulary.losses()) == loses
@@ -359,7 +359,7 @@ def test_every_task_reads_the_commit_that_the_first_resolved(tmp_path, tokenizer
 
 
 def test_reading_options_are_what_receipts_of_version_0_1_hashed():
-    assert list(ReadOptions.__dataclass_fields__) == [
+    assert list(ReadOptions().settings) == [
         *("format", "encoding", "text_field", "prompt_field"),
         *("documents", "separator", "detokenizer", "skip_malformed"),
     ]

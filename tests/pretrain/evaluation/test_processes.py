@@ -9,7 +9,7 @@ import pytest
 
 import data_pipeline
 from data_pipeline.presets import ZERO_SHOT, preset_keywords
-from data_pipeline.toys.markov import prepare_markov
+from data_pipeline.toys.distributions import prepare_markov
 from pretrain.evaluation.tasks import TASKS
 from pretrain.formats.run_folder import RunFolder
 from pretrain.model import Model

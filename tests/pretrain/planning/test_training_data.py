@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from data_pipeline import ReadOptions, prepare
-from data_pipeline.recurrence import recurring_documents
-from data_pipeline.toys.moons import prepare_moons
+from data_pipeline.overlap import recurring_documents
+from data_pipeline.toys.distributions import prepare_moons
 from data_pipeline.toys.sudoku import prepare_sudoku
 from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder

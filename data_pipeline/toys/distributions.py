@@ -1,4 +1,4 @@
-"""Walks on a random Markov chain, whose true likelihood is known. The manifest keeps the chain."""
+"""Samples of two small distributions that are known exactly."""
 
 from pathlib import Path
 
@@ -6,6 +6,29 @@ import numpy as np
 
 from data_pipeline.manifest import Manifest
 from data_pipeline.toys.grids import grid_vocabulary, write_grids
+
+BINS = 64
+NOISE = 0.05
+_LOW = np.array([-1.25, -0.75])
+_HIGH = np.array([2.25, 1.25])
+
+
+def prepare_moons(
+    out: Path, *, count: int = 100_000, val_last: int = 2000, seed: int = 0
+) -> Manifest:
+    """Write the two moons, quantized: a point is two tokens, its x bin and its y bin."""
+    generator = np.random.default_rng(seed)
+    angle = generator.uniform(0, np.pi, size=count)
+    upper = np.stack([np.cos(angle), np.sin(angle)], axis=1)
+    lower = [1, 0.5] - upper
+    on_upper = generator.random((count, 1)) < 0.5
+    points = np.where(on_upper, upper, lower)
+    points += generator.normal(scale=NOISE, size=points.shape)
+    scaled = (points - _LOW) / (_HIGH - _LOW) * BINS
+    bins = scaled.astype(np.int64).clip(0, BINS - 1)
+    vocabulary = grid_vocabulary([str(number) for number in range(BINS)])
+    return write_grids(out, vocabulary, answers=1 + bins, held_out=val_last, task="moons")
+
 
 STATES = 32
 LENGTH = 32
@@ -17,7 +40,10 @@ FLOOR = 0.01
 def prepare_markov(
     out: Path, *, count: int = 100_000, val_last: int = 2000, seed: int = 0
 ) -> Manifest:
-    """A walk starts at a uniformly random state. State i is the token i + 1."""
+    """Write walks on a random Markov chain, which the manifest keeps for its true likelihood.
+
+    A walk starts at a uniformly random state. State i is the token i + 1.
+    """
     generator = np.random.default_rng(seed)
     peaked = generator.dirichlet([CONCENTRATION] * STATES, size=STATES)
     transitions = (1 - FLOOR) * peaked + FLOOR / STATES
