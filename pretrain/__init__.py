@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from data_pipeline.errors import UserError
 
 if TYPE_CHECKING:
-    from pretrain.cli.train import train
     from pretrain.model import Model, Sample, load
+    from pretrain.training.job import train
 
 __all__ = ["Model", "Sample", "UserError", "load", "train"]
 
-_HOMES = {"Model": "model", "Sample": "model", "load": "model", "train": "cli.train"}
+_HOMES = {"Model": "model", "Sample": "model", "load": "model", "train": "training.job"}
 
 
 def __getattr__(name: str) -> Any:

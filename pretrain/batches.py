@@ -18,7 +18,7 @@ from data_pipeline.split_reader import CheckedSplit, Selection, Split
 from pretrain.draws import Bools, Floats, Ints, uniform
 from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Chat, Row, RowLayout
 from pretrain.network.config import Pattern
-from pretrain.row_order import MIXTURE_PERIOD, Order, Position, Turn
+from pretrain.row_order import MIXTURE_PERIOD, DataPosition, Reshuffle, RowOrder
 
 # The shuffle costs little more for thousands of rows than for one. The largest batch is kept.
 _SHUFFLED_AT_ONCE = 2**12
@@ -270,19 +270,19 @@ class Corpus:
         left_out = self.left_out(split)
         return [info.documents - len(own) for info, own in zip(infos, left_out, strict=True)]
 
-    def turn_at(self, position: Position, seed: int) -> Turn:
+    def reshuffle_at(self, position: DataPosition, seed: int) -> Reshuffle:
         """From that position in the order of these weights."""
-        taken = Order(position, self.slots, self.row_counts("train")).taken_before(position.row)
+        taken = RowOrder(position, self.slots, self.row_counts("train")).taken_before(position.row)
         unread = np.rint(taken - self._rows_read(position)).astype(int).tolist()
-        return Turn(row=position.row, seed=seed, taken=taken, unread=unread)
+        return Reshuffle(row=position.row, seed=seed, taken=taken, unread=unread)
 
-    def _rows_read(self, end: Position) -> Floats:
+    def _rows_read(self, end: DataPosition) -> Floats:
         if not end.turns:
             return end.row * np.diff(self.slots) / MIXTURE_PERIOD
-        taken = Order(end, self.slots, self.row_counts("train")).taken_before(end.row)
+        taken = RowOrder(end, self.slots, self.row_counts("train")).taken_before(end.row)
         return np.array(taken, float) - (end.turns[-1].unread or 0)
 
-    def epochs(self, end: Position) -> list[float]:
+    def epochs(self, end: DataPosition) -> list[float]:
         """Return how often a run that ends there has gone over each folder."""
         drawn = self._rows_read(end)
         return [float(n / max(m, 1)) for n, m in zip(drawn, self.row_counts("train"), strict=True)]
@@ -360,13 +360,13 @@ class Rows:
     """
 
     def __init__(
-        self, corpus: Corpus, split: str, seed: int, start: Position | None = None
+        self, corpus: Corpus, split: str, seed: int, start: DataPosition | None = None
     ) -> None:
-        start = start or Position(seed=seed)
+        start = start or DataPosition(seed=seed)
         self.corpus = corpus
         self._first = start.row
         self._counts = corpus.row_counts(split)
-        self._order = Order(start, corpus.slots, self._counts)
+        self._order = RowOrder(start, corpus.slots, self._counts)
         self._places = lru_cache(_STRETCHES_KEPT)(self._shuffle)
         self._splits = corpus.splits(split)
         # For each document that is left out, the number of rows before it.

@@ -20,12 +20,12 @@ from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, load_v
 from pretrain.device import default_device, inference_dtype
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
-from pretrain.formats.model_config import (
+from pretrain.formats.model_folder import (
     ModelConfig,
     check_tokenizer_files,
     find_model,
+    stored_weights,
 )
-from pretrain.formats.model_files import stored_weights
 from pretrain.layouts import FREE, Chat
 from pretrain.network.inputs import Inputs
 from pretrain.network.loop import AdaptiveStop

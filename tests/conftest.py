@@ -66,19 +66,19 @@ def _fresh_process_state(clean_environment):
 @pytest.fixture(scope="session", autouse=True)
 def _controls_counted_once():
     """Hundreds of runs have the same data, and counting it would take half of their time."""
-    from pretrain.training.validation import held_out
+    from pretrain.training import validation
 
-    count, known = held_out.HeldOut.control_nlls, {}
+    count, known = validation.ValidationSet.control_nlls, {}
 
     def remembered(self):
         corpus = self._corpus
         key = (corpus.fingerprint, corpus.length, corpus.score_frame, corpus.keeps_unscored_rows)
-        key += (len(self._numbers), held_out.COUNTED_TOKENS)
+        key += (len(self._numbers), validation.COUNTED_TOKENS)
         if key not in known:
             known[key] = count(self)
         return dict(known[key])
 
-    with mock.patch.object(held_out.HeldOut, "control_nlls", remembered):
+    with mock.patch.object(validation.ValidationSet, "control_nlls", remembered):
         yield
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from data_pipeline.console import natural, positive
 from data_pipeline.errors import UserError
-from pretrain.cli.job import training_job
 from pretrain.cli.run_flags import add_run_flags, run_flags
+from pretrain.training.job import training_job
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

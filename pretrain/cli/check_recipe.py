@@ -3,7 +3,7 @@
 import argparse
 
 from data_pipeline.console import USER_ERROR
-from pretrain.cli.job import training_job
+from pretrain.training.job import training_job
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from data_pipeline.errors import UserError
 from pretrain.cli import eval
-from pretrain.cli.job import training_job
-from pretrain.cli.run_flags import add_run_flags, default_name, default_out, run_flags
+from pretrain.cli.run_flags import add_run_flags, run_flags
+from pretrain.formats.run_folder import default_name, default_out
+from pretrain.training.job import training_job
 from pretrain.training.launching.launch import Place
 from pretrain.training.launching.stopping import STOPPED, StopRequest
 
@@ -65,7 +66,7 @@ def _measure_few_steps(entries: Sequence["Entry"], stop: StopRequest) -> list[st
     from pretrain.evaluation.few_step_lines import cost_of_call, few_step_lines
     from pretrain.experiments.comparison import shared_device
     from pretrain.experiments.sweep_evaluations import evaluate_run
-    from pretrain.formats.model_config import find_model
+    from pretrain.formats.model_folder import find_model
 
     def evaluate(run: Path, line: str, data: Path | None) -> None:
         flags = eval.parse_line(run, line)

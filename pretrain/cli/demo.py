@@ -9,7 +9,7 @@ from data_pipeline.console import Parser, cores
 from data_pipeline.errors import UserError
 from pretrain.cli import sweep
 from pretrain.cli.at_once import Work, at_once
-from pretrain.cli.run_flags import default_out
+from pretrain.formats.run_folder import default_out
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import argparse
 
 from data_pipeline.console import USER_ERROR
 from pretrain.cli.plan import add_gpus_flag
-from pretrain.cli.run_flags import add_run_flags, run_flags, run_folder
+from pretrain.cli.run_flags import add_run_flags, run_flags
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -13,10 +13,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pretrain.recipe.resolve import resolve
+    from pretrain.recipe.resolve import resolve, run_folder
     from pretrain.training.tools.preflight import preflight
 
-    folder = run_folder(options, options.gpus)
+    folder = run_folder(run_flags(options), options.gpus)
     recipe, deepspeed = resolve(run_flags(options), options.gpus)
     status = 0
     for finding in preflight(recipe, deepspeed, folder, options.gpus or recipe.engine.gpus):

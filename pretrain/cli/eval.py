@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 from data_pipeline.console import USER_ERROR, Assignments, Parser, at_most, natural, positive
 from data_pipeline.errors import UserError, unknown
 from pretrain import plugins
-from pretrain.cli.job import training_job
 from pretrain.cli.sample import (
     ON_CPU,
     add_device_flags,
@@ -27,6 +26,7 @@ from pretrain.cli.sample import (
 from pretrain.cli.unused_flags import given_flags, refuse_unused
 from pretrain.evaluation.tasks import TASKS, flags_read_by
 from pretrain.sampling.limits import MOST_DRAWS
+from pretrain.training.job import training_job
 from pretrain.training.launching.launch import Place
 from pretrain.training.launching.stopping import STOPPED, StopRequest
 
@@ -174,7 +174,7 @@ def _require_written_answers(options: argparse.Namespace, results: list[dict[str
 
 
 def _require_steps(options: argparse.Namespace) -> None:
-    from pretrain.formats.model_config import find_model
+    from pretrain.formats.model_folder import find_model
     from pretrain.formats.run_folder import RunFolder
     from pretrain.noise.kinds import noise_kind
 

@@ -1,12 +1,10 @@
 """The flags that describe a run, shared by every command that takes one."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pretrain.formats.run_folder import RunFolder
     from pretrain.recipe.resolve import RunFlags
 
 
@@ -59,9 +57,10 @@ def add_run_flags(
 
 
 def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFlags":
+    from pretrain.planning.parent import default_recipe
     from pretrain.recipe.resolve import RunFlags
 
-    recipe = recipe or options.recipe or _default_recipe(options)
+    recipe = recipe or options.recipe or default_recipe(options.assignments, options.out)
     return RunFlags(
         recipe,
         size=options.size,
@@ -72,31 +71,3 @@ def run_flags(options: argparse.Namespace, recipe: str | None = None) -> "RunFla
         assignments=options.assignments,
         out=options.out,
     )
-
-
-def _default_recipe(options: argparse.Namespace) -> str:
-    from pretrain.planning.parent import recipe_to_continue
-    from pretrain.recipe.precedence import assignment_layer
-
-    source = assignment_layer(options.assignments).get("continue_from")
-    if source is None:
-        return "loopmdm"
-    return str(recipe_to_continue(Path(str(source.value)).expanduser(), options.out))
-
-
-def default_out(name: str) -> Path:
-    return Path(os.environ.get("DLM_RUNS") or "runs", name)
-
-
-def default_name(name: str, size: str, preset: str) -> str:
-    return f"{name}-{size}" if preset == "paper" else f"{name}-{size}-{preset}"
-
-
-def run_folder(options: argparse.Namespace, ranks: int | None) -> "RunFolder":
-    from pretrain.formats.run_folder import RunFolder
-    from pretrain.recipe.resolve import resolve
-
-    if options.out:
-        return RunFolder(options.out)
-    recipe, _ = resolve(run_flags(options), ranks)
-    return RunFolder(default_out(default_name(recipe.name, recipe.size, recipe.preset)))

@@ -212,7 +212,7 @@ def _check(options: argparse.Namespace) -> None:
 
 def _check_against_models(options: argparse.Namespace) -> None:
     """Among several models and samplers, a flag is for those that take it, so one must."""
-    from pretrain.formats.model_config import find_model
+    from pretrain.formats.model_folder import find_model
     from pretrain.noise.kinds import noise_kind
 
     configs = [find_model(path)[1] for path in options.runs]

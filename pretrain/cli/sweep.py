@@ -15,12 +15,12 @@ from data_pipeline.console import at_most, positive
 from data_pipeline.errors import UserError
 from pretrain.cli import eval
 from pretrain.cli.at_once import at_once
-from pretrain.cli.job import training_job
 from pretrain.cli.plan import add_pricing_flags
 from pretrain.cli.report import add_samples_flag
-from pretrain.cli.run_flags import default_out
 from pretrain.cli.unused_flags import given_flags, refuse_unused
+from pretrain.formats.run_folder import default_out
 from pretrain.planning.assumptions import Assumptions
+from pretrain.training.job import training_job
 from pretrain.training.launching.launch import find_place
 from pretrain.training.launching.stopping import STOPPED
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from pretrain.recipe.shipped_files import copy_shipped_files
+from pretrain.recipe.precedence import copy_shipped_files
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

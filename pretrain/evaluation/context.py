@@ -25,7 +25,7 @@ from pretrain.evaluation.journal import Journal
 from pretrain.evaluation.judge import Judge, judge_files, load_judge
 from pretrain.evaluation.processes import Processes
 from pretrain.evaluation.tasks import TASKS
-from pretrain.formats.model_config import ModelConfig
+from pretrain.formats.model_folder import ModelConfig
 from pretrain.formats.run_folder import FORMAT_VERSION, TASK_NAME, RunFolder
 from pretrain.model import Model, Sample
 from pretrain.objectives.stand_ins import is_plugin

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pretrain.evaluation.few_step import STEPS
 from pretrain.flops import Accountant
-from pretrain.formats.model_config import ModelConfig
+from pretrain.formats.model_folder import ModelConfig
 from pretrain.noise.kinds import noise_kind
 
 ROWS = 256

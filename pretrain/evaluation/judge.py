@@ -14,7 +14,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from data_pipeline.shards import checksum
 from pretrain.batches import opening_id
-from pretrain.formats.model_config import find_model, is_our_model
+from pretrain.formats.model_folder import find_model, is_our_model
 from pretrain.importing.folder import import_model
 from pretrain.importing.own_export import is_export
 from pretrain.model import load

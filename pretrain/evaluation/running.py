@@ -13,7 +13,7 @@ from pretrain import plugins
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.processes import Failure
 from pretrain.evaluation.tasks import TASKS
-from pretrain.formats.model_config import find_model, is_our_model
+from pretrain.formats.model_folder import find_model, is_our_model
 
 logger = logging.getLogger(__name__)
 

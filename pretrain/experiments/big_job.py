@@ -19,8 +19,8 @@ from pretrain.experiments.sweep import SlurmSettings
 from pretrain.flops import Accountant, Passes
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
-from pretrain.planning.loop_counts import loop_counts
 from pretrain.planning.plan import Plan
+from pretrain.planning.schedule import loop_counts
 from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.precedence import shipped_names
 from pretrain.recipe.resolve import RunFlags, resolve

@@ -19,7 +19,7 @@ from pretrain.experiments.comparison import Entry
 from pretrain.experiments.sweep import Sweep
 from pretrain.experiments.sweep_plans import plan_points
 from pretrain.planning.identity import check_folder
-from pretrain.recipe.shipped_files import shipped_folder
+from pretrain.recipe.precedence import shipped_folder
 from pretrain.recipe.stored import differences, read_resolved, to_toml
 
 # Slurm's default MaxArraySize allows indices up to 1000.

@@ -11,7 +11,7 @@ from data_pipeline.locking import lock_on
 from data_pipeline.manifest import fingerprint
 from data_pipeline.stored import write_bytes
 from pretrain.experiments.sweep import Point, Sweep
-from pretrain.formats.model_config import find_model
+from pretrain.formats.model_folder import find_model
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.resolve import resolve

@@ -13,7 +13,7 @@ from pretrain.formats.record import read_record
 from pretrain.formats.run_folder import step_name
 from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.plan import Plan, make_plan
-from pretrain.planning.row_use import row_use
+from pretrain.planning.training_data import row_use
 from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.resolve import resolve
 from pretrain.recipe.stored import read_resolved, result_settings
@@ -152,8 +152,10 @@ def _branch_off(entries: dict[str, Entry], name: str, trunk_name: str) -> bool:
     longest_warmup = share if has_own_warmup else LONGEST_WARMUP * share
     if not share or ratio > 1 or trunk.plan.warmup > longest_warmup:
         return False
-    course = trunk.plan.course
-    step = course.first_step(lambda mark: course.progress_at(*mark) >= share) or trunk.plan.last
+    schedule = trunk.plan.schedule
+    step = (
+        schedule.first_step(lambda totals: schedule.progress_at(totals) >= share) or trunk.plan.last
+    )
     checkpoint = (trunk.folder.checkpoints / step_name(step.number)).absolute()
     if step.number >= entry.plan.last.number or not _will_keep(trunk, share):
         return False

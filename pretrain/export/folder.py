@@ -17,7 +17,7 @@ from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import GENERATION_CONFIG
 from pretrain.export.card import model_card
 from pretrain.export.tokenizer import newline_tokens, special_ids, write_tokenizer
-from pretrain.formats.model_files import save_tensors
+from pretrain.formats.model_folder import save_tensors
 from pretrain.formats.run_folder import WEIGHTS
 from pretrain.importing.own_export import MODEL_TYPE, TRAINING_TOKENIZER
 from pretrain.model import Model, load

@@ -17,7 +17,7 @@ from pretrain.formats.run_folder import (
     read_checksummed,
     write_checksummed,
 )
-from pretrain.row_order import Position
+from pretrain.row_order import DataPosition
 
 
 class Parent(BaseModel, frozen=True):
@@ -51,7 +51,13 @@ class Lineage(BaseModel, frozen=True):
     # The path of each prepared folder behind the weights, by its fingerprint.
     training_data: dict[str, str] = {}
     # Where step 1 would read at the run's batch size. Unset, that is row 0 under its own seed.
-    position: Position | None = None
+    position: DataPosition | None = None
+
+    def rows_read(self, step: int, *, batch_size: int) -> int:
+        """Return the rows that the run has read by the end of a step, with its parent's."""
+        if self.parent is None or self.parent.rows is None:
+            return step * batch_size
+        return self.parent.rows + (step - self.parent.step) * batch_size
 
 
 class RunRecord(Lineage, frozen=True):

@@ -1,6 +1,7 @@
 """The files of a run."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,14 @@ TASK_NAME = r"[A-Za-z0-9][\w-]{0,99}"
 
 
 _RESULT_KEYS = ("task", "protocol", "weights_sha256", "details")
+
+
+def default_out(name: str) -> Path:
+    return Path(os.environ.get("DLM_RUNS") or "runs", name)
+
+
+def default_name(name: str, size: str, preset: str) -> str:
+    return f"{name}-{size}" if preset == "paper" else f"{name}-{size}-{preset}"
 
 
 def step_name(step: int) -> str:

@@ -9,8 +9,7 @@ from pydantic import ValidationError
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
-from pretrain.formats.model_config import ModelConfig, is_our_model
-from pretrain.formats.model_files import save_model
+from pretrain.formats.model_folder import ModelConfig, is_our_model, save_model
 from pretrain.formats.run_folder import MODEL_CONFIG
 from pretrain.importing.gpt2 import read_gpt2
 from pretrain.importing.llama import FAMILIES, read_llama

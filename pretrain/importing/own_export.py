@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from data_pipeline.stored import read_json
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
 from pretrain.formats import upgrade
-from pretrain.formats.model_config import ModelConfig, StoredNetwork
+from pretrain.formats.model_folder import ModelConfig, StoredNetwork
 from pretrain.formats.run_folder import MODEL_CONFIG
 from pretrain.importing.source import Imported, Size, Source, check_stated, text_model_config
 from pretrain.importing.weights import count_blocks, renamed, shape_of, whole, without_padding

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
-from pretrain.formats.model_config import ModelConfig
+from pretrain.formats.model_folder import ModelConfig
 from pretrain.formats.run_folder import WEIGHTS
 from pretrain.importing.pickles import read_pickle
 from pretrain.importing.weights import Pieces, Weights

@@ -8,7 +8,7 @@ from typing import Any
 from data_pipeline.errors import UserError, unknown
 from pretrain.batches import Batch
 from pretrain.draws import Draws
-from pretrain.formats.model_config import ModelConfig, PluginFacts
+from pretrain.formats.model_folder import ModelConfig, PluginFacts
 from pretrain.objectives import OBJECTIVES, objective_class
 from pretrain.objectives.autoregressive import Autoregressive
 from pretrain.objectives.distillation import Distillation

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from data_pipeline.errors import UserError
-from pretrain.formats.model_config import read_model_config
+from pretrain.formats.model_folder import read_model_config
 from pretrain.formats.record import RunRecord, read_record
 from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.planning.plan import Plan, changed_start

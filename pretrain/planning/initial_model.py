@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import TokenizerInfo
 from pretrain.batches import Corpus
-from pretrain.formats.model_config import ModelConfig
+from pretrain.formats.model_folder import ModelConfig
 from pretrain.formats.record import Lineage, read_record
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
@@ -15,10 +15,10 @@ from pretrain.noise.kinds import noise_kind
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import objective_of_model
 from pretrain.planning.training_data import training_data_of_model
-from pretrain.recipe.inherited import SHAPE
+from pretrain.recipe.resolve import SHAPE
 from pretrain.recipe.schema import LoopSettings, Recipe
 from pretrain.recipe.stored import recipe_of
-from pretrain.row_order import Position
+from pretrain.row_order import DataPosition
 from pretrain.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def lineage_after_model(folder: Path, model: ModelConfig, corpus: Corpus | None)
     )
 
 
-def _position_after_model(model: Path, corpus: Corpus) -> Position | None:
+def _position_after_model(model: Path, corpus: Corpus) -> DataPosition | None:
     """Return the place past the rows that the model saw, if those are rows of this corpus."""
     run = RunFolder.holding(model)
     record = read_record(run.path) if run else None
@@ -65,8 +65,8 @@ def _position_after_model(model: Path, corpus: Corpus) -> Position | None:
     return position_after(earlier, record.position, steps=run.steps_behind(model))
 
 
-def position_after(recipe: Recipe, start: Position | None, steps: int) -> Position:
-    start = start or Position(seed=recipe.seed)
+def position_after(recipe: Recipe, start: DataPosition | None, steps: int) -> DataPosition:
+    start = start or DataPosition(seed=recipe.seed)
     return start.model_copy(update={"row": start.row + steps * recipe.batch.size})
 
 

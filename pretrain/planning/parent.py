@@ -1,8 +1,9 @@
 """Whether a run can go on from another run's checkpoint, and what it takes over."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
@@ -13,9 +14,10 @@ from pretrain.formats.record import Lineage, Parent, RunRecord, read_record
 from pretrain.formats.run_folder import INDEX, RunFolder, committed, step_of
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
+from pretrain.recipe.precedence import assignment_layer
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import differences_by_key, read_resolved, recipe_of, without_seeds
-from pretrain.row_order import Position
+from pretrain.row_order import DataPosition
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +40,8 @@ _MAY_CHANGE = (
 _METHOD = ("objective.", "loop.", "batch.size")
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True)
+class Source:
     """The checkpoint that `continue_from` names, with the record and the recipe of its run."""
 
     path: Path
@@ -55,8 +58,15 @@ def read_source(path: Path) -> Source:
     return Source(path, checkpoint, index, record, recipe_of(record))
 
 
-def recipe_to_continue(source: Path, out: Path | None) -> Path:
-    """Return the file of the parent's settings, or the run's own once it has a checkpoint."""
+def default_recipe(assignments: Sequence[str], out: Path | None) -> str:
+    """Return the recipe of a command without --recipe. With `continue_from`, it is the parent's.
+
+    A run that has a checkpoint has those settings too, and so outlives its parent.
+    """
+    setting = assignment_layer(assignments).get("continue_from")
+    if setting is None:
+        return "loopmdm"
+    source = Path(str(setting.value)).expanduser()
     if out is not None and committed(RunFolder(out).checkpoints):
         file = RunFolder(out).recipe_file
     else:
@@ -72,7 +82,7 @@ def recipe_to_continue(source: Path, out: Path | None) -> Path:
                 f"{file} would import {recipe.objective.kind}; if you trust that, "
                 f"pass --recipe {file}"
             )
-    return file
+    return str(file)
 
 
 def lineage_after(source: Source, recipe: Recipe, corpus: Corpus | None) -> Lineage:
@@ -99,19 +109,19 @@ def lineage_after(source: Source, recipe: Recipe, corpus: Corpus | None) -> Line
         flops=ledger.flops,
         history=_history(source),
         changed_keys=sorted(changed),
-        rows=rows_behind(ledger.step, batch_size=earlier.batch.size, parent=record.parent),
+        rows=record.rows_read(ledger.step, batch_size=earlier.batch.size),
         loops_have_begun=earlier.loop.begin == recipe.loop.begin and _has_looped(source),
     )
     position = record.position
     reshuffles = has_new_weights or recipe.seed != earlier.seed
     if reshuffles or recipe.batch.size != earlier.batch.size:
-        position = (position or Position(seed=earlier.seed)).model_copy(deep=True)
+        position = (position or DataPosition(seed=earlier.seed)).model_copy(deep=True)
         position.row += parent.step * earlier.batch.size
         if reshuffles and as_before is not None:
-            position.turns.append(as_before.turn_at(position, seed=recipe.seed))
+            position.turns.append(as_before.reshuffle_at(position, seed=recipe.seed))
         # The first step of this run then reads the row after the parent's last.
         position.row -= parent.step * recipe.batch.size
-    return Lineage(**dict(record) | {"parent": parent, "position": position})
+    return Lineage.model_validate(dict(record) | {"parent": parent, "position": position})
 
 
 def _under_parents_weights(corpus: Corpus | None, source: Source) -> Corpus | None:
@@ -165,13 +175,6 @@ def _ended_before_the_loops(earlier: Recipe, ledger: Ledger, recipe: Recipe) -> 
         return False
     steps = recipe.budget.steps or ledger.step * (recipe.budget.flops or 0) / ledger.flops
     return ledger.step - 1 < recipe.loop.begin * steps
-
-
-def rows_behind(step: int, *, batch_size: int, parent: Parent | None) -> int:
-    """Return the rows that a run has read by the end of a step, with its parent's."""
-    if parent is None or parent.rows is None:
-        return step * batch_size
-    return parent.rows + (step - parent.step) * batch_size
 
 
 def _newest_in(run: RunFolder) -> tuple[Path, Index] | None:

@@ -11,18 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import SPLITS
 from pretrain.batches import Corpus, Rows
 from pretrain.flops import Accountant
-from pretrain.formats.model_config import ModelConfig, find_model
+from pretrain.formats.model_folder import ModelConfig, find_model
 from pretrain.formats.record import Lineage, Parent, RunRecord, read_record
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import count_parameters
 from pretrain.objectives.interface import Moment
 from pretrain.objectives.stand_ins import plugin_facts
-from pretrain.planning.budget import with_budget_in_steps
-from pretrain.planning.course import Course, Mark, Step
 from pretrain.planning.initial_model import (
     adapted_as_recorded,
     adapted_to_loop,
@@ -31,11 +28,12 @@ from pretrain.planning.initial_model import (
     lineage_after_model,
     position_after,
 )
-from pretrain.planning.parent import checkpoint_in, lineage_after, read_source, rows_behind
-from pretrain.planning.training_data import TrainingData, training_data_of_run
+from pretrain.planning.parent import checkpoint_in, lineage_after, read_source
+from pretrain.planning.schedule import Step, StepSchedule, Totals, with_budget_in_steps
+from pretrain.planning.training_data import TrainingData, open_data, training_data_of_run
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import recipe_of, to_tables
-from pretrain.row_order import Position, Turn
+from pretrain.row_order import DataPosition, Reshuffle
 
 logger = logging.getLogger(__name__)
 
@@ -88,9 +86,9 @@ class Plan:
     def parameters(self) -> int:
         return count_parameters(self.network)
 
-    def _course_from(self, start: Mark) -> Course:
+    def _schedule_from(self, start: Totals) -> StepSchedule:
         have_begun = self.parent is not None and self.parent.loops_have_begun
-        return Course(
+        return StepSchedule(
             self.recipe,
             self.accountant,
             inherited=self.inherited_flops,
@@ -99,38 +97,38 @@ class Plan:
         )
 
     @cached_property
-    def course(self) -> Course:
+    def schedule(self) -> StepSchedule:
         if self.parent is None:
-            return self._course_from(Mark(done=0, spent=self.inherited_flops))
-        return self._course_from(Mark(done=self.parent.step, spent=self.parent.flops))
+            return self._schedule_from(Totals(steps=0, flops=self.inherited_flops))
+        return self._schedule_from(Totals(steps=self.parent.step, flops=self.parent.flops))
 
     def steps(self, after: int = 0) -> Iterator[Step]:
-        """Every step that fits in the budget, from the first after the parent's and `after`."""
-        return self.course.steps(after)
+        """Yield every step that fits in the budget, after the parent's and after `after`."""
+        return self.schedule.steps(after)
 
     def first_steps_past(self, shares: Sequence[float]) -> dict[int, float]:
-        """The step in which the run reaches each share of its budget. A share of 1 is the last.
+        """Return the step in which the run reaches each share of its budget. 1 means the last.
 
         A budget in FLOPs includes the inherited ones. A share that a parent, a teacher or an
         initial model had already reached has no step.
         """
         budget = self.recipe.budget.flops
 
-        def reaches(share: float, mark: Mark) -> bool:
-            return share <= (mark.spent / budget if budget else self.course.progress_at(*mark))
+        def reaches(share: float, totals: Totals) -> bool:
+            return share <= (totals.flops / budget if budget else self.schedule.progress_at(totals))
 
         found = {}
         for share in sorted(set(shares)):
-            if not reaches(share, self.course.start):
-                step = self.course.first_step(partial(reaches, share)) or self.last
+            if not reaches(share, self.schedule.start):
+                step = self.schedule.first_step(partial(reaches, share)) or self.last
                 found[step.number] = share
         return found
 
     @cached_property
     def last(self) -> Step:
         self._check_length()
-        if self.course.last is not None:
-            return self.course.last
+        if self.schedule.last is not None:
+            return self.schedule.last
         if self.parent is not None:
             raise UserError(
                 f"the budget is the total, and {self.parent.checkpoint} has already taken "
@@ -144,7 +142,7 @@ class Plan:
                 f"model has used {self.inherited_flops:.4g}, which leaves under one step; "
                 "raise --flops, or set budget.steps"
             )
-        drawn, coin = next(self.course.draws(first=1))
+        drawn, coin = next(self.schedule.draws(first=1))
         loops = 1 if self.recipe.loop.begins_late else drawn
         passes = self.recipe.objective.passes(self.recipe.batch.size, Moment(0.0, coin))
         raise UserError(
@@ -153,15 +151,15 @@ class Plan:
         )
 
     def _check_length(self) -> None:
-        """By the first steps' mean cost, since a mistyped budget could take hours to go through."""
+        """Refuse a mistyped budget by its first steps' cost, since summing it could take hours."""
         about = self.recipe.budget.steps
         if about is None:
-            start = self.course.start
+            start = self.schedule.start
             sample = list(islice(self.steps(), _SAMPLED_STEPS))
             if len(sample) < _SAMPLED_STEPS:
                 return
-            typical = (sample[-1].flops - start.spent) // len(sample)
-            about = start.done + (self.budget_flops - start.spent) // typical
+            typical = (sample[-1].flops - start.flops) // len(sample)
+            about = start.steps + (self.budget_flops - start.flops) // typical
         if about > MAX_STEPS:
             raise UserError(
                 f"the budget is about {about:,} steps, over the limit of {MAX_STEPS:,}; "
@@ -175,46 +173,46 @@ class Plan:
     @property
     def flops_to_run(self) -> int:
         """What starting this run would spend: with a teacher to train, without an earlier run's."""
-        return self.last.flops - (0 if self.teacher else self.course.start.spent)
+        return self.last.flops - (0 if self.teacher else self.schedule.start.flops)
 
     def tokens(self, steps: int) -> int:
-        """Up to the end of that step."""
-        rows = rows_behind(steps, batch_size=self.recipe.batch.size, parent=self.parent)
+        """Return the tokens that the run has read by the end of that step."""
+        rows = self.lineage.rows_read(steps, batch_size=self.recipe.batch.size)
         return rows * self.recipe.model.length
 
     @property
     def epochs(self) -> list[float]:
-        """With the rows that the models before this one saw of the same data."""
+        """The epochs over each folder, with the rows that earlier models saw of the same data."""
         return self.corpus.epochs(self.final_position) if self.corpus else []
 
     @property
-    def final_position(self) -> Position:
+    def final_position(self) -> DataPosition:
         return position_after(self.recipe, self.lineage.position, steps=self.last.number)
 
     @cached_property
     def validation_corpus(self) -> Corpus:
-        """Without the held-out documents that another folder has taught the model."""
+        """The corpus without the held-out documents that another folder has taught the model."""
         return self.training_data.new_text_of(self.data)
 
     def training_rows(self) -> Rows:
-        """Step n reads the n-th batch of these."""
+        """Return the rows, of which step n reads the n-th batch."""
         return Rows(self.data, "train", seed=self.recipe.seed, start=self.lineage.position)
 
     @cached_property
     def warmup(self) -> float:
-        """As a share of the budget."""
+        """The length of the warm-up, as a share of the budget."""
         steps = self.recipe.optimizer.warmup_steps
         if steps is None:
             return self.recipe.optimizer.warmup
-        unbroken = self._course_from(Mark(done=0, spent=self.inherited_flops))
+        unbroken = self._schedule_from(Totals(steps=0, flops=self.inherited_flops))
         share = next((step.moment.progress for step in unbroken.steps(after=steps)), 1.0)
         if self.parent is not None and self.parent.step >= steps:
             # Dearer steps, as with a larger batch, must not bring the warm-up back.
-            return min(share, self.course.progress_at(*self.course.start))
+            return min(share, self.schedule.progress_at(self.schedule.start))
         return share
 
     def learning_rate(self, progress: float) -> float:
-        """A linear warm-up, then constant, cosine, or constant with a linear decay at the end."""
+        """Return the rate: a linear warm-up, then constant, cosine, or stable and a decay (wsd)."""
         settings = self.recipe.optimizer
         warmup = self.warmup
         if progress < warmup:
@@ -237,7 +235,7 @@ class Plan:
         return sorted({0, 1, max(most // 4, 1), (most + 1) // 2, most})
 
     def model_config(self, flops: int | None = None) -> ModelConfig:
-        """The config of the model that this run makes, at its end or after `flops`."""
+        """Return the config of the model that this run makes, at its end or after `flops`."""
         recipe = self.recipe
         return ModelConfig(
             network=self.network,
@@ -291,11 +289,11 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
     # The run goes on with the rows that it, its parent or its teacher began with.
     teachers_run = run.teacher if run else None
     begun = source.record if source else record or _record_to_resume(teachers_run, recipe.teacher)
-    corpus = _open_data(recipe, begun, initial, needs_data=needs_data)
+    corpus = open_data(recipe, begun, initial, needs_data=needs_data)
 
     teacher = None
     if recipe.teacher is not None:
-        recipe = with_budget_in_steps(recipe, corpus, parent=None)
+        recipe = with_budget_in_steps(recipe, corpus, Lineage())
         assert recipe.teacher is not None
         teacher = make_plan(recipe.teacher, teachers_run, needs_data=needs_data)
         _warn_of_shared_settings(recipe, recipe.teacher)
@@ -310,7 +308,7 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
     else:
         lineage = _with_first_row(_lineage_after_teacher(teacher, recipe), recipe)
 
-    recipe = with_budget_in_steps(recipe, corpus, lineage.parent)
+    recipe = with_budget_in_steps(recipe, corpus, lineage)
     plan = Plan(
         recipe,
         _network(recipe, corpus, initial),
@@ -365,40 +363,12 @@ def _lineage_after_teacher(teacher: Plan | None, recipe: Recipe) -> Lineage:
 
 
 def _with_first_row(lineage: Lineage, recipe: Recipe) -> Lineage:
-    """Begin a mixture that nothing has read yet with a turn, as `Position` explains."""
+    """Begin a mixture that nothing has read yet with a reshuffle, as `DataPosition` explains."""
     folders = len(recipe.data.folders)
     if lineage.position is not None or folders < 2:
         return lineage
-    first = Turn(row=0, seed=recipe.seed, taken=[0] * folders)
-    return lineage.model_copy(update={"position": Position(seed=recipe.seed, turns=[first])})
-
-
-def _open_data(
-    recipe: Recipe, begun: RunRecord | None, initial: ModelConfig | None, *, needs_data: bool
-) -> Corpus | None:
-    folders = [Path(folder) for folder in recipe.data.folders]
-    if not folders and recipe.size == "tiny" and (needs_data or recipe.model.vocab is None):
-        folders = [_builtin_data(begun, initial)]
-    if not folders and needs_data:
-        raise UserError(
-            f"the size {recipe.size} needs --data DIR, a folder made by `data-pipeline`; "
-            "the built-in corpus is for `tiny` only"
-        )
-    if not folders:
-        return None
-    corpus = Corpus(
-        folders,
-        recipe.data.weights,
-        length=recipe.model.length,
-        score_frame=recipe.data.score_frame,
-        overlong=recipe.data.overlong,
-        keeps_unscored_rows=begun is not None and begun.keeps_unscored_rows,
-    )
-    _check_data(recipe, corpus)
-    # A run that has begun on cut documents must be able to finish.
-    for split in SPLITS if begun is None else ():
-        corpus.require_whole_documents(split, remedy=_ways_to_fit)
-    return corpus
+    first = Reshuffle(row=0, seed=recipe.seed, taken=[0] * folders)
+    return lineage.model_copy(update={"position": DataPosition(seed=recipe.seed, turns=[first])})
 
 
 def _network(recipe: Recipe, corpus: Corpus | None, initial: ModelConfig | None) -> NetworkConfig:
@@ -423,57 +393,18 @@ def _warn_of_shared_settings(student: Recipe, teacher: Recipe) -> None:
 
 def _check_late_loops(plan: Plan) -> None:
     """Loops that were never trained would make every sample dearer, and no better."""
-    course = plan.course
-    if not (plan.recipe.loop.begins_late and course.loops_begin):
+    schedule = plan.schedule
+    if not (plan.recipe.loop.begins_late and schedule.loops_begin):
         return
-    last_plain = course.first_step(lambda mark: course.progress_at(*mark) >= course.loops_begin)
+    last_plain = schedule.first_step(
+        lambda totals: schedule.progress_at(totals) >= schedule.loops_begin
+    )
     # A parent may have ended past that share.
-    is_past = course.progress_at(*course.start) >= course.loops_begin
+    is_past = schedule.progress_at(schedule.start) >= schedule.loops_begin
     later = plan.steps(after=0 if is_past else (last_plain or plan.last).number)
     if not any(step.loops > 1 for step in later):
         raise UserError(
-            f"loop.begin = {course.loops_begin:g} is so late that none of the {plan.last.number:,} "
-            "steps would loop; lower it, raise the budget, or choose a recipe without loops"
+            f"loop.begin = {schedule.loops_begin:g} is so late that none of the "
+            f"{plan.last.number:,} steps would loop; lower it, raise the budget, or choose a "
+            "recipe without loops"
         )
-
-
-def _builtin_data(begun: RunRecord | None, initial: ModelConfig | None) -> Path:
-    """A run that starts from one of the demo's models gets the corpus in that model's tokens."""
-    from data_pipeline import builtin
-
-    if begun is not None:
-        return builtin.builtin_corpus(begun.data_fingerprint)
-    if initial is not None and initial.tokenizer.vocab_size <= builtin.SMALL_VOCAB_SIZE + 1:
-        return builtin.small_builtin_corpus()
-    return builtin.builtin_corpus()
-
-
-def _ways_to_fit(enough: int) -> str:
-    return (
-        f"--set model.length={enough} holds them all, --set data.overlong=skip leaves them out, "
-        "and --set data.overlong=cut cuts them, which teaches a model not to finish"
-    )
-
-
-def _check_data(recipe: Recipe, corpus: Corpus) -> None:
-    folder = corpus.folders[0]
-    tokenizer = corpus.tokenizer
-    if recipe.model.vocab not in (None, tokenizer.vocab_size):
-        raise UserError(
-            f"model.vocab = {recipe.model.vocab} does not match the vocabulary of {folder}, "
-            f"which has {tokenizer.vocab_size} ids with the mask; leave model.vocab unset"
-        )
-    if recipe.objective.noise_kind.has_masks and tokenizer.mask_id is None:
-        raise UserError(f"{folder} has no mask token, which {recipe.name} needs; prepare it again")
-    if recipe.objective.pattern.kind != "full" and corpus.layout == "fixed":
-        raise UserError(
-            f"{folder} has clues all over its rows, which an autoregressive or a block model "
-            "cannot see; use a recipe such as mdlm, and sample it with --sampler left-to-right"
-        )
-    if recipe.data.within_documents and corpus.layout != "packed":
-        raise UserError(
-            f"data.within_documents is for packed rows, and {folder} is {corpus.layout}"
-        )
-    rows = recipe.batch.size if len(corpus.folders) == 1 else 1
-    corpus.require("train", rows, "add data, or lower batch.size or model.length")
-    corpus.require("validation", 1, "prepare it with a larger --val-fraction or --val-last")

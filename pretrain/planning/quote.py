@@ -8,9 +8,9 @@ from typing import Any
 from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.memory import disk_bytes, estimate_memory
 from pretrain.planning.plan import make_plan
-from pretrain.planning.row_use import RowUse, row_use
 from pretrain.planning.step_layout import expected_layout, usable_memory
 from pretrain.planning.throughput import bytes_per_step, read_measurement, warn_of_differences
+from pretrain.planning.training_data import RowUse, row_use
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.recipe.schema import Recipe
 

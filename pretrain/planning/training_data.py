@@ -1,8 +1,4 @@
-"""The data that a model is known to have trained on, and the held-out text that is new to it.
-
-A folder's whole training split counts, however much of it the model has read. So all models of
-the same data are scored on the same documents.
-"""
+"""A run's data: whether it suits the recipe, how it fits the rows, and what of it is held out."""
 
 import logging
 from collections.abc import Sequence
@@ -16,13 +12,15 @@ import numpy as np
 
 from data_pipeline.builtin import cache_folder
 from data_pipeline.errors import UserError
+from data_pipeline.lengths import length_that_would_do, lost_share, sampled_lengths
 from data_pipeline.locking import lock_on
-from data_pipeline.manifest import Manifest, read_manifest
+from data_pipeline.manifest import SPLITS, Manifest, read_manifest
 from data_pipeline.overlap import DOCUMENT_WINDOW, recurring_documents
+from data_pipeline.split_reader import Split
 from data_pipeline.stored import read_json, write_json
 from pretrain.batches import Corpus
-from pretrain.formats.model_config import read_model_config
-from pretrain.formats.record import Lineage, read_record
+from pretrain.formats.model_folder import ModelConfig, read_model_config
+from pretrain.formats.record import Lineage, RunRecord, read_record
 from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.schema import Recipe
 
@@ -30,11 +28,87 @@ logger = logging.getLogger(__name__)
 
 # In place of a folder: the user's word that what cannot be found is gone for good.
 GONE = "gone"
+MUCH_CUT = 0.05
+MUCH_PADDING = 0.5
+
+
+def open_data(
+    recipe: Recipe, begun: RunRecord | None, initial: ModelConfig | None, *, needs_data: bool
+) -> Corpus | None:
+    """Open and check the recipe's data. `tiny` has built-in data, and a price needs none."""
+    folders = [Path(folder) for folder in recipe.data.folders]
+    if not folders and recipe.size == "tiny" and (needs_data or recipe.model.vocab is None):
+        folders = [_builtin_data(begun, initial)]
+    if not folders and needs_data:
+        raise UserError(
+            f"the size {recipe.size} needs --data DIR, a folder made by `data-pipeline`; "
+            "the built-in corpus is for `tiny` only"
+        )
+    if not folders:
+        return None
+    corpus = Corpus(
+        folders,
+        recipe.data.weights,
+        length=recipe.model.length,
+        score_frame=recipe.data.score_frame,
+        overlong=recipe.data.overlong,
+        keeps_unscored_rows=begun is not None and begun.keeps_unscored_rows,
+    )
+    _check_data(recipe, corpus)
+    # A run that has begun on cut documents must be able to finish.
+    for split in SPLITS if begun is None else ():
+        corpus.require_whole_documents(split, remedy=_ways_to_fit)
+    return corpus
+
+
+def _builtin_data(begun: RunRecord | None, initial: ModelConfig | None) -> Path:
+    """A run that starts from one of the demo's models gets the corpus in that model's tokens."""
+    from data_pipeline import builtin
+
+    if begun is not None:
+        return builtin.builtin_corpus(begun.data_fingerprint)
+    if initial is not None and initial.tokenizer.vocab_size <= builtin.SMALL_VOCAB_SIZE + 1:
+        return builtin.small_builtin_corpus()
+    return builtin.builtin_corpus()
+
+
+def _ways_to_fit(enough: int) -> str:
+    return (
+        f"--set model.length={enough} holds them all, --set data.overlong=skip leaves them out, "
+        "and --set data.overlong=cut cuts them, which teaches a model not to finish"
+    )
+
+
+def _check_data(recipe: Recipe, corpus: Corpus) -> None:
+    folder = corpus.folders[0]
+    tokenizer = corpus.tokenizer
+    if recipe.model.vocab not in (None, tokenizer.vocab_size):
+        raise UserError(
+            f"model.vocab = {recipe.model.vocab} does not match the vocabulary of {folder}, "
+            f"which has {tokenizer.vocab_size} ids with the mask; leave model.vocab unset"
+        )
+    if recipe.objective.noise_kind.has_masks and tokenizer.mask_id is None:
+        raise UserError(f"{folder} has no mask token, which {recipe.name} needs; prepare it again")
+    if recipe.objective.pattern.kind != "full" and corpus.layout == "fixed":
+        raise UserError(
+            f"{folder} has clues all over its rows, which an autoregressive or a block model "
+            "cannot see; use a recipe such as mdlm, and sample it with --sampler left-to-right"
+        )
+    if recipe.data.within_documents and corpus.layout != "packed":
+        raise UserError(
+            f"data.within_documents is for packed rows, and {folder} is {corpus.layout}"
+        )
+    rows = recipe.batch.size if len(corpus.folders) == 1 else 1
+    corpus.require("train", rows, "add data, or lower batch.size or model.length")
+    corpus.require("validation", 1, "prepare it with a larger --val-fraction or --val-last")
 
 
 @dataclass(frozen=True)
 class TrainingData:
-    """`folders` has the path of each prepared folder, by its fingerprint.
+    """The prepared `folders` that a model has trained on, each under its fingerprint.
+
+    A folder's whole training split counts, however much of it the model has read. So all models of
+    the same data are scored on the same documents.
 
     A folder that is no longer in its place is refused, unless it `may_be_gone`. `flag` is how the
     user tells that. A run that `has_checkpoint` is never refused, since that would lose it.
@@ -179,3 +253,61 @@ def _is_in_place(folder: Path, key: str) -> bool:
         return False
     shards = manifest.splits["train"].shards
     return manifest.fingerprint == key and all((folder / shard.file).exists() for shard in shards)
+
+
+@dataclass(frozen=True)
+class RowUse:
+    """The share of the rows that are `cut`, and that of the positions that are `padding`."""
+
+    cut: float = 0.0
+    padding: float = 0.0
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"{self.cut:.1%} of the rows are cut, and {self.padding:.1%} of positions are padding"
+        )
+
+    @property
+    def facts(self) -> dict[str, float]:
+        return {"cut_rows_share": self.cut, "padding_share": self.padding}
+
+    def warn(self) -> None:
+        for warning in self.warnings:
+            logger.warning("%s", warning)
+
+
+def row_use(corpus: Corpus) -> RowUse:
+    """Measure how well the training documents fit the rows."""
+    if corpus.layout in ("packed", "fixed"):
+        return RowUse()
+    by_folder = [_use_of(split, corpus) for split in corpus.splits("train")]
+    shares = [[use.cut, use.padding] for use in by_folder]
+    cut, padding = np.average(shares, axis=0, weights=np.diff(corpus.slots)).tolist()
+    warnings = tuple(warning for use in by_folder for warning in use.warnings)
+    return RowUse(cut=cut, padding=padding, warnings=warnings)
+
+
+def _use_of(split: Split, corpus: Corpus) -> RowUse:
+    layout = corpus.row_layout
+    lengths, prompts = sampled_lengths(split)
+    held = np.minimum(lengths, layout.room)
+    lost = lost_share(split, layout.room)
+    remedy = length_that_would_do(split, frame=len(layout.opening))
+    if layout.has_padding:
+        remedy += ", and data that is prepared with --layout packed loses and wastes nothing"
+    has_row = (prompts < layout.room) | corpus.keeps_unscored_rows
+    if corpus.overlong == "skip":
+        has_row = lengths <= layout.room
+    cut = float(np.mean(lengths[has_row] > layout.room))
+    padding = float(layout.room - held[has_row].mean()) / layout.length
+    problems = []
+    if cut and max(cut, lost) > MUCH_CUT:
+        problems.append(f"{cut:.1%} of the rows are cut, and {lost:.1%} of the text is lost")
+    if not has_row.all():
+        problems.append(f"{1 - has_row.mean():.1%} of the documents are too long, and are left out")
+    if padding > MUCH_PADDING:
+        problems.append(f"{padding:.1%} of the positions are padding, which costs as much as text")
+    warnings = (f"in {split.folder}, {', and '.join(problems)}; {remedy}",) if problems else ()
+    return RowUse(cut=cut, padding=padding, warnings=warnings)

@@ -31,7 +31,7 @@ def known_keys(objective: type[Objective]) -> list[str]:
 
 
 def split_teacher(settings: Layer) -> tuple[Layer, Layer]:
-    """The student's settings, and the teacher's without their prefix."""
+    """Return the student's settings, and the teacher's without their prefix."""
     student: Layer = {}
     teacher: Layer = {}
     for key, setting in settings.items():
@@ -43,7 +43,7 @@ def split_teacher(settings: Layer) -> tuple[Layer, Layer]:
 
 
 def validate(settings: Layer, *, trusted: bool = True) -> Recipe:
-    """Only `trusted` settings have their plug-in imported."""
+    """Check the settings, and make a recipe of them. Only `trusted` ones import their plug-in."""
     settings, teacher = split_teacher(settings)
     # A stored recipe says which noise its plug-in has.
     noise = settings.pop(NOISE_KEY, None)
@@ -94,7 +94,7 @@ def _check_keys(settings: Layer, keys: list[str]) -> None:
 
 
 def _tables(settings: Layer) -> dict[str, Any]:
-    """Nested as the schema is, with absolute paths."""
+    """Nest the settings as the schema does, and make their paths absolute."""
     tables: dict[str, Any] = {}
     for key, setting in settings.items():
         table, _, name = key.rpartition(".")

@@ -11,9 +11,8 @@ import hjson
 
 from data_pipeline.errors import UserError
 from pretrain.recipe.deepspeed_keys import SCHEDULERS, SETTINGS, check_keys, quote
-from pretrain.recipe.precedence import Layer, Setting, flatten, read_settings_text
+from pretrain.recipe.precedence import Layer, Setting, flatten, read_settings_text, shipped_folder
 from pretrain.recipe.schema import Recipe
-from pretrain.recipe.shipped_files import shipped_folder
 
 logger = logging.getLogger(__name__)
 

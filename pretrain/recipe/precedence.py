@@ -1,7 +1,8 @@
-"""Settings come in layers of dotted keys: a size, a preset, recipes and flags."""
+"""Settings come in layers of dotted keys, from shipped files, the user's files and flags."""
 
+import shutil
 import tomllib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ Layer = dict[str, Setting]
 
 
 def read_settings_text(path: Path) -> str:
-    """A small text file as editors save it: UTF-8 or UTF-16, with or without a mark."""
+    """Read a small text file as editors save it: UTF-8 or UTF-16, with or without a BOM."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is over 1 MiB, so it is not a settings file")
     content = path.read_bytes()
@@ -117,12 +118,12 @@ def preset_layer(name: str, *, size: str, noise: str) -> Layer:
 
 
 def is_stored(keys: Collection[str]) -> bool:
-    """Whether these are a run's own settings. They are complete, so nothing lies under them."""
+    """Say whether these are a run's own settings, which are complete and take no defaults."""
     return "extends" not in keys and all(key in keys for key in ALWAYS_STORED)
 
 
 def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -> list[Layer]:
-    """A shipped recipe or a file, after all that it extends.
+    """Return the layer of a shipped recipe or a file, after all that it extends.
 
     A file extends `mdlm` by default, unless it is a run's own.
     """
@@ -153,7 +154,7 @@ def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -
 
 
 def assignment_layer(assignments: Sequence[str]) -> Layer:
-    """`--set KEY=VALUE` flags."""
+    """Return the layer of `--set KEY=VALUE` flags."""
     layer = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -168,7 +169,7 @@ def assignment_layer(assignments: Sequence[str]) -> Layer:
 
 
 def data_layer(entries: Sequence[str]) -> Layer:
-    """`--data DIR` flags, each with an optional weight: DIR=WEIGHT."""
+    """Return the layer of `--data DIR` flags, each of which may have a weight: DIR=WEIGHT."""
     if not entries:
         return {}
     folders = []
@@ -182,3 +183,22 @@ def data_layer(entries: Sequence[str]) -> Layer:
         raise UserError("give each folder of a mixture a weight: --data web=3 --data books=1")
     values = {"data.folders": folders, "data.weights": weights if len(entries) > 1 else []}
     return {key: Setting(value, "--data") for key, value in values.items()}
+
+
+def shipped_folder(name: str) -> Path:
+    """Return the DeepSpeed configs, Slurm templates or sweeps of the wheel or the checkout."""
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "shipped" / name
+    return installed if installed.is_dir() else package.parent / name
+
+
+def copy_shipped_files(out: Path) -> Iterator[tuple[Path, bool]]:
+    """Yield each file's place in `out`, and whether it is new. No file is overwritten."""
+    for name in ("ds_configs", "slurm", "sweeps"):
+        (out / name).mkdir(parents=True, exist_ok=True)
+        for source in sorted(filter(Path.is_file, shipped_folder(name).iterdir())):
+            copy = out / name / source.name
+            is_new = not (copy.exists() or copy.is_symlink())
+            if is_new:
+                shutil.copyfile(source, copy)
+            yield copy, is_new

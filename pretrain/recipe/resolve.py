@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
 from data_pipeline.errors import UserError
+from pretrain.formats.model_folder import find_model
+from pretrain.formats.record import RunRecord, read_record
+from pretrain.formats.run_folder import RunFolder, default_name, default_out
 from pretrain.network.config import LAYER_KINDS
 from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.recipe.checking import FROM_STUDENT, known_keys, split_teacher, validate
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
-from pretrain.recipe.inherited import FOR_IMPORTS, Inherited, inherited
 from pretrain.recipe.precedence import (
     STARTS,
     Layer,
@@ -26,6 +28,7 @@ from pretrain.recipe.precedence import (
     size_layer,
 )
 from pretrain.recipe.schema import Recipe
+from pretrain.recipe.stored import recipe_of
 
 BUDGETS = ("budget.flops", "budget.steps", "budget.epochs", "budget.tokens")
 # Setting one key of a group replaces whichever of them an earlier layer set.
@@ -38,6 +41,26 @@ _NO_LOOP = {
     "loop.add_input": False,
     "loop.norm": False,
 }
+# The fields of a network that decide which tensors it has, and what they mean.
+SHAPE = (
+    "layers",
+    "width",
+    "heads",
+    "kv_heads",
+    "head_width",
+    "mlp_width",
+    "block",
+    "tie_embeddings",
+    "attention_bias",
+    "qk_norm",
+    "norm_eps",
+    "positions",
+    "rope_base",
+    "rope_scaling",
+)
+# These change nothing once weights are loaded, but the size's own may not go with the shape.
+_INITIALISATIONS = ("local_init", "neighbour_init", "unit_init")
+FOR_IMPORTS = "finetune"
 
 
 @dataclass(frozen=True)
@@ -68,10 +91,17 @@ class RunFlags:
         return layer | named
 
 
+class Inherited(NamedTuple):
+    """What a run takes from the model that `init_from` names, unless the user sets it."""
+
+    settings: Layer
+    was_pretrained_elsewhere: bool = False
+
+
 def resolve(
     flags: RunFlags, ranks: int | None = 1, flops: int | None = None
 ) -> tuple[Recipe, DeepSpeedFile]:
-    """Later wins: size, preset, the shape of `init_from`, recipe, the user's file, flags.
+    """Merge the size, preset, shape of `init_from`, recipe, user's file and flags. Later wins.
 
     Concrete values in the DeepSpeed file replace presets, and must agree with the user's own.
     `ranks=None` stands for the recipe's `engine.gpus`. `flops` replaces any other budget.
@@ -89,6 +119,14 @@ def resolve(
     if flops is not None:
         layers.append({"budget.flops": Setting(flops, "the comparison")})
     return validate(_with_teacher(_merge(layers))), deepspeed
+
+
+def run_folder(flags: RunFlags, ranks: int | None) -> RunFolder:
+    """Return the folder that --out names, or else the one that is named after the recipe."""
+    if flags.out:
+        return RunFolder(flags.out)
+    recipe, _ = resolve(flags, ranks)
+    return RunFolder(default_out(default_name(recipe.name, recipe.size, recipe.preset)))
 
 
 def recipe_name(flags: RunFlags) -> str:
@@ -109,7 +147,7 @@ def _over_size(layers: Sequence[Layer], out: Path | None = None) -> Layer:
     named = _merge(layers)
     start = Inherited({})
     if "init_from" in named:
-        start = inherited(Path(str(named["init_from"].value)).expanduser(), out)
+        start = _inherited_from(Path(str(named["init_from"].value)).expanduser(), out)
     from_model = dict(start.settings)
     if "size" in named:
         from_model.pop("model.length", None)
@@ -152,7 +190,7 @@ def _with_aligned_mlp(settings: Layer) -> Layer:
 
 
 def _is_open(key: str, stored: Layer, chosen: Layer) -> bool:
-    """Whether a key belongs to a part of the method that is added to a run's own settings."""
+    """Say whether a key belongs to a part of the method that is added to a run's own settings."""
     if key.startswith("objective."):
         return (
             key not in chosen and chosen["objective.kind"].value != stored["objective.kind"].value
@@ -166,7 +204,7 @@ def _is_open(key: str, stored: Layer, chosen: Layer) -> bool:
 
 
 def _preset_for(chosen: Layer, start: Inherited) -> Layer:
-    """Without the `objective.*` keys that the chosen method does not have."""
+    """Return the preset, without the `objective.*` keys that the chosen method does not have."""
     objective = objective_class(str(chosen["objective.kind"].value))
     keys = known_keys(objective)
     size = str(chosen["size"].value)
@@ -215,7 +253,7 @@ def _contradiction(first: Setting, second: Setting) -> UserError:
 
 
 def _normal(key: str, value: Any) -> Any:
-    """The value as the schema reads it, so that "1e-3" and 0.001 agree."""
+    """Return the value as the schema reads it, so that "1e-3" and 0.001 agree."""
     table, _, name = key.rpartition(".")
     owner: Any = Recipe.model_fields[table].annotation if table else Recipe
     try:
@@ -242,3 +280,41 @@ def _merge(layers: Iterable[Layer]) -> Layer:
 
 def _without_table(layer: Layer, table: str) -> Layer:
     return {key: setting for key, setting in layer.items() if not key.startswith(f"{table}.")}
+
+
+def _inherited_from(init_from: Path, out: Path | None) -> Inherited:
+    """Return the model's shape, and its run's size and preset. `out` is the new run's folder."""
+    try:
+        folder, config = find_model(init_from)
+    except (UserError, OSError):
+        # A run with weights of its own does not need the model. For any other, the plan says so.
+        record = read_record(out) if out else None
+        return _as_recorded(record) if record else Inherited({})
+    network = config.network
+    values = {f"model.{field}": getattr(network, field) for field in SHAPE + _INITIALISATIONS}
+    if not config.imported_from:
+        values |= {"model.length": network.length} | _names_in_run(folder)
+        if network.mlp_width == network.layer_shape.kind.usual_mlp_width(network.width):
+            values["model.mlp_width"] = None
+    if config.was_pretrained_elsewhere:
+        values["preset"] = FOR_IMPORTS
+    return Inherited(_layer(values, f"the model {init_from}"), config.was_pretrained_elsewhere)
+
+
+def _as_recorded(record: RunRecord) -> Inherited:
+    recipe = recipe_of(record)
+    keys = (*SHAPE, *_INITIALISATIONS, "length")
+    values = {f"model.{key}": getattr(recipe.model, key) for key in keys}
+    values |= {"size": recipe.size, "preset": recipe.preset}
+    was_imported = record.began_as_import or not record.flops_are_known
+    return Inherited(_layer(values, "the run's record"), was_imported)
+
+
+def _layer(values: dict[str, Any], origin: str) -> Layer:
+    return {key: Setting(value, origin, explicit=False) for key, value in values.items()}
+
+
+def _names_in_run(model: Path) -> dict[str, Any]:
+    run = RunFolder.holding(model)
+    summary = run.readable_summary() if run else {}
+    return {key: summary[key] for key in ("size", "preset") if key in summary}

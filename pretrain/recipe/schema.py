@@ -27,7 +27,7 @@ Shares = Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(max_length=1
 
 
 def exact_flops(value: Any) -> int:
-    """Reads 1e21 as exactly 10**21, which a float does not hold."""
+    """Read 1e21 as exactly 10**21, which a float does not hold."""
     try:
         number = Decimal(str(value))
     except InvalidOperation:
@@ -102,7 +102,7 @@ class ModelSettings(Settings):
 
 
 def _is_looped(loop: dict[str, Any]) -> bool:
-    """Injection is another way to give each loop its input, and so takes the place of these."""
+    """Give the default of `add_input` and `norm`. Injection takes the place of both."""
     return loop.get("max", 1) > 1 and not loop.get("injection")
 
 
@@ -146,7 +146,7 @@ class LoopSettings(Settings):
         return not self.is_plain and (self.begins_late if self.gate is None else self.gate)
 
     def lacking_for(self, trained: "LoopSettings") -> dict[str, Any]:
-        """The settings that weights with the `trained` loop need, and that this one has not."""
+        """Return the settings that weights with the `trained` loop need, and this one lacks."""
         if trained.is_plain or (self.is_plain and not trained.alters_one_pass):
             return {}
         keys = ["add_input", "norm", *(["start", "layers"] if trained.alters_one_pass else [])]
@@ -189,7 +189,7 @@ class OptimizerSettings(Settings):
     skip_spikes: bool = False
 
     def lr_ratios(self, width: int) -> dict[str, float]:
-        """The multiples of `lr` for the matrices that do not take it as it is.
+        """Return the multiples of `lr` for the matrices that do not take it as it is.
 
         An update's effect on a layer's output grows with the width under Adam, and with its square
         root under Muon. So with `base_width` those rates fall so, and one `lr` serves every width.

@@ -97,7 +97,7 @@ def _stored_recipe(layer: Layer, origin: str) -> Recipe:
 
 
 def result_settings(recipe: Recipe) -> dict[str, Any]:
-    """The settings that decide the result, by dotted key."""
+    """Return the settings that decide the result, by dotted key."""
     values = flatten(to_tables(recipe))
     for prefix in ("", "teacher."):
         kind = values.get(f"{prefix}objective.kind")

@@ -14,7 +14,7 @@ from data_pipeline.manifest import fingerprint
 from pretrain.experiments.big_job import LadderPoint
 from pretrain.experiments.scaling_law import Observation, Search, outliers
 from pretrain.experiments.sweep import MAY_VARY_IN_METHOD, Point
-from pretrain.formats.model_config import read_model_config
+from pretrain.formats.model_folder import read_model_config
 from pretrain.network.transformer import count_parameters
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import differences_by_key, read_resolved, without_seeds

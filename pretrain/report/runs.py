@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
-from pretrain.formats.model_config import ModelConfig, find_model, is_imported, read_model_config
+from pretrain.formats.model_folder import ModelConfig, find_model, is_imported, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds

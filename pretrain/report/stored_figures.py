@@ -13,7 +13,7 @@ from pretrain.batches import in_parts
 from pretrain.evaluation.blocks import validation_rows
 from pretrain.evaluation.context import own_corpus
 from pretrain.evaluation.lengths import length_nlls
-from pretrain.formats.model_config import ModelConfig, read_model_config
+from pretrain.formats.model_folder import ModelConfig, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_folders
 from pretrain.recipe.stored import read_resolved
 from pretrain.report.seeds import Result

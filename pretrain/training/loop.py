@@ -15,16 +15,23 @@ from data_pipeline.errors import UserError
 from data_pipeline.shards import DamagedDataError
 from data_pipeline.stored import write_bytes
 from pretrain.formats.checkpoint import Checkpoint, Index, Ledger, LossTrend, Window
-from pretrain.formats.model_config import ModelConfig, check_tokenizer_files, read_model_config
-from pretrain.formats.model_files import describe_model, save_model, save_tensors
+from pretrain.formats.model_folder import (
+    ModelConfig,
+    check_tokenizer_files,
+    describe_model,
+    read_model_config,
+    save_model,
+    save_tensors,
+)
 from pretrain.formats.record import write_record
 from pretrain.formats.run_folder import RunFolder, step_name
-from pretrain.planning.course import Step
 from pretrain.planning.plan import Plan
-from pretrain.planning.row_use import RowUse, row_use
+from pretrain.planning.schedule import Step
+from pretrain.planning.training_data import RowUse, row_use
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.stored import to_toml
+from pretrain.training import divergence
 from pretrain.training.autotune import Tuning, tune
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.saving.metrics import Metrics, Pace
@@ -40,8 +47,7 @@ from pretrain.training.shard_checks import ShardChecks
 from pretrain.training.step.feed import Feed, Work
 from pretrain.training.step.learner import Learner, Stored
 from pretrain.training.step.optimizer import remembered, spike_limit
-from pretrain.training.validation import divergence
-from pretrain.training.validation.validator import Validator
+from pretrain.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +100,7 @@ class Trainer:
         self.facts: dict[str, Any] = {
             "unigram_nll": earlier.get("unigram_nll"),
             "bigram_nll": earlier.get("bigram_nll"),
-            "validation_tokens": self.validator.held_out.tokens,
+            "validation_tokens": self.validator.validation_set.tokens,
             **use.facts,
             "ranks": ranks.world,
             "zero_stage": self.choices.zero_stage,
@@ -221,7 +227,7 @@ class Trainer:
         try:
             for step in self.shard_checks.ahead(self.rows, steps, self.recipe.batch.size):
                 if self.validator.is_due(step):
-                    self.shard_checks.require(*self.validator.held_out.counted_rows())
+                    self.shard_checks.require(*self.validator.validation_set.counted_rows())
                     self.shard_checks.require_in_place()
                 yield step
         except DamagedDataError as error:

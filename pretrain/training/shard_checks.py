@@ -10,7 +10,7 @@ import numpy as np
 
 from pretrain.batches import Rows, Shard
 from pretrain.draws import Ints
-from pretrain.planning.course import Step
+from pretrain.planning.schedule import Step
 from pretrain.ranks import Ranks
 
 logger = logging.getLogger(__name__)

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 
 import torch
 
@@ -14,15 +15,18 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.identity import check_folder
 from pretrain.planning.plan import Plan, make_plan
 from pretrain.ranks import Ranks
-from pretrain.recipe.deepspeed_config import DeepSpeedFile
+from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
+from pretrain.recipe.resolve import RunFlags, resolve, run_folder
 from pretrain.training.autotune import (
     NothingFitsError,
     advising_on_memory,
 )
+from pretrain.training.divergence import DivergedError
+from pretrain.training.launching.launch import Place
+from pretrain.training.launching.process_group import process_group
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.loop import Trainer
 from pretrain.training.saving.resumption import ParentMovedError
-from pretrain.training.validation.divergence import DivergedError
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +34,20 @@ logger = logging.getLogger(__name__)
 _MOST_NEW_PLANS = 5
 
 
+def train_from_flags(flags: RunFlags, place: Place, stop: StopRequest) -> tuple[RunFolder, bool]:
+    """Plan the run, join the other ranks and train. Return its folder, and whether it finished."""
+    folder = run_folder(flags, place.world)
+    recipe, deepspeed = resolve(replace(flags, out=folder.path), place.world)
+    split_batch(recipe, place.world)
+    plan = make_plan(recipe, folder)
+    with process_group(place, recipe.engine.timeout_minutes, recipe.engine.device) as ranks:
+        return folder, train(plan, deepspeed, folder, ranks, stop)
+
+
 def train(
     plan: Plan, deepspeed: DeepSpeedFile, folder: RunFolder, ranks: Ranks, stop: StopRequest
 ) -> bool:
-    """Start, resume or skip the run. Returns whether it is finished. All ranks call this."""
+    """Start, resume or skip the run. Return whether it is finished. All ranks call this."""
     stop.file = folder.stop_file if ranks.main else None
     if ranks.main:
         folder.out_of_memory_file.unlink(missing_ok=True)

@@ -4,8 +4,8 @@ import pytest
 import data_pipeline
 from data_pipeline import UserError
 from pretrain.batches import Corpus, Rows
-from pretrain.row_order import MIXTURE_PERIOD, Position
-from pretrain.training.validation.held_out import HeldOut
+from pretrain.row_order import MIXTURE_PERIOD, DataPosition
+from pretrain.training.validation import ValidationSet
 from tests.support import stored_ids, write_jsonl
 
 
@@ -69,9 +69,9 @@ def test_a_mixture_keeps_its_weights_and_goes_through_each_source_evenly(tmp_pat
     assert np.ptp(np.unique(x0[is_first], axis=0, return_counts=True)[1]) <= 1
     # A row's place in the batch sets its time, so the place must not tell the source.
     np.testing.assert_allclose(is_first.reshape(-1, 16).mean(0), 0.75, atol=0.03)
-    end = Position(seed=0, row=720)
+    end = DataPosition(seed=0, row=720)
     assert corpus.epochs(end) == [3.0, 1.0]
-    end.turns.append(corpus.turn_at(end, seed=1))
+    end.turns.append(corpus.reshuffle_at(end, seed=1))
     assert corpus.epochs(end) == [3.0, 1.0]
 
 
@@ -88,7 +88,7 @@ def test_unigram_nll_is_that_of_the_training_frequencies(packed):
     counts = 1 + np.bincount(train[: len(train) // 14 * 14], minlength=301)
     expected = -np.log(counts / counts.sum())[held_out[: len(held_out) // 14 * 14]].mean()
     bare, framed = (
-        HeldOut(Corpus([packed], [], 16, score_frame), 2000).control_nlls()["unigram_nll"]
+        ValidationSet(Corpus([packed], [], 16, score_frame), 2000).control_nlls()["unigram_nll"]
         for score_frame in (False, True)
     )
     assert bare == pytest.approx(expected)

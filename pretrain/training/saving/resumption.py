@@ -12,8 +12,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.stored import NewerFormatError
 from pretrain.draws import torch_seed
 from pretrain.formats.checkpoint import Checkpoint, verified_index
-from pretrain.formats.model_config import find_model
-from pretrain.formats.model_files import stored_weights
+from pretrain.formats.model_folder import find_model, stored_weights
 from pretrain.formats.record import Parent
 from pretrain.formats.run_folder import committed
 from pretrain.network.config import NetworkConfig
@@ -27,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def newest_sound_checkpoint(root: Path, ranks: Ranks) -> Checkpoint | None:
-    """Checks every byte. Damaged checkpoints are set aside if an older one is sound."""
+    """Check every byte, and set damaged checkpoints aside if an older one is sound."""
     damaged: dict[Path, str] = {}
     for folder in ranks.on_main(lambda: committed(root)):
         try:
@@ -53,7 +52,7 @@ class ParentMovedError(UserError):
 
 
 def parents_checkpoint(parent: Parent, ranks: Ranks) -> Checkpoint:
-    """Checks every byte, and that all ranks have found the same one."""
+    """Open the checkpoint. Check every byte, and that all ranks have found the same one."""
     folder = Path(parent.checkpoint)
     moved = ParentMovedError(
         f"{parent.source} saved or deleted a checkpoint while this job started; name its run, or "
@@ -91,7 +90,7 @@ def _set_aside(damaged: Mapping[Path, str], sound: Path) -> None:
 
 
 def initial_state(run: str | Path, network: NetworkConfig) -> Stored:
-    """A trained model as the weights and both averages, with the optimizer starting afresh."""
+    """Take a trained model as the weights and both averages. The optimizer starts afresh."""
     weights = stored_weights(*find_model(run))
     if network.positions == "absolute":
         # Shorter rows use the first positions.
@@ -108,7 +107,7 @@ def initial_state(run: str | Path, network: NetworkConfig) -> Stored:
 
 
 def _idle_modulation(network: NetworkConfig) -> dict[str, torch.Tensor]:
-    """For a causal DiT, which has none: no shift, no scale and gates of 1 keep its function."""
+    """Return modulation that keeps a causal DiT's function: no shift, no scale, gates of 1."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(torch_seed("noise embedding"))
         named = NoiseEmbedding().named_parameters(prefix="noise_embedding")
@@ -123,7 +122,7 @@ def _idle_modulation(network: NetworkConfig) -> dict[str, torch.Tensor]:
 
 
 def _new_loop_weights(network: NetworkConfig) -> dict[str, torch.Tensor]:
-    """The initial values of those that a network without loops lacks."""
+    """Return the initial values of the weights that a network without loops lacks."""
     return {"loop_gate": torch.zeros(network.width), "loop_norm.weight": torch.ones(network.width)}
 
 

@@ -26,7 +26,7 @@ from torch import Tensor
 from data_pipeline.shards import checksum
 from data_pipeline.stored import flush_to_disk
 from pretrain.formats.checkpoint import Index, Ledger, Part, readable_indices, write_index
-from pretrain.formats.model_files import save_tensors
+from pretrain.formats.model_folder import save_tensors
 from pretrain.formats.run_folder import committed, step_name
 from pretrain.recipe.schema import CheckpointSettings
 from pretrain.training.step.partition import Partition, Sharded

@@ -6,8 +6,8 @@ from data_pipeline.stored import write_json
 from pretrain.formats.checkpoint import Ledger
 from pretrain.formats.run_folder import FORMAT_VERSION, RunFolder
 from pretrain.planning.plan import Plan
+from pretrain.training.plugin_checks import plugin_findings
 from pretrain.training.saving.metrics import finite_or_null
-from pretrain.training.validation.plugin_findings import plugin_findings
 
 
 def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **facts: Any) -> None:

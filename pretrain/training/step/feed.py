@@ -11,7 +11,7 @@ import numpy as np
 from pretrain.batches import RowSource
 from pretrain.draws import Draws, Ints
 from pretrain.objectives.interface import Example, Moment
-from pretrain.planning.course import Step
+from pretrain.planning.schedule import Step
 from pretrain.recipe.deepspeed_config import BatchSplit
 from pretrain.recipe.schema import Recipe
 

@@ -15,8 +15,8 @@ from pretrain.network.inputs import to_device
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Example
 from pretrain.objectives.stand_ins import is_plugin
-from pretrain.planning.course import Step
 from pretrain.planning.plan import Plan
+from pretrain.planning.schedule import Step
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.training.step.accumulation import Accumulator, foreign_part

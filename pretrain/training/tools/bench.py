@@ -21,8 +21,8 @@ from pretrain.device import device_name, matmul_rate, peak_flops, peak_memory_by
 from pretrain.draws import Draws
 from pretrain.formats.checkpoint import Index, Ledger
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.planning.course import Step
 from pretrain.planning.plan import Plan, make_plan
+from pretrain.planning.schedule import Step
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.recipe.schema import BudgetSettings, Recipe

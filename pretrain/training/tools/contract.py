@@ -31,11 +31,10 @@ from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.training.launching.launch import Place
 from pretrain.training.launching.process_group import process_group
 from pretrain.training.launching.stopping import StopRequest
+from pretrain.training.plugin_checks import check_hidden_tokens, check_known_values, explained
 from pretrain.training.start import train
 from pretrain.training.step.gradient_check import require_own_weights
 from pretrain.training.tools.preflight import Finding
-from pretrain.training.validation.known_likelihood import check_hidden_tokens, check_known_values
-from pretrain.training.validation.plugin_findings import explained
 
 ROWS = 4
 STEPS = 6

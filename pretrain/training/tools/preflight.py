@@ -20,8 +20,8 @@ from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.identity import check_folder
 from pretrain.planning.memory import disk_bytes, estimate_memory
 from pretrain.planning.plan import Plan, make_plan
-from pretrain.planning.row_use import row_use
 from pretrain.planning.step_layout import expected_layout, usable_memory
+from pretrain.planning.training_data import row_use
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.schema import Recipe
 from pretrain.training.launching.process_group import TRAIN_ON_CPU, require_promised_gpu

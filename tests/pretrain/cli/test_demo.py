@@ -34,7 +34,7 @@ def test_the_demo_ends_with_the_figures_of_its_runs(tmp_path, capsys, monkeypatc
 
     monkeypatch.setattr("pretrain.experiments.sweep._chosen", two_seeds_of_mdlm)
     monkeypatch.setattr("pretrain.cli.demo.at_once", in_this_process)
-    monkeypatch.setattr("pretrain.training.validation.held_out.COUNTED_TOKENS", 4096)
+    monkeypatch.setattr("pretrain.training.validation.COUNTED_TOKENS", 4096)
     small = ["flops=6e7", "validation.rows=64", "model.width=8", "model.heads=1", "batch.size=2"]
     assert status_of("demo", "--out", tmp_path, *(f"--set={each}" for each in small)) == 0
     printed = capsys.readouterr().out

@@ -19,7 +19,7 @@ from pretrain.experiments.scaling_law import (
     outliers,
 )
 from pretrain.experiments.sweep import SlurmSettings, read_sweep
-from pretrain.formats.model_config import write_model_config
+from pretrain.formats.model_folder import write_model_config
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.resolve import RunFlags, resolve

@@ -12,7 +12,7 @@ from pretrain.draws import Draws
 from pretrain.network.config import Pattern
 from pretrain.network.inputs import Inputs
 from pretrain.objectives.interface import Denoiser, Moment
-from pretrain.training.validation.known_likelihood import check_hidden_tokens, check_known_values
+from pretrain.training.plugin_checks import check_hidden_tokens, check_known_values
 from tests import oracle
 from tests.examples import assert_fused_is_dense, batch_of, objective_of
 from tests.support import small_plan

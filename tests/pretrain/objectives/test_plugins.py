@@ -8,11 +8,9 @@ import pretrain
 from pretrain.formats.run_folder import RunFolder
 from pretrain.objectives import objective_class
 from pretrain.objectives.stand_ins import plugin_facts
-from pretrain.training.validation.known_likelihood import (
-    check_hidden_tokens,
-    check_known_values,
-)
+from pretrain.training.plugin_checks import check_hidden_tokens, check_known_values
 from tests.pretrain.report.pages import report, tables_in
+from tests.pretrain.training.scenarios import as_released
 from tests.support import ROOT, error_of, output_of, small_flags, status_of
 
 pytestmark = pytest.mark.slow
@@ -245,8 +243,8 @@ def test_the_verdict_gives_a_plugin_equal_terms_or_says_how_it_differs(
 
     # As a release stored it, when a plug-in had no training times.
     run = RunFolder(tmp_path / "runs/uncapped")
+    as_released(run, "0.2.0")
     run.recipe_file.write_text(re.sub(r"times = \[[^]]*\]", "", run.recipe_file.read_text()))
     assert status_of("train", "--recipe", run.recipe_file, "--out", run.path) == 0
-    assert status_of("compare", "--recipes", *recipes[:2], *flags, "--out", tmp_path / "runs") == 0
     tables, _ = report(tmp_path / "page", tmp_path / "runs/mdlm", run.path, "--samples", 0)
     assert "uniform for uncapped" in tables["warnings"][0]["why"]

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from data_pipeline import UserError
 from pretrain.flops import Passes
-from pretrain.planning import course
-from pretrain.planning.course import Step
+from pretrain.planning import schedule
 from pretrain.planning.plan import make_plan
+from pretrain.planning.schedule import Step
 from pretrain.recipe.precedence import shipped_names
 from pretrain.recipe.resolve import RunFlags, resolve
 
@@ -75,15 +75,15 @@ def test_schedules_run_on_the_budget_spent_before_the_step():
 
 
 @pytest.mark.parametrize(
-    ("schedule", "heights"),
+    ("kind", "heights"),
     [
         ("constant", [0, 0.5, 1, 1, 1, 1]),
         ("cosine", [0, 0.5, 1, 0.55, 0.1342542, 0.1]),
         ("wsd", [0, 0.5, 1, 1, 0.55, 0.1]),
     ],
 )
-def test_learning_rate_schedules(schedule, heights):
-    settings = [f"schedule={schedule}", "lr=1", "warmup=0.2", "decay=0.2", "final_lr_ratio=0.1"]
+def test_learning_rate_schedules(kind, heights):
+    settings = [f"schedule={kind}", "lr=1", "warmup=0.2", "decay=0.2", "final_lr_ratio=0.1"]
     plan = plan_of("mdlm", "budget.steps=10", *(f"optimizer.{each}" for each in settings))
     rates = [plan.learning_rate(progress) for progress in (0, 0.1, 0.2, 0.6, 0.9, 1.0)]
     assert rates == pytest.approx(heights)
@@ -155,7 +155,7 @@ def test_the_tinygsm_models(recipe, layers):
 @pytest.mark.parametrize("budget", ["budget.flops=1e16", "budget.steps=1024"])
 @pytest.mark.parametrize("begin", [0, 0.25, 0.6])
 def test_the_summed_plan_is_the_walked_one(monkeypatch, recipe, budget, begin):
-    monkeypatch.setattr(course, "_STRETCH", 64)
+    monkeypatch.setattr(schedule, "_CHUNK_STEPS", 64)
     plan = plan_of(recipe, budget, "batch.size=6", f"loop.begin={begin}")
     walked = list(plan.steps())
     assert plan.last == walked[-1]
@@ -168,7 +168,7 @@ def test_the_summed_plan_is_the_walked_one(monkeypatch, recipe, budget, begin):
 
 def test_a_long_plan_is_not_walked_and_its_limit_goes_by_the_real_cost(monkeypatch):
     made = []
-    monkeypatch.setattr(course, "Step", lambda *a, **k: made.append(None) or Step(*a, **k))
+    monkeypatch.setattr(schedule, "Step", lambda *a, **k: made.append(None) or Step(*a, **k))
     plan = plan_of("loopmdm", "loop.counts=fixed", flops="1.6e22")
     assert plan.last.number == 16 * 10**21 // plan.accountant.charged(Passes(512), loops=12)
     assert len(plan.first_steps_past([0.25, 0.5])) == 2

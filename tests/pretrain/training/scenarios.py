@@ -15,12 +15,12 @@ import torch
 from data_pipeline import UserError
 from pretrain.extend import MaskedObjective, TokenPrediction
 from pretrain.formats.run_folder import RunFolder, committed, read_checksummed, write_checksummed
+from pretrain.training import validation
 from pretrain.training.launching.launch import find_place
 from pretrain.training.launching.process_group import process_group
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.start import train
 from pretrain.training.step import engine
-from pretrain.training.validation import held_out as validation
 from tests.ranks import exit_codes, start_ranks
 from tests.support import file_contents, small_plan
 

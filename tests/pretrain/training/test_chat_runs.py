@@ -14,7 +14,7 @@ from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
 from pretrain.layouts import FILLER, GIVEN, TEXT, Chat
 from pretrain.network.config import CAUSAL, FULL, Pattern
-from pretrain.planning.row_use import row_use
+from pretrain.planning.training_data import row_use
 from tests.pretrain.report.pages import report
 from tests.support import (
     SMALL,

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from pretrain.training.validation.count_models import CountModels, Pairs
+from pretrain.training.validation import CountModels, Pairs
 from tests.examples import batch_of
 
 TRAINING = np.random.default_rng(0).integers(6, size=(7, 5))

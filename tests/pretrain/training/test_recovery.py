@@ -17,10 +17,9 @@ from pretrain.formats.checkpoint import LossTrend, read_index
 from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.plan import Plan
-from pretrain.training import autotune
+from pretrain.training import autotune, divergence
+from pretrain.training.divergence import followed, has_stayed_far_above
 from pretrain.training.step.learner import Learner
-from pretrain.training.validation import divergence
-from pretrain.training.validation.divergence import followed, has_stayed_far_above
 from tests.pretrain.training.scenarios import assert_same_training
 from tests.ranks import exit_codes, start_ranks
 from tests.support import error_of, small_flags, small_plan, status_of, wait_until

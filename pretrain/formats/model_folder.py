@@ -1,21 +1,29 @@
-"""config.json of a trained model."""
+"""The files of a trained model: its config.json, its weights and its tokenizer."""
 
+import shutil
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import Layout, TokenizerInfo, fingerprint
 from data_pipeline.shards import checksum
-from data_pipeline.stored import read_json, read_versioned
+from data_pipeline.stored import flush_to_disk, read_json, read_versioned
+from data_pipeline.vocabulary.loading import CONFIG
 from pretrain.batches import row_layout
 from pretrain.flops import Convention
 from pretrain.formats import upgrade
-from pretrain.formats.run_folder import MODEL_CONFIG, RunFolder, write_checksummed
+from pretrain.formats.checkpoint import Checkpoint, verified_index
+from pretrain.formats.run_folder import INDEX, MODEL_CONFIG, WEIGHTS, RunFolder, write_checksummed
 from pretrain.layouts import RowLayout, Unframed
 from pretrain.network.config import NetworkConfig
+from pretrain.network.transformer import shapes_only
 
 FORMAT_VERSION = 2
 
@@ -31,7 +39,7 @@ class PluginFacts(BaseModel, frozen=True):
 
 
 class ModelConfig(BaseModel):
-    """`flops` is all the training behind the weights, with that of any model they began as.
+    """A model's config.json. `flops` is all its training, with that of any model it began as.
 
     Without `flops_are_known`, an imported model's unknown cost comes on top.
     """
@@ -49,7 +57,7 @@ class ModelConfig(BaseModel):
     weights_sha256: str = ""
     # The checksums of the tokenizer's files, by name.
     tokenizer_sha256: dict[str, str] = {}
-    # Of some training rows, for a diffusion model of padded rows, which is told each row's length.
+    # A sample of the training rows' lengths, for a diffusion model of padded rows.
     row_lengths: list[int] = []
     plugin: PluginFacts | None = None
     flops_are_known: bool = True
@@ -79,13 +87,13 @@ class ModelConfig(BaseModel):
 
     @property
     def prompt_layout(self) -> RowLayout:
-        """For lm-eval and the export, whose results are compared with those of the source."""
+        """The layout for lm-eval and the export, whose results must match an import's source."""
         layout = self.row_layout
         return layout if self.is_framed else Unframed(**asdict(layout))
 
 
 def is_our_model(path: Path) -> bool:
-    """Whether this is a run, or the model or a checkpoint of one. An export is not."""
+    """Say whether this is a run, or the model or a checkpoint of one. An export is not."""
     if RunFolder(path).has_begun:
         return True
     config = path / MODEL_CONFIG
@@ -98,7 +106,7 @@ def is_imported(path: Path) -> bool:
 
 
 def find_model(run: str | Path) -> tuple[Path, ModelConfig]:
-    """The model's folder and config, from a finished run's folder or from its `model/`."""
+    """Return a model's folder and config, given that folder or its finished run."""
     folder = Path(run)
     if not (folder / MODEL_CONFIG).is_file():
         folder = RunFolder(folder).finished_model()
@@ -132,3 +140,67 @@ def check_tokenizer_files(folder: Path, config: ModelConfig) -> None:
                 f"the tokenizer in {folder} is not the model's ({name} is damaged or missing); "
                 "restore it from the run's data"
             )
+
+
+def describe_model(config: ModelConfig, tokenizer_folder: Path, folder: Path, sha256: str) -> None:
+    """Write all of a model but its weights."""
+    tokenizer_sha256 = {}
+    for name in (config.tokenizer.file, CONFIG):
+        shutil.copyfile(tokenizer_folder / name, folder / name)
+        flush_to_disk(folder / name)
+        tokenizer_sha256[name] = checksum(tokenizer_folder / name)
+    sums = {"weights_sha256": sha256, "tokenizer_sha256": tokenizer_sha256}
+    write_model_config(folder, config.model_copy(update=sums))
+
+
+def save_model(
+    folder: Path, config: ModelConfig, write_weights: Callable[[Path], None], tokenizer_folder: Path
+) -> None:
+    unfinished = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    write_weights(unfinished / WEIGHTS)
+    describe_model(config, tokenizer_folder, unfinished, checksum(unfinished / WEIGHTS))
+    if folder.exists():
+        # It may hold the user's own files. The config comes last, and vouches for the others.
+        for file in sorted(unfinished.iterdir(), key=lambda file: file.name == MODEL_CONFIG):
+            file.replace(folder / file.name)
+        unfinished.rmdir()
+        flush_to_disk(folder)
+    else:
+        unfinished.rename(folder)
+    flush_to_disk(folder.parent)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    try:
+        save_file(dict(tensors), path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    # safetensors leaves its files private, and a run folder is often shared with colleagues.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+    flush_to_disk(path)
+
+
+def stored_weights(folder: Path, config: ModelConfig) -> dict[str, Tensor]:
+    """Check the weights, and map them from their file so that processes share one copy."""
+    network = shapes_only(config.network)
+    is_checkpoint = (folder / INDEX).exists()
+    try:
+        if is_checkpoint:
+            checkpoint = Checkpoint(folder, verified_index(folder))
+            weights = {name: checkpoint.tensor("ema", name) for name in network.weights()}
+        else:
+            weights = load_file(folder / WEIGHTS)
+        network.check_shapes({name: tensor.shape for name, tensor in weights.items()})
+        if not is_checkpoint and checksum(folder / WEIGHTS) != config.weights_sha256:
+            raise ValueError("they do not match their checksum")
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        if is_checkpoint:
+            remedy = "use another checkpoint"
+        elif config.imported_from:
+            remedy = "delete that folder and import the model again"
+        else:
+            remedy = "delete that folder and repeat the training command, which writes it again"
+        raise UserError(f"cannot load the weights in {folder} ({error}); {remedy}") from None
+    return weights

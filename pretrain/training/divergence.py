@@ -41,7 +41,7 @@ def _far_above(lowest: float) -> float:
 
 
 def followed(trend: LossTrend, loss: float, plan: Plan) -> LossTrend:
-    """The trend after one more step, whose loss is finite."""
+    """Return the trend after one more step, whose loss is finite."""
     steps = trend.steps + 1
     average = trend.average + (loss - trend.average) / min(steps, _SMOOTHING_STEPS)
     # An average of few steps is noisy, and must not set the bar for the whole run.
@@ -77,7 +77,7 @@ def followed(trend: LossTrend, loss: float, plan: Plan) -> LossTrend:
 
 
 def validated(trend: LossTrend, nll: float) -> LossTrend:
-    """The trend after a validation. One that is made during a rise does not move the bar up."""
+    """Return the trend after a validation. One during a rise does not move the bar up."""
     is_lower = trend.held_out_nll is not None and nll < trend.held_out_nll
     if math.isfinite(nll) and (trend.is_healthy or is_lower):
         return trend.model_copy(update={"held_out_nll": nll})
@@ -85,7 +85,7 @@ def validated(trend: LossTrend, nll: float) -> LossTrend:
 
 
 def is_confirmed(trend: LossTrend, *, nll: float, unigram_nll: float) -> bool:
-    """Whether the held-out `nll` of the latest weights bears out what the training loss shows."""
+    """Say whether the latest weights' held-out `nll` bears out what the training loss shows."""
     limit = max(_far_above(trend.lowest), _UNIGRAM_SHARE * unigram_nll)
     if trend.held_out_nll is not None:
         limit = min(max(limit, trend.held_out_nll), trend.held_out_nll + _CONFIRMING_NATS)
@@ -93,7 +93,7 @@ def is_confirmed(trend: LossTrend, *, nll: float, unigram_nll: float) -> bool:
 
 
 def after_false_alarm(trend: LossTrend) -> LossTrend:
-    """The present level of the loss is the usual one from now on."""
+    """Return the trend with the present level of the loss as the usual one."""
     calm = {"lowest": trend.average, "steps_far_above": 0, "is_healthy": True}
     return trend.model_copy(update=calm)
 
@@ -104,7 +104,7 @@ def has_stayed_far_above(trend: LossTrend, plan: Plan) -> bool:
 
 
 def diverged(symptom: str, plan: Plan, folder: RunFolder) -> DivergedError:
-    """With the command that goes on from the last healthy checkpoint."""
+    """Return the error, with the command that goes on from the last healthy checkpoint."""
     recipe = plan.recipe
     lower_rate = f"optimizer.lr={recipe.optimizer.lr / 3:.3g}"
     out = f"{folder.path}-again"

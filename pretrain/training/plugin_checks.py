@@ -1,11 +1,16 @@
-"""An objective's likelihood, tried on rows and predictors for which the right answer is known.
+"""What running an objective shows about it, for `check-recipe` and for the verdict on a plug-in.
 
-A row is made of groups of equal tokens, and each group's token is drawn uniformly from K. Given
-the exact posterior of such rows, every sound likelihood or bound comes to log K for each group.
+Its likelihood is tried on rows and predictors for which the right answer is known. A row is made of
+groups of equal tokens, and each group's token is drawn uniformly from K. Given the exact posterior
+of such rows, every sound likelihood or bound comes to log K for each group.
 """
 
+import inspect
 import math
-from dataclasses import dataclass, field, replace
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +24,9 @@ from pretrain.draws import EVALUATION_STEP, Draws, uniform
 from pretrain.network.config import NetworkConfig
 from pretrain.network.inputs import Inputs
 from pretrain.network.transformer import LoopedTransformer
-from pretrain.objectives.interface import Denoiser, Objective
+from pretrain.objectives.interface import Denoiser, Moment, Objective, TrainingTimes
+from pretrain.objectives.stand_ins import plugin_facts
+from pretrain.planning.plan import Plan
 
 TOLERANCE = 0.05
 TOKENS = 8
@@ -35,7 +42,7 @@ _Call = tuple[Inputs, Tensor | None]
 
 
 def _rows(group: int) -> Batch:
-    """They begin with given tokens, fewer or more, as rows with prompts do."""
+    """Return rows that begin with given tokens, fewer or more, as rows with prompts do."""
     numbers = np.arange(ROWS)
     positions = np.arange(LENGTH)
     tokens = TOKENS * uniform("tokens", numbers[:, None], positions // group)
@@ -46,7 +53,7 @@ def _rows(group: int) -> Batch:
 
 @dataclass(frozen=True, kw_only=True)
 class _Predictor(Denoiser):
-    """Its states are its logits. It takes its input for groups of `group` equal tokens.
+    """An exact predictor of groups of `group` equal tokens, whose states are its logits.
 
     With groups of 1 it ignores its input, unless it `copies` a position's own token.
     """
@@ -77,7 +84,7 @@ class _Predictor(Denoiser):
         return states if positions is None else states.flatten(0, 1)[positions]
 
     def _by_blocks(self, inputs: Inputs) -> Tensor:
-        """Of a group, a token sees what is noisy in its own block, and clean in earlier ones."""
+        """Show a token its group: noisy within its own block, and clean in earlier ones."""
         places = torch.arange(LENGTH)
         in_group = places[:, None] // self.group == places // self.group
         blocks = places // self.objective.pattern.block_length
@@ -86,7 +93,7 @@ class _Predictor(Denoiser):
         return in_block + (in_group & (blocks[:, None] > blocks)).float() @ self._evidence(clean)
 
     def _evidence(self, inputs: Inputs) -> Tensor:
-        """log q(x_t | x0 = v) at each position [B, L, V], up to a constant."""
+        """Return log q(x_t | x0 = v) at each position [B, L, V], up to a constant."""
         shown = F.one_hot(inputs.ids, TOKENS + 1).float()
         if self.objective.noise_kind.needs_time:
             assert inputs.sigma is not None
@@ -98,7 +105,7 @@ class _Predictor(Denoiser):
 
 @torch.no_grad()
 def _nll(objective: Objective, batch: Batch, **predictor: Any) -> float:
-    """In nats a token. Only the network's vocabulary head is used, which passes the logits on."""
+    """Return nats a token. Only the network's vocabulary head runs, and passes the logits on."""
     config = NetworkConfig(
         vocab=TOKENS + 1, mask_id=TOKENS, layers=1, width=_WIDTH, heads=1, mlp_width=_WIDTH
     )
@@ -141,7 +148,7 @@ def check_hidden_tokens(objective: Objective) -> str:
 
 
 def _shows_scored_tokens(objective: Objective, batch: Batch) -> bool:
-    """Whether the network's inputs change when only the scored tokens do."""
+    """Say whether the network's inputs change when only the scored tokens do."""
     before: list[_Call] = []
     _nll(objective, batch, group=1, calls=before)
     for number, (inputs, positions) in enumerate(before):
@@ -161,3 +168,74 @@ def _shows_scored_tokens(objective: Objective, batch: Batch) -> bool:
             ):
                 return True
     return False
+
+
+@contextmanager
+def explained(objective: Objective) -> Iterator[None]:
+    """Turn a crash into a message, with the last line of the objective's file that it passed."""
+    try:
+        yield
+    except (UserError, OSError):
+        raise
+    except Exception as error:
+        file = inspect.getsourcefile(type(objective))
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+        place = f" at line {frames[-1].lineno} of {file}" if frames else ""
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{objective.kind} fails{place} with {type(error).__name__}: {cause}; check the "
+            "types and shapes of what it returns"
+        ) from None
+
+
+def plugin_findings(plan: Plan) -> dict[str, Any]:
+    """Return what a finished run's summary says of its objective, if that is a plug-in."""
+    objective = plan.recipe.objective
+    facts = plugin_facts(objective)
+    if facts is None:
+        return {}
+    findings: dict[str, Any] = {"ignores_times": _ignores_times(plan)}
+    if facts.has_own_likelihood:
+        findings["likelihood_problem"] = _likelihood_problem(objective)
+    return findings
+
+
+def _likelihood_problem(objective: Objective) -> str | None:
+    try:
+        with explained(objective):
+            check_hidden_tokens(objective)
+            check_known_values(objective)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _ignores_times(plan: Plan) -> bool:
+    """Say whether the objective has the key `times`, and yet no value of it changes an example."""
+    objective = plan.recipe.objective
+    if not isinstance(objective, TrainingTimes):
+        return False
+    batch_size = plan.recipe.batch.size
+    rows = np.arange(batch_size)[:8]
+    batch = plan.training_rows().read(rows)
+
+    def tensors_under(times: tuple[float, float]) -> list[Tensor]:
+        skewed = objective.model_copy(update={"times": times})
+        draws = skewed.training_draws(Draws(0, step=1, rows=rows, batch_size=batch_size))
+        moments = [Moment(progress, coin=0.5) for progress in (0.1, 0.5, 0.9)]
+        return _tensors_in([skewed.example(batch, draws, moment) for moment in moments])
+
+    early = tensors_under((1.0, 8.0))
+    late = tensors_under((8.0, 1.0))
+    return len(early) == len(late) and all(map(torch.equal, early, late))
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    parts = vars(value) if is_dataclass(value) else value
+    if isinstance(parts, dict):
+        parts = list(parts.values())
+    if isinstance(parts, list | tuple):
+        return [tensor for part in parts for tensor in _tensors_in(part)]
+    return []

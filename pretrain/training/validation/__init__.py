@@ -1,1 +1,0 @@
-"""What a run measures of itself, and the alarms that it raises."""
