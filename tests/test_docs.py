@@ -1,19 +1,24 @@
 """The commands, keys, recipes and links in the manual exist."""
 
 import inspect
+import os
 import re
 import shlex
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
 import data_pipeline.cli
 import pretrain.cli.main
 from pretrain.extend import Batch, Draws, Inputs, Scored
+from pretrain.formats.model_config import write_model_config
 from pretrain.objectives import OBJECTIVES
+from pretrain.planning.plan import make_plan
 from pretrain.recipe.checking import known_keys
 from pretrain.recipe.precedence import shipped_names
-from tests.support import ROOT
+from pretrain.recipe.resolve import RunFlags, resolve
+from tests.support import ROOT, output_of, turns, write_jsonl
 
 PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 EXAMPLE = ROOT / "examples/capped-mdlm"
@@ -86,3 +91,65 @@ def test_the_source_files_that_the_manual_names_exist():
     roots = [ROOT, ROOT / "pretrain"]
     assert named
     assert [name for name in named if not any((root / name).exists() for root in roots)] == []
+
+
+def planned_commands():
+    """Yield the run flags of each command that trains, and of each recipe of a comparison."""
+    start = r"pretrain (?:train|plan|doctor|bench|compare)|deepspeed .*?pretrain/run\.py"
+    for line in re.findall(rf"^ *(?:{start})\b(.*)", MANUAL.replace("\\\n", ""), re.MULTILINE):
+        flags = re.sub(r" --bench \S+| --json.*", "", line)
+        recipes = re.search(r" --recipes((?: [^-\s]\S*)+)", flags)
+        for name in recipes[1].split() if recipes else [None]:
+            own = flags.replace(recipes[0], f" --recipe {name}") if name else flags
+            yield shlex.split(own, comments=True)
+
+
+@pytest.mark.slow
+def test_each_run_of_the_manual_can_be_planned(
+    tmp_path, monkeypatch, capsys, prose, chat_tokenizer
+):
+    """On stand-ins: any data is one corpus, and a model is a config of the right shape and cost."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLE)
+    monkeypatch.setenv("DLM_DATA", "data/any")
+    for folder in ("examples", "ds_configs"):
+        Path(folder).symlink_to(ROOT / folder)
+    texts = write_jsonl(tmp_path / "in.jsonl", [f"{number} {prose}" for number in range(9)])
+    chats = write_jsonl(tmp_path / "chats.jsonl", [turns(f"{n}?", "a") for n in range(99)])
+    data_pipeline.prepare([texts], "text", chat_tokenizer, val_last=1)
+    data_pipeline.prepare([chats], "chat", chat_tokenizer, layout="chat", val_last=1)
+    monkeypatch.setattr("data_pipeline.builtin._prepared", lambda _: tmp_path / "text")
+
+    def model(folder, recipe, *, flops=None, settings=(), **facts):
+        flags = RunFlags(recipe, preset="tuned", data=["text"], flops=flops, assignments=settings)
+        config = make_plan(resolve(flags)[0]).model_config()
+        Path(folder).mkdir(parents=True)
+        facts |= {"training_data": {}, "tokenizer_sha256": {"tokenizer.json": ""}}
+        write_model_config(Path(folder), config.model_copy(update=facts))
+
+    for recipe in ("ar", "mdlm"):
+        model(f"runs/demo/{recipe}", recipe, flops="2e12")
+    smollm2 = ["model.layers=30", "model.width=576", "model.heads=9", "budget.steps=1"]
+    for name in ("smollm2", "instruct"):
+        imported = {"imported_from": name, "flops_are_known": False}
+        model(f"models/{name}", "ar", settings=smollm2, **imported)
+    first = pretrain.train(
+        recipe="mdlm",
+        data="text",
+        out="runs/first",
+        settings={"budget.steps": 1, "validation.rows": 4},
+    )
+    (checkpoint,) = first.checkpoints.glob("step-*")
+    Path("data").mkdir()
+    for flags in planned_commands():
+        flags = [re.sub(r"runs/first/checkpoints/.*", str(checkpoint), each) for each in flags]
+        flags = [os.path.expandvars(each) for each in flags]
+        for folder in re.findall(r"--data (data/[\w-]+)", " ".join(flags)):
+            if not Path(folder).exists():
+                Path(folder).symlink_to(tmp_path / ("chat" if "gsm8k" in folder else "text"))
+        if "--out" in flags:
+            flags[flags.index("--out") + 1] = "runs/unused"
+        plan = output_of(capsys, "plan", *flags, "--json")
+        assert plan["steps"] >= 10, flags
+        if "init_from=models/instruct" in flags:
+            assert 2.5 < plan["epochs"] <= 3

@@ -239,7 +239,7 @@ def _load_backend(file: Path, *, parse_special: bool) -> Backend:
 
 
 def describe(backend: Backend, config: dict[str, object]) -> Vocabulary:
-    """Return the backend with its special ids settled, and new ids for the roles that it must have."""
+    """Settle the backend's special ids, and add new ids for the roles that it must have."""
     ids = _own_special_ids(backend, config)
     size = max(backend.pieces.values()) + 1
     for role in ADDED_SPELLINGS:
