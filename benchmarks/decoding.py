@@ -21,7 +21,7 @@ from pretrain.draws import Draws
 from pretrain.network.config import CAUSAL, NetworkConfig, Pattern
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.noise.kinds import noise_kind
-from pretrain.sampling.process import Canvas, Process
+from pretrain.sampling.process import PartialRows, Process
 
 
 class _Enough(Exception):
@@ -40,7 +40,7 @@ def decode(network: LoopedTransformer, most_calls: int | None = None, **settings
 
     process = Process(
         network,
-        Canvas(np.zeros(free.shape, np.int64), free),
+        PartialRows(np.zeros(free.shape, np.int64), free),
         Draws(seed=0, step=0, rows=np.arange(1), batch_size=1),
         noise.sampling(config.length, trained_loops=1, **settings),
         watch=watch,

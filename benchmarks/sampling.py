@@ -17,7 +17,7 @@ from pretrain.device import default_device
 from pretrain.draws import Draws
 from pretrain.network.config import NetworkConfig
 from pretrain.noise.kinds import noise_kind
-from pretrain.sampling.process import Canvas, Process, Sampling
+from pretrain.sampling.process import PartialRows, Process, Sampling
 
 
 def ours(config: NetworkConfig, rows: int, steps: int) -> Callable[[], None]:
@@ -26,9 +26,9 @@ def ours(config: NetworkConfig, rows: int, steps: int) -> Callable[[], None]:
     settings = Sampling("ancestral", steps=steps, loops=1)
 
     def work() -> None:
-        canvas = Canvas(ids=np.zeros(free.shape, np.int64), free=free)
+        partial_rows = PartialRows(ids=np.zeros(free.shape, np.int64), free=free)
         draws = Draws(seed=0, step=0, rows=np.arange(rows), batch_size=rows)
-        noise_kind("masked").fill(Process(network, canvas, draws, settings))
+        noise_kind("masked").fill(Process(network, partial_rows, draws, settings))
 
     return work
 

@@ -35,9 +35,9 @@ from pretrain.noise.kinds import NoiseKind, noise_kind
 from pretrain.objectives.answer_scoring import DRAWS, CausalScorer, DiffusionScorer, Request
 from pretrain.objectives.interface import Denoiser, Objective
 from pretrain.objectives.stand_ins import objective_of_model
+from pretrain.sampling.completion import Completion, given_in
 from pretrain.sampling.limits import MOST_SAMPLES, check_sample_count
-from pretrain.sampling.new_tokens import Draft, given_in
-from pretrain.sampling.process import Canvas, Process, Sampling
+from pretrain.sampling.process import PartialRows, Process, Sampling
 from pretrain.sampling.prompts import Prompt, checked_ids, listed_prompts, row_for, token_entropy
 
 SAMPLED_TOKENS_AT_ONCE = 2**14
@@ -201,8 +201,10 @@ class Model:
             if max_new_tokens is None and (config.row_layout.has_end or not stops):
                 samples += fill(rows, indices.tolist())
             else:
-                drafts = [self.draft(row, max_new_tokens or np.sum(row == FREE)) for row in rows]
-                samples += self._written(drafts, indices, fill)
+                completions = [
+                    self.completion(row, max_new_tokens or np.sum(row == FREE)) for row in rows
+                ]
+                samples += self._written(completions, indices, fill)
         return samples
 
     @property
@@ -220,7 +222,7 @@ class Model:
         text = self.prompt_text(prompt)
         return row_for(self.vocabulary, self.config.prompt_layout, text, infill)
 
-    def draft(self, row: Ints, max_new_tokens: int) -> Draft:
+    def completion(self, row: Ints, max_new_tokens: int) -> Completion:
         layout = self.config.prompt_layout
         pattern = self.config.network.pattern
         if self.config.layout == "fixed":
@@ -234,28 +236,32 @@ class Model:
                 f"the model's row has room for {room} new tokens; only a block model or an "
                 "autoregressive one goes on past it"
             )
-        return Draft(layout, pattern, given, most_new=max_new_tokens, stops=self._sample_stops)
+        return Completion(layout, pattern, given, most_new=max_new_tokens, stops=self._sample_stops)
 
     def _written(
-        self, drafts: Sequence[Draft], indices: Ints, fill: Callable[..., list[Sample]]
+        self, completions: Sequence[Completion], indices: Ints, fill: Callable[..., list[Sample]]
     ) -> list[Sample]:
         """Each later row of a sample takes the draws of an index that no sample has."""
-        parts: list[list[Sample]] = [[] for _ in drafts]
-        while due := [number for number, draft in enumerate(drafts) if not draft.is_done]:
-            rows = np.array([drafts[number].next_row() for number in due])
+        parts: list[list[Sample]] = [[] for _ in completions]
+        while due := [
+            number for number, completion in enumerate(completions) if not completion.is_done
+        ]:
+            rows = np.array([completions[number].next_row() for number in due])
             own_indices = indices[due] + MOST_SAMPLES * len(parts[due[0]])
             for number, part in zip(due, fill(rows, own_indices.tolist()), strict=True):
-                drafts[number].take(part.ids)
+                completions[number].take(part.ids)
                 parts[number].append(part)
-        return [self.joined(own, draft) for own, draft in zip(parts, drafts, strict=True)]
+        return [
+            self.joined(own, completion) for own, completion in zip(parts, completions, strict=True)
+        ]
 
-    def joined(self, parts: Sequence[Sample], draft: Draft) -> Sample:
-        """The draft as a sample, at the cost of all the parts."""
+    def joined(self, parts: Sequence[Sample], completion: Completion) -> Sample:
+        """The completion as a sample, at the cost of all the parts."""
         costs = ("network_calls", "layer_executions", "flops", "seconds")
         spent: dict[str, Any] = {key: sum(getattr(part, key) for part in parts) for key in costs}
-        row = np.array(draft.ids)
-        text = self._text(row, first_new=len(draft.given))
-        return replace(parts[0], text=text, ids=draft.ids, entropy=token_entropy(row), **spent)
+        row = np.array(completion.ids)
+        text = self._text(row, first_new=len(completion.given))
+        return replace(parts[0], text=text, ids=completion.ids, entropy=token_entropy(row), **spent)
 
     def complete(
         self,
@@ -290,7 +296,9 @@ class Model:
         draws = Draws(seed, step=0, rows=np.array(indices), batch_size=len(rows))
         return Process(
             self.network,
-            Canvas.of(rows, draws, row_lengths=config.row_lengths, eos=layout.eos, stops=stops),
+            PartialRows.of(
+                rows, draws, row_lengths=config.row_lengths, eos=layout.eos, stops=stops
+            ),
             draws,
             sampling,
             predicts_posterior=self.objective.predicts_posterior,

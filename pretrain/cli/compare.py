@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
                     return STOPPED
         if not ranks.main:
             return 0
-        from pretrain.evaluation.processes import Stopped
+        from pretrain.evaluation.workers import Stopped
         from pretrain.report.page import write_report
 
         try:
@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _measure_few_steps(entries: Sequence["Entry"], stop: StopRequest) -> list[str]:
     """Evaluate in this process alone, with any `ar` run as the judge, and return what failed."""
-    from pretrain.evaluation.few_step_lines import cost_of_call, few_step_lines
+    from pretrain.evaluation.few_step import cost_of_call, few_step_lines
     from pretrain.experiments.comparison import shared_device
     from pretrain.experiments.sweep_evaluations import evaluate_run
     from pretrain.formats.model_folder import find_model

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
     from pretrain.device import DeviceChoice
     from pretrain.evaluation.context import Context, Options
-    from pretrain.evaluation.processes import Processes
+    from pretrain.evaluation.workers import Workers
     from pretrain.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -137,7 +137,7 @@ def run(options: argparse.Namespace) -> int:
 def evaluate_and_print(options: argparse.Namespace, *, is_for_one_model: bool = False) -> int:
     """A sweep gives one line to models of several kinds, of which some may take no steps."""
     with training_job() as (place, stop):
-        from pretrain.evaluation.processes import Stopped
+        from pretrain.evaluation.workers import Stopped
         from pretrain.report.results import results_as_text
 
         if is_for_one_model and options.steps and TASKS.keys() >= set(options.tasks):
@@ -193,23 +193,23 @@ def evaluate(
     options: argparse.Namespace, place: Place, stop: StopRequest
 ) -> tuple[dict[str, Any], str]:
     """The results by task, and the errors of the tasks that failed."""
-    from pretrain.evaluation.processes import Processes
     from pretrain.evaluation.running import check_task_settings, merge_results, run_tasks
+    from pretrain.evaluation.workers import Workers
 
     results: dict[str, Any] = {}
     errors: dict[str, str] = {}
     journals = []
     # Libraries print, and standard output is for the results.
     with redirect_stdout(sys.stderr), _ranks(place, options.device) as ranks:
-        processes = Processes(ranks, stop.pending)
+        workers = Workers(ranks, stop.pending)
         if options.task_settings:
-            processes.require(partial(check_task_settings, options.tasks, options.task_settings))
-        for context in _contexts(options, processes, ranks.device):
+            workers.require(partial(check_task_settings, options.tasks, options.task_settings))
+        for context in _contexts(options, workers, ranks.device):
             found, failed = run_tasks(context, options.tasks)
             results = merge_results(results, found)
             errors |= failed
             journals.append(context.progress_folder)
-    if processes.main and not errors:
+    if workers.main and not errors:
         for folder in journals:
             shutil.rmtree(folder, ignore_errors=True)
     return results, "\n  ".join(f"{name}: {error}" for name, error in errors.items())
@@ -229,7 +229,7 @@ def _ranks(place: Place, choice: "DeviceChoice") -> Iterator["Ranks"]:
 
 
 def _contexts(
-    options: argparse.Namespace, processes: "Processes", device: "torch.device"
+    options: argparse.Namespace, workers: "Workers", device: "torch.device"
 ) -> Iterator["Context"]:
     """One for each model and seed."""
     from pretrain.evaluation.context import Context, progress_folder
@@ -238,15 +238,15 @@ def _contexts(
 
     paths = [options.run]
     if options.milestones:
-        paths = processes.require(partial(processes.on_main, RunFolder(options.run).kept_models))
+        paths = workers.require(partial(workers.on_main, RunFolder(options.run).kept_models))
     load = partial(load_for_inference, trust_code=options.trust_code)
     for path in paths:
-        model = processes.require(partial(load, path, device, options.dtype))
+        model = workers.require(partial(load, path, device, options.dtype))
         if model.config.imported_from:
             folder = RunFolder(model.folder)
         else:
-            folder = processes.require(partial(RunFolder.around, model.folder))
+            folder = workers.require(partial(RunFolder.around, model.folder))
         for seed in options.seeds or [options.seed]:
             chosen = replace(task_options(options), seed=seed)
             progress = progress_folder(folder, model, chosen, options.tasks)
-            yield Context(folder, model, processes, progress, chosen)
+            yield Context(folder, model, workers, progress, chosen)

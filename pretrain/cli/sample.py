@@ -111,8 +111,8 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def _screen(wanted: bool) -> Iterator[Callable[[str], None] | None]:
-    if not (wanted and sys.stderr.isatty()):
+def _screen(is_asked_for: bool) -> Iterator[Callable[[str], None] | None]:
+    if not (is_asked_for and sys.stderr.isatty()):
         yield None
         return
     from rich.console import Console

@@ -21,10 +21,9 @@ from pretrain import plugins
 from pretrain.batches import Corpus, Overlong, Rows
 from pretrain.device import tokens_at_once
 from pretrain.draws import Ints
-from pretrain.evaluation.journal import Journal
 from pretrain.evaluation.judge import Judge, judge_files, load_judge
-from pretrain.evaluation.processes import Processes
 from pretrain.evaluation.tasks import TASKS
+from pretrain.evaluation.workers import Journal, Workers
 from pretrain.formats.model_folder import ModelConfig
 from pretrain.formats.run_folder import FORMAT_VERSION, TASK_NAME, RunFolder
 from pretrain.model import Model, Sample
@@ -76,7 +75,7 @@ class Options:
 
 
 def own_corpus(run: RunFolder, config: ModelConfig, overlong: Overlong | None = None) -> Corpus:
-    """The data that a run trained on, if it still lies where it did."""
+    """Open the data that a run trained on, if it still lies where it did."""
     summary = run.summary()
     folders = [Path(path) for path in summary["data"]]
     data = read_resolved(run.recipe_file).data
@@ -107,7 +106,7 @@ def own_corpus(run: RunFolder, config: ModelConfig, overlong: Overlong | None = 
 def corpus_for(
     model: Model, run: RunFolder, folder: Path | None = None, overlong: Overlong | None = None
 ) -> Corpus:
-    """A prepared folder, or the run's own data, cut as the model expects.
+    """Open a prepared folder, or the run's own data, cut as the model expects.
 
     What the run was told to do with long documents holds only for its own.
     """
@@ -136,7 +135,7 @@ def corpus_for(
 
 
 def data_entropy(corpus: Corpus) -> float:
-    """The mean entropy of some validation rows, to hold samples against."""
+    """Return the mean entropy of some validation rows, to hold samples against."""
     batch = Rows(corpus, "validation", seed=0).read(np.arange(256))
     attended = np.ones_like(batch.frame) if batch.attended is None else batch.attended
     entropies = [token_entropy(row[kept]) for row, kept in zip(batch.x0, attended, strict=True)]
@@ -144,7 +143,7 @@ def data_entropy(corpus: Corpus) -> float:
 
 
 def progress_folder(run: RunFolder, model: Model, options: Options, tasks: Sequence[str]) -> Path:
-    """For the journals of one command, under the code that it runs now."""
+    """Return the folder for the journals of one command, under the code that it runs now."""
     flags = {name: str(value) for name, value in asdict(options).items()}
     command = [model.config.weights_sha256, model.network_precision, flags, list(tasks)]
     files = sorted(Path(plugins.__file__).parent.rglob("*.py"))
@@ -163,7 +162,7 @@ def progress_folder(run: RunFolder, model: Model, options: Options, tasks: Seque
 class Context:
     run: RunFolder
     model: Model
-    processes: Processes
+    workers: Workers
     progress_folder: Path
     options: Options = field(default_factory=Options)
 
@@ -184,7 +183,7 @@ class Context:
         return known.located(options.trained_on, flag="--trained-on ").new_text_of(corpus)
 
     def data_protocol(self, corpus: Corpus | None = None) -> Result:
-        """What a result records of the held-out text that it was measured on."""
+        """Return what a result records of the held-out text that it was measured on."""
         corpus = corpus or self.corpus
         protocol: Result = {"data_fingerprint": corpus.fingerprint}
         if corpus.overlong and corpus.loses_held_out_text:
@@ -209,12 +208,12 @@ class Context:
         return found
 
     def open_data_and_judge(self) -> None:
-        """Now, so that a fault in either shows before the sampling, and not after it."""
+        """Open both now, so that a fault in either shows before the sampling."""
         _ = self.corpus
         _ = self.judge
 
     def held_out(self, default_count: int, corpus: Corpus | None = None) -> tuple[Rows, int]:
-        """The validation rows, in the order that all models share, and how many to use."""
+        """Return the validation rows in the order that all models share, and how many to use."""
         corpus = corpus or self.corpus
         corpus.require_whole_documents("validation", remedy=lambda _: _WAYS_TO_FIT)
         rows = Rows(corpus, "validation", seed=0)
@@ -225,7 +224,7 @@ class Context:
         self.model.sampling(loops=max(self.loops), adaptive=self.options.adaptive)
 
     def sampling(self, **settings: Any) -> Sampling:
-        """The task's settings, with the user's choice of sampler over them."""
+        """Return the task's settings, with the user's choice of sampler over them."""
         for key in ("sampler", "sampler_settings", "adaptive", "top_p", "precision"):
             chosen = getattr(self.options, key)
             if chosen is not None:
@@ -240,14 +239,14 @@ class Context:
         batch: int,
         name: Sequence[object],
     ) -> list[T]:
-        """`work` on batches of the items, shared among the processes and resumable.
+        """Do `work` on batches of the items, shared among the processes and resumable.
 
         `name` tells this work from any other that the command does on equal items. JSON must be
         able to hold it, the items and the results.
         """
         key = fingerprint([name, self._named_inputs, batch, list(items)])
         journal = Journal(self.progress_folder, key)
-        return self.processes.map(work, items, batch=batch, journal=journal)
+        return self.workers.map(work, items, batch=batch, journal=journal)
 
     def complete(self, rows: Ints, sampling: Sampling) -> list[Sample]:
         def work(indices: list[int]) -> list[Result]:
@@ -258,7 +257,7 @@ class Context:
         batch = self.rows_at_once
         key = fingerprint([sampling.protocol, hashlib.sha256(rows.tobytes()).hexdigest(), batch])
         journal = Journal(self.progress_folder, key)
-        found = self.processes.map(work, range(len(rows)), batch=batch, journal=journal)
+        found = self.workers.map(work, range(len(rows)), batch=batch, journal=journal)
         return [Sample(**fields) for fields in found]
 
     def sample_count(self, default: int) -> int:
@@ -303,7 +302,7 @@ class Context:
             "protocol": protocol,
             "weights_sha256": weights,
         }
-        if self.processes.main:
+        if self.workers.main:
             self.run.evaluations.mkdir(exist_ok=True)
             path = self.run.evaluations / f"{task}-{fingerprint([protocol, weights])}.json"
             write_json(path, {"format_version": FORMAT_VERSION, **result, "details": details or {}})

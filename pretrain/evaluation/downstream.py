@@ -13,7 +13,7 @@ from typing import Any
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.context import Context, Options, Result
-from pretrain.evaluation.processes import Crash, Failure
+from pretrain.evaluation.workers import Crash, Failure
 from pretrain.model import Model
 from pretrain.objectives.answer_scoring import DRAWS
 
@@ -52,7 +52,7 @@ def evaluate(context: Context, *, chat: bool = False) -> Result:
             if only_scores and steps != step_counts[0]:
                 break
             run = partial(_run, context, model, manager, name, loops=loops, steps=steps)
-            outcome = context.processes.attempt(run, trace=False)
+            outcome = context.workers.attempt(run, trace=False)
             if isinstance(outcome, Failure):
                 # The harness passes on the errors of `datasets` and the hub.
                 advice = f". {_ADVICE}" if isinstance(outcome, Crash) else ""
@@ -146,14 +146,14 @@ def _run(
 
 
 def _tasks_under(output: Result, name: str) -> list[str]:
-    """A group's tasks, through any inner groups. A task has only itself."""
+    """List a group's tasks, through any inner groups. A task has only itself."""
     if name in output["samples"]:
         return [name]
     return [task for part in output["group_subtasks"][name] for task in _tasks_under(output, part)]
 
 
 def _scored_group_of(output: Result, name: str) -> str | None:
-    """The nearest group whose own score takes this one in."""
+    """Find the nearest group whose own score takes this one in."""
     for group, parts in output["group_subtasks"].items():
         if name in parts:
             return group if group in output.get("groups", {}) else _scored_group_of(output, group)
@@ -161,7 +161,7 @@ def _scored_group_of(output: Result, name: str) -> str | None:
 
 
 def _metrics(output: Result, name: str) -> Result:
-    """None for what is not a number, or is not defined for this model."""
+    """A metric is None if it is not a number, or is not defined for this model."""
     metrics = {}
     for key, value in output["results"][name].items():
         if "," in key:
@@ -209,7 +209,7 @@ def _protocol(output: Result, name: str) -> Result:
 
 
 def _details(output: Result, name: str) -> Result:
-    """All that the harness reports. The hashes of a sample's question stand in for its text."""
+    """Return all that the harness reports, with a question's hashes in place of its text."""
     parts = ("results", "configs", "versions", "higher_is_better", "n-samples", "group_subtasks")
     samples = [
         {key: value for key, value in sample.items() if key not in ("doc", "arguments")}

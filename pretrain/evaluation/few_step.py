@@ -3,24 +3,35 @@
 It needs no judge, and a lower temperature cannot flatter it, so it is always taken at 1.
 """
 
+import math
+import shlex
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from pretrain.batches import Batch
 from pretrain.draws import Draws, Floats, Ints
-from pretrain.evaluation.blocks import blocks_of
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.generation import grid
-from pretrain.evaluation.lengths import length_nlls
+from pretrain.evaluation.held_out import document_groups, length_nlls
 from pretrain.evaluation.nll import answer_figures
-from pretrain.evaluation.statistics import exponential, mean_over_blocks, named
+from pretrain.evaluation.statistics import exponential, mean_over_groups, named
+from pretrain.flops import Accountant
+from pretrain.formats.model_folder import ModelConfig
 from pretrain.model import Model
-from pretrain.sampling.process import Canvas, Sampling
+from pretrain.noise.kinds import noise_kind
+from pretrain.sampling.process import PartialRows, Sampling
 from pretrain.sampling.scoring import Scoring
 
 ROWS = 1024
 STEPS = (4, 16)
+COMPARED_ROWS = 256
+COMPARED_SAMPLES = 64
+_SAMPLERS = ("ancestral", "spread")
+# The other methods' entropies should lie among the baseline's.
+_BASELINE_TEMPERATURES = "0.8 0.9 1 1.1"
 
 
 def evaluate(context: Context) -> Result:
@@ -32,7 +43,7 @@ def evaluate(context: Context) -> Result:
 
 
 def score_rows(model: Model, batch: Batch, sampling: Sampling, draws: Draws) -> Floats:
-    """[5, B]: each row's NLL, the calls, loops and FLOPs of drawing it, and its filler's NLL."""
+    """Return [5, B]: each row's NLL, its calls, loops and FLOPs, and its filler's NLL."""
     batch = model.objective.in_blocks(batch)
     free = batch.corruptible.copy()
     if model.config.network.causal:
@@ -40,7 +51,7 @@ def score_rows(model: Model, batch: Batch, sampling: Sampling, draws: Draws) -> 
         free[:, 0] = False
     scoring = Scoring(
         model.network,
-        Canvas(batch.x0, free, batch.attended),
+        PartialRows(batch.x0, free, batch.attended),
         draws,
         sampling,
         predicts_posterior=model.objective.predicts_posterior,
@@ -72,8 +83,8 @@ def _measure(context: Context, sampling: Sampling) -> Result:
     name = ["few-step", corpus.fingerprint, sampling.protocol]
     measured = context.map(measure, range(count), batch=context.rows_at_once, name=name)
     nlls, calls, loops, flops, filler_nlls, tokens, text_tokens = np.array(measured).T
-    blocks = blocks_of(rows, np.arange(count))
-    nll = mean_over_blocks(nlls, tokens, blocks)
+    groups = document_groups(rows, np.arange(count))
+    nll = mean_over_groups(nlls, tokens, groups)
     values = {
         "data": ", ".join(folder.name for folder in corpus.folders),
         "bound": not is_exact,
@@ -85,7 +96,7 @@ def _measure(context: Context, sampling: Sampling) -> Result:
         "flops": float(flops.mean()),
     }
     if corpus.row_layout.has_answers:
-        values |= answer_figures(nlls - filler_nlls, text_tokens, blocks)
+        values |= answer_figures(nlls - filler_nlls, text_tokens, groups)
     protocol = sampling.protocol | {
         **context.data_protocol(),
         "length": corpus.length,
@@ -95,5 +106,46 @@ def _measure(context: Context, sampling: Sampling) -> Result:
     }
     if later := corpus.later_tokens_in_sight(model.config.network.pattern):
         protocol["later_tokens_in_sight"] = later
-    details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist(), "row_blocks": blocks}
+    details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist(), "row_blocks": groups}
     return context.keep("few-step", protocol, values, details)
+
+
+def cost_of_call(config: ModelConfig, loops: int) -> int:
+    return Accountant(config.network).forward(loops)
+
+
+def _steps(config: ModelConfig, calls: Iterable[int], flops_in_calls: Iterable[int]) -> str:
+    """List the most steps that stay within each number of calls, or within their FLOPs."""
+    pattern = config.network.pattern
+    if pattern.kind == "blocks":
+        # Its calls are many, but each runs one block. The cache costs one more pass over the row.
+        size = pattern.block_length
+        steps = {math.ceil(min(n - 1, size) * config.length / size) for n in flops_in_calls}
+    else:
+        # Under uniform noise, one more call follows the last step.
+        last_calls = 0 if noise_kind(config.noise).has_masks else 1
+        steps = {n - last_calls for n in (*calls, *flops_in_calls)}
+    return " ".join(map(str, sorted({max(count, 1) for count in steps})))
+
+
+def few_step_lines(
+    config: ModelConfig, *, cheapest_call: int, judge: Path | None, is_baseline: bool
+) -> list[str]:
+    """Return the `eval` lines of `compare`. `cheapest_call` is the cost that sets equal FLOPs."""
+    if config.network.causal:
+        return [f"few-step --count {COMPARED_ROWS}"]
+    lines = []
+    for sampler in (name for name in _SAMPLERS if name in noise_kind(config.noise).samplers):
+        for loops in sorted({1, config.loops}):
+            at_equal_flops = [n * cheapest_call // cost_of_call(config, loops) for n in STEPS]
+            steps = _steps(config, calls=STEPS, flops_in_calls=at_equal_flops)
+            flags = f"--sampler {sampler} --loops {loops} --steps {steps}"
+            lines.append(f"few-step --count {COMPARED_ROWS} {flags}")
+        if judge is not None and config.layout in ("packed", "padded"):
+            is_cooled = is_baseline and sampler == "ancestral"
+            # Samples are drawn at the trained loop count, whose flags came last.
+            lines.append(
+                f"generation --count {COMPARED_SAMPLES} {flags} --judge {shlex.quote(str(judge))} "
+                f"--temperatures {_BASELINE_TEMPERATURES if is_cooled else 1}"
+            )
+    return lines

@@ -34,7 +34,7 @@ def grid(
     default_loops: Sequence[int] = (),
     **usual: Any,
 ) -> list[Sampling]:
-    """Every distinct combination of the user's flags, over the task's `usual` settings.
+    """List every distinct combination of the user's flags, over the task's `usual` settings.
 
     A sampler that sets its own pace has no number of steps.
     """
@@ -60,7 +60,7 @@ def require_text(context: Context, task: str) -> None:
 
 
 def judged_text(context: Context, ids: Sequence[int]) -> str:
-    """With its special tokens, as the published protocol has it."""
+    """Decode a sample with its special tokens, as the published protocol has it."""
     return context.model.vocabulary.decode(_written(context, ids))
 
 
@@ -73,7 +73,7 @@ def _written(context: Context, ids: Sequence[int]) -> Sequence[int]:
 
 
 def texts_at_once(context: Context) -> int:
-    """Fewer than the model's rows, because the judge holds all its logits."""
+    """The judge takes fewer rows at once than the model, because it holds all its logits."""
     return context.options.batch or max(1, JUDGED_TOKENS_AT_ONCE // context.model.config.length)
 
 

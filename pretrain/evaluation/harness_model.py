@@ -5,29 +5,37 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.task import ConfigurableTask
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from data_pipeline.vocabulary.chat import ANSWER_BEGINS
+from pretrain.device import default_device, tokens_at_once
+from pretrain.draws import Ints
 from pretrain.evaluation.context import Options
-from pretrain.evaluation.harness_writing import write, writing_of
-from pretrain.model import Model
-from pretrain.objectives.answer_scoring import Request, can_be_greedy
+from pretrain.layouts import FREE, before_stop
+from pretrain.model import Model, load_for_inference
+from pretrain.objectives.answer_scoring import Request, can_be_greedy, groups
+from pretrain.sampling.completion import Completion
 
 ANSWERS_AT_ONCE = 64
 WINDOWS_AT_ONCE = 8
 # By the kind of task, the metric that asks whether greedy decoding gives the answer.
 _GREEDY_METRICS = {"loglikelihood": "acc", "multiple_choice": "exact_match"}
+# The harness's own default.
+NEW_TOKENS = 256
 
 
 class _NotDefined(int):
-    """In place of `is_greedy`, from a model that cannot decode from the left."""
+    """This stands for `is_greedy` where a model cannot decode from the left."""
 
 
 @cache
@@ -165,7 +173,7 @@ class HarnessModel(TemplateLM):
         return [sum((next(scores) for _ in own), 0.0) for own in windows]
 
     def _windows(self, text: str) -> list[Request]:
-        """The harness's own. The first holds the BOS that opens a row, which is not scored."""
+        """Return the harness's own windows. The BOS that opens the first is not scored."""
         opening = self._layout.opening
         rolling = get_rolling_token_windows(
             self._layout.opened(self.tok_encode(text)),
@@ -208,9 +216,180 @@ class HarnessModel(TemplateLM):
         requests: Sequence[Request],
         batch: int,
     ) -> list[Any]:
-        """Sorted for the work, so that a batch's rows mostly have one length."""
+        """Do the work in the order of length, so that a batch's rows mostly have one length."""
         lengths = [len(context) + len(answer) for context, answer in requests]
         order = np.argsort(lengths, kind="stable")
         ordered = [requests[number] for number in order]
         results = self._share_out(work, ordered, batch=batch, name=[name, self._loops])
         return [results[place] for place in np.argsort(order)]
+
+
+class DlmLM(HarnessModel):
+    """The model of lm-eval's own command. Its arguments are flags of `pretrain eval`."""
+
+    def __init__(
+        self,
+        pretrained: str,
+        *,
+        loops: int | None = None,
+        adaptive: float | None = None,
+        draws: int | None = None,
+        seed: int = 0,
+        dtype: str | None = None,
+        batch: int | None = None,
+        sampler: str | None = None,
+        steps: int | None = None,
+        chat: bool = False,
+        device: str | None = None,
+        trust_remote_code: bool = False,
+        batch_size: object = None,
+        max_batch_size: object = None,
+    ) -> None:
+        """`batch_size` is not used: lm-eval's default of 1 would run each draw by itself."""
+        # lm-eval's default device is cuda:0, on any machine.
+        if device is None or (device == "cuda:0" and not torch.cuda.is_available()):
+            device = default_device().type
+        model = load_for_inference(
+            str(pretrained), torch.device(device), dtype, trust_code=trust_remote_code
+        )
+        if model.config.layout == "fixed":
+            raise UserError(f"{pretrained} is not a model of text")
+        model = model.in_chat if chat else model
+        loops = loops or model.config.loops
+        model.sampling(loops=loops, adaptive=adaptive, sampler=sampler, steps=steps)
+        if steps:
+            model.noise.require_steps(sampler)
+        super().__init__(
+            model,
+            Options(adaptive=adaptive, draws=draws, seed=seed, batch=batch, sampler=sampler),
+            loops=loops,
+            steps=steps,
+            rows_at_once=batch or max(1, tokens_at_once(model.device) // model.config.length),
+            share_out=_in_batches,
+        )
+
+
+def _in_batches(
+    work: Callable[[list[Any]], Sequence[Any]], items: Sequence[Any], *, batch: int, name: object
+) -> list[Any]:
+    results: list[Any] = []
+    with progress("request", len(items), transient=True) as show:
+        for start in range(0, len(items), batch):
+            results += work(list(items[start : start + batch]))
+            show(len(results), "")
+    return results
+
+
+# Settings that we do not have, each with the values at which it does nothing.
+_NEUTRAL: dict[str, Sequence[object]] = {
+    "num_beams": [1],
+    "repetition_penalty": [1],
+    "top_k": [0, -1],
+    "min_p": [0],
+}
+
+
+class Writing(NamedTuple):
+    """At most `room` tokens follow those `given`. `sample_number` names the draws.
+
+    A `temperature` of None asks for the model's likeliest answer.
+    """
+
+    given: list[int]
+    room: int
+    temperature: float | None
+    top_p: float
+    until: list[str]
+    sample_number: int
+
+
+def writing_of(model: Model, prompt: list[int], asked: dict[str, Any], repeat: int) -> Writing:
+    """`repeat` counts the equal requests before this one."""
+    settings = dict(normalize_gen_kwargs(asked, NEW_TOKENS))
+    layout = model.config.prompt_layout
+    window = layout.context_window
+    new_tokens = settings.pop("max_gen_toks")
+    if layout.has_answers:
+        # A prompt is one question, which would mean nothing without its start.
+        most_given = window - 1
+    else:
+        most_given = window - new_tokens if new_tokens < window else window // 2
+    given = [*layout.opening, *prompt][-max(most_given, 1) :]
+    total = min(settings.pop("max_length", len(given) + new_tokens), window)
+
+    do_sample = settings.pop("do_sample")
+    temperature = float(settings.pop("temperature", 1.0))
+    top_p = float(settings.pop("top_p", None) or 1.0)
+    is_sampled = do_sample and temperature > 0
+    if not is_sampled or settings.get("top_k") == 1:
+        is_sampled = False
+        settings.pop("top_k", None)
+    until = [stop for stop in settings.pop("until") if stop]
+    for key, value in settings.items():
+        if value is not None and value not in _NEUTRAL.get(key, []):
+            raise UserError(
+                f"the task asks for {key} = {value}, which our samplers do not have; take it out "
+                "of the task's generation_kwargs"
+            )
+    return Writing(
+        given=layout.opened(given),
+        room=max(total - len(given), 0),
+        temperature=temperature if is_sampled else None,
+        top_p=top_p if is_sampled else 1.0,
+        until=until,
+        sample_number=int(fingerprint([prompt, repeat if is_sampled else 0])[:12], 16),
+    )
+
+
+def write(
+    model: Model, writings: Sequence[Writing], *, sampler: str | None, seed: int, **settings: Any
+) -> list[str]:
+    """The `settings` are those of a sampling, but for the temperature and top-p of each request."""
+    texts = [""] * len(writings)
+    for numbers in groups(
+        range(len(writings)), key=lambda n: (writings[n].temperature, writings[n].top_p)
+    ):
+        alike = [writings[number] for number in numbers]
+        temperature = alike[0].temperature
+        own = sampler or model.noise.answering_sampler
+        if own == "greedy" and not sampler and temperature is not None:
+            own = "ancestral"
+        # `greedy` draws its way to a last argmax, at its own temperature.
+        if own != "greedy" and temperature is None:
+            temperature = 0.0
+        sampling = model.sampling(
+            sampler=own, temperature=temperature, top_p=alike[0].top_p, **settings
+        )
+        rows = np.array([_row(model, writing) for writing in alike])
+        indices = [writing.sample_number for writing in alike]
+        samples = model.complete(rows, indices, sampling, seed=seed, stops=model.stop_ids)
+        for number, writing, sample in zip(numbers, alike, samples, strict=True):
+            texts[number] = _text(model, sample.ids[len(writing.given) :][: writing.room], writing)
+    return texts
+
+
+def _row(model: Model, writing: Writing) -> Ints:
+    """A model that writes from left to right can stop after the answer."""
+    layout = model.config.prompt_layout
+    pattern = model.config.network.pattern
+    if pattern.kind == "blocks":
+        return Completion(
+            layout, pattern, writing.given[len(layout.opening) :], writing.room
+        ).next_row()
+    if pattern.kind == "full":
+        return layout.open_row(given=writing.given[len(layout.opening) :]).ids
+    row = np.full(layout.length, layout.eos)
+    row[: len(writing.given) + writing.room] = [*writing.given, *[FREE] * writing.room]
+    return row
+
+
+def _text(model: Model, ids: Sequence[int], writing: Writing) -> str:
+    """Return the text up to the first stop. Only a chat's answer keeps its special tokens."""
+    if model.config.layout == "chat":
+        text = model.chat_template.answer_text(ids)
+    else:
+        info = model.config.tokenizer
+        special = {*model.vocabulary.backend.special.values(), info.unk_id, info.mask_id}
+        written = before_stop(ids, model.stop_ids)
+        text = model.vocabulary.decode(token for token in written if token not in special)
+    return postprocess_generated_text(text, stop=writing.until, think_end_token=None)

@@ -10,4 +10,4 @@ if find_spec("lm_eval") is not None:
     import lm_eval.models  # noqa: F401
     from lm_eval.api.registry import model_registry
 
-    model_registry.register("dlm", target="pretrain.evaluation.harness_command:DlmLM")
+    model_registry.register("dlm", target="pretrain.evaluation.harness_model:DlmLM")

@@ -26,7 +26,7 @@ _MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".txt", ".model")
 
 
 class Judge(ABC):
-    """It computes in float32. Padding follows a text, so no token of the text can see it.
+    """A judge computes in float32. Padding follows a text, so no token of the text sees it.
 
     `name` goes into a result's protocol.
     """
@@ -37,7 +37,7 @@ class Judge(ABC):
 
     @abstractmethod
     def _ids(self, text: str, length: int) -> list[int]:
-        """At most `length` of them."""
+        """Encode the text, in at most `length` ids."""
 
     @abstractmethod
     def _logits(self, ids: Tensor) -> Tensor: ...
@@ -51,7 +51,7 @@ class Judge(ABC):
 
     @torch.no_grad()
     def scores(self, texts: Sequence[str], length: int) -> list[tuple[float, int]]:
-        """The summed NLL and the count of targets: all after the first, but only a first EOS."""
+        """Sum and count each text's NLLs: of all tokens after the first, but only one EOS."""
         rows = [self._ids(text, length) for text in texts]
         ids = self._padded(rows)
         all_logits = self._logits(ids)
@@ -68,7 +68,7 @@ class Judge(ABC):
 
     @torch.no_grad()
     def features(self, texts: Sequence[str], length: int) -> list[list[float]]:
-        """The last layer's state at each text's last token, which is what MAUVE clusters."""
+        """Return the last layer's state at each text's last token, which MAUVE clusters."""
         rows = [self._ids(text, length) for text in texts]
         ids = self._padded(rows)
         states = self._states(ids)
@@ -76,7 +76,7 @@ class Judge(ABC):
 
 
 def load_judge(name: str, device: torch.device) -> Judge:
-    """One of our own runs or its export, or else a transformers model. No model's code is run."""
+    """Load one of our runs or its export, or else a transformers model. No model's code is run."""
     if is_our_model(Path(name)):
         return RunJudge(Path(name), device)
     if is_export(Path(name)):
@@ -87,7 +87,7 @@ def load_judge(name: str, device: torch.device) -> Judge:
 
 
 def judge_files(name: str) -> str | None:
-    """A fingerprint of what a judge's folder holds now. None for a name on the hub."""
+    """Return a fingerprint of a judge's folder, or None for a name on the hub."""
     folder = Path(name)
     if not folder.is_dir():
         return None
@@ -98,7 +98,7 @@ def judge_files(name: str) -> str | None:
 
 
 class HubJudge(Judge):
-    """One from a folder is named by its files too, since another may take its place."""
+    """A transformers model. From a folder, it is named by its files too, which may change."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -163,7 +163,7 @@ class RunJudge(Judge):
         self._device = device
 
     def _ids(self, text: str, length: int) -> list[int]:
-        """As a training row: it opens with BOS, and the position of the closing EOS is left out."""
+        """Encode as training does, with BOS, but leave out the position of the closing EOS."""
         config = self._model.config
         vocabulary = self._vocabulary
         opening = opening_id(config.tokenizer)

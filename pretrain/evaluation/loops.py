@@ -70,7 +70,7 @@ def evaluate(context: Context) -> Result:
 
 
 def _masked_at(context: Context, rows: Rows, numbers: Ints, t: float) -> tuple[Ints, Bools, Inputs]:
-    """Clean rows, where they are masked, and what the network is shown."""
+    """Return clean rows, where they are masked, and what the network is shown."""
     batch = rows.read(numbers)
     draws = Draws(context.options.seed, step=EVALUATION_STEP, rows=numbers, batch_size=1)
     times = np.full(len(numbers), t)
@@ -84,7 +84,7 @@ def _masked_at(context: Context, rows: Rows, numbers: Ints, t: float) -> tuple[I
 def _measure(
     context: Context, rows: Rows, numbers: list[int], *, t: float, loops: int
 ) -> list[list[float]]:
-    """By row: masked tokens, NLL at one loop and at all, adaptive loops, attention by loop."""
+    """Measure a row's masks, NLL at one loop and at all, adaptive loops, and attention by loop."""
     network = context.model.network
     x0, mask, inputs = _masked_at(context, rows, np.array(numbers), t)
     scored = Scored.of(mask, weights=np.ones(len(numbers)), tokens=x0)
@@ -101,7 +101,7 @@ def _measure(
 
 
 def _mask_attention(context: Context, inputs: Inputs, mask: Bools, loops: int) -> Floats:
-    """[B, loops]: what masked queries give to other masked keys, summed over the queries."""
+    """Sum the attention [B, loops] that masked queries give to other masked keys."""
     network = context.model.network
     where = torch.from_numpy(mask).to(context.model.device)
     positions = torch.arange(where.shape[1], device=where.device)
@@ -137,7 +137,7 @@ def _mask_attention(context: Context, inputs: Inputs, mask: Bools, loops: int) -
 
 @torch.no_grad()
 def _one_token(context: Context, rows: Rows, loops: int) -> Result:
-    """The first row's middle masked token. It is not picked for how well it turns out."""
+    """Follow the first row's middle masked token. It is not picked for how well it turns out."""
     network = context.model.network
     decode = context.model.vocabulary.decode
     x0, mask, inputs = _masked_at(context, rows, np.arange(1), MIDDLE)

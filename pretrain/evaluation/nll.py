@@ -13,10 +13,9 @@ from torch import Tensor
 from data_pipeline.presets import ZERO_SHOT
 from pretrain.batches import Batch, Corpus
 from pretrain.draws import EVALUATION_STEP, Bools, Draws, Floats, Ints
-from pretrain.evaluation.blocks import blocks_of
 from pretrain.evaluation.context import Context, Options, Result
-from pretrain.evaluation.lengths import length_nlls
-from pretrain.evaluation.statistics import exponential, mean_over_blocks, named
+from pretrain.evaluation.held_out import document_groups, length_nlls
+from pretrain.evaluation.statistics import exponential, mean_over_groups, named
 from pretrain.evaluation.suite import fetch_corpora, over_corpora
 from pretrain.network.inputs import to_device
 from pretrain.network.loop import AdaptiveStop
@@ -36,7 +35,7 @@ def score_rows(
     noise: Draws,
     repeats: Bools | None = None,
 ) -> list[tuple[Floats, Floats, Floats]]:
-    """By each denoiser, under one draw: each row's NLL [B], and its parts on filler and repeats."""
+    """Score one draw with each denoiser: the rows' NLLs [B], and those of filler and repeats."""
     example = to_device(objective.likelihood_example(batch, noise), denoisers[0].device)
 
     def on(tokens: Bools | None, by_position: Sequence[Tensor]) -> Floats:
@@ -58,7 +57,7 @@ def score_rows(
 
 
 def repeated_tokens(batch: Batch) -> Bools:
-    """The tokens of the text that end a phrase which their row has had before."""
+    """Mark the tokens of the text that end a phrase which their row has had before."""
     repeats = np.zeros_like(batch.text)
     for row, ids in enumerate(batch.x0.tolist()):
         seen = set()
@@ -79,7 +78,7 @@ def row_nlls(
     seed: int,
     repeats: Bools | None = None,
 ) -> Floats:
-    """[4, B]: the three parts of `score_rows` and the rows' loop counts, averaged over the draws.
+    """Average the three parts of `score_rows` and the loop counts [4, B] over the draws.
 
     The draws are stratified within a row, and depend on its number alone.
     """
@@ -139,8 +138,8 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
     model_nlls, filler_nlls, repeat_nlls, used, lengths, *counts = np.array(measured).T
     tokens, text_tokens, repeats = counts
     nlls = model_nlls + lengths
-    blocks = blocks_of(rows, np.arange(count))
-    rate = partial(mean_over_blocks, blocks=blocks)
+    groups = document_groups(rows, np.arange(count))
+    rate = partial(mean_over_groups, groups=groups)
     nll = rate(nlls, tokens)
     values = {
         "data": ", ".join(folder.name for folder in corpus.folders),
@@ -150,7 +149,7 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
         **named("perplexity", exponential(nll)),
     }
     if corpus.row_layout.has_answers:
-        values |= answer_figures(nlls - filler_nlls, text_tokens, blocks)
+        values |= answer_figures(nlls - filler_nlls, text_tokens, groups)
         if (tokens > text_tokens).any():
             values |= named("filler_nll", rate(filler_nlls, tokens - text_tokens))
     elif repeat_nlls.any():
@@ -179,18 +178,18 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
     if later := corpus.later_tokens_in_sight(model.config.network.pattern):
         protocol["later_tokens_in_sight"] = later
         values["bound"] = False
-    details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist(), "row_blocks": blocks}
+    details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist(), "row_blocks": groups}
     return context.keep("nll", protocol, values, details)
 
 
-def answer_figures(answer_nlls: Floats, answer_tokens: Floats, blocks: Ints) -> Result:
+def answer_figures(answer_nlls: Floats, answer_tokens: Floats, groups: Ints) -> Result:
     """The perplexity leaves filler out. That is easy, and a longer row has more of it."""
-    answer_nll = mean_over_blocks(answer_nlls, answer_tokens, blocks)
+    answer_nll = mean_over_groups(answer_nlls, answer_tokens, groups)
     return named("perplexity", exponential(answer_nll)) | named("answer_nll", answer_nll)
 
 
 def _bytes_per_token(corpus: Corpus) -> float | None:
-    """Over the whole split. Filler and grids have no bytes, and a mixture has no single rate."""
+    """Return the split's rate. Filler and grids have no bytes, and a mixture has no one rate."""
     if corpus.layout not in ("packed", "padded") or len(corpus.folders) > 1:
         return None
     if corpus.loses_held_out_text:

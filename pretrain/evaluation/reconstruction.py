@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from data_pipeline.errors import UserError
 from pretrain.draws import EVALUATION_STEP, Draws
-from pretrain.evaluation.blocks import blocks_of
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.generation import (
     grid,
@@ -23,7 +22,8 @@ from pretrain.evaluation.generation import (
     quality_and_cost,
     texts_at_once,
 )
-from pretrain.evaluation.statistics import Mean, mean, mean_over_blocks, named
+from pretrain.evaluation.held_out import document_groups
+from pretrain.evaluation.statistics import Mean, mean, mean_over_groups, named
 from pretrain.evaluation.suite import fetch_corpora, over_corpora
 from pretrain.layouts import FREE
 
@@ -33,7 +33,7 @@ CLUSTERINGS = 5
 
 
 def bleu2(candidate: Sequence[int], reference: Sequence[int]) -> float:
-    """100 sqrt(p1 p2), from clipped n-gram precisions. Equal lengths need no brevity penalty."""
+    """Return 100 sqrt(p1 p2), of clipped precisions. Equal lengths need no brevity penalty."""
     words = Counter(candidate) & Counter(reference)
     pairs = Counter(pairwise(candidate)) & Counter(pairwise(reference))
     p1 = words.total() / len(candidate)
@@ -98,7 +98,7 @@ def _reconstruct(context: Context, *, corrupted: float) -> Result:
     u = draws.per_position("corruption", batch.length)
     damaged = np.where(~batch.frame & (u < corrupted), FREE, batch.x0)
     real = batch.x0.tolist()
-    blocks = blocks_of(rows, numbers)
+    groups = document_groups(rows, numbers)
     results = []
     for sampling in settings:
         samples = context.complete(damaged, sampling)
@@ -107,7 +107,7 @@ def _reconstruct(context: Context, *, corrupted: float) -> Result:
         values = {
             "data": ", ".join(folder.name for folder in context.corpus.folders),
             **quality_and_cost(context, samples),
-            **named("bleu2", mean_over_blocks(scores, np.ones(count), blocks)),
+            **named("bleu2", mean_over_groups(scores, np.ones(count), groups)),
             **named("mauve", _mauve(context, real, made)),
         }
         protocol = protocol_of(context, sampling, count) | {"judge": context.judge.name}

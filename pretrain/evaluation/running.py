@@ -11,8 +11,8 @@ from typing import Any
 from data_pipeline.errors import UserError, unknown
 from pretrain import plugins
 from pretrain.evaluation.context import Context, Options, Result
-from pretrain.evaluation.processes import Failure
 from pretrain.evaluation.tasks import TASKS
+from pretrain.evaluation.workers import Failure
 from pretrain.formats.model_folder import find_model, is_our_model
 
 logger = logging.getLogger(__name__)
@@ -52,12 +52,12 @@ def _run_task(name: str, context: Context) -> Result:
 
 
 def run_tasks(context: Context, names: Sequence[str]) -> tuple[dict[str, Result], dict[str, str]]:
-    """The results, and the error of each task or part of a task that failed."""
+    """Return the results, and the error of each task or part of a task that failed."""
     results = {}
     errors = {}
     for name in dict.fromkeys(names):
         logger.info("evaluating %s", name)
-        outcome = context.processes.attempt(partial(_run_task, name, context))
+        outcome = context.workers.attempt(partial(_run_task, name, context))
         if isinstance(outcome, Failure):
             errors[name] = str(outcome)
             continue
@@ -68,7 +68,7 @@ def run_tasks(context: Context, names: Sequence[str]) -> tuple[dict[str, Result]
 
 
 def merge_results(earlier: dict[str, Result], later: dict[str, Result]) -> dict[str, Result]:
-    """By task. The lists of results add up, and any other figure is the later one's."""
+    """Merge by task. The lists of results add up, and any other figure is the later one's."""
     merged = earlier | later
     for name in earlier.keys() & later.keys():
         if "results" in later[name]:
@@ -79,7 +79,7 @@ def merge_results(earlier: dict[str, Result], later: dict[str, Result]) -> dict[
 
 
 def prefetch_task(name: str, options: Options, tokenizer: str) -> Iterator[str]:
-    """Says what it has got. The tokenizer may be given as a run."""
+    """Fetch what a task needs, and say what it got. The tokenizer may be given as a run."""
     if name not in TASKS:
         raise UserError("only its own package knows what it needs; run it once with a network")
     function = TASKS[name].prefetch

@@ -1,4 +1,4 @@
-"""Means with standard errors, over independent rows or over blocks of rows."""
+"""Means with standard errors, over independent rows or over groups of rows."""
 
 from typing import NamedTuple
 
@@ -7,14 +7,14 @@ from numpy.typing import ArrayLike
 
 
 class Mean(NamedTuple):
-    """One row gives no error."""
+    """An estimate with its standard error, which a single row does not give."""
 
     value: float
     stderr: float | None
 
 
 def mean(sums: ArrayLike, counts: ArrayLike = 1) -> Mean:
-    """sum(sums) / sum(counts), with the error of a ratio for rows of unequal length."""
+    """Return sum(sums) / sum(counts), with the error of a ratio for rows of unequal length."""
     totals, weights = np.broadcast_arrays(np.asarray(sums, float), np.asarray(counts, float))
     value = totals.sum() / weights.sum()
     rows = len(totals)
@@ -32,28 +32,28 @@ class Noise(NamedTuple):
     freedom: float
 
 
-def noise_over_blocks(sums: ArrayLike, counts: ArrayLike) -> Noise | None:
-    """The jackknife's variance of sum(sums) / sum(counts). One block gives none.
+def noise_over_groups(sums: ArrayLike, counts: ArrayLike) -> Noise | None:
+    """Return the jackknife's variance of sum(sums) / sum(counts). One group gives none.
 
-    Blocks of unequal size say less than as many equal ones, so Kish's effective number counts.
+    Groups of unequal size say less than as many equal ones, so Kish's effective number counts.
     """
     totals = np.asarray(sums, float)
     weights = np.asarray(counts, float)
-    blocks = np.count_nonzero(weights)
-    if blocks < 2:
+    groups = np.count_nonzero(weights)
+    if groups < 2:
         return None
     value = totals.sum() / weights.sum()
     without_each = (totals.sum() - totals) / (weights.sum() - weights)
-    variance = ((without_each - value) ** 2).sum() * (blocks - 1) / blocks
+    variance = ((without_each - value) ** 2).sum() * (groups - 1) / groups
     effective = weights.sum() ** 2 / (weights**2).sum()
     return Noise(float(variance), freedom=max(float(effective) - 1, 1))
 
 
-def mean_over_blocks(sums: ArrayLike, counts: ArrayLike, blocks: ArrayLike) -> Mean:
-    """As `mean`, for rows that are independent only of those in other `blocks`."""
-    totals = np.bincount(blocks, weights=sums)
-    weights = np.bincount(blocks, weights=counts)
-    noise = noise_over_blocks(totals, weights)
+def mean_over_groups(sums: ArrayLike, counts: ArrayLike, groups: ArrayLike) -> Mean:
+    """Do as `mean` does, for rows that are independent only of those in other `groups`."""
+    totals = np.bincount(groups, weights=sums)
+    weights = np.bincount(groups, weights=counts)
+    noise = noise_over_groups(totals, weights)
     error = None if noise is None else float(np.sqrt(noise.variance))
     return Mean(float(totals.sum() / weights.sum()), error)
 
@@ -63,6 +63,6 @@ def named(name: str, estimate: Mean) -> dict[str, float | None]:
 
 
 def exponential(estimate: Mean) -> Mean:
-    """A perplexity from a mean NLL."""
+    """Turn a mean NLL into a perplexity."""
     value = float(np.exp(estimate.value))
     return Mean(value, None if estimate.stderr is None else value * estimate.stderr)

@@ -13,7 +13,7 @@ from data_pipeline.manifest import MANIFEST, read_manifest
 from data_pipeline.presets import ZERO_SHOT, preset_keywords
 from data_pipeline.vocabulary.loading import load_vocabulary
 from pretrain.evaluation.context import Context, Options, Result
-from pretrain.evaluation.processes import Failure
+from pretrain.evaluation.workers import Failure
 
 logger = logging.getLogger(__name__)
 
@@ -48,17 +48,17 @@ def _prepare_if_absent(folder: Path, tokenizer: str | Path) -> None:
 def over_corpora(
     context: Context, names: Sequence[str], evaluate: Callable[[Context], Result]
 ) -> Result:
-    """One that is not yet in the suite is prepared from the hub. One that fails stops no other."""
+    """Evaluate on each corpus, which is prepared if need be. One that fails stops no other."""
     suite = _suite_folder(context.options, context.model.config.tokenizer.fingerprint)
 
     def evaluate_on(folder: Path) -> Result:
-        context.processes.on_main(partial(_prepare_if_absent, folder, context.model.folder))
+        context.workers.on_main(partial(_prepare_if_absent, folder, context.model.folder))
         return evaluate(replace(context, options=replace(context.options, data=folder)))
 
     results = []
     errors = {}
     for name in names:
-        outcome = context.processes.attempt(partial(evaluate_on, suite / name))
+        outcome = context.workers.attempt(partial(evaluate_on, suite / name))
         if isinstance(outcome, Failure):
             errors[name] = str(outcome)
         else:

@@ -122,7 +122,7 @@ TASKS = {
 
 
 def flags_read_by(names: Sequence[str], *, has_corpora: bool) -> set[str]:
-    """Of these tasks together. `reconstruction` reads either --data or the suite's --corpora."""
+    """Return the flags of these tasks. `reconstruction` reads either --data or --corpora."""
     read = set(FLAGS_OF_ALL)
     for name in names:
         unread = {"data" if has_corpora else "suite"} if name == "reconstruction" else set()
@@ -131,7 +131,7 @@ def flags_read_by(names: Sequence[str], *, has_corpora: bool) -> set[str]:
 
 
 def tasks_of(results: Iterable[Mapping[str, Any]]) -> dict[str, Task]:
-    """Ours, and those of plug-ins among these results. A plug-in's first number is its measure."""
+    """Return our tasks and these results' plug-ins, whose first number is their measure."""
     tasks = dict(TASKS)
     for result in results:
         if result["task"] not in tasks:

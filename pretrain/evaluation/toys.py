@@ -24,7 +24,7 @@ MARKOV_STEPS = (1, 2, 4, 8, 16, 32)
 
 
 def require_task(context: Context, task: str) -> dict[str, Any]:
-    """The settings that the task's data was made with."""
+    """Return the settings that the task's data was made with."""
     settings = context.corpus.manifests[0].settings
     if settings.get("task") != task:
         raise UserError(f"{task} needs a model and data made with `data-pipeline {task}`")
@@ -93,7 +93,7 @@ def evaluate_chains(context: Context) -> Result:
 
 
 def true_nlls(transitions: Floats, walks: Ints) -> Floats:
-    """Nats a token for each walk. A token that is no state costs as much as the rarest step."""
+    """Return each walk's nats a token. A token that is no state costs as the rarest step does."""
     size = len(transitions)
     valid = (walks >= 1) & (walks <= size)
     states = (walks - 1).clip(0, size - 1)

@@ -11,14 +11,14 @@ from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
+from data_pipeline.console import markdown_text
 from data_pipeline.errors import UserError
 from data_pipeline.stored import append_text, write_json
 from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import GENERATION_CONFIG
-from pretrain.export.card import model_card
-from pretrain.export.tokenizer import newline_tokens, special_ids, write_tokenizer
+from pretrain.export.tokenizer import adds_bos, newline_tokens, special_ids, write_tokenizer
 from pretrain.formats.model_folder import save_tensors
-from pretrain.formats.run_folder import WEIGHTS
+from pretrain.formats.run_folder import WEIGHTS, RunFolder, step_of
 from pretrain.importing.own_export import MODEL_TYPE, TRAINING_TOKENIZER
 from pretrain.model import Model, load
 
@@ -116,3 +116,102 @@ def _copy_source(folder: Path) -> None:
     others = sorted(modules.keys() - {_MODELING})
     imports = "".join(f"from .{name} import __name__ as _\n" for name in others)
     append_text(folder / f"{_MODELING}.py", f"\n\n{imports}")
+
+
+def _ledger(model: Model) -> dict[str, str]:
+    """Nothing for a model that was moved out of its run's folder."""
+    if model.config.imported_from:
+        return {"Imported from": model.config.imported_from}
+    try:
+        run = RunFolder.around(model.folder)
+        summary = run.summary()
+    except UserError:
+        return {}
+    steps = run.steps_behind(model.folder)
+    nlls = summary["val_nll_by_loops"]
+    facts = {"Recipe": f"{summary['name']} at size {summary['size']}, seed {summary['seed']}"}
+    if step_of(model.folder) is not None:
+        # The run's last validation may be of another step, so none is shown.
+        nlls = {}
+    facts["Steps"] = f"{steps:,} of {summary['planned_steps']:,}"
+    facts["Tokens"] = f"{steps * summary['tokens'] // max(summary['steps'], 1):,}"
+    facts["Data fingerprint"] = summary["data_fingerprint"]
+    kind = "a bound" if summary["val_nll_is_bound"] else "exact"
+    return facts | {f"Validation NLL at S = {s} ({kind})": f"{nll:.4f}" for s, nll in nlls.items()}
+
+
+def _example(model: Model) -> str:
+    """With as many new tokens as the model's row has room for."""
+    config = model.config
+    if config.layout == "fixed":
+        prompt = 'tokenizer.mask_token, return_tensors="pt"'
+        return f"ids = model.generate(**tokenizer({prompt}), steps=16)"
+    new = f"max_new_tokens={min(32, max(1, config.length - 4))}"
+    inputs = 'inputs = tokenizer("A", return_tensors="pt")'
+    if config.layout == "chat":
+        inputs = (
+            'messages = [{"role": "user", "content": "Hello"}]\n'
+            "inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, "
+            'return_tensors="pt")'
+        )
+    how = "do_sample=True" if model.config.network.causal else "steps=16"
+    return f"{inputs}\nids = model.generate(**inputs, {how}, {new})"
+
+
+def _framing(model: Model) -> str:
+    if adds_bos(model):
+        return "The tokenizer puts BOS before each text, as in training."
+    if model.config.layout == "prompted":
+        return "`generate` puts training's newline after a prompt that lacks one."
+    return "The tokenizer adds no token by itself."
+
+
+def model_card(model: Model) -> str:
+    config = model.config
+    network = model.config.network
+    loops = "none"
+    if config.loops > 1:
+        loops = f"layers {network.loop_start} to {network.loop_end - 1}, {config.loops} times"
+    cost = f"{config.flops:.4g} ({config.convention}), with those of any teacher"
+    if not config.flops_are_known:
+        cost = f"unknown, and {config.flops:.4g} since it was imported"
+    facts = {
+        "Objective": config.objective["kind"],
+        "Parameters": f"{sum(p.numel() for p in model.network.parameters()):,}",
+        "Network": f"{network.layers} layers of width {network.width}, {config.length} tokens",
+        "Loops": loops,
+        "Training FLOPs": cost,
+        **_ledger(model),
+    }
+    title = "A language model trained with dlm-pretrain"
+    weights = "the evaluation average"
+    if config.imported_from:
+        title = "A language model converted by dlm-pretrain"
+        weights = "those that were imported"
+    rows = "".join(f"| {key} | {markdown_text(value)} |\n" for key, value in facts.items())
+    return f"""\
+---
+library_name: transformers
+tags: [dlm-pretrain]
+---
+
+# {title}
+
+The weights are {weights}, in float32.
+
+| | |
+|---|---|
+{rows}
+```python
+from transformers import AutoModel, AutoTokenizer
+
+folder = "."  # Where this model lies, or its name on the hub.
+tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+model = AutoModel.from_pretrained(folder, trust_remote_code=True)
+{_example(model)}
+print(tokenizer.decode(ids[0]))
+```
+
+{model.noise.usage} `loops=` sets the loop count.
+{_framing(model)} Training rows had the {config.layout} layout.
+"""

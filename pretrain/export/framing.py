@@ -23,8 +23,8 @@ from pretrain.layouts import (
     Unframed,
 )
 from pretrain.network.config import Pattern
-from pretrain.sampling.new_tokens import Draft
-from pretrain.sampling.process import Canvas
+from pretrain.sampling.completion import Completion
+from pretrain.sampling.process import PartialRows
 
 
 class Framed(NamedTuple):
@@ -100,7 +100,7 @@ def rows_to_fill(
     *,
     add_newline: bool,
     stops: Sequence[int],
-) -> tuple[Canvas, Tensor]:
+) -> tuple[PartialRows, Tensor]:
     """For a diffusion model. With the places of the columns of `input_ids` and the `new` ones."""
     layout = layout_of(config)
     prompts = []
@@ -123,14 +123,14 @@ def rows_to_fill(
         rows = [layout.row(prompt, [*[FREE] * new, layout.eos]) for prompt in prompts]
         x = np.array([row.ids for row in rows])
         attended = np.array([row.roles != PADDING for row in rows])
-        canvas = Canvas(x, free=x == FREE, attended=attended)
+        partial_rows = PartialRows(x, free=x == FREE, attended=attended)
     else:
-        x = np.array([Draft(layout, pattern, prompt, count).next_row() for prompt in prompts])
+        x = np.array([Completion(layout, pattern, prompt, count).next_row() for prompt in prompts])
         lengths = config.training["row_lengths"]
-        canvas = Canvas.of(x, draws, row_lengths=lengths, eos=layout.eos, stops=stops)
+        partial_rows = PartialRows.of(x, draws, row_lengths=lengths, eos=layout.eos, stops=stops)
     device = input_ids.device
     of_new = torch.tensor(ends, device=device)[:, None] + torch.arange(count, device=device)
-    return canvas, torch.cat([_places(given, starts), of_new], dim=1)
+    return partial_rows, torch.cat([_places(given, starts), of_new], dim=1)
 
 
 def rows_to_learn(config: Any, input_ids: Tensor, given: Tensor, labelled: Tensor) -> Framed:

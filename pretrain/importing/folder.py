@@ -100,7 +100,7 @@ def _check_values(weights: Pieces) -> None:
 
 
 def _dtype_of(weights: Pieces) -> str:
-    """Of the blocks' matrices. Norms and tables are often kept finer."""
+    """Name the type of the layers' matrices. Norms and tables are often kept finer."""
     blocks = (pieces[0] for name, pieces in weights.items() if name.startswith("blocks."))
     dtype = reduce(torch.promote_types, (tensor.dtype for tensor in blocks if tensor.ndim == 2))
     return str(dtype).removeprefix("torch.")

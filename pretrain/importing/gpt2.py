@@ -14,7 +14,7 @@ from pretrain.importing.source import (
     check_supported,
 )
 from pretrain.importing.weights import (
-    count_blocks,
+    count_layers,
     fitted_to,
     renamed,
     shape_of,
@@ -73,7 +73,7 @@ def read_gpt2(source: Source, settings: dict[str, Any], tokenizer: str | None) -
     if stated.tie_word_embeddings:
         weights = with_one_table(weights)
     rows, width = shape_of(weights, "embedding.weight")
-    layers = count_blocks(weights)
+    layers = count_layers(weights)
     mlp_width = shape_of(weights, "blocks.0.mlp.up.weight")[0]
     length = shape_of(weights, "positions.weight")[0]
     check_stated(

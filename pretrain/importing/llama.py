@@ -18,7 +18,7 @@ from pretrain.importing.source import (
 )
 from pretrain.importing.weights import (
     Pieces,
-    count_blocks,
+    count_layers,
     fitted_to,
     renamed,
     shape_of,
@@ -107,7 +107,7 @@ def read_llama(source: Source, settings: dict[str, Any], tokenizer: str | None) 
     check_stated(
         vocab_size=(stated.vocab_size, rows),
         hidden_size=(stated.hidden_size, width),
-        num_hidden_layers=(stated.num_hidden_layers, count_blocks(weights)),
+        num_hidden_layers=(stated.num_hidden_layers, count_layers(weights)),
         num_attention_heads=(stated.num_attention_heads, queries // max(head_width, 1)),
         num_key_value_heads=(stated.num_key_value_heads, keys // max(head_width, 1)),
         intermediate_size=(stated.intermediate_size, mlp_width),
@@ -139,7 +139,7 @@ def read_llama(source: Source, settings: dict[str, Any], tokenizer: str | None) 
 
 
 def _adds_bos(vocabulary: Vocabulary) -> bool:
-    """Llama's own tokenizers do, and its models do much worse without."""
+    """Llama's own tokenizers add BOS, and its models do much worse without it."""
     from tokenizers import Tokenizer
 
     if not isinstance(vocabulary.backend, TokenizersBackend):
@@ -149,7 +149,7 @@ def _adds_bos(vocabulary: Vocabulary) -> bool:
 
 
 def _as_transformers_reads(settings: dict[str, Any]) -> dict[str, Any]:
-    """Flat, with each family's defaults, and with the rotary keys under today's names."""
+    """Flatten the config, with each family's defaults, and today's names for the rotary keys."""
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig
 

@@ -12,7 +12,7 @@ from pretrain.formats import upgrade
 from pretrain.formats.model_folder import ModelConfig, StoredNetwork
 from pretrain.formats.run_folder import MODEL_CONFIG
 from pretrain.importing.source import Imported, Size, Source, check_stated, text_model_config
-from pretrain.importing.weights import count_blocks, renamed, shape_of, whole, without_padding
+from pretrain.importing.weights import count_layers, renamed, shape_of, whole, without_padding
 from pretrain.network.transformer import stored_name
 
 MODEL_TYPE = "dlm-pretrain"
@@ -46,9 +46,9 @@ def read_export(source: Source, settings: dict[str, Any], tokenizer: str | None)
     check_stated(
         vocab_size=(stated.vocab_size, rows),
         hidden_size=(stated.hidden_size, width),
-        num_hidden_layers=(stated.num_hidden_layers, count_blocks(weights)),
+        num_hidden_layers=(stated.num_hidden_layers, count_layers(weights)),
         width=(stated.network.width, width),
-        layers=(stated.network.layers, count_blocks(weights)),
+        layers=(stated.network.layers, count_layers(weights)),
     )
     if "training" not in settings:
         vocabulary = source.vocabulary(tokenizer)

@@ -12,18 +12,19 @@ from torch import Tensor
 
 from data_pipeline.errors import UserError
 from data_pipeline.vocabulary.loading import load_vocabulary
-from pretrain.importing.pickles import Inert, read_pickle
 from pretrain.importing.source import (
     Imported,
+    Inert,
     Size,
     Source,
     check_stated,
+    read_pickle,
     text_model_config,
     unwrapped,
 )
 from pretrain.importing.weights import (
     Weights,
-    count_blocks,
+    count_layers,
     renamed,
     shape_of,
     whole,
@@ -122,7 +123,7 @@ def _recurrent_settings(settings: Any) -> dict[str, Any]:
 
 
 def _setting(node: Any, *keys: str) -> Any:
-    """From nested dicts, or from the inert remains of OmegaConf's nodes."""
+    """Read a setting from nested dicts, or from the inert remains of OmegaConf's nodes."""
     if isinstance(node, Inert) and isinstance(node.state, dict):
         node = node.state.get("_content", node.state.get("_val"))
     if not keys:
@@ -142,7 +143,7 @@ def _without_copies(stored: Weights, recurrent: _Recurrent | None) -> Weights:
                 "import the checkpoint as Lightning wrote it, with its hyper_parameters"
             )
         return originals
-    layers = count_blocks(renamed(originals, _NAMES))
+    layers = count_layers(renamed(originals, _NAMES))
     first = {"head": 0, "mid": recurrent.head_layer_num, "tail": layers - recurrent.tail_layer_num}
     for copy in copies:
         part, number, rest = copy.groups()
@@ -187,7 +188,7 @@ def _build(stored: Weights, stated: _Stated, tokenizer: str | None) -> Imported:
         raise UserError("it has neither rotary frequencies nor a setting that gives its heads")
     check_stated(
         n_heads=(stated.n_heads, heads),
-        n_blocks=(stated.n_blocks, count_blocks(weights)),
+        n_blocks=(stated.n_blocks, count_layers(weights)),
         hidden_dim=(stated.hidden_dim, width),
         vocab_size=(stated.vocab_size, rows),
     )
@@ -200,7 +201,7 @@ def _build(stored: Weights, stated: _Stated, tokenizer: str | None) -> Imported:
         raise UserError("it does not state the length of its rows; pass it, as in --length 1024")
     network = NetworkConfig(
         vocab=len(weights["embedding.weight"]),
-        layers=count_blocks(weights),
+        layers=count_layers(weights),
         width=width,
         heads=heads,
         mlp_width=shape_of(weights, "blocks.0.mlp.up.weight")[0],

@@ -1,11 +1,15 @@
 """The files of a model that is to be imported, and what an importer makes of them."""
 
+import pickle
 import re
+import zipfile
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+import torch
 from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -15,7 +19,6 @@ from data_pipeline.stored import read_json
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from pretrain.formats.model_folder import ModelConfig
 from pretrain.formats.run_folder import WEIGHTS
-from pretrain.importing.pickles import read_pickle
 from pretrain.importing.weights import Pieces, Weights
 from pretrain.network.config import NetworkConfig
 
@@ -28,7 +31,7 @@ _WRAPPERS = re.compile(r"\b(_orig_mod|module|_forward_module|_checkpoint_wrapped
 
 
 class Imported(NamedTuple):
-    """The weights have our names."""
+    """A model as an importer has read it, with our names for its weights."""
 
     config: ModelConfig
     weights: Pieces
@@ -38,7 +41,7 @@ class Imported(NamedTuple):
 def text_model_config(
     network: NetworkConfig, vocabulary: Vocabulary, *, kind: str, **facts: Any
 ) -> ModelConfig:
-    """Of a plain network for packed text, unless the `facts` say otherwise."""
+    """Describe a plain network for packed text, unless the `facts` say otherwise."""
     usual = {"loops": 1, "layout": "packed", "flops": 0, "convention": "dense"}
     own = {"network": network, "objective": {"kind": kind}, "tokenizer": vocabulary.info}
     return ModelConfig.model_validate(usual | own | facts)
@@ -116,7 +119,7 @@ class Source:
 
 
 def unwrapped(weights: Weights) -> Weights:
-    """Without the parts that torch.compile, DDP and Lightning put into the tensors' names."""
+    """Remove the parts that torch.compile, DDP and Lightning put into the tensors' names."""
     return {_WRAPPERS.sub("", str(name)): tensor for name, tensor in weights.items()}
 
 
@@ -137,7 +140,7 @@ def _read_safetensors(path: Path) -> Weights:
 
 
 def check_supported(settings: dict[str, Any], supported: dict[str, tuple[object, ...]]) -> None:
-    """By the config's key: the values that give what our network computes, the default first."""
+    """`supported` has each key's values that our network computes, with the default first."""
     for key, values in supported.items():
         if settings.get(key, values[0]) not in values:
             allowed = " or ".join(str(value) for value in values if value is not None) or "none"
@@ -145,10 +148,54 @@ def check_supported(settings: dict[str, Any], supported: dict[str, tuple[object,
 
 
 def check_stated(**pairs: tuple[int | None, int]) -> None:
-    """By the config's key: what the config says, if anything, and what the tensors have."""
+    """Each pair is what the config says of that key, if anything, and what the tensors have."""
     for key, (stated, found) in pairs.items():
         if stated not in (None, found):
             raise UserError(
                 f"its config has {key} = {stated}, and its tensors have {found}; the two files "
                 "are not of one model, or one is damaged"
             )
+
+
+class Inert:
+    """This stands for a class or a function that a pickle names, and only keeps its state."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def _stand_in(name: str) -> type:
+    """torch fills only its own kinds of dict and list, so a container's stand-in makes those."""
+    if name.lower().endswith("dict"):
+        return type("Mapping", (), {"__new__": lambda *_: OrderedDict()})
+    if name == "collections.deque":
+        return type("Sequence", (), {"__new__": lambda *_: []})
+    return type("Inert", (Inert,), {})
+
+
+def read_pickle(path: Path) -> Any:
+    """Read a file of `torch.save` without running anything that it names."""
+    try:
+        if not zipfile.is_zipfile(path):
+            # torch's format before version 1.6, which can be neither listed nor mapped.
+            return torch.load(path, map_location="cpu", weights_only=True)
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        with torch.serialization.safe_globals([(_stand_in(name), name) for name in names]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, LookupError) as error:
+        raise UserError(
+            f"{path} cannot be read without running code, or is damaged ({_reason(error)}); "
+            "fetch it again, or have its author save the weights as safetensors"
+        ) from None
+
+
+def _reason(error: Exception) -> str:
+    """Return the cause without torch's advice, which is to run the file's code."""
+    first = error.__context__ if isinstance(error.__context__, pickle.UnpicklingError) else error
+    sentence = re.split(r"\. |\n", str(first))[0]
+    return type(error).__name__ if not sentence or "weights_only" in sentence else sentence

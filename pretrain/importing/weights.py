@@ -43,7 +43,7 @@ def renamed(weights: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> W
 
 
 def shape_of(weights: Weights, name: str) -> torch.Size:
-    """Of a matrix."""
+    """Return the shape of a tensor that must be a matrix."""
     if name not in weights:
         raise UserError(f"the tensor {name} is missing")
     if weights[name].ndim != 2 or not weights[name].numel():
@@ -51,12 +51,12 @@ def shape_of(weights: Weights, name: str) -> torch.Size:
     return weights[name].shape
 
 
-def count_blocks(weights: Weights) -> int:
+def count_layers(weights: Weights) -> int:
     return len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
 
 
 def without_padding(weights: Weights, tokens: int) -> Weights:
-    """The tables' first rows, if only a few are spare. No token has those."""
+    """Cut off the tables' spare rows, which no token has, if they are few."""
     spare = len(weights["embedding.weight"]) - tokens
     if not 0 < spare <= max(128, tokens // 32):
         return weights
@@ -64,7 +64,7 @@ def without_padding(weights: Weights, tokens: int) -> Weights:
 
 
 def with_one_table(weights: Weights) -> Weights:
-    """For a source that ties them. safetensors keeps one name for a shared tensor, and either."""
+    """Keep one of a source's tied tables. safetensors may have stored either name."""
     if "output.weight" not in weights:
         return weights
     weights = dict(weights)
@@ -82,7 +82,7 @@ def whole(weights: Weights) -> Pieces:
 
 
 def fitted_to(vocabulary: Vocabulary, weights: Weights) -> Pieces:
-    """A causal model's tables, without spare rows, and with a row for the mask if that is new.
+    """Cut a causal model's spare rows off, and add a row for the mask if that is new.
 
     The mask starts as the average token. Its logit is removed, so it changes no prediction.
     """
@@ -104,7 +104,7 @@ def stacked_shape(pieces: list[Tensor]) -> tuple[int, ...]:
 
 
 def write_pieces(path: Path, weights: Pieces) -> None:
-    """A safetensors file, piece by piece. The library's writer needs every tensor in memory."""
+    """Write safetensors piece by piece. The library's writer needs every tensor in memory."""
     # In the library's order, so that equal weights have one checksum.
     names = sorted(
         weights, key=lambda name: (list(STORED_TYPES).index(weights[name][0].dtype), name)

@@ -19,12 +19,17 @@ from pretrain.plugins import (
     names_a_plugin,
     settings_of,
 )
-from pretrain.sampling.masked_ancestral import random_order
-from pretrain.sampling.ordered import leftmost_first, spread
+from pretrain.sampling.masked import (
+    above_threshold,
+    leftmost_first,
+    most_confident_first,
+    random_order,
+    remask,
+    spread,
+    within_entropy,
+)
 from pretrain.sampling.process import Call, Process, Sampling
-from pretrain.sampling.remasking import remask
-from pretrain.sampling.surest_first import above_threshold, most_confident_first, within_entropy
-from pretrain.sampling.uniform_ancestral import refine, refine_greedily
+from pretrain.sampling.uniform import refine, refine_greedily
 
 
 @dataclass(frozen=True)

@@ -19,25 +19,6 @@ def bridge(masked_at_t: Bools, t: Floats, s: Floats, u: Floats) -> Bools:
     return masked_at_t & (u < at_positions(s / t, u))
 
 
-def spread_stages(free: Bools, steps: int, *, halving: bool, shift: Ints | int = 0) -> Ints:
-    """Return the step that reveals each free position, if a step takes every T-th of them.
-
-    The steps take the offsets 0, 1, 2, ... With `halving`, each takes the middle of a widest gap
-    that is left, as in 0, 4, 2, 6, 1, 5, 3, 7. `shift` [B, 1] moves each row's pattern.
-    """
-    steps = min(steps, free.shape[1])
-    offsets = np.arange(steps)
-    if halving:
-        # Reversing the bits of 0, 1, 2, ... gives the shares 0, 1/2, 1/4, 3/4, ...
-        bits = np.arange(int(steps).bit_length())
-        counter = np.arange(2 ** len(bits))
-        shares = ((counter[:, None] >> bits) & 1) @ 0.5 ** (bits + 1)
-        _, first_seen = np.unique((shares * steps).astype(np.int64), return_index=True)
-        offsets = np.argsort(first_seen)
-    stage_of_offset = np.argsort(offsets)
-    return stage_of_offset[(free.cumsum(1) - 1 + shift) % steps]
-
-
 def corrupt_exactly(corruptible: Bools, k: Ints, u: Floats) -> tuple[Bools, Floats]:
     """Mask k of each row's n corruptible positions, and return a time that fits.
 

@@ -24,6 +24,7 @@ from pretrain.objectives.interface import (
     TrainingTimes,
     random_times,
 )
+from pretrain.sampling.masked import spread_stages
 from pretrain.settings import Count, Fraction, Rate
 
 # Multiples of it are as evenly spread around a circle as any can be.
@@ -162,7 +163,7 @@ class MaskedDiffusion(MaskedObjective):
         """Give some rows the mask and time of the sampler `spread`'s state that is nearest to t."""
         steps = self.spread_steps
         shift = (steps * draws.per_row("shift")).astype(np.int64)[:, None]
-        stages = masked.spread_stages(batch.corruptible, steps, halving=True, shift=shift)
+        stages = spread_stages(batch.corruptible, steps, halving=True, shift=shift)
         done = np.minimum(np.rint((1 - t) * steps), steps - 1)
         spread_mask = batch.corruptible & (stages >= done[:, None])
         chosen = draws.per_row("spread") < self.spread_rows

@@ -47,11 +47,11 @@ def record(
             for place in changed
         ]
 
-    draft = None if max_new_tokens is None else model.draft(row, max_new_tokens)
-    if draft is not None:
-        if len(draft.given) + draft.most_new > draft.layout.room:
+    completion = None if max_new_tokens is None else model.completion(row, max_new_tokens)
+    if completion is not None:
+        if len(completion.given) + completion.most_new > completion.layout.room:
             raise UserError("--html shows one row; lower --max-new-tokens")
-        row = draft.next_row()
+        row = completion.next_row()
     process = model.process(row[None], [0], sampling, seed=seed, watch=note)
     shown = process.x[0].copy()
     given = [
@@ -60,9 +60,9 @@ def record(
     ]
     model.noise.fill(process)
     sample = model.sample_of(process, row=0, seconds=time.perf_counter() - start)
-    if draft is not None:
-        draft.take(sample.ids)
-        sample = model.joined([sample], draft)
+    if completion is not None:
+        completion.take(sample.ids)
+        sample = model.joined([sample], completion)
     settings = [sampling.sampler]
     settings += [f"{key} = {value}" for key, value in sampling.sampler_settings.items()]
     if model.noise.sampler(sampling.sampler).takes_steps:

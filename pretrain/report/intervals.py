@@ -9,7 +9,7 @@ from scipy.stats import t as student
 
 from data_pipeline.manifest import fingerprint
 from pretrain.draws import Floats
-from pretrain.evaluation.statistics import Noise, noise_over_blocks
+from pretrain.evaluation.statistics import Noise, noise_over_groups
 from pretrain.report.groups import Method
 from pretrain.report.runs import Run
 from pretrain.report.tables import Compound
@@ -96,7 +96,7 @@ def difference_over_blocks(ours: Floats, theirs: Floats, tokens: Sequence[float]
     """
     gaps = ours.mean(0) - theirs.mean(0)
     value = float(gaps.sum() / sum(tokens))
-    over_text = noise_over_blocks(gaps, tokens)
+    over_text = noise_over_groups(gaps, tokens)
     if over_text is None:
         return Difference(value, margin=None)
     noises = [over_text, *_noise_of_seeds(ours.sum(1) / sum(tokens), theirs.sum(1) / sum(tokens))]

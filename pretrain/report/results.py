@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from data_pipeline.manifest import fingerprint
-from pretrain.evaluation.statistics import Mean, mean, mean_over_blocks
+from pretrain.evaluation.statistics import Mean, mean, mean_over_groups
 from pretrain.report.seeds import Labelled, Result, error_key
 from pretrain.report.tables import Cell, Table
 
@@ -157,7 +157,7 @@ def _paired(row: Labelled, baseline: Labelled) -> Mean:
     if not blocks or ours["row_tokens"] != theirs["row_tokens"]:
         return Mean(row[1]["nll"] - baseline[1]["nll"], None)
     gaps = np.subtract(ours["row_nlls"], theirs["row_nlls"])
-    gap, over_rows = mean_over_blocks(gaps, ours["row_tokens"], blocks)
+    gap, over_rows = mean_over_groups(gaps, ours["row_tokens"], blocks)
     nlls = [each["seed_nlls"] for each in (ours, theirs) if "seed_nlls" in each]
     if not nlls or over_rows is None:
         return Mean(gap, over_rows)

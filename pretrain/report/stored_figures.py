@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 from data_pipeline.errors import UserError
 from pretrain.batches import in_parts
-from pretrain.evaluation.blocks import validation_rows
 from pretrain.evaluation.context import own_corpus
-from pretrain.evaluation.lengths import length_nlls
+from pretrain.evaluation.held_out import length_nlls, validation_rows
 from pretrain.formats.model_folder import ModelConfig, read_model_config
 from pretrain.formats.run_folder import RunFolder, step_folders
 from pretrain.recipe.stored import read_resolved

@@ -1,1 +1,1 @@
-"""One file per sampler. A sample depends on its seed and index, and not on its batch."""
+"""The sampling loop and the samplers. A sample depends on its seed and index, not on its batch."""

@@ -18,8 +18,7 @@ from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import Head, chunks
 from pretrain.noise.schedule import sigma as noise_level
-from pretrain.sampling.cached import Cached
-from pretrain.sampling.replay import Replay, is_worth_replaying
+from pretrain.sampling.forward import Cached, Replay, is_worth_replaying
 from pretrain.sampling.tokens import (
     Transition,
     distribution,
@@ -76,12 +75,12 @@ class Sampling:
 
     @property
     def protocol(self) -> dict[str, Any]:
-        """As a result stores them. Most samplers have no settings of their own, and so no key."""
+        """The settings as a result stores them. A sampler without its own has no key for them."""
         return {key: value for key, value in asdict(self).items() if value != {}}
 
 
 @dataclass(frozen=True)
-class Canvas:
+class PartialRows:
     """Rows of ids [B, L] whose `free` positions are to be filled.
 
     A block model or a causal one ends a row after any of the `stops`, and repeats the first of them
@@ -102,7 +101,7 @@ class Canvas:
         row_lengths: Sequence[int],
         eos: int,
         stops: Sequence[int] = (),
-    ) -> "Canvas":
+    ) -> "PartialRows":
         """A model that was told each row's length gets one of training's, past what is given."""
         free = rows == FREE
         if not row_lengths:
@@ -138,7 +137,7 @@ class Process:
     def __init__(
         self,
         network: LoopedTransformer,
-        canvas: Canvas,
+        partial_rows: PartialRows,
         draws: Draws,
         settings: Sampling,
         *,
@@ -150,26 +149,26 @@ class Process:
         self.head = head or network.output
         self.draws = draws
         self.settings = settings
-        self.free = canvas.free
+        self.free = partial_rows.free
         # The free positions that hold no token now.
-        self.open = canvas.free.copy()
-        self._writes = np.zeros(canvas.free.shape, np.int64)
+        self.open = partial_rows.free.copy()
+        self._writes = np.zeros(partial_rows.free.shape, np.int64)
         self._watch = watch
         self.predicts_posterior = predicts_posterior
         self.device = network.embedding.weight.device
-        ids = canvas.ids.copy()
+        ids = partial_rows.ids.copy()
         # Without a mask token, a sampler writes each free position before the network reads it.
         if network.config.mask_id is not None:
-            ids[canvas.free] = network.config.mask_id
+            ids[partial_rows.free] = network.config.mask_id
         self.ids = self.tensor(ids)
         self.length = ids.shape[1]
         self.calls = np.zeros(len(ids), np.int64)
         self.loops = np.zeros_like(self.calls)
         self.positions = np.zeros_like(self.calls)
         self.position_layers = np.zeros_like(self.calls)
-        attended = None if canvas.attended is None else self.tensor(canvas.attended)
+        attended = None if partial_rows.attended is None else self.tensor(partial_rows.attended)
         self._inputs = Inputs(self.ids, attended)
-        self._stops = canvas.stops
+        self._stops = partial_rows.stops
         self._cached = None
         if network.config.pattern.kind != "full":
             self._cached = Cached(network, self.ids, loops=settings.loops)
@@ -178,7 +177,7 @@ class Process:
             self._replay = Replay(network, self._inputs, loops=settings.loops)
 
     def parts(self) -> Iterator[Fraction]:
-        """Makes one block after another all that is `free`, and yields its share of the row.
+        """Narrow `free` to one block after another, and yield that block's share of the row.
 
         For a network that sees the whole row, that is the one block.
         """
@@ -239,7 +238,7 @@ class Process:
         )
 
     def _uniforms(self, where: Bools) -> Tensor:
-        """[N]. A position gets a new one each time that it is drawn."""
+        """Draw uniforms [N]. A position gets a new one each time that it is drawn."""
         rows, columns = np.nonzero(where)
         u = uniform(self.draws.seed, "token", self._writes[where], self.draws.rows[rows], columns)
         self._writes[where] += 1
@@ -252,7 +251,7 @@ class Process:
     def draw_in_float32(
         self, where: Bools, weights: Callable[[slice], Tensor], step: int
     ) -> Tensor:
-        """Row by row, as the references do. `weights` is given a slice of the N positions."""
+        """Draw row by row, as the references do. `weights` is given a slice of the positions."""
         tokens = []
         for row, (start, end) in enumerate(pairwise(np.cumsum([0, *where.sum(1)]))):
             if parts := chunks(end - start, self.head, torch.float64):
@@ -261,15 +260,15 @@ class Process:
         return torch.cat(tokens)
 
     def distribution(self, states: Tensor) -> Tensor:
-        """f [N, V] in float64, at the sampling's temperature and top-p."""
+        """Return f [N, V] in float64, at the sampling's temperature and top-p."""
         return distribution(self.head, states, self.settings.temperature, self.settings.top_p)
 
     def least_surprise(self, states: Tensor) -> Floats:
-        """-log max_j f_j [N], at temperature 1."""
+        """Return -log max_j f_j [N], at temperature 1."""
         return self._of_logits(least_surprise, states).cpu().numpy()
 
     def entropy(self, states: Tensor) -> Floats:
-        """That of f [N], in nats, at temperature 1."""
+        """Return the entropy of f [N], in nats, at temperature 1."""
         return self._of_logits(entropy, states).cpu().numpy()
 
     def likeliest(self, states: Tensor) -> Tensor:
@@ -304,14 +303,14 @@ class Process:
         return to_device(torch.from_numpy(np.ascontiguousarray(array)), self.device)
 
     def _places(self, where: Bools) -> Tensor:
-        """In the flattened batch. Indexing by a mask would wait for the device to count it."""
+        """Return flat indices. Indexing by a mask would wait for the device to count it."""
         return self.tensor(np.flatnonzero(where))
 
     def ids_at(self, where: Bools) -> Tensor:
         return self.ids.take(self._places(where))
 
     def _states(self, call: Call) -> Tensor:
-        """Hidden states [N, d]. Only the rows that have a position to predict count."""
+        """Return hidden states [N, d]. Only the rows that have a position to predict count."""
         where = call.where
         rows: Bools = where.sum(axis=1) > 0
         t = self.open.sum(1) / np.maximum(self.free.sum(1), 1) if call.t is None else call.t

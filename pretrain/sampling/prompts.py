@@ -45,7 +45,7 @@ def checked_ids(ids: Any, network: NetworkConfig) -> Tensor:
 
 
 def row_for(vocabulary: Vocabulary, rows: RowLayout, prompt: str, infill: str = "") -> Ints:
-    """Ids [L], with FREE where the sampler is to write.
+    """Return ids [L], with FREE where the sampler is to write.
 
     The `prompt` comes first, as plain text. `infill` follows, and each <gap:N> in it leaves N
     tokens free. So does the rest of the row.
@@ -81,7 +81,7 @@ def _grid(vocabulary: Vocabulary, length: int, text: str) -> Ints:
 
 
 def token_entropy(ids: Ints) -> float:
-    """The entropy of one row's own token frequencies, in nats."""
+    """Return the entropy of one row's own token frequencies, in nats."""
     frequencies = np.unique(ids, return_counts=True)[1] / len(ids)
     return float(frequencies @ np.log(1 / frequencies))
 

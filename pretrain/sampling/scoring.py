@@ -14,28 +14,28 @@ from data_pipeline.errors import UserError
 from pretrain.draws import Bools, Draws, Floats
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import chunks
-from pretrain.sampling.process import Call, Canvas, Process, Sampling
+from pretrain.sampling.process import Call, PartialRows, Process, Sampling
 from pretrain.sampling.tokens import invert
 
 
 class Scoring(Process):
-    """The canvas holds the true ids, at its free positions too."""
+    """A process whose rows hold the true ids, at their free positions too."""
 
     def __init__(
         self,
         network: LoopedTransformer,
-        canvas: Canvas,
+        partial_rows: PartialRows,
         draws: Draws,
         settings: Sampling,
         **options: Any,
     ) -> None:
-        super().__init__(network, canvas, draws, settings, **options)
-        self._x0 = self.tensor(canvas.ids.copy())
+        super().__init__(network, partial_rows, draws, settings, **options)
+        self._x0 = self.tensor(partial_rows.ids.copy())
         self._nlls = torch.zeros(self._x0.shape, dtype=torch.float64, device=self.device)
 
     @property
     def nlls(self) -> Floats:
-        """[B, L]"""
+        """The cost [B, L] of each position."""
         return self._nlls.cpu().numpy()
 
     def mask(self, where: Bools) -> None:

@@ -19,7 +19,7 @@ Transition = Callable[[Tensor, slice], Tensor]
 def distribution(
     head: Head, states: Tensor, temperature: float = 1.0, top_p: float = 1.0
 ) -> Tensor:
-    """f [N, V] for hidden states [N, d]. Temperature 0 puts it all on the likeliest token."""
+    """Return f [N, V] for states [N, d]. Temperature 0 puts it all on the likeliest token."""
     logits = head.logits(states).double()
     if temperature == 0:
         return torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1.0)
@@ -37,7 +37,7 @@ def distribution(
 
 
 def invert(weights: Tensor, u: Tensor) -> Tensor:
-    """The tokens [N] at the quantiles u [N] of weights [N, V], which are overwritten."""
+    """Return the tokens [N] at the quantiles u [N] of weights [N, V], which are overwritten."""
     cumulative = weights.cumsum_(1)
     return torch.searchsorted(cumulative, u[:, None] * cumulative[:, -1:])[:, 0]
 
@@ -58,7 +58,7 @@ def draw_tokens(
 
 
 def least_surprise(logits: Tensor) -> Tensor:
-    """-log max_j f_j [N], from logits [N, V], which are overwritten.
+    """Return -log max_j f_j [N], from logits [N, V], which are overwritten.
 
     The likeliest token is left out of the sum, so float32 still tells 1e-9 from 1e-10.
     """
@@ -68,13 +68,13 @@ def least_surprise(logits: Tensor) -> Tensor:
 
 
 def entropy(logits: Tensor) -> Tensor:
-    """That of f [N], in nats."""
+    """Return the entropy of f [N], in nats."""
     log_f = logits.log_softmax(1).clamp_(min=-1e4)
     return -torch.linalg.vecdot(log_f.exp(), log_f).double()
 
 
 def draw_in_float32(parts: Iterable[Tensor], draws: Draws, row: int, step: int) -> Tensor:
-    """The reference implementations' draw for one row: argmax_j w_j / -log u_j, in float32.
+    """Draw one row as the references do: argmax_j w_j / -log u_j, in float32.
 
     The weights [N, V] come a chunk of positions at a time, and there is at least one chunk.
     """

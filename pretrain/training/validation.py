@@ -13,8 +13,7 @@ import numpy as np
 
 from pretrain.batches import Batch, Corpus, Rows, in_parts
 from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
-from pretrain.evaluation.blocks import blocks_of, validation_rows
-from pretrain.evaluation.lengths import length_nlls
+from pretrain.evaluation.held_out import document_groups, length_nlls, validation_rows
 from pretrain.evaluation.nll import score_rows
 from pretrain.formats.checkpoint import Ledger
 from pretrain.network.transformer import LoopedTransformer
@@ -22,7 +21,7 @@ from pretrain.objectives.interface import Denoiser, Objective
 from pretrain.planning.plan import Plan
 from pretrain.planning.schedule import Step
 from pretrain.ranks import Ranks
-from pretrain.sampling.process import Canvas, Process
+from pretrain.sampling.process import PartialRows, Process
 from pretrain.sampling.prompts import is_collapsed, token_entropy
 from pretrain.training.shard_checks import ShardChecks
 
@@ -60,7 +59,7 @@ class ValidationSet:
         self._rows, self._numbers = validation_rows(corpus, most_rows)
         if check is not None:
             check(self._rows, self._numbers)
-        self._blocks = blocks_of(self._rows, self._numbers)
+        self._blocks = document_groups(self._rows, self._numbers)
         self.block_tokens = np.zeros(self._blocks.max() + 1, np.int64)
         self.block_length_nlls = np.zeros(len(self.block_tokens))
         self.text_tokens = 0
@@ -245,13 +244,15 @@ def sample_entropies(
     for start in range(0, len(own), _COLLAPSE_SAMPLES):
         numbers = own[start : start + _COLLAPSE_SAMPLES]
         batch = objective.in_blocks(rows.read(numbers))
-        canvas = Canvas(batch.x0, free=batch.corruptible & ~batch.frame, attended=batch.attended)
+        blanked = PartialRows(
+            batch.x0, free=batch.corruptible & ~batch.frame, attended=batch.attended
+        )
         draws = Draws(seed=0, step=0, rows=numbers, batch_size=count)
         process = Process(
-            network, canvas, draws, settings, predicts_posterior=objective.predicts_posterior
+            network, blanked, draws, settings, predicts_posterior=objective.predicts_posterior
         )
         noise.fill(process)
-        for sampled, real, free in zip(process.x, batch.x0, canvas.free, strict=True):
+        for sampled, real, free in zip(process.x, batch.x0, blanked.free, strict=True):
             sampled_sum += token_entropy(sampled[free])
             real_sum += token_entropy(real[free])
     sampled_mean, real_mean = np.divide(ranks.sum([sampled_sum, real_sum]), count).tolist()

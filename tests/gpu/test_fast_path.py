@@ -20,7 +20,7 @@ from pretrain.objectives.interface import Denoiser, Moment
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.deepspeed_config import split_batch
 from pretrain.recipe.resolve import RunFlags, resolve
-from pretrain.sampling.process import Canvas, Process
+from pretrain.sampling.process import PartialRows, Process
 from pretrain.training.launching.launch import Place
 from pretrain.training.launching.process_group import process_group
 from pretrain.training.step.feed import Feed
@@ -177,8 +177,8 @@ def test_a_gpu_samples_what_a_cpu_does(recipe, caplog):
     noise, network = plan.recipe.objective.noise_kind, oracle.random_network(plan.network).eval()
     settings = replace(noise.sampling(32, plan.recipe.loop.max), steps=8)
     for device in ("cpu", "cuda"):
-        canvas, draws = Canvas(batch.x0, ~batch.frame), Draws(0, 0, np.arange(4), 4)
-        process = Process(network.to(device), canvas, draws, settings)
+        partial_rows, draws = PartialRows(batch.x0, ~batch.frame), Draws(0, 0, np.arange(4), 4)
+        process = Process(network.to(device), partial_rows, draws, settings)
         noise.fill(process)
         samples.append(process.x)
     np.testing.assert_array_equal(*samples)

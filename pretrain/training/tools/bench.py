@@ -26,7 +26,7 @@ from pretrain.planning.schedule import Step
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.recipe.schema import BudgetSettings, Recipe
-from pretrain.sampling.process import Canvas, Process
+from pretrain.sampling.process import PartialRows, Process
 from pretrain.training.autotune import Tuning, fits_on_all, tune
 from pretrain.training.saving.saver import Saver
 from pretrain.training.step.feed import Feed, Work
@@ -174,12 +174,12 @@ def _time_sampling(
     noise = objective.noise_kind
     batch = rows.read(np.arange(1))
     settings = noise.sampling(batch.length, trained_loops=plan.recipe.loop.max, steps=steps)
-    canvas = Canvas(batch.x0, free=batch.corruptible & ~batch.frame, attended=batch.attended)
+    blanked = PartialRows(batch.x0, free=batch.corruptible & ~batch.frame, attended=batch.attended)
     draws = Draws(seed=0, step=0, rows=np.arange(1), batch_size=1)
     turns = 2 if network.embedding.weight.is_cuda else 1
     for _ in range(turns):
         process = Process(
-            network, canvas, draws, settings, predicts_posterior=objective.predicts_posterior
+            network, blanked, draws, settings, predicts_posterior=objective.predicts_posterior
         )
         seconds = seconds_of(partial(noise.fill, process), process.device)
     calls = int(process.calls[0])

@@ -12,9 +12,9 @@ import torch
 
 import pretrain
 from data_pipeline import UserError
+from pretrain.evaluation.gsm8k import extract_program, is_correct, run_program
 from pretrain.evaluation.judge import load_judge
 from pretrain.evaluation.nll import row_nlls
-from pretrain.evaluation.programs import extract_program, is_correct, run_program
 from pretrain.evaluation.reconstruction import bleu2
 from pretrain.evaluation.statistics import mean
 from pretrain.layouts import Packed, Prompted

@@ -53,7 +53,7 @@ def test_a_users_sampler_and_task_keep_their_settings(copy_of, tmp_path, capsys,
         capsys, "eval", run, *tasks, "--task-set", "distanc=2"
     )
 
-    monkeypatch.setattr("pretrain.noise.kinds.kind.import_plugin", None)
+    monkeypatch.setattr("pretrain.noise.kinds.import_plugin", None)
     tables, _ = report(tmp_path / "page", run, "--samples", 0)
     assert {(row["sampler"], row["steps"]) for row in tables["few-step"]} == {
         ("capped_mdlm.sampler:interleaved (parts = 1)", ""),

@@ -16,7 +16,7 @@ import data_pipeline
 import pretrain
 from pretrain.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
-from pretrain.importing.pickles import read_pickle
+from pretrain.importing.source import read_pickle
 from pretrain.network.config import NetworkConfig
 from pretrain.network.inputs import Inputs
 from tests import oracle

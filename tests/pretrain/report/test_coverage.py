@@ -5,7 +5,7 @@ import pytest
 
 import data_pipeline
 from pretrain.batches import Corpus
-from pretrain.evaluation.blocks import blocks_of, validation_rows
+from pretrain.evaluation.held_out import document_groups, validation_rows
 from pretrain.report.intervals import difference_over_blocks
 from tests.support import stored_ids, write_jsonl
 
@@ -40,7 +40,7 @@ def split(request, tmp_path_factory, prose, tokenizer):
         windows = owners.reshape(-1, LENGTH - 2)[places]
         tokens = np.array([np.bincount(window, minlength=count) for window in windows])
     assert (len(rows) < 100) == request.param.startswith("small")
-    return blocks_of(rows, numbers), places, tokens
+    return document_groups(rows, numbers), places, tokens
 
 
 @pytest.mark.parametrize("seeds", [(1, 1), (3, 3), (1, 3)])

@@ -9,8 +9,8 @@ from pretrain.draws import Draws
 from pretrain.network.config import Pattern
 from pretrain.network.inputs import Inputs
 from pretrain.noise.kinds import noise_kind
-from pretrain.sampling.cached import Cached
-from pretrain.sampling.process import Canvas, Process
+from pretrain.sampling.forward import Cached
+from pretrain.sampling.process import PartialRows, Process
 from tests import oracle
 from tests.pretrain.sampling.test_few_steps import all_rows, likelihoods
 from tests.pretrain.sampling.test_samplers import assert_frequencies, sample
@@ -20,12 +20,12 @@ BLOCKS = Pattern("blocks", 3)
 PROMPTS = np.array([1, 2, 7, 4])
 
 
-def filled(network, rows=range(4), end=None, **settings):
+def filled(network, rows=range(4), stops=(), **settings):
     rows = np.array(rows)
     free = np.arange(11) >= PROMPTS[rows, None]
-    canvas = Canvas(np.ones(free.shape, np.int64), free, end=end)
+    partial_rows = PartialRows(np.ones(free.shape, np.int64), free, stops=stops)
     sampling = noise_kind("masked").sampling(11, 2, temperature=1.0, **settings)
-    process = Process(network, canvas, Draws(0, 0, rows, len(rows)), sampling)
+    process = Process(network, partial_rows, Draws(0, 0, rows, len(rows)), sampling)
     noise_kind("masked").fill(process)
     return process
 
@@ -68,7 +68,7 @@ def test_a_row_ends_with_the_block_that_holds_its_end():
     network = oracle.random_network(pattern=BLOCKS)
     whole = filled(network, rows=[0])
     end = whole.x[0, 4]
-    stopped = filled(network, rows=[0], end=end)
+    stopped = filled(network, rows=[0], stops=[end])
     edge = 3 if end in whole.x[0, 1:3] else 6
     assert stopped.x[0].tolist() == [*whole.x[0, :edge], *[end] * (11 - edge)]
     assert stopped.calls[0] < whole.calls[0]

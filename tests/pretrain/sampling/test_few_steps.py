@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from data_pipeline import UserError
 from pretrain.draws import Draws
 from pretrain.noise.kinds import noise_kind
-from pretrain.noise.masked import spread_stages
-from pretrain.sampling.process import Call, Canvas
+from pretrain.sampling.masked import spread_stages
+from pretrain.sampling.process import Call, PartialRows
 from pretrain.sampling.scoring import Scoring
 from pretrain.sampling.tokens import least_surprise
 from tests import oracle
@@ -37,7 +37,7 @@ def all_rows(length):
 def likelihoods(network, noise, rows, posterior=False, **settings):
     scoring = Scoring(
         network,
-        Canvas(rows, np.ones(rows.shape, bool)),
+        PartialRows(rows, np.ones(rows.shape, bool)),
         Draws(0, 0, np.arange(len(rows)), len(rows)),
         noise_kind(noise).sampling(rows.shape[1], 2, temperature=1.0, **settings),
         predicts_posterior=posterior,

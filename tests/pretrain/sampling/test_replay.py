@@ -6,7 +6,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pretrain.sampling import process, replay
+from pretrain.sampling import forward, process
 from tests import oracle
 from tests.pretrain.sampling.test_samplers import sample
 
@@ -26,7 +26,7 @@ def network():
 def recorder(monkeypatch):
     def install(record):
         monkeypatch.setattr(process, "is_worth_replaying", lambda *_: True)
-        monkeypatch.setattr(replay, "record", record)
+        monkeypatch.setattr(forward, "record", record)
 
     return install
 

@@ -8,7 +8,7 @@ from data_pipeline import UserError
 from pretrain.draws import Draws
 from pretrain.network.inputs import Inputs
 from pretrain.noise.kinds import noise_kind
-from pretrain.sampling.process import Canvas, Process
+from pretrain.sampling.process import PartialRows, Process
 from pretrain.sampling.tokens import distribution, draw_in_float32, draw_tokens
 from tests import oracle
 from tests.exact import ExactDenoiser
@@ -16,12 +16,12 @@ from tests.exact import ExactDenoiser
 
 def sample(network, noise, rows, length=2, given=0, posterior=False, watch=None, **settings):
     rows = np.arange(rows) if isinstance(rows, int) else rows
-    canvas = Canvas(
+    partial_rows = PartialRows(
         np.zeros((len(rows), length), np.int64), np.tile(np.arange(length) >= given, (len(rows), 1))
     )
     process = Process(
         network,
-        canvas,
+        partial_rows,
         Draws(0, 0, rows, len(rows)),
         noise_kind(noise).sampling(length, 2, **settings),
         predicts_posterior=posterior,
@@ -212,8 +212,6 @@ def test_settings_that_do_not_fit_are_refused(noise, settings, message):
 def test_each_call_tells_the_network_its_time(noise, settings, times):
     network = oracle.random_network(time_conditioning=True)
     told = []
-    network.register_forward_pre_hook(
-        lambda _, given, named: told.append(named["sigma"][0].item()), with_kwargs=True
-    )
+    network.register_forward_pre_hook(lambda _, given: told.append(given[0].sigma[0].item()))
     sample(network, noise, 20, length=5, given=1, **settings)
     assert -np.expm1(-np.array(told)) / 0.999 == pytest.approx(times, abs=1e-4)

@@ -11,7 +11,7 @@ from pretrain.network.config import Pattern
 
 
 @dataclass
-class Draft:
+class Completion:
     """One sample, as it grows by a row at a time. `given` is its prompt, with any gaps FREE.
 
     A model that writes from left to right goes on in a new row, after the last half of the old.
@@ -39,13 +39,13 @@ class Draft:
         """Only a model that sees the whole row must write all of it."""
         row = self.layout.open_row(self._context).ids
         if self.pattern.kind != "full":
-            wanted = len(self.layout.opening) + len(self._context) + self.most_new - len(self.new)
+            end = len(self.layout.opening) + len(self._context) + self.most_new - len(self.new)
             size = self.pattern.block_length
-            row[-(-wanted // size) * size :] = self.layout.eos
+            row[-(-end // size) * size :] = self.layout.eos
         return row
 
     def take(self, row: list[int]) -> None:
-        """From the filled `next_row`."""
+        """Take the new tokens from the filled `next_row`."""
         inside = row[len(self.layout.opening) :][: self.layout.room]
         known = len(self._context)
         if not self.new:
@@ -60,6 +60,6 @@ class Draft:
 
 
 def given_in(row: Ints, layout: RowLayout) -> list[int]:
-    """What an open row holds before the free positions at its end."""
+    """Return what an open row holds before the free positions at its end."""
     inside = row[len(layout.opening) :][: layout.room]
     return inside[: np.flatnonzero(inside != FREE).max(initial=-1) + 1].tolist()

@@ -12,7 +12,7 @@ from pretrain.sampling.tokens import Transition
 
 
 def refine(process: Process, *, steps: int) -> Iterator[Call]:
-    return _calls(process, steps, greedy=False)
+    return _refining_calls(process, steps, greedy=False)
 
 
 def refine_greedily(process: Process, *, steps: int) -> Iterator[Call]:
@@ -21,10 +21,10 @@ def refine_greedily(process: Process, *, steps: int) -> Iterator[Call]:
     A network that predicts p(x0 | x_t) only copies its input near t = 0, so for it the argmax
     replaces the last real step.
     """
-    return _calls(process, steps, greedy=True)
+    return _refining_calls(process, steps, greedy=True)
 
 
-def _calls(process: Process, steps: int, *, greedy: bool) -> Iterator[Call]:
+def _refining_calls(process: Process, steps: int, *, greedy: bool) -> Iterator[Call]:
     free = process.free
     times = process.times(steps)
     alphabet = Alphabet(len(process.head.weight), process.head.mask_id)
@@ -33,7 +33,9 @@ def _calls(process: Process, steps: int, *, greedy: bool) -> Iterator[Call]:
     alphas = [*alpha(times).tolist(), 1.0]
     calls = len(times) - 1 if greedy and process.predicts_posterior else len(times)
     for step in range(calls):
-        transition = _step(process, alphabet, alpha_t=alphas[step], alpha_s=alphas[step + 1])
+        transition = _posterior_step(
+            process, alphabet, alpha_t=alphas[step], alpha_s=alphas[step + 1]
+        )
         if greedy and step == calls - 1:
             yield Call(free, times[step], draw=process.likeliest)
         elif process.settings.precision == "float32":
@@ -42,7 +44,9 @@ def _calls(process: Process, steps: int, *, greedy: bool) -> Iterator[Call]:
             yield Call(free, times[step], transition=transition)
 
 
-def _step(process: Process, alphabet: Alphabet, *, alpha_t: float, alpha_s: float) -> Transition:
+def _posterior_step(
+    process: Process, alphabet: Alphabet, *, alpha_t: float, alpha_s: float
+) -> Transition:
     xt = process.ids_at(process.free)
 
     def transition(f: Tensor, part: slice) -> Tensor:

@@ -4,23 +4,58 @@ All their talk is one kind of exchange, in which each sends a value or a failure
 exchange a process is waiting in, it therefore hears of another's failure there.
 """
 
+import json
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
-from pretrain.evaluation.journal import Journal
+from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import append_text
 from pretrain.ranks import Ranks, is_lost_rank
 
 logger = logging.getLogger(__name__)
-
 Item = TypeVar("Item")
 T = TypeVar("T")
-
 # The processes work alone for about this long, and then pool and store what they have.
 ROUND_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Journal:
+    """The finished batches of one piece of work, kept so that a stopped job resumes.
+
+    `key` is a fingerprint of all that decides the results. A line is one round's batches.
+    """
+
+    folder: Path
+    key: str
+
+    @property
+    def _path(self) -> Path:
+        return self.folder / f"{self.key}.jsonl"
+
+    def read(self) -> dict[int, list[Any]]:
+        """Return the results by batch number. A line that is cut or damaged counts as not done."""
+        done: dict[int, list[Any]] = {}
+        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
+        for line in lines:
+            with suppress(ValueError, TypeError):
+                checksum, batches = json.loads(line)
+                if checksum == fingerprint(batches):
+                    done.update(batches)
+        return done
+
+    def add(self, results: Mapping[int, list[Any]]) -> None:
+        batches = list(results.items())
+        self.folder.mkdir(parents=True, exist_ok=True)
+        # The line before may have been cut short by a kill.
+        append_text(self._path, "\n" + json.dumps([fingerprint(batches), batches]))
 
 
 class Stopped(Exception):
@@ -32,10 +67,10 @@ class Failure(Exception):
 
 
 class Crash(Failure):
-    """Its text names no remedy."""
+    """A failure whose text names no remedy."""
 
 
-class Processes:
+class Workers:
     def __init__(self, ranks: Ranks, stop_requested: Callable[[], bool]) -> None:
         self.main = ranks.main
         self._ranks = ranks
@@ -52,14 +87,14 @@ class Processes:
             return heard
 
     def require(self, work: Callable[[], T]) -> T:
-        """As `attempt`, for work without which the command cannot go on."""
+        """Do as `attempt` does, for work without which the command cannot go on."""
         outcome = self.attempt(work)
         if isinstance(outcome, Failure):
             raise UserError(str(outcome))
         return outcome
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Within an attempt. Every process gets the result."""
+        """Within an attempt, do the work on the main process. Every process gets the result."""
         return self._exchange("main", work() if self.main else None)[0]
 
     def map(
@@ -70,7 +105,7 @@ class Processes:
         batch: int,
         journal: Journal,
     ) -> list[T]:
-        """Within an attempt: `work` on batches of the items, with results that JSON can hold.
+        """Within an attempt, do `work` on batches of the items. JSON must hold its results.
 
         Every process gets all results, in order. The batches are the same on any number of them.
         """
@@ -98,7 +133,7 @@ class Processes:
     def _work_for_a_round(
         self, work: Callable[[list[Item]], Sequence[T]], batches: dict[int, list[Item]]
     ) -> dict[int, list[T]]:
-        """At least one batch, so that even a job that is stopped at once gets somewhere."""
+        """Do at least one batch, so that even a job that is stopped at once gets somewhere."""
         results = {}
         deadline = time.monotonic() + ROUND_SECONDS
         for number, batch in batches.items():
@@ -135,7 +170,7 @@ class Processes:
 
 
 def _explanation(error: Exception) -> str | None:
-    """For an error that names its own cause."""
+    """Return the text of an error that names its own cause."""
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error) if isinstance(error, UserError) else None
