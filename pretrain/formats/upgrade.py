@@ -61,7 +61,56 @@ def summary(stored: Content) -> Content:
         "val_block_tokens": [],
         "val_block_nlls_by_loops": {},
     }
+    if stored.get("val_nll_is_given_length"):
+        implied["val_nll_caveat"] = (
+            "An earlier release left the cost of the rows' lengths out of a diffusion model's NLL, "
+            "so it is no bound, and is ranked only with others like it. `pretrain eval RUN nll` "
+            "gives the whole NLL."
+        )
     return stored | {key: implied[key] for key in implied if key not in stored}
+
+
+def metrics_line(line: Content, run_summary: Content) -> Content:
+    """Bring a line of metrics up to date. Up to version 0.2.0 it has only its own step's figures.
+
+    Its NLL on padded rows also lacks the cost of their lengths. A run that has since been resumed
+    knows that cost. Until then its curve would be drawn among whole NLLs, so it has none.
+    """
+    line = {"loss_mean": line.get("loss"), "grad_norm_max": line.get("grad_norm")} | line
+    by_loops = line.get("val_nll_by_loops")
+    if not isinstance(by_loops, dict) or "val_nll_given_length" in line:
+        return line
+    if cost := run_summary.get("val_length_nll"):
+        line["val_nll_by_loops"] = {s: nll + cost for s, nll in by_loops.items() if nll is not None}
+    elif run_summary.get("val_nll_is_given_length") and run_summary["status"] != "finished":
+        del line["val_nll_by_loops"]
+    return line
+
+
+def evaluation(result: Content, final: Mapping[str, Any], steps: int | None) -> Content:
+    """Bring up to date a result of a run, whose `final` model with this config took `steps`.
+
+    A figure of another meaning is blanked, or says so in its protocol and so gets its own table.
+    """
+    result = dict(result)
+    protocol = result["protocol"] = dict(result["protocol"])
+    if "step" not in result and result["weights_sha256"] == final.get("weights_sha256"):
+        result |= {"step": steps, "training_flops": final["flops"]}
+    if "sampler" in protocol:
+        result.setdefault("takes_steps", protocol["sampler"] in ("ancestral", "greedy"))
+    task = result["task"]
+    has_answers = final.get("layout") in ("prompted", "chat")
+    if task == "nll" and result.get("given_length"):
+        protocol["given_length"] = True
+    elif task == "nll" and has_answers and not result["details"].get("row_blocks"):
+        protocol["perplexity_includes_filler"] = True
+    if task == "few-step" and has_answers and "answer_nll" not in result:
+        result |= {"perplexity": None, "perplexity_stderr": None}
+    # Only a task that asks whether greedy decoding gives the answer has both figures.
+    asks_for_greedy = task == "downstream" and {"acc", "perplexity"} <= result.keys()
+    if asks_for_greedy and final.get("noise") == "uniform":
+        result |= {"acc": None, "acc_stderr": None}
+    return result
 
 
 def network(stored: Any) -> Any:
