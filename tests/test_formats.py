@@ -61,8 +61,8 @@ def test_every_format_is_read_with_todays_keys(stored):
     assert record == read_record(folder / "run")
     assert (record.data_fingerprint, record.planned_steps) == ("b060f5f87b9bda02", 8)
     (run,) = find_runs([folder / "evaluated"]).runs
-    assert (run.summary["parent"], run.validation_data) == (None, "b060f5f87b9bda02")
-    spent = [(each["step"], each["training_flops"]) for each in run.results("nll")]
+    assert (run.record.parent, run.summary.validation_fingerprint) == (None, "b060f5f87b9bda02")
+    spent = [(each.figures["step"], each.figures["training_flops"]) for each in run.evaluations]
     assert spent == [(8, expected["flops"])] * 2
 
 

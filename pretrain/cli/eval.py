@@ -138,7 +138,7 @@ def evaluate_and_print(options: argparse.Namespace, *, is_for_one_model: bool = 
     """A sweep gives one line to models of several kinds, of which some may take no steps."""
     with training_job() as (place, stop):
         from pretrain.evaluation.workers import Stopped
-        from pretrain.report.results import results_as_text
+        from pretrain.report.evaluations import results_as_text
 
         if is_for_one_model and options.steps and TASKS.keys() >= set(options.tasks):
             _require_steps(options)

@@ -6,9 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tabulate import tabulate
-
-from data_pipeline.console import duration, printable
+from data_pipeline.console import duration
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +22,13 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(statuses, indent=2))
         return
-    table = tabulate(list(map(_cells, statuses)), headers="keys", disable_numparse=True)
+    from pretrain.report.tables import Table
+
     problems = [f"{each['run']}: {problem}" for each in statuses for problem in each["problems"]]
-    print(printable("\n".join([table, *problems])))
+    print(Table("", "", list(map(_cells, statuses)), problems).text())
 
 
-def _cells(status: dict[str, Any]) -> dict[str, str]:
+def _cells(status: dict[str, Any]) -> dict[str, Any]:
     def shown(key: str, form: str) -> str:
         return "" if status[key] is None else format(status[key], form)
 

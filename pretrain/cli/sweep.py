@@ -169,7 +169,7 @@ def _show(options: argparse.Namespace, content: Any, text: str) -> None:
 
 def _plan(options: argparse.Namespace) -> None:
     from pretrain.experiments.sweep_plans import sweep_costs
-    from pretrain.report.tables import text_table
+    from pretrain.report.tables import Row, Table
 
     assumed = Assumptions(peak_flops=options.peak_flops, utilisation=options.utilisation)
     costs = sweep_costs(read(options), assumed)
@@ -183,8 +183,11 @@ def _plan(options: argparse.Namespace) -> None:
         "gpus": "",
         "gpu_hours": ",.1f",
     }
-    rows = [
-        ["no data" if point[key] is None else format(point[key], formats[key]) for key in formats]
+    rows: list[Row] = [
+        {
+            key: "no data" if point[key] is None else format(point[key], formats[key])
+            for key in formats
+        }
         for point in costs["points"]
     ]
     total = (
@@ -193,7 +196,7 @@ def _plan(options: argparse.Namespace) -> None:
     )
     if saved := costs["flops_saved"]:
         total += f"\nshared trunks save {saved:.3g} FLOPs, {saved / (saved + costs['flops']):.0%}"
-    _show(options, costs, text=f"{text_table(list(formats), rows)}\n{total}")
+    _show(options, costs, text=Table("", "", rows, [total]).text())
 
 
 def _submit(options: argparse.Namespace) -> None:
@@ -243,20 +246,26 @@ def train_here(options: argparse.Namespace, *, is_alone: bool = False) -> int:
 
 def _status(options: argparse.Namespace) -> None:
     from pretrain.experiments.submission import sweep_progress
-    from pretrain.report.tables import text_table
+    from pretrain.report.tables import Row, Table
 
     sweep = read(options)
     points = sweep_progress(sweep)
-    rows = []
+    rows: list[Row] = []
     for point in points:
         saved = "" if point["steps"] is None else "{steps:,}/{planned_steps:,}".format(**point)
         nll = "" if point["val_nll"] is None else f"{point['val_nll']:.3f}"
-        rows.append([point["name"], point["status"], saved, nll])
-    table = text_table(["point", "status", "saved steps", "val NLL"], rows)
+        rows.append(
+            {
+                "point": point["name"],
+                "status": point["status"],
+                "saved steps": saved,
+                "val NLL": nll,
+            }
+        )
     errors = [f"{point['name']}: {point['error']}" for point in points if point["error"]]
     by_status = Counter(point["status"] for point in points)
     counts = ", ".join(f"{count} {status}" for status, count in by_status.items())
-    _show(options, points, text="\n".join([table, *errors, f"{counts}, in {sweep.out}"]))
+    _show(options, points, text=Table("", "", rows, [*errors, f"{counts}, in {sweep.out}"]).text())
 
 
 def _output_name(whole: str, only: list[str]) -> str:
@@ -270,7 +279,7 @@ def _output_name(whole: str, only: list[str]) -> str:
 
 
 def _fit(options: argparse.Namespace) -> None:
-    from pretrain.report.scaling_fits import write_fit
+    from pretrain.report.scaling import write_fit
 
     fits, text = write_fit(
         read(options), options.target_flops, name=_output_name("fit", options.only)

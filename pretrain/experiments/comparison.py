@@ -124,17 +124,10 @@ def _require_equal_terms(plans: Sequence[Plan]) -> None:
         raise UserError(
             f"two recipes are named {repeated[0]}, and would share a folder; rename one"
         )
+    # These follow from the method, so such runs are trained, and the report ranks them apart.
+    by_method = dict.fromkeys(["later tokens in sight", "all FLOPs known"])
     terms = [
-        {
-            "budget": plan.budget_flops,
-            "budget.convention": plan.recipe.budget.convention,
-            "seed": plan.recipe.seed,
-            "data": None if plan.corpus is None else plan.corpus.fingerprint,
-            "model.length": plan.recipe.model.length,
-            "data.score_frame": plan.recipe.data.score_frame,
-            "validation.rows": plan.recipe.validation.rows,
-        }
-        for plan in plans
+        plan.record.comparison_key() | by_method | {"seed": plan.recipe.seed} for plan in plans
     ]
     for name, own in zip(names, terms, strict=True):
         for key, value in own.items():

@@ -1,7 +1,6 @@
 """Where a run is, whether it is alive and healthy, and when it should end. This only reads."""
 
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Any
 
 from data_pipeline.console import duration
 from data_pipeline.errors import UserError
+from pretrain.formats.results import read_log
 from pretrain.formats.run_folder import RunFolder, step_folders, step_of
 
-_RECENT_LINES = 20
 # A live run is silent once it has logged nothing for this many usual gaps, and this many seconds.
 _SILENT_GAPS = 10
 _SILENT_SECONDS = 15 * 60
@@ -20,7 +19,7 @@ _MANY_SKIPPED = 0.01
 
 
 def runs_in(paths: Sequence[Path]) -> list[RunFolder]:
-    """Runs, and the runs inside folders."""
+    """Return the runs at these paths, or directly inside them."""
     found = []
     for path in paths:
         inside = [RunFolder(each) for each in (path, *sorted(path.glob("*/")))]
@@ -37,12 +36,8 @@ def status_of(run: RunFolder) -> dict[str, Any]:
     is_teacher = run.teacher.has_begun and not run.has_begun
     shown = run.teacher if is_teacher else run
     summary = shown.readable_summary()
-    recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_LINES)
-    val_nll = summary.get("val_nll")
-    for line in shown.logged_steps():
-        recent.append(line)
-        val_nll = line.get("val_nll", val_nll)
-    last = recent[-1] if recent else {}
+    log = read_log(shown)
+    last = log.last
     state = "stopped" if is_teacher and shown.finished and not run.in_use else shown.state
     saved = step_folders(shown.checkpoints)
     ends = None
@@ -55,15 +50,15 @@ def status_of(run: RunFolder) -> dict[str, Any]:
         "step": last.get("step", summary.get("steps")),
         "planned_steps": summary.get("planned_steps"),
         "saved_step": step_of(saved[-1]) if saved else None,
-        "loss": last.get("loss_mean", last.get("loss")),
-        "grad_norm": last.get("grad_norm_max", last.get("grad_norm")),
-        "val_nll": val_nll,
+        "loss": last.get("loss_mean"),
+        "grad_norm": last.get("grad_norm_max"),
+        "val_nll": log.val_nll,
         "skipped_steps": last.get("skipped_steps", summary.get("skipped_steps")),
         "tokens_per_second": last.get("tokens_per_second"),
         "last_logged": last.get("time"),
         "ends": ends,
     }
-    problems = list(_problems(status, summary, recent))
+    problems = list(_problems(status, summary, log.recent))
     if state == "finished" and not shown.has_model:
         remedy = "with none of it left, its command writes it again" if saved else "restore it"
         problems.append(f"its model/ is gone or incomplete; {remedy}")

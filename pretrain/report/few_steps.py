@@ -1,226 +1,282 @@
-"""The second verdict: which method and sampler is best within a few network calls."""
+"""The second verdict: which method and sampler is best within a few network calls.
 
+Any model gets a lower generative perplexity from a lower temperature, and pays in entropy. So
+samples are set against the baseline's at the same entropy, interpolated between its temperatures.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from statistics import fmean
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from pretrain.draws import Floats
 from pretrain.evaluation.few_step import STEPS
-from pretrain.evaluation.statistics import Mean, mean
-from pretrain.report.equal_entropy import CooledBaseline
-from pretrain.report.groups import Group, Method
-from pretrain.report.intervals import CONFIDENCE, Difference, difference_over_blocks
+from pretrain.evaluation.statistics import Mean, exponential, mean
+from pretrain.report.comparisons import CONFIDENCE, Comparison
+from pretrain.report.evaluations import Result, by_protocol
 from pretrain.report.plots import Curve, Plot, line_plot
-from pretrain.report.results import protocol_note, sampler_of, settings_of
-from pretrain.report.seeds import Result
-from pretrain.report.tables import Cell, Compound, Table
+from pretrain.report.tables import Compound, Row, Table
 
-TASK = "few-step"
-_AXES = {"network_calls": "network calls a sample", "flops": "inference FLOPs a sample"}
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One way to sample a method. `results` has one for each of its seeds."""
-
-    method: Method
-    results: Sequence[Result]
-
-    @property
-    def label(self) -> str:
-        """Entries that differ only in their steps share it."""
-        first = self.results[0]
-        parts = [self.method.label, sampler_of(first)]
-        if first["trained_loops"] > 1:
-            parts.append(f"S = {first['protocol']['loops']}")
-        if first["protocol"]["adaptive"] is not None:
-            parts.append(f"adaptive = {first['protocol']['adaptive']}")
-        return ", ".join(map(str, parts))
-
-    @property
-    def sampler(self) -> str:
-        return str(self.results[0]["protocol"]["sampler"])
-
-    @property
-    def is_bound(self) -> bool:
-        return self.results[0]["bound"]
-
-    def average(self, key: str) -> float:
-        return fmean(result[key] for result in self.results)
-
-    @property
-    def nll(self) -> Mean:
-        return mean([result["nll"] for result in self.results])
-
-    def _by_block(self, key: str) -> Floats:
-        """[seeds, blocks]"""
-        details = [result["details"] for result in self.results]
-        return np.array([np.bincount(each["row_blocks"], each[key]) for each in details])
-
-    def minus(self, other: "Entry") -> Difference:
-        tokens = self._by_block("row_tokens")[0].tolist()
-        return difference_over_blocks(
-            self._by_block("row_nlls"), other._by_block("row_nlls"), tokens=tokens
-        )
-
-    @cached_property
-    def samples(self) -> Sequence[Result]:
-        """Each seed's judged samples under the same settings, if there are any."""
-        own = settings_of(self.results[0]) | {"draws": None}
-        found = [
-            results
-            for results in self.method.results_by_seed("generation")
-            if settings_of(results[0]) == own and results[0]["protocol"]["precision"] == "float64"
-        ]
-        return max(found, key=lambda each: (len(each), each[0]["protocol"]["samples"]), default=[])
+_COSTS = {"network_calls": "network calls a sample", "flops": "inference FLOPs a sample"}
 
 
 class Contest(NamedTuple):
-    """The entries that keep within one limit, each at its best step count, and the best first."""
+    """A contest has each way to sample at its best steps within one limit, and the best first."""
 
     limit: str
     calls: int
-    entries: list[Entry]
+    results: list[Result]
 
 
-def _by_protocol(group: Group) -> list[list[Entry]]:
-    """Only the results on the same rows are compared. The protocol with the most comes first."""
-    sets: dict[str, list[Entry]] = {}
-    for method in group.ranking:
-        for results in method.results_by_seed(TASK):
-            protocol = results[0]["protocol"] | {"seed": None}
-            key = protocol_note({"protocol": protocol})
-            sets.setdefault(key, []).append(Entry(method, results))
-    return sorted(sets.values(), key=len, reverse=True)
+class FewSteps:
+    """This is the verdict on one set of rows. `table` has all the comparison's results."""
 
+    def __init__(self, comparison: Comparison, table: pd.DataFrame, results: list[Result]) -> None:
+        self._comparison = comparison
+        self._generation = table.loc[table["task"] == "generation", "result"].tolist()
+        self._results = results
+        diffusion = {method.label for method in comparison.ranking if method.is_diffusion}
+        rows = [
+            (each, _label(each), *(each.figure(key).value for key in ("nll", *_COSTS)))
+            for each in results
+            if each.method in diffusion
+        ]
+        self._entries = pd.DataFrame(rows, columns=["result", "label", "nll", *_COSTS])
+        self._references = [each for each in results if each.method not in diffusion]
 
-def _within(entries: Sequence[Entry], cost: str, most: float) -> list[Entry]:
-    best: dict[str, Entry] = {}
-    for entry in sorted(entries, key=lambda entry: entry.nll.value):
+    @classmethod
+    def all_of(cls, comparison: Comparison, table: pd.DataFrame) -> list["FewSteps"]:
+        """Return one for each protocol with a diffusion model, that with most results first."""
+        ranked = table["method"].isin([method.label for method in comparison.ranking])
+        sets = by_protocol(table[ranked & (table["task"] == "few-step")])
+        verdicts = [cls(comparison, table, each) for each in sorted(sets, key=len, reverse=True)]
+        return [each for each in verdicts if not each._entries.empty]
+
+    def contests(self) -> Iterator[Contest]:
+        """Yield the contests at equal calls, and at equal FLOPs where that changes the field."""
+        cheapest_call = min(
+            run.summary.inference_flops_by_loops[str(run.recipe.loop.max)] * run.recipe.model.length
+            for run in (method.first for method in self._comparison.ranking if method.is_diffusion)
+        )
+        for calls in STEPS:
+            by_calls = self._within("network_calls", calls)
+            by_flops = self._within("flops", calls * cheapest_call)
+            if by_calls:
+                yield Contest(f"{calls} network calls", calls, by_calls)
+            if by_flops and by_flops != by_calls:
+                yield Contest(f"the FLOPs of {calls} plain calls", calls, by_flops)
+
+    def _within(self, cost: str, most: float) -> list[Result]:
         # The slack absorbs the rounding of a mean.
-        if entry.method.is_diffusion and entry.average(cost) <= most * (1 + 1e-9):
-            best.setdefault(entry.label, entry)
-    return list(best.values())
+        affordable = self._entries[self._entries[cost] <= most * (1 + 1e-9)]
+        best = affordable.sort_values("nll", kind="stable").drop_duplicates("label")
+        return list(best["result"])
 
-
-def _contests(group: Group, entries: Sequence[Entry]) -> Iterator[Contest]:
-    """At equal calls, and at equal FLOPs where that changes the field."""
-    runs = [method.runs[0] for method in group.methods if method.is_diffusion]
-    if not runs:
-        return
-    cheapest_call = min(
-        run.summary["inference_flops_by_loops"][str(run.recipe.loop.max)] * run.summary["length"]
-        for run in runs
-    )
-    for calls in STEPS:
-        by_calls = _within(entries, "network_calls", calls)
-        by_flops = _within(entries, "flops", calls * cheapest_call)
-        if by_calls:
-            yield Contest(f"{calls} network calls", calls, by_calls)
-        if by_flops and list(map(id, by_flops)) != list(map(id, by_calls)):
-            yield Contest(f"the FLOPs of {calls} plain calls", calls, by_flops)
-
-
-def first_contest(group: Group) -> Contest:
-    """That of the fewest calls."""
-    return next(_contests(group, _by_protocol(group)[0]))
-
-
-def _ratio(group: Group, contest: Contest, entry: Entry) -> Mean | None:
-    if not entry.samples:
-        return None
-    ratios = CooledBaseline(group, "generation").ratios(entry.method, entry.samples)
-    return ratios.get(contest.calls)
-
-
-def headlines(group: Group) -> Iterator[str]:
-    """One sentence for each limit that has rivals."""
-    for entries in _by_protocol(group)[:1]:
-        for contest in _contests(group, entries):
-            best, *others = contest.entries
+    def headlines(self) -> Iterator[str]:
+        """Yield one sentence for each limit that has rivals."""
+        for contest in self.contests():
+            best, *others = contest.results
             if not others:
                 continue
             rival = next((each for each in others if not best.minus(each).resolved), others[0])
             gap = best.minus(rival)
             # An exact figure cannot be shown to beat a bound, so the samples must back it.
-            leads_a_bound = not best.is_bound and any(each.is_bound for each in others)
+            leads_a_bound = not best.cell("bound") and any(each.cell("bound") for each in others)
             claim = "leads" if leads_a_bound else "is best"
             if not gap.resolved:
                 claim = "leads, but that is not resolved"
             sentence = (
-                f"Within {contest.limit}, {best.label} {claim}: its few-step NLL against "
-                f"{rival.label} is {gap.cell.text} nats."
+                f"Within {contest.limit}, {_label(best)} {claim}: its few-step NLL against "
+                f"{_label(rival)} is {gap.cell.text} nats."
             )
             if leads_a_bound:
                 sentence += " The figures of random orders are only upper bounds."
-            if ratio := _ratio(group, contest, best):
+            if ratio := self._ratio(self._samples(best), contest.calls):
                 sentence += (
                     f" At equal entropy, it has {ratio.value:.2f} times the perplexity of "
-                    f"{group.baseline.label} with ancestral."
+                    f"{self._comparison.baseline.label} with ancestral."
                 )
             yield sentence
 
-
-def _row(group: Group, contest: Contest, entry: Entry) -> dict[str, Cell]:
-    best = contest.entries[0]
-    row: dict[str, Cell] = {
-        "within": contest.limit,
-        "method and sampler": entry.label,
-        "calls": entry.average("network_calls"),
-        "few-step NLL": entry.nll,
-        "is": "a bound" if entry.is_bound else "exact",
-        "minus the best": None if entry is best else entry.minus(best).cell,
-        "seeds": len(entry.results),
-    }
-    if entry.samples:
-        figures = {
-            key: mean([result[key] for result in entry.samples])
-            for key in ("perplexity", "entropy")
-        }
-        text = f"{figures['perplexity'].value:.0f} / {figures['entropy'].value:.2f}"
-        row["samples"] = Compound(text, figures)
-        row["ratio at equal entropy"] = _ratio(group, contest, entry)
-    return row
-
-
-def _plot(group: Group, entries: Sequence[Entry], cost: str) -> Plot:
-    lines: dict[str, list[Entry]] = {}
-    for entry in sorted(entries, key=lambda entry: entry.average(cost)):
-        if entry.method.is_diffusion:
-            lines.setdefault(entry.label, []).append(entry)
-    curves = [
-        Curve.of(label, x=[each.average(cost) for each in own], y=[each.nll for each in own])
-        for label, own in lines.items()
-    ]
-    references = [entry for entry in entries if not entry.method.is_diffusion]
-    png = line_plot(
-        curves,
-        group.palette,
-        levels={f"{entry.method.label}, for reference": entry.nll.value for entry in references},
-        xlabel=_AXES[cost],
-        ylabel="few-step NLL (nats a token)",
-        xscale="log",
-    )
-    return Plot(f"few-steps-by-{cost}".replace("_", "-"), f"Quality against {_AXES[cost]}", png)
-
-
-def few_step_items(group: Group) -> Iterator[Table | Plot]:
-    for entries in _by_protocol(group):
-        contests = list(_contests(group, entries))
-        rows = [_row(group, contest, entry) for contest in contests for entry in contest.entries]
+    def table_and_plots(self) -> list[Table | Plot]:
+        rows = [self._row(contest, each) for contest in self.contests() for each in contest.results]
         notes = [
             "The few-step NLL is that of held-out text under the sampler itself, in nats a token. "
             f"Brackets hold {CONFIDENCE:.0%} intervals, as in the first verdict.",
             "That NLL punishes a method which gives up diversity on purpose. So the samples' "
             "perplexity / entropy stands beside it, where `generation` was evaluated alike. The "
-            f"ratio is to {group.baseline.label} with ancestral, in as many steps as the limit "
-            "has calls, at the temperature that gives the same entropy. Below 1 is better.",
-            protocol_note(entries[0].results[0]),
+            f"ratio is to {self._comparison.baseline.label} with ancestral, in as many steps as "
+            "the limit has calls, at the temperature that gives the same entropy. Below 1 is "
+            "better.",
+            f"Protocol: {self._results[0].protocol}.",
         ]
-        yield Table("few-steps", "The best method and sampler in few steps", rows, notes)
-        if any(entry.method.is_diffusion for entry in entries):
-            yield from (_plot(group, entries, cost) for cost in _AXES)
+        title = "The best method and sampler in few steps"
+        return [Table("few-steps", title, rows, notes), *self._plots()]
+
+    def _row(self, contest: Contest, result: Result) -> Row:
+        best = contest.results[0]
+        row: Row = {
+            "within": contest.limit,
+            "method and sampler": _label(result),
+            "calls": result.figure("network_calls").value,
+            "few-step NLL": _over_runs(result, "nll"),
+            "is": "a bound" if result.cell("bound") else "exact",
+            "minus the best": None if result is best else result.minus(best).cell,
+            "seeds": len(result.runs),
+        }
+        if samples := self._samples(result):
+            figures = {key: _over_runs(samples, key) for key in ("perplexity", "entropy")}
+            text = f"{figures['perplexity'].value:.0f} / {figures['entropy'].value:.2f}"
+            row["samples"] = Compound(text, figures)
+            row["ratio at equal entropy"] = self._ratio(samples, contest.calls)
+        return row
+
+    def _samples(self, result: Result) -> Result | None:
+        """Return the judged samples of the same method under the same settings."""
+        alike = [
+            each
+            for each in self._generation
+            if (each.method, each.settings) == (result.method, result.settings | {"draws": None})
+            and each.first.protocol["precision"] == "float64"
+        ]
+        return max(alike, key=lambda e: (len(e.runs), e.first.protocol["samples"]), default=None)
+
+    def _ratio(self, samples: Result | None, steps: int) -> Mean | None:
+        if samples is None:
+            return None
+        return _ratios(samples, self._generation, self._comparison.baseline.label).get(steps)
+
+    def _plots(self) -> Iterator[Plot]:
+        levels = {f"{e.method}, for reference": e.figure("nll").value for e in self._references}
+        for cost, axis in _COSTS.items():
+            curves = []
+            for label, line in self._entries.sort_values(cost).groupby("label"):
+                results = list(line["result"])
+                nlls = [_over_runs(result, "nll") for result in results]
+                curves.append(Curve(results[0].method, label, x=list(line[cost]), y=nlls))
+            png = line_plot(
+                curves,
+                self._comparison.palette,
+                levels=levels,
+                xlabel=axis,
+                ylabel="few-step NLL (nats a token)",
+                xscale="log",
+            )
+            yield Plot(f"few-steps-by-{cost}".replace("_", "-"), f"Quality against {axis}", png)
+
+
+def _label(result: Result) -> str:
+    """Results that differ only in their steps share this label."""
+    settings = result.settings
+    parts = [result.method, settings["sampler"]]
+    if result.trained_loops > 1:
+        parts.append(f"S = {settings['loops']}")
+    if settings["adaptive"] is not None:
+        parts.append(f"adaptive = {settings['adaptive']}")
+    return ", ".join(parts)
+
+
+def _over_runs(result: Result, key: str) -> Mean:
+    """Return the mean with its error over the runs alone, so that one run has none."""
+    return mean([each.value for each in result.by_run(key)])
+
+
+class Quality(NamedTuple):
+    """These are the figures of one run's samples."""
+
+    entropy: Mean
+    perplexity: Mean
+
+
+def equal_entropy_table(task: str, table: pd.DataFrame, comparison: Comparison) -> Table:
+    diffusion = {method.label for method in comparison.ranking if method.is_diffusion}
+    baseline = comparison.baseline.label
+    results = list(table["result"])
+    rows = []
+    for result in results:
+        ratios = _ratios(result, results, baseline)
+        if ratios and result.method in diffusion and result.settings["temperature"] == 1:
+            row: Row = {
+                "method": result.row_label(along="steps"),
+                "steps": result.settings["steps"],
+                "calls": result.figure("network_calls").value,
+                "entropy": _over_runs(result, "entropy"),
+                "perplexity": _over_runs(result, "perplexity"),
+                "seeds": len(result.runs),
+                "protocol": result.protocol if table["protocol"].nunique() > 1 else None,
+            }
+            for steps, ratio in ratios.items():
+                row[f"ratio to {steps} steps"] = ratio or "outside its entropies"
+            rows.append(row)
+    notes = [
+        f"A ratio is the row's perplexity over that of {baseline} with ancestral, at the "
+        "temperature that gives it the same entropy. Below 1, the row is better.",
+        "Errors are over the seeds of both, or over the samples if either has one seed.",
+    ]
+    return Table("equal-entropy", f"{task}: perplexity at equal entropy", rows, notes)
+
+
+def _ratios(result: Result, results: Sequence[Result], baseline: str) -> dict[int, Mean | None]:
+    """Return the ratio to the baseline's ancestral samples, by their steps. Those get none."""
+    curves: dict[int, dict[int, list[Quality]]] = {}
+    for each in results:
+        settings = each.first.settings
+        sampling = (settings.sampler, settings.loops, settings.adaptive, settings.top_p)
+        is_usual = sampling == ("ancestral", each.trained_loops, None, 1)
+        if is_usual and (each.method, each.protocol) == (baseline, result.protocol):
+            if each is result:
+                return {}
+            by_seed = curves.setdefault(each.settings["steps"], {})
+            for seed, quality in zip(each.runs, _qualities(each), strict=True):
+                by_seed.setdefault(seed, []).append(quality)
+    ratios = {}
+    for steps, by_seed in sorted(curves.items()):
+        if swept := [curve for curve in by_seed.values() if len(curve) > 1]:
+            ratios[steps] = perplexity_ratio(_qualities(result), swept)
+    return ratios
+
+
+def _qualities(result: Result) -> list[Quality]:
+    return list(map(Quality, result.by_run("entropy"), result.by_run("perplexity")))
+
+
+def perplexity_ratio(ours: Sequence[Quality], curves: Sequence[Sequence[Quality]]) -> Mean | None:
+    """Return a method's perplexity over the baseline's, or None if an entropy is off a curve.
+
+    `ours` has one entry for each seed of the method, and `curves` one for each of the baseline.
+    """
+    gaps = [[_log_gap(quality, curve) for curve in curves] for quality in ours]
+    if any(None in row for row in gaps):
+        return None
+    # [the method's seeds, the baseline's seeds, value and sampling error]
+    table = np.array(gaps, dtype=float)
+    values = table[..., 0]
+    over_ours = mean(values.mean(1)).stderr
+    over_theirs = mean(values.mean(0)).stderr
+    if over_ours is None or over_theirs is None:
+        error = float(table[..., 1].mean())
+    else:
+        error = math.hypot(over_ours, over_theirs)
+    return exponential(Mean(float(values.mean()), None if math.isnan(error) else error))
+
+
+def _log_gap(ours: Quality, curve: Sequence[Quality]) -> Mean | None:
+    """The gap's error is the samples', with those of entropy and perplexity as independent."""
+    entropy = ours.entropy.value
+    for low, high in pairwise(sorted(curve, key=lambda point: point.entropy.value)):
+        if low.entropy.value < entropy <= high.entropy.value:
+            break
+    else:
+        return None
+    rise = math.log(high.perplexity.value / low.perplexity.value)
+    slope = rise / (high.entropy.value - low.entropy.value)
+    level = math.log(low.perplexity.value) + slope * (entropy - low.entropy.value)
+    gap = math.log(ours.perplexity.value) - level
+    errors = []
+    for point in (ours, high):
+        if point.perplexity.stderr is None or point.entropy.stderr is None:
+            return Mean(gap, None)
+        errors += [point.perplexity.stderr / point.perplexity.value, slope * point.entropy.stderr]
+    return Mean(gap, math.hypot(*errors))

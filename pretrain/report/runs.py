@@ -1,173 +1,238 @@
-"""The runs of a report, as far as they have come and can be read."""
+"""The table of runs, which a report and a scaling fit are made from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pandas as pd
+
 from data_pipeline.errors import UserError
+from data_pipeline.manifest import fingerprint
 from pretrain.formats.model_folder import ModelConfig, find_model, is_imported, read_model_config
+from pretrain.formats.record import RunRecord, read_record
+from pretrain.formats.results import (
+    Evaluation,
+    Summary,
+    TrainingLog,
+    Validation,
+    read_evaluation,
+    read_log,
+    read_summary,
+)
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
-from pretrain.report.loop_choice import Ranked, at_chosen_loops
-from pretrain.report.seeds import Labelled, Result, over_seeds
-from pretrain.report.stored_figures import TrainingLog, read_evaluation, read_log, read_summary
+
+_MOST_LISTED = 5
 
 
-def terms_of(recipe: Recipe, summary: dict[str, Any]) -> dict[str, object]:
-    """What must be equal before two runs' numbers are set against each other."""
-    validation = summary["validation_fingerprint"]
-    is_finished = summary["status"] == "finished"
-    return {
-        "budget": summary["budget_flops"],
-        "all FLOPs known": summary["flops_are_known"],
-        "convention": summary["convention"],
-        "data": summary["data_fingerprint"],
-        "model.length": recipe.model.length,
-        "data.score_frame": recipe.data.score_frame,
-        "long documents left out": recipe.data.overlong == "skip",
-        "validation.rows": recipe.validation.rows,
-        "validation text": "all" if validation == summary["data_fingerprint"] else validation,
-        "training data is gone": summary["training_data_is_gone"],
-        "NLL is given the length": is_finished and summary["val_nll_is_given_length"],
-        "later tokens in sight": summary.get("later_tokens_in_sight", 0),
-        "likelihood failed its check": bool(summary.get("likelihood_problem")),
-    }
+class BlockScores(NamedTuple):
+    """These are the summed NLL and the tokens of each block of held-out rows."""
+
+    nlls: Sequence[float]
+    tokens: Sequence[float]
 
 
-@dataclass(frozen=True)
+class Ranked(NamedTuple):
+    """A run is ranked by this NLL, which was taken at one or two counts of `loops`."""
+
+    nll: float
+    blocks: BlockScores
+    loops: set[int]
+
+
+@dataclass(frozen=True, eq=False)
 class Run:
-    """`weights_sha256` is that of the final model, and None until there is one."""
+    """`key` says what a run may be compared with. Only a finished one has the last two fields."""
 
     folder: RunFolder
     recipe: Recipe
-    summary: dict[str, Any]
-    weights_sha256: str | None
-    stored_results: list[Result]
-    has_own_likelihood: bool = False
+    record: RunRecord
+    key: dict[str, object]
+    summary: Summary
+    evaluations: list[Evaluation]
+    final: Validation | None
+    model: ModelConfig | None
 
     @property
     def finished(self) -> bool:
-        return self.weights_sha256 is not None
+        return self.final is not None
+
+    @property
+    def validation(self) -> Validation:
+        assert self.final is not None
+        return self.final
+
+    @property
+    def has_own_likelihood(self) -> bool:
+        return bool(self.model and self.model.plugin and self.model.plugin.has_own_likelihood)
 
     @property
     def corpora(self) -> str:
-        """The names of its data's folders, for a reader."""
-        return ", ".join(Path(path).name for path in self.summary["data"])
+        """Name its data's folders, for a reader."""
+        return ", ".join(Path(path).name for path in self.summary.data)
 
     @property
-    def terms(self) -> dict[str, object]:
-        return terms_of(self.recipe, self.summary)
+    def data_fingerprints(self) -> set[str]:
+        """Return those of its data, of its validation text and of each corpus of a mixture."""
+        own = {self.record.data_fingerprint, self.summary.validation_fingerprint}
+        return own.union(self.summary.corpus_fingerprints)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Equal for the seeds of one method."""
+        """Return what the seeds of one method have in common."""
         own = {k: v for k, v in without_seeds(self.recipe).items() if not k.startswith("budget.")}
-        own |= self.terms
+        own |= self.key
         if steps := self.recipe.budget.steps:
             # The same steps cost each seed of a looped model different FLOPs.
             own["budget"] = f"{steps} steps"
-        if initial := self.summary["initial_weights_sha256"]:
+        if initial := self.record.initial_weights_sha256:
             own["init_from"] = initial[:8]
-        if parent := self.summary["parent"]:
-            own["continue_from"] = parent["history"][:8]
+        if parent := self.record.parent:
+            own["continue_from"] = parent.history[:8]
         return own
 
     @cached_property
     def ranked(self) -> Ranked:
-        """The validation NLL that a finished run is ranked by."""
-        return at_chosen_loops(self.summary)
+        """Score each half of the held-out blocks at the loop count that does best on the other.
+
+        The best of several NLLs would flatter a looped model. A run that has no two halves, or no
+        blocks for each count, stays at S_max.
+        """
+        validation = self.validation
+        tokens = validation.block_tokens
+        # S = 0 leaves the looped block out, which is no way to use the model.
+        by_loops = {int(s): nlls for s, nlls in validation.block_nlls_by_loops.items() if s != "0"}
+        if len(by_loops) < 2 or len(tokens) < 2:
+            blocks = BlockScores(validation.block_nlls, tokens)
+            return Ranked(validation.nll, blocks, loops={self.recipe.loop.max})
+
+        def best_on(half: slice) -> int:
+            return min(sorted(by_loops), key=lambda loops: sum(by_loops[loops][half]))
+
+        first = slice(len(tokens) // 2)
+        second = slice(len(tokens) // 2, None)
+        nlls = by_loops[best_on(second)][first] + by_loops[best_on(first)][second]
+        loops = {best_on(first), best_on(second)}
+        return Ranked(sum(nlls) / sum(tokens), BlockScores(nlls, tokens), loops)
+
+    @cached_property
+    def block_scores(self) -> dict[str, BlockScores]:
+        """Return the last validation's scores and then each `eval nll`'s, by what they scored."""
+        text = self.summary.validation_fingerprint
+        found = {fingerprint([text, self.ranked.blocks.tokens]): self.ranked.blocks}
+        nlls = [each for each in self.final_evaluations if each.task == "nll"]
+        for each in sorted(nlls, key=lambda each: -each.protocol["rows"]):
+            depth = each.settings.loops, each.settings.adaptive
+            if each.protocol["data_fingerprint"] == text and depth == (self.recipe.loop.max, None):
+                scores = BlockScores(each.by_block("row_nlls"), each.by_block("row_tokens"))
+                found[fingerprint([each.protocol, each.seed, scores.tokens])] = scores
+        return {key: scores for key, scores in found.items() if len(scores.tokens) > 1}
 
     @cached_property
     def log(self) -> TrainingLog:
-        return read_log(self.folder, length_nll=self.summary.get("val_length_nll", 0))
+        return read_log(self.folder)
+
+    def curve(self, loops: str) -> tuple[list[float], list[float]]:
+        """Return the FLOPs and the NLL at each validation so far."""
+        own = [each for each in self.log.validations if loops in each.nll_by_loops]
+        if self.finished and not own:
+            return [float(self.summary.flops)], [self.validation.nll_by_loops[loops]]
+        return [each.flops for each in own], [each.nll_by_loops[loops] for each in own]
+
+    @cached_property
+    def final_evaluations(self) -> list[Evaluation]:
+        weights = self.model.weights_sha256 if self.model else None
+        return [each for each in self.evaluations if each.weights_sha256 == weights]
 
     @property
-    def validation_data(self) -> str:
-        """It differs from the data's fingerprint if text that was trained on is left out."""
-        return self.summary["validation_fingerprint"]
-
-    def results(self, task: str) -> list[Result]:
-        """The evaluations of the final weights."""
-        return [
-            result
-            for result in self.stored_results
-            if result["task"] == task and result["weights_sha256"] == self.weights_sha256
-        ]
-
-    def results_over_training(self, task: str) -> list[Result]:
-        """Those of all its models, each with the `share` of the budget that was spent on it."""
-        earlier = [
-            result | {"share": self._share_at(result["step"], result["training_flops"])}
-            for result in self.stored_results
-            if result["task"] == task and result["weights_sha256"] != self.weights_sha256
-        ]
-        return earlier + [result | {"share": 1.0} for result in self.results(task)]
-
-    def share_spent(self, step: int, flops: int) -> float:
-        summary = self.summary
-        if self.recipe.budget.steps or step == summary["planned_steps"]:
-            return step / summary["planned_steps"]
-        return flops / summary["budget_flops"]
+    def evaluations_by_share(self) -> dict[float, list[Evaluation]]:
+        """Return the evaluations of all its models, by the share of the budget behind each."""
+        found = {1.0: list(self.final_evaluations)}
+        for each in self.evaluations:
+            if not self.model or each.weights_sha256 != self.model.weights_sha256:
+                share = self._share_at(each.figures["step"], each.figures["training_flops"])
+                found.setdefault(share, []).append(each)
+        return found
 
     def _share_at(self, step: int, flops: int) -> float:
         """A milestone has the share that was asked for, so that the seeds' milestones line up."""
+        share = flops / self.record.budget_flops
+        if self.recipe.budget.steps or step == self.record.planned_steps:
+            share = step / self.record.planned_steps
         asked = None
         with suppress(UserError, OSError):
             asked = read_model_config(self.folder.milestones / step_name(step)).milestone
-        share = self.share_spent(step, flops)
         return asked if asked and share < 1 else round(share, 4)
 
 
-@dataclass(frozen=True)
-class ImportedModel:
-    """It has evaluations, but no training that could be matched with a run's."""
+def run_table(runs: Sequence[Run]) -> pd.DataFrame:
+    """Return one row for each run. Runs of equal `settings` differ at most in `lr` and `seed`."""
+    return pd.DataFrame(
+        {
+            "run": runs,
+            "name": [run.recipe.name for run in runs],
+            "preset": [run.recipe.preset for run in runs],
+            "settings": [fingerprint(run.settings | {"optimizer.lr": None}) for run in runs],
+            "lr": [run.recipe.optimizer.lr for run in runs],
+            "seed": [run.recipe.seed for run in runs],
+            "finished": [run.finished for run in runs],
+            "parameters": [float(run.summary.parameters) for run in runs],
+            "tokens": [float(run.summary.tokens) for run in runs],
+            "budget": [float(run.record.budget_flops) for run in runs],
+            "epochs": [run.summary.epochs for run in runs],
+            "nll": [run.ranked.nll if run.finished else None for run in runs],
+            "bigram_nll": [run.summary.bigram_nll or float("inf") for run in runs],
+        }
+    )
+
+
+def listed(labels: Sequence[str]) -> str:
+    rest = len(labels) - _MOST_LISTED
+    return "; ".join(labels[:_MOST_LISTED]) + (f"; and {rest} more" if rest > 0 else "")
+
+
+class ImportedModel(NamedTuple):
+    """An imported model has evaluations, but no training that could be matched with a run's."""
 
     label: str
     flops: int | None
-    stored_results: list[Result]
-
-    def results(self, task: str) -> Iterator[Labelled]:
-        own = [result for result in self.stored_results if result["task"] == task]
-        return over_seeds(self.label, {0: own})
-
-
-class LeftOut(NamedTuple):
-    path: Path
-    reason: str
+    loops: int
+    evaluations: list[Evaluation]
 
 
 class Found(NamedTuple):
+    """`left_out` says of each folder or file that cannot be read why that is."""
+
     runs: list[Run]
     imported: list[ImportedModel]
-    left_out: list[LeftOut]
+    left_out: dict[Path, str]
 
 
 def find_runs(paths: Sequence[Path]) -> Found:
-    """From runs and imported models, and from folders that hold them."""
+    """Read the runs and imported models at these paths, or directly inside them."""
     folders: dict[Path, RunFolder] = {}
-    found = Found([], [], [])
+    found = Found([], [], {})
     for path in paths:
         children = [] if _is_run(path) else sorted(path.glob("*/"))
         inside = list(filter(_is_run, children))
         folders |= {each.resolve(): RunFolder(each) for each in inside or [path]}
         for child in children:
             if child not in (*inside, *paths) and any(map(_is_run, child.glob("*/"))):
-                found.left_out.append(LeftOut(child, "its runs lie deeper; name this folder too"))
+                found.left_out[child] = "its runs lie deeper; name this folder too"
     for folder in folders.values():
         try:
             if is_imported(folder.path):
                 found.imported.append(_read_imported(folder, found))
             else:
-                found.runs.append(_read_run(folder, found.left_out))
+                found.runs.append(read_run(folder, found.left_out))
         except (UserError, OSError) as error:
-            found.left_out.append(LeftOut(folder.path, str(error)))
+            found.left_out[folder.path] = str(error)
     if not (found.runs or found.imported):
-        reasons = (each.reason for each in found.left_out)
-        raise UserError("\n  ".join(["no run can be read:", *reasons]))
+        raise UserError("\n  ".join(["no run can be read:", *found.left_out.values()]))
     return found
 
 
@@ -184,44 +249,41 @@ def _read_imported(folder: RunFolder, found: Found) -> ImportedModel:
     label = f"imported {folder.path.absolute().name}"
     if any(model.label == label for model in found.imported):
         label = f"imported {folder.path}"
-    results = _read_results(folder, config, config.loops, found.left_out)
-    return ImportedModel(label, config.flops if config.flops_are_known else None, results)
+    flops = config.flops if config.flops_are_known else None
+    evaluations = _read_evaluations(folder, config, steps=None, left_out=found.left_out)
+    return ImportedModel(label, flops, config.loops, evaluations)
 
 
-def _read_run(folder: RunFolder, left_out: list[LeftOut]) -> Run:
+def read_run(folder: RunFolder, left_out: dict[Path, str]) -> Run:
+    """Read a run, or its teacher until it begins. Unreadable evaluations go into `left_out`."""
     if folder.teacher.has_begun and not folder.has_begun:
-        teacher = _read_run(folder.teacher, left_out)
+        teacher = read_run(folder.teacher, left_out)
         name = f"the teacher of {folder.path.absolute().name}"
         return replace(teacher, recipe=teacher.recipe.model_copy(update={"name": name}))
-    summary = read_summary(folder)
+    summary, final = read_summary(folder)
     recipe = read_resolved(folder.recipe_file)
-    if summary["status"] != "finished":
-        results = _read_results(folder, None, recipe.loop.max, left_out)
-        return Run(folder, recipe, summary, weights_sha256=None, stored_results=results)
-    if not {"1", str(recipe.loop.max)} <= summary["val_nll_by_loops"].keys():
-        raise UserError(f"{folder.summary_file} lacks an NLL for its recipe's loops; restore it")
-    _, config = find_model(folder.finished_model())
-    return Run(
-        folder,
-        recipe,
-        summary,
-        weights_sha256=config.weights_sha256,
-        stored_results=_read_results(folder, config, recipe.loop.max, left_out, summary["steps"]),
-        has_own_likelihood=config.plugin is not None and config.plugin.has_own_likelihood,
-    )
+    record = read_record(folder.path)
+    assert record is not None, "a run with a summary has a record"
+    model = None
+    if final is not None:
+        counts = final.nll_by_loops.keys()
+        is_whole = counts == summary.inference_flops_by_loops.keys()
+        if not (is_whole and counts >= {"1", str(recipe.loop.max)}):
+            raise UserError(f"{folder.summary_file} is damaged (it lacks a loop count); restore it")
+        _, model = find_model(folder.finished_model())
+    key = record.comparison_key(folder.summary())
+    evaluations = _read_evaluations(folder, model, summary.steps, left_out)
+    return Run(folder, recipe, record, key, summary, evaluations, final, model)
 
 
-def _read_results(
-    folder: RunFolder,
-    final: ModelConfig | None,
-    loops: int,
-    left_out: list[LeftOut],
-    steps: int | None = None,
-) -> list[Result]:
-    results = []
+def _read_evaluations(
+    folder: RunFolder, model: ModelConfig | None, steps: int | None, left_out: dict[Path, str]
+) -> list[Evaluation]:
+    config = model.model_dump() if model else {}
+    evaluations = []
     for path in folder.result_files():
         try:
-            results.append(read_evaluation(path, final, steps) | {"trained_loops": loops})
+            evaluations.append(read_evaluation(path, config, steps))
         except (UserError, OSError) as error:
-            left_out.append(LeftOut(path, str(error)))
-    return results
+            left_out[path] = str(error)
+    return evaluations

@@ -10,6 +10,7 @@ import torch
 
 import pretrain
 from pretrain.batches import Corpus, Rows
+from pretrain.formats.results import read_log
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.inputs import Inputs
 from tests.pretrain.report.pages import report
@@ -39,19 +40,23 @@ def test_a_diffusion_model_pays_for_the_lengths_of_padded_rows(trained, padded, 
     assert result["perplexity"] == pytest.approx(math.exp(result["nll"]))
     assert "nll_given_length" not in nll_of(capsys, trained("ar", padded))
 
-    # As a release stored it. The report adds the cost, or else ranks the run apart.
+    both = [run.path, trained("ar", padded), "--samples", 0]
+    rows = {row["method"]: row for row in report(tmp_path / "page", *both)[0]["verdict"]}
     given = summary["val_nll_given_length"]
+    assert (len(rows), float(rows["loopmdm"]["given the length"])) == (2, given)
+
+    # An earlier release logged the NLL without that cost, which a resumed run's curve gets back.
+    old_line = {"flops": 1, "val_nll_by_loops": {"4": given}}
+    run.metrics_file.write_text(json.dumps(old_line))
+    assert read_log(run).validations[0].nll_by_loops["4"] == pytest.approx(summary["val_nll"])
+    # A run that it finished is ranked apart, and one that it stopped has no curve.
     released = {key: summary[key] for key in summary if "length_nll" not in key}
-    del released["val_block_nlls_by_loops"]
     released |= {"val_nll": given, "val_nll_is_given_length": True}
     run.summary_file.write_text(json.dumps(released))
-    both = [run.path, trained("ar", padded), "--samples", 0]
     tables, _ = report(tmp_path / "page", *both)
-    (row,) = (row for row in tables["verdict"] if row["method"] == "loopmdm")
-    shown = float(row["val NLL"]), float(row["given the length"])
-    assert (len(tables["verdict"]), shown) == (2, pytest.approx((summary["val_nll"], given)))
-    run.summary_file.write_text(json.dumps(released | {"data": ["gone"]}))
-    assert len(report(tmp_path / "page", *both)[0]["verdict"]) == 1
+    assert (len(tables["verdict"]), tables["warnings"][0]["warning"]) == (1, "An incomplete NLL")
+    run.summary_file.write_text(json.dumps(released | {"status": "stopped"}))
+    assert read_log(run).validations == []
 
 
 def test_tokens_that_repeat_a_phrase_are_given_apart(trained, packed, capsys):

@@ -134,16 +134,15 @@ def plant_the_shipped_ladder(out, template):
         point.folder.recipe_file.write_text(to_toml(plan.recipe))
         facts = {"parameters": plan.parameters, "tokens": tokens, "epochs": tokens / 1e10}
         facts |= {"val_nll": nll, "budget_flops": plan.budget_flops, "unigram_nll": 7.0}
+        by_loops = dict.fromkeys(["1", str(plan.recipe.loop.max)], nll)
+        facts |= {"val_nll_by_loops": by_loops, "inference_flops_by_loops": by_loops}
         summary = RunFolder(template.folder.parent).summary() | facts | {"bigram_nll": 3.5}
         point.folder.summary_file.write_text(json.dumps(summary))
 
 
 @pytest.mark.slow
 @pytest.mark.draws
-def test_the_shipped_ladder_names_bad_points_and_ends_with_the_job(
-    trained, tmp_path, capsys, monkeypatch
-):
-    monkeypatch.setattr("pretrain.experiments.scaling.RESAMPLES", 40)
+def test_the_shipped_ladder_names_bad_points_and_ends_with_the_job(trained, tmp_path, capsys):
     plant_the_shipped_ladder(tmp_path, pretrain.load(trained("mdlm")))
     bad = {"size=50m": 7.2, "size=80m": float("nan"), "size=170m": 6.5}
     for size, nll in bad.items():

@@ -80,7 +80,7 @@ def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, packed,
         float(row[key]) for key in ("seeds", "perplexity", "perplexity stderr")
     ] == pytest.approx([2, np.mean(each), np.ptp(each) / 2])
     assert [(row["method"], row["seeds"]) for row in table("matched")] == [("mdlm", "3")]
-    assert [row["chosen"] for row in table("search")] == ["0.002"]
+    assert [row["method"] for row in table("runs")][2:] == ["mdlm", "mdlm (optimizer.lr = 1e-05)"]
 
     # A deleted result comes back, from the data's new place.
     (lost,) = runs[0].evaluations.glob("nll-*")

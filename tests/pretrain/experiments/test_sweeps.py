@@ -9,75 +9,19 @@ import sys
 from contextlib import suppress
 from unittest import mock
 
-import numpy as np
 import pytest
 
 from data_pipeline import UserError
 from pretrain.cli.main import main
-from pretrain.experiments import scaling
-from pretrain.experiments.scaling import Run
 from pretrain.experiments.sweep import read_sweep
 from pretrain.formats.run_folder import RunFolder
 from pretrain.recipe.precedence import SHIPPED
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.recipe.stored import read_resolved
-from pretrain.report import pictures
+from pretrain.report import training
 from pretrain.report.runs import find_runs
 from pretrain.training.loop import Trainer
 from tests.support import ROOT, SMALL, assignments, error_of, output_of, wait_until
-
-
-def fit_scaling(runs):
-    return scaling.fit_scaling(runs, target=1e21)
-
-
-def chinchilla(sizes_around_best, budgets=(1e17, 1e18, 1e19, 1e20, 3e20), noise=0.0, seed=0):
-    """L = 1.7 + 400 / N^0.34 + 410 / D^0.28 with C = 6 N D."""
-    generator, runs = np.random.default_rng(seed), []
-    for flops in budgets:
-        best = (0.34 * 400 / (0.28 * 410)) ** (1 / 0.62) * (flops / 6) ** (0.28 / 0.62)
-        for size in best * np.array(sizes_around_best) * generator.uniform(0.9, 1.1):
-            loss = 1.7 + 400 / size**0.34 + 410 / (flops / 6 / size) ** 0.28
-            runs.append(Run(size, flops, loss + noise * generator.normal()))
-    return runs
-
-
-TRUE = {"size_exponent": 0.28 / 0.62, "loss_exponent": 0.34 * 0.28 / 0.62, "loss_floor": 1.7}
-
-
-def test_the_fit_recovers_known_exponents():
-    fit = fit_scaling(chinchilla([0.3, 0.6, 1, 1.7, 3]))
-    assert fit.notes == []
-    for name, value in TRUE.items():
-        assert fit.estimates[name].value == pytest.approx(value, rel=0.01)
-    (best,) = chinchilla([1], budgets=[1e21])
-    assert fit.estimates["predicted_loss"].value == pytest.approx(best.loss, abs=0.005)
-
-
-@pytest.mark.slow
-def test_intervals_cover_the_truth_under_noise(monkeypatch):
-    monkeypatch.setattr("pretrain.experiments.scaling.RESAMPLES", 100)
-    fits = [fit_scaling(chinchilla([0.2, 0.5, 1, 2, 5], noise=0.004, seed=n)) for n in range(8)]
-    for name, value in TRUE.items():
-        intervals = [fit.estimates[name] for fit in fits]
-        assert sum(low < value < high for _, low, high in intervals) >= 7
-        assert max(high - low for _, low, high in intervals) < 0.4 * value
-
-
-@pytest.mark.slow
-def test_intervals_stay_honest_on_the_smallest_grid(monkeypatch):
-    monkeypatch.setattr("pretrain.experiments.scaling.RESAMPLES", 100)
-    grids = (chinchilla([0.2, 1, 5], [1e17, 1e18, 1e19], 0.004, seed) for seed in range(40))
-    intervals = [fit_scaling(runs).estimates["size_exponent"] for runs in grids]
-    assert sum(low < TRUE["size_exponent"] < high for _, low, high in intervals) >= 35
-
-
-def test_three_budgets_give_a_slope_and_predict_no_loss():
-    fit = fit_scaling(chinchilla([0.3, 1, 3], [1e17, 2e17, 4e17]))
-    assert set(fit.estimates) == {"size_exponent", "loss_slope", "predicted_parameters"}
-    first, _, last = (curve.best_loss for curve in fit.curves)
-    assert fit.estimates["loss_slope"].value == pytest.approx(np.log(first / last) / np.log(4))
-    assert [fit.line[0].loss, fit.line[-1].loss] == pytest.approx([first, last], rel=1e-3)
 
 
 @pytest.mark.slow
@@ -106,21 +50,7 @@ def test_a_curve_has_all_seeds_of_the_best_rate_however_the_file_is_written(
     tuned = [run.ranked.nll for run in find_runs(list(tmp_path.glob("out/*lr=0.02,*"))).runs]
     assert (len(tuned), fit["curves"][0]["losses"]) == (2, sorted(tuned))
     assert "lr=1e-06,seed=0 is left out" in fit["notes"][-1]
-
-
-@pytest.mark.parametrize(
-    ("runs", "note"),
-    [
-        (chinchilla([0.05, 0.1, 0.2]), "edge of the grid; add larger"),
-        (chinchilla([4, 8, 16]), "edge of the grid; add smaller"),
-        (chinchilla([0.5, 2]), "too few sizes"),
-        (chinchilla([0.3, 1, 3], budgets=[1e18, 1e19]), "too few points for a power law"),
-    ],
-)
-def test_a_grid_that_cannot_give_a_law_says_so(runs, note):
-    fit = fit_scaling(runs)
-    assert note in fit.notes[0]
-    assert fit.estimates == {}
+    assert all(words in str(fit["notes"]) for words in ("too few points", "add larger sizes"))
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "sweeps").glob("*.toml")), ids=lambda p: p.stem)
@@ -240,7 +170,7 @@ def test_two_jobs_train_a_trunk_and_its_branch_as_one_job_does(tmp_path, packed)
         points = read_sweep(str(file), tmp_path).points
         figures.append([point.folder.summary()["val_nll"] for point in points])
     assert figures[1] == pytest.approx(figures[0], abs=1e-4)
-    with mock.patch.object(pictures, "load", wraps=pictures.load) as load:
+    with mock.patch.object(training, "load", wraps=training.load) as load:
         assert main(["sweep", "report", str(file), "--jobs", "2", "--device", "cpu"]) == 0
     assert {call.args[1] for call in load.call_args_list} == {"cpu"}
     assert len(list(tmp_path.glob("2/*/eval/*.json"))) == 2

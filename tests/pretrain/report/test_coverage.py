@@ -6,7 +6,7 @@ import pytest
 import data_pipeline
 from pretrain.batches import Corpus
 from pretrain.evaluation.held_out import document_groups, validation_rows
-from pretrain.report.intervals import difference_over_blocks
+from pretrain.report.comparisons import difference_over_blocks
 from tests.support import stored_ids, write_jsonl
 
 TRIALS = 600

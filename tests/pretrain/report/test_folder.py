@@ -3,19 +3,14 @@
 import errno
 from pathlib import Path
 
-import pytest
-
 from tests.pretrain.report.pages import report
 from tests.support import error_of, file_contents, status_of
 
 MINE = {"plots/mine.png": b"a figure", "tables/mine.html": b"<h3>Mine", "tables/old/a.csv": b"1"}
 
 
-@pytest.mark.parametrize("has_record", [True, False])
-def test_the_users_files_stay_and_a_reports_stale_ones_go(trained, tmp_path, has_record):
+def test_the_users_files_stay_and_a_reports_stale_ones_go(trained, tmp_path):
     report(tmp_path, trained("mdlm"), trained("ar", budget__flops=2e8), "--samples", 0)
-    if not has_record:
-        (tmp_path / ".report-files.json").unlink()
     assert (tmp_path / "plots/nll.2.png").exists()
     (tmp_path / "tables/old").mkdir()
     for name, content in MINE.items():
@@ -56,6 +51,4 @@ def test_a_full_disk_names_the_file_and_the_same_command_completes_the_report(
         assert status_of(*command) != 0
     assert "index.html: No space left" in capsys.readouterr().err
     assert list(tmp_path.glob("*index.html*")) == []
-    # An earlier release left the page empty.
-    (tmp_path / "index.html").touch()
     assert "verdict" in report(tmp_path, trained("ar"), "--samples", 0)[0]

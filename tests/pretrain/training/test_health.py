@@ -11,7 +11,6 @@ import pytest
 from data_pipeline.locking import job_lock
 from pretrain.formats.run_folder import RunFolder
 from pretrain.training.step.optimizer import remembered, spike_limit
-from tests.pretrain.report.pages import report
 from tests.pretrain.training.scenarios import SPIKED, assert_same_training, run_scenarios, scenario
 from tests.support import error_of, output_of, status_of
 
@@ -63,8 +62,6 @@ def test_a_spike_is_charged_and_logged_and_a_resumed_run_skips_it_too(tmp_path, 
         before = line["step"]
         assert time.time() - 600 < line["time"] <= time.time()
     assert (before, line["seconds_left"]) == (42, 0)
-    report(tmp_path / "page", thinned.path, "--samples", 0)
-    assert (tmp_path / "page/plots/gradient-norm.png").exists()
 
 
 def test_status_tells_a_live_run_from_a_dead_a_silent_and_a_sick_one(trained, tmp_path, capsys):
