@@ -22,7 +22,7 @@ Panel = dict[str, Any]
 
 
 def _spelling(vocabulary: Vocabulary, token: int) -> str:
-    """As inside a text. Some tokenizers drop the space before a text's first token."""
+    """Spell a token as inside a text. Some tokenizers drop the space before a text's first."""
     before = vocabulary.encode("a").tolist()
     return vocabulary.decode([*before, token]).removeprefix(vocabulary.decode(before))
 
@@ -30,7 +30,7 @@ def _spelling(vocabulary: Vocabulary, token: int) -> str:
 def record(
     model: Model, name: str, row: Ints, sampling: Sampling, seed: int, max_new_tokens: int | None
 ) -> tuple[Sample, Panel]:
-    """The sample that `generate` gives first, and each network call's changes to it."""
+    """Return the sample that `generate` gives first, and each network call's changes to it."""
     spell = cache(lambda token: _spelling(model.vocabulary, token))
     mask_id = model.config.network.mask_id
     start = time.perf_counter()
