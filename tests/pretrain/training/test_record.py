@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 
 import pytest
 
@@ -95,3 +96,24 @@ def test_a_released_run_keeps_its_initial_model_and_its_first_row(
     assert status_of(*command) == 0
     implied = {"keeps_unscored_rows": True} | ({"position": None} if version == "0.1.0" else {})
     assert read_record(tmp_path) == today.model_copy(update=implied)
+
+
+def test_all_that_a_run_saves_reaches_the_disk_under_its_name(packed, tmp_path, monkeypatch):
+    flushed = set()
+
+    def fsync(descriptor):
+        status = os.fstat(descriptor)
+        if stat.S_ISDIR(status.st_mode):
+            flushed.update((entry.inode(), entry.name) for entry in os.scandir(descriptor))
+        else:
+            flushed.add((status.st_ino, status.st_size, status.st_mtime_ns))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    settings = {"budget.steps": 2, "checkpoint.milestones": [0.5]}
+    assert status_of("train", *small_flags(packed, settings), "--out", tmp_path) == 0
+    saved = [path for path in tmp_path.rglob("*") if not path.name.startswith(".")]
+    assert len([path for path in saved if path.suffix == ".safetensors"]) == 3
+    for path in saved:
+        status = path.stat()
+        assert (status.st_ino, path.name) in flushed, path
+        assert path.is_dir() or (status.st_ino, status.st_size, status.st_mtime_ns) in flushed, path
