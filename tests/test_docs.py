@@ -8,11 +8,11 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from pretrain.formats.model_config import write_model_config
 
 import data_pipeline.cli
 import pretrain.cli.main
 from pretrain.extend import Batch, Draws, Inputs, Scored
+from pretrain.formats.model_folder import write_model_config
 from pretrain.objectives import OBJECTIVES
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.checking import known_keys

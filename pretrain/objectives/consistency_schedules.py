@@ -57,10 +57,15 @@ class ConsistencySchedules(TrainingTimes):
             return 1.0
         return self.kappa + (self.late_kappa - self.kappa) * self._late(progress)
 
+    @property
+    def always_runs_target(self) -> bool:
+        """Whether every row of every step has a consistency loss. Such a plan is quick to sum."""
+        has_consistency = max(self.kappa, self.late_kappa) < 1 and not self.begin
+        return self.anchor_rows == "shared" and has_consistency
+
     def anchors(self, rows: int, moment: Moment) -> int:
         """Count the rows that have no consistency loss, and so need no pass of the target."""
-        if self.anchor_rows == "shared" and max(self.kappa, self.late_kappa) < 1 and not self.begin:
-            # A plan is summed far faster if this does not read the moment.
+        if self.always_runs_target:
             return 0
         kappa = self.kappa_at(moment.progress)
         if self.anchor_rows == "shared":

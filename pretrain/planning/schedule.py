@@ -19,6 +19,7 @@ from pretrain.batches import Corpus
 from pretrain.draws import Ints, uniform
 from pretrain.flops import Accountant, Passes
 from pretrain.formats.record import Lineage
+from pretrain.objectives.consistency_schedules import ConsistencySchedules
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Moment, Objective
 from pretrain.objectives.stand_ins import is_plugin
@@ -170,8 +171,11 @@ def _can_be_summed(objective: Objective) -> bool:
     """Say whether `passes` ignores the progress, and takes an array of coins."""
     if type(objective).passes is Objective.passes:
         return True
-    is_steady = isinstance(objective, Distillation) or not objective.has_schedule
-    return is_steady and not is_plugin(objective.kind)
+    if is_plugin(objective.kind):
+        return False
+    if isinstance(objective, ConsistencySchedules) and objective.always_runs_target:
+        return True
+    return isinstance(objective, Distillation) or not objective.has_schedule
 
 
 def loop_counts(loop: LoopSettings, accountant: Accountant, seed: int, steps: Ints) -> Ints:

@@ -34,7 +34,7 @@ from pretrain.recipe.stored import to_toml
 from pretrain.training import divergence
 from pretrain.training.autotune import Tuning, tune
 from pretrain.training.launching.stopping import StopRequest
-from pretrain.training.saving.metrics import Metrics, Pace
+from pretrain.training.saving.metrics import Metrics, Pace, write_summary
 from pretrain.training.saving.resumption import (
     initial_state,
     newest_sound_checkpoint,
@@ -42,7 +42,6 @@ from pretrain.training.saving.resumption import (
     saved_state,
 )
 from pretrain.training.saving.saver import Saver, SaveSchedule
-from pretrain.training.saving.summary import write_summary
 from pretrain.training.shard_checks import ShardChecks
 from pretrain.training.step.feed import Feed, Work
 from pretrain.training.step.learner import Learner, Stored

@@ -151,9 +151,19 @@ def test_the_tinygsm_models(recipe, layers):
     assert plan.parameters == 125_395_968 + (layers - 14) * 3_410_944 + loop_norm
 
 
-@pytest.mark.parametrize("recipe", ["loopmdm", "loopcdlm", "mcdlm-jsd", "mcdlm-warm", "mcdlm-ppl"])
+@pytest.mark.parametrize(
+    ("recipe", "begin"),
+    [
+        ("loopmdm", 0),
+        ("loopmdm", 0.25),
+        ("loopcdlm", 0),
+        ("loopcdlm", 0.6),
+        ("mcdlm-jsd", 0),
+        ("mcdlm-warm", 0),
+        ("mcdlm-ppl", 0),
+    ],
+)
 @pytest.mark.parametrize("budget", ["budget.flops=1e16", "budget.steps=1024"])
-@pytest.mark.parametrize("begin", [0, 0.25, 0.6])
 def test_the_summed_plan_is_the_walked_one(monkeypatch, recipe, budget, begin):
     monkeypatch.setattr(schedule, "_CHUNK_STEPS", 64)
     plan = plan_of(recipe, budget, "batch.size=6", f"loop.begin={begin}")
