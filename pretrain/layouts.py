@@ -1,6 +1,6 @@
 """How text lies in a row. Training, sampling, scoring and the export all frame their rows here.
 
-This file imports only numpy, so that export can copy it as it is.
+This file imports only numpy, so that an export can take it along.
 """
 
 from collections.abc import Collection, Sequence

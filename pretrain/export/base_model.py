@@ -57,7 +57,7 @@ class DlmModel(PreTrainedModel):
         self.network.add_module("output", linear)
 
     def _loops(self, asked: int | None) -> int:
-        """0 leaves the looped block out."""
+        """Return the loop count. 0 leaves the looped layers out."""
         if asked is not None and asked < 0:
             raise ValueError("loops must be at least 0")
         return self.config.loops if asked is None else asked
@@ -97,7 +97,7 @@ class DlmModel(PreTrainedModel):
     def _run(
         self, inputs: Inputs, *, loops: int | None, options: dict[str, Any], cache: Any = None
     ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
-        """The final state. The hidden states are each block execution's input, and that one."""
+        """Return the final state, and if asked each layer execution's input before it."""
         if options.get("output_attentions") or self.config.output_attentions:
             raise ValueError("this model's fused attention has no weights to return")
         length = self.network.config.length

@@ -19,7 +19,7 @@ _AT_ONE = ("num_beams", "repetition_penalty")
 
 @contextmanager
 def as_value_errors() -> Iterator[None]:
-    """transformers' users expect those for a wrong argument."""
+    """transformers' users expect a ValueError for a wrong argument."""
     try:
         yield
     except UserError as error:
@@ -46,7 +46,7 @@ class Decoding:
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "Decoding":
-        """Keywords, over those of any `generation_config` among them."""
+        """Read the keywords, over those of any `generation_config` among them."""
         settings = {key: value for key, value in settings.items() if value is not None}
         if "generation_config" in settings:
             settings = settings.pop("generation_config").to_diff_dict() | settings
@@ -97,7 +97,7 @@ class Decoding:
 
 @dataclass
 class TruncatedHead:
-    """With transformers' `top_k`, which keeps the likeliest tokens of the vocabulary."""
+    """A head with transformers' `top_k`, which keeps the likeliest tokens of the vocabulary."""
 
     project: Callable[[Tensor], Tensor]
     weight: Tensor

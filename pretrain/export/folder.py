@@ -1,19 +1,18 @@
 """Write the folder: weights, config, the model's own source, tokenizer and model card."""
 
+import ast
 import inspect
-import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
-from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
 from data_pipeline.console import markdown_text
 from data_pipeline.errors import UserError
-from data_pipeline.stored import append_text, write_json
+from data_pipeline.stored import write_json
 from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import GENERATION_CONFIG
 from pretrain.export.tokenizer import adds_bos, newline_tokens, special_ids, write_tokenizer
@@ -23,7 +22,7 @@ from pretrain.importing.own_export import MODEL_TYPE, TRAINING_TOKENIZER
 from pretrain.model import Model, load
 
 _MODELING = "modeling_dlm"
-_OWN_IMPORT = re.compile(r"^from ((?:pretrain|data_pipeline)?\.[\w.]+) import", re.MULTILINE)
+_OWN_PACKAGES = ("pretrain.", "data_pipeline.")
 
 
 def export(run: Path, out: Path, *, trust_code: bool = False) -> None:
@@ -41,7 +40,7 @@ def export(run: Path, out: Path, *, trust_code: bool = False) -> None:
         generation = {key: config[key] for key in ("bos_token_id", "pad_token_id")}
         stops = {"eos_token_id": config["stop_token_ids"]}
         write_json(partial / GENERATION_CONFIG, generation | stops)
-    _copy_source(partial)
+    (partial / f"{_MODELING}.py").write_text(model_source(), "utf-8")
     write_tokenizer(model, partial)
     (partial / TRAINING_TOKENIZER).mkdir()
     model.vocabulary.save(partial / TRAINING_TOKENIZER)
@@ -96,30 +95,30 @@ def _chat_tokens(model: Model) -> dict[str, Sequence[int]]:
     return {"stop_token_ids": model.vocabulary.stop_ids, "answer_header": []}
 
 
-def _copy_source(folder: Path) -> None:
-    """The model's own file, and all of ours that it needs, side by side in one folder."""
-    modules: dict[str, str] = {}
-    waiting = [f"{__package__}.{_MODELING}"]
-    while waiting:
-        module = waiting.pop()
-        name = module.rpartition(".")[2]
-        if name in modules:
-            assert modules[name] == module, f"{module} and {modules[name]} have one name"
-            continue
-        modules[name] = module
+def model_source() -> str:
+    """Return the model as the single file that transformers expects: our modules, joined.
+
+    Each module follows those that it imports, in place of those imports. So they must import one
+    another's names as `from module import name`, and no name may have two meanings among them.
+    """
+    sources: dict[str, str] = {}
+
+    def add(module: str) -> None:
         source = inspect.getsource(import_module(module))
-        package = module.rpartition(".")[0]
-        waiting += [resolve_name(found[1], package) for found in _OWN_IMPORT.finditer(source)]
-        flat = _OWN_IMPORT.sub(lambda found: f"from .{found[1].rpartition('.')[2]} import", source)
-        (folder / f"{name}.py").write_text(flat, "utf-8")
-    # transformers takes along only the files that the model's own file imports.
-    others = sorted(modules.keys() - {_MODELING})
-    imports = "".join(f"from .{name} import __name__ as _\n" for name in others)
-    append_text(folder / f"{_MODELING}.py", f"\n\n{imports}")
+        lines = source.splitlines(keepends=True)
+        for node in reversed(ast.parse(source).body):
+            if isinstance(node, ast.ImportFrom) and str(node.module).startswith(_OWN_PACKAGES):
+                del lines[node.lineno - 1 : node.end_lineno]
+                if node.module not in sources:
+                    add(str(node.module))
+        sources[module] = "".join(lines)
+
+    add(f"{__package__}.{_MODELING}")
+    return "\n\n".join(f"# From {module}\n{source}" for module, source in sources.items())
 
 
 def _ledger(model: Model) -> dict[str, str]:
-    """Nothing for a model that was moved out of its run's folder."""
+    """Return what the run spent, or nothing for a model that was moved out of its folder."""
     if model.config.imported_from:
         return {"Imported from": model.config.imported_from}
     try:
@@ -141,7 +140,7 @@ def _ledger(model: Model) -> dict[str, str]:
 
 
 def _example(model: Model) -> str:
-    """With as many new tokens as the model's row has room for."""
+    """Return the card's code, which asks for no more tokens than the row has room for."""
     config = model.config
     if config.layout == "fixed":
         prompt = 'tokenizer.mask_token, return_tensors="pt"'

@@ -46,7 +46,7 @@ def _texts(input_ids: Tensor, given: Tensor) -> list[list[int]]:
 
 
 def _opened(layout: RowLayout, ids: list[int]) -> int:
-    """How much of the row's opening the caller has put there already."""
+    """Count the tokens of the row's opening that the caller has put there already."""
     return len(layout.opening) if ids[: len(layout.opening)] == layout.opening else 0
 
 
@@ -56,7 +56,7 @@ def _places(given: Tensor, starts: Sequence[int]) -> Tensor:
 
 
 def _ended(config: Any, prompt: list[int]) -> list[int]:
-    """With the newline that follows a prompt, as the tokenizer would have encoded the two."""
+    """Add the newline that follows a prompt, as the tokenizer would have encoded the two."""
     newline = config.newline
     if newline is None or not prompt or prompt[-1] in newline["ending"]:
         return prompt
@@ -66,7 +66,7 @@ def _ended(config: Any, prompt: list[int]) -> list[int]:
 
 
 def ended_prompts(config: Any, input_ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
-    """For a causal model: the prompts with their newlines, padded on the left, and their mask."""
+    """Return a causal model's prompts with their newlines, padded on the left, and their mask."""
     prompts = [input_ids.new_tensor(_ended(config, ids)) for ids in _texts(input_ids, given)]
     marks = [torch.ones_like(ids, dtype=torch.bool) for ids in prompts]
     return (
@@ -76,14 +76,14 @@ def ended_prompts(config: Any, input_ids: Tensor, given: Tensor) -> tuple[Tensor
 
 
 def spare_bos(config: Any, input_ids: Tensor, given: Tensor) -> Tensor:
-    """[B, N]: a BOS before the tokenizer's own, such as lm-eval's rolling window puts there."""
+    """Mark [B, N] a BOS before the tokenizer's own, such as lm-eval's rolling window adds."""
     layout = layout_of(config)
     is_bos = given & (input_ids == layout.bos) & bool(layout.opening)
     return is_bos & (given.cumsum(1) == 1) & F.pad(is_bos[:, 1:], (0, 1))
 
 
 def reopened(config: Any, input_ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows that were cut on the left, and their mask, with a column for the BOS that some lost."""
+    """Give rows that were cut on the left, and their mask, a column for the BOS that some lost."""
     layout = layout_of(config)
     has_lost = given[:, :1] & (input_ids[:, :1] != layout.bos) & bool(layout.opening)
     if not has_lost.any():
@@ -101,7 +101,7 @@ def rows_to_fill(
     add_newline: bool,
     stops: Sequence[int],
 ) -> tuple[PartialRows, Tensor]:
-    """For a diffusion model. With the places of the columns of `input_ids` and the `new` ones."""
+    """Return a diffusion model's rows, and where `input_ids` and the `new` tokens lie in them."""
     layout = layout_of(config)
     prompts = []
     starts = []
@@ -134,7 +134,7 @@ def rows_to_fill(
 
 
 def rows_to_learn(config: Any, input_ids: Tensor, given: Tensor, labelled: Tensor) -> Framed:
-    """For a diffusion model. What is `labelled` is to be predicted, and so is an answer's end."""
+    """Frame a diffusion model's rows, to predict what is `labelled` and an answer's end."""
     layout = layout_of(config)
     rows = []
     starts = []

@@ -1,4 +1,4 @@
-"""The looped transformer as a transformers model. Export copies the files that it needs."""
+"""The looped transformer as a transformers model. An export joins it with all that it imports."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from pretrain.draws import Draws
 from pretrain.export.base_model import IGNORED, DlmModel, given_positions, one_input
-from pretrain.export.bounds import alpha, masked_bound, training_times, uniform_bound
 from pretrain.export.decoding import Decoding, TruncatedHead, as_value_errors
 from pretrain.export.framing import (
     ended_prompts,
@@ -28,7 +27,8 @@ from pretrain.losses.divergences import UniformBound
 from pretrain.network.inputs import Inputs
 from pretrain.network.vocabulary_head import REMOVED_LOGIT
 from pretrain.noise.kinds import noise_kind
-from pretrain.noise.uniform import Alphabet
+from pretrain.noise.schedule import alpha, training_time
+from pretrain.noise.uniform import D_ALPHA, Alphabet
 from pretrain.sampling.process import Process
 
 # Trainer's label smoothing shifts the labels only for the classes in this list.
@@ -117,11 +117,13 @@ class DlmForDiffusion(DlmModel):
     def _diffusion_loss(
         self, input_ids: Tensor, given: Tensor, labels: Tensor, *, loops: int | None
     ) -> tuple[Tensor, Tensor]:
-        """One draw of the bound, summed, and the states at the positions of `input_ids`."""
+        """Return one draw of the summed bound, and the states at the positions of `input_ids`."""
         x0, attended, scored, places = rows_to_learn(
             self.config, input_ids, given, labelled=labels != IGNORED
         )
-        row_times = training_times(len(x0), x0.device)
+        # The times are uniform, and spread evenly over the batch.
+        strata = torch.randperm(len(x0), device=x0.device)
+        row_times = training_time((strata + torch.rand(len(x0), device=x0.device)) / len(x0))
         t = row_times[:, None].expand_as(x0)
         is_noisy = scored & (torch.rand_like(t) > alpha(t))
         alphabet = Alphabet(self.config.vocab_size, self.network.config.mask_id)
@@ -137,7 +139,8 @@ class DlmForDiffusion(DlmModel):
         inputs = Inputs(xt, attended, sigma, clean=x0)
         hidden, _ = self._run(inputs, loops=loops, options={})
         if self.config.noise == "masked":
-            losses = masked_bound(self._logits(hidden[is_noisy]), x0[is_noisy], t[is_noisy])
+            logits = self._logits(hidden[is_noisy])
+            losses = F.cross_entropy(logits, x0[is_noisy], reduction="none") / t[is_noisy]
         else:
             bound = UniformBound(
                 x0=x0[scored],
@@ -146,7 +149,7 @@ class DlmForDiffusion(DlmModel):
                 size=alphabet.size,
                 leave_one_out=self.config.predicts_posterior,
             )
-            losses = uniform_bound(self._logits(hidden[scored]), bound)
+            losses = _uniform_loss(self._logits(hidden[scored]), bound)
         return losses.sum(), hidden.take_along_dim(places[..., None], dim=1)
 
     @torch.no_grad()
@@ -164,7 +167,7 @@ class DlmForDiffusion(DlmModel):
         add_newline: bool = True,
         **settings: Any,
     ) -> Tensor:
-        """`input_ids` with each mask token filled in, and then the new tokens.
+        """Return `input_ids` with each mask token filled in, and then the new tokens.
 
         The samplers are those of `pretrain sample`, and give its samples for the same `seed`.
         `Decoding` has the `settings`. A model of prompts gets the newline after a prompt that
@@ -207,8 +210,17 @@ class DlmForDiffusion(DlmModel):
         return torch.cat([prompts, decoding.ended(filled[:, width:], self.config.pad_token_id)], 1)
 
 
+def _uniform_loss(logits: Tensor, bound: UniformBound) -> Tensor:
+    """Return UDLM's loss [N] by training's formula, which computes its own gradient in place."""
+    log_q = logits.detach().double().log_softmax(1)
+    values, gradient = bound.formula(log_q, *bound.arguments(slice(None)))
+    direction, scale = gradient()
+    zero_with_gradient = scale * (direction * (logits - logits.detach())).sum(1)
+    return ((values + zero_with_gradient) * -D_ALPHA / (bound.size * bound.alpha)).float()
+
+
 class _Past:
-    """transformers' cache, with one entry for each block execution."""
+    """transformers' cache, with one entry for each layer execution."""
 
     def __init__(self, cache: Any) -> None:
         self._cache = cache
@@ -227,7 +239,7 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
-        """That one has an entry for each layer, and loops need more. `forward` makes its own."""
+        """That cache has an entry for each layer. Loops need more, so `forward` makes its own."""
         return False
 
     def forward(

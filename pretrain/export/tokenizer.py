@@ -30,7 +30,7 @@ def adds_bos(model: Model) -> bool:
 
 
 def newline_tokens(vocabulary: Vocabulary, newline: str) -> dict[str, Any]:
-    """What a model that sees only ids must know to end a prompt with `newline`.
+    """Return what a model that sees only ids must know to end a prompt with `newline`.
 
     `ending` has the tokens that end in it, and `joined` maps a token such as "?" to "?\\n".
     Any other token is followed by `ids`.

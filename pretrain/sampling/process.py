@@ -17,7 +17,7 @@ from pretrain.network.inputs import Inputs, to_device
 from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import Head, chunks
-from pretrain.noise.schedule import sigma as noise_level
+from pretrain.noise.schedule import sigma
 from pretrain.sampling.forward import Cached, Replay, is_worth_replaying
 from pretrain.sampling.tokens import (
     Transition,
@@ -314,19 +314,19 @@ class Process:
         where = call.where
         rows: Bools = where.sum(axis=1) > 0
         t = self.open.sum(1) / np.maximum(self.free.sum(1), 1) if call.t is None else call.t
-        sigma = noise_level(np.broadcast_to(t, rows.shape))
+        levels = sigma(np.broadcast_to(t, rows.shape))
         loops: Ints | int = self.settings.loops
         positions: Ints | int = self.length
         if self._cached is not None:
-            hidden, run = self._cached(where, sigma)
+            hidden, run = self._cached(where, levels)
             positions = run[rows]
         elif self._replay is not None:
-            hidden = self._replay(self.tensor(sigma)).flatten(0, 1)[self._places(where)]
+            hidden = self._replay(self.tensor(levels)).flatten(0, 1)[self._places(where)]
         else:
             inputs = self._inputs.select(self._places(rows))
             stop = None if self.settings.adaptive is None else AdaptiveStop(self.settings.adaptive)
             hidden = self.network(
-                replace(inputs, sigma=self.tensor(sigma[rows])),
+                replace(inputs, sigma=self.tensor(levels[rows])),
                 loops=self.settings.loops,
                 stop=stop,
                 output_positions=self._places(where[rows]),

@@ -1,3 +1,4 @@
+import ast
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 import data_pipeline
 import pretrain
 from pretrain.cli.main import main
+from pretrain.export.folder import model_source
 from pretrain.formats.run_folder import committed
 from pretrain.network.inputs import Inputs
 from tests.support import error_of, output_of, status_of
@@ -46,6 +48,9 @@ for folder, auto in json.loads(sys.argv[1]).items():
     text = sys.argv[2] + tokenizer.mask_token + tokenizer.eos_token
     inputs = tokenizer(text, return_tensors="pt")
     found = {"ids": inputs["input_ids"], "logits": model(**inputs, sigma=torch.ones(1)).logits}
+    model.save_pretrained(folder + "-again")
+    again = getattr(transformers, auto).from_pretrained(folder + "-again", trust_remote_code=True)
+    assert again(**inputs, sigma=torch.ones(1)).logits.equal(found["logits"])
     card = open(folder + "/README.md").read().split("```python")[1].split("```")[0]
     exec(card.replace('"."', repr(folder)), {})
     ids = inputs["input_ids"]
@@ -118,6 +123,25 @@ def test_exported_models_give_the_same_logits_without_this_package(trained, tmp_
             ours = [sample.ids[1:-1] for sample in model.generate(5, seed=3, **settings)]
             assert ours == found[sampler].tolist(), (name, sampler)
         assert f"{model.config.flops:.4g}" in (tmp_path / f"hf-{name}/README.md").read_text()
+
+
+def test_each_name_has_one_meaning_in_the_joined_source():
+    undefined_names = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821", "-"]
+    subprocess.run(undefined_names, input=model_source().encode(), check=True)
+    meanings = {}
+    for node in ast.parse(model_source()).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            origin = getattr(node, "module", None)
+            bound = {each.asname or each.name: (origin, each.name) for each in node.names}
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            bound = {node.name: node}
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            bound = {ast.unparse(target): ast.unparse(node.value) for target in targets}
+        else:
+            continue
+        assert [name for name in bound if meanings.get(name, bound[name]) != bound[name]] == []
+        meanings |= bound
 
 
 def test_altered_weights_and_a_used_folder_are_refused(trained, tmp_path, capsys):
