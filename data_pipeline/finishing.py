@@ -180,9 +180,15 @@ def _copies_of_last_document(out: Path, train: Sequence[ShardInfo]) -> Choice:
     shards = {shard.file: read_shard(out / shard.file) for shard in train}
     final = shards[train[-1].file]
     last = final[len(final) - 1]
+    numbers = final.answer_numbers
+    if numbers is not None:
+        # All the answers after the last conversation's first question go together.
+        ids, given = final.document(len(final) - 1 - int(numbers[-1]))
+        last = ids[:given]
+    end = None if numbers is None else len(last)
     choice = {}
     for file, documents in shards.items():
-        is_copy = [np.array_equal(documents[index], last) for index in range(len(documents))]
+        is_copy = [np.array_equal(documents[index][:end], last) for index in range(len(documents))]
         choice[file] = np.array(is_copy)
     if all(copies.all() for copies in choice.values()):
         return {}

@@ -34,6 +34,7 @@ BY_PARAGRAPH = "split-by-paragraph"
 BATCH_BYTES = 2**21
 BATCH_RECORDS = 16384
 SHARD_TOKENS = 2**25
+_GREETING_CHARACTERS = 12
 
 
 class Receipt(BaseModel):
@@ -266,6 +267,12 @@ def _split_key(record: Record) -> bytes:
     if conversation is None:
         return record.prompt or record.text
     opening = conversation.messages[: conversation.answers[0]]
+    if (
+        sum(len(each["content"]) for each in opening if each["role"] == "user")
+        < _GREETING_CHARACTERS
+    ):
+        # A whole data set may begin with "Hi", so the next question decides too.
+        opening = conversation.messages[: conversation.answers[:2][-1]]
     return "".join(f"{message['content']}\n" for message in opening).encode()
 
 

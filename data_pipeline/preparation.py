@@ -23,8 +23,9 @@ from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
 from data_pipeline.splitting import Inputs, SplitFlags, find_inputs
 from data_pipeline.stored import write_bytes
-from data_pipeline.vocabulary.chat import CLOCK, USUAL_DATE, ChatTemplate, with_template_settings
+from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
+from data_pipeline.vocabulary.template_settings import settings_in_force, with_template_settings
 from data_pipeline.workers import run_jobs
 
 logger = logging.getLogger(__name__)
@@ -87,7 +88,8 @@ def prepare(
     )
     chat: dict[str, Any] = {}
     if layout == "chat":
-        chat = {"template_set": _template_settings(vocabulary, template_set or {})}
+        switches = settings_in_force(vocabulary.chat_template or "", template_set or {})
+        chat["template_set"] = json.loads(json.dumps(switches, default=str))
         vocabulary = with_template_settings(vocabulary, template_set or {})
         chat["chat_template"] = fingerprint(vocabulary.chat_template)
         chat["stop_ids"] = list(ChatTemplate(vocabulary).stop_ids)
@@ -181,14 +183,6 @@ def _check_layout(
         raise UserError("--no-eos is for the packed layout only")
     if layout == "chat" and (parse_special or reading.detokenizer):
         raise UserError("--layout chat takes neither --parse-special nor --detokenizer")
-
-
-def _template_settings(vocabulary: Vocabulary, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the switches as the manifest stores them, with the date of a template that has one."""
-    template = vocabulary.chat_template or ""
-    gets_date = CLOCK in template and f"macro {CLOCK}" not in template
-    settings = ({CLOCK: USUAL_DATE} if gets_date else {}) | dict(given)
-    return dict(json.loads(json.dumps(settings, default=str)))
 
 
 def _unit(out: Path, found: Inputs, reading: ReadOptions) -> Unit | None:

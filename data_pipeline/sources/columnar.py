@@ -184,8 +184,7 @@ def _rows_at_once(size: int, rows: int) -> int:
 
 
 def _rows(table: _Table, texts: list[str], others: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
-    holders = {name.partition(".")[0] for name in texts}
-    names = [*texts, *(name for name in others if name not in holders)]
+    names = list(dict.fromkeys([*texts, *others]))
     for batch in table.batches(names):
         rows = _rows_at_once(batch.nbytes, len(batch))
         for start in range(0, len(batch), rows):

@@ -3,7 +3,9 @@
 Each function raises a ValueError that says what is wrong with the record.
 """
 
+import ast
 import json
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -67,7 +69,7 @@ class Conversation:
 def texts_of(message: Message) -> list[str]:
     """Return what a message says: its reasoning, its text and its tool calls."""
     calls = (call["function"] for call in message.get("tool_calls", ()))
-    spelled = [json.dumps(call, ensure_ascii=False) for call in calls]
+    spelled = [json.dumps(call, ensure_ascii=False, default=str) for call in calls]
     texts = [message.get("reasoning", ""), message["content"], *spelled]
     return [text for text in texts if text.strip()]
 
@@ -96,7 +98,7 @@ class Fields:
     def unused(self, used_texts: Sequence[str]) -> list[str]:
         """Return the names of those that are left, unless one could change what is learned."""
         for name, value in self.left.items():
-            if _could_matter(name, value) and not _repeats(value, used_texts):
+            if _could_matter(name, value) and not _repeats(name, value, used_texts):
                 raise ValueError(
                     f"it has {name!r}, which could change the meaning and would not be learned "
                     f"(--ignore-field {name} leaves it out)"
@@ -109,8 +111,9 @@ def _plain(name: str) -> str:
 
 
 def _could_matter(name: str, value: object) -> bool:
-    if _plain(name) in _MEANINGFUL:
-        return not (_plain(name) in (*_SWITCHES, "label") and value in (1, "1"))
+    own_name = _plain(name).rpartition(".")[2]
+    if own_name in _MEANINGFUL:
+        return not (own_name in (*_SWITCHES, "label") and value in (1, "1"))
     parts = value if isinstance(value, list) else [value]
     return is_conversation(value) or any(map(_is_prose, parts))
 
@@ -122,12 +125,14 @@ def _is_prose(value: object) -> bool:
     return len(value.split(maxsplit=4)) > 4 or (len(value) >= 20 and not value.isascii())
 
 
-def _repeats(value: object, texts: Sequence[str]) -> bool:
+def _repeats(name: str, value: object, texts: Sequence[str]) -> bool:
     """Many data sets keep a copy of the question, or of the whole record in some template."""
     if not isinstance(value, str):
         return False
-    stripped = [text.strip() for text in texts]
-    return value.strip() in stripped or all(text in value for text in stripped)
+    if value.strip() in map(str.strip, texts):
+        return True
+    paragraphs = (part.strip() for text in texts for part in text.split("\n\n"))
+    return _plain(name) not in _MEANINGFUL and all(part in value for part in paragraphs)
 
 
 def are_keys_of_message(keys: Collection[str]) -> bool:
@@ -158,7 +163,7 @@ def read_conversation(
 ) -> tuple[Conversation, list[str]]:
     """Return the record's conversation, and the names of the harmless fields that it leaves out."""
     prompt, completion = _prompt_and_completion(record, text_field, prompt_field)
-    stored = [_message_fields(each, record.ignored) for each in (*prompt, *completion)]
+    stored = [_message_fields(_parsed(each), record.ignored) for each in (*prompt, *completion)]
     messages = [_message(each) for each in stored]
     if reasoning := record.take(*REASONING):
         if not messages or messages[-1]["role"] != "assistant" or "reasoning" in messages[-1]:
@@ -207,7 +212,8 @@ def _prompt_and_completion(
         record.left.clear()
         return [], []
     (name,) = candidates
-    learned = _listed(record.take(name))
+    stored = record.take(name)
+    learned = _listed(stored)
     is_whole = isinstance(learned, list) and _plain(name) not in _ANSWERS
     if is_whole and not prompt_field:
         return [], learned
@@ -218,8 +224,11 @@ def _prompt_and_completion(
         raise ValueError(f"its answer has no question; name one with --prompt-field, of: {names}")
     given = _listed(record.take(questions[0])) if questions else []
     if isinstance(given, str):
-        if _plain(questions[0]) == "instruction" and (more := record.take(*_INPUTS)):
-            given += f"\n\n{_text(more)}"
+        if _plain(questions[0]) == "instruction" and record.among(_INPUTS):
+            given += f"\n\n{_text(record.take(*_INPUTS))}"
+        if isinstance(stored, str):
+            # After a question in plain text, an answer is text, whatever it looks like.
+            learned = stored
         given = [{"role": "user", "content": given}]
     if isinstance(learned, str):
         learned = [{"role": "assistant", "content": learned}]
@@ -231,7 +240,11 @@ def _parsed(value: Any) -> Any:
     if not isinstance(value, str | bytes):
         return value
     try:
-        parsed = json.loads(value, strict=False)
+        # pandas writes a list of messages as Python spells it.
+        is_python = isinstance(value, str) and re.match(r"\[\{'\w+': ", value)
+        parsed = ast.literal_eval(str(value)) if is_python else json.loads(value, strict=False)
+    except SyntaxError:
+        raise ValueError("a field holds a list that is neither JSON nor Python") from None
     except (ValueError, RecursionError):
         return value
     return parsed if isinstance(parsed, list | dict) else value
@@ -240,28 +253,31 @@ def _parsed(value: Any) -> Any:
 def _listed(value: Any) -> list[Any] | str:
     if isinstance(value, list):
         return value
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value)
     parsed = _parsed(value)
-    return parsed if is_conversation(parsed) else _text(value)
+    is_list = isinstance(parsed, list) and is_conversation(list(map(_parsed, parsed)))
+    return parsed if is_list else _text(value)
 
 
 def _variables(record: Fields) -> dict[str, Any]:
     variables = _parsed(record.take("chat_template_kwargs")) or {}
     if not isinstance(variables, dict):
         raise ValueError("its chat_template_kwargs are not an object")
-    tools = _parsed(record.take("tools", "functions"))
-    if tools and not (isinstance(tools, list) and all(isinstance(_parsed(t), dict) for t in tools)):
-        raise ValueError("its tools are not a list of objects")
-    return variables | {"tools": [_as_function(tool) for tool in tools]} if tools else variables
+    own = variables.pop("tools", None)
+    tools = _parsed(record.take("tools", "functions")) or own
+    if not tools:
+        return variables
+    if not isinstance(tools, list):
+        raise ValueError("its tools are not a list")
+    return variables | {"tools": list(map(_as_function, tools))}
 
 
 def _as_function(stored: Any) -> dict[str, Any]:
     """ShareGPT and OpenAI's older form give a tool or a call without this wrapper."""
     stored = _parsed(stored)
-    if not isinstance(stored, dict):
-        raise ValueError("a tool call is not an object")
-    return stored if "function" in stored else {"type": "function", "function": stored}
+    function = stored.get("function", stored) if isinstance(stored, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError("a tool or a call is not an object with a name")
+    return dict(stored) if "function" in stored else {"type": "function", "function": function}
 
 
 def _message_fields(stored: object, ignored: Collection[str]) -> Fields:
@@ -307,8 +323,6 @@ def _tool_call(stored: object) -> dict[str, Any]:
     """OpenAI stores the arguments as JSON text, which most templates would quote once more."""
     call = _as_function(stored)
     function = call["function"]
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise ValueError("a tool call has no name")
     arguments = _parsed(function.get("arguments") or function.get("parameters") or {})
     return {"type": "function"} | call | {"function": function | {"arguments": arguments}}
 
@@ -338,7 +352,10 @@ def _text(content: object) -> str:
     if isinstance(content, list):
         return "".join(map(_text, content))
     if isinstance(content, dict) and content.get("type") == "text":
+        Fields(content, ignored=("type", "text")).unused(used_texts=[_text(content.get("text"))])
         content = content.get("text")
+    if isinstance(content, int | float) and not isinstance(content, bool):
+        return str(content)
     if isinstance(content, bytes):
         content = content.decode()
     if not isinstance(content, str):

@@ -37,7 +37,7 @@ Numbered = tuple[int, object]
 def holds_array(piece: Piece, options: ReadOptions) -> bool:
     """Tell an array from JSON Lines, whose lines may be lists too. Each comes under both names."""
     blocks = (block.lstrip() for block in TextStream(piece, options).blocks())
-    if not next(filter(None, blocks), b"").startswith(b"["):
+    if not re.match(rb'\[\s*([\[\]{"]|null|$)', next(filter(None, blocks), b"")):
         return False
     values = (value for _, value in _lines(TextStream(piece, options), Tally()))
     first = next(values)

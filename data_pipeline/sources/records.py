@@ -225,8 +225,9 @@ def _lookup(row: Mapping[str, Any], name: str) -> object:
 
 def _all_fields(row: Mapping[str, Any], named: Sequence[str], options: ReadOptions) -> Fields:
     """An object that holds one of the `named` fields is opened, so that its others show too."""
-    opened = {name.partition(".")[0] for name in named if name not in row}
-    inner = nested_fields({name: row[name] for name in opened & row.keys()})
+    opened = {name.partition(".")[0] for name in named}
+    opened = {name for name in opened if isinstance(row.get(name), dict)}
+    inner = nested_fields({name: row[name] for name in opened})
     outer = {name: value for name, value in row.items() if name not in opened}
     return Fields(outer | dict(inner), ignored=options.ignore_fields)
 
@@ -262,9 +263,12 @@ def to_record(
 
 
 def _chat_record(conversation: Conversation, tally: Tally) -> Record:
-    if 0 in conversation.answers:
-        tally.skipped["answers that follow no message, and are only given"] += 1
-        conversation = replace(conversation, answers=conversation.answers[1:])
+    roles = [message["role"] for message in conversation.messages]
+    first_question = roles.index("user") if "user" in roles else 0
+    asked = [place for place in conversation.answers if place > first_question]
+    # No chat asks for a greeting, so that is only given.
+    tally.skipped["answers before any question"] += len(conversation.answers) - len(asked)
+    conversation = replace(conversation, answers=asked)
     answers: list[str] = []
     others: list[str] = []
     learned = set(conversation.answers)

@@ -70,6 +70,11 @@ class TokenizersBackend:
         added = self._tokenizer.get_added_tokens_decoder()
         return {token.content: index for index, token in added.items() if token.special}
 
+    @property
+    def added(self) -> set[str]:
+        """The tokens, special or not, that are found in a text before it is cut into pieces."""
+        return {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
+
     @cached_property
     def declared(self) -> dict[str, int]:
         model = self._tokenizer.model

@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import date
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -18,11 +17,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.sources.conversations import MARKS, REASONING, Conversation, Message
 from data_pipeline.vocabulary.backends import TokenizersBackend, hidden_spelling
 from data_pipeline.vocabulary.loading import CHAT_TEMPLATE, Vocabulary
-
-# The function by which a template asks for today's date, and the day that Llama 3 falls back on.
-CLOCK = "strftime_now"
-USUAL_DATE = date(2024, 7, 26)
-_DATE_CODES = [*"YymdeBbAaHIMSpjFDTZz", "-d", "-m"]
+from data_pipeline.vocabulary.template_settings import switches_of, with_template_settings
 
 # This lies between a prompt and a given start of its answer.
 ANSWER_BEGINS = MARKS[2]
@@ -40,35 +35,6 @@ _REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
 class Example(NamedTuple):
     context: list[int]
     answer: list[int]
-
-
-def with_template_settings(vocabulary: Vocabulary, settings: Mapping[str, Any]) -> Vocabulary:
-    """Write the switches and a fixed date into the template, so that they go wherever it goes."""
-    template = vocabulary.chat_template
-    if template is None:
-        return vocabulary
-    preamble = ""
-    for key, value in settings.items():
-        is_read = key.isidentifier() and re.search(rf"(?<![\w.]){key}\b", template)
-        if not is_read or key in ("messages", "tools", "add_generation_prompt"):
-            raise UserError(f"the chat template has no switch {key!r}; check --template-set")
-        if key != CLOCK:
-            literal = json.dumps(value, ensure_ascii=False, default=str)
-            preamble += (
-                f"{{% if {key} is not defined %}}{{% set {key} = {literal} %}}{{% endif %}}\n"
-            )
-    own_clock = re.compile(rf"\{{% macro {CLOCK}\(format\) %\}}.*\n")
-    if CLOCK in settings or (CLOCK in template and not own_clock.search(template)):
-        template = own_clock.sub("", template)
-        preamble += _stopped_clock(settings.get(CLOCK, USUAL_DATE))
-    return replace(vocabulary, chat_template=preamble + template)
-
-
-def _stopped_clock(day: object) -> str:
-    if not isinstance(day, date):
-        raise UserError(f"{CLOCK} takes a date, such as {USUAL_DATE}, and not {day!r}")
-    filters = "".join(f" | replace('%{code}', '{day:%{code}}')" for code in _DATE_CODES)
-    return f"{{% macro {CLOCK}(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n"
 
 
 class ChatTemplate:
@@ -90,6 +56,7 @@ class ChatTemplate:
         if not isinstance(vocabulary.backend, TokenizersBackend):
             raise UserError("conversations need a tokenizer.json, and this is a SentencePiece file")
         self._vocabulary = vocabulary
+        self._switches = switches_of(vocabulary.chat_template) | {"tools"}
         self._special = vocabulary.backend.special
         self._by_id = {index: spelling for spelling, index in self._special.items()}
         longest_first = sorted(self._special, key=len, reverse=True)
@@ -115,12 +82,19 @@ class ChatTemplate:
 
     def examples(self, conversation: Conversation) -> Iterator[Example]:
         """Yield the tokens before each answer that is to be learned, and those of the answer."""
+        for key, value in conversation.variables.items():
+            if value and key not in self._switches:
+                raise ValueError(
+                    f"the chat template does not read its chat_template_kwargs {key!r}"
+                )
+        messages = [
+            self._with_reasoning_placed(conversation, each) for each in conversation.messages
+        ]
+        conversation = replace(conversation, messages=messages)
         for place in conversation.answers:
             earlier = conversation.before(place)
             prompt = self.prompt(earlier)
-            example = self._encode(
-                prompt, self._answer(earlier, prompt, conversation.messages[place])
-            )
+            example = self._encode(prompt, self._answer(earlier, prompt, messages[place]))
             if example.answer[-1] not in self.stop_ids:
                 example.answer.append(self._vocabulary.info.eos)
             yield example
@@ -194,13 +168,10 @@ class ChatTemplate:
 
     def _answer(self, earlier: Conversation, prompt: str, answer: Message) -> str:
         """Return the template's text for the answer, with every character of the answer in it."""
-        text = answer["content"]
-        thought = answer.get("reasoning", "")
-        outline = self._reasoned_outline(earlier, prompt, answer) if thought else None
+        outline = self._reasoned_outline(earlier, prompt, answer) if "reasoning" in answer else None
         if outline is None:
-            text = f"<think>\n{thought}\n</think>\n\n{text}" if thought else text
-            plain = {key: answer[key] for key in answer if key not in REASONING}
-            marked = plain | {"content": _TEXT if text else ""}
+            answer = _with_reasoning_in_text(answer)
+            marked = answer | {"content": _TEXT if answer["content"] else ""}
             outline = self._until_stop(self._template_text(earlier, prompt, marked))
         for call in answer.get("tool_calls", ()):
             _require_call(call["function"], answer["tool_calls"], self._readable(outline))
@@ -208,8 +179,20 @@ class ChatTemplate:
             # Some templates drop the text beside a tool call.
             outline = _TEXT + outline
         before, _, after = outline.partition(_TEXT)
-        whole = self._filled(prompt, before, text) + after
-        return whole.replace(_THOUGHT, self._hidden(self._escaped(thought, is_answer=True)))
+        whole = self._filled(prompt, before, answer["content"]) + after
+        thought = self._escaped(answer.get("reasoning", ""), is_answer=True)
+        return whole.replace(_THOUGHT, self._hidden(thought))
+
+    def _with_reasoning_placed(self, conversation: Conversation, message: Message) -> Message:
+        """Reasoning that the template has no place for is text in later turns too, as in a chat."""
+        if "reasoning" not in message:
+            return message
+        asking = replace(conversation, messages=_ASKING.messages)
+        with suppress(ValueError):
+            prompt = self._render(asking, add_generation_prompt=True)
+            if self._reasoned_outline(asking, prompt, message) is None:
+                return _with_reasoning_in_text(message)
+        return message
 
     def _reasoned_outline(self, earlier: Conversation, prompt: str, answer: Message) -> str | None:
         """Return the template's text around a reasoning and its answer, if it writes both."""
@@ -254,21 +237,35 @@ class ChatTemplate:
         return text[: found.end()] if found else text.rstrip()
 
     def _require_whole(self, conversation: Conversation, prompt: str) -> None:
-        """A template may drop earlier reasoning, but nothing that the model is told."""
-        messages = conversation.messages
-        readable = self._readable(prompt)
-        for place, message in enumerate(messages):
-            if message["role"] == "assistant" or message["content"].strip() in readable:
-                continue
-            # It may only have been quoted.
-            marked = [*messages[:place], message | {"content": _TEXT}, *messages[place + 1 :]]
-            rendered = self._render(
-                replace(conversation, messages=marked), add_generation_prompt=True
-            )
-            if _TEXT not in rendered:
-                raise ValueError(f"the chat template leaves a {message['role']} message out")
-        for tool in conversation.variables.get("tools", ()):
-            if str(tool["function"].get("name", "")) not in readable:
+        """A template may rewrite earlier answers, but must drop nothing that the model is told."""
+        parts: list[str] = []
+
+        def mark(part: str) -> str:
+            parts.append(part)
+            return f"{_TEXT}x{len(parts)}x"
+
+        marked = []
+        for message in conversation.messages:
+            role = message["role"]
+            own = dict(message)
+            if role != "assistant" and message["content"].strip():
+                own["content"] = mark(f"a {role} message")
+            if role != "tool" and "name" in message:
+                own["name"] = mark("a speaker's name (--ignore-field name allows that)")
+            if "tool_calls" in message:
+                own["tool_calls"] = [
+                    _with_function(call, name=mark(f"a call of {call['function']['name']}"))
+                    for call in message["tool_calls"]
+                ]
+            marked.append(own)
+        text = self._render(replace(conversation, messages=marked), add_generation_prompt=True)
+        for number, part in enumerate(parts, start=1):
+            if f"{_TEXT}x{number}x" not in text:
+                raise ValueError(f"the chat template leaves out {part}")
+        if "tools" in conversation.variables:
+            others = {key: each for key, each in conversation.variables.items() if key != "tools"}
+            without = replace(conversation, variables=others)
+            if self._render(without, add_generation_prompt=True) == prompt:
                 raise ValueError("the chat template has no place for its tools")
 
     def _encode(self, prompt: str, answer: str) -> Example:
@@ -348,7 +345,18 @@ def _require_call(function: Mapping[str, Any], calls: Sequence[Any], written: st
     count = sum(call["function"]["name"] == name for call in calls)
     keys = function["arguments"] if isinstance(function["arguments"], dict) else ()
     if written.count(name) < count or not all(key in written for key in keys):
-        raise ValueError(f"the chat template leaves out its call of {name}")
+        raise ValueError(f"the chat template leaves out a call of {name}")
+
+
+def _with_reasoning_in_text(message: Message) -> Message:
+    if "reasoning" not in message:
+        return message
+    plain = {key: value for key, value in message.items() if key not in REASONING}
+    return plain | {"content": f"<think>\n{message['reasoning']}\n</think>\n\n{message['content']}"}
+
+
+def _with_function(call: dict[str, Any], **changes: object) -> dict[str, Any]:
+    return call | {"function": call["function"] | changes}
 
 
 def _with_arguments_as_text(message: Message) -> Message:
@@ -356,6 +364,6 @@ def _with_arguments_as_text(message: Message) -> Message:
         return message
     calls = []
     for call in message["tool_calls"]:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+        calls.append(_with_function(call, arguments=arguments))
     return message | {"tool_calls": calls}

@@ -139,11 +139,16 @@ def load_vocabulary(
     place = file.parent if Path(name).expanduser().exists() else str(name)
     if isinstance(backend, SentencePieceBackend):
         # An export lists these, and they get the same ids again below.
-        listed -= set(ADDED_SPELLINGS.values())
-    if listed - backend.pieces.keys():
+        listed -= {*ADDED_SPELLINGS.values(), *backend.pieces}
+        if Path(name).expanduser().is_file():
+            # The user has asked for this model, and it has no place for added tokens.
+            listed = set()
+    else:
+        listed -= backend.added
+    if listed:
         content = _with_listed_tokens(backend, place, most_tokens)
         backend = TokenizersBackend(content, parse_special=parse_special)
-    if for_chat and template is not None:
+    if for_chat and template is not None and isinstance(backend, TokenizersBackend):
         backend = _with_spaces_of_transformers(backend, place)
     chosen = {}
     if eos:
@@ -195,10 +200,10 @@ def _with_listed_tokens(backend: Backend, place: str | Path, most_tokens: int | 
     return json.dumps(spec).encode()
 
 
-def _with_spaces_of_transformers(backend: Backend, place: str | Path) -> Backend:
+def _with_spaces_of_transformers(
+    backend: TokenizersBackend, place: str | Path
+) -> TokenizersBackend:
     """Llama 2's kind of file puts a space after each special token, which transformers may undo."""
-    if not isinstance(backend, TokenizersBackend):
-        return backend
     spec = json.loads(backend.content)
     if '"Prepend"' not in json.dumps(spec.get("normalizer")):
         return backend
@@ -220,9 +225,9 @@ def _chat_template(file: Path | None, in_config: object) -> str | None:
     return in_config if isinstance(in_config, str) else None
 
 
-def _load_backend(file: Path, *, parse_special: bool) -> Backend:
+def _load_backend(file: Path, *, parse_special: bool) -> TokenizersBackend | SentencePieceBackend:
     content = file.read_bytes()
-    backend: Backend
+    backend: TokenizersBackend | SentencePieceBackend
     try:
         if file.suffix == ".json" or content.startswith((b"{", codecs.BOM_UTF8)):
             content = content.removeprefix(codecs.BOM_UTF8)

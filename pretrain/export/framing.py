@@ -93,6 +93,7 @@ def reopened(config: Any, input_ids: Tensor, given: Tensor) -> tuple[Tensor, Ten
 
 def rows_to_fill(
     config: Any,
+    layout: RowLayout,
     input_ids: Tensor,
     given: Tensor,
     new: int | None,
@@ -102,7 +103,6 @@ def rows_to_fill(
     stops: Sequence[int],
 ) -> tuple[PartialRows, Tensor]:
     """Return a diffusion model's rows, and where `input_ids` and the `new` tokens lie in them."""
-    layout = layout_of(config)
     prompts = []
     starts = []
     for ids in _texts(input_ids, given):

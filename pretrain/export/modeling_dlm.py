@@ -23,6 +23,7 @@ from pretrain.export.framing import (
     rows_to_learn,
     spare_bos,
 )
+from pretrain.layouts import Chat
 from pretrain.losses.divergences import UniformBound
 from pretrain.network.inputs import Inputs
 from pretrain.network.vocabulary_head import REMOVED_LOGIT
@@ -185,12 +186,14 @@ class DlmForDiffusion(DlmModel):
         seed = int(torch.randint(2**62, ())) if seed is None else seed
         draws = Draws(seed, step=0, rows=np.arange(rows), batch_size=rows)
         new = decoding.new_tokens(width)
-        is_chat = self.config.layout == "chat" or self._is_chat(input_ids)
-        stops = self.config.stop_token_ids if is_chat or layout_of(self.config).has_end else []
+        kind = self.config.layout
+        is_chat = kind == "chat" or (kind == "packed" and self._is_chat(input_ids))
+        layout = Chat(**self.config.row_layout) if is_chat else layout_of(self.config)
+        stops = self.config.stop_token_ids if layout.has_end else []
         if is_chat and decoding.eos_token_id is None:
             decoding = replace(decoding, eos_token_id=stops)
         canvas, places = rows_to_fill(
-            self.config, input_ids, given, new, draws, add_newline=add_newline, stops=stops
+            self.config, layout, input_ids, given, new, draws, add_newline=add_newline, stops=stops
         )
         head = TruncatedHead(
             self._logits,

@@ -6,8 +6,8 @@ from typing import Any
 
 from data_pipeline.manifest import TokenizerInfo
 from data_pipeline.stored import write_json
-from data_pipeline.vocabulary.chat import with_template_settings
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
+from data_pipeline.vocabulary.template_settings import with_template_settings
 from pretrain.batches import opening_id
 from pretrain.model import Model
 

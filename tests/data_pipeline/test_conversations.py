@@ -186,6 +186,12 @@ def test_reasoning_in_a_field_is_learned(tmp_path, chat_tokenizer, name, written
     data = prepared(write_jsonl(tmp_path / "in.jsonl", records), tokenizer)
     assert answers_in(data) == 3 * [written]
 
+    template = ChatTemplate(load_vocabulary(data))
+    chat = [*records[0]["messages"], *turns("c", "d")]
+    first, second = template.examples(conversation_of(chat))
+    replayed = [question, template.message_of(template.answer_text(first.answer)), chat[2]]
+    assert template.begun(template.prompt(conversation_of(replayed))) == second.context
+
 
 def test_switches_and_the_date_go_with_the_template(tmp_path, chat_tokenizer):
     template = "{{ strftime_now('%d %b %Y') }}" + EMPTY_REASONING
@@ -249,7 +255,13 @@ def test_tools_their_calls_and_their_results_reach_the_template(tmp_path, chat_t
     assert second[0].count(vocabulary.backend.special["<|done|>"]) == 3
     pq.write_table(pa.Table.from_pylist(records[:1]), tmp_path / "in.parquet")
     assert rows_in(prepared(tmp_path / "in.parquet", tokenizer)) == [first, second]
-    for record, message in [(records[0], "its tools"), ({"messages": chat(call)}, "call of weigh")]:
+    refused = [
+        ({"tools": tools, "messages": turns("Can you weigh it?", "Yes.")}, "its tools"),
+        ({"messages": chat(call)}, "call of weigh"),
+        ({"prompt": chat(call)[:3], "completion": [answer]}, "call of weigh"),
+        ({"messages": CHATS[0], "chat_template_kwargs": {"role": "a poet"}}, "not read .*'role'"),
+    ]
+    for record, message in refused:
         with pytest.raises(UserError, match=message):
             prepared(write_jsonl(tmp_path / "other.jsonl", [record]), chat_tokenizer)
 
@@ -316,13 +328,15 @@ def test_every_form_of_a_question_and_its_answer_reads_alike(tmp_path, chat_toke
     text = question["content"]
     forms = [
         ({"prompt": [question], "completion": [answer]}, {}),
+        ({"prompt": str([question]), "completion": str([answer])}, {}),
+        ({"messages": [json.dumps(question), json.dumps(answer)]}, {}),
         ({"prompt": text, "completion": "3"}, {}),
         (
             {
                 "instruction": "Add.",
                 "input": "1, 2",
                 "output": "3",
-                "text": f"Do {text} = 3, Be brief.",
+                "text": "Be brief. Task: Add. Input: 1, 2 Output: 3",
             },
             {},
         ),
@@ -388,7 +402,9 @@ def test_a_field_that_could_matter_is_named_and_refused(
 
 
 def test_a_conversation_and_those_that_begin_like_it_share_a_split(tmp_path, chat_tokenizer):
-    chats = [turns(f"{n}?", "a", *more) for n in range(40) for more in ([], ["and?", "b"])]
+    chats = [
+        turns(f"Is {n} a prime?", "a", *more) for n in range(40) for more in ([], ["and?", "b"])
+    ]
     source = write_jsonl(tmp_path / "in.jsonl", chats)
     for name, flags in {"share": {"val_fraction": 0.5}, "last": {"val_last": 4}}.items():
         data_pipeline.prepare([source], tmp_path / name, chat_tokenizer, layout="chat", **flags)
@@ -396,6 +412,49 @@ def test_a_conversation_and_those_that_begin_like_it_share_a_split(tmp_path, cha
         assert held_out
         assert not [row for row in held_out if row in train]
     assert len(held_out) == 6
+
+
+@pytest.mark.parametrize(
+    ("opening", "count", "fraction", "answers"),
+    [
+        (turns("Hi", "Hello"), 60, 0.5, range(40, 80)),
+        (turns("", "Hello")[1:], 60, 0.5, range(20, 40)),
+        ([], 0, None, [2]),
+    ],
+)
+def test_a_shared_greeting_or_a_tiny_corpus_splits_whole_conversations(
+    tmp_path, chat_tokenizer, opening, count, fraction, answers
+):
+    chats = [[*opening, *turns(f"Is {n} a prime?", "a")] for n in range(count)]
+    chats = chats or [turns(f"Is {n} a prime?", "a", "And?", "b") for n in range(2)]
+    source = write_jsonl(tmp_path / "in.jsonl", chats)
+    manifest = data_pipeline.prepare(
+        [source], tmp_path / "data", chat_tokenizer, layout="chat", val_fraction=fraction
+    )
+    assert manifest.splits["validation"].documents in answers
+
+
+def test_a_sibling_of_nested_fields_is_refused(tmp_path, chat_tokenizer):
+    record = {"qa": {"question": "a", "answer": "b", "context": "c"}}
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "in.parquet")
+    reading = ReadOptions(prompt_field="qa.question", text_field="qa.answer")
+    for source in (write_jsonl(tmp_path / "in.jsonl", [record]), tmp_path / "in.parquet"):
+        with pytest.raises(UserError, match=r"has 'qa\.context'"):
+            data_pipeline.prepare([source], tmp_path / "data", chat_tokenizer, reading=reading)
+
+
+def test_a_listed_token_that_is_only_a_piece_is_found_in_a_chat(tmp_path, chat_tokenizer):
+    folder = shutil.copytree(chat_tokenizer, tmp_path / "tokenizer")
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    listed = {
+        each["id"]: {"content": each["content"], "special": True} for each in spec["added_tokens"]
+    }
+    spec["model"]["vocab"] |= {each["content"]: index for index, each in listed.items()}
+    (folder / "tokenizer.json").write_text(json.dumps(spec | {"added_tokens": []}))
+    config = {"added_tokens_decoder": listed, "tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    contexts = [context for context, _ in rows_in(from_chats(tmp_path, CHATS, folder))]
+    assert contexts == contexts_by_transformers(folder, CHATS)
 
 
 @pytest.mark.parametrize(
@@ -407,7 +466,10 @@ def test_a_conversation_and_those_that_begin_like_it_share_a_split(tmp_path, cha
         ),
         ([{"role": "assistant", "content": "a", "weight": 0.5}], "has weight = 0.5"),
         ([*turns("a"), {"role": "assistant", "content": "b", "audio": "c"}], "has 'audio'"),
-        ([{"role": "tool", "content": "7"}, *turns("a", "b")], "leaves a tool message out"),
+        ([{"role": "tool", "content": "7"}, *turns("a", "b")], "leaves out a tool message"),
+        ([turns("a")[0] | {"name": "Ada"}, turns("a", "b")[1]], "leaves out a speaker's name"),
+        (turns("a", [{"type": "text", "text": "b", "train": False}]), "has 'train'"),
+        ([{"role": "assistant", "tool_calls": [{"function": "f"}]}], "not an object with a name"),
         ([{"role": "assistant", "content": None}], "content is not text"),
         ([{"speaker": "user", "text": "a"}], "but only: speaker, text"),
         ("User: hi", "plain text"),

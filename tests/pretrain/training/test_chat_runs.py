@@ -183,6 +183,13 @@ def test_an_eos_that_closes_a_turn_does_not_hide_the_question(
 
     asked = [f"<|turn|>u:{question}<|done|><|turn|>a:" for question in "bc"]
     assert not last_logits(asked[0]).equal(last_logits(asked[1]))
+    inputs = tokenizer.apply_chat_template(
+        turns("b"), add_generation_prompt=True, return_tensors="pt"
+    )
+    how = {"do_sample": False} if recipe == "ar" else {"seed": 0, "steps": 32}
+    written = exported.generate(**inputs, max_new_tokens=8, **how)[0].tolist()
+    (sample,) = model.generate(prompt=turns("b"), temperature=0 if recipe == "ar" else None)
+    assert written == sample.ids[: len(written)]
     assert last_logits("b<|done|>a").equal(last_logits("c<|done|>a"))
 
 
