@@ -34,7 +34,7 @@ class Task:
     measure: Measure | None = None
     # Whether the report plots that against the loop count too.
     by_loops: bool = False
-    # Whether its results have a perplexity and a cost, for the plots at equal inference cost.
+    # Whether its results have a perplexity and an entropy, for the tables that set them together.
     has_frontier: bool = False
 
 

@@ -164,8 +164,8 @@ def over_seeds(
     """Gather a method's evaluations that differ in their seeds alone, in the order of settings."""
     alike: dict[str, dict[int, list[Evaluation]]] = {}
     for seed, evaluations in sorted(by_seed.items()):
-        for each in evaluations:
-            key = fingerprint([each.task, each.protocol, each.settings.model_dump()])
+        # Two results of one evaluation seed are no independent draws, so the later one counts.
+        for (key, _), each in {(_without_seed(e), e.seed): e for e in evaluations}.items():
             alike.setdefault(key, {}).setdefault(seed, []).append(each)
     results = []
     for runs in alike.values():
@@ -177,6 +177,10 @@ def over_seeds(
         return [result.label, *((value is None, value) for value in result.settings.values())]
 
     return sorted(results, key=order)
+
+
+def _without_seed(evaluation: Evaluation) -> str:
+    return fingerprint([evaluation.task, evaluation.protocol, evaluation.settings.model_dump()])
 
 
 def result_table(results: Iterable[Result]) -> pd.DataFrame:

@@ -151,11 +151,12 @@ class Run:
     @property
     def evaluations_by_share(self) -> dict[float, list[Evaluation]]:
         """Return the evaluations of all its models, by the share of the budget behind each."""
-        found = {1.0: list(self.final_evaluations)}
+        found: dict[float, list[Evaluation]] = {1.0: []}
         for each in self.evaluations:
             if not self.model or each.weights_sha256 != self.model.weights_sha256:
                 share = self._share_at(each.figures["step"], each.figures["training_flops"])
                 found.setdefault(share, []).append(each)
+        found[1.0] += self.final_evaluations
         return found
 
     def _share_at(self, step: int, flops: int) -> float:

@@ -232,7 +232,8 @@ def on_a_terminal(*command):
 
 
 def test_a_bare_node_trains_and_a_terminal_gets_a_bar(tmp_path, packed):
-    absent = "import sys; sys.modules.update(dict.fromkeys(['datasets', 'wandb', 'gigatoken']))"
+    packages = ["datasets", "wandb", "gigatoken", "pandas"]
+    absent = f"import sys; sys.modules.update(dict.fromkeys({packages}))"
     script = f"{absent}; from pretrain.cli.main import main; sys.exit(main())"
     flags = small_flags(packed, {"budget.steps": 3, "log.wandb": "offline"})
     shown = on_a_terminal(sys.executable, "-c", script, "train", *flags, "--out", tmp_path)

@@ -153,6 +153,9 @@ def test_a_local_sweep_costs_what_was_planned_and_refuses_changed_points(tmp_pat
     whole = (tmp_path / "out/fit.json").read_text()
     assert "fit-seed=0.png" in sweep("fit", "--only", "seed=0")[1]
     assert (tmp_path / "out/fit.json").read_text() == whole
+    for run in map(RunFolder, tmp_path.glob("out/loopmdm*seed=0")):
+        run.summary_file.write_text(json.dumps(run.summary() | {"tokens": "many"}))
+    assert "is damaged (tokens" in sweep("fit", "--only", "seed=0")[1]
     file.write_text(file.read_text().replace("[set]", "[set]\noptimizer.lr = 0.1"))
     assert "holds a different run" in sweep("submit", "--local")[2]
 

@@ -65,6 +65,8 @@ def test_evaluation_seeds_are_averaged_within_each_run():
     (alone,) = over_seeds("a", {0: one_run})
     (both,) = over_seeds("a", {0: one_run, 1: [nll(8.0)]})
     assert [each.figure("nll") for each in (alone, both)] == [(2, 9), (5, 3)]
+    (twice,) = over_seeds("a", {0: [nll(1.0), nll(3.0, stderr=9.0)]})
+    assert twice.figure("nll") == (3, 9)
     # New samples are independent, so only their seeds' spread counts.
     (fresh,) = over_seeds("a", {0: [sampled(99.0, seed=0), sampled(101.0, seed=1)]})
     assert fresh.figure("perplexity") == (100, 1)

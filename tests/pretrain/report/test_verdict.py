@@ -77,6 +77,8 @@ def test_validation_keeps_each_blocks_nll_at_every_loop_count(trained):
     tokens = sum(summary["val_block_tokens"])
     nlls = {loops: sum(own) / tokens for loops, own in summary["val_block_nlls_by_loops"].items()}
     assert nlls == pytest.approx(summary["val_nll_by_loops"])
+    assert sum(summary["val_block_nlls"]) / tokens == pytest.approx(summary["val_nll"])
+    assert (tokens, len(set(summary["val_block_nlls"])) > 1) == (summary["validation_tokens"], True)
 
 
 def test_the_interval_over_seeds_is_welchs(fake, tmp_path):
@@ -244,14 +246,6 @@ def test_a_report_keeps_little_of_a_long_log(fake):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (len(flops), peak < run.metrics_file.stat().st_size / 10) == (2, True)
-
-
-def test_a_runs_blocks_add_up_to_its_nll(trained):
-    summary = RunFolder(trained("loopmdm")).summary()
-    assert sum(summary["val_block_tokens"]) == summary["validation_tokens"]
-    nll = sum(summary["val_block_nlls"]) / summary["validation_tokens"]
-    assert nll == pytest.approx(summary["val_nll"])
-    assert len(set(summary["val_block_nlls"])) > 1
 
 
 def test_running_jobs_are_marked_and_unreadable_ones_listed(fake, tmp_path):
