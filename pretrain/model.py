@@ -17,7 +17,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.sources.conversations import conversation_of
 from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, load_vocabulary
-from pretrain.device import default_device, inference_dtype
+from pretrain.device import default_device, inference_dtype, tokens_at_once
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
 from pretrain.formats.model_folder import (
@@ -127,8 +127,13 @@ class Model:
         return self.network.embedding.weight.device
 
     @property
+    def rows_at_once(self) -> int:
+        """The rows that keep the device busy, in a pass without a gradient."""
+        return max(1, tokens_at_once(self.device) // self.config.length)
+
+    @property
     def network_precision(self) -> str:
-        """Of the matmuls. Losses are float32 whatever it is."""
+        """The type of the matmuls. Losses are float32 whatever it is."""
         return str(self.network.embedding.weight.dtype).removeprefix("torch.")
 
     def sampling(self, **given: Any) -> Sampling:
@@ -149,7 +154,7 @@ class Model:
         progress: Callable[[int, str], None] | None = None,
         **settings: Any,
     ) -> list[Sample]:
-        """`count` samples for each prompt, followed by `infill` with its <gap:N> marks filled.
+        """Draw `count` samples for each prompt, followed by `infill` with its <gap:N> filled.
 
         Without `max_new_tokens`, a sample fills the model's row. The settings are the flags of
         `pretrain sample`: sampler, steps, loops, adaptive, temperature, top_p, top_k, precision,
@@ -160,27 +165,17 @@ class Model:
             raise UserError("the first argument is the count of samples; pass a text as prompt=...")
         prompts = listed_prompts(prompt)
         texts = sum(isinstance(each, str) for each in prompts)
-        if self.config.layout != "chat" and texts < len(prompts):
-            if texts:
-                raise UserError("give this model texts to continue or conversations, and not both")
-            return self.in_chat.generate(
-                count,
-                prompt=prompts,
-                infill=infill,
-                max_new_tokens=max_new_tokens,
-                seed=seed,
-                watch=watch,
-                progress=progress,
-                **settings,
-            )
-        config = self.config
-        sampling = self.sampling(**settings)
+        if self.config.layout != "chat" and 0 < texts < len(prompts):
+            raise UserError("give this model texts to continue or conversations, and not both")
+        model = self.in_chat if texts < len(prompts) else self
+        config = model.config
+        sampling = model.sampling(**settings)
         if not (count >= 1 and 0 <= seed < 2**63):
             raise UserError(f"count must be at least 1 and seed at least 0, not {count} and {seed}")
         total = count * len(prompts)
         check_sample_count(total, max(config.length, max_new_tokens or 0))
-        open_rows = np.array([self.row_for(each, infill) for each in prompts])
-        stops = self._sample_stops
+        open_rows = np.array([model.row_for(each, infill) for each in prompts])
+        stops = model._sample_stops
         at_once = max(1, SAMPLED_TOKENS_AT_ONCE // config.length)
         samples: list[Sample] = []
         updates = 0
@@ -189,11 +184,11 @@ class Model:
             nonlocal updates
             updates += 1
             if watch is not None:
-                watch(self._text(x[0], first_new=int((rows[0] == FREE).argmax())))
+                watch(model._text(x[0], first_new=int((rows[0] == FREE).argmax())))
             if progress is not None:
                 progress(len(samples), f"step {updates:,}, on a batch of {len(x):,}")
 
-        fill = partial(self.complete, sampling=sampling, seed=seed, watch=show, stops=stops)
+        fill = partial(model.complete, sampling=sampling, seed=seed, watch=show, stops=stops)
         for first in range(0, total, at_once):
             indices = np.arange(first, min(first + at_once, total))
             updates = 0
@@ -201,10 +196,7 @@ class Model:
             if max_new_tokens is None and (config.row_layout.has_end or not stops):
                 samples += fill(rows, indices.tolist())
             else:
-                completions = [
-                    self.completion(row, max_new_tokens or np.sum(row == FREE)) for row in rows
-                ]
-                samples += self._written(completions, indices, fill)
+                samples += model._completed(rows, indices, fill, max_new_tokens)
         return samples
 
     @property
@@ -238,25 +230,23 @@ class Model:
             )
         return Completion(layout, pattern, given, most_new=max_new_tokens, stops=self._sample_stops)
 
-    def _written(
-        self, completions: Sequence[Completion], indices: Ints, fill: Callable[..., list[Sample]]
+    def _completed(
+        self, rows: Ints, indices: Ints, fill: Callable[..., list[Sample]], most_new: int | None
     ) -> list[Sample]:
         """Each later row of a sample takes the draws of an index that no sample has."""
-        parts: list[list[Sample]] = [[] for _ in completions]
-        while due := [
-            number for number, completion in enumerate(completions) if not completion.is_done
-        ]:
-            rows = np.array([completions[number].next_row() for number in due])
+        limits = (rows == FREE).sum(1).tolist() if most_new is None else [most_new] * len(rows)
+        completions = list(map(self.completion, rows, limits))
+        parts: list[list[Sample]] = [[] for _ in rows]
+        while due := [number for number, each in enumerate(completions) if not each.is_done]:
+            next_rows = np.array([completions[number].next_row() for number in due])
             own_indices = indices[due] + MOST_SAMPLES * len(parts[due[0]])
-            for number, part in zip(due, fill(rows, own_indices.tolist()), strict=True):
+            for number, part in zip(due, fill(next_rows, own_indices.tolist()), strict=True):
                 completions[number].take(part.ids)
                 parts[number].append(part)
-        return [
-            self.joined(own, completion) for own, completion in zip(parts, completions, strict=True)
-        ]
+        return list(map(self.joined, parts, completions))
 
     def joined(self, parts: Sequence[Sample], completion: Completion) -> Sample:
-        """The completion as a sample, at the cost of all the parts."""
+        """Return the completion as a sample, at the cost of all the parts."""
         costs = ("network_calls", "layer_executions", "flops", "seconds")
         spent: dict[str, Any] = {key: sum(getattr(part, key) for part in parts) for key in costs}
         row = np.array(completion.ids)
@@ -306,7 +296,7 @@ class Model:
         )
 
     def flops_of(self, process: Process, row: int) -> int:
-        """What the row has cost so far."""
+        """Return what the row has cost so far."""
         accountant = Accountant(self.config.network)
         layer_flops = int(process.position_layers[row]) * accountant.layer
         return layer_flops + int(process.positions[row]) * accountant.projection
@@ -369,7 +359,7 @@ class Model:
         draws: int = DRAWS,
         seed: int = 0,
     ) -> float | list[float]:
-        """In nats a token, of a text or of each of several, after the prompt.
+        """Return the nats a token of a text, or of each of several, after the prompt.
 
         It is exact for a causal model, and otherwise the mean of `draws` draws of the bound.
         """
@@ -402,7 +392,7 @@ class Model:
         return nlls[0] if isinstance(text, str) else nlls
 
     def encode(self, text: str) -> list[int]:
-        """The text's ids, in which `<|mask|>` is the mask, inside the frame of a training row."""
+        """Encode a text inside the frame of a training row. `<|mask|>` is the mask."""
         layout = self.config.prompt_layout
         first, *others = (self.vocabulary.encode(part).tolist() for part in text.split(_MASK))
         ids = [*layout.opening, *first]
@@ -419,7 +409,7 @@ class Model:
         loops: int | None = None,
         t: float | None = None,
     ) -> Tensor:
-        """Float32 logits [..., L, V] for ids [L] or [B, L] as they are, or for a text's `encode`.
+        """Return float32 logits [..., L, V] for ids [L] or [B, L], or for a text's `encode`.
 
         A causal model's are of the next token. A diffusion model's are of the position's own, at
         the time `t`, which for masked noise is by default each row's share of masks.
@@ -447,7 +437,7 @@ def load(
     *,
     trust_code: bool = False,
 ) -> Model:
-    """The averaged weights of a finished run, a milestone, a checkpoint or an imported model.
+    """Load the averaged weights of a run, a milestone, a checkpoint or an imported model.
 
     Only with `trust_code` is a plug-in that the model names imported.
     """
@@ -464,7 +454,7 @@ def load(
 def load_for_inference(
     run: str | Path, device: torch.device, dtype: str | None, *, trust_code: bool = False
 ) -> Model:
-    """In the named type, or else the device's fast one.
+    """Load a model in the named type, or else the device's fast one.
 
     An imported model is never rounded below its own file: bf16 raises GPT-2's perplexity by 1%.
     """

@@ -22,6 +22,7 @@ from pretrain.cli.sample import (
     add_device_flags,
     add_sampler_flags,
     add_trust_flag,
+    check_against_models,
 )
 from pretrain.cli.unused_flags import given_flags, refuse_unused
 from pretrain.evaluation.tasks import TASKS, flags_read_by
@@ -138,10 +139,12 @@ def evaluate_and_print(options: argparse.Namespace, *, is_for_one_model: bool = 
     """A sweep gives one line to models of several kinds, of which some may take no steps."""
     with training_job() as (place, stop):
         from pretrain.evaluation.workers import Stopped
+        from pretrain.formats.run_folder import RunFolder
         from pretrain.report.evaluations import results_as_text
 
         if is_for_one_model and options.steps and TASKS.keys() >= set(options.tasks):
-            _require_steps(options)
+            models = RunFolder(options.run).kept_models() if options.milestones else [options.run]
+            check_against_models(options, models[:1])
         try:
             results, errors = evaluate(options, place, stop)
         except Stopped:
@@ -171,15 +174,6 @@ def _require_written_answers(options: argparse.Namespace, results: list[dict[str
             "these tasks only score given answers, so the results are those without --sampler "
             "and --steps"
         )
-
-
-def _require_steps(options: argparse.Namespace) -> None:
-    from pretrain.formats.model_folder import find_model
-    from pretrain.formats.run_folder import RunFolder
-    from pretrain.noise.kinds import noise_kind
-
-    path = RunFolder(options.run).kept_models()[0] if options.milestones else options.run
-    noise_kind(find_model(path)[1].noise).require_steps(options.sampler)
 
 
 def parse_line(run: Path, line: str) -> argparse.Namespace:

@@ -210,12 +210,12 @@ def _check(options: argparse.Namespace) -> None:
         raise UserError("standard input serves one chat; give its turns with --prompt")
 
 
-def _check_against_models(options: argparse.Namespace) -> None:
+def check_against_models(options: argparse.Namespace, paths: list[Path]) -> None:
     """Among several models and samplers, a flag is for those that take it, so one must."""
     from pretrain.formats.model_folder import find_model
     from pretrain.noise.kinds import noise_kind
 
-    configs = [find_model(path)[1] for path in options.runs]
+    configs = [find_model(path)[1] for path in paths]
     asks_for_loops = max(options.loops or [1]) > 1 or options.adaptive is not None
     if asks_for_loops and all(config.loops == 1 for config in configs):
         raise UserError(
@@ -256,7 +256,7 @@ def run(options: argparse.Namespace) -> None:
     from pretrain.training.launching.process_group import claim_device
 
     _check(options)
-    _check_against_models(options)
+    check_against_models(options, options.runs)
     if options.html:
         require_free(options.html)
     choice = options.device

@@ -19,7 +19,6 @@ from data_pipeline.shards import checksum
 from data_pipeline.stored import write_json
 from pretrain import plugins
 from pretrain.batches import Corpus, Overlong, Rows
-from pretrain.device import tokens_at_once
 from pretrain.draws import Ints
 from pretrain.evaluation.judge import Judge, judge_files, load_judge
 from pretrain.evaluation.tasks import TASKS
@@ -168,8 +167,7 @@ class Context:
 
     @property
     def rows_at_once(self) -> int:
-        fitting = tokens_at_once(self.model.device) // self.model.config.length
-        return self.options.batch or max(1, fitting)
+        return self.options.batch or self.model.rows_at_once
 
     @property
     def loops(self) -> Sequence[int]:

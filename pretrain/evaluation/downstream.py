@@ -14,7 +14,6 @@ from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.workers import Crash, Failure
-from pretrain.model import Model
 from pretrain.objectives.answer_scoring import DRAWS
 
 # The nine of the LoopMDM paper.
@@ -36,22 +35,29 @@ def evaluate(context: Context, *, chat: bool = False) -> Result:
     """With `chat`, a model that was not trained on conversations here gets its template too."""
     if context.model.config.layout == "fixed":
         raise UserError("downstream is for models of text")
-    context.check_loops()
-    # A mistake in the sampler should show before the tasks are loaded.
-    _sampler_protocol(context, steps=max(context.options.steps, default=None))
+    _require_lm_eval()
+    from pretrain.evaluation.harness_model import HarnessModel
+
     model = context.model.in_chat if chat else context.model
+    step_counts: Sequence[int | None] = context.options.steps or (None,)
+    # These come first, so that a mistake in the sampler shows before the tasks are loaded.
+    harnessed = {
+        (steps, loops): HarnessModel(
+            model, context.options, loops=loops, steps=steps, share_out=context.map
+        )
+        for steps, loops in product(step_counts, context.loops)
+    }
     names = context.options.harness_tasks or PAPER_TASKS
     manager = _task_manager(names, local=context.options.include_path)
     results = []
     errors = {}
-    step_counts: Sequence[int | None] = context.options.steps or (None,)
     for name in names:
         only_scores = False
-        for steps, loops in product(step_counts, context.loops):
+        for (steps, _), each in harnessed.items():
             # A task that writes no text has the same result for every number of steps.
             if only_scores and steps != step_counts[0]:
                 break
-            run = partial(_run, context, model, manager, name, loops=loops, steps=steps)
+            run = partial(_run, context, each, manager, name)
             outcome = context.workers.attempt(run, trace=False)
             if isinstance(outcome, Failure):
                 # The harness passes on the errors of `datasets` and the hub.
@@ -80,13 +86,19 @@ def prefetch(options: Options, tokenizer: str | Path) -> Iterator[str]:
         yield f"the task {name} loads"
 
 
-def _task_manager(names: Sequence[str], local: Path | None) -> Any:
+def _require_lm_eval() -> None:
     try:
-        from lm_eval.tasks import TaskManager
+        import lm_eval.tasks  # noqa: F401
     except ImportError:
         raise UserError(
             "downstream needs lm-eval; in the project's folder, run: pip install '.[downstream]'"
         ) from None
+
+
+def _task_manager(names: Sequence[str], local: Path | None) -> Any:
+    _require_lm_eval()
+    from lm_eval.tasks import TaskManager
+
     if local is None:
         return TaskManager()
     if not local.is_dir():
@@ -98,24 +110,12 @@ def _task_manager(names: Sequence[str], local: Path | None) -> Any:
     return TaskManager(include_path=str(local))
 
 
-def _run(
-    context: Context, model: Model, manager: Any, name: str, *, loops: int, steps: int | None
-) -> list[Result]:
+def _run(context: Context, harnessed: Any, manager: Any, name: str) -> list[Result]:
     from accelerate.utils import patch_environment
     from lm_eval import simple_evaluate
     from lm_eval.utils import handle_non_serializable
 
-    from pretrain.evaluation.harness_model import HarnessModel
-
     options = context.options
-    harnessed = HarnessModel(
-        model,
-        options,
-        loops=loops,
-        steps=steps,
-        rows_at_once=context.rows_at_once,
-        share_out=context.map,
-    )
     # The harness gives its results only to a process that it takes for local rank 0.
     # Its pool of bootstrap workers would wait for ever for one that a stop signal has ended.
     with patch_environment(LOCAL_RANK=0, DISABLE_MULTIPROC=1):
@@ -126,17 +126,17 @@ def _run(
             num_fewshot=options.shots,
             limit=options.count,
             log_samples=True,
-            apply_chat_template=model.config.layout == "chat",
+            apply_chat_template=harnessed.model.config.layout == "chat",
         )
     results = []
     for task in [*output["samples"], *output.get("groups", {})]:
         protocol = _protocol(output, task) | {
             "draws": options.draws or DRAWS,
-            "loops": loops,
+            "loops": harnessed.settings["loops"],
             "adaptive": options.adaptive,
         }
         if _writes_text(output, task):
-            protocol |= _sampler_protocol(context, steps)
+            protocol |= harnessed.sampler_protocol
         values = {"data": task, **_metrics(output, task)}
         if group := _scored_group_of(output, task):
             values["group"] = group
@@ -173,19 +173,6 @@ def _metrics(output: Result, name: str) -> Result:
 def _writes_text(output: Result, name: str) -> bool:
     kinds = {output["configs"][task]["output_type"] for task in _tasks_under(output, name)}
     return "generate_until" in kinds
-
-
-def _sampler_protocol(context: Context, steps: int | None) -> Result:
-    """Nothing where the user has left the sampler to the model."""
-    options = context.options
-    if not (options.sampler or steps or options.sampler_settings):
-        return {}
-    sampler = context.model.noise.sampler_for_answers(options.sampler, steps)
-    sampling = context.sampling(sampler=sampler, steps=steps)
-    protocol: Result = {"sampler": sampling.sampler, "steps": steps}
-    if sampling.sampler_settings:
-        protocol["sampler_settings"] = sampling.sampler_settings
-    return protocol
 
 
 def _protocol(output: Result, name: str) -> Result:

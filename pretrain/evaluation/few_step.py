@@ -16,8 +16,8 @@ from pretrain.draws import Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.generation import grid
 from pretrain.evaluation.held_out import document_groups, length_nlls
-from pretrain.evaluation.nll import answer_figures
-from pretrain.evaluation.statistics import exponential, mean_over_groups, named
+from pretrain.evaluation.nll import answer_figures, likelihood_figures, rows_protocol
+from pretrain.evaluation.statistics import mean_over_groups
 from pretrain.flops import Accountant
 from pretrain.formats.model_folder import ModelConfig
 from pretrain.model import Model
@@ -85,27 +85,14 @@ def _measure(context: Context, sampling: Sampling) -> Result:
     nlls, calls, loops, flops, filler_nlls, tokens, text_tokens = np.array(measured).T
     groups = document_groups(rows, np.arange(count))
     nll = mean_over_groups(nlls, tokens, groups)
-    values = {
-        "data": ", ".join(folder.name for folder in corpus.folders),
-        "bound": not is_exact,
-        "nll": nll.value,
-        "stderr": nll.stderr,
-        **named("perplexity", exponential(nll)),
+    values = likelihood_figures(corpus, nll, bound=not is_exact) | {
         "network_calls": float(calls.mean()),
         "mean_loops": float(loops.sum() / max(calls.sum(), 1)),
         "flops": float(flops.mean()),
     }
     if corpus.row_layout.has_answers:
         values |= answer_figures(nlls - filler_nlls, text_tokens, groups)
-    protocol = sampling.protocol | {
-        **context.data_protocol(),
-        "length": corpus.length,
-        "score_frame": corpus.score_frame,
-        "rows": count,
-        "draws": paths,
-    }
-    if later := corpus.later_tokens_in_sight(model.config.network.pattern):
-        protocol["later_tokens_in_sight"] = later
+    protocol = sampling.protocol | rows_protocol(context, corpus, rows=count, draws=paths)
     details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist(), "row_blocks": groups}
     return context.keep("few-step", protocol, values, details)
 

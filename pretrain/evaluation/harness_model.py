@@ -18,9 +18,9 @@ from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import fingerprint
 from data_pipeline.vocabulary.chat import ANSWER_BEGINS
-from pretrain.device import default_device, tokens_at_once
+from pretrain.device import default_device
 from pretrain.draws import Ints
-from pretrain.evaluation.context import Options
+from pretrain.evaluation.context import Options, Result
 from pretrain.layouts import FREE, before_stop
 from pretrain.model import Model, load_for_inference
 from pretrain.objectives.answer_scoring import Request, can_be_greedy, groups
@@ -69,15 +69,26 @@ class HarnessModel(TemplateLM):
         *,
         loops: int,
         steps: int | None = None,
-        rows_at_once: int,
         share_out: Callable[..., list[Any]],
     ) -> None:
         super().__init__()
-        self._model = model
+        self.model = model
         self._options = options
-        self._loops = loops
-        self._steps = steps
-        self._rows_at_once = rows_at_once
+        # Without a choice of the user's, each request picks its sampler.
+        sampler = model.noise.sampler_for_answers(options.sampler, steps)
+        is_chosen = options.sampler or steps or options.sampler_settings
+        self.settings: dict[str, Any] = {
+            "loops": loops,
+            "adaptive": options.adaptive,
+            "sampler": sampler if is_chosen else None,
+            "sampler_settings": options.sampler_settings,
+            "steps": steps,
+        }
+        own = model.sampling(**self.settings).sampler_settings
+        # What a result that has written text records of that choice.
+        self.sampler_protocol: Result = {"sampler": sampler, "steps": steps} if is_chosen else {}
+        if own:
+            self.sampler_protocol["sampler_settings"] = own
         self._share_out = share_out
         self._layout = model.config.prompt_layout
         self._edges = {
@@ -95,21 +106,21 @@ class HarnessModel(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         """The harness names its cache of prompts after this."""
-        vocabulary = self._model.vocabulary
+        vocabulary = self.model.vocabulary
         return fingerprint([vocabulary.info.fingerprint, vocabulary.chat_template])
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self._model.vocabulary.chat_template if chat_template else None
+        return self.model.vocabulary.chat_template if chat_template else None
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        if self._model.config.layout != "chat":
+        if self.model.config.layout != "chat":
             raise UserError("this model takes a chat template only with chat=true in --model_args")
         if add_generation_prompt:
-            return self._model.prompt_text(chat_history)
+            return self.model.prompt_text(chat_history)
         *earlier, begun = chat_history
-        return self._model.prompt_text(earlier) + ANSWER_BEGINS + begun["content"]
+        return self.model.prompt_text(earlier) + ANSWER_BEGINS + begun["content"]
 
     @property
     def eot_token_id(self) -> int:
@@ -121,19 +132,19 @@ class HarnessModel(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         """A task may spell out BOS and EOS, as it does for transformers, but not in a chat."""
-        if self._model.config.layout == "chat":
-            return self._model.chat_template.begun(string)
+        if self.model.config.layout == "chat":
+            return self.model.chat_template.begun(string)
         ids = []
         for part in re.split(f"({'|'.join(map(re.escape, self._edges))})", string):
             if part in self._edges:
                 ids.append(self._edges[part])
             elif part:
-                ids += self._model.vocabulary.encode(part).tolist()
+                ids += self.model.vocabulary.encode(part).tolist()
         return ids
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        if self._model.config.layout == "chat":
-            return self._model.chat_template.scored(context, continuation)
+        if self.model.config.layout == "chat":
+            return self.model.chat_template.scored(context, continuation)
         if self._layout.prompt_end:
             # The layout's own delimiter takes the place of the task's.
             answer = re.sub(r"\A[ \n]", "", continuation)
@@ -161,7 +172,7 @@ class HarnessModel(TemplateLM):
     ) -> list[tuple[float, int]]:
         pairs = [Request(self._inside_frame(context), answer) for _, context, answer in requests]
         scores = self._by_length("answers", self._scorer.scores, pairs, ANSWERS_AT_ONCE)
-        if not can_be_greedy(self._model.noise):
+        if not can_be_greedy(self.model.noise):
             _keep_undefined_metrics_undefined()
             return [(log_likelihood, _NotDefined()) for log_likelihood, _ in scores]
         return [(log_likelihood, is_greedy) for log_likelihood, is_greedy in scores]
@@ -192,22 +203,11 @@ class HarnessModel(TemplateLM):
         for text, settings in (request.args for request in requests):
             prompt = self._inside_frame(self._prompt(text))
             request = fingerprint([text, settings])
-            writings.append(writing_of(self._model, prompt, settings, repeat=seen[request]))
+            writings.append(writing_of(self.model, prompt, settings, repeat=seen[request]))
             seen[request] += 1
-        options = self._options
-        sampler = options.sampler
-        if self._steps:
-            sampler = self._model.noise.sampler_for_answers(sampler, self._steps)
-        chosen: dict[str, Any] = {
-            "loops": self._loops,
-            "adaptive": options.adaptive,
-            "sampler": sampler,
-            "sampler_settings": options.sampler_settings,
-            "steps": self._steps,
-        }
-        work = partial(write, self._model, seed=options.seed, **chosen)
-        name = ["writing", chosen]
-        return self._share_out(work, writings, batch=self._rows_at_once, name=name)
+        work = partial(write, self.model, seed=self._options.seed, **self.settings)
+        batch = self._options.batch or self.model.rows_at_once
+        return self._share_out(work, writings, batch=batch, name=["writing", self.settings])
 
     def _by_length(
         self,
@@ -220,7 +220,7 @@ class HarnessModel(TemplateLM):
         lengths = [len(context) + len(answer) for context, answer in requests]
         order = np.argsort(lengths, kind="stable")
         ordered = [requests[number] for number in order]
-        results = self._share_out(work, ordered, batch=batch, name=[name, self._loops])
+        results = self._share_out(work, ordered, batch=batch, name=[name, self.settings["loops"]])
         return [results[place] for place in np.argsort(order)]
 
 
@@ -254,17 +254,13 @@ class DlmLM(HarnessModel):
         )
         if model.config.layout == "fixed":
             raise UserError(f"{pretrained} is not a model of text")
-        model = model.in_chat if chat else model
-        loops = loops or model.config.loops
-        model.sampling(loops=loops, adaptive=adaptive, sampler=sampler, steps=steps)
         if steps:
             model.noise.require_steps(sampler)
         super().__init__(
-            model,
+            model.in_chat if chat else model,
             Options(adaptive=adaptive, draws=draws, seed=seed, batch=batch, sampler=sampler),
-            loops=loops,
+            loops=loops or model.config.loops,
             steps=steps,
-            rows_at_once=batch or max(1, tokens_at_once(model.device) // model.config.length),
             share_out=_in_batches,
         )
 
@@ -372,12 +368,9 @@ def _row(model: Model, writing: Writing) -> Ints:
     """A model that writes from left to right can stop after the answer."""
     layout = model.config.prompt_layout
     pattern = model.config.network.pattern
-    if pattern.kind == "blocks":
-        return Completion(
-            layout, pattern, writing.given[len(layout.opening) :], writing.room
-        ).next_row()
-    if pattern.kind == "full":
-        return layout.open_row(given=writing.given[len(layout.opening) :]).ids
+    given = writing.given[len(layout.opening) :]
+    if not pattern.is_causal:
+        return Completion(layout, pattern, given, most_new=writing.room).next_row()
     row = np.full(layout.length, layout.eos)
     row[: len(writing.given) + writing.room] = [*writing.given, *[FREE] * writing.room]
     return row

@@ -15,7 +15,7 @@ from pretrain.batches import Batch, Corpus
 from pretrain.draws import EVALUATION_STEP, Bools, Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.held_out import document_groups, length_nlls
-from pretrain.evaluation.statistics import exponential, mean_over_groups, named
+from pretrain.evaluation.statistics import Mean, exponential, mean_over_groups, named
 from pretrain.evaluation.suite import fetch_corpora, over_corpora
 from pretrain.network.inputs import to_device
 from pretrain.network.loop import AdaptiveStop
@@ -140,14 +140,7 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
     nlls = model_nlls + lengths
     groups = document_groups(rows, np.arange(count))
     rate = partial(mean_over_groups, groups=groups)
-    nll = rate(nlls, tokens)
-    values = {
-        "data": ", ".join(folder.name for folder in corpus.folders),
-        "bound": bound,
-        "nll": nll.value,
-        "stderr": nll.stderr,
-        **named("perplexity", exponential(nll)),
-    }
+    values = likelihood_figures(corpus, rate(nlls, tokens), bound=bound)
     if corpus.row_layout.has_answers:
         values |= answer_figures(nlls - filler_nlls, text_tokens, groups)
         if (tokens > text_tokens).any():
@@ -165,21 +158,28 @@ def _measure(context: Context, corpus: Corpus, *, loops: int, adaptive: float | 
         values |= named("bits_per_byte", rate(nlls / math.log(2), text_tokens * bytes_per_token))
     if corpus.trained_on_documents:
         values["trained_on_documents"] = corpus.trained_on_documents
-    protocol = {
-        **context.data_protocol(corpus),
+    protocol = rows_protocol(context, corpus, rows=count, draws=draws) | {
         "eos_between_documents": corpus.manifests[0].settings.get("append_eos"),
-        "length": corpus.length,
-        "score_frame": corpus.score_frame,
-        "rows": count,
-        "draws": draws,
         "loops": loops,
         "adaptive": adaptive,
     }
-    if later := corpus.later_tokens_in_sight(model.config.network.pattern):
-        protocol["later_tokens_in_sight"] = later
+    if "later_tokens_in_sight" in protocol:
         values["bound"] = False
     details = {"row_nlls": nlls.tolist(), "row_tokens": tokens.tolist(), "row_blocks": groups}
     return context.keep("nll", protocol, values, details)
+
+
+def likelihood_figures(corpus: Corpus, nll: Mean, *, bound: bool) -> Result:
+    data = ", ".join(folder.name for folder in corpus.folders)
+    figures = {"data": data, "bound": bound, "nll": nll.value, "stderr": nll.stderr}
+    return figures | named("perplexity", exponential(nll))
+
+
+def rows_protocol(context: Context, corpus: Corpus, *, rows: int, draws: int) -> Result:
+    protocol = context.data_protocol(corpus) | {"rows": rows, "draws": draws}
+    if later := corpus.later_tokens_in_sight(context.model.config.network.pattern):
+        protocol["later_tokens_in_sight"] = later
+    return protocol | {"length": corpus.length, "score_frame": corpus.score_frame}
 
 
 def answer_figures(answer_nlls: Floats, answer_tokens: Floats, groups: Ints) -> Result:

@@ -9,7 +9,7 @@ from pathlib import Path
 from data_pipeline import prepare
 from data_pipeline.builtin import cache_folder
 from data_pipeline.errors import UserError, unknown
-from data_pipeline.manifest import MANIFEST, read_manifest
+from data_pipeline.manifest import MANIFEST
 from data_pipeline.presets import ZERO_SHOT, preset_keywords
 from data_pipeline.vocabulary.loading import load_vocabulary
 from pretrain.evaluation.context import Context, Options, Result
@@ -25,12 +25,6 @@ def _suite_folder(options: Options, tokenizer_fingerprint: str) -> Path:
 def _prepare_if_absent(folder: Path, tokenizer: str | Path) -> None:
     name = folder.name
     if (folder / MANIFEST).exists():
-        if name in ("pubmed", "arxiv") and "revisions" not in read_manifest(folder).settings:
-            raise UserError(
-                f"version 0.1.0 prepared {folder}, and its hub source had spaces where the "
-                "published protocol has newlines; delete the folder to prepare it again, or score "
-                "it as it is with `nll --data`"
-            )
         return
     if name not in ZERO_SHOT:
         raise unknown("corpus", name, ZERO_SHOT)

@@ -17,10 +17,10 @@ from data_pipeline.errors import UserError, unknown
 from data_pipeline.manifest import fingerprint
 from pretrain.experiments.comparison import applicable_keys
 from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.settings import Count, Settings
 from pretrain.recipe.precedence import Setting, assignment_layer, flatten, read_toml, shipped_folder
 from pretrain.recipe.resolve import BUDGETS, RIVALS, RunFlags
 from pretrain.recipe.schema import Flops
-from pretrain.settings import Count, Settings
 
 MAX_POINTS = 10_000
 _SCALE_KEYS = {"size", *BUDGETS, "model.layers", "model.width"}

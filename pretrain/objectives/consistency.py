@@ -24,6 +24,7 @@ from torch import Tensor
 from pretrain.batches import Batch
 from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.flops import Passes
+from pretrain.formats.settings import Fraction
 from pretrain.losses import divergences
 from pretrain.losses.divergences import PositionLoss
 from pretrain.losses.fused import Loss, Term
@@ -34,7 +35,6 @@ from pretrain.objectives.consistency_schedules import ConsistencySchedules
 from pretrain.objectives.interface import Denoiser, Moment, Scored
 from pretrain.objectives.masked_diffusion import MaskedObjective
 from pretrain.objectives.uniform_diffusion import UniformObjective, alphabet_of, corrupted
-from pretrain.settings import Fraction
 
 LARGEST_ANCHOR_WEIGHT = 8
 

@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from pretrain.draws import Floats
+from pretrain.formats.settings import Count, Fraction, Rate
 from pretrain.objectives.interface import Moment, TrainingTimes, stage
-from pretrain.settings import Count, Fraction, Rate
 
 STAGES = 5
 

@@ -12,11 +12,11 @@ from pydantic import Field, model_validator
 
 from pretrain.batches import Batch
 from pretrain.draws import Draws, Floats
+from pretrain.formats.settings import Fraction
 from pretrain.network.inputs import Inputs
 from pretrain.noise import gaussian
 from pretrain.objectives.interface import Example, Moment, TrainingTimes
 from pretrain.objectives.uniform_diffusion import BoundExample, UniformLikelihood, alphabet_of
-from pretrain.settings import Fraction
 
 # At a temperature of 0.001, the fourth largest entry has no weight that float32 can hold.
 RIVALS = 3

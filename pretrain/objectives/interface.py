@@ -13,6 +13,7 @@ from torch import Tensor
 from pretrain.batches import Batch
 from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.flops import Passes
+from pretrain.formats.settings import Settings
 from pretrain.losses.divergences import CrossEntropy, PositionLoss
 from pretrain.losses.fused import Loss, Term, fused_loss, log_probabilities
 from pretrain.network.config import CAUSAL, FULL, Pattern
@@ -23,7 +24,6 @@ from pretrain.network.vocabulary_head import VocabularyHead
 from pretrain.noise import schedule
 from pretrain.noise.kinds import NoiseKind, noise_kind
 from pretrain.noise.schedule import at_positions
-from pretrain.settings import Settings
 
 Shape = Annotated[float, Field(ge=0.5, le=100)]
 # Nearly clean rows have few masks to learn from, and nearly masked rows have no context.

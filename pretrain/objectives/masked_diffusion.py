@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 from pretrain.batches import Batch
 from pretrain.draws import Bools, Draws, Floats, Ints
+from pretrain.formats.settings import Count, Fraction, Rate
 from pretrain.network.config import FULL, Pattern
 from pretrain.network.inputs import Inputs
 from pretrain.noise import masked, schedule
@@ -25,7 +26,6 @@ from pretrain.objectives.interface import (
     random_times,
 )
 from pretrain.sampling.masked import spread_stages
-from pretrain.settings import Count, Fraction, Rate
 
 # Multiples of it are as evenly spread around a circle as any can be.
 _GOLDEN_TURN = (5**0.5 - 1) / 2

@@ -10,6 +10,7 @@ from pretrain.batches import Corpus
 from pretrain.formats.model_folder import ModelConfig
 from pretrain.formats.record import Lineage, read_record
 from pretrain.formats.run_folder import RunFolder
+from pretrain.formats.settings import Settings
 from pretrain.network.config import NetworkConfig
 from pretrain.noise.kinds import noise_kind
 from pretrain.objectives.distillation import Distillation
@@ -19,7 +20,6 @@ from pretrain.recipe.resolve import SHAPE
 from pretrain.recipe.schema import LoopSettings, Recipe
 from pretrain.recipe.stored import recipe_of
 from pretrain.row_order import DataPosition
-from pretrain.settings import Settings
 
 logger = logging.getLogger(__name__)
 

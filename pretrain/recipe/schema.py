@@ -16,9 +16,9 @@ from pydantic import (
 from pretrain.batches import Overlong
 from pretrain.device import DeviceChoice
 from pretrain.flops import Convention
+from pretrain.formats.settings import Count, Fraction, Rate, Settings
 from pretrain.network.config import LAYER_KINDS, AttentionBias, LayerName, NetworkConfig
 from pretrain.objectives.interface import Objective
-from pretrain.settings import Count, Fraction, Rate, Settings
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

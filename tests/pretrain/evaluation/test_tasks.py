@@ -88,15 +88,11 @@ def test_the_zero_shot_suite_goes_on_past_a_corpus_that_fails(
             )
         )
     next(tmp_path.glob("ptb/validation/*")).unlink()
-    first = json.loads((tmp_path / "arxiv/manifest.json").read_text())
-    del first["settings"]["revisions"]
-    (tmp_path / "arxiv/manifest.json").write_text(json.dumps(first))
     run = trained("ar")
     capsys.readouterr()
     assert status_of("eval", run, "zero-shot", "--suite", tmp_path, "--json") == 2
     printed = capsys.readouterr()
-    assert [result["data"] for result in json.loads(printed.out)["results"]] == ZERO_SHOT[1:-1]
-    assert "zero-shot arxiv: version 0.1.0 prepared" in printed.err
+    assert [result["data"] for result in json.loads(printed.out)["results"]] == ZERO_SHOT[1:]
     assert "zero-shot ptb" in printed.err
     assert len(ZERO_SHOT) == 7
 
