@@ -95,7 +95,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_source_flags(parser: argparse.ArgumentParser) -> None:
-    """What the tasks read besides the model. `prefetch` has these too."""
+    """Add the flags for what tasks read besides the model. `prefetch` has these too."""
     add = parser.add_argument
     add("--judge", metavar="NAME_OR_PATH", help="a causal model or an ar run; default: gpt2-large")
     add("--suite", type=Path, metavar="DIR", help="where the prepared --corpora lie")
@@ -211,7 +211,7 @@ def evaluate(
 
 @contextmanager
 def _ranks(place: Place, choice: "DeviceChoice") -> Iterator["Ranks"]:
-    """With the process group that several processes need."""
+    """Claim a device, and join the process group that several processes need."""
     from pretrain.ranks import Ranks
     from pretrain.training.launching.process_group import claim_device, process_group
 
@@ -225,7 +225,7 @@ def _ranks(place: Place, choice: "DeviceChoice") -> Iterator["Ranks"]:
 def _contexts(
     options: argparse.Namespace, workers: "Workers", device: "torch.device"
 ) -> Iterator["Context"]:
-    """One for each model and seed."""
+    """Yield a context for each model and seed."""
     from pretrain.evaluation.context import Context, progress_folder
     from pretrain.formats.run_folder import RunFolder
     from pretrain.model import load_for_inference

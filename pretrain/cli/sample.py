@@ -124,7 +124,7 @@ def _screen(is_asked_for: bool) -> Iterator[Callable[[str], None] | None]:
 
 
 def _settings(options: argparse.Namespace, model: "Model") -> list[dict[str, Any]]:
-    """Each distinct combination. Among several models, loops are only for those that have them."""
+    """List each distinct combination. Among several models, only looped ones get loops."""
     shared = {key: getattr(options, key) for key in _SETTINGS}
     loop_counts = options.loops or [None]
     if len(options.runs) > 1 and model.config.loops == 1:

@@ -196,7 +196,7 @@ class Context:
 
     @cached_property
     def _named_inputs(self) -> list[str | None]:
-        """What lies at the paths of --data and --judge now. A task may need neither."""
+        """The fingerprints of what lies at --data and --judge now. A task may need neither."""
         found: list[str | None] = []
         with suppress(UserError, OSError):
             if self.options.data is not None:

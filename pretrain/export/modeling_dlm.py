@@ -192,7 +192,7 @@ class DlmForDiffusion(DlmModel):
         stops = self.config.stop_token_ids if layout.has_end else []
         if is_chat and decoding.eos_token_id is None:
             decoding = replace(decoding, eos_token_id=stops)
-        canvas, places = rows_to_fill(
+        partial_rows, places = rows_to_fill(
             self.config, layout, input_ids, given, new, draws, add_newline=add_newline, stops=stops
         )
         head = TruncatedHead(
@@ -204,7 +204,7 @@ class DlmForDiffusion(DlmModel):
         posterior = self.config.predicts_posterior
         with self._across_turns(input_ids):
             process = Process(
-                self.network, canvas, draws, sampling, predicts_posterior=posterior, head=head
+                self.network, partial_rows, draws, sampling, predicts_posterior=posterior, head=head
             )
             noise.fill(process)
         filled = process.ids.gather(1, places)
@@ -242,7 +242,7 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
-        """That cache has an entry for each layer. Loops need more, so `forward` makes its own."""
+        """Loops need more than one entry for each layer, so `forward` makes its own cache."""
         return False
 
     def forward(

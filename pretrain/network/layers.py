@@ -135,7 +135,7 @@ def _normalised(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
 def _neighbour_biases(config: NetworkConfig, like: Tensor) -> Tensor:
     """Return query and key biases with which each head starts by attending to one neighbour.
 
-    The query's bias is the key's, turned as by that offset, so the rotary score peaks there.
+    The query's bias is the key's, rotated as by that offset, so the rotary score peaks there.
     """
     head = torch.arange(config.heads, device=like.device)[:, None]
     # -1, -2, -3... in a causal network, and otherwise 1, -1, 2, -2...

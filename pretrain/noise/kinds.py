@@ -42,7 +42,7 @@ class Sampler:
 
     @property
     def takes_steps(self) -> bool:
-        """Otherwise it sets its own pace."""
+        """Whether the sampler takes a number of steps, and does not set its own pace."""
         return "steps" in settings_of(self.calls)
 
     @property
@@ -80,7 +80,7 @@ class NoiseKind:
     def sampling(
         self, length: int, trained_loops: int, pattern: str | None = None, **given: Any
     ) -> Sampling:
-        """The given settings over a model's defaults. None counts as not given."""
+        """Put the given settings over a model's defaults. None counts as not given."""
         given = {key: value for key, value in given.items() if value is not None}
         known = [field.name for field in fields(Sampling)]
         for key in given.keys() - known:
@@ -109,7 +109,7 @@ class NoiseKind:
         return settings
 
     def sampler_for_answers(self, chosen: str | None, steps: object) -> str:
-        """The user's choice. With only `steps`, it is the first sampler that takes them."""
+        """Return the user's choice, or the usual one, or one that takes the user's `steps`."""
         if chosen:
             return chosen
         if steps and not self.sampler(self.answering_sampler).takes_steps:
@@ -117,7 +117,7 @@ class NoiseKind:
         return self.answering_sampler
 
     def require_steps(self, chosen: str | None) -> None:
-        """For a user who has given a number of steps."""
+        """Refuse a sampler that would ignore the user's number of steps."""
         name = chosen or next(iter(self.samplers))
         if not self.sampler(name).takes_steps:
             raise UserError(

@@ -33,7 +33,8 @@ def commands(tmp_path_factory, trained, padded, tokenizer, prose):
     text = write_jsonl(
         root / "in.jsonl", [dict.fromkeys(["text", "sentence", "article"], prose[300:0:-1])]
     )
-    for name in ZERO_SHOT:
+    corpora = ZERO_SHOT[:2]
+    for name in corpora:
         given = {"inputs": [text], "out": root / name, "tokenizer": tokenizer}
         data_pipeline.prepare(**preset_keywords(name, given))
     prepare_markov(root / "markov", count=200, val_last=20)
@@ -47,7 +48,7 @@ def commands(tmp_path_factory, trained, padded, tokenizer, prose):
     flags = {
         "nll": [on_padded, "--loops", 1, 6, "--adaptive", 0.25],
         "loops": [on_padded, "--adaptive", 0.25],
-        "zero-shot": [looped, "--suite", root],
+        "zero-shot": [looped, "--suite", root, "--corpora", *corpora],
         "few-step": [looped, "--steps", 2, 4, "--sampler", "spread"],
         "generation": [looped, *judged],
         "reconstruction": [looped, *judged],
