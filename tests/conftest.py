@@ -84,7 +84,7 @@ def _controls_counted_once():
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_waiting_for_the_disk():
-    """No test cuts the power, and a short run spends a quarter of its time in this wait."""
+    """A short run spends a quarter of its time in this wait. test_record.py checks the flushes."""
     with mock.patch.object(os, "fsync", lambda _: None):  # noqa: PT008 (a mock would keep every call)
         yield
 

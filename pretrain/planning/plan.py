@@ -172,7 +172,7 @@ class Plan:
 
     @property
     def flops_to_run(self) -> int:
-        """What starting this run would spend: with a teacher to train, without an earlier run's."""
+        """The FLOPs that this run would spend, with its teacher's and without an earlier run's."""
         return self.last.flops - (0 if self.teacher else self.schedule.start.flops)
 
     def tokens(self, steps: int) -> int:
@@ -228,7 +228,7 @@ class Plan:
 
     @property
     def validation_loops(self) -> list[int]:
-        """S = 0 leaves the looped block out, which shows whether it has a job at all."""
+        """The loop counts to validate. S = 0 shows whether the looped block has a job at all."""
         most = self.recipe.loop.max
         if most == 1:
             return [1]
@@ -256,7 +256,7 @@ class Plan:
 
     @property
     def is_given_lengths(self) -> bool:
-        """Padding is not attended, so a model of whole rows sees where each row ends."""
+        """Whether the model sees where each row ends, as one of whole, padded rows does."""
         padded = self.corpus is not None and self.corpus.layout == "padded"
         return padded and self.network.pattern.kind == "full"
 
@@ -392,7 +392,7 @@ def _warn_of_shared_settings(student: Recipe, teacher: Recipe) -> None:
 
 
 def _check_late_loops(plan: Plan) -> None:
-    """Loops that were never trained would make every sample dearer, and no better."""
+    """Refuse loops that no step would train. They would make samples dearer, and no better."""
     schedule = plan.schedule
     if not (plan.recipe.loop.begins_late and schedule.loops_begin):
         return

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 def quote(
     flags: RunFlags, *, gpus: int | None, assumed: Assumptions, bench: Path | None
 ) -> dict[str, Any]:
-    """With `bench`, a saved `pretrain bench --json`, the hours are at its measured rate."""
+    """Price a run. With `bench`, a saved `pretrain bench --json`, the hours are at its rate."""
     recipe, deepspeed = resolve(flags, gpus)
     plan = make_plan(recipe, needs_data=False)
     # Inherited weights may have changed the loop.
@@ -103,7 +103,7 @@ def quote(
 
 
 def _usual_ranks(recipe: Recipe) -> int:
-    """A batch too small for the size's usual GPUs is still worth pricing, on fewer."""
+    """Return the size's usual GPUs, or fewer if the batch is too small for them."""
     batch = recipe.batch
     rows_to_share = batch.size // (batch.micro or 1) // (batch.accumulation or 1)
     return math.gcd(recipe.engine.gpus, rows_to_share)

@@ -227,7 +227,7 @@ def with_budget_in_steps(recipe: Recipe, corpus: Corpus | None, lineage: Lineage
 
 
 def _rows_in_budget(recipe: Recipe, corpus: Corpus | None) -> int:
-    """In a mixture, the epochs are those of the folder that is repeated most."""
+    """Return the budget in rows. A mixture's epochs are those of its most repeated folder."""
     budget = recipe.budget
     if budget.tokens:
         return budget.tokens // recipe.model.length

@@ -62,7 +62,7 @@ def open_data(
 
 
 def _builtin_data(begun: RunRecord | None, initial: ModelConfig | None) -> Path:
-    """A run that starts from one of the demo's models gets the corpus in that model's tokens."""
+    """Return the built-in corpus. A run from one of the demo's models gets it in their tokens."""
     from data_pipeline import builtin
 
     if begun is not None:

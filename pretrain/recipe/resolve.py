@@ -174,7 +174,7 @@ def _over_size(layers: Sequence[Layer], out: Path | None = None) -> Layer:
 
 
 def _with_aligned_mlp(settings: Layer) -> Layer:
-    """A size's `mlp_multiple` rounds the usual width up. Only the width that results is stored."""
+    """Round the usual MLP width up to the size's `mlp_multiple`. Only the result is stored."""
     multiple = settings.pop("mlp_multiple", None)
     if multiple is None or "model.mlp_width" in settings:
         return settings

@@ -121,7 +121,7 @@ def _nll(objective: Objective, batch: Batch, **predictor: Any) -> float:
 
 
 def check_known_values(objective: Objective) -> str:
-    """Only the second predictor does better at less noise, and so shows times that are skewed."""
+    """Check the likelihood under two predictors. Only the second shows times that are skewed."""
     predictors = {1: "a predictor that ignores its input", GROUP: "the exact predictor of its rows"}
     for group, predictor in predictors.items():
         found = _nll(objective, _rows(group), group=group)
@@ -135,7 +135,7 @@ def check_known_values(objective: Objective) -> str:
 
 
 def check_hidden_tokens(objective: Objective) -> str:
-    """Independent tokens cannot be predicted, except by seeing them."""
+    """Check that no scored token is seen, on independent tokens that cannot be predicted."""
     batch = _rows(group=1)
     copied = _nll(objective, batch, group=1, copies=True)
     copying_helps = copied < (1 - TOLERANCE) * _nll(objective, batch, group=1)

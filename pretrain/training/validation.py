@@ -286,7 +286,7 @@ class Pairs(NamedTuple):
 
 
 class CountModels:
-    """Only the pairs that occur are kept, so memory goes with the tokens, and never with V^2."""
+    """A unigram and a bigram model. They keep only the pairs that occur, and so never V^2."""
 
     def __init__(self, training: Iterable[Batch], vocab: int) -> None:
         self._vocab = vocab
@@ -303,7 +303,7 @@ class CountModels:
         return float(-np.log(self._unigram[pairs.tokens]).sum())
 
     def bigram_nll(self, pairs: Pairs) -> float:
-        """p(w | v) = (max(c(v, w) - D, 0) + D followers(v) fallback(w)) / c(v)."""
+        """Score by p(w | v) = (max(c(v, w) - D, 0) + D followers(v) fallback(w)) / c(v)."""
         fallback = self._fallback[pairs.tokens]
         context_counts = self._context_counts[pairs.before]
         discounted = np.maximum(self._count_of(pairs) - DISCOUNT, 0)

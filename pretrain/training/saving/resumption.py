@@ -127,7 +127,7 @@ def _new_loop_weights(network: NetworkConfig) -> dict[str, torch.Tensor]:
 
 
 def saved_state(checkpoint: Checkpoint, network: NetworkConfig) -> Stored:
-    """A target network that the parent lacks starts as the weights, and new loops start afresh."""
+    """Read a checkpoint's state. A new target starts as the weights, and new loops afresh."""
     has_target = checkpoint.has("target")
     new = _new_loop_weights(network)
 

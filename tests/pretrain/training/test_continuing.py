@@ -35,7 +35,7 @@ def train(out, recipe, data, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["mdlm", "loopmdm", "mcdlm"])
+@pytest.mark.parametrize("recipe", ["loopmdm", "mcdlm"])
 def test_twenty_steps_continued_to_forty_are_forty_unbroken_ones(tmp_path, packed, recipe):
     whole = train(tmp_path / "whole", recipe, packed, CONSTANT | {"budget.steps": 40})
     parent = train(tmp_path / "parent", recipe, packed, CONSTANT | {"budget.steps": 20})

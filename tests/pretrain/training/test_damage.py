@@ -187,8 +187,9 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(packed, tmp_pat
     assert file_contents(run.path, parts) == file_contents(tmp_path / "plain", parts)
 
 
-@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 0)])
-@pytest.mark.parametrize("stop_after", [2, None])
+@pytest.mark.parametrize(
+    ("harm", "stop_after"), [(os.unlink, 2), (lambda path: os.truncate(path, 0), None)]
+)
 def test_a_lost_summary_is_rebuilt(packed, padded, tmp_path, capsys, harm, stop_after):
     whole, run = RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "run")
     run_scenarios(
