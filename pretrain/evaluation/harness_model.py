@@ -303,7 +303,8 @@ def writing_of(model: Model, prompt: list[int], asked: dict[str, Any], repeat: i
     """`repeat` counts the equal requests before this one."""
     settings = dict(normalize_gen_kwargs(asked, NEW_TOKENS))
     layout = model.config.prompt_layout
-    window = layout.context_window
+    # A chat's answer may fill the row, as it does in `sample --chat`.
+    window = layout.length if model.config.layout == "chat" else layout.context_window
     new_tokens = settings.pop("max_gen_toks")
     if layout.has_answers:
         # A prompt is one question, which would mean nothing without its start.

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -139,6 +140,15 @@ def _under_parents_weights(corpus: Corpus | None, source: Source) -> Corpus | No
     return corpus
 
 
+def current_history(parent: Parent) -> str:
+    """Hash the parent again while its checkpoint exists, since a release may know more keys."""
+    with suppress(UserError, OSError):
+        source = read_source(Path(parent.checkpoint))
+        if source.index.weights_sha256 == parent.weights_sha256:
+            return _history(source)
+    return parent.history
+
+
 def _history(source: Source) -> str:
     """Return a hash that is equal for parents that differ in their seed alone."""
     index = source.index
@@ -151,7 +161,7 @@ def _history(source: Source) -> str:
         place = f"step {index.ledger.step}"
     settings = upgrade.without_new_keys(without_seeds(source.recipe))
     grandparent = source.record.parent
-    return fingerprint([settings, grandparent and grandparent.history, place])
+    return fingerprint([settings, grandparent and current_history(grandparent), place])
 
 
 def _has_looped(source: Source) -> bool:

@@ -23,6 +23,7 @@ from pretrain.formats.results import (
     read_summary,
 )
 from pretrain.formats.run_folder import RunFolder, step_name
+from pretrain.planning.parent import current_history
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import read_resolved, without_seeds
 
@@ -92,7 +93,7 @@ class Run:
         if initial := self.record.initial_weights_sha256:
             own["init_from"] = initial[:8]
         if parent := self.record.parent:
-            own["continue_from"] = parent.history[:8]
+            own["continue_from"] = current_history(parent)[:8]
         return own
 
     @cached_property

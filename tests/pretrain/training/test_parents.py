@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from pretrain.formats.run_folder import RunFolder, committed
+from pretrain.planning.parent import current_history
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.training import loop
@@ -58,6 +59,7 @@ def test_a_parent_has_the_history_that_it_had_in_the_release_that_trained_it():
     )
     parent = make_plan(recipe).parent
     assert parent.history == "853c74e563cb8da7"
+    assert current_history(parent.model_copy(update={"history": "an older one"})) == parent.history
 
 
 def test_a_released_checkpoint_says_what_it_needs_beside_it(tmp_path, capsys):
