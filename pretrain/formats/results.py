@@ -184,7 +184,7 @@ class Evaluation(_Row):
     settings: EvaluationSettings
     protocol: dict[str, Any]
     figures: dict[str, Any]
-    errors: dict[str, float | None]
+    errors: dict[str, Annotated[float, Field(allow_inf_nan=True)] | None]
     details: dict[str, Any]
 
     @classmethod
@@ -213,12 +213,9 @@ class Evaluation(_Row):
         found |= self.settings.model_dump()
         if missing := [key for key in _REQUIRED.get(self.task, ()) if found.get(key) is None]:
             raise ValueError(f"it has no {missing[0]}")
-        for key in {*self.errors, "network_calls", "flops", "data_entropy"} & self.figures.keys():
-            if not isinstance(self.figures[key], int | float | None):
+        for key in self.errors:
+            if not isinstance(self.figures.get(key), int | float | None):
                 raise ValueError(f"{key} is not a number")
-        # A task returns its result without the details, which go into the file alone.
-        if self.task in ("nll", "few-step") and self.details:
-            _ScoredRows.model_validate(self.details)
         return self
 
     def by_block(self, key: str) -> list[float]:
@@ -245,6 +242,11 @@ def read_evaluation(path: Path, final: Mapping[str, Any], steps: int | None) -> 
         _Parts.model_validate(stored)
         stored = upgrade.evaluation(stored, final, steps)
         evaluation = Evaluation.of(stored)
+        if evaluation.task in ("nll", "few-step"):
+            _ScoredRows.model_validate(evaluation.details)
+    for key in evaluation.figures.keys() & _REQUIRED.get(evaluation.task, ()):
+        if not _is_number(evaluation.figures[key]):
+            raise UserError(f"{path} is damaged ({key} is not a finite number); evaluate again")
     is_final = evaluation.weights_sha256 == final.get("weights_sha256")
     if not (is_final or all(_is_number(stored.get(key)) for key in ("step", "training_flops"))):
         raise UserError("it does not say which step it is of; evaluate again")

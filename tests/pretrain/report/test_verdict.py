@@ -388,6 +388,19 @@ def store_few_steps(run, nlls, *, sampler, calls, loops=1):
     (run.evaluations / f"few-step-{sampler}{calls}{loops}.json").write_text(json.dumps(result))
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [{"nll": float("nan")}, {"flops": "many"}, {"details": {}}, {"protocol": []}],
+)
+def test_a_damaged_evaluation_is_listed_and_gives_no_verdict(fake, tmp_path, damage):
+    run = fake("mdlm", 4.0)
+    store_few_steps(run, [4.0] * 32, sampler="spread", calls=4)
+    (file,) = run.result_files()
+    file.write_text(json.dumps(json.loads(file.read_text()) | damage))
+    tables, _, _ = answer(tmp_path)
+    assert ("few-steps" in tables, "is damaged" in tables["left-out"][0]["why"]) == (False, True)
+
+
 @pytest.mark.draws
 def test_the_few_step_verdict_counts_calls_and_then_flops(fake, tmp_path):
     rows = np.random.default_rng(0).normal(4, 0.5, 32)
