@@ -214,14 +214,13 @@ def _prompt_and_completion(
     (name,) = candidates
     stored = record.take(name)
     learned = _listed(stored)
-    is_whole = isinstance(learned, list) and _plain(name) not in _ANSWERS
-    if is_whole and not prompt_field:
+    if isinstance(learned, list) and not (_plain(name) in _ANSWERS or prompt_field):
         return [], learned
-    if _plain(name) in CONVERSATION_FIELDS and not is_whole:
+    if isinstance(learned, str) and _plain(name) in CONVERSATION_FIELDS:
         raise ValueError(f"its field {name!r} holds plain text, and not a list of messages")
     questions = record.among([prompt_field] if prompt_field else _QUESTIONS)
     if not questions and not isinstance(learned, list):
-        raise ValueError(f"its answer has no question; name one with --prompt-field, of: {names}")
+        raise ValueError(f"its question is empty, or needs --prompt-field with one of: {names}")
     given = _listed(record.take(questions[0])) if questions else []
     if isinstance(given, str):
         if _plain(questions[0]) == "instruction" and record.among(_INPUTS):

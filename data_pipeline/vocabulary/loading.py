@@ -49,7 +49,7 @@ class Vocabulary:
     def with_stops_beside(self, find: Callable[[str], Path | None]) -> "Vocabulary":
         """Add the stop tokens of the model whose files `find` gives."""
         file = find(GENERATION_CONFIG) or find("config.json")
-        theirs = np.ravel(read_json(file).get("eos_token_id")).tolist() if file else []
+        theirs = np.ravel(read_json(file).get("eos_token_id", [])).tolist() if file else []
         known = set(self.backend.pieces.values()) - {self.info.eos_id, self.info.mask_id}
         stops = dict.fromkeys(each for each in (*self.other_stop_ids, *theirs) if each in known)
         return replace(self, other_stop_ids=tuple(stops))
