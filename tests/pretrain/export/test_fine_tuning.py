@@ -131,7 +131,7 @@ def test_a_causal_model_takes_transformers_usual_arguments(trained, opened):
     for prompt in (ids, twice):
         torch.testing.assert_close(model.generate(prompt, loops=1, **greedy).logits[0], once)
     widths = []
-    model.network.register_forward_pre_hook(lambda _, given: widths.append(given[0].shape[1]))
+    model.network.register_forward_pre_hook(lambda _, given: widths.append(given[0].ids.shape[1]))
     three = {"max_new_tokens": 3, "min_new_tokens": 3}
     assert model.generate(ids, **three)[:, -3:].equal(
         model.generate(inputs_embeds=embedded, **three)
@@ -171,7 +171,7 @@ def test_a_prompt_gets_its_newline(trained, opened, prompted, recipe):
     run = trained(recipe, prompted)
     model, tokenizer = opened(run)
     seen = []
-    model.network.register_forward_pre_hook(lambda _, given: seen.append(given[0][0].tolist()))
+    model.network.register_forward_pre_hook(lambda _, given: seen.append(given[0].ids[0].tolist()))
     row = pretrain.load(run).row_for("1+2", infill="").tolist()
     for prompt in ("1+2", "1+2\n"):
         seen.clear()
