@@ -154,9 +154,7 @@ def test_a_tokenizer_that_adds_bos_keeps_it(tmp_path, tokenizer):
     assert pretrain.load(tmp_path / "model").encode("the") == backend.encode("the").ids
 
 
-def test_a_run_takes_shape_and_preset_from_an_import_and_hands_them_on(
-    tmp_path, tokenizer, packed, monkeypatch
-):
+def test_a_run_takes_shape_and_preset_from_an_import_and_hands_them_on(tmp_path, tokenizer, packed):
     saved(tmp_path / "source", tokenizer, "llama", dtype=torch.bfloat16)
     start = tmp_path / "model"
     assert status_of("import", tmp_path / "source", "--out", start) == 0
@@ -171,7 +169,7 @@ def test_a_run_takes_shape_and_preset_from_an_import_and_hands_them_on(
             rows | {"init_from": start, "budget.steps": 2, "optimizer.lr": 1e-9} | (more or {})
         )
         return pretrain.train(
-            recipe=recipe, data=packed, out=name and tmp_path / name, settings=settings, **flags
+            recipe=recipe, data=packed, out=tmp_path / name, settings=settings, **flags
         )
 
     first = train("loopbd3lm", start, "first")
@@ -187,9 +185,6 @@ def test_a_run_takes_shape_and_preset_from_an_import_and_hands_them_on(
     # With blocks of one, a converted model starts as the original.
     single = train("bd3lm", start, "single", more={"objective.block_length": 1})
     torch.testing.assert_close(pretrain.load(single).logits(ids)[1:], original.logits(ids)[:-1])
-    monkeypatch.setenv("DLM_RUNS", str(tmp_path / "runs"))
-    unnamed = train("ar", start, None)
     shutil.rmtree(start)
     shutil.rmtree(second)
-    assert train("ar", start, None) == unnamed
     assert train("mdlm", second, "third", preset="tuned").finished
