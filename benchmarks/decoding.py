@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from passes import configured, random_network
 
-from pretrain.cli.run_flags import add_run_flags
+from pretrain.cli.flags import add_run_flags
 from pretrain.device import keep_freed_memory
 from pretrain.draws import Draws
 from pretrain.network.config import CAUSAL, NetworkConfig, Pattern

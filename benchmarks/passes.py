@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from contest import race
 
-from pretrain.cli.run_flags import add_run_flags, run_flags
+from pretrain.cli.flags import add_run_flags, run_flags
 from pretrain.device import default_device
 from pretrain.network.config import NetworkConfig
 from pretrain.network.inputs import Inputs, to_device

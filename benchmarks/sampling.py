@@ -12,7 +12,7 @@ import numpy as np
 from contest import race
 from passes import configured, random_network
 
-from pretrain.cli.run_flags import add_run_flags
+from pretrain.cli.flags import add_run_flags
 from pretrain.device import default_device
 from pretrain.draws import Draws
 from pretrain.network.config import NetworkConfig

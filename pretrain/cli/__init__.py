@@ -1,1 +1,1 @@
-"""One file per command: parsing and printing. Heavy imports wait until a command runs."""
+"""The commands, which parse and print. Heavy imports wait until a command runs."""

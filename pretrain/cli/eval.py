@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from data_pipeline.console import USER_ERROR, Assignments, Parser, at_most, natural, positive
 from data_pipeline.errors import UserError, unknown
 from pretrain import plugins
+from pretrain.cli.flags import given_flags, refuse_unused
 from pretrain.cli.sample import (
     ON_CPU,
     add_device_flags,
@@ -24,7 +25,6 @@ from pretrain.cli.sample import (
     add_trust_flag,
     check_against_models,
 )
-from pretrain.cli.unused_flags import given_flags, refuse_unused
 from pretrain.evaluation.tasks import TASKS, flags_read_by
 from pretrain.sampling.limits import MOST_DRAWS
 from pretrain.training.job import training_job

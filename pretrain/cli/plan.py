@@ -8,9 +8,15 @@ from typing import Any
 
 from tabulate import tabulate
 
-from data_pipeline.console import positive
-from pretrain.cli.run_flags import add_run_flags, run_flags
-from pretrain.cli.unused_flags import given_flags, refuse_unused
+from pretrain.cli.flags import (
+    add_gpus_flag,
+    add_pricing_flags,
+    add_run_flags,
+    between,
+    given_flags,
+    refuse_unused,
+    run_flags,
+)
 from pretrain.planning.assumptions import Assumptions
 
 
@@ -26,48 +32,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--gpu-memory",
-        type=above_zero,
+        type=between(1e-6, 1e12),
         default=Assumptions.gpu_bytes / 1e9,
         metavar="GB",
         help="of one GPU; default: %(default)g",
     )
     parser.add_argument(
         "--bandwidth",
-        type=above_zero,
+        type=between(1e-6, 1e12),
         default=Assumptions.bytes_per_second / 1e9,
         metavar="GB/S",
         help="at which one rank sends; default: %(default)g",
     )
     parser.add_argument("--json", action="store_true")
-
-
-def above_zero(text: str) -> float:
-    if not 1e-6 <= float(text) <= 1e12:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number between 1e-6 and 1e12")
-    return float(text)
-
-
-def add_gpus_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gpus", type=positive, metavar="N", help="default: engine.gpus")
-
-
-def add_pricing_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--utilisation",
-        "--utilization",
-        type=float,
-        default=Assumptions.utilisation,
-        metavar="X",
-        help="default: %(default)g",
-    )
-    add(
-        "--peak-flops",
-        type=float,
-        default=Assumptions.peak_flops,
-        metavar="N",
-        help="of a GPU; default: H100",
-    )
 
 
 def run(options: argparse.Namespace) -> None:

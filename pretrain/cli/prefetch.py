@@ -4,7 +4,7 @@ import argparse
 
 from data_pipeline.errors import UserError
 from pretrain.cli.eval import add_source_flags, check_flags, task_name, task_options
-from pretrain.cli.unused_flags import given_flags
+from pretrain.cli.flags import given_flags
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -3,9 +3,10 @@
 import argparse
 import io
 import json
+import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -13,31 +14,32 @@ from typing import TYPE_CHECKING, Any
 
 from data_pipeline.console import at_most, positive
 from data_pipeline.errors import UserError
+from data_pipeline.locking import lock_on
+from data_pipeline.manifest import fingerprint
 from pretrain.cli import eval
-from pretrain.cli.at_once import at_once
-from pretrain.cli.plan import add_pricing_flags
-from pretrain.cli.report import add_samples_flag
-from pretrain.cli.unused_flags import given_flags, refuse_unused
+from pretrain.cli.flags import (
+    add_pricing_flags,
+    add_samples_flag,
+    add_set_flag,
+    between,
+    given_flags,
+    refuse_unused,
+)
 from pretrain.formats.run_folder import default_out
 from pretrain.planning.assumptions import Assumptions
+from pretrain.recipe.precedence import copy_shipped_files
 from pretrain.training.job import training_job
 from pretrain.training.launching.launch import find_place
+from pretrain.training.launching.process_pool import at_once
 from pretrain.training.launching.stopping import STOPPED
 
 if TYPE_CHECKING:
-    from pretrain.experiments.sweep import Point, Sweep
+    from pretrain.experiments.sweep import Sweep
+
+logger = logging.getLogger(__name__)
 
 # These say which runs the sweep is made of.
 _FLAGS_OF_ALL = ("data", "out", "assignments", "only")
-# Submitting checks the eval lines, so that a mistake in one shows before the training.
-_FLAGS_BY_ACTION = {
-    "plan": ("utilisation", "peak_flops", "json"),
-    "submit": ("sbatch", "eval_flags"),
-    "submit --local": ("local", "jobs", "eval_flags"),
-    "status": ("json",),
-    "fit": ("target_flops", "json"),
-    "report": ("eval_flags", "jobs", "device", "samples"),
-}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -46,14 +48,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("file", metavar="FILE", help="a sweep file, or the name of a shipped one")
     add("--data", action="append", default=[], metavar="DIR", help="replaces the file's data")
     add("--out", type=Path, metavar="DIR", help="replaces the file's out")
-    add(
-        "--set",
-        action="append",
-        default=[],
-        dest="assignments",
-        metavar="KEY=VALUE",
-        help="for every point, in place of the file's value; repeatable",
-    )
+    add_set_flag(parser, "for every point, in place of the file's value")
     add(
         "--only",
         action="append",
@@ -87,7 +82,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_samples_flag(parser)
     add(
         "--target-flops",
-        type=_budget,
+        type=between(1, 1e30),
         default=1e21,
         metavar="C",
         help="fit: the budget of the job to size; default: %(default)g, that of the 1b templates",
@@ -96,24 +91,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="plan, status and fit")
 
 
-def _budget(text: str) -> float:
-    if not 1 <= float(text) <= 1e30:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of FLOPs between 1 and 1e30")
-    return float(text)
-
-
 def run(options: argparse.Namespace) -> int | None:
+    # Submitting checks the eval lines, so that a mistake in one shows before the training.
     actions = {
-        "plan": _plan,
-        "submit": _submit_here if options.local else _submit,
-        "status": _status,
-        "fit": _fit,
-        "report": _report,
+        "plan": (_plan, ["utilisation", "peak_flops", "json"]),
+        "submit": (_submit, ["sbatch", "eval_flags"]),
+        "submit --local": (_submit_here, ["local", "jobs", "eval_flags"]),
+        "status": (_status, ["json"]),
+        "fit": (_fit, ["target_flops", "json"]),
+        "report": (_report, ["eval_flags", "jobs", "device", "samples"]),
     }
-    action = "submit --local" if options.action == "submit" and options.local else options.action
-    read_by_it = (*_FLAGS_OF_ALL, *_FLAGS_BY_ACTION[action])
-    refuse_unused(given_flags(options, add_flags), read_by_it, user=f"sweep {action}")
-    return actions[options.action](options)
+    name = "submit --local" if options.action == "submit" and options.local else options.action
+    action, own_flags = actions[name]
+    given = given_flags(options, add_flags)
+    refuse_unused(given, used=[*_FLAGS_OF_ALL, *own_flags], user=f"sweep {name}")
+    return action(options)
 
 
 def read(options: argparse.Namespace) -> "Sweep":
@@ -133,9 +125,9 @@ def read(options: argparse.Namespace) -> "Sweep":
     lines = sorted({line for point in sweep.points for line in point.evaluations})
     tasks = []
     for line in lines:
-        whole = _evaluation_flags(options, sweep.out, line)
-        tasks += whole.tasks
         with _naming_line(options, line):
+            whole = eval.parse_line(sweep.out, line)
+            tasks += whole.tasks
             eval.check_seeds(given_flags(whole, eval.add_flags))
         own = line.removesuffix(options.eval_flags.strip())
         with _naming_line(options, own):
@@ -145,7 +137,7 @@ def read(options: argparse.Namespace) -> "Sweep":
     if options.eval_flags.strip() and not options.only:
         if not tasks:
             raise UserError(f"{options.file} has no eval line, so it would ignore --eval-flags")
-        flags = _evaluation_flags(options, sweep.out, f"{' '.join(tasks)} {options.eval_flags}")
+        flags = eval.parse_line(sweep.out, f"{' '.join(tasks)} {options.eval_flags}")
         eval.check_flags(flags, given_flags(flags, eval.add_flags))
     return sweep
 
@@ -156,11 +148,6 @@ def _naming_line(options: argparse.Namespace, line: str) -> Iterator[None]:
         yield
     except (UserError, ValueError) as error:
         raise UserError(f"{options.file}: eval = {line!r}: {error}") from None
-
-
-def _evaluation_flags(options: argparse.Namespace, run: Path, line: str) -> argparse.Namespace:
-    with _naming_line(options, line):
-        return eval.parse_line(run, line)
 
 
 def _show(options: argparse.Namespace, content: Any, text: str) -> None:
@@ -270,8 +257,6 @@ def _status(options: argparse.Namespace) -> None:
 
 def _output_name(whole: str, only: list[str]) -> str:
     """What is made of some points must not replace what was made of all."""
-    from data_pipeline.manifest import fingerprint
-
     if not only:
         return whole
     parts = "+".join(sorted(set(only)))
@@ -287,12 +272,12 @@ def _fit(options: argparse.Namespace) -> None:
     _show(options, fits, text)
 
 
-def _evaluate(options: argparse.Namespace, sweep: "Sweep", points: Sequence["Point"]) -> list[str]:
-    """Run the points' missing evaluations, and return what failed."""
+def _evaluate(options: argparse.Namespace, sweep: "Sweep") -> list[str]:
+    """Run the finished points' missing evaluations, and return what failed."""
     from pretrain.experiments.sweep_evaluations import evaluate_due
 
     def evaluate(run: Path, line: str, data: Path | None) -> None:
-        flags = _evaluation_flags(options, run, line)
+        flags = eval.parse_line(run, line)
         if data is not None:
             flags.data = flags.data or data
             flags.trained_on = [str(data), *(flags.trained_on or ())]
@@ -303,14 +288,14 @@ def _evaluate(options: argparse.Namespace, sweep: "Sweep", points: Sequence["Poi
         if eval.evaluate_and_print(flags) == STOPPED:
             raise SystemExit(STOPPED)
 
-    return evaluate_due(points, evaluate, data_has_moved=bool(options.data))
+    finished = [point for point in sweep.points if point.folder.finished]
+    return evaluate_due(finished, evaluate, data_has_moved=bool(options.data))
 
 
 def evaluate_quietly(options: argparse.Namespace) -> list[str]:
     """Evaluate the points that are finished by now without printing, and return what failed."""
-    sweep = read(options)
     with redirect_stdout(io.StringIO()):
-        return _evaluate(options, sweep, [each for each in sweep.points if each.folder.finished])
+        return _evaluate(options, read(options))
 
 
 def evaluate_finished(options: argparse.Namespace) -> None:
@@ -319,8 +304,6 @@ def evaluate_finished(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> int:
-    from data_pipeline.locking import lock_on
-    from pretrain.experiments.sweep_evaluations import finished_points
     from pretrain.report.page import write_report
 
     if find_place().world > 1:
@@ -333,7 +316,9 @@ def _report(options: argparse.Namespace) -> int:
         status := at_once([partial(evaluate_finished, options)], options.jobs)
     ):
         return status
-    errors = _evaluate(options, sweep, finished_points(sweep))
+    if left := sum(not point.folder.finished for point in sweep.points):
+        logger.warning("%d unfinished points are not evaluated; see `pretrain sweep status`", left)
+    errors = _evaluate(options, sweep)
     runs = [point.folder.path for point in sweep.points if point.folder.path.exists()]
     if not runs:
         raise UserError(f"no point in {sweep.out} has begun; run `pretrain sweep submit` first")
@@ -351,3 +336,15 @@ def _report(options: argparse.Namespace) -> int:
     if errors:
         raise UserError("the report lacks these evaluations:\n  " + "\n  ".join(errors))
     return 0
+
+
+def add_templates_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", type=Path, nargs="?", default=Path(), metavar="DIR", help="default: here"
+    )
+
+
+def templates_command(options: argparse.Namespace) -> None:
+    """Copy the Slurm templates, DeepSpeed configs and sweep files into a folder, to edit them."""
+    for path, is_new in copy_shipped_files(options.folder):
+        print(path if is_new else f"{path} is there already, and is kept")

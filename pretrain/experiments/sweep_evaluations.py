@@ -10,7 +10,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
 from data_pipeline.manifest import fingerprint
 from data_pipeline.stored import write_bytes
-from pretrain.experiments.sweep import Point, Sweep
+from pretrain.experiments.sweep import Point
 from pretrain.formats.model_folder import find_model
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import make_plan
@@ -34,13 +34,6 @@ def _moved_data(point: Point) -> Path | None:
             f"{point.name} was trained on other data; to evaluate on this, put --data in `eval`"
         )
     return corpus.folders[0] if len(corpus.folders) == 1 else None
-
-
-def finished_points(sweep: Sweep) -> list[Point]:
-    finished = [point for point in sweep.points if point.folder.finished]
-    if left := len(sweep.points) - len(finished):
-        logger.warning("%d unfinished points are not evaluated; see `pretrain sweep status`", left)
-    return finished
 
 
 def evaluate_due(

@@ -14,11 +14,11 @@ import pytest
 
 from data_pipeline import UserError
 from data_pipeline.builtin import small_builtin_corpus
-from pretrain.cli.at_once import at_once
 from pretrain.experiments.sweep import read_sweep
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.resolve import resolve
+from pretrain.training.launching.process_pool import at_once
 from pretrain.training.launching.stopping import STOPPED
 from tests.support import output_of, status_of
 

@@ -1,13 +1,14 @@
-"""Make a model folder from a Llama, Qwen2, Qwen3, GPT-2, MDLM, LoopMDM, DUO or our own export."""
+"""The commands that read and write other people's model formats."""
 
 import argparse
 from pathlib import Path
 
 from data_pipeline.console import positive
 from data_pipeline.errors import UserError
+from pretrain.cli.sample import add_trust_flag
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_import_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a folder, a hub name, or a Lightning checkpoint")
     add("--out", type=Path, required=True, metavar="DIR")
@@ -22,7 +23,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(options: argparse.Namespace) -> None:
+def import_command(options: argparse.Namespace) -> None:
+    """Make a model folder from a Llama, Qwen2, Qwen3, GPT-2, MDLM, LoopMDM, DUO or our export."""
     from pretrain.importing.folder import import_model
     from pretrain.recipe.schema import exact_flops
 
@@ -46,3 +48,17 @@ def run(options: argparse.Namespace) -> None:
         f"{network.width}, {looped if config.loops > 1 else ''}"
         f"rows of {network.length:,} tokens, {cost} training FLOPs"
     )
+
+
+def add_export_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a finished run, or any model")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    add_trust_flag(parser)
+
+
+def export_command(options: argparse.Namespace) -> None:
+    """Write a model in the Hugging Face layout, which loads without this package."""
+    from pretrain.export.folder import export
+
+    export(options.run, options.out, trust_code=options.trust_code)
+    print(f"{options.out}: load it with AutoModel.from_pretrained(..., trust_remote_code=True)")

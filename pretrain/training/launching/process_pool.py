@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.2
 
 
 def at_once(works: Sequence[Work], jobs: int) -> int:
-    """Each of the processes does the works in turn. The status is the first failure's, or 0."""
+    """Have each process do the works in turn. Return the status of the first failure, or 0."""
     threads = max(1, cores() // jobs)
     context = multiprocessing.get_context("spawn")
     processes = [context.Process(target=_in_turn, args=(works, threads)) for _ in range(jobs)]

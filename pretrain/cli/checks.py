@@ -1,18 +1,59 @@
-"""Time the real training step, the sampler and a save on this machine. Needs no data."""
+"""The commands that try out a setup, a method or a machine before a run."""
 
 import argparse
 import json
 import signal
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from data_pipeline.console import natural, positive
+from data_pipeline.console import USER_ERROR, natural, positive
 from data_pipeline.errors import UserError
-from pretrain.cli.run_flags import add_run_flags, run_flags
+from pretrain.cli.flags import add_gpus_flag, add_run_flags, run_flags
 from pretrain.training.job import training_job
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_doctor_flags(parser: argparse.ArgumentParser) -> None:
+    add_run_flags(parser, ds_config="auto")
+    add_gpus_flag(parser)
+
+
+def doctor_command(options: argparse.Namespace) -> int:
+    """Check the environment, data and output folder of a run before it waits in a queue."""
+    from pretrain.recipe.resolve import resolve, run_folder
+    from pretrain.training.tools.preflight import preflight
+
+    folder = run_folder(run_flags(options), options.gpus)
+    recipe, deepspeed = resolve(run_flags(options), options.gpus)
+    findings = preflight(recipe, deepspeed, folder, options.gpus or recipe.engine.gpus)
+    return _print_findings(findings, subject_width=11)
+
+
+def add_check_recipe_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("recipe", metavar="FILE", help="a recipe file, or a shipped recipe")
+    add("--data", metavar="DIR", help="prepared data; default: the built-in corpus")
+
+
+def check_recipe_command(options: argparse.Namespace) -> int:
+    """Check that a method keeps the trainer's contract, on a very small network."""
+    with training_job() as (place, _):
+        from pretrain.training.tools.contract import check_recipe
+
+        return _print_findings(check_recipe(options.recipe, options.data, place), subject_width=15)
+
+
+def _print_findings(findings: Iterable[tuple[str, str, str]], subject_width: int) -> int:
+    """Print each finding as it comes, and return the exit status."""
+    status = 0
+    for subject, level, text in findings:
+        print(f"{level:<5}{subject:<{subject_width}}{text}", flush=True)
+        if level == "FAIL":
+            status = USER_ERROR
+    return status
+
+
+def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser)
     add = parser.add_argument
     add("--seconds", type=positive, default=20, metavar="N", help="of timed steps; default: 20")
@@ -23,7 +64,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="for `pretrain plan --bench FILE`, too")
 
 
-def run(options: argparse.Namespace) -> None:
+def bench_command(options: argparse.Namespace) -> None:
+    """Time the real training step, the sampler and a save on this machine. Needs no data."""
     with training_job() as (place, _):
         # With nothing to save, a signal need not wait for the end of a step.
         signal.signal(signal.SIGINT, signal.default_int_handler)
