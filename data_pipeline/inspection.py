@@ -8,9 +8,10 @@ import numpy as np
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import SPLITS, Manifest, ShardInfo, fingerprint, read_manifest
+from data_pipeline.manifest import SPLITS, Manifest, ShardInfo, read_manifest
 from data_pipeline.shards import content_problem
 from data_pipeline.split_reader import Split
+from data_pipeline.stored import fingerprint
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 
 MEASURED_SHARDS = 64

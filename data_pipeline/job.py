@@ -14,13 +14,13 @@ from pydantic import BaseModel
 
 from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
-from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo, fingerprint
+from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo
 from data_pipeline.paragraphs import ParagraphLists, Passage, Unit, divide_passages
 from data_pipeline.shards import Documents, offsets_of, shard_problem, write_shard
 from data_pipeline.sources.conversations import texts_of
 from data_pipeline.sources.records import Malformed, ReadOptions, Record, Tally
 from data_pipeline.sources.tasks import Task, read_task
-from data_pipeline.stored import write_bytes
+from data_pipeline.stored import fingerprint, write_bytes
 from data_pipeline.vocabulary.backends import Encode, encode_in_parts
 from data_pipeline.vocabulary.chat import ChatTemplate, Example
 from data_pipeline.vocabulary.fast import NotFastError, fast_encoder

@@ -1,14 +1,12 @@
 """manifest.json, which describes a prepared folder. It is written last, so it means "finished"."""
 
-import hashlib
-import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from data_pipeline.errors import UserError
-from data_pipeline.stored import read_versioned
+from data_pipeline.stored import fingerprint, naming_damage, read_versioned
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -16,11 +14,6 @@ PREPARATION = "preparation.json"
 SPLITS = ("train", "validation")
 
 Layout = Literal["packed", "padded", "prompted", "chat", "fixed"]
-
-
-def fingerprint(content: object) -> str:
-    canonical = json.dumps(content, sort_keys=True).encode()
-    return hashlib.sha256(canonical).hexdigest()[:16]
 
 
 class _Record(BaseModel):
@@ -122,11 +115,5 @@ def read_manifest(folder: Path) -> Manifest:
             "make one with `data-pipeline prepare INPUT --out DIR --tokenizer NAME`"
         )
     content = read_versioned(path, "manifest", FORMAT_VERSION)
-    try:
+    with naming_damage(path, "prepare the data again"):
         return Manifest.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise UserError(
-            f"{path} is damaged ({where}: {first['msg']}); prepare the data again"
-        ) from None

@@ -16,13 +16,13 @@ from data_pipeline.errors import UserError, unknown
 from data_pipeline.finishing import journal_path, replay_journal, write_journal
 from data_pipeline.job import BY_PARAGRAPH, WORK, Job, Receipt
 from data_pipeline.locking import lock_on
-from data_pipeline.manifest import MANIFEST, Layout, Manifest, fingerprint, read_manifest
+from data_pipeline.manifest import MANIFEST, Layout, Manifest, read_manifest
 from data_pipeline.paragraphs import Unit, repeating_passages
 from data_pipeline.shards import Bools, shard_problem
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
 from data_pipeline.splitting import Inputs, SplitFlags, find_inputs
-from data_pipeline.stored import write_bytes
+from data_pipeline.stored import fingerprint, write_bytes
 from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 from data_pipeline.vocabulary.template_settings import settings_in_force, with_template_settings

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from data_pipeline.manifest import MANIFEST, Manifest, SplitInfo, fingerprint
+from data_pipeline.manifest import MANIFEST, Manifest, SplitInfo
 from data_pipeline.shards import (
     Array,
     Documents,
@@ -20,6 +20,7 @@ from data_pipeline.shards import (
     read_shard,
     shard_problem,
 )
+from data_pipeline.stored import fingerprint
 
 T = TypeVar("T")
 

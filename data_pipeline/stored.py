@@ -1,5 +1,6 @@
 """Files that are whole or absent, and that say which format version they follow."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -58,6 +59,11 @@ def write_json(path: Path, content: object) -> None:
     write_bytes(path, text.encode())
 
 
+def fingerprint(content: object) -> str:
+    canonical = json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(canonical).hexdigest()[:16]
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -79,6 +85,21 @@ def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
             f"{newest}; upgrade dlm-pretrain"
         )
     return content
+
+
+@contextmanager
+def naming_damage(path: Path, remedy: str) -> Iterator[None]:
+    """Report content that fails the checks of its model as damage to its file."""
+    from pydantic import ValidationError
+
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        cause = f"{where}: {reason}" if where else reason
+        raise UserError(f"{path} is damaged ({cause}); {remedy}") from None
 
 
 class NewerFormatError(UserError):

@@ -12,9 +12,10 @@ import numpy as np
 from data_pipeline.errors import UserError
 from data_pipeline.inspection import tokenizer_problems
 from data_pipeline.lengths import length_that_would_do, lost_share, prompt_lengths, whole_lengths
-from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, fingerprint, read_manifest
+from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, read_manifest
 from data_pipeline.shards import damaged
 from data_pipeline.split_reader import CheckedSplit, Selection, Split
+from data_pipeline.stored import fingerprint
 from pretrain.draws import Bools, Floats, Ints, uniform
 from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Chat, Row, RowLayout
 from pretrain.network.config import Pattern

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from data_pipeline.errors import UserError, unknown
-from data_pipeline.manifest import TokenizerInfo, fingerprint
+from data_pipeline.manifest import TokenizerInfo
 from data_pipeline.shards import Array
-from data_pipeline.stored import read_json, write_bytes, write_json
+from data_pipeline.stored import fingerprint, read_json, write_bytes, write_json
 from data_pipeline.vocabulary.backends import Backend, SentencePieceBackend, TokenizersBackend
 
 CONFIG = "tokenizer_config.json"

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from data_pipeline.console import at_most, positive
 from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
-from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import fingerprint
 from pretrain.cli import eval
 from pretrain.cli.flags import (
     add_pricing_flags,

@@ -14,9 +14,9 @@ import numpy as np
 
 from data_pipeline.builtin import builtin_corpus
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import MANIFEST, fingerprint, read_manifest
+from data_pipeline.manifest import MANIFEST, read_manifest
 from data_pipeline.shards import checksum
-from data_pipeline.stored import write_json
+from data_pipeline.stored import fingerprint, write_json
 from pretrain import plugins
 from pretrain.batches import Corpus, Overlong, Rows
 from pretrain.draws import Ints

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import fingerprint
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.workers import Crash, Failure
 from pretrain.objectives.answer_scoring import DRAWS

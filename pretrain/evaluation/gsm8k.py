@@ -22,12 +22,11 @@ import numpy as np
 
 from data_pipeline.builtin import cache_folder
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import fingerprint
 from data_pipeline.sources import hub
 from data_pipeline.sources.discovery import find_sources
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import cut_into_tasks, read_task
-from data_pipeline.stored import read_json, write_json
+from data_pipeline.stored import fingerprint, read_json, write_json
 from pretrain.draws import Ints
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.generation import grid

@@ -16,7 +16,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import fingerprint
 from data_pipeline.vocabulary.chat import ANSWER_BEGINS
 from pretrain.device import default_device
 from pretrain.draws import Ints

@@ -15,8 +15,7 @@ from typing import Any, TypeVar
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import fingerprint
-from data_pipeline.stored import append_text
+from data_pipeline.stored import append_text, fingerprint
 from pretrain.ranks import Ranks, is_lost_rank
 
 logger = logging.getLogger(__name__)

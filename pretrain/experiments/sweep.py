@@ -14,7 +14,7 @@ from typing import Any, Self
 from pydantic import ValidationError, field_validator, model_validator
 
 from data_pipeline.errors import UserError, unknown
-from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import fingerprint
 from pretrain.experiments.comparison import applicable_keys
 from pretrain.formats.run_folder import RunFolder
 from pretrain.formats.settings import Count, Settings

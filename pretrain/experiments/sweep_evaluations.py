@@ -8,8 +8,7 @@ from filelock import Timeout
 
 from data_pipeline.errors import UserError
 from data_pipeline.locking import lock_on
-from data_pipeline.manifest import fingerprint
-from data_pipeline.stored import write_bytes
+from data_pipeline.stored import fingerprint, write_bytes
 from pretrain.experiments.sweep import Point
 from pretrain.formats.model_folder import find_model
 from pretrain.formats.run_folder import RunFolder

@@ -6,7 +6,7 @@ from typing import Any
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import fingerprint
 from pretrain.experiments.comparison import Branch, Entry
 from pretrain.experiments.sweep import Point, Sweep
 from pretrain.formats.record import read_record

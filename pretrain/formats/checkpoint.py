@@ -12,8 +12,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import fingerprint
 from data_pipeline.shards import checksum
+from data_pipeline.stored import fingerprint
 from pretrain.formats.record import RunRecord
 from pretrain.formats.run_folder import FORMAT_VERSION, INDEX, read_checksummed, write_checksummed
 

@@ -6,15 +6,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ValidationError
+from pydantic import BaseModel, BeforeValidator
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import Layout, TokenizerInfo, fingerprint
+from data_pipeline.manifest import Layout, TokenizerInfo
 from data_pipeline.shards import checksum
-from data_pipeline.stored import flush_to_disk, read_json, read_versioned
+from data_pipeline.stored import (
+    fingerprint,
+    flush_to_disk,
+    naming_damage,
+    read_json,
+    read_versioned,
+)
 from data_pipeline.vocabulary.loading import CONFIG
 from pretrain.batches import row_layout
 from pretrain.flops import Convention
@@ -121,11 +127,8 @@ def write_model_config(folder: Path, config: ModelConfig) -> None:
 def read_model_config(folder: Path) -> ModelConfig:
     path = folder / MODEL_CONFIG
     content = read_versioned(path, "model", FORMAT_VERSION)
-    try:
+    with naming_damage(path, "restore it"):
         config = ModelConfig.model_validate(content)
-    except ValidationError as error:
-        where = ".".join(map(str, error.errors()[0]["loc"]))
-        raise UserError(f"{path} is damaged ({where}); restore it") from None
     if upgrade.is_vouched_for(content, folder):
         return config
     if content.pop("checksum", None) != fingerprint(content):

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from data_pipeline.errors import UserError
-from data_pipeline.stored import NewerFormatError
+from data_pipeline.stored import NewerFormatError, naming_damage
 from pretrain.formats import upgrade
 from pretrain.formats.run_folder import (
     FORMAT_VERSION,
@@ -107,11 +107,8 @@ def read_record(folder: Path) -> RunRecord | None:
         indices = (_if_sound(each / INDEX) for each in (folder, *committed(run.checkpoints)))
         index: dict[str, Any] = next(filter(None, indices), {})
         content = index.get("record") or upgrade.run_record(folder, index)
-    try:
+    with naming_damage(run.summary_file, "restore it"):
         return RunRecord.model_validate(content) if content else None
-    except ValidationError as error:
-        key = error.errors()[0]["loc"][0]
-        raise UserError(f"{run.summary_file} is damaged ({key}); restore it") from None
 
 
 def write_record(run: RunFolder, record: RunRecord, *, is_resumed: bool) -> None:

@@ -2,8 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from data_pipeline.errors import UserError
+from data_pipeline.stored import naming_damage
 from pretrain.formats import upgrade
 from pretrain.formats.run_folder import RunFolder, read_result
 
@@ -79,7 +80,9 @@ class Validation(_Row):
 def read_summary(folder: RunFolder) -> tuple[Summary, Validation | None]:
     """Return the summary, and its validation once the run is finished."""
     stored = folder.summary()
-    with _naming(folder.summary_file, "restore it, or delete it and repeat the training command"):
+    with naming_damage(
+        folder.summary_file, "restore it, or delete it and repeat the training command"
+    ):
         summary = Summary.model_validate(stored)
         return summary, Validation.model_validate(stored) if summary.status == "finished" else None
 
@@ -237,7 +240,7 @@ def _error_key(key: str) -> str:
 
 def read_evaluation(path: Path, final: Mapping[str, Any], steps: int | None) -> Evaluation:
     """Read a result of a run. `final` is the config of any model that it made in `steps`."""
-    with _naming(path, "evaluate again"):
+    with naming_damage(path, "evaluate again"):
         stored = read_result(path)
         _Parts.model_validate(stored)
         stored = upgrade.evaluation(stored, final, steps)
@@ -251,16 +254,3 @@ def read_evaluation(path: Path, final: Mapping[str, Any], steps: int | None) -> 
     if not (is_final or all(_is_number(stored.get(key)) for key in ("step", "training_flops"))):
         raise UserError("it does not say which step it is of; evaluate again")
     return evaluation
-
-
-@contextmanager
-def _naming(path: Path, remedy: str) -> Iterator[None]:
-    """Report a row that fails its checks as damage to its file."""
-    try:
-        yield
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"]))
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        cause = f"{where}: {reason}" if where else reason
-        raise UserError(f"{path} is damaged ({cause}); {remedy}") from None

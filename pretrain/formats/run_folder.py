@@ -10,8 +10,7 @@ from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.locking import is_held
-from data_pipeline.manifest import fingerprint
-from data_pipeline.stored import NewerFormatError, read_versioned, write_json
+from data_pipeline.stored import NewerFormatError, fingerprint, read_versioned, write_json
 from pretrain.formats import upgrade
 
 FORMAT_VERSION = 1

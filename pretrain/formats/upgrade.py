@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import read_manifest
 from data_pipeline.stored import read_json
 
 Content = dict[str, Any]
@@ -240,6 +239,8 @@ def _training_data(folder: Path) -> dict[str, str]:
 
 
 def _own_data(stored: Mapping[str, Any]) -> dict[str, str]:
+    from data_pipeline.manifest import read_manifest
+
     paths = stored.get("data", [])
     fingerprints = stored.get("corpus_fingerprints", [])
     if len(paths) == 1:

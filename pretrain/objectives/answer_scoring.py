@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from data_pipeline.manifest import TokenizerInfo, fingerprint
+from data_pipeline.manifest import TokenizerInfo
+from data_pipeline.stored import fingerprint
 from pretrain.batches import Batch, in_parts
 from pretrain.device import tokens_at_once
 from pretrain.draws import Draws, Floats, Ints

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import fingerprint
 from pretrain.batches import Corpus
 from pretrain.formats import upgrade
 from pretrain.formats.checkpoint import Index, Ledger, read_index

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import fingerprint
 from pretrain.draws import Floats
 from pretrain.evaluation.statistics import Mean, mean
 from pretrain.evaluation.tasks import TASKS, Measure, Task, tasks_of

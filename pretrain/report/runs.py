@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from data_pipeline.errors import UserError
-from data_pipeline.manifest import fingerprint
+from data_pipeline.stored import fingerprint
 from pretrain.formats.model_folder import ModelConfig, find_model, is_imported, read_model_config
 from pretrain.formats.record import RunRecord, read_record
 from pretrain.formats.results import (
