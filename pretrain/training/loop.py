@@ -43,6 +43,7 @@ from pretrain.training.saving.resumption import (
 )
 from pretrain.training.saving.saver import Saver, SaveSchedule
 from pretrain.training.shard_checks import ShardChecks
+from pretrain.training.step.engine import Update
 from pretrain.training.step.feed import Feed, Work
 from pretrain.training.step.learner import Learner, Stored
 from pretrain.training.step.optimizer import remembered, spike_limit
@@ -251,10 +252,6 @@ class Trainer:
         ledger.executed_flops += self.plan.accountant.executed(
             step.passes, step.loops, projections=int(all_projections)
         )
-        is_finite = update.applied or update.is_spike
-        ledger.skipped_in_a_row = 0 if is_finite else ledger.skipped_in_a_row + 1
-        ledger.spikes += update.is_spike
-        ledger.spikes_in_a_row = ledger.spikes_in_a_row + 1 if update.is_spike else 0
         record: dict[str, Any] = {
             "step": step.number,
             "loss": loss_sum / work.tokens,
@@ -270,26 +267,30 @@ class Trainer:
         ledger.windows = {
             name: ledger.windows.get(name, Window()).after(record[name]) for name in _WINDOWED
         }
-        if is_finite:
-            ledger.loss_trend = divergence.followed(ledger.loss_trend, record["loss"], self.plan)
-        if is_finite and self.recipe.optimizer.skip_spikes:
-            ledger.recent_norms = remembered(
-                ledger.recent_norms,
-                step.loops,
-                update.grad_norm,
-                limit,
-                spikes_in_a_row=ledger.spikes_in_a_row,
-            )
+        self._follow_health(update, step, loss=record["loss"], limit=limit)
         if not update.applied:
-            cause = "its loss or gradient is not finite"
-            if update.is_spike:
-                cause = (
-                    f"its gradient norm of {update.grad_norm:.3g} is over the limit of {limit:.3g}"
-                )
-            level = logging.INFO if update.is_spike else logging.WARNING
-            logger.log(level, "step %d is skipped: %s", step.number, cause)
             record["skipped"] = True
         return record
+
+    def _follow_health(self, update: Update, step: Step, *, loss: float, limit: float) -> None:
+        """Note in the ledger what tells a later spike, or a divergence."""
+        ledger = self.ledger
+        norm = update.grad_norm
+        ledger.spikes += update.is_spike
+        ledger.spikes_in_a_row = ledger.spikes_in_a_row + 1 if update.is_spike else 0
+        if not (update.applied or update.is_spike):
+            ledger.skipped_in_a_row += 1
+            logger.warning("step %d is skipped: its loss or gradient is not finite", step.number)
+            return
+        ledger.skipped_in_a_row = 0
+        ledger.loss_trend = divergence.followed(ledger.loss_trend, loss, self.plan)
+        if self.recipe.optimizer.skip_spikes:
+            ledger.recent_norms = remembered(
+                ledger.recent_norms, step.loops, norm, limit, spikes_in_a_row=ledger.spikes_in_a_row
+            )
+        if update.is_spike:
+            cause = f"its gradient norm of {norm:.3g} is over the limit of {limit:.3g}"
+            logger.info("step %d is skipped: %s", step.number, cause)
 
     def _give_up_if_diverged(self) -> None:
         ledger = self.ledger

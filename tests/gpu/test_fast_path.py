@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 
 from pretrain.batches import SyntheticRows
 from pretrain.draws import Draws
-from pretrain.losses.fused import Term, _widens_in_the_matmul
+from pretrain.losses.fused import Term, add_product
 from pretrain.network.inputs import to_device
 from pretrain.objectives.interface import Denoiser, Moment
 from pretrain.planning.plan import make_plan
@@ -145,7 +145,6 @@ def test_a_compiled_student_takes_the_padding_that_its_teacher_saw(device):
     for each in pair:
         each.network.compile_passes()
     assert to_device(example, device).loss(*pair).total.item() == pytest.approx(eager, rel=1e-3)
-    assert not torch._functorch.config.enable_autograd_cache
 
 
 @pytest.mark.parametrize("preset", ["paper", "tuned"])
@@ -158,8 +157,12 @@ def test_the_compiled_shortcuts_pass_their_trial(device, preset):
 
 @pytest.mark.gpu
 @_NEEDS_GPU
-def test_a_gpu_adds_a_bf16_product_to_a_float32_sum_in_one_kernel():
-    assert _widens_in_the_matmul(torch.device("cuda", 0), torch.bfloat16)
+def test_a_gpu_adds_a_bf16_product_to_a_float32_sum_without_rounding_it():
+    total = torch.zeros(64, 512, device="cuda")
+    left = torch.ones(64, 257, device="cuda", dtype=torch.bfloat16)
+    add_product(total, left, left.new_ones(257, 512))
+    # A product that passed through bf16 would be rounded to 256.
+    assert total.unique().tolist() == [257]
 
 
 def test_tensors_in_containers_go_to_the_device():

@@ -1,3 +1,6 @@
+from functools import cache
+from unittest import mock
+
 import pytest
 
 from tests.support import small_flags, status_of
@@ -27,3 +30,12 @@ def trained(tmp_path_factory, packed, data_for):
 def no_gradient_check(monkeypatch):
     """For a test that counts a run's passes, since the check at its start makes some too."""
     monkeypatch.setattr("pretrain.training.step.gradient_check.gradient_problem", lambda *_: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _doctor_imports_deepspeed_once():
+    """It does that in a new process, which takes seconds."""
+    from pretrain.training.tools import preflight
+
+    with mock.patch.object(preflight, "_deepspeed", cache(preflight._deepspeed)):
+        yield

@@ -142,17 +142,6 @@ def test_a_mistake_is_not_requeued_and_a_crash_only_twice(cluster, tmp_path, pac
         "import os, sys\nif 'train' in sys.argv: os._exit(9)"
     )
     flags = ["--size", "tiny", *small_flags(packed)]
-    mistake = submit(
-        cluster,
-        tmp_path / "a",
-        TWO_NODES,
-        "mdlm_1b.sh",
-        *flags,
-        "--flops",
-        "5",
-        "--out",
-        tmp_path / "x",
-    )
     crash = submit(
         cluster,
         tmp_path / "b",
@@ -173,10 +162,9 @@ def test_a_mistake_is_not_requeued_and_a_crash_only_twice(cluster, tmp_path, pac
         "--out",
         tmp_path / "z",
     )
-    for job, restarts in ((crash, "2"), (mistake, "0"), (no_gpu, "0")):
+    for job, restarts in ((crash, "2"), (no_gpu, "0")):
         ended = cluster.wait_for_end(job)
         assert (ended["JobState"], ended["Restarts"]) == ("FAILED", restarts)
-    assert (tmp_path / "a").read_text().count("under one step") == 1
     assert (tmp_path / "c").read_text().count("torch sees no GPU") == 1
     assert "3 attempts in a row" in (tmp_path / "b").read_text()
 

@@ -11,7 +11,7 @@ import re
 import socket
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
@@ -74,6 +74,10 @@ def process_group(
         device = agree_on_devices(store, place, claim, may_share=not sends_tensors)
         if device.type == "cuda":
             os.environ["LOCAL_RANK"] = str(device.index)
+        if device.type == "cpu" and place.world > 1:
+            # Under this policy, a thread that wakes does not take the core from a running one.
+            # gloo's socket thread otherwise does, and then spins on a lock that the other holds.
+            _set_scheduler(os.SCHED_BATCH, os.sched_param(0))
         ranks = Ranks(place.rank, place.world, device, timeout)
         if dist.is_initialized():
             # The caller's own group, which it will also end.
@@ -282,6 +286,7 @@ def restored_afterwards() -> Iterator[None]:
             restore.callback(logger.setLevel, logger.level)
             restore.callback(setattr, logger, "handlers", logger.handlers)
             restore.callback(setattr, logger, "propagate", logger.propagate)
+        restore.callback(_set_scheduler, os.sched_getscheduler(0), os.sched_getparam(0))
 
         gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         restore.enter_context(torch.random.fork_rng(devices=gpus))
@@ -298,3 +303,9 @@ def _set_environment(variables: Mapping[str, str]) -> None:
     for name in os.environ.keys() - variables.keys():
         del os.environ[name]
     os.environ.update(variables)
+
+
+def _set_scheduler(policy: int, parameter: os.sched_param) -> None:
+    # Some sandboxes forbid the call, which costs only speed.
+    with suppress(OSError):
+        os.sched_setscheduler(0, policy, parameter)

@@ -46,6 +46,7 @@ def test_micro_batches_add_up_to_the_global_batch(recipe, padded, data_for):
 @pytest.mark.parametrize(("loops", "block"), [(1, "swiglu"), (3, "dit")])
 def test_ledger_agrees_with_torchs_flop_counter(recipe, loops, block, packed, data_for):
     shape = {"model.width": 24, "model.length": 29, "model.block": block, "loop.max": 5}
+    shape["model.layers"] = 3
     plan, _ = small_plan(recipe, data_for(recipe, packed), shape)
     moment, (network, target) = Moment(0.5, 0.5), networks(plan)
     batch, example = example_of(plan, moment)

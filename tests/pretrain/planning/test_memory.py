@@ -51,14 +51,25 @@ def gigabytes(size, config="zero2", ranks=None, *settings):
 
 
 @pytest.mark.parametrize("size", ["30m", "50m", "80m", "170m", "320m", "640m", "1b", "3b"])
-def test_each_size_leaves_room_on_an_80_gb_gpu(size):
+def test_each_size_fits_on_80_gb_gpus_under_zero1(size):
     recipe, deepspeed = resolve(
         RunFlags(size=size, ds_config="auto", assignments=["budget.steps=1"])
     )
     plan = make_plan(recipe, needs_data=False)
     layout = expected_layout(plan, deepspeed, recipe.engine.gpus, "cuda", usable_memory("cuda"))
-    assert sum(estimate_memory(plan, *layout).values()) < 72e9
     assert layout.deepspeed.stage == 1
+
+
+@pytest.mark.parametrize(
+    ("size", "settings", "measured"),
+    [
+        ("170m", ["loop.max=1", "batch.size=128", "batch.micro=32"], 17.6),
+        ("1b", ["batch.size=32", "batch.micro=4"], 49.5),
+    ],
+)
+def test_the_estimate_covers_the_peaks_that_an_h100_measured(size, settings, measured):
+    """They are those of docs/performance.md. The estimate adds the CUDA context to the tensors."""
+    assert measured < gigabytes(size, "zero1", 1, *settings) < 1.4 * measured
 
 
 def test_memory_falls_with_the_stage_the_ranks_and_recomputation():

@@ -20,7 +20,7 @@ from pretrain.training.launching.launch import find_place
 from pretrain.training.launching.process_group import process_group
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.start import train
-from pretrain.training.step import engine
+from pretrain.training.step import engine, gradient_check
 from tests.ranks import exit_codes, start_ranks
 from tests.support import file_contents, small_plan
 
@@ -159,5 +159,7 @@ if __name__ == "__main__":
     # Counting the whole corpus for the controls would take as long as the steps.
     validation.COUNTED_TOKENS = 4096
     os.fsync = lambda _: None
+    # Its fallbacks would hide a wrong step from the tests that compare these runs.
+    gradient_check.gradient_problem = lambda *_: None
     torch.compiler.set_stance(force_backend="aot_eager")
     run_scenarios(json.loads(Path(sys.argv[1]).read_text()))

@@ -104,7 +104,7 @@ def squashed_forward(linear, x):
 CHANGES = {
     "LoRA on qkv": lambda _, layer: layer.set_submodule("attention.qkv", LoRA(layer.attention.qkv)),
     "another MLP": lambda _, layer: layer.set_submodule("mlp", Routed(layer.mlp)),
-    "another final norm": lambda network, _: setattr(network.final_norm, "__class__", Squashed),
+    "another norm": lambda _, layer: setattr(layer.mlp_norm, "__class__", Squashed),
     "a hook": lambda _, layer: layer.mlp_norm.register_forward_hook(lambda _, x, y: y.tanh()),
     "a hook with a weight": lambda _, layer: add_gain(layer),
     "a parametrization": lambda _, layer: weight_norm(layer.attention.out),

@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 
 from data_pipeline import UserError
 from pretrain.network.config import NetworkConfig
+from pretrain.network.layers import call_compiled
 from pretrain.ranks import Ranks
 from pretrain.training.step import accumulation, gradient_check, learner
+from pretrain.training.step.attention import attention_backend
 from pretrain.training.step.gradient_check import Setup, checked_setup, gradient_problem
 from pretrain.training.step.learner import Learner
 from tests.support import error_of, small_flags, status_of
@@ -110,6 +112,22 @@ def test_a_run_does_not_start_if_nothing_agrees(monkeypatch, packed, tmp_path, c
 def test_the_real_compiler_gives_the_plain_gradients():
     network = replace(NETWORK, block="swiglu", loop_add_input=True, loop_norm=True)
     assert gradient_problem(FASTEST, network, torch.float32, CPU) is None
+
+
+@pytest.mark.slow
+def test_each_compiled_run_gets_its_own_attention_kernel():
+    """torch's cache of compiled graphs has no key for the attention back end."""
+
+    def attend(x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    for name in ("flash", "math"):
+        torch.compiler.reset()
+        with attention_backend(name):
+            call_compiled(attend, torch.ones(1, 2, 8, 16), varying=())
+            with torch.profiler.profile() as profile:
+                call_compiled(attend, torch.ones(1, 2, 8, 16), varying=())
+        assert any("flash" in event.name for event in profile.events()) == (name == "flash")
 
 
 @pytest.mark.slow

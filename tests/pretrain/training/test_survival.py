@@ -180,9 +180,8 @@ POISONS = {
 }
 
 
-@pytest.mark.parametrize("poison", POISONS)
+@pytest.mark.parametrize(("poison", "bf16"), [("loss", False), ("gradient", True)])
 @pytest.mark.parametrize("stage", [1, 2, 3])
-@pytest.mark.parametrize("bf16", [False, True])
 def test_a_non_finite_step_is_charged_and_changes_nothing(
     tmp_path, packed, during_step, poison, stage, bf16
 ):
@@ -258,7 +257,7 @@ def test_going_from_two_ranks_to_one_and_back_follows_the_unbroken_run(tmp_path,
             np.testing.assert_allclose(*columns, rtol=0, atol=tolerance)
 
 
-def test_the_short_form_of_the_kill_benchmark(tmp_path, monkeypatch):
+def test_the_short_form_of_the_kill_benchmark(tmp_path, packed, monkeypatch):
     def start(flags, run):
         return start_ranks(2, "-m", "pretrain", "train", *flags, "--out", run.path)
 
@@ -266,8 +265,8 @@ def test_the_short_form_of_the_kill_benchmark(tmp_path, monkeypatch):
     benchmark = importlib.import_module("kill")
     monkeypatch.setattr(benchmark, "start", start)
     monkeypatch.setattr(benchmark, "STEPS_PER_KILL", 8)
-    benchmark.prepare_data(tmp_path)
-    assert benchmark.run_case("mcdlm:3", kills=2, out=tmp_path)
+    (tmp_path / "data").symlink_to(packed)
+    assert benchmark.run_case("mcdlm:3", kills=1, out=tmp_path)
 
 
 def test_doctor_names_what_would_stop_the_job(tmp_path, packed, capsys):

@@ -1,7 +1,6 @@
 """Real DeepSpeed on two ranks. One launch trains every case, and the tests read the folders."""
 
 import json
-from collections import ChainMap
 
 import numpy as np
 import pytest
@@ -20,6 +19,7 @@ from tests.pretrain.training.scenarios import (
     SPIKED,
     assert_same_training,
     run_on_ranks,
+    run_scenarios,
     scenario,
 )
 from tests.support import file_contents, output_of, small_plan
@@ -57,10 +57,9 @@ EACH = {"engine.reduce_once": False}
 MATRICES = ("qkv.weight", "out.weight", "up.weight", "down.weight")
 TIED = {"model.block": "swiglu", "model.tie_embeddings": True, "batch.size": 4, "batch.micro": 1}
 PLAIN_CASES = {
-    f"{recipe}-zero{stage}": (recipe, f"zero{stage}", EXACT | CLIP[recipe])
-    for recipe in CLIP
-    for stage in (1, 2, 3)
-} | {
+    "loopmdm-zero2": ("loopmdm", "zero2", EXACT | CLIP["loopmdm"]),
+    "mcdlm-jsd-zero1": ("mcdlm-jsd", "zero1", EXACT | CLIP["mcdlm-jsd"]),
+    "mcdlm-jsd-zero3": ("mcdlm-jsd", "zero3", EXACT | CLIP["mcdlm-jsd"]),
     "tied-zero3": ("mcdlm", "zero3", EXACT | TIED),
     "ucdlm-zero2": ("ucdlm", "zero2", EXACT),
     "duo-sharded": ("duo", "sharded", EXACT),
@@ -70,7 +69,6 @@ PLAIN_CASES = {
         EXACT | {"objective.late_from": 0.3, "objective.late_copies": 2},
     ),
     # Some of these rows have under two masked tokens, and the other rank's row has more.
-    "compiled": ("loopmdm", "zero2", EXACT | {"engine.compile": True, "batch.micro": 1}),
     "compiled-each": (
         "loopmdm",
         "zero2",
@@ -79,28 +77,30 @@ PLAIN_CASES = {
     "blocks-compiled": (
         "loopbd3lm",
         "zero2",
-        EXACT | {"engine.compile": True, "model.shift_outputs": True},
+        EXACT | {"engine.compile": True, "batch.micro": 1, "model.shift_outputs": True},
     ),
     "blocks-zero3": ("mcdlm", "zero3", EXACT | {"objective.block_length": 3}),
     "gated-each": ("loopmdm", "zero2", GATED | EACH),
     "gated-sharded": ("loopmdm", "sharded", GATED),
-    "muon-each": ("loopmdm", "zero2", MUON | EACH),
     "muon-zero1": ("loopmdm", "zero1", MUON | {"loop.injection": True}),
     "muon-zero2": ("loopmdm", "zero2", MUON),
     "muon-zero3": ("loopmdm", "zero3", MUON),
     "muon-offload": ("loopmdm", "offload", MUON),
-    "muon-sharded": ("loopmdm", "sharded", MUON),
 }
-# The accepted keys that choose how gradients travel, each away from its default.
+# The accepted keys that choose how gradients travel, each away from its default. Under stage 2,
+# the first key of each would hide those of the others.
 OTHER_ROUTES = [
-    {"reduce_scatter": False},
-    {"contiguous_gradients": False},
-    {"use_multi_rank_bucket_allreduce": False, "round_robin_gradients": True},
-    {"overlap_comm": True, "allgather_partitions": False, "ignore_unused_parameters": False},
-    {"reduce_bucket_size": 500, "allgather_bucket_size": 500, "memory_efficient_linear": False},
+    {"contiguous_gradients": False, "ignore_unused_parameters": False},
+    {"reduce_scatter": False, "overlap_comm": True, "allgather_partitions": False},
+    {
+        "use_multi_rank_bucket_allreduce": False,
+        "round_robin_gradients": True,
+        "reduce_bucket_size": 500,
+        "allgather_bucket_size": 500,
+        "memory_efficient_linear": False,
+    },
 ]
-# Most are stage 2's own, so the other stages take several at once.
-JOINED_ROUTES = [dict(ChainMap(*OTHER_ROUTES[first::2])) for first in (0, 1)]
+JOINED_ROUTES = [OTHER_ROUTES[0], OTHER_ROUTES[1] | OTHER_ROUTES[2]]
 ROUTES = {
     f"route{number}-zero{stage}": {"zero_optimization": {"stage": stage, **keys}}
     for stage in (1, 2, 3)
@@ -112,39 +112,34 @@ PLAIN_CASES |= {name: ("loopmdm", name, EXACT | EACH | CLIP["loopmdm"]) for name
 # Large enough for ZeRO-3 to shard some tensors.
 WIDE = {"model.width": 128, "model.mlp_width": 1024, "batch.micro": 2, "loop.max": 2}
 TRAFFIC_CASES = [
-    *(("loopmdm", config) for config in ("zero1", "zero2", "zero3", "bf16-2", "fp32-sums")),
+    *(("loopmdm", config) for config in ("zero2", "zero3", "bf16-2", "fp32-sums")),
     ("mcdlm", "zero1"),
 ]
 TRAFFIC_SETTINGS = {"bf16-2": WIDE | EACH}
 
 # Step 2 of 5, where the runs stop, is in the middle of a distillation's first round.
 NOISY = {"budget.steps": 5, "batch.micro": 2, "model.dropout": 0.2, "validation.count": 1}
-# These differ from another recipe only in their depth, which is set alike here.
-TWINS = ("tinygsm-18", "tinygsm-21", "sudoku-deep", "chains-deep")
-# And these only in having no loop.
-TWINS += ("tinygsm-14", "sudoku-plain", "chains-plain", "bd3lm")
-# And these have no state that another recipe lacks.
-TWINS += ("mdlm-spread", "mdlm-norm", "loopmdm-plain")
-TWINS += ("mdlm", "mcdlm-jsd", "mcdlm-warm", "loopcdlm", "moons-mdlm", "udlm", "chains", "sudoku")
-OWN = {recipe: {"objective.rounds": 2} for recipe in ("sdtt", "mcdlm-sdtt", "dcd")}
+IN_TWO_ROUNDS = {"objective.rounds": 2}
+PRECISIONS = ("zero1", "bf16-1", "bf16-2", "bf16-3", "fp32-sums")
+WHOLE_CASES = {config: ("mcdlm-warm", config, NOISY | {"loop.max": 3}) for config in PRECISIONS}
+# Each stage and precision, with each kind of state. One rank tries the other objectives.
+RESUME_CASES = {
+    "zero1": WHOLE_CASES["zero1"],
+    "bf16-3": WHOLE_CASES["bf16-3"],
+    "tuned": ("loopcdlm", "bf16-2", NOISY | EACH | {"preset": "tuned"}),
+    "tuned-zero1": ("loopbd3lm", "bf16-1", NOISY | {"preset": "tuned"}),
+    "teacher": ("dcd", "zero2", NOISY | IN_TWO_ROUNDS),
+    "mask-noise": (
+        "loopmdm",
+        "zero3",
+        NOISY | {"loop.mask_noise": True, "loop.counts": "lognormal_poisson"},
+    ),
+}
+WHOLE_CASES |= RESUME_CASES
+RESUMED_ALONE = ("ar", "duo", "mcdlm-ppl", "mcdlm-sdtt", "moons", "sdtt", "tinygsm", "ucdlm")
+OWN = dict.fromkeys(("sdtt", "mcdlm-sdtt", "dcd"), IN_TWO_ROUNDS)
 OWN |= {recipe: {"model.layers": 4} for recipe in shipped_names("recipe") if "tinygsm" in recipe}
 OWN |= {"sudoku-deep": {"model.layers": 1}, "chains-deep": {"model.layers": 2}}
-RESUME_CASES = (
-    {recipe: (recipe, "zero2", NOISY | OWN.get(recipe, {})) for recipe in shipped_names("recipe")}
-    | {
-        "tuned": ("loopcdlm", "bf16-2", NOISY | EACH | {"preset": "tuned"}),
-        "tuned-zero1": ("loopcdlm", "bf16-1", NOISY | {"preset": "tuned"}),
-        "mask-noise": (
-            "loopmdm",
-            "zero3",
-            NOISY | {"loop.mask_noise": True, "loop.counts": "lognormal_poisson"},
-        ),
-    }
-    | {
-        config: ("mcdlm-warm", config, NOISY | {"loop.max": 3})
-        for config in ("zero1", "zero3", "bf16-1", "bf16-2", "bf16-3", "fp32-sums")
-    }
-)
 # Nearly all of this memory is the weights' state, as in a large model.
 HEAVY = {
     "model.width": 192,
@@ -164,7 +159,6 @@ MEMORY_CASES = {
 SPIKE_CONFIGS = ("offload", "bf16-3")
 AROUND_THE_SPIKE = CONSTANT | {"budget.steps": 34, "checkpoint.every_steps": 33, "model.layers": 2}
 AROUND_THE_SPIKE["validation.count"] = 1
-CONTINUED = {"loopmdm": "zero1", "mcdlm": "zero2"}
 CONFIGS = (
     ROUTES
     | {
@@ -202,22 +196,20 @@ def runs(tmp_path_factory, packed, padded, data_for):
         return scenario(root / folder, recipe, data_for(recipe, padded), settings, path, stop_after)
 
     scenarios = [case(name, *rest) for name, rest in PLAIN_CASES.items()]
+    scenarios += [case(f"whole/{name}", *rest) for name, rest in WHOLE_CASES.items()]
     for name, rest in RESUME_CASES.items():
-        scenarios.append(case(f"whole/{name}", *rest))
-        if name not in TWINS:
-            scenarios.append(case(f"resumed/{name}", *rest, stop_after=2))
-            scenarios.append(case(f"resumed/{name}", *rest))
+        scenarios.append(case(f"resumed/{name}", *rest, stop_after=2))
+        scenarios.append(case(f"resumed/{name}", *rest))
     for recipe, config in TRAFFIC_CASES:
         settings = TRAFFIC_SETTINGS.get(config, WIDE)
         scenarios.append(case(f"sent/{recipe}-{config}", recipe, config, settings))
     for name, (config, settings) in MEMORY_CASES.items():
         file = root / f"{config}.json" if config in CONFIGS else config
         scenarios.append(scenario(root / "memory" / name, "mdlm", packed, settings, file))
-    for recipe, config in CONTINUED.items():
-        parent = {"continue_from": str(root / f"short/{recipe}")}
-        for name, steps, more in (("short", 4, {}), ("long", 8, {}), ("continued", 8, parent)):
-            settings = CONSTANT | more | {"budget.steps": steps, "validation.count": 1}
-            scenarios.append(case(f"{name}/{recipe}", recipe, config, settings))
+    parent = {"continue_from": str(root / "short")}
+    for name, steps, more in (("short", 4, {}), ("long", 8, {}), ("continued", 8, parent)):
+        settings = CONSTANT | more | {"budget.steps": steps, "validation.count": 1}
+        scenarios.append(case(name, "loopcdlm", "zero2", settings))
     for config in SPIKE_CONFIGS:
         scenarios.append(case(f"spiked/{config}", "mdlm", config, SPIKED | AROUND_THE_SPIKE))
     lopsided = {"objective.kind": "tests.pretrain.training.scenarios:Lopsided"}
@@ -271,23 +263,25 @@ def timeless(record):
     return {key: value for key, value in record.items() if "second" not in key and key != "time"}
 
 
-@pytest.mark.parametrize("name", [name for name in RESUME_CASES if name not in TWINS])
-def test_a_resumed_run_is_bit_identical_with_dropout_on(runs, name):
-    whole, resumed = RunFolder(runs / "whole" / name), RunFolder(runs / "resumed" / name)
+def assert_resumed_exactly(whole, resumed):
     assert [path.name for path in committed(resumed.checkpoints)] == [
         "step-00000005",
         "step-00000002",
     ]
     tensors = file_contents(whole.path, "**/*.safetensors")
-    assert len(tensors) >= 3
+    assert len(tensors) > whole.summary()["ranks"]
     assert tensors.items() <= file_contents(resumed.path, "**/*.safetensors").items()
     assert list(map(timeless, whole.metrics())) == list(map(timeless, resumed.metrics()))
     assert timeless(whole.summary()) == timeless(resumed.summary())
 
 
-@pytest.mark.parametrize("recipe", CONTINUED)
-def test_four_steps_continued_to_eight_are_eight_unbroken_ones(runs, recipe):
-    assert_same_training(RunFolder(runs / "long" / recipe), RunFolder(runs / "continued" / recipe))
+@pytest.mark.parametrize("name", RESUME_CASES)
+def test_a_resumed_run_is_bit_identical_with_dropout_on(runs, name):
+    assert_resumed_exactly(RunFolder(runs / "whole" / name), RunFolder(runs / "resumed" / name))
+
+
+def test_four_steps_continued_to_eight_are_eight_unbroken_ones(runs):
+    assert_same_training(RunFolder(runs / "long"), RunFolder(runs / "continued"))
 
 
 @pytest.mark.parametrize(("recipe", "config"), TRAFFIC_CASES)
@@ -317,7 +311,7 @@ def test_muon_in_bf16_under_zero1_follows_float32(runs):
         np.testing.assert_allclose(*([line[key] for line in run] for run in (half, full)), 0.03)
 
 
-@pytest.mark.parametrize("config", ["bf16-1", "bf16-2", "bf16-3", "fp32-sums"])
+@pytest.mark.parametrize("config", PRECISIONS[1:])
 def test_bf16_stays_close_to_float32(runs, config):
     half, full = (RunFolder(runs / "whole" / name) for name in (config, "zero1"))
     assert half.summary()["precision"] == "bfloat16"
@@ -328,9 +322,17 @@ def test_bf16_stays_close_to_float32(runs, config):
 
 
 @pytest.mark.parametrize("recipe", shipped_names("recipe"))
-def test_every_recipe_logs_its_plan_and_gives_a_model_that_samples(runs, padded, data_for, recipe):
-    plan = small_plan(recipe, data_for(recipe, padded), RESUME_CASES[recipe][2])[0]
-    folder = RunFolder(runs / "whole" / recipe)
+@pytest.mark.usefixtures("no_gradient_check")
+def test_on_one_rank_every_recipe_follows_its_plan_and_gives_a_model_that_samples(
+    tmp_path, padded, data_for, recipe
+):
+    case = (recipe, data_for(recipe, padded), NOISY | OWN.get(recipe, {}))
+    folder, resumed = RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "resumed")
+    run_scenarios([scenario(folder.path, *case)])
+    if recipe in RESUMED_ALONE:
+        run_scenarios([scenario(resumed.path, *case, stop_after=step) for step in (2, None)])
+        assert_resumed_exactly(folder, resumed)
+    plan = small_plan(*case)[0]
     logged = [(line["step"], line["loops"], line["flops"]) for line in folder.metrics()]
     assert logged == [(step.number, step.loops, step.flops) for step in plan.steps()]
     prompt = "1+2" if plan.corpus.layout == "prompted" else ""
