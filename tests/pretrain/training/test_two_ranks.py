@@ -26,10 +26,11 @@ from tests.support import file_contents, output_of, small_plan
 
 pytestmark = pytest.mark.slow
 
+# One short validation.
+BRIEF = {"validation.count": 1, "validation.rows": 4, "validation.samples": 2}
 # A large epsilon makes Adam's update follow the gradient's scale, so a wrong scale shows.
-EXACT = {
+EXACT = BRIEF | {
     "budget.steps": 6,
-    "validation.count": 1,
     "validation.samples": 0,
     "batch.size": 12,
     "batch.micro": 3,
@@ -110,7 +111,7 @@ ROUTES = {
 PLAIN_CASES |= {name: ("loopmdm", name, EXACT | EACH | CLIP["loopmdm"]) for name in ROUTES}
 
 # Large enough for ZeRO-3 to shard some tensors.
-WIDE = {"model.width": 128, "model.mlp_width": 1024, "batch.micro": 2, "loop.max": 2}
+WIDE = BRIEF | {"model.width": 128, "model.mlp_width": 1024, "batch.micro": 2, "loop.max": 2}
 TRAFFIC_CASES = [
     *(("loopmdm", config) for config in ("zero2", "zero3", "bf16-2", "fp32-sums")),
     ("mcdlm", "zero1"),
@@ -118,7 +119,7 @@ TRAFFIC_CASES = [
 TRAFFIC_SETTINGS = {"bf16-2": WIDE | EACH}
 
 # Step 2 of 5, where the runs stop, is in the middle of a distillation's first round.
-NOISY = {"budget.steps": 5, "batch.micro": 2, "model.dropout": 0.2, "validation.count": 1}
+NOISY = BRIEF | {"budget.steps": 5, "batch.micro": 2, "model.dropout": 0.2}
 IN_TWO_ROUNDS = {"objective.rounds": 2}
 PRECISIONS = ("zero1", "bf16-1", "bf16-2", "bf16-3", "fp32-sums")
 WHOLE_CASES = {config: ("mcdlm-warm", config, NOISY | {"loop.max": 3}) for config in PRECISIONS}
@@ -158,7 +159,7 @@ MEMORY_CASES = {
 }
 SPIKE_CONFIGS = ("offload", "bf16-3")
 AROUND_THE_SPIKE = CONSTANT | {"budget.steps": 34, "checkpoint.every_steps": 33, "model.layers": 2}
-AROUND_THE_SPIKE["validation.count"] = 1
+AROUND_THE_SPIKE |= BRIEF
 CONFIGS = (
     ROUTES
     | {
@@ -208,7 +209,7 @@ def runs(tmp_path_factory, packed, padded, data_for):
         scenarios.append(scenario(root / "memory" / name, "mdlm", packed, settings, file))
     parent = {"continue_from": str(root / "short")}
     for name, steps, more in (("short", 4, {}), ("long", 8, {}), ("continued", 8, parent)):
-        settings = CONSTANT | more | {"budget.steps": steps, "validation.count": 1}
+        settings = CONSTANT | BRIEF | more | {"budget.steps": steps}
         scenarios.append(case(name, "loopcdlm", "zero2", settings))
     for config in SPIKE_CONFIGS:
         scenarios.append(case(f"spiked/{config}", "mdlm", config, SPIKED | AROUND_THE_SPIKE))
@@ -290,7 +291,7 @@ def test_the_planned_traffic_is_what_a_rank_writes_to_its_sockets(runs, capsys, 
     file = runs / f"{config}.json" if config in CONFIGS else config
     flags = ["--recipe", run.recipe_file, "--ds_config", file, "--set", "engine.device=cpu"]
     plan = output_of(capsys, "plan", *flags, "--gpus", 2, "--json")
-    # Validation, which gathers the average, falls in every other step.
+    # Validation, which gathers the average, falls in the last step.
     counted = min(np.diff(json.loads((run.path / ".written").read_text())[1:]))
     assert plan["communication_bytes_per_step"] == pytest.approx(counted, rel=0.05)
 
