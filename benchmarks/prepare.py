@@ -30,7 +30,6 @@ NEW_WORD_RATE = 0.04
 PARAGRAPH_END_RATE = 0.015
 FILES = 8
 DATATROVE = """
-import shutil
 import sys
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline.readers import JsonlReader

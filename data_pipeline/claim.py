@@ -33,7 +33,6 @@ def claimed(
     _refuse_foreign_folder(out)
     record = out / PREPARATION
     stopped = out / _STOPPED
-    out.mkdir(parents=True, exist_ok=True)
     with lock_on(out / LOCK):
         finished = (out / MANIFEST).exists()
         earlier = read_json(record) if record.exists() else {}
@@ -45,11 +44,9 @@ def claimed(
                     f"{out} was prepared with other settings: {changes}. "
                     "Choose another --out, or delete that folder"
                 )
-            if earlier.get("skip_malformed") and not identity["skip_malformed"]:
-                # A finished task may have skipped a record that is now an error.
-                _keep_only(out, jobs=[])
-            else:
-                _keep_only(out, jobs)
+            # A finished task may have skipped a record that is now an error.
+            is_stricter = earlier.get("skip_malformed") and not identity["skip_malformed"]
+            _keep_only(out, [] if is_stricter else jobs)
             vocabulary.save(out)
             write_json(record, identity)
             stopped.unlink(missing_ok=True)
@@ -64,15 +61,11 @@ def claimed(
 
 
 def pinned_revisions(out: Path, sources: Sequence[Source]) -> dict[str, str]:
-    """Return the commit of each hub source.
-
-    The first call for a folder decides it for all later ones.
-    """
+    """Return each hub source's commit. The first call for a folder decides it for all others."""
     names = [source.name for source in sources if source.format == "hub"]
     if not names:
         return {}
     _refuse_foreign_folder(out)
-    out.mkdir(parents=True, exist_ok=True)
     with lock_on(out / LOCK):
         pinned = read_json(out / REVISIONS) if (out / REVISIONS).exists() else {}
         if new := hub.resolve_commits(name for name in names if name not in pinned):

@@ -15,7 +15,7 @@ from data_pipeline.console import Assignments, Parser, cores, natural, positive,
 from data_pipeline.errors import UserError
 from data_pipeline.presets import PRESETS, preset_keywords
 from data_pipeline.sources.detokenizers import DETOKENIZERS
-from data_pipeline.sources.records import DOCUMENT_RULES, FORMATS, ReadOptions, with_reading
+from data_pipeline.sources.records import DOCUMENT_RULES, FORMATS, with_reading
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +40,8 @@ def build_parser() -> Parser:
         added.set_defaults(handler=handler)
         return added
 
-    prepare = command("prepare", _prepare, "tokenize inputs into a folder of shards")
-    _prepare_flags(prepare)
-
-    train = command("train-tokenizer", _train_tokenizer, "train a tokenizer on inputs")
-    _train_tokenizer_flags(train)
+    _prepare_flags(command("prepare", _prepare, "tokenize inputs into a folder of shards"))
+    _tokenizer_flags(command("train-tokenizer", _train_tokenizer, "train a tokenizer on inputs"))
 
     sudoku = command("sudoku", _sudoku, "prepare Sudoku puzzles, from a table or generated")
     sudoku.add_argument("table", nargs="?", type=Path, metavar="CSV", help="default: generate them")
@@ -121,19 +118,14 @@ def _split_names_flag(parser: argparse.ArgumentParser) -> None:
 
 def _scale_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("scale").add_argument
-    add(
-        "--workers",
-        type=positive,
-        default=min(cores(), 16),
-        metavar="N",
-        help="default: the cores, to 16",
-    )
+    workers = min(cores(), 16)
+    add("--workers", type=positive, default=workers, metavar="N", help="default: the cores, to 16")
     add("--task", type=_share, metavar="I/N", help="do share I (from 0) of N, as in a Slurm array")
     add("--task-bytes", type=positive, metavar="N", help="input for one task (default 64 MiB)")
     add("--no-fast", dest="fast", action="store_false", help="use only the reference tokenizer")
 
 
-def _train_tokenizer_flags(parser: argparse.ArgumentParser) -> None:
+def _tokenizer_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help=_INPUTS)
     add("--out", required=True, type=Path, metavar="DIR")
@@ -176,45 +168,19 @@ def _unescape(text: str) -> str:
     return re.sub(r"\\([nt\\])", lambda match: escapes[match[1]], text)
 
 
-def _given(options: argparse.Namespace) -> dict[str, Any]:
+def _given(options: argparse.Namespace, but: str = "") -> dict[str, Any]:
     """Return the flags that have a value. The others are left to the function's own defaults."""
     given = {name: value for name, value in vars(options).items() if value not in (None, [])}
-    del given["handler"]
-    return given
-
-
-def _refuse_unread_flags(
-    options: argparse.Namespace, inputs: Sequence[str], reading: ReadOptions
-) -> None:
-    """Only the user's own flags count.
-
-    A preset has flags for each form in which its corpus comes.
-    """
-    if not (options.documents or options.separator or options.text_field):
-        return
-    from data_pipeline.sources.discovery import formats_of
-
-    formats = formats_of(inputs, reading)
-    if options.text_field and formats == {"text"}:
-        raise UserError("plain text has no fields; leave --text-field out, or give the --format")
-    if (options.documents or options.separator) and formats and "text" not in formats:
-        raise UserError(
-            "--documents and --separator cut plain text, and each record of these inputs is one "
-            "document; leave them out"
-        )
+    return {name: given[name] for name in given if name not in ("handler", but)}
 
 
 def _prepare(options: argparse.Namespace) -> None:
-    given = _given(options)
-    if options.preset is not None:
-        del given["preset"]
-        keywords = preset_keywords(options.preset, given)
-    else:
-        keywords = with_reading(given)
+    given = _given(options, but="preset")
+    given["typed_flags"] = list(given)
+    has_preset = options.preset is not None
+    keywords = preset_keywords(options.preset, given) if has_preset else with_reading(given)
     if "inputs" not in keywords or "tokenizer" not in keywords:
         raise UserError("give at least one INPUT and --tokenizer, or a --preset")
-    inputs = [*keywords["inputs"], *keywords.get("validation", ())]
-    _refuse_unread_flags(options, inputs, keywords["reading"])
     manifest = data_pipeline.prepare(**keywords)
     if manifest is None:
         return
@@ -224,9 +190,9 @@ def _prepare(options: argparse.Namespace) -> None:
 
 
 def _train_tokenizer(options: argparse.Namespace) -> None:
-    keywords = with_reading(_given(options))
-    _refuse_unread_flags(options, options.inputs, keywords["reading"])
-    vocabulary = data_pipeline.train_tokenizer(**keywords)
+    given = _given(options)
+    given["typed_flags"] = list(given)
+    vocabulary = data_pipeline.train_tokenizer(**with_reading(given))
     size = vocabulary.info.vocab_size
     if size < options.vocab_size:
         logger.warning("the text supports only %d of the %d tokens", size, options.vocab_size)
@@ -243,15 +209,13 @@ def _sudoku(options: argparse.Namespace) -> None:
 
 
 def _toy(name: str, options: argparse.Namespace) -> None:
-    from data_pipeline.toys.chains import prepare_chains
-    from data_pipeline.toys.distributions import prepare_markov, prepare_moons
-    from data_pipeline.toys.sudoku import prepare_sudoku
+    from data_pipeline.toys import chains, distributions, sudoku
 
     toys: dict[str, Callable[..., Any]] = {
-        "chains": prepare_chains,
-        "markov": prepare_markov,
-        "moons": prepare_moons,
-        "sudoku": prepare_sudoku,
+        "chains": chains.prepare_chains,
+        "markov": distributions.prepare_markov,
+        "moons": distributions.prepare_moons,
+        "sudoku": sudoku.prepare_sudoku,
     }
     manifest = toys[name](**_given(options))
     _print_counts(options.out, manifest.model_dump())
@@ -308,9 +272,7 @@ def _inspect(options: argparse.Namespace) -> None:
 def _overlap(options: argparse.Namespace) -> None:
     from data_pipeline.overlap import overlap
 
-    given = _given(options)
-    del given["json"]
-    facts = overlap(**with_reading(given))
+    facts = overlap(**with_reading(_given(options, but="json")))
     if options.json:
         print(json.dumps(facts, indent=2))
         return

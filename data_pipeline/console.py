@@ -37,7 +37,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class Assignments(argparse.Action):
-    """Gathers a repeatable KEY=VALUE flag into a dictionary."""
+    """An action that gathers a repeatable KEY=VALUE flag into a dictionary."""
 
     def __call__(self, parser: Any, namespace: Any, text: Any, flag: str | None = None) -> None:
         key, equals, value = (part.strip() for part in text.partition("="))
@@ -101,7 +101,7 @@ def printable(text: str) -> str:
 
 
 class _Messages(logging.Handler):
-    """Looks stderr up at each message, because a progress bar stands in for it while it runs."""
+    """A handler that looks stderr up each time, because a progress bar may stand in for it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -146,7 +146,7 @@ def run_command(parser: Parser, arguments: Sequence[str] | None) -> int:
 def progress(
     title: str, total: int, done: int = 0, *, line_seconds: float = 10.0, transient: bool = False
 ) -> Iterator[Update]:
-    """Yields `update(done, note)`: a bar on a terminal, a line now and then in a log."""
+    """Yield `update(done, note)`: a bar on a terminal, a line now and then in a log."""
     if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
         with _progress_bar(title, total=total, done=done, transient=transient) as update:
             yield update
@@ -172,24 +172,17 @@ def _progress_lines(title: str, total: int, line_seconds: float) -> Update:
 
 @contextmanager
 def _progress_bar(title: str, *, total: int, done: int, transient: bool) -> Iterator[Update]:
+    from rich import progress as bars
     from rich.console import Console
-    from rich.progress import (
-        BarColumn,
-        MofNCompleteColumn,
-        Progress,
-        TextColumn,
-        TimeRemainingColumn,
-    )
 
     columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(bar_width=20),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.fields[note]}", markup=False),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(bar_width=20),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.fields[note]}", markup=False),
     )
-    with Progress(
-        *columns, console=Console(stderr=True), refresh_per_second=2, transient=transient
-    ) as bar:
+    console = Console(stderr=True)
+    with bars.Progress(*columns, console=console, refresh_per_second=2, transient=transient) as bar:
         task = bar.add_task(title, total=total, completed=done, note="")
         yield lambda done, note: bar.update(task, completed=done, note=note)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """Names a cause and a remedy. Commands print it without a traceback and exit with 2."""
+    """An error with a cause and a remedy. Commands print no traceback for it, and exit with 2."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

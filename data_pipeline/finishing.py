@@ -2,8 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +20,11 @@ from data_pipeline.manifest import (
     TokenizerInfo,
 )
 from data_pipeline.shards import Bools, offsets_of, read_shard, write_shard
+from data_pipeline.splitting import Inputs
 from data_pipeline.stored import read_json, write_json
 
 # By a shard's file name: which of its documents go to the other split.
 Choice = dict[str, Bools]
-
-
-@dataclass(frozen=True)
-class _Arrangement:
-    """The final shards of each split, and the renames (from, to) that put them in place."""
-
-    train: list[ShardInfo]
-    validation: list[ShardInfo]
-    moves: list[tuple[str, str]]
 
 
 def journal_path(out: Path) -> Path:
@@ -47,18 +38,16 @@ def write_journal(
     layout: Layout,
     tokenizer: TokenizerInfo,
     settings: dict[str, Any],
-    fill_splits: bool,
+    inputs: Inputs,
     repeating: Bools,
-    skipped_files: Mapping[str, int],
 ) -> None:
     """Decide the manifest and the renames that lead to it, changing no finished shard yet.
 
-    `fill_splits` mends a split that came out empty because the corpus is very small.
     `repeating` marks the validation documents that go back to training, and may be empty.
     """
     train = []
     validation = []
-    skipped = Counter(skipped_files)
+    skipped = Counter(inputs.skipped)
     for receipt in receipts:
         train += receipt.shards["train"]
         validation += receipt.shards["validation"]
@@ -70,31 +59,33 @@ def write_journal(
             "check the files and --text-field"
         )
 
-    arrangement = _Arrangement(train=train, validation=validation, moves=[])
+    choice: Choice = {}
     if settings["val_last"]:
-        last = _last_records(out, train, settings["val_last"], is_chat=layout == "chat")
-        arrangement = _hold_out(out, arrangement, last)
+        choice = _last_records(out, train, settings["val_last"], is_chat=layout == "chat")
     elif repeating.any():
-        arrangement = _give_back(out, arrangement, _by_shard(validation, repeating))
-    elif fill_splits and not validation:
-        arrangement = _hold_out(out, arrangement, _copies_of_last_document(out, train))
-    elif fill_splits and not train:
-        everything = np.ones(SplitInfo.of(validation).documents, bool)
-        arrangement = _give_back(out, arrangement, _by_shard(validation, everything))
+        choice = _by_shard(validation, repeating)
+    elif inputs.fills_splits and not validation:
+        choice = _copies_of_last_document(out, train)
+    elif inputs.fills_splits and not train:
+        choice = {shard.file: np.ones(shard.documents, bool) for shard in validation}
+    shards, moves = _change_sides(out, [*train, *validation], choice)
+    if repeating.any():
+        # The documents that go back come after the other training text of their task.
+        shards.sort(key=lambda shard: shard.file)
 
     manifest = Manifest(
         layout=layout,
         tokenizer=tokenizer,
         splits={
-            "train": SplitInfo.of(arrangement.train),
-            "validation": SplitInfo.of(arrangement.validation),
+            split: SplitInfo.of([shard for shard in shards if shard.file.startswith(split)])
+            for split in SPLITS
         },
         unknown_tokens=sum(receipt.unknown_tokens for receipt in receipts),
         skipped=dict(sorted(skipped.items())),
         text_fields=sorted({field for receipt in receipts for field in receipt.text_fields}),
         settings=settings,
     )
-    write_json(journal_path(out), {"moves": arrangement.moves, "manifest": manifest.model_dump()})
+    write_json(journal_path(out), {"moves": moves, "manifest": manifest.model_dump()})
 
 
 def replay_journal(out: Path) -> None:
@@ -109,50 +100,34 @@ def replay_journal(out: Path) -> None:
     shutil.rmtree(out / WORK, ignore_errors=True)
 
 
-def _hold_out(out: Path, before: _Arrangement, choice: Choice) -> _Arrangement:
-    def new_name(file: str) -> str:
-        return file.replace("train/", "validation/")
-
-    kept, moved, moves = _take(out, before.train, choice, new_name)
-    return _Arrangement(train=kept, validation=[*before.validation, *moved], moves=moves)
-
-
-def _give_back(out: Path, before: _Arrangement, choice: Choice) -> _Arrangement:
-    """The documents come after the other training text of their task."""
-
-    def new_name(file: str) -> str:
-        return file.replace("validation/", "train/").replace("-", "-repeating-")
-
-    kept, moved, moves = _take(out, before.validation, choice, new_name)
-    train = sorted([*before.train, *moved], key=lambda shard: shard.file)
-    return _Arrangement(train=train, validation=kept, moves=moves)
-
-
-def _take(
-    out: Path, shards: Sequence[ShardInfo], choice: Choice, new_name: Callable[[str], str]
-) -> tuple[list[ShardInfo], list[ShardInfo], list[tuple[str, str]]]:
-    """Return the shards that stay, those of the chosen documents, and the renames that make them.
+def _change_sides(
+    out: Path, before: Sequence[ShardInfo], choice: Choice
+) -> tuple[list[ShardInfo], list[tuple[str, str]]]:
+    """Return the final shards of both splits, and the renames (from, to) that put them in place.
 
     A shard chosen whole is renamed. One chosen in part is written anew, as two, under WORK.
     """
-    kept = []
-    taken = []
+    shards = []
     moves = []
-    for shard in shards:
+    for shard in before:
         chosen = choice.get(shard.file)
-        moved = new_name(shard.file)
+        moved = _name_in_other_split(shard.file)
         if chosen is None or not chosen.any():
-            kept.append(shard)
+            shards.append(shard)
         elif chosen.all():
-            taken.append(shard.model_copy(update={"file": moved}))
+            shards.append(shard.model_copy(update={"file": moved}))
             moves.append((shard.file, moved))
         else:
             documents = read_shard(out / shard.file)
-            kept.append(write_shard(out / WORK, shard.file, documents.select(~chosen)))
-            taken.append(write_shard(out / WORK, moved, documents.select(chosen)))
-            moves.append((f"{WORK}/{shard.file}", shard.file))
-            moves.append((f"{WORK}/{moved}", moved))
-    return kept, taken, moves
+            for file, part in ((shard.file, ~chosen), (moved, chosen)):
+                shards.append(write_shard(out / WORK, file, documents.select(part)))
+                moves.append((f"{WORK}/{file}", file))
+    return shards, moves
+
+
+def _name_in_other_split(file: str) -> str:
+    split, name = file.split("/")
+    return f"validation/{name}" if split == "train" else f"train/{name.replace('-', '-repeating-')}"
 
 
 def _by_shard(shards: Sequence[ShardInfo], chosen: Bools) -> Choice:

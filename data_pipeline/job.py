@@ -18,7 +18,7 @@ from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo
 from data_pipeline.paragraphs import ParagraphLists, Passage, Unit, divide_passages
 from data_pipeline.shards import Documents, offsets_of, shard_problem, write_shard
 from data_pipeline.sources.conversations import texts_of
-from data_pipeline.sources.records import Malformed, ReadOptions, Record, Tally
+from data_pipeline.sources.records import ReadOptions, Record, Tally
 from data_pipeline.sources.tasks import Task, read_task
 from data_pipeline.stored import fingerprint, write_bytes
 from data_pipeline.vocabulary.backends import Encode, encode_in_parts
@@ -104,23 +104,18 @@ class Job:
                     return
 
     def run(self, vocabulary: Vocabulary, note: Callable[[int], None]) -> None:
-        """`note` is told how many bytes of text have been read so far."""
+        """Do the task unless it is done, and tell `note` the bytes of text read so far."""
         with lock_on(self.out / WORK / f"{self.name}.lock"):
             if self.receipt.exists() or self.is_superseded or (self.out / MANIFEST).exists():
                 return
-            receipt = self._tokenize(vocabulary, note)
-            write_bytes(self.receipt, receipt.model_dump_json().encode())
-
-    def _tokenize(self, vocabulary: Vocabulary, note: Callable[[int], None]) -> Receipt:
-        fallback = None
-        if self.fast and not self.reading.wants_conversations:
+            is_fast = self.fast and not self.reading.wants_conversations
             try:
-                encoder = fast_encoder(vocabulary.backend)
-                return self._write(vocabulary, encoder.encode, note)
+                encoder = fast_encoder(vocabulary.backend) if is_fast else vocabulary.backend
+                receipt = self._write(vocabulary, encoder.encode, note)
             except NotFastError as reason:
-                fallback = str(reason)
-        receipt = self._write(vocabulary, vocabulary.backend.encode, note)
-        return receipt.model_copy(update={"fallback": fallback})
+                receipt = self._write(vocabulary, vocabulary.backend.encode, note)
+                receipt.fallback = str(reason)
+            write_bytes(self.receipt, receipt.model_dump_json().encode())
 
     def _write(
         self, vocabulary: Vocabulary, encode: Encode, note: Callable[[int], None]
@@ -193,7 +188,7 @@ class Job:
             except ValueError as error:
                 start = conversation.messages[0]["content"][:60]
                 place = f"{self.task[0].source.name} or a later file, the conversation {start!r}"
-                tally.skip(Malformed(place, str(error)), self.reading)
+                tally.skip(place, error, self.reading)
                 continue
             examples += own
             owners += [owner] * len(own)
@@ -267,10 +262,8 @@ def _split_key(record: Record) -> bytes:
     if conversation is None:
         return record.prompt or record.text
     opening = conversation.messages[: conversation.answers[0]]
-    if (
-        sum(len(each["content"]) for each in opening if each["role"] == "user")
-        < _GREETING_CHARACTERS
-    ):
+    asked = sum(len(each["content"]) for each in opening if each["role"] == "user")
+    if asked < _GREETING_CHARACTERS:
         # A whole data set may begin with "Hi", so the next question decides too.
         opening = conversation.messages[: conversation.answers[:2][-1]]
     return "".join(f"{message['content']}\n" for message in opening).encode()
@@ -279,12 +272,7 @@ def _split_key(record: Record) -> bytes:
 def encode_records(
     records: Sequence[Record], encode: Encode, tokenizer: TokenizerInfo, *, append_eos: bool
 ) -> Documents:
-    parts = []
-    for text, prompt, _ in records:
-        if prompt:
-            parts.append(prompt)
-        if text:
-            parts.append(text)
+    parts = [part for text, prompt, _ in records for part in (prompt, text) if part]
     ids, lengths = encode_in_parts(parts, encode)
     ids = ids.astype(tokenizer.dtype)
     prompt_lengths = None

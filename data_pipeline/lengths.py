@@ -22,7 +22,7 @@ def whole_lengths(split: Split) -> Array:
 
 
 def _of_all_documents(split: Split, measure: Callable[[Documents], Array]) -> Array:
-    """Reads only what `measure` does. A shard is still checked before any of its rows is read."""
+    """Read only what `measure` does. A shard is still checked before any of its rows is read."""
     shards = (read_shard(split.folder / shard.file) for shard in split.info.shards)
     lengths = np.concatenate([np.empty(0, np.int32), *map(measure, shards)])
     return np.delete(lengths, split.left_out) if isinstance(split, Selection) else lengths

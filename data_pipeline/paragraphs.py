@@ -87,7 +87,7 @@ class Paragraphs:
 
 
 def _stripped(content: NDArray[np.uint8], *, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
-    """Moves each line's bounds inward, past spaces and control characters."""
+    """Move each line's bounds inward, past spaces and control characters."""
     for bounds, step, inside in ((ends, -1, -1), (starts, 1, 0)):
         moving = np.flatnonzero(starts < ends)
         while len(moving := moving[content[bounds[moving] + inside] <= ord(" ")]):

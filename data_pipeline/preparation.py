@@ -21,7 +21,7 @@ from data_pipeline.paragraphs import Unit, repeating_passages
 from data_pipeline.shards import Bools, shard_problem
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
-from data_pipeline.splitting import Inputs, SplitFlags, find_inputs
+from data_pipeline.splitting import Inputs, find_inputs
 from data_pipeline.stored import fingerprint, write_bytes
 from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
@@ -70,14 +70,18 @@ def prepare(
     if template_set and layout != "chat":
         raise UserError("--template-set is for --layout chat")
     reading = replace(reading, for_layout=layout)
-    flags = SplitFlags(
-        val_fraction=val_fraction, val_last=val_last, validation=validation, split_names=split_names
-    )
     share, shares = task
     if not 0 <= share < shares:
         raise UserError(f"--task I/N counts from 0 to N - 1, so {share}/{shares} does not exist")
 
-    found = find_inputs(inputs, reading, flags)
+    found = find_inputs(
+        inputs,
+        reading,
+        val_fraction=val_fraction,
+        val_last=val_last,
+        validation=validation,
+        split_names=split_names,
+    )
     unit = _unit(out, found, reading)
     vocabulary = load_vocabulary(
         tokenizer,
@@ -153,9 +157,8 @@ def prepare(
                     layout=layout,
                     tokenizer=vocabulary.info,
                     settings=settings | {"revisions": revisions},
-                    fill_splits=flags.is_default and not found.held_out,
+                    inputs=found,
                     repeating=repeating,
-                    skipped_files=found.skipped,
                 )
             replay_journal(out)
     return _finished_manifest(out)
@@ -268,10 +271,5 @@ def _report_fallbacks(receipts: Sequence[Receipt]) -> None:
     for reason in sorted(set(reasons)):
         count = reasons.count(reason)
         advice = "" if count == len(receipts) else "; --no-fast uses it for all"
-        logger.info(
-            "%s, so the slower reference tokenizer did %d of %d tasks%s",
-            reason,
-            count,
-            len(receipts),
-            advice,
-        )
+        tasks = f"{count} of {len(receipts)} tasks"
+        logger.info("%s, so the slower reference tokenizer did %s%s", reason, tasks, advice)

@@ -2,11 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -22,14 +22,6 @@ Bools = NDArray[np.bool_]
 
 def offsets_of(lengths: Array | Sequence[int]) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-
-
-class RowReader(Protocol):
-    def tokens(self, start: int, count: int) -> Array: ...
-
-    def document(self, index: int) -> tuple[Array, int]: ...
-
-    def answers(self, index: int) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -56,9 +48,6 @@ class Documents:
     @property
     def lengths(self) -> Array:
         return np.diff(self.offsets)
-
-    def for_rows(self) -> "RowReader":
-        return self
 
     def tokens(self, start: int, count: int) -> Array:
         """Return up to `count` of the ids from position `start`."""
@@ -165,10 +154,6 @@ def damaged(problem: str) -> DamagedDataError:
     return DamagedDataError(f"{problem}; restore it, or prepare the data again")
 
 
-class RewrittenError(Exception):
-    """A shard's file has been written to since it was opened, perhaps with the same bytes."""
-
-
 class _Column(NamedTuple):
     """Where an array lies in its file. `start` is in bytes."""
 
@@ -177,20 +162,27 @@ class _Column(NamedTuple):
     dtype: np.dtype[Any]
 
 
-@dataclass(frozen=True)
-class _ShardFile:
-    """Reads rows by their place in the file, and holds neither a mapping nor a descriptor.
+class ShardFile:
+    """A reader of rows by their place in the file, which holds neither a mapping nor a descriptor.
 
     Linux limits both for each process, and kills one that reads a mapping of a truncated file.
+    `check` is called if the file has been written to since, and raises unless it is as it was.
     """
 
-    path: Path
-    ids: _Column
-    offsets: _Column
-    prompt_lengths: _Column | None
-    is_answer: _Column | None
-    size: int
-    modified: int
+    def __init__(self, path: Path, check: Callable[[], None]) -> None:
+        shard, content = _load(path, mapped=True)
+
+        def column(array: Array) -> _Column:
+            return _Column(array.ctypes.data - content.address, len(array), array.dtype)
+
+        self.path = path
+        self.check = check
+        self.ids = column(shard.ids)
+        self.offsets = column(shard.offsets)
+        self.prompt_lengths = None if shard.prompt_lengths is None else column(shard.prompt_lengths)
+        self.is_answer = None if shard.is_answer is None else column(shard.is_answer)
+        self.size = content.size
+        self.modified = path.stat().st_mtime_ns
 
     def tokens(self, start: int, count: int) -> Array:
         with self._opened() as descriptor:
@@ -221,7 +213,8 @@ class _ShardFile:
             if problem := _size_problem(self.path, status.st_size, self.size):
                 raise damaged(problem)
             if status.st_mtime_ns != self.modified:
-                raise RewrittenError
+                self.check()
+                self.modified = status.st_mtime_ns
             yield descriptor
         finally:
             os.close(descriptor)
@@ -235,30 +228,13 @@ class _ShardFile:
         return np.frombuffer(content, column.dtype)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _StoredDocuments(Documents):
-    """Its arrays are views of `content`, the bytes of the file at `path`."""
-
-    path: Path
-    content: pa.Buffer
-
-    def for_rows(self) -> RowReader:
-        def column(array: Array) -> _Column:
-            return _Column(array.ctypes.data - self.content.address, len(array), array.dtype)
-
-        return _ShardFile(
-            self.path,
-            ids=column(self.ids),
-            offsets=column(self.offsets),
-            prompt_lengths=None if self.prompt_lengths is None else column(self.prompt_lengths),
-            is_answer=None if self.is_answer is None else column(self.is_answer),
-            size=self.content.size,
-            modified=self.path.stat().st_mtime_ns,
-        )
-
-
 def read_shard(path: Path, *, mapped: bool = True) -> Documents:
     """Return the shard's arrays, as views of a mapping of the file or of a copy of it."""
+    documents, _ = _load(path, mapped=mapped)
+    return documents
+
+
+def _load(path: Path, *, mapped: bool) -> tuple[Documents, pa.Buffer]:
     try:
         with (pa.memory_map if mapped else pa.OSFile)(str(path)) as file:
             content = file.read_buffer()
@@ -266,19 +242,16 @@ def read_shard(path: Path, *, mapped: bool = True) -> Documents:
     except (FileNotFoundError, pa.ArrowInvalid) as error:
         raise damaged(f"cannot read the shard {path} ({error})") from None
     ids = batch["input_ids"]
-    prompted = "prompt_length" in batch.schema.names
-    is_chat = "is_answer" in batch.schema.names
-    is_numbered = "answer_number" in batch.schema.names
-    return _StoredDocuments(
+    names = batch.schema.names
+    documents = Documents(
         ids=_values(ids.values),
         offsets=_values(ids.offsets),
         text_bytes=_values(batch["text_bytes"]),
-        prompt_lengths=_values(batch["prompt_length"]) if prompted else None,
-        is_answer=_values(batch["is_answer"].values) if is_chat else None,
-        answer_numbers=_values(batch["answer_number"]) if is_numbered else None,
-        path=path,
-        content=content,
+        prompt_lengths=_values(batch["prompt_length"]) if "prompt_length" in names else None,
+        is_answer=_values(batch["is_answer"].values) if "is_answer" in names else None,
+        answer_numbers=_values(batch["answer_number"]) if "answer_number" in names else None,
     )
+    return documents, content
 
 
 def _size_problem(path: Path, size: int, expected: int) -> str | None:
@@ -303,7 +276,7 @@ def shard_problem(folder: Path, shard: ShardInfo, *, read: bool) -> str | None:
 
 
 def content_problem(folder: Path, shard: ShardInfo, vocab_size: int) -> str | None:
-    """Reads every byte. A shard with the right checksum must also hold what the manifest says."""
+    """Read every byte. A shard with the right checksum must also hold what the manifest says."""
     if problem := shard_problem(folder, shard, read=True):
         return problem
     path = folder / shard.file

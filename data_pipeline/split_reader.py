@@ -1,10 +1,8 @@
 """Read a split across its shards, and refuse those that differ from the manifest."""
 
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from operator import methodcaller
+from collections.abc import Iterator
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -12,8 +10,7 @@ from data_pipeline.manifest import MANIFEST, Manifest, SplitInfo
 from data_pipeline.shards import (
     Array,
     Documents,
-    RewrittenError,
-    RowReader,
+    ShardFile,
     content_problem,
     damaged,
     offsets_of,
@@ -22,18 +19,23 @@ from data_pipeline.shards import (
 )
 from data_pipeline.stored import fingerprint
 
-T = TypeVar("T")
-
 # For work that goes through whole shards. Rows are read without a mapping.
 _MAPPED_SHARDS = 8
 
 
 class Split:
-    """Random access to a split, as documents or as one stream. Shards open on first use."""
+    """Random access to a split, as documents or as one stream.
 
-    def __init__(self, folder: Path, info: SplitInfo) -> None:
+    It reads no byte of a shard before all of that shard has been checked. `sound` has the numbers
+    of the checked shards, and processes that share the checking add to it.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, name: str) -> None:
         self.folder = folder
-        self.info = info
+        self.manifest = manifest
+        self.name = name
+        self.info = info = manifest.splits[name]
+        self.sound: set[int] = set()
         for number in range(len(info.shards)):
             self.check_size(number)
         if info != SplitInfo.of(info.shards):
@@ -41,11 +43,20 @@ class Split:
         self._first_token = offsets_of([shard.tokens for shard in info.shards])
         self._first_document = offsets_of([shard.documents for shard in info.shards])
         self.shard = lru_cache(maxsize=_MAPPED_SHARDS)(self._open)
-        self._readers: dict[int, RowReader] = {}
+        self._reader = cache(self._open_for_rows)
 
     def _open(self, number: int) -> Documents:
+        return read_shard(self._checked_path(number))
+
+    def _open_for_rows(self, number: int) -> ShardFile | Documents:
+        return ShardFile(self._checked_path(number), check=partial(self.check, number))
+
+    def _checked_path(self, number: int) -> Path:
+        if number not in self.sound:
+            self.check(number)
+            self.sound.add(number)
         self.check_size(number)
-        return read_shard(self.path(number))
+        return self.path(number)
 
     def shards(self) -> Iterator[Documents]:
         return map(self.shard, range(len(self.info.shards)))
@@ -58,18 +69,9 @@ class Split:
             raise damaged(problem)
 
     def check(self, number: int) -> None:
-        if problem := shard_problem(self.folder, self.info.shards[number], read=True):
+        shard = self.info.shards[number]
+        if problem := content_problem(self.folder, shard, self.manifest.tokenizer.vocab_size):
             raise damaged(problem)
-
-    def _read(self, number: int, read: Callable[[RowReader], T]) -> T:
-        if number not in self._readers:
-            self._readers[number] = self._open(number).for_rows()
-        try:
-            return read(self._readers[number])
-        except RewrittenError:
-            self.check(number)
-            del self._readers[number]
-            return self._read(number, read)
 
     def shards_of_documents(self, indices: Array) -> set[int]:
         numbers = self._first_document.searchsorted(indices, side="right") - 1
@@ -87,12 +89,12 @@ class Split:
     def document(self, index: int) -> tuple[Array, int]:
         """Return a document's ids, and how many of them are its prompt."""
         number, row = self._place(index)
-        return self._read(number, lambda reader: reader.document(row))
+        return self._reader(number).document(row)
 
     def answers(self, index: int) -> Array:
         """Return for each of a chat's ids whether the assistant says it."""
         number, row = self._place(index)
-        return self._read(number, lambda reader: reader.answers(row))
+        return self._reader(number).answers(row)
 
     def _place(self, index: int) -> tuple[int, int]:
         """Return a document's shard, and its row there."""
@@ -104,52 +106,25 @@ class Split:
         number = int(self._first_token.searchsorted(start, side="right")) - 1
         start -= int(self._first_token[number])
         while len(out):
-            piece = self._read(number, methodcaller("tokens", start, len(out)))
+            piece = self._reader(number).tokens(start, len(out))
             out[: len(piece)] = piece
             out = out[len(piece) :]
             number += 1
             start = 0
 
 
-class CheckedSplit(Split):
-    """Reads no byte of a shard before all of that shard has been checked.
-
-    `sound` has the numbers of the checked shards. Processes that share the checking add to it.
-    """
-
-    def __init__(self, folder: Path, info: SplitInfo, vocab_size: int) -> None:
-        super().__init__(folder, info)
-        self.sound: set[int] = set()
-        self._vocab_size = vocab_size
-
-    @staticmethod
-    def of(folder: Path, manifest: Manifest, name: str) -> "CheckedSplit":
-        return CheckedSplit(folder, manifest.splits[name], manifest.tokenizer.vocab_size)
-
-    def check(self, number: int) -> None:
-        if problem := content_problem(self.folder, self.info.shards[number], self._vocab_size):
-            raise damaged(problem)
-
-    def _open(self, number: int) -> Documents:
-        if number not in self.sound:
-            self.check(number)
-            self.sound.add(number)
-        return super()._open(number)
-
-
-class Selection(CheckedSplit):
+class Selection(Split):
     """A split without the documents whose indices are `left_out`. The files stay as they are.
 
-    `info` describes what is kept, so its checksums name the selection and are not the files'.
+    `manifest` describes what is kept, so its checksums name the selection and are not the files'.
     """
 
-    def __init__(self, whole: CheckedSplit, left_out: Array) -> None:
+    def __init__(self, whole: Split, left_out: Array) -> None:
         is_kept = np.ones(whole.info.documents, bool)
         is_kept[left_out] = False
-        starts = offsets_of([shard.documents for shard in whole.info.shards])
         self.left_out = left_out
         self._whole = whole
-        self._kept = np.split(is_kept, starts[1:-1])
+        self._kept = np.split(is_kept, whole._first_document[1:-1])
         shards = []
         for number, shard in enumerate(whole.info.shards):
             kept = self._kept[number]
@@ -163,7 +138,9 @@ class Selection(CheckedSplit):
                 }
                 shard = shard.model_copy(update=changes)
             shards.append(shard)
-        super().__init__(whole.folder, SplitInfo.of(shards), whole._vocab_size)
+        splits = whole.manifest.splits | {whole.name: SplitInfo.of(shards)}
+        manifest = whole.manifest.model_copy(update={"splits": splits})
+        super().__init__(whole.folder, manifest, whole.name)
         self.sound = whole.sound
 
     def check(self, number: int) -> None:
@@ -173,3 +150,6 @@ class Selection(CheckedSplit):
         documents = self._whole._open(number)
         kept = self._kept[number]
         return documents if kept.all() else documents.select(kept)
+
+    def _open_for_rows(self, number: int) -> ShardFile | Documents:
+        return self._whole._reader(number) if self._kept[number].all() else self._open(number)

@@ -15,33 +15,6 @@ logger = logging.getLogger(__name__)
 SMALL_CORPUS_BYTES = 100 * 10**6
 
 
-@dataclass(frozen=True)
-class SplitFlags:
-    """The flags of `data-pipeline prepare` that choose the validation split."""
-
-    val_fraction: float | None = None
-    val_last: int | None = None
-    validation: Sequence[str | Path] = ()
-    split_names: bool = True
-
-    def __post_init__(self) -> None:
-        if self._given > 1:
-            raise UserError("give only one of --val-fraction, --val-last and --validation")
-        if self.val_fraction is not None and not 0 <= self.val_fraction <= 1:
-            raise UserError(f"--val-fraction must lie between 0 and 1, not {self.val_fraction}")
-        if self.val_last is not None and self.val_last < 1:
-            raise UserError(f"--val-last must be at least 1, not {self.val_last}")
-
-    @property
-    def _given(self) -> int:
-        given = [self.val_fraction is not None, self.val_last is not None, bool(self.validation)]
-        return given.count(True)
-
-    @property
-    def is_default(self) -> bool:
-        return not self._given
-
-
 @dataclass
 class Inputs:
     """Of the `divided` sources, the share `fraction` is held out. `skipped` counts whole files."""
@@ -51,10 +24,12 @@ class Inputs:
     held_out: list[Source] = field(default_factory=list)
     fraction: float = 0.0
     skipped: dict[str, int] = field(default_factory=dict)
+    # Neither a flag nor a name chose the split, so one that comes out empty may be mended.
+    fills_splits: bool = False
 
     @property
     def groups(self) -> list[tuple[list[Source], float]]:
-        """Each with the share of it that is held out."""
+        """The groups of sources, each with the share of it that is held out."""
         return [(self.divided, self.fraction), (self.training, 0.0), (self.held_out, 1.0)]
 
     @property
@@ -62,30 +37,50 @@ class Inputs:
         return [*self.divided, *self.training, *self.held_out]
 
 
-def find_inputs(inputs: Sequence[str | Path], reading: ReadOptions, flags: SplitFlags) -> Inputs:
+def find_inputs(
+    inputs: Sequence[str | Path],
+    reading: ReadOptions,
+    *,
+    val_fraction: float | None = None,
+    val_last: int | None = None,
+    validation: Sequence[str | Path] = (),
+    split_names: bool,
+) -> Inputs:
+    flags = [val_fraction is not None, val_last is not None, bool(validation)].count(True)
+    if flags > 1:
+        raise UserError("give only one of --val-fraction, --val-last and --validation")
+    if val_fraction is not None and not 0 <= val_fraction <= 1:
+        raise UserError(f"--val-fraction must lie between 0 and 1, not {val_fraction}")
+    if val_last is not None and val_last < 1:
+        raise UserError(f"--val-last must be at least 1, not {val_last}")
+    if not (inputs or validation):
+        raise UserError("there is nothing to prepare; name at least one input")
+
     tally = Tally()
     found = find_sources(inputs, reading, tally)
-    held_out = find_sources(flags.validation, reading, tally)
+    held_out = find_sources(validation, reading, tally)
+    _refuse_unread_flags([*found, *held_out], reading)
     refuse_unnamed_records([*found, *held_out], reading)
-    chosen = Inputs(divided=_without(found, held_out), held_out=held_out, skipped=tally.skipped)
-    if flags.split_names and flags.val_fraction != 1:
-        _honour_names(chosen, found, holds_out=flags.is_default)
-    chosen.fraction = _fraction(chosen, flags)
+    # A folder of inputs may contain the validation file, which must not be trained on.
+    names = {source.name for source in held_out}
+    divided = [source for source in found if source.name not in names]
+    chosen = Inputs(divided=divided, held_out=held_out, skipped=tally.skipped)
+    if split_names and val_fraction != 1:
+        _honour_names(chosen, found, holds_out=not flags)
+    chosen.fraction = (val_fraction or 0.0) if flags else _default_fraction(chosen.divided)
+    chosen.fills_splits = not flags and not chosen.held_out
     return chosen
 
 
-def find_training_text(
-    inputs: Sequence[str | Path], reading: ReadOptions, *, split_names: bool
-) -> list[Source]:
-    """Return the sources, without the files that are named as held out."""
-    found = find_inputs(inputs, reading, SplitFlags(split_names=split_names))
-    return [*found.divided, *found.training]
-
-
-def _without(sources: Sequence[Source], held_out: Sequence[Source]) -> list[Source]:
-    """A folder of inputs may contain the validation file, which must not be trained on."""
-    names = {source.name for source in held_out}
-    return [source for source in sources if source.name not in names]
+def _refuse_unread_flags(sources: Sequence[Source], reading: ReadOptions) -> None:
+    formats = {source.format for source in sources}
+    if reading.text_field and "text_field" in reading.typed_flags and formats == {"text"}:
+        raise UserError("plain text has no fields; leave --text-field out, or give the --format")
+    if {"documents", "separator"}.intersection(reading.typed_flags) and "text" not in formats:
+        raise UserError(
+            "--documents and --separator cut plain text, and each record of these inputs is one "
+            "document; leave them out"
+        )
 
 
 def _honour_names(chosen: Inputs, found: Sequence[Source], *, holds_out: bool) -> None:
@@ -129,11 +124,9 @@ def _paths(sources: Sequence[Source]) -> str:
     return listed([source.found_as[-1] for source in sources])
 
 
-def _fraction(chosen: Inputs, flags: SplitFlags) -> float:
-    if not chosen.sources:
-        raise UserError("there is nothing to prepare; name at least one input")
-    if not (flags.is_default and chosen.divided):
-        return flags.val_fraction or 0.0
-    size_is_known = all(source.format != "hub" for source in chosen.divided)
-    size = sum(source.size for source in chosen.divided)
+def _default_fraction(divided: Sequence[Source]) -> float:
+    if not divided:
+        return 0.0
+    size_is_known = all(source.format != "hub" for source in divided)
+    size = sum(source.size for source in divided)
     return 0.05 if size_is_known and size < SMALL_CORPUS_BYTES else 0.005

@@ -32,7 +32,7 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which becomes `path` once it is complete and on the disk."""
+    """Yield a temporary path, which becomes `path` once it is complete and on the disk."""
     temporary = path.with_name(f".{path.name}.tmp")
     try:
         with naming(path):

@@ -56,7 +56,7 @@ class HashSearch:
 
     @property
     def each_was_seen(self) -> NDArray[np.bool_]:
-        """In the order in which the hashes were given."""
+        """Whether each hash was seen, in the order in which they were given."""
         return self.seen[self._place_of_each]
 
     def find(self, hashes: Hashes) -> tuple[Array, Array]:
@@ -68,7 +68,7 @@ class HashSearch:
         return indices[equal], places[equal]
 
     def mark(self, hashes: Hashes) -> None:
-        """These have been seen."""
+        """Note that these hashes have been seen."""
         self.seen[self.find(hashes)[1]] = True
 
     def find_windows(self, ids: Array, length: int) -> Iterator[tuple[Array, Array]]:

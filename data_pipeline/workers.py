@@ -4,13 +4,11 @@ import gc
 import multiprocessing
 import os
 import pickle
-import queue
 import signal
 import threading
 from collections.abc import Callable, MutableSequence, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
 from functools import cache, partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -26,7 +24,7 @@ _read: MutableSequence[int]
 def run_jobs(
     jobs: Sequence[Job], vocabulary: Vocabulary, workers: int, show: Callable[[int, int], None]
 ) -> None:
-    """`show(finished jobs, bytes of text)` is called as the work goes on."""
+    """Run the jobs, and call `show(finished jobs, bytes of text)` as the work goes on."""
     workers = min(workers, len(jobs))
     if workers <= 1:
         _run_here(jobs, vocabulary, show)
@@ -62,21 +60,16 @@ def _run_in_pool(
     # No lock guards the counts, since a killed worker would never release it.
     read = context.RawArray("q", len(jobs))
     lifeline, held_by_parent = context.Pipe(duplex=False)
-    ended: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()
     pool = ProcessPoolExecutor(
         max_workers=workers, mp_context=context, initializer=_start, initargs=(lifeline, read)
     )
     with pool, lifeline, held_by_parent:
-        for index, job in enumerate(jobs):
-            future = pool.submit(_run, index, job, vocabulary)
-            future.add_done_callback(ended.put)
-        finished = 0
-        while finished < len(jobs):
-            with suppress(queue.Empty):
-                future = ended.get(timeout=0.5)
+        pending = {pool.submit(_run, index, job, vocabulary) for index, job in enumerate(jobs)}
+        while pending:
+            ended, pending = wait(pending, timeout=0.5, return_when=FIRST_EXCEPTION)
+            for future in ended:
                 future.result()  # Raises what the job raised.
-                finished += 1
-            show(finished, sum(read))
+            show(len(jobs) - len(pending), sum(read))
         pool.shutdown()
 
 

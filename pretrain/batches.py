@@ -14,7 +14,7 @@ from data_pipeline.inspection import tokenizer_problems
 from data_pipeline.lengths import length_that_would_do, lost_share, prompt_lengths, whole_lengths
 from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, read_manifest
 from data_pipeline.shards import damaged
-from data_pipeline.split_reader import CheckedSplit, Selection, Split
+from data_pipeline.split_reader import Selection, Split
 from data_pipeline.stored import fingerprint
 from pretrain.draws import Bools, Floats, Ints, uniform
 from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Chat, Row, RowLayout
@@ -153,18 +153,18 @@ class Corpus:
                 "a packed row needs model.length of at least 3, for BOS, a token and EOS"
             )
         self.slots = _slots(weights or [1.0] * len(folders))
-        self._splits: dict[str, list[CheckedSplit]] = {}
+        self._splits: dict[str, list[Split]] = {}
         self._left_out: dict[str, list[Ints]] = {}
 
     @cached_property
     def row_layout(self) -> RowLayout:
         return row_layout(self.layout, self.length, self.tokenizer)
 
-    def splits(self, name: str) -> list[CheckedSplit]:
+    def splits(self, name: str) -> list[Split]:
         """Return each folder's split. All readers share them, so a shard is checked once."""
         if name not in self._splits:
             self._splits[name] = [
-                CheckedSplit(folder, manifest.splits[name], self.tokenizer.vocab_size)
+                Split(folder, manifest, name)
                 for folder, manifest in zip(self.folders, self.manifests, strict=True)
             ]
         return self._splits[name]
@@ -230,13 +230,10 @@ class Corpus:
     def without_trained_on(self, documents: Sequence[Ints]) -> "Corpus":
         """Return a corpus, of another fingerprint, without these validation documents."""
         pairs = zip(self.splits("validation"), documents, strict=True)
-        kept: list[CheckedSplit] = [Selection(split, left_out=own) for split, own in pairs]
+        kept: list[Split] = [Selection(split, left_out=own) for split, own in pairs]
         other = copy(self)
         other.trained_on_documents = sum(map(len, documents))
-        other.manifests = [
-            manifest.model_copy(update={"splits": manifest.splits | {"validation": split.info}})
-            for manifest, split in zip(self.manifests, kept, strict=True)
-        ]
+        other.manifests = [split.manifest for split in kept]
         other._splits = self._splits | {"validation": kept}
         other._left_out = {}
         vars(other).pop("loses_held_out_text", None)
@@ -350,7 +347,7 @@ class SyntheticRows:
 
 
 class Shard(NamedTuple):
-    split: CheckedSplit
+    split: Split
     number: int
 
 

@@ -15,7 +15,6 @@ from data_pipeline.sources.conversations import are_keys_of_message, without_nul
 from data_pipeline.sources.fields import Kind, choose_fields, kind_of, kind_of_list
 from data_pipeline.sources.records import (
     SAMPLED_RECORDS,
-    Malformed,
     Piece,
     ReadOptions,
     Record,
@@ -66,9 +65,7 @@ def group_sizes(source: Source) -> list[int]:
             metadata = pq.read_metadata(file)
             return [metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)]
         count = pa.ipc.open_file(file).num_record_batches if _is_arrow_file(file) else 1
-        if count == 0:
-            return []
-        return [source.size // count] * count
+        return [source.size // count for _ in range(count)]
 
 
 def _kinds(fields: pa.Schema | pa.StructType, prefix: str = "") -> dict[str, Kind]:
@@ -118,7 +115,7 @@ class _Table(NamedTuple):
     rows_before: int = 0
 
 
-def read_columnar(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
+def read_columnar(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record]:
     name = piece.source.name
     with _open(piece.source) as file:
         first = _table(file, replace(piece, start=0, end=None))
@@ -139,7 +136,7 @@ def read_columnar(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[
             try:
                 yield to_record(row, fields, options, tally)
             except ValueError as error:
-                yield Malformed(place=f"{table.place}, row {number}", reason=str(error))
+                tally.skip(f"{table.place}, row {number}", error, options)
 
 
 def _table(file: IO[bytes], piece: Piece) -> _Table:

@@ -3,14 +3,13 @@
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, compress, islice
 
 from data_pipeline.errors import UserError
 from data_pipeline.sources.fields import Kind, choose_fields, has_usual_name, kind_of
 from data_pipeline.sources.records import (
     MAX_RECORD_BYTES,
     OVERSIZED,
-    Malformed,
     Piece,
     ReadOptions,
     Record,
@@ -24,17 +23,15 @@ _DELIMITERS = ",;\t|"
 _UNQUOTED = "if its quotes are plain text, pass --format tsv-unquoted"
 
 # The line on which a row starts, and its cells or the reason why it has none.
-Row = tuple[int, list[str] | csv.Error]
+Row = tuple[int, list[str] | ValueError]
 
 
-def read_delimited(
-    piece: Piece, options: ReadOptions, tally: Tally
-) -> Iterator[Record | Malformed]:
+def read_delimited(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record]:
     stream = TextStream(piece, options)
     kind = piece.source.format
     rows = rows_of(stream, kind, tally)
     line, header = next(rows, (0, []))
-    if isinstance(header, csv.Error):
+    if isinstance(header, ValueError):
         raise UserError(f"{stream.place(line)}: cannot read the header ({header}); mend the file")
     if not header:
         return
@@ -45,30 +42,27 @@ def read_delimited(
     if not is_header(stream.name, header, sample, options, tally):
         head.insert(0, (line, header))
         sample.insert(0, header)
-        header = numbered_columns(len(header))
-    fields = choose_fields(
-        stream.name, _kinds(header, sample, options), options, tally, complete=True
-    )
+        header = [f"column{number}" for number in range(1, len(header) + 1)]
+    kinds = _kinds(header, sample, options)
+    fields = choose_fields(stream.name, kinds, options, tally, complete=True)
     read = filter(None, header) if options.reads_every_field else fields
     if any(header.count(field) > 1 for field in read):
         raise UserError(f"{stream.name} has two columns of one name in {header}; rename one")
-    columns = [header.index(field) for field in fields]
     # Spreadsheets drop the empty cells under the unnamed columns that pad a header.
-    cells_needed = (
-        max([column for column, name in enumerate(header) if name] + columns, default=0) + 1
-    )
+    needed = [header.index(field) for field in fields]
+    needed += [column for column, name in enumerate(header) if name]
+    cells_needed = max(needed, default=0) + 1
     for line, row in chain(head, rows):
-        if isinstance(row, csv.Error):
-            yield Malformed(stream.place(line), str(row))
-        elif len(row) < cells_needed or any(row[len(header) :]):
-            yield Malformed(stream.place(line), f"{len(row)} cells under {len(header)} headings")
-        else:
+        try:
+            if isinstance(row, ValueError):
+                raise row
+            if len(row) < cells_needed or any(row[len(header) :]):
+                raise ValueError(f"{len(row)} cells under {len(header)} headings")
             if kind == "tsv" and options.format is None:
                 _doubt_quotes(stream, line, row, tally)
-            try:
-                yield to_record(dict(zip(header, row, strict=False)), fields, options, tally)
-            except ValueError as error:
-                yield Malformed(stream.place(line), str(error))
+            yield to_record(dict(zip(header, row, strict=False)), fields, options, tally)
+        except ValueError as error:
+            tally.skip(stream.place(line), error, options)
 
 
 def _kinds(header: list[str], sample: list[list[str]], options: ReadOptions) -> dict[str, Kind]:
@@ -108,7 +102,6 @@ def _doubt_quotes(stream: TextStream, line: int, row: list[str], tally: Tally) -
 def rows_of(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
     """Yield each row that is not blank."""
     problems: dict[int, str] = {}
-
     quotes = 0
 
     def decoded() -> Iterator[str]:
@@ -152,7 +145,7 @@ def rows_of(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
             problems.setdefault(line, f"bad quoting ({error}){advice}")
         if problems:
             number = min(problems)
-            yield number, csv.Error(problems[number])
+            yield number, ValueError(problems[number])
             problems.clear()
         elif row is None:
             return
@@ -165,13 +158,9 @@ def rows_of(stream: TextStream, kind: str, tally: Tally) -> Iterator[Row]:
 _NUMBER_OR_GAP = re.compile(
     r"[-+.,\s]*+(\d[-+.,\d\s]*+(e[-+]?\d+)?|nan|inf(inity)?|n/?a|null|none|#\S+)?\s*", re.I
 )
+# What `--text-field` calls a column of a table without a header.
 _COLUMN = re.compile(r"column\d+")
 _PROSE = re.compile(r".*[^\W\d][.!?…][\"'”’)]?\s*|\s*(\S+\s+){4,}\S+\s*", re.DOTALL)
-
-
-def numbered_columns(count: int) -> list[str]:
-    """Return what `--text-field` calls the columns of a table without a header."""
-    return [f"column{number}" for number in range(1, count + 1)]
 
 
 def is_header(
@@ -190,8 +179,8 @@ def is_header(
     # pandas writes its index as a first column without a name.
     if below and not first[0] and list(columns[0]) == list(map(str, range(len(below)))):
         return True
-    pairs = list(zip(first, columns, strict=True))
-    names_numbers = any(_names_numbers(cell, column) for cell, column in pairs)
+    over_numbers = compress(first, map(are_numbers, columns))
+    names_numbers = not all(map(_NUMBER_OR_GAP.fullmatch, over_numbers))
     has_sentence = any(map(_PROSE.fullmatch, first))
     if has_sentence and not names_numbers:
         tally.note(
@@ -223,7 +212,3 @@ def are_numbers(column: Sequence[str]) -> bool:
 
 def _is_word(cell: str) -> bool:
     return "#" in cell or not any(map(str.isdigit, cell))
-
-
-def _names_numbers(cell: str, column: Sequence[str]) -> bool:
-    return are_numbers(column) and not _NUMBER_OR_GAP.fullmatch(cell)

@@ -75,9 +75,7 @@ def find_sources(
             )
         if tally is not None and of_unknown_formats:
             tally.skipped["files of unknown formats"] += len(of_unknown_formats)
-        for path in files:
-            found_as = (root, *_way(root, path))
-            sources.append(replace(_describe(path, options), found_as=found_as))
+        sources += [_describe(path, root, options) for path in files]
         unknown += [path for path in files if not (options.format or has_known_format(path))]
     if unknown:
         logger.warning(
@@ -86,16 +84,10 @@ def find_sources(
         )
     if empty := [source.name for source in sources if source.format != "hub" and not source.size]:
         logger.warning("these files are empty: %s", listed(empty))
-    _refuse_repeats(sources)
+    for name, count in Counter(source.name for source in sources).items():
+        if count > 1:
+            raise UserError(f"the inputs name {name} twice; give each file once")
     return sources
-
-
-def formats_of(inputs: Sequence[str | Path], options: ReadOptions) -> set[str]:
-    names = list(map(str, inputs))
-    local = [name for name in names if not name.startswith(hub.PREFIX)]
-    files = (path for name in local for path in _files(name, options, left_out=[]))
-    formats = {_describe(path, options).format for path in files}
-    return formats if local == names else formats | {"hub"}
 
 
 def _how_to_take(left_out: Sequence[Path], given: str) -> str:
@@ -124,14 +116,6 @@ def refuse_unnamed_records(sources: Sequence[Source], options: ReadOptions) -> N
                 f"{source.found_as[-1]} starts with a JSON record, and its name gives no format; "
                 "pass --format jsonl, or --format text to read it as prose"
             )
-
-
-def _refuse_repeats(sources: Sequence[Source]) -> None:
-    seen = set()
-    for source in sources:
-        if source.name in seen:
-            raise UserError(f"the inputs name {source.name} twice; give each file once")
-        seen.add(source.name)
 
 
 def format_suffix(path: Path) -> str:
@@ -224,20 +208,19 @@ def _is_about_data(path: Path) -> bool:
     return bool(_NOT_DATA.fullmatch(name))
 
 
-def _describe(path: Path, options: ReadOptions) -> Source:
+def _describe(path: Path, root: Path, options: ReadOptions) -> Source:
     if not path.is_file():
         raise UserError(f"the input {path} is not a regular file; save it to one first")
     if format_suffix(path) in _ARCHIVES:
         raise UserError(f"{path} is an archive; unpack it and pass the folder")
     name = os.path.realpath(path)
-    if path.suffix.lower() in COMPRESSION_SUFFIXES and decompressor(name) is None:
-        problem = (
-            "is not compressed, though its name says so" if path.stat().st_size else "is empty"
-        )
-        raise UserError(f"{path} {problem}; get a whole copy, or rename or remove it")
     status = path.stat()
+    if path.suffix.lower() in COMPRESSION_SUFFIXES and decompressor(name) is None:
+        problem = "is not compressed, though its name says so" if status.st_size else "is empty"
+        raise UserError(f"{path} {problem}; get a whole copy, or rename or remove it")
     kind = options.format or _SUFFIXES.get(format_suffix(path), "text")
-    source = Source(name, format=kind, size=status.st_size, modified=status.st_mtime_ns)
+    way = (root, *_way(root, path))
+    source = Source(name, kind, size=status.st_size, modified=status.st_mtime_ns, found_as=way)
     if kind in ("json", "jsonl"):
         is_array = holds_array(Piece(source, size=source.size), options)
         return replace(source, format="json" if is_array else "jsonl")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from data_pipeline.errors import UserError
 from data_pipeline.sources.conversations import without_nulls
 from data_pipeline.sources.json_records import to_records
-from data_pipeline.sources.records import Malformed, Piece, ReadOptions, Record, Source, Tally
+from data_pipeline.sources.records import Piece, ReadOptions, Record, Source, Tally
 
 PREFIX = "hf:"
 
@@ -45,20 +45,16 @@ def _address(name: str) -> _Address:
 
 def resolve_commits(names: Iterable[str]) -> dict[str, str]:
     """Return each source's commit. Those in one repository share it, and a folder has none."""
-    commits: dict[tuple[str, str | None], str] = {}
-    found = {}
-    for name in names:
-        repository, revision, *_ = _address(name)
-        if not Path(repository).is_dir():
-            from huggingface_hub import dataset_info
+    from huggingface_hub import dataset_info
 
-            if (repository, revision) not in commits:
-                with _hub_errors(name):
-                    commits[repository, revision] = str(
-                        dataset_info(repository, revision=revision).sha
-                    )
-            found[name] = commits[repository, revision]
-    return found
+    info = cache(dataset_info)
+    commits = {}
+    for name in names:
+        address = _address(name)
+        if not Path(address.repository).is_dir():
+            with _hub_errors(name):
+                commits[name] = str(info(address.repository, revision=address.revision).sha)
+    return commits
 
 
 @cache
@@ -81,17 +77,15 @@ def count_shards(source: Source) -> int:
         return int(_stream(source).num_shards)
 
 
-def _cleaned(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: without_nulls(value) for name, value in row.items()}
-
-
-def read_hub(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
+def read_hub(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record]:
     name = piece.source.name
     with _hub_errors(name):
         dataset = _stream(piece.source)
         shard = dataset.shard(num_shards=dataset.num_shards, index=piece.start)
+        if options.wants_conversations:
+            shard = ({key: without_nulls(row[key]) for key in row} for row in shard)
         yield from to_records(
-            enumerate(map(_cleaned, shard) if options.wants_conversations else shard, start=1),
+            enumerate(shard, start=1),
             options,
             tally,
             name=name,

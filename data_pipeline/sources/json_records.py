@@ -13,7 +13,6 @@ from data_pipeline.sources.fields import choose_fields, kind_of
 from data_pipeline.sources.records import (
     MAX_RECORD_BYTES,
     OVERSIZED,
-    Malformed,
     Piece,
     ReadOptions,
     Record,
@@ -46,7 +45,7 @@ def holds_array(piece: Piece, options: ReadOptions) -> bool:
     return not is_conversation(first) and not any(True for _ in values)
 
 
-def read_jsonl(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
+def read_jsonl(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record]:
     stream = TextStream(piece, options)
     # Every piece judges the fields by the file's first records, so that all choose alike.
     head = TextStream(replace(piece, start=0, end=None), options)
@@ -60,9 +59,7 @@ def read_jsonl(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Rec
     return to_records(values, options, tally, first=first, name=stream.name, place=stream.place)
 
 
-def read_json_array(
-    piece: Piece, options: ReadOptions, tally: Tally
-) -> Iterator[Record | Malformed]:
+def read_json_array(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record]:
     stream = TextStream(piece, options)
     return to_records(_elements(stream), options, tally, name=stream.name, place=stream.place)
 
@@ -138,7 +135,7 @@ def to_records(
     first: list[Numbered] | None = None,
     name: str,
     place: Callable[[int], str],
-) -> Iterator[Record | Malformed]:
+) -> Iterator[Record]:
     """Yield records out of parsed values, with the fields chosen by the source's `first` ones."""
     if first is None:
         first = first_values(values, options)
@@ -163,7 +160,7 @@ def to_records(
         try:
             yield _record_of(value, fields, options, tally)
         except ValueError as error:
-            yield Malformed(place(number), reason=str(error))
+            tally.skip(place(number), error, options)
 
 
 def _record_of(value: object, fields: list[str], options: ReadOptions, tally: Tally) -> Record:

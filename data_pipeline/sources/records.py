@@ -1,8 +1,8 @@
-"""What every reader takes and gives."""
+"""What every reader takes and gives, and how a row of fields becomes a record."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -48,6 +48,8 @@ class ReadOptions:
     ignore_fields: Sequence[str] = ()
     # `prepare` sets this. For "prompted" and "chat", no field is left out in silence.
     for_layout: str | None = None
+    # The command sets this. A flag that the user typed must have an effect, unlike a preset's.
+    typed_flags: Collection[str] = ()
 
     def __post_init__(self) -> None:
         for kind, value, known in (
@@ -71,7 +73,7 @@ class ReadOptions:
     def settings(self) -> dict[str, Any]:
         """The options as a preparation stores them."""
         settings = asdict(self) | {"ignore_fields": list(self.ignore_fields)}
-        del settings["for_layout"]
+        del settings["for_layout"], settings["typed_flags"]
         if not self.ignore_fields:
             del settings["ignore_fields"]
         return settings
@@ -97,15 +99,9 @@ class ReadOptions:
 
 def with_reading(flags: dict[str, Any]) -> dict[str, Any]:
     """Return the flags as keyword arguments, with those about reading gathered into `reading`."""
-    reading = {}
-    keywords = {}
-    for key, value in flags.items():
-        if key in ReadOptions.__dataclass_fields__:
-            reading[key] = value
-        else:
-            keywords[key] = value
-    keywords["reading"] = ReadOptions(**reading)
-    return keywords
+    reading = {key: flags[key] for key in flags if key in ReadOptions.__dataclass_fields__}
+    others = {key: flags[key] for key in flags if key not in reading}
+    return others | {"reading": ReadOptions(**reading)}
 
 
 @dataclass(frozen=True)
@@ -160,13 +156,6 @@ class Record(NamedTuple):
         return len(self.text) + len(self.prompt or b"")
 
 
-class Malformed(NamedTuple):
-    """A record that cannot be used, in a file whose other records can."""
-
-    place: str
-    reason: str
-
-
 @dataclass
 class Tally:
     """`notes` are warnings for the user, by kind, so that many of one kind hide no other."""
@@ -180,11 +169,12 @@ class Tally:
         if len(notes) < MOST_NOTES and text not in notes:
             notes.append(text)
 
-    def skip(self, record: Malformed, options: ReadOptions) -> None:
+    def skip(self, place: str, reason: object, options: ReadOptions) -> None:
+        """Count or refuse a record that cannot be used, in a file whose other records can."""
         if not options.skip_malformed:
-            raise UserError(f"{record.place}: {record.reason}; mend it, or pass --skip-malformed")
+            raise UserError(f"{place}: {reason}; mend it, or pass --skip-malformed")
         self.skipped["malformed records"] += 1
-        self.note("skipped", f"skipped {record.place}: {record.reason}")
+        self.note("skipped", f"skipped {place}: {reason}")
 
     def warn(self) -> None:
         for text in chain.from_iterable(self.notes.values()):
@@ -192,10 +182,7 @@ class Tally:
 
 
 def first_values(values: Iterator[tuple[int, T]], options: ReadOptions) -> list[tuple[int, T]]:
-    """Return a sample to choose the fields by.
-
-    It does not read past a record that is refused for size.
-    """
+    """Return a sample to choose the fields by, which ends at a record that is refused for size."""
     head = []
     for number, value in islice(values, SAMPLED_RECORDS):
         head.append((number, value))

@@ -160,7 +160,7 @@ class TextStream:
         return sum(_count_lines(self._source, start, end) for start, end in stretches)
 
     def place(self, line: int) -> str:
-        """Names the piece's line `line` (from 1) by its number in the file."""
+        """Name the piece's line `line` (from 1) by its number in the file."""
         return f"{self.name}, line {line + (self._lines_before if self._start else 0)}"
 
     def problem(self, record: bytes) -> str | None:
@@ -181,10 +181,7 @@ class TextStream:
         return map(str.encode, self.texts())
 
     def split(self, separator: bytes = b"\n") -> Iterator[bytes]:
-        """Yield the text between separators.
-
-        Of a record past the limit, only the start is given.
-        """
+        """Yield the text between separators, and only the start of a record past the limit."""
         rest = b""
         is_dropping = False
         for block in self.blocks():

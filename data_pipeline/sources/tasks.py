@@ -9,7 +9,7 @@ from data_pipeline.sources.columnar import group_sizes, read_columnar
 from data_pipeline.sources.delimited import read_delimited
 from data_pipeline.sources.detokenizers import DETOKENIZERS
 from data_pipeline.sources.json_records import read_json_array, read_jsonl
-from data_pipeline.sources.records import Malformed, Piece, ReadOptions, Record, Source, Tally
+from data_pipeline.sources.records import Piece, ReadOptions, Record, Source, Tally
 from data_pipeline.sources.streams import can_seek
 from data_pipeline.sources.text import LONGEST_PASSAGE, read_text
 
@@ -17,7 +17,7 @@ TASK_BYTES = 64 * 2**20
 
 Task = tuple[Piece, ...]
 
-_READERS: dict[str, Callable[[Piece, ReadOptions, Tally], Iterator[Record | Malformed]]] = {
+_READERS: dict[str, Callable[[Piece, ReadOptions, Tally], Iterator[Record]]] = {
     "text": read_text,
     "jsonl": read_jsonl,
     "json": read_json_array,
@@ -56,25 +56,16 @@ def _pieces(source: Source, options: ReadOptions, task_bytes: int) -> list[Piece
     if source.format == "hub":
         shards = range(hub.count_shards(source))
         return [Piece(source, size=task_bytes, start=shard, end=shard + 1) for shard in shards]
-    if source.size > task_bytes:
-        if source.format in ("parquet", "arrow"):
-            return _pieces_by_group(source, task_bytes)
-        if _can_cut_by_bytes(source, options):
-            return _pieces_by_bytes(source, options, task_bytes)
-    return [Piece(source, size=source.size)]
-
-
-def _pieces_by_group(source: Source, task_bytes: int) -> list[Piece]:
-    sizes = group_sizes(source)
-    runs = list(_runs(sizes, task_bytes))
-    if len(runs) < 2:
-        return [Piece(source, size=source.size)]
-    return [Piece(source, size=sum(sizes[start:end]), start=start, end=end) for start, end in runs]
-
-
-def _can_cut_by_bytes(source: Source, options: ReadOptions) -> bool:
+    is_large = source.size > task_bytes
     by_line = source.format == "jsonl" or (source.format == "text" and options.documents != "file")
-    return by_line and can_seek(source, options)
+    if is_large and by_line and can_seek(source, options):
+        return _pieces_by_bytes(source, options, task_bytes)
+    if is_large and source.format in ("parquet", "arrow"):
+        sizes = group_sizes(source)
+        runs = list(_runs(sizes, task_bytes))
+        if len(runs) > 1:
+            return [Piece(source, sum(sizes[start:end]), start, end) for start, end in runs]
+    return [Piece(source, size=source.size)]
 
 
 def _pieces_by_bytes(source: Source, options: ReadOptions, task_bytes: int) -> list[Piece]:
@@ -95,9 +86,6 @@ def read_task(task: Task, options: ReadOptions, tally: Tally) -> Iterator[Record
     for piece in task:
         piece.source.require_unchanged()
         for record in _READERS[piece.source.format](piece, options, tally):
-            if isinstance(record, Malformed):
-                tally.skip(record, options)
-                continue
             text, prompt, conversation = record
             if not text or text.isspace():
                 has_messages = conversation is not None and conversation.messages

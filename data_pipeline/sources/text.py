@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources.records import Malformed, Piece, ReadOptions, Record, Tally
+from data_pipeline.sources.records import Piece, ReadOptions, Record, Tally
 from data_pipeline.sources.streams import LINE_END, TextStream
 
 SHORTEST_PASSAGE = 2048
@@ -21,7 +21,7 @@ _CUTS = (_AFTER_BLANK_LINE, _AFTER_LINE, _AFTER_WORD, _AFTER_CHARACTER)
 _DECODED_CUTS = [re.compile(cut.replace(LINE_END, rb"\n")) for cut in _CUTS]
 
 
-def read_text(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record | Malformed]:
+def read_text(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Record]:
     if options.prompt_field:
         raise UserError(f"{piece.source.name} is plain text, which has no --prompt-field")
     if options.wants_conversations:
@@ -45,7 +45,7 @@ def read_text(piece: Piece, options: ReadOptions, tally: Tally) -> Iterator[Reco
     for text in documents:
         if problem := stream.problem(text):
             lines_before_bad_byte = text.count(b"\n", 0, max(text.find(b"\0"), 0))
-            yield Malformed(stream.place(line + lines_before_bad_byte), problem)
+            tally.skip(stream.place(line + lines_before_bad_byte), problem, options)
         elif options.separator:
             yield Record(text.strip(b"\n"))
         else:

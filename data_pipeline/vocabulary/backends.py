@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,27 +18,12 @@ class Encoded(NamedTuple):
     ids: Array
     lengths: Array
 
+    @staticmethod
+    def of(by_text: Sequence[Array]) -> "Encoded":
+        return Encoded(np.concatenate(by_text), lengths=np.fromiter(map(len, by_text), np.int64))
+
     def by_text(self) -> list[Array]:
         return np.split(self.ids, np.cumsum(self.lengths)[:-1])
-
-
-class Backend(Protocol):
-    file: str
-    content: bytes
-
-    @property
-    def pieces(self) -> dict[str, int]: ...
-
-    @property
-    def special(self) -> dict[str, int]: ...
-
-    @property
-    def declared(self) -> dict[str, int]:
-        """The roles, such as "unk", that the tokenizer's own file assigns."""
-
-    def encode(self, texts: Sequence[bytes]) -> Encoded: ...
-
-    def decode(self, ids: list[int]) -> str: ...
 
 
 class TokenizersBackend:
@@ -77,6 +62,7 @@ class TokenizersBackend:
 
     @cached_property
     def declared(self) -> dict[str, int]:
+        """The roles, such as "unk", that the tokenizer's own file assigns."""
         model = self._tokenizer.model
         if type(model).__name__ == "Unigram":
             unknown = json.loads(self.content)["model"]["unk_id"]
@@ -176,9 +162,7 @@ class SentencePieceBackend:
         self.declared = {role: index for role, index in ids.items() if index >= 0}
 
     def encode(self, texts: Sequence[bytes]) -> Encoded:
-        rows = [np.array(self._ids(text), np.uint32) for text in texts]
-        lengths = np.fromiter(map(len, rows), np.int64)
-        return Encoded(ids=np.concatenate(rows), lengths=lengths)
+        return Encoded.of([np.array(self._ids(text), np.uint32) for text in texts])
 
     def _ids(self, text: bytes) -> list[int]:
         if not (self._parse_special and self.special):
@@ -201,6 +185,8 @@ class SentencePieceBackend:
         return text + str(self._processor.decode(ids[start:]))
 
 
+Backend = TokenizersBackend | SentencePieceBackend
+
 PART_BYTES = 2**20
 _CONTEXT_BYTES = 1024
 _TRIES = 16
@@ -214,9 +200,8 @@ def encode_in_parts(texts: Sequence[bytes], encode: Encode) -> Encoded:
     """A tokenizer needs about a hundred bytes for each byte of a text, so a long one is cut."""
     if max(map(len, texts)) <= 2 * PART_BYTES:
         return encode(texts)
-    by_text = [[encode([part]).ids for part in _parts(text, encode)] for text in texts]
-    lengths = np.array([sum(map(len, parts)) for parts in by_text])
-    return Encoded(np.concatenate([ids for parts in by_text for ids in parts]), lengths)
+    by_text = ([encode([part]).ids for part in _parts(text, encode)] for text in texts)
+    return Encoded.of([np.concatenate(parts) for parts in by_text])
 
 
 def _parts(text: bytes, encode: Encode) -> Iterator[bytes]:
@@ -224,12 +209,11 @@ def _parts(text: bytes, encode: Encode) -> Iterator[bytes]:
     start = 0
     for near in range(PART_BYTES, len(text) - PART_BYTES, PART_BYTES):
         cuts = (found.end() for found in _CUT.finditer(text, near, near + PART_BYTES // 2))
-        safe = next(
-            (cut for cut in islice(cuts, _TRIES) if _changes_no_id(text, cut, encode)), None
-        )
-        if safe is not None:
-            yield text[start:safe]
-            start = safe
+        for cut in islice(cuts, _TRIES):
+            if _changes_no_id(text, cut, encode):
+                yield text[start:cut]
+                start = cut
+                break
     yield text[start:]
 
 

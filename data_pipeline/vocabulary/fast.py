@@ -30,7 +30,7 @@ _current: "FastEncoder | None" = None
 
 
 def fast_encoder(reference: Backend) -> "FastEncoder":
-    """This process's encoder. It is replaced now and then, since its cache of words only grows."""
+    """Return this process's encoder. It is replaced at times, as its cache of words only grows."""
     global _current
     if _current is None or _current.reference is not reference or _current.bytes_seen > WORN_BYTES:
         _current = FastEncoder(reference)
@@ -72,14 +72,11 @@ class FastEncoder:
 
     def _encode_one_by_one(self, texts: Sequence[bytes], disputed: re.Pattern[bytes]) -> Encoded:
         """The reference takes the texts that hold a disputed character."""
-        parts = []
+        by_text = []
         for text in texts:
             encode = self.reference.encode if disputed.search(text) else self._unchecked
-            parts.append(encode([text]))
-        return Encoded(
-            ids=np.concatenate([part.ids for part in parts]),
-            lengths=np.concatenate([part.lengths for part in parts]),
-        )
+            by_text.append(encode([text]).ids)
+        return Encoded.of(by_text)
 
     def _check_middle_text(self, texts: Sequence[bytes], encoded: Encoded) -> None:
         middle = len(texts) // 2
@@ -102,12 +99,10 @@ class FastEncoder:
     def _agreement(self, texts: Sequence[bytes]) -> list[bool]:
         fast = self._unchecked(texts).by_text()
         reference = self.reference.encode(texts).by_text()
-        return [
-            np.array_equal(got, expected) for got, expected in zip(fast, reference, strict=True)
-        ]
+        return [np.array_equal(*pair) for pair in zip(fast, reference, strict=True)]
 
     def _disputed_characters(self, texts: Sequence[bytes]) -> re.Pattern[bytes] | None:
-        """Finds the batch's characters on which the two disagree. Each is tried when first met.
+        """Match the batch's characters on which the two disagree. Each is tried when first met.
 
         The libraries follow different versions of Unicode, so a new letter is a letter to only
         one of them. Such text is too rare for a sample to find.

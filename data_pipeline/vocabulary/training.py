@@ -1,7 +1,6 @@
 """Train a tokenizer on a corpus. Both kinds give text back exactly, with its whitespace."""
 
 import io
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -11,11 +10,9 @@ from typing import Literal
 from data_pipeline.errors import UserError, unknown
 from data_pipeline.sources.records import ReadOptions, Source, Tally
 from data_pipeline.sources.tasks import cut_into_tasks, read_task
-from data_pipeline.splitting import find_training_text
+from data_pipeline.splitting import find_inputs
 from data_pipeline.vocabulary.backends import Backend, SentencePieceBackend, TokenizersBackend
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, describe
-
-logger = logging.getLogger(__name__)
 
 SAMPLE_BYTES = 256 * 2**20
 SMALLEST_VOCABULARY = 260
@@ -50,8 +47,8 @@ def train_tokenizer(
     if out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty; choose another --out")
     reading = reading or ReadOptions()
-    sources = find_training_text(inputs, reading, split_names=split_names)
-    texts = list(_sample(sources, reading, sample_bytes))
+    found = find_inputs(inputs, reading, split_names=split_names)
+    texts = list(_sample([*found.divided, *found.training], reading, sample_bytes))
     if not texts:
         raise UserError("the inputs hold no text to train a tokenizer on")
     backend = trainers[kind](texts, vocab_size)
