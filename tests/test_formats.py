@@ -74,3 +74,13 @@ def test_a_report_shows_the_stored_evaluations(stored, tmp_path):
     assert shown == pytest.approx({each["protocol"]["loops"]: each["nll"] for each in results})
     assert sorted(shown) == [1, 4]
     assert float(tables["verdict"][0]["val NLL"]) == pytest.approx(expected["val_nll"], rel=1e-4)
+
+
+def test_a_zero_shot_corpus_of_the_first_release_with_other_text_is_refused(tmp_path, capsys):
+    released = ROOT / "tests/fixtures/v1"
+    shutil.copytree(released / "data", tmp_path / "pubmed")
+    flags = ["--suite", tmp_path, "--corpora", "pubmed"]
+    run = shutil.copytree(released / "evaluated", tmp_path / "run")
+    shutil.copytree(released / "model", run / "model", dirs_exist_ok=True)
+    assert main(list(map(str, ["eval", run, "zero-shot", *flags]))) == 2
+    assert "version 0.1.0 prepared" in capsys.readouterr().err

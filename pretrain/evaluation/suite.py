@@ -14,6 +14,7 @@ from data_pipeline.presets import ZERO_SHOT, preset_keywords
 from data_pipeline.vocabulary.loading import load_vocabulary
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.workers import Failure
+from pretrain.formats import upgrade
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ def _suite_folder(options: Options, tokenizer_fingerprint: str) -> Path:
 def _prepare_if_absent(folder: Path, tokenizer: str | Path) -> None:
     name = folder.name
     if (folder / MANIFEST).exists():
+        upgrade.check_zero_shot_corpus(folder)
         return
     if name not in ZERO_SHOT:
         raise unknown("corpus", name, ZERO_SHOT)

@@ -158,6 +158,16 @@ def export_facts(model_card: str, noise: str) -> Content:
     return {"kind": kind[1], "layout": layout[1], "score_frame": False}
 
 
+def check_zero_shot_corpus(folder: Path) -> None:
+    """Refuse a corpus of 0.1.0 whose text is not that of the published protocol."""
+    if folder.name in ("pubmed", "arxiv") and "revisions" not in read_manifest(folder).settings:
+        raise UserError(
+            f"version 0.1.0 prepared {folder}, and its hub source had spaces where the published "
+            "protocol has newlines; delete the folder to prepare it again, or score it as it is "
+            "with `nll --data`"
+        )
+
+
 def run_record(folder: Path, index: Content) -> Content:
     """Piece together the record of a run or a checkpoint from before there was one.
 

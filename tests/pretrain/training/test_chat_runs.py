@@ -37,9 +37,10 @@ def chats(tmp_path_factory, chat_tokenizer):
     records = []
     for _ in range(600):
         letter, other = draw.choice(LETTERS), draw.choice("0123456789")
-        records.append(
-            {"messages": turns(letter + other, "k", "?", letter)[: draw.choice([2, 4, 4])]}
-        )
+        chat = turns(letter + other, "k", "?", letter)
+        # The first answer is easy, so few rows are spent on it.
+        chat[1]["weight"] = draw.choice([0, 0, 0, 1])
+        records.append({"messages": chat})
     source = write_jsonl(folder / "in.jsonl", records)
     data_pipeline.prepare([source], folder / "data", chat_tokenizer, layout="chat", val_last=32)
     return folder / "data"
