@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -314,13 +314,6 @@ class Corpus:
                 )
 
 
-class RowSource(Protocol):
-    def read(self, numbers: Ints) -> Batch: ...
-
-    def corruptible_count(self, numbers: Ints) -> int:
-        """Return the loss's denominator for these rows."""
-
-
 @dataclass(frozen=True)
 class SyntheticRows:
     """Uniformly random tokens, for timing without data. The last id is the mask."""
@@ -435,8 +428,11 @@ class Rows:
         return batch
 
     def corruptible_count(self, numbers: Ints) -> int:
-        """Packed rows need no reading for it."""
+        """Return the loss's denominator for these rows. Packed rows need no reading for it."""
         corpus = self.corpus
         if corpus.layout == "packed":
             return len(numbers) * (corpus.length if corpus.score_frame else corpus.row_layout.room)
         return int(self.read(numbers).corruptible.sum())
+
+
+RowSource = Rows | SyntheticRows

@@ -74,9 +74,7 @@ def larger_networks(points: Sequence[LadderPoint]) -> list[tuple[float, float]]:
         # `begin` is a share of the FLOPs, so it weighs the tokens that a FLOP buys.
         return float(1 / (loop.begin / one + (1 - loop.begin) / looped))
 
-    networks = [
-        _network(largest, _shape(points, largest, largest.parameters * 2**n)) for n in range(1, 9)
-    ]
+    networks = [_network(largest, _shape(points, largest.parameters * 2**n)) for n in range(1, 9)]
     return [
         (
             count_parameters(network),
@@ -117,7 +115,7 @@ def big_job(
     for key in ("optimizer.lr", "batch.size"):
         if settings[key] == own_usual[key]:
             del settings[key]
-    settings |= _shape(points, largest, parameters)
+    settings |= _shape(points, parameters)
     if lr is not None:
         settings["optimizer.lr"] = float(f"{lr:.2g}")
     if largest.recipe.data.overlong:
@@ -132,19 +130,8 @@ def big_job(
     ]
     budget = f"{flops:.6g}".replace("e+", "e")
     recipe, _ = resolve(replace(named, assignments=assignments, flops=budget), ranks=None)
-    flags = [
-        "--recipe",
-        largest.source,
-        "--size",
-        size,
-        "--preset",
-        recipe.preset,
-        "--flops",
-        budget,
-    ]
-    data = largest.recipe.data
-    for index, folder in enumerate(data.folders):
-        flags += ["--data", f"{folder}={data.weights[index]:g}" if data.weights else folder]
+    flags = ["--recipe", largest.source, "--size", size, "--preset", recipe.preset]
+    flags += ["--flops", budget, *largest.recipe.data.as_flags()]
     for assignment in assignments:
         flags += ["--set", assignment]
     flags += ["--out", str(out)]
@@ -164,12 +151,11 @@ def _nearest_size(size: str, parameters: float) -> str:
     return min(named, key=lambda name: abs(math.log(named[name] / parameters)))
 
 
-def _shape(
-    points: Sequence[LadderPoint], largest: LadderPoint, parameters: float
-) -> dict[str, Any]:
-    """The depth follows the ladder's trend, and the heads keep their width."""
+def _shape(points: Sequence[LadderPoint], parameters: float) -> dict[str, Any]:
+    """Return a shape whose depth follows the ladder's trend, and whose heads keep their width."""
+    largest = _largest(points)
     model = largest.recipe.model
-    shape = _depth(points, largest, parameters)
+    shape = _depth(points, parameters)
     # The heads come in groups that share their keys.
     groups = model.kv_heads or model.heads
 
@@ -191,10 +177,9 @@ def _shape(
     return with_groups(min(near, key=lambda n: abs(math.log(parameters_with(n) / parameters))))
 
 
-def _depth(
-    points: Sequence[LadderPoint], largest: LadderPoint, parameters: float
-) -> dict[str, Any]:
-    """If every point loops the same share of its layers, so does the job."""
+def _depth(points: Sequence[LadderPoint], parameters: float) -> dict[str, Any]:
+    """Return the layers. If every point loops the same share of them, so does the job."""
+    largest = _largest(points)
     log_sizes, log_layers = np.log([*{(p.parameters, p.recipe.model.layers) for p in points}]).T
     exponent = np.clip(np.polyfit(log_sizes, log_layers, 1)[0], 0, _MOST_DEPTH_EXPONENT)
     layers = min(

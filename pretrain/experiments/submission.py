@@ -76,7 +76,7 @@ def snapshot_due_points(sweep: Sweep, ranks: int | None = None) -> dict[str, Ent
         check_folder(entry.folder, entry.plan)
         if status[name] == "queued":
             queued = read_resolved(snapshots / f"{name}.toml")
-            if changes := differences(queued, entry.plan.recipe):
+            if changes := list(differences(queued, entry.plan.recipe).values()):
                 raise UserError(
                     f"{name} is queued with other settings ({changes[0]}); scancel it first"
                 )

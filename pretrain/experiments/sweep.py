@@ -177,12 +177,7 @@ def read_sweep(
             if points.setdefault(label, point) != point:
                 raise UserError(f"{path}: two different points would share the folder {label}")
             points[label].evaluations.extend(f"{line} {eval_flags}".strip() for line in lines)
-    return Sweep(
-        name=path.stem,
-        out=out,
-        points=_chosen(points, only),
-        file=file,
-    )
+    return Sweep(name=path.stem, out=out, points=_chosen(points, only), file=file)
 
 
 def _chosen(points: dict[str, Point], only: Sequence[str]) -> list[Point]:

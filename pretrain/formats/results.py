@@ -227,11 +227,6 @@ class Evaluation(_Row):
         return np.bincount(blocks, self.details[key]).tolist() if blocks else []
 
 
-class _Parts(_Row):
-    protocol: dict[str, Any]
-    details: dict[str, Any]
-
-
 def _error_key(key: str) -> str:
     """Return the key of a figure's standard error. lm-eval's keys end in ",FILTER"."""
     name, comma, rest = key.partition(",")
@@ -241,9 +236,7 @@ def _error_key(key: str) -> str:
 def read_evaluation(path: Path, final: Mapping[str, Any], steps: int | None) -> Evaluation:
     """Read a result of a run. `final` is the config of any model that it made in `steps`."""
     with naming_damage(path, "evaluate again"):
-        stored = read_result(path)
-        _Parts.model_validate(stored)
-        stored = upgrade.evaluation(stored, final, steps)
+        stored = upgrade.evaluation(read_result(path), final, steps)
         evaluation = Evaluation.of(stored)
         if evaluation.task in ("nll", "few-step"):
             _ScoredRows.model_validate(evaluation.details)

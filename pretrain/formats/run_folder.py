@@ -21,9 +21,7 @@ WEIGHTS = "model.safetensors"
 MODEL_CONFIG = "config.json"
 # The names that a task may have, since files are named after it.
 TASK_NAME = r"[A-Za-z0-9][\w-]{0,99}"
-
-
-_RESULT_KEYS = ("task", "protocol", "weights_sha256", "details")
+_RESULT_KEYS = {"task": str, "protocol": dict, "weights_sha256": str, "details": dict}
 
 
 def default_out(name: str) -> Path:
@@ -220,8 +218,9 @@ class RunFolder:
 
 def read_result(path: Path) -> dict[str, Any]:
     result = read_versioned(path, "evaluation", FORMAT_VERSION)
-    if missing := [key for key in _RESULT_KEYS if key not in result]:
-        raise UserError(f"{path} is damaged: it has no {missing[0]}")
-    if not re.fullmatch(TASK_NAME, str(result["task"])):
+    for key, kind in _RESULT_KEYS.items():
+        if not isinstance(result.get(key), kind):
+            raise UserError(f"{path} is damaged: it has no {key}; evaluate again")
+    if not re.fullmatch(TASK_NAME, result["task"]):
         raise UserError(f"{path} is damaged: {result['task']!r} is not the name of a task")
     return result

@@ -29,9 +29,8 @@ def check_folder(folder: RunFolder, plan: Plan) -> None:
     record = read_record(path)
     stored = recipe_of(record) if record else read_resolved(folder.recipe_file)
     other_data = _changed_data(folder, record, plan) if record else []
-    changes = differences(stored, plan.recipe) + other_data
-    if record:
-        changes += changed_start(record, plan.recipe)
+    other_start = changed_start(record, plan.recipe) if record else []
+    changes = [*differences(stored, plan.recipe).values(), *other_data, *other_start]
     if record and not changes and folder.has_weights and record.position != plan.lineage.position:
         changes.append("the run began at another row of the data")
     if not changes:
@@ -51,9 +50,7 @@ def _own_command(folder: RunFolder, data: DataSettings) -> str:
     """Return the command that resumes a run. It names the `data`, which may have moved."""
     run = RunFolder(folder.path.absolute())
     words = ["pretrain", "train", "--recipe", str(run.recipe_file), "--out", str(run.path)]
-    for index, name in enumerate(data.folders):
-        words += ["--data", f"{name}={data.weights[index]}" if data.weights else name]
-    return shlex.join(words)
+    return shlex.join([*words, *data.as_flags()])
 
 
 def _changed_data(folder: RunFolder, record: RunRecord, plan: Plan) -> list[str]:
@@ -92,7 +89,12 @@ def _check_unused(folder: RunFolder, plan: Plan) -> None:
             f"{path} holds a model, but neither a sound summary.json nor a checkpoint to rebuild "
             "it from; restore one, or choose another --out"
         )
+    expected = [folder.stop_file]
+    if folder.lock_file.exists():
+        # A job may have been killed between these files and its first summary.
+        expected += [folder.recipe_file, folder.record_file]
     if plan.teacher is not None:
+        expected.append(folder.teacher.path)
         try:
             check_folder(folder.teacher, plan.teacher)
         except UserError as error:
@@ -100,22 +102,11 @@ def _check_unused(folder: RunFolder, plan: Plan) -> None:
             raise UserError(
                 f"{error}\nOnce that teacher is finished, a new --out and --set {start} distil it"
             ) from None
-    # Logs are often sent into the folder before the run starts.
-    others = sorted(
-        entry.name
-        for entry in (path.iterdir() if path.exists() else ())
-        if not entry.name.startswith(".")
-        and entry.suffix not in (".log", ".out", ".err")
-        and entry != folder.stop_file
-    )
-    if plan.teacher is not None:
-        others = [name for name in others if name != folder.teacher.path.name]
-    if folder.lock_file.exists():
-        # A job may have been killed between these files and its first summary.
-        first_files = (folder.recipe_file.name, folder.record_file.name)
-        others = [name for name in others if name not in first_files]
-    if others:
-        raise UserError(
-            f"{path} holds files that are not a run ({others[0]}); "
-            "choose a new or empty folder for --out"
-        )
+    for entry in sorted(path.iterdir()) if path.exists() else ():
+        # Logs are often sent into the folder before the run starts.
+        is_log = entry.suffix in (".log", ".out", ".err")
+        if not (is_log or entry.name.startswith(".") or entry in expected):
+            raise UserError(
+                f"{path} holds files that are not a run ({entry.name}); "
+                "choose a new or empty folder for --out"
+            )

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 Table = TypeVar("Table", bound=Settings)
 
+# The recipe's key for each field of a network that describes its loop.
 _LOOP = {
     "loop_start": "loop.start",
     "loop_layers": "loop.layers",
@@ -116,16 +117,8 @@ def _with_unset(table: Table, values: dict[str, Any]) -> Table:
 
 def _loop_of(model: ModelConfig) -> LoopSettings:
     network = model.network
-    return LoopSettings(
-        start=network.loop_start,
-        layers=network.loop_layers,
-        max=model.loops,
-        gate=network.loop_gate,
-        mask_noise=network.mask_noise,
-        injection=network.injection,
-        add_input=network.loop_add_input,
-        norm=network.loop_norm,
-    )
+    keys = {key.removeprefix("loop."): getattr(network, field) for field, key in _LOOP.items()}
+    return LoopSettings(**keys, max=model.loops, gate=network.loop_gate)
 
 
 def check_initial_model(
@@ -152,9 +145,8 @@ def check_initial_model(
         )
 
     keys = {field: f"model.{field}" for field in SHAPE}
-    if theirs.positions == "learned":
-        keys["length"] = "model.length"
-    if theirs.positions == "absolute" and network.length > theirs.length:
+    lacks_positions = theirs.positions == "absolute" and network.length > theirs.length
+    if theirs.positions == "learned" or lacks_positions:
         keys["length"] = "model.length"
     if distils or theirs.block != "dit":
         keys["time_conditioning"] = "model.time_conditioning"

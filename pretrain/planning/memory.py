@@ -148,15 +148,11 @@ def estimate_memory(
     return {name: int(value) for name, value in parts.items()}
 
 
-def checkpoint_bytes(plan: Plan) -> int:
-    """Count the weights, Adam's two moments, the evaluation average and any target, in float32."""
-    copies = 5 if plan.recipe.objective.uses_target else 4
-    return 4 * plan.parameters * copies
-
-
 def disk_bytes(plan: Plan, saved: int = 0) -> int:
     """Return the most that the run adds to its folder, which has `saved` checkpoints already."""
     settings = plan.recipe.checkpoint
     # A new checkpoint is complete before an old one goes.
     checkpoints = max(1, settings.keep + 1 - saved) + len(settings.branch_points)
-    return checkpoints * checkpoint_bytes(plan) + len(settings.milestones) * 4 * plan.parameters
+    # A checkpoint has the weights, Adam's two moments, the average and any target, in float32.
+    copies = 5 if plan.recipe.objective.uses_target else 4
+    return 4 * plan.parameters * (checkpoints * copies + len(settings.milestones))

@@ -17,7 +17,7 @@ from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.precedence import assignment_layer
 from pretrain.recipe.schema import Recipe
-from pretrain.recipe.stored import differences_by_key, read_resolved, recipe_of, without_seeds
+from pretrain.recipe.stored import differences, read_resolved, recipe_of, without_seeds
 from pretrain.row_order import DataPosition
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def lineage_after(source: Source, recipe: Recipe, corpus: Corpus | None) -> Line
     ledger = source.index.ledger
     as_before = _under_parents_weights(corpus, source)
     _check_settings(earlier, recipe, name=str(source.path))
-    changed = {key for key in differences_by_key(earlier, recipe) if key.startswith(_METHOD)}
+    changed = {key for key in differences(earlier, recipe) if key.startswith(_METHOD)}
     if _ended_before_the_loops(earlier, ledger, recipe):
         changed = {key for key in changed if not key.startswith("loop.")}
     has_new_weights = corpus is not None and corpus.fingerprint != record.data_fingerprint
@@ -228,7 +228,7 @@ def _check_settings(earlier: Recipe, recipe: Recipe, name: str) -> None:
             f"the rounds of {recipe.name} are shares of its budget, so it cannot be continued; "
             "start a new distillation with init_from"
         )
-    changes = differences_by_key(earlier, recipe)
+    changes = differences(earlier, recipe)
     refused = [
         text
         for key, text in changes.items()

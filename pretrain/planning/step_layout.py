@@ -12,11 +12,7 @@ from typing import NamedTuple
 from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.memory import estimate_memory
 from pretrain.planning.plan import Plan
-from pretrain.recipe.deepspeed_config import (
-    BatchSplit,
-    DeepSpeedFile,
-    batch_splits,
-)
+from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile, batch_splits
 from pretrain.recipe.schema import LoopSettings, Recipe
 
 # Of a GPU's memory, for fragmentation and the communication library.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data_pipeline.builtin import cache_folder
+from data_pipeline import builtin
 from data_pipeline.errors import UserError
 from data_pipeline.lengths import length_that_would_do, lost_share, sampled_lengths
 from data_pipeline.locking import lock_on
@@ -63,8 +63,6 @@ def open_data(
 
 def _builtin_data(begun: RunRecord | None, initial: ModelConfig | None) -> Path:
     """Return the built-in corpus. A run from one of the demo's models gets it in their tokens."""
-    from data_pipeline import builtin
-
     if begun is not None:
         return builtin.builtin_corpus(begun.data_fingerprint)
     if initial is not None and initial.tokenizer.vocab_size <= builtin.SMALL_VOCAB_SIZE + 1:
@@ -230,7 +228,8 @@ def _folders_of(corpus: Corpus) -> dict[str, str]:
 
 def _remembered(folder: Path, manifest: Manifest, *, training: Path, key: str) -> list[int] | None:
     """Search `training` for held-out text. That reads all of it, so the result is cached."""
-    memo = cache_folder() / "trained-on" / f"{manifest.fingerprint}-in-{key}-{DOCUMENT_WINDOW}.json"
+    name = f"{manifest.fingerprint}-in-{key}-{DOCUMENT_WINDOW}.json"
+    memo = builtin.cache_folder() / "trained-on" / name
     with ExitStack() as held:
         # A cache that cannot be written costs only time.
         with suppress(OSError):

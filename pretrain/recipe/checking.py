@@ -51,8 +51,11 @@ def validate(settings: Layer, *, trusted: bool = True) -> Recipe:
     if trusted or not is_plugin(kind):
         objective = objective_class(kind, has_blocks="objective.block_length" in settings)
         keys = known_keys(objective)
+    elif noise is None:
+        origin = settings["objective.kind"].origin
+        raise UserError(f"{origin} has the unknown objective {kind!r}, and no {NOISE_KEY}")
     else:
-        objective = _stand_in(settings, noise, distils=bool(teacher))
+        objective = stand_in_class(str(noise.value), distils=bool(teacher))
         keys = known_keys(objective) + [key for key in settings if key.startswith("objective.")]
     if noise is not None and noise.value != objective.noise:
         raise UserError(
@@ -71,15 +74,6 @@ def validate(settings: Layer, *, trusted: bool = True) -> Recipe:
     if not teacher:
         return recipe
     return recipe.model_copy(update={"teacher": _teacher_of(recipe, teacher, trusted)})
-
-
-def _stand_in(settings: Layer, noise: Setting | None, *, distils: bool) -> type[Objective]:
-    kind = settings["objective.kind"]
-    if noise is None:
-        raise UserError(
-            f"{kind.origin} has the unknown objective {kind.value!r}, and no {NOISE_KEY}"
-        )
-    return stand_in_class(str(noise.value), distils=distils)
 
 
 def _check_keys(settings: Layer, keys: list[str]) -> None:

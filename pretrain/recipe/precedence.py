@@ -51,6 +51,10 @@ class Setting(NamedTuple):
 Layer = dict[str, Setting]
 
 
+def layer_of(values: Mapping[str, Any], origin: str, *, explicit: bool) -> Layer:
+    return {key: Setting(value, origin, explicit) for key, value in values.items()}
+
+
 def read_settings_text(path: Path) -> str:
     """Read a small text file as editors save it: UTF-8 or UTF-16, with or without a BOM."""
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -98,9 +102,7 @@ def size_layer(name: str, convention: str) -> Layer:
     under_blocks = values.pop("budget.flops_under_blocks", values["budget.flops"])
     if convention == "blocks":
         values["budget.flops"] = under_blocks
-    return {
-        key: Setting(value, f"the size {name}", explicit=False) for key, value in values.items()
-    }
+    return layer_of(values, f"the size {name}", explicit=False)
 
 
 def preset_layer(name: str, *, size: str, noise: str) -> Layer:
@@ -112,9 +114,7 @@ def preset_layer(name: str, *, size: str, noise: str) -> Layer:
         if size in sizes.split():
             values |= flatten(own)
     values |= flatten(of_noise)
-    return {
-        key: Setting(value, f"the preset {name}", explicit=False) for key, value in values.items()
-    }
+    return layer_of(values, f"the preset {name}", explicit=False)
 
 
 def is_stored(keys: Collection[str]) -> bool:
@@ -146,7 +146,7 @@ def recipe_layers(name: str, base: Path = Path(), seen: tuple[Path, ...] = ()) -
         if isinstance(start := values.get(key), str):
             values[key] = str(file.parent / Path(start).expanduser())
     origin = f"the recipe {name}" if shipped else str(file)
-    layer = {key: Setting(value, origin, explicit=not shipped) for key, value in values.items()}
+    layer = layer_of(values, origin, explicit=not shipped)
     if parent is None:
         return [layer]
     inherited = recipe_layers(str(parent), file.parent, (*seen, file.resolve()))
@@ -182,7 +182,7 @@ def data_layer(entries: Sequence[str]) -> Layer:
     if len(entries) > 1 and None in weights:
         raise UserError("give each folder of a mixture a weight: --data web=3 --data books=1")
     values = {"data.folders": folders, "data.weights": weights if len(entries) > 1 else []}
-    return {key: Setting(value, "--data") for key, value in values.items()}
+    return layer_of(values, "--data", explicit=True)
 
 
 def shipped_folder(name: str) -> Path:

@@ -23,6 +23,7 @@ from pretrain.recipe.precedence import (
     assignment_layer,
     data_layer,
     is_stored,
+    layer_of,
     preset_layer,
     recipe_layers,
     size_layer,
@@ -34,6 +35,7 @@ BUDGETS = ("budget.flops", "budget.steps", "budget.epochs", "budget.tokens")
 # Setting one key of a group replaces whichever of them an earlier layer set.
 _ALTERNATIVES = (BUDGETS, ("optimizer.warmup", "optimizer.warmup_steps"), STARTS)
 RIVALS = {key: set(group) - {key} for group in _ALTERNATIVES for key in group}
+_DEFAULTS = {"size": "tiny", "preset": "paper", "budget.convention": "dense"}
 _NO_LOOP = {
     "loop.start": 0,
     "loop.layers": 1,
@@ -139,11 +141,7 @@ def _over_size(layers: Sequence[Layer], out: Path | None = None) -> Layer:
 
     A run's own settings take nothing from either, so a later change to one cannot alter the run.
     """
-    defaults = {
-        "size": Setting("tiny", "the default", explicit=False),
-        "preset": Setting("paper", "the default", explicit=False),
-        "budget.convention": Setting("dense", "the default", explicit=False),
-    }
+    defaults = layer_of(_DEFAULTS, "the default", explicit=False)
     named = _merge(layers)
     start = Inherited({})
     if "init_from" in named:
@@ -298,7 +296,8 @@ def _inherited_from(init_from: Path, out: Path | None) -> Inherited:
             values["model.mlp_width"] = None
     if config.was_pretrained_elsewhere:
         values["preset"] = FOR_IMPORTS
-    return Inherited(_layer(values, f"the model {init_from}"), config.was_pretrained_elsewhere)
+    layer = layer_of(values, f"the model {init_from}", explicit=False)
+    return Inherited(layer, config.was_pretrained_elsewhere)
 
 
 def _as_recorded(record: RunRecord) -> Inherited:
@@ -307,11 +306,7 @@ def _as_recorded(record: RunRecord) -> Inherited:
     values = {f"model.{key}": getattr(recipe.model, key) for key in keys}
     values |= {"size": recipe.size, "preset": recipe.preset}
     was_imported = record.began_as_import or not record.flops_are_known
-    return Inherited(_layer(values, "the run's record"), was_imported)
-
-
-def _layer(values: dict[str, Any], origin: str) -> Layer:
-    return {key: Setting(value, origin, explicit=False) for key, value in values.items()}
+    return Inherited(layer_of(values, "the run's record", explicit=False), was_imported)
 
 
 def _names_in_run(model: Path) -> dict[str, Any]:

@@ -236,6 +236,13 @@ class DataSettings(Settings):
             raise ValueError("data.weights needs one weight for each of data.folders")
         return self
 
+    def as_flags(self) -> list[str]:
+        """Return the `--data` flags that name these folders."""
+        flags = []
+        for index, name in enumerate(self.folders):
+            flags += ["--data", f"{name}={self.weights[index]}" if self.weights else name]
+        return flags
+
 
 class ValidationSettings(Settings):
     rows: Annotated[int, Field(ge=1, le=2**24)] = 2048

@@ -4,6 +4,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from data_pipeline.errors import UserError
 from pretrain.formats import upgrade
 from pretrain.formats.record import RunRecord
@@ -13,8 +15,8 @@ from pretrain.recipe.checking import FROM_STUDENT, validate
 from pretrain.recipe.precedence import (
     ALWAYS_STORED,
     Layer,
-    Setting,
     flatten,
+    layer_of,
     read_toml,
     recipe_layers,
 )
@@ -67,8 +69,6 @@ def _is_operational(key: str) -> bool:
 
 
 def to_toml(recipe: Recipe) -> str:
-    import tomli_w
-
     return tomli_w.dumps(to_tables(recipe))
 
 
@@ -86,7 +86,7 @@ def recipe_of(record: RunRecord) -> Recipe:
     """Return the recipe that a run began with."""
     origin = "the run's recipe.toml"
     values = flatten(upgrade.recipe(record.recipe))
-    return _stored_recipe({key: Setting(value, origin) for key, value in values.items()}, origin)
+    return _stored_recipe(layer_of(values, origin, explicit=True), origin)
 
 
 def _stored_recipe(layer: Layer, origin: str) -> Recipe:
@@ -99,19 +99,17 @@ def _stored_recipe(layer: Layer, origin: str) -> Recipe:
 def result_settings(recipe: Recipe) -> dict[str, Any]:
     """Return the settings that decide the result, by dotted key."""
     values = flatten(to_tables(recipe))
-    for prefix in ("", "teacher."):
-        kind = values.get(f"{prefix}objective.kind")
+    for prefix, own in (("", recipe), ("teacher.", recipe.teacher)):
+        if own is None:
+            continue
         # A plug-in's stand-in has only the keys that were stored, and no times mean uniform ones.
-        if kind and is_plugin(kind) and values.get(f"{prefix}objective.times") == "uniform":
+        if is_plugin(own.objective.kind) and values.get(f"{prefix}objective.times") == "uniform":
             del values[f"{prefix}objective.times"]
+        if own.model.mlp_width == LAYER_KINDS[own.model.block].usual_mlp_width(own.model.width):
+            del values[f"{prefix}model.mlp_width"]
     # A run that has begun without the key cuts its long documents.
     if values.get("data.overlong") == "cut":
         del values["data.overlong"]
-    for prefix, own in (("", recipe), ("teacher.", recipe.teacher)):
-        if own and own.model.mlp_width == LAYER_KINDS[own.model.block].usual_mlp_width(
-            own.model.width
-        ):
-            del values[f"{prefix}model.mlp_width"]
     return {key: value for key, value in values.items() if not _is_operational(key)}
 
 
@@ -127,11 +125,8 @@ def _shown(key: str, settings: dict[str, Any]) -> str:
     return str(value)
 
 
-def differences(before: Recipe, now: Recipe) -> list[str]:
-    return list(differences_by_key(before, now).values())
-
-
-def differences_by_key(before: Recipe, now: Recipe) -> dict[str, str]:
+def differences(before: Recipe, now: Recipe) -> dict[str, str]:
+    """Describe each change that bears on the result, by its key."""
     old = result_settings(before)
     new = result_settings(now)
     return {

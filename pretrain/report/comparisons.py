@@ -130,6 +130,10 @@ class Comparison:
     imported: Sequence[ImportedModel]
     palette: Sequence[str] = ()
 
+    @property
+    def budget(self) -> float:
+        return float(self.baseline.first.record.budget_flops)
+
     @cached_property
     def ranking(self) -> list[Method]:
         """Return the methods that have a finished run, the best first."""
@@ -152,8 +156,7 @@ class Comparison:
 
     @property
     def unfinished(self) -> list[str]:
-        runs = [(method, run) for method, run in self.all_runs if not run.finished]
-        return [run_label(method, run) for method, run in runs]
+        return [run_label(method, run) for method, run in self.all_runs if not run.finished]
 
     def control(self, key: str) -> float | None:
         """Return `unigram_nll` or `bigram_nll`, from any run on the baseline's text that has it."""

@@ -26,7 +26,7 @@ def demo_answers(text_runs: Sequence[Path], chains_runs: Sequence[Path]) -> str:
     (text,) = compare_runs(find_runs(text_runs).runs)
     (chains,) = compare_runs(find_runs(chains_runs).runs)
     few_steps, *_ = FewSteps.all_of(text, final_results(text.ranking))
-    accuracies = final_results(chains.ranking).query("task == 'chains'")["result"].tolist()
+    accuracies = [each for each in final_results(chains.ranking) if each.first.task == "chains"]
     answers = (
         _best_method(text),
         _best_sampler(next(few_steps.contests())),

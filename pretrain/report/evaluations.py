@@ -1,8 +1,9 @@
-"""Stored evaluations as one table of results, and the tables and plots that are drawn from it."""
+"""Stored evaluations as results over seeds, and the tables and plots that are drawn from those."""
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean, median
 from typing import Any
 
@@ -48,7 +49,7 @@ class Result:
     def first(self) -> Evaluation:
         return self.evaluations[0]
 
-    @property
+    @cached_property
     def protocol(self) -> str:
         """Describe what two results must share to stand in one table."""
         pairs = sorted(self.first.protocol.items())
@@ -132,19 +133,19 @@ def _over_evaluation_seeds(evaluations: Sequence[Evaluation], key: str) -> Mean:
 
 def final_results(
     methods: Iterable[Method], imported: Iterable[ImportedModel] = ()
-) -> pd.DataFrame:
-    """Return the table of results for the methods' final models."""
+) -> list[Result]:
+    """Return the results of the methods' final models."""
     results: list[Result] = []
     for method in methods:
         by_seed = {run.recipe.seed: run.final_evaluations for run in method.runs}
         results += over_seeds(method.label, by_seed, method.first.recipe.loop.max)
     for model in imported:
         results += over_seeds(model.label, {0: model.evaluations}, model.loops)
-    return result_table(results)
+    return results
 
 
-def results_over_training(methods: Iterable[Method]) -> pd.DataFrame:
-    """Return the table of results for all models, in the tasks that have a milestone's."""
+def results_over_training(methods: Iterable[Method]) -> list[Result]:
+    """Return the results of all models, in the tasks that have a milestone's."""
     results: list[Result] = []
     for method in methods:
         by_share = {run.recipe.seed: run.evaluations_by_share for run in method.begun}
@@ -152,7 +153,7 @@ def results_over_training(methods: Iterable[Method]) -> pd.DataFrame:
             by_seed = {seed: own.get(share, []) for seed, own in by_share.items()}
             results += over_seeds(method.label, by_seed, method.first.recipe.loop.max, share)
     followed = {result.first.task for result in results if result.share != 1}
-    return result_table(result for result in results if result.first.task in followed)
+    return [result for result in results if result.first.task in followed]
 
 
 def over_seeds(
@@ -183,32 +184,27 @@ def _without_seed(evaluation: Evaluation) -> str:
     return fingerprint([evaluation.task, evaluation.protocol, evaluation.settings.model_dump()])
 
 
-def result_table(results: Iterable[Result]) -> pd.DataFrame:
-    rows = [(each.first.task, each.protocol, each.method, each) for each in results]
-    return pd.DataFrame(rows, columns=["task", "protocol", "method", "result"])
+def by_protocol(results: Sequence[Result]) -> list[list[Result]]:
+    protocols = dict.fromkeys(each.protocol for each in results)
+    return [[each for each in results if each.protocol == protocol] for protocol in protocols]
 
 
-def by_protocol(table: pd.DataFrame) -> list[list[Result]]:
-    return [list(results) for _, results in table.groupby("protocol", sort=False)["result"]]
-
-
-def by_task(table: pd.DataFrame) -> Iterator[tuple[str, Task, pd.DataFrame]]:
-    """Yield each task that has results, with its name and its part of the table."""
-    tasks = tasks_of({"task": each.first.task, **each.first.figures} for each in table["result"])
+def by_task(results: Sequence[Result]) -> Iterator[tuple[str, Task, list[Result]]]:
+    """Yield each task that has results, with its name and those results."""
+    tasks = tasks_of({"task": each.first.task, **each.first.figures} for each in results)
     for name, task in tasks.items():
-        own = table[table["task"] == name]
-        if not own.empty:
+        if own := [each for each in results if each.first.task == name]:
             yield name, task, own
 
 
-def result_tables(name: str, table: pd.DataFrame, baseline: str | None = None) -> Iterator[Table]:
+def result_tables(name: str, results: list[Result], baseline: str | None = None) -> Iterator[Table]:
     """Yield every figure of one task, in a table for each protocol."""
-    sets = by_protocol(table)
-    for number, results in enumerate(sets, 1):
-        rows = list(map(_row, results))
-        notes = list(_notes(results))
-        if results[0].first.task == "nll" and (reference := _reference(results, baseline)):
-            for row, result in zip(rows, results, strict=True):
+    sets = by_protocol(results)
+    for number, alike in enumerate(sets, 1):
+        rows = list(map(_row, alike))
+        notes = list(_notes(alike))
+        if alike[0].first.task == "nll" and (reference := _reference(alike, baseline)):
+            for row, result in zip(rows, alike, strict=True):
                 if result is not reference:
                     gap = result.minus(reference, are_same_runs=result.label == reference.label)
                     row["minus baseline (paired)"] = gap.cell
@@ -217,7 +213,7 @@ def result_tables(name: str, table: pd.DataFrame, baseline: str | None = None) -
                 "Brackets hold the same intervals as in the verdict."
             )
         stem = f"{name}-{number}" if len(sets) > 1 else name
-        yield Table(stem, _title(results[0]), rows, notes)
+        yield Table(stem, _title(alike[0]), rows, notes)
 
 
 def _row(result: Result) -> Row:
@@ -305,15 +301,15 @@ def results_as_text(outcomes: Mapping[str, Mapping[str, Any]]) -> str:
             title = "nll on each source, and on their mixture"
             tables.append(Table(task, title, rows, [f"Protocol: {results[-1].protocol}."]))
         else:
-            tables += result_tables(task, result_table(results))
+            tables += result_tables(task, results)
     return "\n\n".join(table.text() for table in tables if not table.cells.empty)
 
 
 def measure_plots(
-    table: pd.DataFrame, measure: Measure, palette: Sequence[str], *, over_training: bool = False
+    results: list[Result], measure: Measure, palette: Sequence[str], *, over_training: bool = False
 ) -> Iterator[Plot]:
     """Plot one task's measure against the loops at inference, or else the training FLOPs."""
-    for alike in by_protocol(table):
+    for alike in by_protocol(results):
         lines: dict[tuple[str, str], dict[float, Mean]] = {}
         for result in (each for each in alike if each.cell(measure.key) is not None):
             if over_training:
@@ -344,9 +340,8 @@ def measure_plots(
         )
 
 
-def paper_tables(task: str, table: pd.DataFrame, own_data: Container[str]) -> Iterator[Table]:
+def paper_tables(task: str, results: list[Result], own_data: Container[str]) -> Iterator[Table]:
     """Yield one task's results in the papers' shapes: method by data, or by sampling steps."""
-    results = list(table["result"])
     notes = [_SEEDS_NOTE]
     if task == "nll":
         others = [
@@ -375,7 +370,7 @@ def paper_tables(task: str, table: pd.DataFrame, own_data: Container[str]) -> It
         cells = _perplexities(_by_data(results), beside="bleu2")
         yield Table("reconstruction-by-corpus", "Reconstruction: perplexity / BLEU-2", cells, notes)
     elif task in TASKS and TASKS[task].has_frontier:
-        for alike in by_protocol(table):
+        for alike in by_protocol(results):
             steps = [result.settings["steps"] or math.inf for result in alike]
             grid = _pivot(alike, steps, along="steps").rename(columns=_steps_heading)
             cells = _perplexities(grid, beside="entropy")

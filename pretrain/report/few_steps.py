@@ -10,7 +10,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from pretrain.evaluation.few_step import STEPS
 from pretrain.evaluation.statistics import Mean, exponential, mean
@@ -31,28 +30,25 @@ class Contest(NamedTuple):
 
 
 class FewSteps:
-    """This is the verdict on one set of rows. `table` has all the comparison's results."""
+    """The verdict on the `results` of one set of rows. `judged` are those of `generation`."""
 
-    def __init__(self, comparison: Comparison, table: pd.DataFrame, results: list[Result]) -> None:
+    def __init__(self, comparison: Comparison, results: list[Result], judged: list[Result]) -> None:
         self._comparison = comparison
-        self._generation = table.loc[table["task"] == "generation", "result"].tolist()
+        self._generation = judged
         self._results = results
         diffusion = {method.label for method in comparison.ranking if method.is_diffusion}
-        rows = [
-            (each, _label(each), *(each.figure(key).value for key in ("nll", *_COSTS)))
-            for each in results
-            if each.method in diffusion
-        ]
-        self._entries = pd.DataFrame(rows, columns=["result", "label", "nll", *_COSTS])
+        self._entries = [each for each in results if each.method in diffusion]
         self._references = [each for each in results if each.method not in diffusion]
 
     @classmethod
-    def all_of(cls, comparison: Comparison, table: pd.DataFrame) -> list["FewSteps"]:
+    def all_of(cls, comparison: Comparison, results: list[Result]) -> list["FewSteps"]:
         """Return one for each protocol with a diffusion model, that with most results first."""
-        ranked = table["method"].isin([method.label for method in comparison.ranking])
-        sets = by_protocol(table[ranked & (table["task"] == "few-step")])
-        verdicts = [cls(comparison, table, each) for each in sorted(sets, key=len, reverse=True)]
-        return [each for each in verdicts if not each._entries.empty]
+        ranked = {method.label for method in comparison.ranking}
+        own = [each for each in results if each.first.task == "few-step" and each.method in ranked]
+        judged = [each for each in results if each.first.task == "generation"]
+        sets = sorted(by_protocol(own), key=len, reverse=True)
+        verdicts = [cls(comparison, alike, judged) for alike in sets]
+        return [each for each in verdicts if each._entries]
 
     def contests(self) -> Iterator[Contest]:
         """Yield the contests at equal calls, and at equal FLOPs where that changes the field."""
@@ -69,10 +65,12 @@ class FewSteps:
                 yield Contest(f"the FLOPs of {calls} plain calls", calls, by_flops)
 
     def _within(self, cost: str, most: float) -> list[Result]:
-        # The slack absorbs the rounding of a mean.
-        affordable = self._entries[self._entries[cost] <= most * (1 + 1e-9)]
-        best = affordable.sort_values("nll", kind="stable").drop_duplicates("label")
-        return list(best["result"])
+        best: dict[str, Result] = {}
+        for each in sorted(self._entries, key=lambda each: each.figure("nll").value):
+            # The slack absorbs the rounding of a mean.
+            if each.figure(cost).value <= most * (1 + 1e-9):
+                best.setdefault(_label(each), each)
+        return list(best.values())
 
     def headlines(self) -> Iterator[str]:
         """Yield one sentence for each limit that has rivals."""
@@ -152,10 +150,12 @@ class FewSteps:
         levels = {f"{e.method}, for reference": e.figure("nll").value for e in self._references}
         for cost, axis in _COSTS.items():
             curves = []
-            for label, line in self._entries.sort_values(cost).groupby("label"):
-                results = list(line["result"])
-                nlls = [_over_runs(result, "nll") for result in results]
-                curves.append(Curve(results[0].method, label, x=list(line[cost]), y=nlls))
+            by_cost = sorted(self._entries, key=lambda each: each.figure(cost).value)
+            for label in sorted(set(map(_label, by_cost))):
+                line = [each for each in by_cost if _label(each) == label]
+                costs = [each.figure(cost).value for each in line]
+                nlls = [_over_runs(each, "nll") for each in line]
+                curves.append(Curve(line[0].method, label, x=costs, y=nlls))
             png = line_plot(
                 curves,
                 self._comparison.palette,
@@ -190,10 +190,9 @@ class Quality(NamedTuple):
     perplexity: Mean
 
 
-def equal_entropy_table(task: str, table: pd.DataFrame, comparison: Comparison) -> Table:
+def equal_entropy_table(task: str, results: list[Result], comparison: Comparison) -> Table:
     diffusion = {method.label for method in comparison.ranking if method.is_diffusion}
     baseline = comparison.baseline.label
-    results = list(table["result"])
     rows = []
     for result in results:
         ratios = _ratios(result, results, baseline)
@@ -205,7 +204,7 @@ def equal_entropy_table(task: str, table: pd.DataFrame, comparison: Comparison) 
                 "entropy": _over_runs(result, "entropy"),
                 "perplexity": _over_runs(result, "perplexity"),
                 "seeds": len(result.runs),
-                "protocol": result.protocol if table["protocol"].nunique() > 1 else None,
+                "protocol": result.protocol if len(by_protocol(results)) > 1 else None,
             }
             for steps, ratio in ratios.items():
                 row[f"ratio to {steps} steps"] = ratio or "outside its entropies"

@@ -102,7 +102,7 @@ def _overview(comparisons: Sequence[Comparison]) -> Table:
     rows: list[Row] = [
         {
             "data": each.baseline.first.corpora,
-            "FLOPs": float(each.baseline.first.record.budget_flops),
+            "FLOPs": each.budget,
             "verdict": verdict.headline(each),
         }
         for each in comparisons
@@ -121,20 +121,20 @@ def _chapter(
     palette = comparison.palette
 
     evaluated: list[Item] = []
-    for name, task, table in evaluations.by_task(results):
-        evaluated += evaluations.paper_tables(name, table, own_data)
+    for name, task, own in evaluations.by_task(results):
+        evaluated += evaluations.paper_tables(name, own, own_data)
         if name not in TASKS:
-            evaluated += evaluations.result_tables(name, table)
+            evaluated += evaluations.result_tables(name, own)
         if task.has_frontier:
-            evaluated.append(equal_entropy_table(name, table, comparison))
+            evaluated.append(equal_entropy_table(name, own, comparison))
         if task.by_loops and task.measure:
-            evaluated += evaluations.measure_plots(table, task.measure, palette)
+            evaluated += evaluations.measure_plots(own, task.measure, palette)
     details: list[Item] = list(_every_evaluation(comparison))
     over_training = evaluations.results_over_training(comparison.begun)
-    for name, task, table in evaluations.by_task(over_training):
+    for name, task, own in evaluations.by_task(over_training):
         if task.measure:
-            evaluated += evaluations.measure_plots(table, task.measure, palette, over_training=True)
-            details += evaluations.result_tables(f"{name}-over-training", table)
+            evaluated += evaluations.measure_plots(own, task.measure, palette, over_training=True)
+            details += evaluations.result_tables(f"{name}-over-training", own)
 
     sections: dict[str, list[Item]] = {
         "Likelihood": [
@@ -152,9 +152,8 @@ def _chapter(
         "Every evaluation, with its protocol": details,
     }
     figures = _published_for(comparison, published)
-    first = comparison.baseline.first
     return Chapter(
-        title=f"{first.corpora}, at {first.record.budget_flops:.3g} FLOPs",
+        title=f"{comparison.baseline.first.corpora}, at {comparison.budget:.3g} FLOPs",
         sections={title: _filled(items, figures) for title, items in sections.items()},
         folded={title: _filled(items, figures) for title, items in folded.items()},
         note=comparison.apart,
@@ -165,9 +164,9 @@ def _chapter(
 def _every_evaluation(comparison: Comparison) -> Iterator[Table]:
     methods = [each for method in comparison.ranking for each in (method, *method.trials)]
     results = evaluations.final_results(methods, comparison.imported)
-    for name, task, table in evaluations.by_task(results):
+    for name, task, own in evaluations.by_task(results):
         if task.has_table and name in TASKS:
-            yield from evaluations.result_tables(name, table, comparison.baseline.label)
+            yield from evaluations.result_tables(name, own, comparison.baseline.label)
     for method, run in comparison.all_runs:
         for evaluation in (each for each in run.final_evaluations if each.task == "loops"):
             yield from evaluations.loop_tables(run_label(method, run), evaluation)
@@ -177,10 +176,10 @@ def _imported_chapter(models: Sequence[ImportedModel]) -> Chapter:
     """A report without runs has only this chapter."""
     warning: Row = {"warning": "Imported", "why": verdict.not_matched(models)}
     items: list[Item] = [Table("warnings", "Not ranked", [warning])]
-    for name, task, table in evaluations.by_task(evaluations.final_results([], models)):
-        items += evaluations.paper_tables(name, table, own_data=())
+    for name, task, own in evaluations.by_task(evaluations.final_results([], models)):
+        items += evaluations.paper_tables(name, own, own_data=())
         if task.has_table:
-            items += evaluations.result_tables(name, table)
+            items += evaluations.result_tables(name, own)
     return Chapter("Imported models", sections={"Evaluations": _filled(items)}, folded={})
 
 

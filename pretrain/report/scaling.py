@@ -33,7 +33,7 @@ from pretrain.experiments.scaling_law import (
 )
 from pretrain.experiments.sweep import MAY_VARY_IN_METHOD, Point, Sweep
 from pretrain.network.transformer import count_parameters
-from pretrain.recipe.stored import differences_by_key, read_resolved
+from pretrain.recipe.stored import differences, read_resolved
 from pretrain.report.plots import literal, png_of
 from pretrain.report.runs import Run, listed, read_run, run_table
 from pretrain.report.tables import Row, Table
@@ -190,7 +190,7 @@ def _require_one_method(runs: Mapping[str, Run]) -> None:
     first_of_size: dict[str, str] = {}
     for name, run in runs.items():
         first = first_of_size.setdefault(run.recipe.size, name)
-        for key, change in differences_by_key(runs[first].recipe, run.recipe).items():
+        for key, change in differences(runs[first].recipe, run.recipe).items():
             if key.removeprefix("teacher.") not in MAY_VARY_IN_METHOD:
                 raise UserError(
                     f"{first} and {name} cannot share a curve: {change}. Move the earlier points "

@@ -119,8 +119,8 @@ def matched_table(comparison: Comparison) -> Table:
     for name in ("unigram", "bigram"):
         if nll := comparison.control(f"{name}_nll"):
             notes.append(f"The {name} model has an NLL of {nll:.3f}.")
-    first = comparison.baseline.first
-    title = f"Training at {first.record.budget_flops:.4g} FLOPs ({first.recipe.budget.convention})"
+    convention = comparison.baseline.first.recipe.budget.convention
+    title = f"Training at {comparison.budget:.4g} FLOPs ({convention})"
     return Table("matched", title, rows, notes)
 
 

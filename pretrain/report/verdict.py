@@ -5,8 +5,6 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
-import pandas as pd
-
 from data_pipeline.errors import UserError
 from pretrain.evaluation.statistics import Mean, mean
 from pretrain.evaluation.tasks import TASKS
@@ -145,19 +143,18 @@ def _outcome(method: Method, other: Method, gap: Difference) -> str:
 
 def gaps_by_budget(comparisons: Sequence[Comparison]) -> Iterator[Table | Plot]:
     """Follow each method's gap to the baseline over the budgets. Each gap lies within one."""
-    gaps = pd.DataFrame(
-        [row for each in comparisons for row in _gaps(each)],
-        columns=["series", "baseline", "data", "method", "budget", "gap"],
-    )
-    by_series = gaps.sort_values("budget", kind="stable").groupby(
-        ["series", "baseline"], sort=False
-    )
-    for (_, baseline), series in by_series:
-        if series["method"].is_unique:
+    series: dict[tuple[str, str], list[Comparison]] = {}
+    for each in sorted(comparisons, key=lambda each: each.budget):
+        run = each.baseline.first
+        if run.finished and not (each.unmatched or run.summary.likelihood_problem):
+            series.setdefault((repr(run.key | {"budget": None}), run.recipe.name), []).append(each)
+    for (_, baseline), alike in series.items():
+        gaps = _gaps(alike)
+        if all(len(by_budget) == 1 for by_budget in gaps.values()):
             continue
         curves = [
-            Curve(method, method, x=list(own["budget"]), y=[Mean(*gap) for gap in own["gap"]])
-            for method, own in series.groupby("method", sort=False)
+            Curve(method, method, x=list(own), y=[Mean(*gap) for gap in own.values()])
+            for method, own in gaps.items()
         ]
         png = line_plot(
             curves,
@@ -167,34 +164,28 @@ def gaps_by_budget(comparisons: Sequence[Comparison]) -> Iterator[Table | Plot]:
             xlabel="training FLOPs",
             ylabel=literal(f"validation NLL minus that of {baseline}"),
         )
-        rows: dict[str, Row] = {method: {"method": method} for method in series["method"]}
-        for each in series.itertuples():
-            rows[each.method][f"{each.budget:.6g} FLOPs"] = each.gap.cell
-        title = f"The gap to {baseline} against training FLOPs, on {series['data'].iloc[0]}"
+        rows: list[Row] = [
+            {"method": method, **{f"{budget:.6g} FLOPs": gap.cell for budget, gap in own.items()}}
+            for method, own in gaps.items()
+        ]
+        data = alike[0].baseline.first.corpora
+        title = f"The gap to {baseline} against training FLOPs, on {data}"
         note = (
             f"Validation NLL in nats a token, with {CONFIDENCE:.0%} intervals. Below zero, a "
             f"method beats {baseline} at the same budget."
         )
         yield Plot("gaps-by-budget", title, png, [note])
-        yield Table("gaps-by-budget", title, list(rows.values()), [note])
+        yield Table("gaps-by-budget", title, rows, [note])
 
 
-def _gaps(comparison: Comparison) -> Iterator[dict[str, Any]]:
-    """A bound's distance from an exact NLL is no gap between the models, so it is left out."""
-    baseline = comparison.baseline
-    run = baseline.first
-    if not run.finished or comparison.unmatched or run.summary.likelihood_problem:
-        return
-    for method in comparison.ranking:
-        if method is not baseline and method.is_diffusion == baseline.is_diffusion:
-            yield {
-                "series": repr(run.key | {"budget": None}),
-                "baseline": run.recipe.name,
-                "data": run.corpora,
-                "method": method.label,
-                "budget": float(run.record.budget_flops),
-                "gap": method.minus(baseline),
-            }
+def _gaps(comparisons: Sequence[Comparison]) -> dict[str, dict[float, Difference]]:
+    """Return the gaps by method and budget. A bound's distance from an exact NLL is no gap."""
+    gaps: dict[str, dict[float, Difference]] = {}
+    for each in comparisons:
+        for method in each.ranking:
+            if method is not each.baseline and method.is_diffusion == each.baseline.is_diffusion:
+                gaps.setdefault(method.label, {})[each.budget] = method.minus(each.baseline)
+    return gaps
 
 
 def warnings_table(comparison: Comparison) -> Table:
@@ -251,68 +242,45 @@ def _about_terms(comparison: Comparison) -> Iterator[tuple[str, str]]:
 
 def _about_methods(comparison: Comparison) -> Iterator[tuple[str, str]]:
     ranking = comparison.ranking
-    most_epochs = max((method.first.summary.epochs for method in ranking), default=0)
+
+    def those(applies: Callable[[Method], bool]) -> str:
+        return listed([method.label for method in ranking if applies(method)])
 
     def has_no_interval(method: Method) -> bool:
         rivals = [rival for rival in ranking if rival is not method]
         return bool(rivals) and all(method.minus(rival).margin is None for rival in rivals)
 
-    tests: list[tuple[str, str, Callable[[Method], bool]]] = [
-        (
-            "Collapse",
-            "The samples repeat themselves, so a low generative perplexity is no merit",
-            lambda method: any(map(_has_collapsed, method.runs)),
-        ),
-        (
-            "Its own likelihood",
-            "A plug-in's own code computed its NLL",
-            lambda method: method.first.has_own_likelihood,
-        ),
-        (
+    if labels := those(lambda method: any(map(_has_collapsed, method.runs))):
+        why = "The samples repeat themselves, so a low generative perplexity is no merit"
+        yield "Collapse", f"{why}: {labels}."
+    if labels := those(lambda method: method.first.has_own_likelihood):
+        yield "Its own likelihood", f"A plug-in's own code computed its NLL: {labels}."
+    if labels := those(has_no_interval):
+        yield (
             "No interval",
             "Its validation gave no blocks of text to compare. Prepare more held-out documents, "
-            "or give `pretrain eval RUN nll` to every run that is compared",
-            has_no_interval,
-        ),
-        (
-            "No better than the unigram",
-            "Its rank means nothing",
-            lambda method: _is_above(method, method.first.summary.unigram_nll),
-        ),
-        (
-            "Worse than the bigram",
-            "A table of counts does better, so the ranks say little",
-            lambda method: _is_above(method, method.first.summary.bigram_nll),
-        ),
-        (
-            "Loops that do nothing",
-            f"Its best loop count is under {_LEAST_LOOP_GAIN} nats better than a single pass",
-            _has_idle_loops,
-        ),
-        (
-            "Repeated data",
-            f"Up to {most_epochs:.1f} epochs, which methods may bear differently",
-            lambda method: method.first.summary.epochs > 1,
-        ),
-        (
-            "Changed on the way",
-            "Its first steps were a parent's, with another objective, loops, batch or mixture",
-            _was_changed,
-        ),
-        (
-            "Seeds of one parent",
-            "They go on from the same checkpoint, so they vary less than separate runs would",
-            _shares_a_parent,
-        ),
-        (
-            "One seed",
-            "Another seed could change the order",
-            lambda method: len(method.runs) == 1 and method in comparison.contenders,
-        ),
-    ]
-    for name, meaning, applies in tests:
-        if labels := [method.label for method in ranking if applies(method)]:
-            yield name, f"{meaning}: {listed(labels)}."
+            f"or give `pretrain eval RUN nll` to every run that is compared: {labels}.",
+        )
+    if labels := those(lambda method: _is_above(method, method.first.summary.unigram_nll)):
+        yield "No better than the unigram", f"Its rank means nothing: {labels}."
+    if labels := those(lambda method: _is_above(method, method.first.summary.bigram_nll)):
+        why = "A table of counts does better, so the ranks say little"
+        yield "Worse than the bigram", f"{why}: {labels}."
+    if labels := those(_has_idle_loops):
+        why = f"Its best loop count is under {_LEAST_LOOP_GAIN} nats better than a single pass"
+        yield "Loops that do nothing", f"{why}: {labels}."
+    if labels := those(lambda method: method.first.summary.epochs > 1):
+        most = max(method.first.summary.epochs for method in ranking)
+        why = f"Up to {most:.1f} epochs, which methods may bear differently"
+        yield "Repeated data", f"{why}: {labels}."
+    if labels := those(_was_changed):
+        why = "Its first steps were a parent's, with another objective, loops, batch or mixture"
+        yield "Changed on the way", f"{why}: {labels}."
+    if labels := those(_shares_a_parent):
+        why = "They go on from the same checkpoint, so they vary less than separate runs would"
+        yield "Seeds of one parent", f"{why}: {labels}."
+    if labels := those(lambda method: len(method.runs) == 1 and method in comparison.contenders):
+        yield "One seed", f"Another seed could change the order: {labels}."
 
 
 def _is_above(method: Method, control_nll: float | None) -> bool:

@@ -23,7 +23,7 @@ from pretrain.formats.model_folder import write_model_config
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.resolve import RunFlags, resolve
-from pretrain.recipe.stored import differences_by_key, to_toml
+from pretrain.recipe.stored import differences, to_toml
 from tests.support import output_of, status_of
 
 
@@ -181,4 +181,4 @@ def test_the_shipped_ladder_names_bad_points_and_ends_with_the_job(trained, tmp_
         for each in (sets, [])
     )
     assert own.model.layers == 6 * own.loop.layers
-    assert all(key.startswith(("model.", "loop.")) for key in differences_by_key(usual, own))
+    assert all(key.startswith(("model.", "loop.")) for key in differences(usual, own))

@@ -40,9 +40,9 @@ def test_only_changes_to_the_result_count_as_differences():
     base = recipe_of()
     assert (
         differences(base, recipe_of("batch.micro=2", "log.wandb=offline", "checkpoint.keep=9"))
-        == []
+        == {}
     )
-    assert differences(base, recipe_of("seed=4")) == ["seed was 0, and is now 4"]
+    assert differences(base, recipe_of("seed=4")) == {"seed": "seed was 0, and is now 4"}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from pretrain.flops import Accountant, Passes
 from pretrain.formats.results import Evaluation
 from pretrain.recipe.resolve import resolve
 from pretrain.report import evaluations
-from pretrain.report.evaluations import over_seeds, paper_tables, result_table, result_tables
+from pretrain.report.evaluations import over_seeds, paper_tables, result_tables
 from pretrain.report.few_steps import Quality, equal_entropy_table, perplexity_ratio
 from pretrain.report.page import _filled, _published_for
 
@@ -43,13 +43,13 @@ def sampled(perplexity, entropy=5.25, **protocol):
     return evaluation("generation", figures, samples=8, **usual | protocol)
 
 
-def table_of(looped="", **methods):
+def results_of(looped="", **methods):
     """Each method has one run's evaluations, or else a dict of them by seed."""
     results = []
     for name, own in methods.items():
         by_seed = own if isinstance(own, dict) else {0: own}
         results += over_seeds(name, by_seed, trained_loops=4 if name in looped else 1)
-    return result_table(results)
+    return results
 
 
 def compared_with(run):
@@ -80,7 +80,7 @@ def test_a_figure_that_some_seeds_lack_is_missing_and_a_slow_seed_sets_no_time()
 
 def test_a_plugins_results_are_told_apart_by_their_settings_of_any_type():
     results = [evaluation("own", {"x": 1.0}, steps=steps) for steps in (2, 4, [2, 4])]
-    tables = result_tables("own", table_of(a=results))
+    tables = result_tables("own", results_of(a=results))
     assert [cells(table) for table in tables] == [
         [["run", "steps", "x"], ["a", "2", "1"], ["a", "4", "1"]],
         [["run", "x"], ["a", "1"]],
@@ -90,7 +90,7 @@ def test_a_plugins_results_are_told_apart_by_their_settings_of_any_type():
 def test_a_line_joins_equal_seeds_and_only_a_plain_network_is_level(monkeypatch):
     monkeypatch.setattr(evaluations, "line_plot", lambda curves, *_, **__: curves)
     seeds = {0: [nll(5), nll(4, loops=3)], 1: [nll(7), nll(6, loops=3), nll(1, loops=2)]}
-    table = table_of(looped=("a", "b"), a=seeds, plain=[nll(9)], b=[nll(8)])
+    table = results_of(looped=("a", "b"), a=seeds, plain=[nll(9)], b=[nll(8)])
     (plot,) = evaluations.measure_plots(table, TASKS["nll"].measure, palette=[])
     assert {curve.label: (curve.x, [y.value for y in curve.y]) for curve in plot.png} == {
         "a": ([1, 3], [6, 5]),
@@ -102,7 +102,7 @@ def test_a_line_joins_equal_seeds_and_only_a_plain_network_is_level(monkeypatch)
 
 def test_differences_are_from_the_trained_depth_and_pair_the_seeds_of_one_method():
     looped = {seed: [nll(5 + 2 * seed + s, loops=s) for s in (1, 4, 8)] for seed in (0, 1)}
-    table = table_of(looped=("a",), a=looped, b={0: [nll(3)], 1: [nll(9)]})
+    table = results_of(looped=("a",), a=looped, b={0: [nll(3)], 1: [nll(9)]})
     (shown,) = result_tables("nll", table, baseline="a")
     fewer, reference, more, other = shown.cells["minus baseline (paired)"]
     assert reference is None
@@ -114,27 +114,27 @@ def test_differences_are_from_the_trained_depth_and_pair_the_seeds_of_one_method
 def test_tasks_are_columns_and_only_a_full_row_has_an_average():
     x = {0: [scored("a", 0.2), scored("b", 0.8)], 1: [scored("a", 0.4), scored("b", 0.4)]}
     y = [scored("a", 0.1, loops=6, acc_norm=0.5)]
-    (table,) = paper_tables("downstream", table_of(x=x, y=y), own_data=())
+    (table,) = paper_tables("downstream", results_of(x=x, y=y), own_data=())
     assert cells(table) == [
         ["method", "a", "b", "average"],
         ["x", "30.0 ± 10.0", "60.0 ± 20.0", "45.0 ± 5.0"],
         ["y, S = 6", "50.0", "", ""],
     ]
-    (table,) = paper_tables("downstream", table_of(x=x, z=[scored("a", 1, examples=2)]), ())
+    (table,) = paper_tables("downstream", results_of(x=x, z=[scored("a", 1, examples=2)]), ())
     assert "a (protocol 2)" in table.cells
 
 
 def test_an_average_counts_neither_a_groups_tasks_nor_an_undefined_accuracy():
     x = [scored("a", 0.2), scored("both", 0.6), scored("part", 0.9, group="both")]
     y = [scored("a", None), scored("both", 0.5)]
-    (table,) = paper_tables("downstream", table_of(x=x, y=y), own_data=())
+    (table,) = paper_tables("downstream", results_of(x=x, y=y), own_data=())
     assert list(table.shown["average"]) == ["40.0 ± 21.2", ""]
 
 
 def test_steps_are_columns_and_a_cooled_row_says_so():
     a = [sampled(70.0, steps=64), sampled(90.0, steps=8)]
     b = [sampled(50.0, steps=8, temperature=0.5)]
-    (table,) = paper_tables("generation", table_of(a=a, b=b), own_data=())
+    (table,) = paper_tables("generation", results_of(a=a, b=b), own_data=())
     assert cells(table) == [
         ["method", "8 steps", "64 steps"],
         ["a", "90.0 ± 9.0 / 5.25", "70.0 ± 7.0 / 5.25"],
@@ -168,7 +168,7 @@ def test_other_methods_and_samplers_are_set_against_each_step_count_at_equal_ent
         for heat, (entropy, perplexity) in enumerate(POINTS, 1)
         for steps in (4, 16)
     ]
-    table = table_of(
+    table = results_of(
         a=[*baseline, sampled(50.0, 3.5, sampler="spread")],
         b=[sampled(50.0 + 100 * seed, 3.5, seed=seed) for seed in (0, 1)],
     )
@@ -188,7 +188,7 @@ def test_published_figures_stand_only_beside_the_papers_network(tmp_path, pairs,
     (point,) = sweep.points
     run = SimpleNamespace(recipe=resolve(point.flags, None)[0], corpora="openwebtext")
     figures = _published_for(compared_with(run), sweep.file.published)
-    ours = paper_tables("generation", table_of(mdlm=[sampled(70.0)]), own_data=())
+    ours = paper_tables("generation", results_of(mdlm=[sampled(70.0)]), own_data=())
     _, *theirs = _filled(ours, figures)
     assert [table.cells["1024 steps"][0] for table in theirs] == ["42.56 ± 1.09"] * count
 
