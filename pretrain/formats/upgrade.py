@@ -160,6 +160,8 @@ def export_facts(model_card: str, noise: str) -> Content:
 
 def check_zero_shot_corpus(folder: Path) -> None:
     """Refuse a corpus of 0.1.0 whose text is not that of the published protocol."""
+    from data_pipeline.manifest import read_manifest
+
     if folder.name in ("pubmed", "arxiv") and "revisions" not in read_manifest(folder).settings:
         raise UserError(
             f"version 0.1.0 prepared {folder}, and its hub source had spaces where the published "
