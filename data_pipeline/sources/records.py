@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
@@ -78,11 +79,11 @@ class ReadOptions:
             del settings["ignore_fields"]
         return settings
 
-    @property
+    @cached_property
     def wants_conversations(self) -> bool:
         return self.for_layout == "chat"
 
-    @property
+    @cached_property
     def reads_every_field(self) -> bool:
         return self.for_layout in ("prompted", "chat")
 
@@ -235,13 +236,14 @@ def to_record(
     elif is_conversation(values[0]):
         record = _chat_record(conversation_of(cast(list[Any], values[0])), tally)
     else:
-        text, *prompt = (_utf8(value, options.encoding) for value in values)
-        record = Record(text, prompt=prompt[0] if prompt else None)
+        text = _utf8(values[0], options.encoding)
+        prompt = _utf8(values[1], options.encoding) if len(values) > 1 else None
+        record = Record(text, prompt)
         if options.reads_every_field and any(name not in fields for name in row):
             others = _all_fields(row, fields, options)
             for name in fields:
                 others.take(name)
-            unused = others.unused([each.decode() for each in (text, *prompt)])
+            unused = others.unused([each.decode() for each in (text, prompt) if each is not None])
     for name in unused:
         tally.note("unused", f"the field {name!r} is not used; --ignore-field ends this warning")
     if record.size > MAX_RECORD_BYTES:
