@@ -79,8 +79,5 @@ def test_a_report_shows_the_stored_evaluations(stored, tmp_path):
 def test_a_zero_shot_corpus_of_the_first_release_with_other_text_is_refused(tmp_path, capsys):
     released = ROOT / "tests/fixtures/v1"
     shutil.copytree(released / "data", tmp_path / "pubmed")
-    flags = ["--suite", tmp_path, "--corpora", "pubmed"]
-    run = shutil.copytree(released / "evaluated", tmp_path / "run")
-    shutil.copytree(released / "model", run / "model", dirs_exist_ok=True)
-    assert main(list(map(str, ["eval", run, "zero-shot", *flags]))) == 2
-    assert "version 0.1.0 prepared" in capsys.readouterr().err
+    flags = ["--suite", tmp_path, "--corpora", "pubmed", "--tokenizer", released / "data"]
+    assert "version 0.1.0 prepared" in error_of(capsys, "prefetch", "zero-shot", *flags)
