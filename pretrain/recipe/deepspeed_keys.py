@@ -175,7 +175,7 @@ def _check_value(key: str, value: Any, file: str) -> None:
         accepted = value is not None and not isinstance(value, dict)
         advice = 'a value, or "auto"'
     if key == "fp16.enabled":
-        advice += ', and "bf16": {"enabled": true} or float32. A stopped run resumes in either'
+        advice = "bf16 or float32, by removing it. A stopped run resumes in either"
     if not accepted:
         raise UserError(f"{quote(file, key, value)} is not supported; use {advice}")
 

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 from torch.distributed.distributed_c10d import _get_default_store
+from torch.distributed.rendezvous import rendezvous
 
 from data_pipeline.errors import UserError
 from pretrain.device import DeviceChoice, keep_freed_memory
@@ -69,7 +70,7 @@ def process_group(
         )
     export_place(place)
     with _naming_lost_ranks():
-        store = rendezvous(place)
+        store = shared_store(place)
         claim = partial(claim_device, place, choice, cpu_flag)
         device = agree_on_devices(store, place, claim, may_share=not sends_tensors)
         if device.type == "cuda":
@@ -125,7 +126,7 @@ def _reason(error: Exception) -> str:
     return re.sub(r"^\[.*?\] ", "", first_line).partition(". ")[0]
 
 
-def rendezvous(place: Place) -> Store:
+def shared_store(place: Place) -> Store:
     """Return a store that all ranks share, with keys of its own for each call."""
     if place.world == 1:
         return HashStore()
@@ -166,7 +167,7 @@ def _open_store(place: Place, address: str) -> Store:
         _server = TCPStore(
             LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener
         )
-    joining = dist.rendezvous("env://", place.rank, place.world, timeout=RENDEZVOUS_TIMEOUT)
+    joining = rendezvous("env://", place.rank, place.world, timeout=RENDEZVOUS_TIMEOUT)
     store, _, _ = next(joining)
     return store
 

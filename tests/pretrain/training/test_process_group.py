@@ -27,7 +27,7 @@ def test_a_rank_says_whom_it_waits_for_and_gives_up(monkeypatch, caplog, rank):
     monkeypatch.setattr(process_group, "RENDEZVOUS_TIMEOUT", timedelta(seconds=0.5))
     caplog.set_level(logging.INFO, "pretrain")
     with pytest.raises(ConnectionError, match="gave up waiting for all 8 ranks"):
-        process_group.rendezvous(Place(rank=rank, world=8, local_rank=rank))
+        process_group.shared_store(Place(rank=rank, world=8, local_rank=rank))
     assert caplog.text.count("waiting for all 8 ranks") == 1
 
 

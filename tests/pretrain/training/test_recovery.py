@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from pretrain.device import is_out_of_memory
-from pretrain.formats.checkpoint import LossTrend, read_index
+from pretrain.formats.checkpoint import LossTrend, read_index, write_index
 from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.plan import Plan
@@ -96,6 +96,23 @@ def test_a_run_that_runs_out_of_memory_resumes_with_a_smaller_micro_batch(
     assert status_of("should-requeue", "--status", 137, *command[1:]) == 1
     assert status_of(*command, "--set", "batch.micro=2") == 0
     assert [line["step"] for line in RunFolder(tmp_path).metrics()] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.slow
+def test_a_run_that_was_stopped_in_fp16_resumes_in_float32(tmp_path, packed):
+    command = train(packed, tmp_path, {"budget.steps": 4, "checkpoint.every_steps": 2})
+    assert status_of(*command) == 0
+    run = RunFolder(tmp_path)
+    last, earlier = committed(run.checkpoints)
+    shutil.rmtree(last)
+    shutil.rmtree(run.model)
+    index = read_index(earlier)
+    index.choices.conditions["precision"] = "float16"
+    # fp16 skipped more steps than are allowed now, while its loss scale came down.
+    index.ledger.skipped_in_a_row = 20
+    write_index(earlier, index)
+    assert status_of(*command) == 0
+    assert (run.summary()["precision"], run.summary()["steps"]) == ("float32", 4)
 
 
 @pytest.mark.slow
