@@ -55,7 +55,7 @@ def prefers_bf16(device: torch.device) -> bool:
 
 
 def inference_dtype(device: torch.device, name: str | None) -> torch.dtype:
-    """The named type for a network's matmuls, or else the device's fast one."""
+    """Return the named type for a network's matmuls, or else the device's fast one."""
     if name is not None:
         return getattr(torch, name)
     return torch.bfloat16 if prefers_bf16(device) else torch.float32
@@ -79,14 +79,14 @@ def keep_freed_memory() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """From torch, CUDA, cuBLAS, cuDNN, NCCL or Python."""
+    """Recognise a lack of memory, as torch, CUDA, cuBLAS, cuDNN, NCCL or Python reports it."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    """Until the device has finished it, too."""
+    """Time the work until the device has finished it."""
     wait = torch.get_device_module(device).synchronize
     wait(device)
     start = time.perf_counter()
@@ -96,7 +96,7 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    """The FLOP/s that large square matmuls sustain for about this long."""
+    """Return the FLOP/s that large square matmuls sustain for about this long."""
     side = 2048 if device.type == "cpu" else 8192
     at_once = 1 if device.type == "cpu" else 16
     left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
@@ -113,7 +113,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> flo
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """Of tensors on a GPU; on a CPU, of the whole process."""
+    """Return the peak memory of the tensors on a GPU, or of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -127,7 +127,7 @@ def device_name(device: torch.device) -> str:
 
 
 def peak_flops(name: str) -> float | None:
-    """For a `device_name`. None for a device that is not listed."""
+    """Return the peak FLOP/s for a `device_name`, or None if it is not listed."""
     if _LESSER.search(name):
         return None
     for listed, peak in _PEAKS.items():

@@ -3,7 +3,7 @@
 These names are public, and docs/new-method.md shows them in use.
 """
 
-from pretrain.batches import Batch as Batch
+from pretrain.data.batches import Batch as Batch
 from pretrain.draws import Draws as Draws
 from pretrain.evaluation.context import Context as Context
 from pretrain.evaluation.context import Result as Result

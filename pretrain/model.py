@@ -17,6 +17,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.sources.conversations import conversation_of
 from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, load_vocabulary
+from pretrain.data.layouts import FREE, Chat
 from pretrain.device import default_device, inference_dtype, tokens_at_once
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
@@ -26,7 +27,6 @@ from pretrain.formats.model_folder import (
     find_model,
     stored_weights,
 )
-from pretrain.layouts import FREE, Chat
 from pretrain.network.inputs import Inputs
 from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer, frozen_network

@@ -46,7 +46,7 @@ def settings_of(function: Callable[..., Any]) -> dict[str, Any]:
 def chosen_settings(
     defaults: Mapping[str, Any], given: Mapping[str, Any], *, owner: str
 ) -> dict[str, Any]:
-    """The given values over the defaults. Each must be of its default's type."""
+    """Return the given values over the defaults. Each must be of its default's type."""
     chosen = dict(defaults)
     for key, value in given.items():
         if not defaults:
@@ -68,7 +68,7 @@ def chosen_settings(
 
 
 def source_files(name: str, group: str) -> list[Path]:
-    """Those of a plug-in's package, and of the user's other modules that it imports.
+    """Return the files of a plug-in's package, and of the user's other modules that it imports.
 
     Nothing is run to find them. Installed libraries and this package are left out.
     """

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from data_pipeline.manifest import TokenizerInfo
-from pretrain.batches import Batch, Rows
+from pretrain.data.batches import Batch, Rows
 from pretrain.draws import Draws
 from pretrain.objectives.interface import Denoiser, Moment
 from pretrain.recipe.resolve import RunFlags, resolve

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import torch
 
-from pretrain.batches import Rows
+from pretrain.data.batches import Rows
 from pretrain.draws import Draws
 from pretrain.training.step.learner import initial_network
 from tests import oracle

@@ -177,7 +177,7 @@ def _require_written_answers(options: argparse.Namespace, results: list[dict[str
 
 
 def parse_line(run: Path, line: str) -> argparse.Namespace:
-    """The tasks and flags of one command, as a sweep file has them."""
+    """Return the tasks and flags of one command, as a sweep file has them."""
     parser = Parser(prog="pretrain eval", allow_abbrev=False)
     add_flags(parser)
     return parser.parse_args([str(run.absolute()), *shlex.split(line)])
@@ -186,7 +186,7 @@ def parse_line(run: Path, line: str) -> argparse.Namespace:
 def evaluate(
     options: argparse.Namespace, place: Place, stop: StopRequest
 ) -> tuple[dict[str, Any], str]:
-    """The results by task, and the errors of the tasks that failed."""
+    """Return the results by task, and the errors of the tasks that failed."""
     from pretrain.evaluation.running import check_task_settings, merge_results, run_tasks
     from pretrain.evaluation.workers import Workers
 

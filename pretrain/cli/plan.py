@@ -77,7 +77,7 @@ def _loops(loop: dict[str, Any]) -> str:
 
 
 def _training(facts: dict[str, Any]) -> dict[str, str]:
-    """The lines about the network and its optimizer."""
+    """Return the lines about the network and its optimizer."""
     model = facts["model"]
     optimizer = facts["optimizer"]
     network = "{layers} layers x {width}, {heads} heads, {block} blocks, dropout {dropout:g}"

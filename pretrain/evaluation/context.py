@@ -18,7 +18,7 @@ from data_pipeline.manifest import MANIFEST, read_manifest
 from data_pipeline.shards import checksum
 from data_pipeline.stored import fingerprint, write_json
 from pretrain import plugins
-from pretrain.batches import Corpus, Overlong, Rows
+from pretrain.data.batches import Corpus, Overlong, Rows
 from pretrain.draws import Ints
 from pretrain.evaluation.judge import Judge, judge_files, load_judge
 from pretrain.evaluation.tasks import TASKS

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pretrain.batches import Batch
+from pretrain.data.batches import Batch
 from pretrain.draws import Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.generation import grid

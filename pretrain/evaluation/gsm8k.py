@@ -27,11 +27,11 @@ from data_pipeline.sources.discovery import find_sources
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import cut_into_tasks, read_task
 from data_pipeline.stored import fingerprint, read_json, write_json
+from pretrain.data.layouts import FREE
 from pretrain.draws import Ints
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.generation import grid
 from pretrain.evaluation.statistics import mean, named
-from pretrain.layouts import FREE
 from pretrain.sampling.process import Sampling
 
 _FINAL_NUMBER = re.compile(r"####\s*(-?\d[\d,]*(\.\d+)?)\s*$")

@@ -18,10 +18,10 @@ from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.stored import fingerprint
 from data_pipeline.vocabulary.chat import ANSWER_BEGINS
+from pretrain.data.layouts import FREE, before_stop
 from pretrain.device import default_device
 from pretrain.draws import Ints
 from pretrain.evaluation.context import Options, Result
-from pretrain.layouts import FREE, before_stop
 from pretrain.model import Model, load_for_inference
 from pretrain.objectives.answer_scoring import Request, can_be_greedy, groups
 from pretrain.sampling.completion import Completion

@@ -6,7 +6,7 @@ import numpy as np
 
 from data_pipeline.shards import offsets_of
 from data_pipeline.split_reader import Split
-from pretrain.batches import Batch, Corpus, Rows
+from pretrain.data.batches import Batch, Corpus, Rows
 from pretrain.draws import Floats, Ints
 
 MOST_GROUPS = 32

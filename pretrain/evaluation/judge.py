@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from data_pipeline.errors import UserError
 from data_pipeline.shards import checksum
 from data_pipeline.stored import fingerprint
-from pretrain.batches import opening_id
+from pretrain.data.batches import opening_id
 from pretrain.formats.model_folder import find_model, is_our_model
 from pretrain.importing.folder import import_model
 from pretrain.importing.own_export import is_export

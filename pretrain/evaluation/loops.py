@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from pretrain.batches import Rows
+from pretrain.data.batches import Rows
 from pretrain.draws import EVALUATION_STEP, Bools, Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.statistics import mean, named

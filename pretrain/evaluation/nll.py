@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.presets import ZERO_SHOT
-from pretrain.batches import Batch, Corpus
+from pretrain.data.batches import Batch, Corpus
 from pretrain.draws import EVALUATION_STEP, Bools, Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.held_out import document_groups, length_nlls

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data_pipeline.errors import UserError
+from pretrain.data.layouts import FREE
 from pretrain.draws import EVALUATION_STEP, Draws
 from pretrain.evaluation.context import Context, Options, Result
 from pretrain.evaluation.generation import (
@@ -25,7 +26,6 @@ from pretrain.evaluation.generation import (
 from pretrain.evaluation.held_out import document_groups
 from pretrain.evaluation.statistics import Mean, mean, mean_over_groups, named
 from pretrain.evaluation.suite import fetch_corpora, over_corpora
-from pretrain.layouts import FREE
 
 ROWS = 32
 STEPS = (8, 64)

@@ -7,12 +7,12 @@ import numpy as np
 from data_pipeline.errors import UserError
 from data_pipeline.toys.chains import value_tokens
 from data_pipeline.toys.sudoku import solves
-from pretrain.batches import Rows
+from pretrain.data.batches import Rows
+from pretrain.data.layouts import FREE
 from pretrain.draws import Floats, Ints
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.generation import entropy_and_cost, grid, protocol_of
 from pretrain.evaluation.statistics import exponential, mean, named
-from pretrain.layouts import FREE
 
 PUZZLES = 1000
 POINTS = 4000

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from pretrain.draws import Draws
-from pretrain.layouts import (
+from pretrain.data.layouts import (
     FILLER,
     FREE,
     GIVEN,
@@ -22,6 +21,7 @@ from pretrain.layouts import (
     RowLayout,
     Unframed,
 )
+from pretrain.draws import Draws
 from pretrain.network.config import Pattern
 from pretrain.sampling.completion import Completion
 from pretrain.sampling.process import PartialRows

@@ -11,6 +11,7 @@ from transformers import DynamicCache, GenerationMixin, PretrainedConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast, MaskedLMOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from pretrain.data.layouts import Chat
 from pretrain.draws import Draws
 from pretrain.export.base_model import IGNORED, DlmModel, given_positions, one_input
 from pretrain.export.decoding import Decoding, TruncatedHead, as_value_errors
@@ -23,7 +24,6 @@ from pretrain.export.framing import (
     rows_to_learn,
     spare_bos,
 )
-from pretrain.layouts import Chat
 from pretrain.losses.divergences import UniformBound
 from pretrain.network.inputs import Inputs
 from pretrain.network.vocabulary_head import REMOVED_LOGIT

@@ -8,7 +8,7 @@ from data_pipeline.manifest import TokenizerInfo
 from data_pipeline.stored import write_json
 from data_pipeline.vocabulary.loading import CONFIG, Vocabulary
 from data_pipeline.vocabulary.template_settings import with_template_settings
-from pretrain.batches import opening_id
+from pretrain.data.batches import opening_id
 from pretrain.model import Model
 
 _TOKENIZATION = "tokenization_dlm"

@@ -22,12 +22,12 @@ from data_pipeline.stored import (
     read_versioned,
 )
 from data_pipeline.vocabulary.loading import CONFIG
-from pretrain.batches import row_layout
+from pretrain.data.batches import row_layout
+from pretrain.data.layouts import RowLayout, Unframed
 from pretrain.flops import Convention
 from pretrain.formats import upgrade
 from pretrain.formats.checkpoint import Checkpoint, verified_index
 from pretrain.formats.run_folder import INDEX, MODEL_CONFIG, WEIGHTS, RunFolder, write_checksummed
-from pretrain.layouts import RowLayout, Unframed
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import shapes_only
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import NewerFormatError, naming_damage
+from pretrain.data.row_order import DataPosition
 from pretrain.formats import upgrade
 from pretrain.formats.run_folder import (
     FORMAT_VERSION,
@@ -17,7 +18,6 @@ from pretrain.formats.run_folder import (
     read_checksummed,
     write_checksummed,
 )
-from pretrain.row_order import DataPosition
 
 
 class Parent(BaseModel, frozen=True):

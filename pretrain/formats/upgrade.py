@@ -223,7 +223,7 @@ def _facts_without_summary(run: Path, tables: Content, index: Content, config: C
 
 def _data_fingerprint(tables: Content, config: Content) -> str:
     """Return that of the recipe's folders, or "" if they are gone or have another tokenizer."""
-    from pretrain.batches import Corpus
+    from pretrain.data.batches import Corpus
 
     data = tables.get("data", {})
     with suppress(UserError, OSError):

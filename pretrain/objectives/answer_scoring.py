@@ -10,10 +10,10 @@ import torch
 
 from data_pipeline.manifest import TokenizerInfo
 from data_pipeline.stored import fingerprint
-from pretrain.batches import Batch, in_parts
+from pretrain.data.batches import Batch, in_parts
+from pretrain.data.layouts import FILLER, FRAME, TEXT, Row, RowLayout
 from pretrain.device import tokens_at_once
 from pretrain.draws import Draws, Floats, Ints
-from pretrain.layouts import FILLER, FRAME, TEXT, Row, RowLayout
 from pretrain.network.inputs import Inputs, to_device
 from pretrain.network.vocabulary_head import chunks
 from pretrain.noise import schedule

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pretrain.batches import Batch
+from pretrain.data.batches import Batch
 from pretrain.draws import Draws
 from pretrain.network.inputs import Inputs
 from pretrain.objectives.interface import Example, Moment, Objective, Scored, TokenPrediction

@@ -5,7 +5,7 @@
 One pass over a doubled row trains all blocks; see `pretrain.network.doubled_row`.
 """
 
-from pretrain.batches import Batch
+from pretrain.data.batches import Batch
 from pretrain.draws import Draws
 from pretrain.noise import schedule
 from pretrain.objectives.interface import Example, Moment

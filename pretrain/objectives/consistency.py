@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.batches import Batch
+from pretrain.data.batches import Batch
 from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.flops import Passes
 from pretrain.formats.settings import Fraction

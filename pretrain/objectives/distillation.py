@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from pretrain.batches import Batch
+from pretrain.data.batches import Batch
 from pretrain.draws import Draws, Floats
 from pretrain.flops import Passes
 from pretrain.losses.divergences import ReverseKL

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import Field, model_validator
 
-from pretrain.batches import Batch
+from pretrain.data.batches import Batch
 from pretrain.draws import Draws, Floats
 from pretrain.formats.settings import Fraction
 from pretrain.network.inputs import Inputs

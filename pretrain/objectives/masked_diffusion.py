@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from pretrain.batches import Batch
+from pretrain.data.batches import Batch
 from pretrain.draws import Bools, Draws, Floats, Ints
 from pretrain.formats.settings import Count, Fraction, Rate
 from pretrain.network.config import FULL, Pattern

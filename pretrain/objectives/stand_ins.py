@@ -6,7 +6,7 @@ Whoever wrote a model's files chose the module that they name, so reading them i
 from typing import Any
 
 from data_pipeline.errors import UserError, unknown
-from pretrain.batches import Batch
+from pretrain.data.batches import Batch
 from pretrain.draws import Draws
 from pretrain.formats.model_folder import ModelConfig, PluginFacts
 from pretrain.objectives import OBJECTIVES, objective_class

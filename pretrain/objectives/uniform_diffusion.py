@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.batches import Batch
+from pretrain.data.batches import Batch
 from pretrain.draws import Draws, Floats, Ints
 from pretrain.flops import Passes
 from pretrain.losses.divergences import UniformBound

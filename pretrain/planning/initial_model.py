@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import TokenizerInfo
-from pretrain.batches import Corpus
+from pretrain.data.batches import Corpus
+from pretrain.data.row_order import DataPosition
 from pretrain.formats.model_folder import ModelConfig
 from pretrain.formats.record import Lineage, read_record
 from pretrain.formats.run_folder import RunFolder
@@ -19,7 +20,6 @@ from pretrain.planning.training_data import training_data_of_model
 from pretrain.recipe.resolve import SHAPE
 from pretrain.recipe.schema import LoopSettings, Recipe
 from pretrain.recipe.stored import recipe_of
-from pretrain.row_order import DataPosition
 
 logger = logging.getLogger(__name__)
 

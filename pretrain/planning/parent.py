@@ -8,7 +8,8 @@ from pathlib import Path
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import fingerprint
-from pretrain.batches import Corpus
+from pretrain.data.batches import Corpus
+from pretrain.data.row_order import DataPosition
 from pretrain.formats import upgrade
 from pretrain.formats.checkpoint import Index, Ledger, read_index
 from pretrain.formats.record import Lineage, Parent, RunRecord, read_record
@@ -18,7 +19,6 @@ from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.precedence import assignment_layer
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import differences, read_resolved, recipe_of, without_seeds
-from pretrain.row_order import DataPosition
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from data_pipeline.errors import UserError
-from pretrain.batches import Corpus, Rows
+from pretrain.data.batches import Corpus, Rows
+from pretrain.data.row_order import DataPosition, Reshuffle
 from pretrain.flops import Accountant
 from pretrain.formats.model_folder import ModelConfig, find_model
 from pretrain.formats.record import Lineage, Parent, RunRecord, read_record
@@ -33,7 +34,6 @@ from pretrain.planning.schedule import Step, StepSchedule, Totals, with_budget_i
 from pretrain.planning.training_data import TrainingData, open_data, training_data_of_run
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import recipe_of, to_tables
-from pretrain.row_order import DataPosition, Reshuffle
 
 logger = logging.getLogger(__name__)
 

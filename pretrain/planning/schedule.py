@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data_pipeline.errors import UserError
-from pretrain.batches import Corpus
+from pretrain.data.batches import Corpus
+from pretrain.data.row_order import MIXTURE_PERIOD
 from pretrain.draws import Ints, uniform
 from pretrain.flops import Accountant, Passes
 from pretrain.formats.record import Lineage
@@ -25,7 +26,6 @@ from pretrain.objectives.interface import Moment, Objective
 from pretrain.objectives.stand_ins import is_plugin
 from pretrain.recipe.checking import teacher_budget
 from pretrain.recipe.schema import BudgetSettings, LoopSettings, Recipe
-from pretrain.row_order import MIXTURE_PERIOD
 
 _CHUNK_STEPS = 4096
 LOGNORMAL_SPREAD = 0.5

@@ -18,7 +18,7 @@ from data_pipeline.manifest import SPLITS, Manifest, read_manifest
 from data_pipeline.overlap import DOCUMENT_WINDOW, recurring_documents
 from data_pipeline.split_reader import Split
 from data_pipeline.stored import read_json, write_json
-from pretrain.batches import Corpus
+from pretrain.data.batches import Corpus
 from pretrain.formats.model_folder import ModelConfig, read_model_config
 from pretrain.formats.record import Lineage, RunRecord, read_record
 from pretrain.formats.run_folder import RunFolder

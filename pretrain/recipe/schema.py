@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from pretrain.batches import Overlong
+from pretrain.data.batches import Overlong
 from pretrain.device import DeviceChoice
 from pretrain.flops import Convention
 from pretrain.formats.settings import Count, Fraction, Rate, Settings

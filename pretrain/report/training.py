@@ -7,10 +7,10 @@ from statistics import fmean
 import numpy as np
 
 from data_pipeline.errors import UserError
-from pretrain.batches import Rows
+from pretrain.data.batches import Rows
+from pretrain.data.layouts import FREE
 from pretrain.evaluation.context import corpus_for, data_entropy
 from pretrain.evaluation.statistics import Mean, mean
-from pretrain.layouts import FREE
 from pretrain.model import load
 from pretrain.report.comparisons import Comparison, Method, run_label
 from pretrain.report.plots import COLOURS, Curve, Plot, line_plot

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from pretrain.data.layouts import FREE, RowLayout, before_stop
 from pretrain.draws import Ints
-from pretrain.layouts import FREE, RowLayout, before_stop
 from pretrain.network.config import Pattern
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from data_pipeline.errors import UserError
+from pretrain.data.layouts import FREE, attended_positions
 from pretrain.draws import Bools, Draws, Floats, Ints, uniform
-from pretrain.layouts import FREE, attended_positions
 from pretrain.network.inputs import Inputs, to_device
 from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer

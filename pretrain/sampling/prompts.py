@@ -11,8 +11,8 @@ from torch import Tensor
 from data_pipeline.errors import UserError
 from data_pipeline.sources.conversations import is_conversation
 from data_pipeline.vocabulary.loading import Vocabulary
+from pretrain.data.layouts import FREE, Fixed, RowLayout
 from pretrain.draws import Ints
-from pretrain.layouts import FREE, Fixed, RowLayout
 from pretrain.network.config import NetworkConfig
 
 _GAP = re.compile(r"<gap:(\d{1,7})>")

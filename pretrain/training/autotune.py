@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from data_pipeline.errors import UserError
-from pretrain.batches import RowSource
+from pretrain.data.batches import RowSource
 from pretrain.device import device_name, is_out_of_memory
 from pretrain.formats.checkpoint import Choices
 from pretrain.network.inputs import to_device

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from pretrain.batches import Batch, SyntheticRows
+from pretrain.data.batches import Batch, SyntheticRows
 from pretrain.draws import EVALUATION_STEP, Draws, uniform
 from pretrain.network.config import NetworkConfig
 from pretrain.network.inputs import Inputs

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pretrain.batches import Rows, Shard
+from pretrain.data.batches import Rows, Shard
 from pretrain.draws import Ints
 from pretrain.planning.schedule import Step
 from pretrain.ranks import Ranks

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pretrain.batches import Batch, Corpus, Rows, in_parts
+from pretrain.data.batches import Batch, Corpus, Rows, in_parts
 from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
 from pretrain.evaluation.held_out import document_groups, length_nlls, validation_rows
 from pretrain.evaluation.nll import score_rows

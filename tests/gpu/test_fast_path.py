@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from pretrain.batches import SyntheticRows
+from pretrain.data.batches import SyntheticRows
 from pretrain.draws import Draws
 from pretrain.losses.fused import Term, add_product
 from pretrain.network.inputs import to_device

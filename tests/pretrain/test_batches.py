@@ -3,8 +3,8 @@ import pytest
 
 import data_pipeline
 from data_pipeline import UserError
-from pretrain.batches import Corpus, Rows
-from pretrain.row_order import MIXTURE_PERIOD, DataPosition
+from pretrain.data.batches import Corpus, Rows
+from pretrain.data.row_order import MIXTURE_PERIOD, DataPosition
 from pretrain.training.validation import ValidationSet
 from tests.support import stored_ids, write_jsonl
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import data_pipeline
-from pretrain.batches import Corpus, Rows
+from pretrain.data.batches import Corpus, Rows
+from pretrain.data.layouts import FILLER, FRAME, FREE, GIVEN, LAYOUTS, PADDING, TEXT
 from pretrain.formats.run_folder import RunFolder
-from pretrain.layouts import FILLER, FRAME, FREE, GIVEN, LAYOUTS, PADDING, TEXT
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.stored import read_resolved
 from tests.pretrain.training.scenarios import as_released

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import data_pipeline
-from pretrain.batches import Corpus, Rows
+from pretrain.data.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
 from tests.support import (
     SMALL,

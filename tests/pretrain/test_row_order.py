@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.row_order import MIXTURE_PERIOD, DataPosition, Reshuffle, RowOrder
+from pretrain.data.row_order import MIXTURE_PERIOD, DataPosition, Reshuffle, RowOrder
 
 PHASES = st.lists(st.tuples(st.integers(1, 150), st.integers(1, 7)), min_size=1, max_size=3)
 

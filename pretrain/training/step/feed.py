@@ -8,7 +8,7 @@ from itertools import chain, count, pairwise
 
 import numpy as np
 
-from pretrain.batches import RowSource
+from pretrain.data.batches import RowSource
 from pretrain.draws import Draws, Ints
 from pretrain.objectives.interface import Example, Moment
 from pretrain.planning.schedule import Step

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from data_pipeline.errors import UserError
-from pretrain.batches import Rows, RowSource, SyntheticRows
+from pretrain.data.batches import Rows, RowSource, SyntheticRows
 from pretrain.device import device_name, matmul_rate, peak_flops, peak_memory_bytes, seconds_of
 from pretrain.draws import Draws
 from pretrain.formats.checkpoint import Index, Ledger

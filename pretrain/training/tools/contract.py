@@ -15,9 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from data_pipeline.builtin import builtin_corpus
 from data_pipeline.errors import UserError
 from data_pipeline.manifest import read_manifest
+from pretrain.data.layouts import FREE
 from pretrain.draws import Draws, Ints
 from pretrain.formats.run_folder import RunFolder
-from pretrain.layouts import FREE
 from pretrain.losses.fused import Loss
 from pretrain.model import load
 from pretrain.network.config import CONDITIONING_WIDTH

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from data_pipeline.errors import UserError
-from pretrain.batches import Rows, Shard
+from pretrain.data.batches import Rows, Shard
 from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.identity import check_folder

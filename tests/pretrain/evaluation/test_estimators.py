@@ -12,12 +12,12 @@ import torch
 
 import pretrain
 from data_pipeline import UserError
+from pretrain.data.layouts import Packed, Prompted
 from pretrain.evaluation.gsm8k import extract_program, is_correct, run_program
 from pretrain.evaluation.judge import load_judge
 from pretrain.evaluation.nll import row_nlls
 from pretrain.evaluation.reconstruction import bleu2
 from pretrain.evaluation.statistics import mean
-from pretrain.layouts import Packed, Prompted
 from pretrain.network.inputs import Inputs
 from pretrain.objectives.answer_scoring import CausalScorer, DiffusionScorer, Request
 from pretrain.objectives.interface import Denoiser

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pretrain
-from pretrain.batches import Corpus, Rows
+from pretrain.data.batches import Corpus, Rows
 from pretrain.formats.results import read_log
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network.inputs import Inputs

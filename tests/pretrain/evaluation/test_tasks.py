@@ -14,10 +14,10 @@ import pretrain
 from data_pipeline.manifest import read_manifest
 from data_pipeline.presets import ZERO_SHOT, preset_keywords
 from data_pipeline.toys.sudoku import prepare_sudoku
-from pretrain.batches import Corpus, Rows
+from pretrain.data.batches import Corpus, Rows
+from pretrain.data.layouts import FREE
 from pretrain.draws import Draws
 from pretrain.formats.run_folder import RunFolder
-from pretrain.layouts import FREE
 from pretrain.model import Model
 from pretrain.network.inputs import Inputs
 from tests import oracle

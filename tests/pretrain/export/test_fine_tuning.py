@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import pretrain
-from pretrain.batches import Batch
+from pretrain.data.batches import Batch
 from pretrain.evaluation.nll import row_nlls
 from pretrain.export.folder import export
 from pretrain.export.tokenizer import newline_tokens

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import data_pipeline
 import pretrain
-from pretrain.batches import Corpus, Rows
+from pretrain.data.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
 from pretrain.importing.source import read_pickle
 from pretrain.network.config import NetworkConfig

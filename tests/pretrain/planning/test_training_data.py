@@ -11,7 +11,7 @@ from data_pipeline import ReadOptions, prepare
 from data_pipeline.overlap import recurring_documents
 from data_pipeline.toys.distributions import prepare_moons
 from data_pipeline.toys.sudoku import prepare_sudoku
-from pretrain.batches import Corpus, Rows
+from pretrain.data.batches import Corpus, Rows
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.training_data import TrainingData
 from pretrain.training.tools import preflight

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import data_pipeline
-from pretrain.batches import Corpus
+from pretrain.data.batches import Corpus
 from pretrain.evaluation.held_out import document_groups, validation_rows
 from pretrain.report.comparisons import difference_over_blocks
 from tests.support import stored_ids, write_jsonl

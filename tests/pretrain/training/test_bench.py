@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from data_pipeline import UserError
-from pretrain.batches import Rows
+from pretrain.data.batches import Rows
 from pretrain.flops import Passes
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.ranks import Ranks

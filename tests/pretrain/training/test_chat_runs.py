@@ -10,9 +10,9 @@ import data_pipeline
 import pretrain
 from data_pipeline.manifest import SplitInfo, read_manifest
 from data_pipeline.shards import Documents, write_shard
-from pretrain.batches import Corpus, Rows
+from pretrain.data.batches import Corpus, Rows
+from pretrain.data.layouts import FILLER, GIVEN, TEXT, Chat
 from pretrain.formats.run_folder import RunFolder
-from pretrain.layouts import FILLER, GIVEN, TEXT, Chat
 from pretrain.network.config import CAUSAL, FULL, Pattern
 from pretrain.planning.training_data import row_use
 from tests.pretrain.report.pages import report

@@ -7,7 +7,7 @@ import pytest
 
 import data_pipeline
 import pretrain
-from pretrain.batches import Rows
+from pretrain.data.batches import Rows
 from pretrain.formats.run_folder import RunFolder, committed, step_folders, step_of
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.stored import read_resolved

@@ -14,7 +14,7 @@ import data_pipeline
 import pretrain
 from data_pipeline import UserError, shards
 from data_pipeline.manifest import read_manifest
-from pretrain.batches import Corpus, Rows
+from pretrain.data.batches import Corpus, Rows
 from pretrain.formats.checkpoint import verified_index
 from pretrain.formats.run_folder import RunFolder, committed
 from pretrain.training import loop

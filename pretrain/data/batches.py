@@ -16,10 +16,10 @@ from data_pipeline.manifest import SPLITS, Layout, TokenizerInfo, read_manifest
 from data_pipeline.shards import damaged
 from data_pipeline.split_reader import Selection, Split
 from data_pipeline.stored import fingerprint
+from pretrain.data.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Chat, Row, RowLayout
+from pretrain.data.row_order import MIXTURE_PERIOD, DataPosition, Reshuffle, RowOrder
 from pretrain.draws import Bools, Floats, Ints, uniform
-from pretrain.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Chat, Row, RowLayout
 from pretrain.network.config import Pattern
-from pretrain.row_order import MIXTURE_PERIOD, DataPosition, Reshuffle, RowOrder
 
 # The shuffle costs little more for thousands of rows than for one. The largest batch is kept.
 _SHUFFLED_AT_ONCE = 2**12
@@ -269,7 +269,7 @@ class Corpus:
         return [info.documents - len(own) for info, own in zip(infos, left_out, strict=True)]
 
     def reshuffle_at(self, position: DataPosition, seed: int) -> Reshuffle:
-        """From that position in the order of these weights."""
+        """Return a new shuffle that starts at this position in the order of these weights."""
         taken = RowOrder(position, self.slots, self.row_counts("train")).taken_before(position.row)
         unread = np.rint(taken - self._rows_read(position)).astype(int).tolist()
         return Reshuffle(row=position.row, seed=seed, taken=taken, unread=unread)
