@@ -27,7 +27,7 @@ def inspect(folder: str | Path, samples: int = 3) -> dict[str, Any]:
     facts = manifest.model_dump(exclude={"splits"})
     facts["fingerprint"] = manifest.fingerprint
     facts["splits"] = {
-        name: _describe(Split(folder, manifest, name), vocabulary, samples)
+        name: _describe(Split(folder, manifest.splits[name]), vocabulary, samples)
         for name in manifest.splits
     }
     return facts

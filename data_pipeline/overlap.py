@@ -34,7 +34,7 @@ def occur_in_training(
 ) -> Bools:
     """Return which of the hashes are those of a training window, or of a shorter whole document."""
     manifest = read_manifest(folder)
-    split = Split(folder, manifest, "train")
+    split = Split(folder, manifest.splits["train"])
     search = HashSearch(hashes)
 
     def search_shard(number: int) -> None:
@@ -64,7 +64,7 @@ def recurring_documents(held_out: Path, *, training: Path) -> Array:
     A document is covered with windows, so it is found even where that text was cut otherwise.
     """
     manifest = read_manifest(held_out)
-    split = Split(held_out, manifest, "validation")
+    split = Split(held_out, manifest.splits["validation"])
     is_tiny_grid = manifest.layout == "fixed" and manifest.settings["length"] < DOCUMENT_WINDOW
     if not split.info.shards or is_tiny_grid:
         # There are so few tiny grids that fresh draws repeat them.
@@ -136,7 +136,7 @@ def _held_out(
         if manifest.tokenizer.fingerprint != vocabulary.info.fingerprint:
             raise UserError(f"{path} has another tokenizer than {folder}; name its raw files")
         for split in manifest.splits if against else ["validation"]:
-            for documents in Split(path, manifest, split).shards():
+            for documents in Split(path, manifest.splits[split]).shards():
                 yield documents, manifest.has_eos
     tally = Tally()
     sources = find_sources([name for name in against if Path(name) not in prepared], reading)

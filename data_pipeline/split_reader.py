@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data_pipeline.manifest import MANIFEST, Manifest, SplitInfo
+from data_pipeline.manifest import MANIFEST, SplitInfo, read_manifest
 from data_pipeline.shards import (
     Array,
     Documents,
@@ -30,11 +30,10 @@ class Split:
     of the checked shards, and processes that share the checking add to it.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest, name: str) -> None:
+    def __init__(self, folder: Path, info: SplitInfo) -> None:
         self.folder = folder
-        self.manifest = manifest
-        self.name = name
-        self.info = info = manifest.splits[name]
+        self.info = info
+        self._vocab_size = read_manifest(folder).tokenizer.vocab_size
         self.sound: set[int] = set()
         for number in range(len(info.shards)):
             self.check_size(number)
@@ -70,7 +69,7 @@ class Split:
 
     def check(self, number: int) -> None:
         shard = self.info.shards[number]
-        if problem := content_problem(self.folder, shard, self.manifest.tokenizer.vocab_size):
+        if problem := content_problem(self.folder, shard, self._vocab_size):
             raise damaged(problem)
 
     def shards_of_documents(self, indices: Array) -> set[int]:
@@ -116,7 +115,7 @@ class Split:
 class Selection(Split):
     """A split without the documents whose indices are `left_out`. The files stay as they are.
 
-    `manifest` describes what is kept, so its checksums name the selection and are not the files'.
+    `info` describes what is kept, so its checksums name the selection and are not the files'.
     """
 
     def __init__(self, whole: Split, left_out: Array) -> None:
@@ -138,9 +137,7 @@ class Selection(Split):
                 }
                 shard = shard.model_copy(update=changes)
             shards.append(shard)
-        splits = whole.manifest.splits | {whole.name: SplitInfo.of(shards)}
-        manifest = whole.manifest.model_copy(update={"splits": splits})
-        super().__init__(whole.folder, manifest, whole.name)
+        super().__init__(whole.folder, SplitInfo.of(shards))
         self.sound = whole.sound
 
     def check(self, number: int) -> None:

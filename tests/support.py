@@ -100,7 +100,7 @@ def write_harness_tasks(folder, questions):
 
 def stored_ids(folder, splits=SPLITS):
     manifest = read_manifest(folder)
-    opened = [Split(folder, manifest, name) for name in splits]
+    opened = [Split(folder, manifest.splits[name]) for name in splits]
     return [split.document(i)[0].tolist() for split in opened for i in range(split.info.documents)]
 
 

@@ -164,7 +164,7 @@ class Corpus:
         """Return each folder's split. All readers share them, so a shard is checked once."""
         if name not in self._splits:
             self._splits[name] = [
-                Split(folder, manifest, name)
+                Split(folder, manifest.splits[name])
                 for folder, manifest in zip(self.folders, self.manifests, strict=True)
             ]
         return self._splits[name]
@@ -233,7 +233,10 @@ class Corpus:
         kept: list[Split] = [Selection(split, left_out=own) for split, own in pairs]
         other = copy(self)
         other.trained_on_documents = sum(map(len, documents))
-        other.manifests = [split.manifest for split in kept]
+        other.manifests = [
+            manifest.model_copy(update={"splits": manifest.splits | {"validation": split.info}})
+            for manifest, split in zip(self.manifests, kept, strict=True)
+        ]
         other._splits = self._splits | {"validation": kept}
         other._left_out = {}
         vars(other).pop("loses_held_out_text", None)

@@ -79,7 +79,7 @@ def from_chats(folder, chats, tokenizer, **reading):
 
 def rows_in(folder):
     """Each row's context, and the text of its answer."""
-    split = Split(folder, read_manifest(folder), "train")
+    split = Split(folder, read_manifest(folder).splits["train"])
     decode = load_vocabulary(folder).decode
     rows = []
     for index in range(split.info.documents):

@@ -57,7 +57,7 @@ def test_datasets_opens_the_shards(packed, tmp_path, monkeypatch):
 
 
 def test_shards_are_mapped_and_not_copied(packed):
-    ids = Split(packed, read_manifest(packed), "train").shard(0).ids
+    ids = Split(packed, read_manifest(packed).splits["train"]).shard(0).ids
     maps = [
         area for area in psutil.Process().memory_maps(grouped=False) if str(packed) in area.path
     ]
@@ -246,7 +246,7 @@ def test_verify_finds_missing_truncated_altered_and_stray_shards(tmp_path, packe
     ):
         assert problem in errors
     with pytest.raises(UserError, match="is missing"):
-        Split(copy, read_manifest(copy), "train")
+        Split(copy, read_manifest(copy).splits["train"])
 
 
 def test_inspect_shows_counts_lengths_and_samples(packed, prose, capsys):
@@ -275,11 +275,11 @@ def test_ten_thousand_shards_are_read_within_the_usual_limit_of_open_files(tmp_p
     shards = [first.model_copy(update={"file": f"{n}.arrow"}) for n in range(10_000)]
     for shard in shards:
         os.symlink(packed / first.file, tmp_path / shard.file)
-    manifest.splits["train"] = SplitInfo.of(shards)
+    os.symlink(packed / "manifest.json", tmp_path / "manifest.json")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
-        split, window = Split(tmp_path, manifest, "train"), np.empty(4, np.int64)
+        split, window = Split(tmp_path, SplitInfo.of(shards)), np.empty(4, np.int64)
         for number in range(1, 10_000):
             split.read_into(window, number * first.tokens - 2)
     finally:
