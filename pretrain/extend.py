@@ -14,6 +14,7 @@ from pretrain.losses.divergences import CrossEntropy as CrossEntropy
 from pretrain.losses.divergences import Gradient as Gradient
 from pretrain.losses.divergences import PositionLoss as PositionLoss
 from pretrain.losses.fused import Loss as Loss
+from pretrain.losses.plain import PlainLoss as PlainLoss
 from pretrain.network.config import Pattern as Pattern
 from pretrain.network.inputs import Inputs as Inputs
 from pretrain.objectives.autoregressive import Autoregressive as Autoregressive

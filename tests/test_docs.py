@@ -68,6 +68,7 @@ def test_the_walkthrough_shows_the_example_package_as_it_is():
     files = [
         "capped_mdlm/objective.py",
         "capped.toml",
+        "capped_mdlm/focal.py",
         "capped_mdlm/task.py",
         "capped_mdlm/sampler.py",
     ]

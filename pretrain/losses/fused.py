@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pretrain.losses.divergences import CrossEntropy, Gradient, PositionLoss, Scores
+from pretrain.losses.plain import PlainLoss
 from pretrain.network.layers import call_compiled
 from pretrain.network.vocabulary_head import VocabularyHead, chunks, clean_logits
 
@@ -30,7 +31,7 @@ class Term(NamedTuple):
 
     positions: Tensor
     weights: Tensor
-    loss: PositionLoss
+    loss: PositionLoss | PlainLoss
 
 
 class Loss(NamedTuple):
@@ -123,9 +124,18 @@ class _Constants(NamedTuple):
 
 
 def _score(
-    request: _Request, raw: Tensor, loss: PositionLoss, chunk: slice
+    request: _Request, raw: Tensor, loss: PositionLoss | PlainLoss, chunk: slice
 ) -> tuple[Tensor, Gradient | None]:
     head = request.head
+    if isinstance(loss, PlainLoss):
+        # Another package's function need not be one that torch can compile.
+        return loss.score(
+            raw,
+            chunk,
+            vocab=len(head.weight),
+            mask_id=head.mask_id,
+            differentiate=request.differentiate,
+        )
     constants = _Constants(
         formula=loss.formula,
         vocab=len(head.weight),

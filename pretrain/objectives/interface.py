@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from pretrain.flops import Passes
 from pretrain.formats.settings import Settings
 from pretrain.losses.divergences import CrossEntropy, PositionLoss
 from pretrain.losses.fused import Loss, Term, fused_loss, log_probabilities
+from pretrain.losses.plain import PlainLoss
 from pretrain.network.config import CAUSAL, FULL, Pattern
 from pretrain.network.inputs import Inputs, require_shape
 from pretrain.network.loop import AdaptiveStop
@@ -66,7 +67,9 @@ class Scored:
     def __len__(self) -> int:
         return len(self.positions)
 
-    def term(self, loss: PositionLoss) -> Term:
+    def term(self, loss: PositionLoss | PlainLoss) -> Term:
+        if isinstance(loss, PlainLoss):
+            loss.require_positions(len(self))
         return Term(self.positions, self.weights, loss)
 
 
@@ -134,17 +137,19 @@ class Example(Protocol):
 
 @dataclass(frozen=True)
 class TokenPrediction:
-    """The example of every method whose loss is a weighted cross-entropy."""
+    """A weighted sum over the scored positions, of their cross-entropy or of the `criterion`."""
 
     inputs: Inputs
     scored: Scored
+    criterion: PlainLoss | None = field(default=None, kw_only=True)
 
     @property
     def projected(self) -> Passes:
         return Passes(len(self.scored))
 
     def loss(self, online: Denoiser, target: Denoiser | None = None) -> Loss:
-        return online.score(self.inputs, [self.scored.term(CrossEntropy(self.scored.tokens))])
+        criterion = self.criterion or CrossEntropy(self.scored.tokens)
+        return online.score(self.inputs, [self.scored.term(criterion)])
 
 
 class Objective(Settings):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pretrain.device import prefers_bf16
 from pretrain.draws import torch_seed
+from pretrain.losses.plain import require_own_weights
 from pretrain.network.inputs import to_device
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Example
@@ -22,7 +23,7 @@ from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.training.step.accumulation import Accumulator, foreign_part
 from pretrain.training.step.attention import DEFAULT, FLEX, attention_backend
 from pretrain.training.step.engine import MOMENTS, Engine, Update
-from pretrain.training.step.gradient_check import Setup, checked_setup, require_own_weights
+from pretrain.training.step.gradient_check import Setup, checked_setup
 from pretrain.training.step.partition import Replica
 
 logger = logging.getLogger(__name__)
@@ -195,7 +196,7 @@ class Learner:
             generator.manual_seed(torch_seed(seed, "dropout", step, ranks.rank, index))
             total = to_device(examples[index], ranks.device).loss(online, target).total
             if self._checks_weights and index == 0:
-                require_own_weights(total, self._network)
+                require_own_weights(total, own=self._network.parameters())
             return total
 
         losses = [partial(loss, index) for index in range(len(examples))]

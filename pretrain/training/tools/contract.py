@@ -19,6 +19,7 @@ from pretrain.data.layouts import FREE
 from pretrain.draws import Draws, Ints
 from pretrain.formats.run_folder import RunFolder
 from pretrain.losses.fused import Loss
+from pretrain.losses.plain import require_own_weights
 from pretrain.model import load
 from pretrain.network.config import CONDITIONING_WIDTH
 from pretrain.network.transformer import LoopedTransformer
@@ -33,7 +34,6 @@ from pretrain.training.launching.process_group import process_group
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.plugin_checks import check_hidden_tokens, check_known_values, explained
 from pretrain.training.start import train
-from pretrain.training.step.gradient_check import require_own_weights
 from pretrain.training.tools.preflight import Finding
 
 ROWS = 4
@@ -174,7 +174,8 @@ def _weights(plan: Plan) -> str:
     network = _random_network(plan, seed=0)
     loss = _loss_function(plan, network)
     for moment in _MOMENTS:
-        require_own_weights(loss(_example(plan, np.arange(ROWS), moment)).total, network)
+        total = loss(_example(plan, np.arange(ROWS), moment)).total
+        require_own_weights(total, own=network.parameters())
     return "the loss reaches only weights that the run trains and saves"
 
 

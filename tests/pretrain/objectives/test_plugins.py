@@ -127,7 +127,7 @@ def test_the_checks_pass_sound_methods_and_catch_a_cheat(
 ):
     example = ROOT / "examples/capped-mdlm"
     monkeypatch.syspath_prepend(example)
-    for recipe in (example / "capped.toml", "loopcdlm"):
+    for recipe in (example / "focal.toml", "loopcdlm"):
         assert findings(capsys, recipe, packed) == (0, ["ok"] * 7)
     (tmp_path / "cheat.toml").write_text('objective.kind = "faulty:Cheat"')
     assert findings(capsys, tmp_path / "cheat.toml", packed) == (
