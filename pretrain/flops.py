@@ -40,7 +40,7 @@ class Accountant:
     @cached_property
     def layer(self) -> int:
         """One layer's forward pass for one token: 24 d^2 + 4 L d with the usual MLP."""
-        return 2 * self.network.layer_shape.elements + self.attention
+        return self.network.layer_shape.flops + self.attention
 
     @property
     def projection(self) -> int:
@@ -49,7 +49,7 @@ class Accountant:
     @property
     def muon(self) -> int:
         """The cost of orthogonalising every layer's matrices once. The budget leaves it out."""
-        matrices = self.network.layer_shape.matrices
+        matrices = self.network.layer_shape.stored_matrices.values()
         maps = [sorted((each.inputs, width)) for each in matrices for width in each.outputs]
         a_step = sum(4 * short**2 * long + 2 * short**3 for short, long in maps)
         return self.network.layers * NEWTON_SCHULZ_STEPS * a_step
@@ -77,9 +77,9 @@ class Accountant:
         shape = network.layer_shape
         halves = network.pattern.halves
         attention, in_last_layer = self._attention_executed
-        a_layer = halves * 2 * shape.elements + attention
+        a_layer = halves * shape.flops + attention
         a_token = network.executions(loops) * a_layer - (attention - in_last_layer)
-        after_mixing = 2 * (shape.elements - shape.matrices.qkv.elements)
+        after_mixing = shape.flops - 2 * shape.matrices.qkv.elements
         spared = after_mixing if network.prunes_last_layer else 0
         everywhere = rows.forwards * network.length * (a_token - halves * spared)
         return everywhere + projections * (self.projection + spared)

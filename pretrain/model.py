@@ -27,6 +27,7 @@ from pretrain.formats.model_folder import (
     find_model,
     stored_weights,
 )
+from pretrain.network.foreign import trust
 from pretrain.network.inputs import Inputs
 from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer, frozen_network
@@ -444,6 +445,8 @@ def load(
     folder, config = find_model(run)
     check_tokenizer_files(folder, config)
     device = torch.device(device or default_device())
+    if trust_code and config.network.mlp is not None:
+        trust(config.network.mlp.kind)
     network = frozen_network(config.network, device, dtype)
     network.load_weights(stored_weights(folder, config))
     if trust_code:

@@ -69,6 +69,8 @@ def test_the_walkthrough_shows_the_example_package_as_it_is():
         "capped_mdlm/objective.py",
         "capped.toml",
         "capped_mdlm/focal.py",
+        "capped_mdlm/experts.py",
+        "experts.toml",
         "capped_mdlm/task.py",
         "capped_mdlm/sampler.py",
     ]

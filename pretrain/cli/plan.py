@@ -129,8 +129,11 @@ def _describe(facts: dict[str, Any]) -> str:
     bandwidth = facts["bandwidth_bytes_per_second"] / 1e9
     traffic = f"{sent:.3g} GB sent by a {unit} in a step: {seconds:.3g} s at {bandwidth:g} GB/s"
     disk = facts["disk_bytes"] / 1e9
+    parameters = f"{facts['parameters']:,}"
+    if facts["active_parameters"] < facts["parameters"]:
+        parameters += f", of which {facts['active_parameters']:,} are active for a token"
     lines = {
-        "parameters": f"{facts['parameters']:,} (vocabulary {facts['vocab']:,})",
+        "parameters": f"{parameters} (vocabulary {facts['vocab']:,})",
         **_training(facts),
         "steps": f"{facts['steps']:,}",
         "tokens": f"{facts['tokens']:,}",

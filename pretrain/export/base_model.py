@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from pretrain.network.config import NetworkConfig
+from pretrain.network.foreign import trust
 from pretrain.network.inputs import Inputs
 from pretrain.network.layers import Stack, TransformerLayer
 from pretrain.network.transformer import LoopedTransformer
@@ -28,9 +29,11 @@ class DlmModel(PreTrainedModel):
         super().__init__(config)
         self.gradient_checkpointing = False
         # `resize_token_embeddings` changes only `vocab_size`.
-        self.network = LoopedTransformer(
-            NetworkConfig.of(config.network | {"vocab": config.vocab_size})
-        )
+        network = NetworkConfig.of(config.network | {"vocab": config.vocab_size})
+        if network.mlp is not None:
+            # This file runs only with `trust_remote_code`.
+            trust(network.mlp.kind)
+        self.network = LoopedTransformer(network)
         # A plain Linear is the only head that transformers can resize, and that PEFT knows.
         own = self.network.output
         head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, device="meta")

@@ -182,6 +182,8 @@ def model_card(model: Model) -> str:
         "Training FLOPs": cost,
         **_ledger(model),
     }
+    if network.mlp is not None:
+        facts["MLP, whose package must be installed"] = network.mlp.kind
     title = "A language model trained with dlm-pretrain"
     weights = "the evaluation average"
     if config.imported_from:

@@ -4,6 +4,7 @@ A "block" is a stretch of tokens in block diffusion. Only in stored names, such 
 and the weights `blocks.3.mlp.up`, does it mean a transformer layer.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -62,6 +63,37 @@ class Matrices(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ForeignMlp:
+    """Another package's MLP, as a trial found it. Its costs are known without its code."""
+
+    # "package.module:Class", and its keyword arguments as JSON.
+    kind: str
+    settings: str
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    # For one token: a third of a training pass's FLOPs, and what float32 keeps for its second half.
+    flops: int
+    kept_bytes: int
+    # Whether to build only its weights.
+    without_code: bool = False
+
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        """A weight of over two dimensions is a stack of matrices, such as one for each expert."""
+        found = {}
+        for name, shape in self.shapes:
+            if len(shape) > 1:
+                *stack, outputs, inputs = shape
+                path = f"mlp.module.{name}"
+                found[path] = Matrix(path, inputs, (outputs,) * math.prod(stack), has_bias=False)
+        return found
+
+    @property
+    def idle_parameters(self) -> int:
+        """Count the matrices' elements that one token does not use."""
+        return max(0, sum(each.elements for each in self.matrices.values()) - self.flops // 2)
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayerShape:
     kind: LayerKind
     width: int
@@ -73,6 +105,7 @@ class LayerShape:
     rope_scaling: RopeScaling | None
     attention_bias: AttentionBias
     qk_norm: bool
+    mlp: ForeignMlp | None = None
 
     @property
     def matrices(self) -> Matrices:
@@ -88,12 +121,29 @@ class LayerShape:
         )
 
     @property
+    def stored_matrices(self) -> dict[str, Matrix]:
+        """The layer's matrices by their weights' names, with any other MLP's in place of ours."""
+        own = self.matrices
+        if self.mlp is None:
+            return {f"{matrix.path}.weight": matrix for matrix in own}
+        attention = {f"{matrix.path}.weight": matrix for matrix in (own.qkv, own.out)}
+        return attention | self.mlp.matrices
+
+    @property
     def elements(self) -> int:
-        return sum(matrix.elements for matrix in self.matrices)
+        return sum(matrix.elements for matrix in self.stored_matrices.values())
+
+    @property
+    def flops(self) -> int:
+        """The forward pass of one token through the matrices."""
+        if self.mlp is None:
+            return 2 * self.elements
+        return 2 * (self.matrices.qkv.elements + self.matrices.out.elements) + self.mlp.flops
 
     def matrix_of(self, weight_name: str) -> Matrix | None:
         """Find the matrix that has this stored name. Other weights give None."""
-        return next((m for m in self.matrices if weight_name.endswith(f".{m.path}.weight")), None)
+        *_, within_layer = weight_name.split(".", 2)
+        return self.stored_matrices.get(within_layer)
 
 
 @dataclass(frozen=True)
@@ -167,6 +217,7 @@ class NetworkConfig:
     norm_eps: float | None = None
     rope_base: float = 10000.0
     rope_scaling: RopeScaling | None = None
+    mlp: ForeignMlp | None = None
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "NetworkConfig":
@@ -174,6 +225,9 @@ class NetworkConfig:
         fields: dict[str, Any] = stored | {"pattern": Pattern(**stored["pattern"])}
         if fields.get("rope_scaling"):
             fields["rope_scaling"] = tuple(fields["rope_scaling"])
+        if mlp := fields.get("mlp"):
+            shapes = tuple((name, tuple(shape)) for name, shape in mlp["shapes"])
+            fields["mlp"] = ForeignMlp(**mlp | {"shapes": shapes})
         return cls(**fields)
 
     @property
@@ -203,6 +257,7 @@ class NetworkConfig:
             rope_scaling=self.rope_scaling,
             attention_bias=self.attention_bias,
             qk_norm=self.qk_norm,
+            mlp=self.mlp,
         )
 
     @property
@@ -211,8 +266,8 @@ class NetworkConfig:
 
     @property
     def can_fold(self) -> bool:
-        """Whether every gain, shift and gate is the same for all tokens."""
-        return not (self.modulated and self.time_conditioning)
+        """Whether every gain, shift and gate is the same for all tokens, before our matrices."""
+        return self.mlp is None and not (self.modulated and self.time_conditioning)
 
     @property
     def prunes_last_layer(self) -> bool:

@@ -22,6 +22,7 @@ from pretrain.network.attention import (
 )
 from pretrain.network.config import CONDITIONING_WIDTH, LayerKind, LayerShape, Matrix, NetworkConfig
 from pretrain.network.doubled_row import DoubledRowMask
+from pretrain.network.foreign import ForeignFeedForward
 
 # With `neighbour_init`, the attention logit that a head's own neighbour starts with.
 NEIGHBOUR_SCORE = 9.0
@@ -230,7 +231,7 @@ class TransformerLayer(nn.Module):
         self.attention_norm = Norm(shape.width, shape.kind)
         self.attention = Attention(config)
         self.mlp_norm = Norm(shape.width, shape.kind)
-        self.mlp = FeedForward(shape)
+        self.mlp = FeedForward(shape) if shape.mlp is None else ForeignFeedForward(shape.mlp, shape)
         self.dropout = nn.Dropout(config.dropout)
         self.modulation = None
         if config.modulated:

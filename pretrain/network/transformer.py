@@ -255,9 +255,11 @@ class LoopedTransformer(nn.Module):
 
     def compile_passes(self) -> None:
         """Compile a layer and the loss. All layers, and so all loop counts, share one graph."""
+        self.output.compiled = True
         for module in self.modules():
-            if isinstance(module, TransformerLayer | VocabularyHead):
-                module.compiled = True
+            if isinstance(module, TransformerLayer):
+                # Another package's MLP may have shapes that depend on the tokens.
+                module.compiled = self.config.mlp is None
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Return the parameters by their stored names."""
@@ -312,7 +314,13 @@ class _NoInitialValues(TorchFunctionMode):
 
 
 def shapes_only(config: NetworkConfig) -> LoopedTransformer:
-    """Build a network whose weights take no memory."""
+    """Build a network whose weights take no memory, without any other package's code."""
+    if config.mlp is not None:
+        config = replace(config, mlp=replace(config.mlp, without_code=True))
+    return _without_values(config)
+
+
+def _without_values(config: NetworkConfig) -> LoopedTransformer:
     with torch.device("meta"), _NoInitialValues():
         network = LoopedTransformer(replace(config, neighbour_init=False))
     network.config = config
@@ -327,7 +335,7 @@ def frozen_network(
     config: NetworkConfig, device: torch.device, dtype: torch.dtype
 ) -> LoopedTransformer:
     """Build a network for inference, with weights of zero. This draws no random number."""
-    network = shapes_only(config).to(dtype)
+    network = _without_values(config).to(dtype)
     network.to_empty(device=device)
     if config.tie_embeddings:
         network.output.weight = network.embedding.weight

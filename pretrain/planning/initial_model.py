@@ -144,6 +144,12 @@ def check_initial_model(
             f"{name} predicts p(x0 | x_t), and {recipe.name} expects DUO's or UDLM's prediction"
         )
 
+    if _mlp_of(theirs) != _mlp_of(network):
+        raise UserError(
+            f"{name} has {_mlp_of(theirs)}, and this recipe has {_mlp_of(network)}; "
+            "give both the same model.mlp"
+        )
+
     keys = {field: f"model.{field}" for field in SHAPE}
     lacks_positions = theirs.positions == "absolute" and network.length > theirs.length
     if theirs.positions == "learned" or lacks_positions:
@@ -183,3 +189,8 @@ def check_initial_model(
             "unlearn that; --set model.shift_outputs=true keeps it",
             name,
         )
+
+
+def _mlp_of(network: NetworkConfig) -> str:
+    mlp = network.mlp
+    return "the usual MLP" if mlp is None else f"the MLP {mlp.kind} with {mlp.settings}"

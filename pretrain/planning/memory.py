@@ -22,8 +22,11 @@ def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = 
     kept = 2 * (4 + size) * d
     # Turned queries and keys, attention's output, and the whole projection that the values are in.
     kept += size * (queries + keys + queries + (queries + keys + values))
-    # Each branch of the MLP, before and after its activation or product.
-    kept += 2 * size * sum(shape.matrices.up.outputs)
+    if shape.mlp is None:
+        # Each branch of the MLP, before and after its activation or product.
+        kept += 2 * size * sum(shape.matrices.up.outputs)
+    else:
+        kept += shape.mlp.kept_bytes * size // 4
     if network.modulated and not folded:
         # A gate keeps its branch's output, and a scale for each row keeps the plain norm.
         kept += 2 * size * d

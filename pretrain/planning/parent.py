@@ -78,11 +78,11 @@ def default_recipe(assignments: Sequence[str], out: Path | None) -> str:
         file = next(filter(Path.is_file, files), files[0])
     stored = read_resolved(file)
     for recipe in filter(None, (stored, stored.teacher)):
-        if is_plugin(recipe.objective.kind):
-            raise UserError(
-                f"{file} would import {recipe.objective.kind}; if you trust that, "
-                f"pass --recipe {file}"
-            )
+        objective = recipe.objective.kind
+        mlp = recipe.model.mlp
+        if is_plugin(objective) or mlp:
+            kind = mlp["kind"] if mlp else objective
+            raise UserError(f"{file} would import {kind}; if you trust that, pass --recipe {file}")
     return str(file)
 
 

@@ -86,6 +86,12 @@ class Plan:
     def parameters(self) -> int:
         return count_parameters(self.network)
 
+    @property
+    def active_parameters(self) -> int:
+        """The parameters without those of the experts that a token does not choose."""
+        mlp = self.network.mlp
+        return self.parameters - (self.network.layers * mlp.idle_parameters if mlp else 0)
+
     def _schedule_from(self, start: Totals) -> StepSchedule:
         have_begun = self.parent is not None and self.parent.loops_have_begun
         return StepSchedule(

@@ -60,6 +60,7 @@ def quote(
         "vocab": plan.network.vocab,
         "vocab_assumed": plan.corpus is None,
         "parameters": plan.parameters,
+        "active_parameters": plan.active_parameters,
         "steps": last.number,
         "tokens": tokens,
         "epochs": max(plan.epochs, default=None),

@@ -7,6 +7,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from data_pipeline.errors import UserError, unknown
+from pretrain import plugins
+from pretrain.network.foreign import trust
 from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Objective
@@ -17,6 +19,7 @@ from pretrain.recipe.schema import BudgetSettings, Recipe
 # The tables that a teacher cannot set for itself.
 FROM_STUDENT = ("budget", "data")
 NOISE_KEY = "objective.noise"
+_MLP = "model.mlp."
 
 
 def known_keys(objective: type[Objective]) -> list[str]:
@@ -61,6 +64,7 @@ def validate(settings: Layer, *, trusted: bool = True) -> Recipe:
         raise UserError(
             f"{noise.origin}: the noise of {kind} is {objective.noise}, and is not a setting"
         )
+    settings = _with_mlp_table(settings, trusted=trusted)
     _check_keys(settings, keys)
     tables = _tables(settings)
     try:
@@ -74,6 +78,22 @@ def validate(settings: Layer, *, trusted: bool = True) -> Recipe:
     if not teacher:
         return recipe
     return recipe.model_copy(update={"teacher": _teacher_of(recipe, teacher, trusted)})
+
+
+def _with_mlp_table(settings: Layer, *, trusted: bool) -> Layer:
+    """Gather the keys of another package's MLP. Its defaults are stored, since they may change."""
+    own = {key: setting for key, setting in settings.items() if key.startswith(_MLP)}
+    if not own:
+        if "model.mlp" in settings:
+            raise UserError(f"{settings['model.mlp'].origin}: name the class in model.mlp.kind")
+        return settings
+    table = {key.removeprefix(_MLP): setting.value for key, setting in own.items()}
+    if trusted and "kind" in table:
+        kind = str(table.pop("kind"))
+        chosen = plugins.chosen_settings(plugins.settings_of(trust(kind)), table, owner=kind)
+        table = {"kind": kind} | {key: value for key, value in chosen.items() if value is not None}
+    others = {key: setting for key, setting in settings.items() if key not in own}
+    return others | {"model.mlp": next(iter(own.values()))._replace(value=table)}
 
 
 def _check_keys(settings: Layer, keys: list[str]) -> None:

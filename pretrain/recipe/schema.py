@@ -1,5 +1,6 @@
 """Every setting of a run. docs/training.md describes the keys."""
 
+import json
 import math
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
@@ -8,6 +9,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    JsonValue,
     PlainSerializer,
     SerializeAsAny,
     model_validator,
@@ -17,7 +19,7 @@ from pretrain.data.batches import Overlong
 from pretrain.device import DeviceChoice
 from pretrain.flops import Convention
 from pretrain.formats.settings import Count, Fraction, Rate, Settings
-from pretrain.network.config import LAYER_KINDS, AttentionBias, LayerName, NetworkConfig
+from pretrain.network.config import LAYER_KINDS, AttentionBias, ForeignMlp, LayerName, NetworkConfig
 from pretrain.objectives.interface import Objective
 
 Positive = Annotated[float, Field(gt=0)]
@@ -71,9 +73,31 @@ class ModelSettings(Settings):
     qk_norm: bool = False
     positions: Literal["rotary", "learned", "sudoku", "absolute"] = "rotary"
     shift_outputs: bool = False
+    # Another package's MLP: its `kind`, and its settings.
+    mlp: dict[str, JsonValue] | None = None
+
+    @property
+    def hidden_width(self) -> int:
+        return self.mlp_width or LAYER_KINDS[self.block].usual_mlp_width(self.width)
+
+    def foreign_mlp(self) -> ForeignMlp | None:
+        if self.mlp is None:
+            return None
+        from pretrain.network.foreign_trial import measured_mlp
+
+        settings = dict(self.mlp)
+        kind = str(settings.pop("kind"))
+        return measured_mlp(
+            kind,
+            json.dumps(settings, sort_keys=True),
+            width=self.width,
+            mlp_width=self.hidden_width,
+        )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.mlp is not None and "kind" not in self.mlp:
+            raise ValueError('model.mlp needs a kind, such as "package.module:Class"')
         if self.head_width is None and self.width % (2 * self.heads):
             raise ValueError(
                 f"model.width = {self.width} must be a multiple of twice model.heads = "
@@ -340,10 +364,11 @@ class Recipe(Settings):
     def network(self, vocab: int, mask_id: int | None, eos: int = 0) -> NetworkConfig:
         model = self.model
         return NetworkConfig(
-            **model.model_dump(exclude={"vocab", "mlp_width"}),
+            **model.model_dump(exclude={"vocab", "mlp_width", "mlp"}),
             vocab=vocab,
             mask_id=mask_id,
-            mlp_width=model.mlp_width or LAYER_KINDS[model.block].usual_mlp_width(model.width),
+            mlp_width=model.hidden_width,
+            mlp=model.foreign_mlp(),
             loop_start=self.loop.start,
             loop_layers=self.loop.layers,
             mask_noise=self.loop.mask_noise,

@@ -63,6 +63,11 @@ class Ladder:
         self._diverged_rates: dict[tuple[float, float], list[float]] = defaultdict(list)
         runs = {point.name: run for point in points if (run := self._read(point))}
         _require_one_method(runs)
+        if any(run.recipe.model.mlp for run in runs.values()):
+            raise UserError(
+                "these runs have a model.mlp, and the law does not tell stored parameters from "
+                "active ones; compare them with `sweep report`"
+            )
         self.left_out |= {name: fault for name, run in runs.items() if (fault := _fault(run))}
         table = run_table(list(runs.values())).set_axis(list(runs))
         cells = table.groupby(["parameters", "budget"], sort=False)

@@ -266,6 +266,7 @@ def _strip(network: LoopedTransformer) -> None:
 def _fold(block: TransformerLayer, g: Tensor | None) -> Weights:
     attention = block.attention
     mlp = block.mlp
+    assert isinstance(mlp, FeedForward)
     if block.modulation is None:
         return {
             **_after_norm("attention.qkv", attention.qkv, block.attention_norm),

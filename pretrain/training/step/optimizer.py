@@ -164,7 +164,7 @@ class Muon:
         for name, matrix in matrices.items():
             fused = self.network.layer_shape.matrix_of(name)
             assert fused is not None
-            for piece in matrix.split(fused.outputs):
+            for piece in matrix.flatten(0, -2).split(fused.outputs):
                 by_shape.setdefault(piece.shape, []).append(piece)
         for shape, pieces in by_shape.items():
             scale = UPDATE_RMS * math.sqrt(max(shape))
