@@ -17,6 +17,7 @@ from pretrain.losses.fused import Loss as Loss
 from pretrain.losses.plain import PlainLoss as PlainLoss
 from pretrain.network.config import Pattern as Pattern
 from pretrain.network.inputs import Inputs as Inputs
+from pretrain.network.vocabulary_head import REMOVED_LOGIT as REMOVED_LOGIT
 from pretrain.objectives.autoregressive import Autoregressive as Autoregressive
 from pretrain.objectives.interface import Denoiser as Denoiser
 from pretrain.objectives.interface import Example as Example

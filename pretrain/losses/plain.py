@@ -41,9 +41,7 @@ class PlainLoss:
         self, raw: Tensor, chunk: slice, *, vocab: int, mask_id: int | None, differentiate: bool
     ) -> tuple[Tensor, Gradient | None]:
         """Return a chunk's losses and their gradient, whose direction is laid out as `raw` is."""
-        # A last column can go without changing any id, and a mean over the columns is then right.
-        columns = vocab - 1 if mask_id == vocab - 1 else vocab
-        logits = clean_logits(raw, vocab=vocab, mask_id=mask_id)[:, :columns]
+        logits = clean_logits(raw, vocab=vocab, mask_id=mask_id)
         logits = logits.detach().requires_grad_(differentiate)
         with torch.set_grad_enabled(differentiate):
             values = self.function(logits, *(argument[chunk] for argument in self.arguments))
@@ -60,12 +58,12 @@ class PlainLoss:
         if not values.requires_grad:
             raise UserError("the plain loss has no gradient; compute it from the logits with torch")
         (direction,) = torch.autograd.grad(values, logits, torch.ones_like(values))
-        if mask_id is not None and mask_id < columns and (direction[:, mask_id].abs() > 0).any():
+        if mask_id is not None and (direction[:, mask_id].abs() > 0).any():
             raise UserError(
-                f"the plain loss depends on the logit of the mask, which is never predicted; "
-                f"leave out the column {mask_id}"
+                "the plain loss depends on the logit of the mask, which is never predicted; "
+                "sum only where logits > REMOVED_LOGIT"
             )
-        return losses, Gradient(F.pad(direction.to(raw.dtype), (0, raw.shape[1] - columns)))
+        return losses, Gradient(F.pad(direction.to(raw.dtype), (0, raw.shape[1] - vocab)))
 
 
 def require_own_weights(loss: Tensor, own: Iterable[Tensor]) -> None:

@@ -4,6 +4,7 @@ A "block" is a stretch of tokens in block diffusion. Only in stored names, such 
 and the weights `blocks.3.mlp.up`, does it mean a transformer layer.
 """
 
+import json
 import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -86,6 +87,19 @@ class ForeignMlp:
                 path = f"mlp.module.{name}"
                 found[path] = Matrix(path, inputs, (outputs,) * math.prod(stack), has_bias=False)
         return found
+
+    def fits(self, trained: "ForeignMlp") -> bool:
+        """Say whether trained weights can go on in this MLP, which may have gained settings."""
+        keeps_settings = json.loads(trained.settings).items() <= json.loads(self.settings).items()
+        is_alike = (self.kind, self.shapes, self.flops) == (
+            trained.kind,
+            trained.shapes,
+            trained.flops,
+        )
+        return keeps_settings and is_alike
+
+    def __str__(self) -> str:
+        return f"{self.kind} with {self.settings}, at {self.flops:,} FLOPs a token"
 
     @property
     def idle_parameters(self) -> int:

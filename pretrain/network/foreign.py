@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from data_pipeline.errors import UserError
-from pretrain.network.config import ForeignMlp, LayerShape
+from pretrain.network.config import ForeignMlp, LayerShape, NetworkConfig
 
 _TRUSTED: dict[str, Callable[..., nn.Module]] = {}
 
@@ -38,9 +38,19 @@ def trusted_class(kind: str) -> Callable[..., nn.Module]:
     if kind not in _TRUSTED:
         raise UserError(
             f"this network's MLP is {kind}; if you trust that package and it is installed, "
-            "pass --trust-code"
+            "pass --trust-code to sample, eval or export"
         )
     return _TRUSTED[kind]
+
+
+def require_same_mlp(network: NetworkConfig, *, trained: NetworkConfig, name: str) -> None:
+    now, before = network.mlp, trained.mlp
+    fits = now.fits(before) if now and before else now is before
+    if not fits:
+        raise UserError(
+            f"the MLP of {name} is {before or 'the usual one'}, and this run's is "
+            f"{now or 'the usual one'}; give both the same model.mlp, with the same code"
+        )
 
 
 def _weights_alone(mlp: ForeignMlp) -> nn.Module:

@@ -12,9 +12,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from data_pipeline.errors import UserError
 from pretrain.network.config import ForeignMlp
 from pretrain.network.foreign import trusted_class
+from pretrain.network.transformer import NoInitialValues
 
 _FEW = 64
 _MANY = 192
+# Equal states, like a row of masks, all choose the same experts, and so exceed any capacity.
+_EQUAL = 1024
 # A table that is looked up uses a few weights without a matmul.
 _LEAST_FLOPS_A_WEIGHT = 1.8
 
@@ -34,13 +37,17 @@ def measured_mlp(kind: str, settings: str, *, width: int, mlp_width: int) -> For
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.enable_grad():
             torch.default_generator.manual_seed(0)
             module = build(width, mlp_width, **json.loads(settings))
-            with torch.device("meta"):
+            with torch.device("meta"), NoInitialValues():
                 blank = build(width, mlp_width, **json.loads(settings))
             _randomise(module)
-            _check_function(module, blank.to_empty(device="cpu"), torch.randn(_MANY, width))
+            states = torch.randn(_MANY, width)
+            _check_shape(module, states)
+            _check_positions(module, torch.cat([states, states[:1].repeat(_EQUAL, 1)]))
+            _check_restoring(module, blank.to_empty(device="cpu"), states)
             few = _cost(module, torch.randn(_FEW, width))
             many = _cost(module, torch.randn(_MANY, width))
             _check_flops(module, few=few, many=many, one_state=torch.randn(1, width))
+            _check_shape(module.bfloat16(), states[:2].bfloat16())
     except UserError as error:
         raise UserError(f"the MLP {kind} {error}") from None
     except Exception as error:
@@ -67,24 +74,41 @@ def _randomise(module: nn.Module) -> None:
         nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
 
 
-@torch.no_grad()
-def _check_function(module: nn.Module, blank: nn.Module, states: Tensor) -> None:
-    """`blank` is built as a loaded model's MLP is: without values, until it gets the weights."""
-    together = module.eval()(states)
-    if not isinstance(together, Tensor) or together.shape != states.shape:
+def _check_shape(module: nn.Module, states: Tensor) -> None:
+    output = module(states)
+    if not isinstance(output, Tensor) or output.shape != states.shape:
         raise UserError("must return one tensor, of the shape of its input")
-    apart = torch.cat([module(part) for part in states.split([1, _FEW, _MANY - _FEW - 1])])
-    if not torch.allclose(together, apart, rtol=1e-3, atol=1e-4):
-        raise UserError(
-            "gives a position another output beside other positions, so it could pass on tokens "
-            "that must stay hidden; it must treat each position by itself, and in evaluation "
-            "draw no random number"
-        )
+
+
+def _check_positions(module: nn.Module, states: Tensor) -> None:
+    """Dropout hides a dependence from a comparison of outputs, but not from the gradient."""
+    module.train()
+    (gradient,) = torch.autograd.grad(module(states.requires_grad_())[::2].square().sum(), states)
+    with torch.no_grad():
+        is_random = not torch.equal(module(states), module(states))
+        mixes_in_training = gradient[1::2].any() or (not is_random and _mixes(module, states))
+        if mixes_in_training or _mixes(module.eval(), states):
+            raise UserError(
+                "gives a position another output beside other positions, so it could pass on "
+                "tokens that must stay hidden; it must treat each position by itself, and in "
+                "evaluation draw no random number"
+            )
+
+
+def _mixes(module: nn.Module, states: Tensor) -> bool:
+    first, middle, last = states.split([_FEW, len(states) - _FEW - 1, 1])
+    apart = torch.cat([module(first), module(middle), module(last)])
+    return not torch.allclose(module(states), apart, rtol=1e-3, atol=1e-4)
+
+
+@torch.no_grad()
+def _check_restoring(module: nn.Module, blank: nn.Module, states: Tensor) -> None:
+    """`blank` is built as a loaded model's MLP is: without values, until it gets the weights."""
     blank.load_state_dict(module.state_dict())
     has_lost_values = any(
         isinstance(value, Tensor) for part in blank.modules() for value in vars(part).values()
     )
-    if has_lost_values or not torch.allclose(blank.eval()(states), together):
+    if has_lost_values or not torch.allclose(blank.eval()(states), module.eval()(states)):
         raise UserError("holds a value that is not among its weights, which a run would not save")
 
 

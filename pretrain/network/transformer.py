@@ -302,14 +302,14 @@ def _shifted(positions: Tensor, pattern: Pattern, *, is_doubled: bool) -> Tensor
     return torch.where(positions == 0, size - 1, before)
 
 
-class _NoInitialValues(TorchFunctionMode):
+class NoInitialValues(TorchFunctionMode):
     """On the meta device, drawing initial values would import the compiler, which takes seconds."""
 
     def __torch_function__(
         self, function: Any, _: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         if getattr(function, "__module__", None) == nn.init.__name__:
-            return None
+            return arguments[0] if arguments else keywords["tensor"]
         return function(*arguments, **keywords or {})
 
 
@@ -321,7 +321,7 @@ def shapes_only(config: NetworkConfig) -> LoopedTransformer:
 
 
 def _without_values(config: NetworkConfig) -> LoopedTransformer:
-    with torch.device("meta"), _NoInitialValues():
+    with torch.device("meta"), NoInitialValues():
         network = LoopedTransformer(replace(config, neighbour_init=False))
     network.config = config
     return network

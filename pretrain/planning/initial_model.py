@@ -13,6 +13,7 @@ from pretrain.formats.record import Lineage, read_record
 from pretrain.formats.run_folder import RunFolder
 from pretrain.formats.settings import Settings
 from pretrain.network.config import NetworkConfig
+from pretrain.network.foreign import require_same_mlp
 from pretrain.noise.kinds import noise_kind
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import objective_of_model
@@ -144,11 +145,7 @@ def check_initial_model(
             f"{name} predicts p(x0 | x_t), and {recipe.name} expects DUO's or UDLM's prediction"
         )
 
-    if _mlp_of(theirs) != _mlp_of(network):
-        raise UserError(
-            f"{name} has {_mlp_of(theirs)}, and this recipe has {_mlp_of(network)}; "
-            "give both the same model.mlp"
-        )
+    require_same_mlp(network, trained=theirs, name=name)
 
     keys = {field: f"model.{field}" for field in SHAPE}
     lacks_positions = theirs.positions == "absolute" and network.length > theirs.length
@@ -189,8 +186,3 @@ def check_initial_model(
             "unlearn that; --set model.shift_outputs=true keeps it",
             name,
         )
-
-
-def _mlp_of(network: NetworkConfig) -> str:
-    mlp = network.mlp
-    return "the usual MLP" if mlp is None else f"the MLP {mlp.kind} with {mlp.settings}"

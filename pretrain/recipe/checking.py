@@ -13,7 +13,7 @@ from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Objective
 from pretrain.objectives.stand_ins import is_plugin, stand_in_class
-from pretrain.recipe.precedence import STARTS, Layer, Setting
+from pretrain.recipe.precedence import STARTS, Layer, Setting, is_stored
 from pretrain.recipe.schema import BudgetSettings, Recipe
 
 # The tables that a teacher cannot set for itself.
@@ -81,7 +81,10 @@ def validate(settings: Layer, *, trusted: bool = True) -> Recipe:
 
 
 def _with_mlp_table(settings: Layer, *, trusted: bool) -> Layer:
-    """Gather the keys of another package's MLP. Its defaults are stored, since they may change."""
+    """Gather the keys of another package's MLP. Its defaults are stored, since they may change.
+
+    A run's own settings stay as they are, so it resumes after its class has gained a setting.
+    """
     own = {key: setting for key, setting in settings.items() if key.startswith(_MLP)}
     if not own:
         if "model.mlp" in settings:
@@ -91,7 +94,9 @@ def _with_mlp_table(settings: Layer, *, trusted: bool) -> Layer:
     if trusted and "kind" in table:
         kind = str(table.pop("kind"))
         chosen = plugins.chosen_settings(plugins.settings_of(trust(kind)), table, owner=kind)
-        table = {"kind": kind} | {key: value for key, value in chosen.items() if value is not None}
+        storable = {key for key in chosen if isinstance(chosen[key], int | float | str)}
+        keys = table.keys() if is_stored(settings) else table.keys() | storable
+        table = {"kind": kind} | {key: chosen[key] for key in sorted(keys)}
     others = {key: setting for key, setting in settings.items() if key not in own}
     return others | {"model.mlp": next(iter(own.values()))._replace(value=table)}
 

@@ -254,6 +254,7 @@ def _strip(network: LoopedTransformer) -> None:
     for block in network.modules():
         if not isinstance(block, TransformerLayer):
             continue
+        assert isinstance(block.mlp, FeedForward)
         pairs = ((block.attention_norm, block.attention.qkv), (block.mlp_norm, block.mlp.up))
         for norm, layer in pairs:
             if block.modulation is not None or norm.bias is not None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -152,6 +153,8 @@ def _loss_function(
 
 
 def _flops(plan: Plan) -> str:
+    # Another package's MLP is priced by torch's counter already, and may have any widths.
+    plan = replace(plan, network=replace(plan.network, mlp=None))
     loss = _loss_function(plan)
     ratios = []
     for moment in _MOMENTS:
@@ -211,8 +214,8 @@ def _resumption(plan: Plan, deepspeed: DeepSpeedFile, ranks: Ranks, whole: RunFo
     train(plan, deepspeed, resumed, ranks, StopRequest())
     if len({load(run.path, "cpu").config.weights_sha256 for run in (whole, resumed)}) > 1:
         raise UserError(
-            "a resumed run ends with other weights; the objective must keep no state, and take "
-            "all its randomness from `draws`"
+            "a resumed run ends with other weights; neither the objective nor an MLP may keep "
+            "state, and the objective must take all its randomness from `draws`"
         )
     return "a resumed run ends with the weights of an unbroken one"
 

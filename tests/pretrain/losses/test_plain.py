@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from data_pipeline import UserError
-from pretrain.extend import CrossEntropy, PlainLoss, Scored
+from pretrain.extend import REMOVED_LOGIT, CrossEntropy, PlainLoss, Scored
 from pretrain.losses.fused import fused_loss
 from tests import oracle
 
@@ -17,6 +17,12 @@ def cross_entropy(logits, tokens):
 
 def smoothed(logits, tokens):
     return F.cross_entropy(logits, tokens, reduction="none", label_smoothing=0.1)
+
+
+def smoothed_over_real_tokens(logits, tokens):
+    real = logits > REMOVED_LOGIT
+    spread = -(logits.log_softmax(1) * real).sum(1) / real.sum(1)
+    return 0.9 * cross_entropy(logits, tokens) + 0.1 * spread
 
 
 def with_z_loss(logits, tokens):
@@ -35,20 +41,19 @@ def value_and_gradients(total, head, hidden):
 
 
 @pytest.mark.parametrize(
-    ("function", "shape"),
+    ("function", "reference", "shape"),
     [
-        (smoothed, {}),
-        (smoothed, {"mask_id": None}),
-        (with_z_loss, {"block": "swiglu"}),
-        (with_z_loss, {"vocab": 14}),
+        (smoothed_over_real_tokens, smoothed, {}),
+        (smoothed, smoothed, {"mask_id": None}),
+        (with_z_loss, with_z_loss, {"block": "swiglu", "vocab": 14}),
     ],
 )
-def test_a_plain_loss_in_chunks_equals_autograd_on_all_logits(function, shape):
+def test_a_plain_loss_in_chunks_equals_autograd_on_all_logits(function, reference, shape):
     head, hidden, scored = case(**shape)
     terms = [scored.term(PlainLoss.of(function, scored.tokens.numpy()))]
     logits = F.linear(hidden.flatten(0, 1)[scored.positions], head.weight, head.bias)
     real = [token for token in range(len(head.weight)) if token != head.mask_id]
-    dense = (scored.weights * function(logits[:, real], scored.tokens)).sum()
+    dense = (scored.weights * reference(logits[:, real], scored.tokens)).sum()
     torch.testing.assert_close(
         value_and_gradients(fused_loss(head, hidden, terms).total, head, hidden),
         value_and_gradients(dense, head, hidden),
@@ -73,7 +78,7 @@ def test_in_half_precision_with_a_padded_head_it_equals_the_closed_form():
         (F.cross_entropy, "one loss for each"),
         (lambda logits, tokens: cross_entropy(logits.detach(), tokens), "has no gradient"),
         (lambda *given: OTHER_WEIGHT * cross_entropy(*given), "neither train nor save"),
-        (smoothed, "leave out the column 10"),
+        (smoothed, "the logit of the mask"),
     ],
 )
 def test_a_loss_that_would_train_wrongly_is_refused(function, message):

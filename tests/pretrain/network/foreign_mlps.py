@@ -22,7 +22,7 @@ class Sparse(nn.Module):
     def __init__(self, width, mlp_width, *, count=24):
         super().__init__()
         self.router = nn.Linear(width, count)
-        self.up = nn.Parameter(torch.randn(count, mlp_width, width) * width**-0.5)
+        self.up = nn.Parameter(nn.init.normal_(torch.empty(count, mlp_width, width), std=0.2))
         self.down = nn.ModuleList(nn.Linear(mlp_width, width) for _ in range(count))
 
     def forward(self, x):
@@ -37,6 +37,25 @@ class Sparse(nn.Module):
 class Mixing(Usual):
     def forward(self, x):
         return super().forward(x - x.mean(0))
+
+
+class MixingInTraining(Usual):
+    def forward(self, x):
+        return super().forward(F.dropout(x) + x.roll(-1, 0) if self.training else x)
+
+
+class Capacity(Usual):
+    """Two experts, which random states never fill."""
+
+    def forward(self, x):
+        first = x[:, 0] > 0
+        place = torch.where(first, first.cumsum(0), (~first).cumsum(0))
+        return super().forward(x) * (place <= max(8, 0.8 * len(x)))[:, None]
+
+
+class Float32(Usual):
+    def forward(self, x):
+        return super().forward(x.float())
 
 
 class Adaptive(Usual):

@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 import pretrain
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network import foreign
+from pretrain.network.foreign_trial import measured_mlp
+from tests.pretrain.network.foreign_mlps import Sparse
 from tests.pretrain.training.scenarios import (
     assert_same_training,
     run_on_ranks,
@@ -104,6 +106,25 @@ def test_only_the_users_word_imports_the_mlp(runs, packed, tmp_path, capsys):
     assert output_of(capsys, "sample", run, "--trust-code", "--steps", 2, "--json")
 
 
+def test_a_class_may_gain_a_setting_but_not_a_cost(runs, tmp_path, monkeypatch, capsys):
+    run, build, forward = runs / "one", Sparse.__init__, Sparse.forward
+    own = ["train", "--recipe", run / "recipe.toml", "--out"]
+    longer = ["--set", f"continue_from={run}", "--set", "budget.steps=6"]
+
+    def with_a_setting(self, width, mlp_width, *, count=24, extra=False):
+        build(self, width, mlp_width, count=count)
+
+    monkeypatch.setattr(Sparse, "__init__", with_a_setting)
+    assert status_of(*own, run) == 0
+    monkeypatch.setattr(Sparse, "forward", lambda self, x: forward(self, forward(self, x)))
+    measured_mlp.cache_clear()
+    capsys.readouterr()
+    status = status_of(*own, tmp_path / "longer", *longer)
+    measured_mlp.cache_clear()
+    assert status == 2
+    assert "with the same code" in capsys.readouterr().err
+
+
 def test_the_export_gives_the_models_logits(runs, tmp_path):
     assert status_of("export", runs / "one", "--out", tmp_path / "export", "--trust-code") == 0
     command = [sys.executable, "-c", FROM_EXPORT, tmp_path / "export", tmp_path / "logits.pt"]
@@ -116,6 +137,9 @@ def test_the_export_gives_the_models_logits(runs, tmp_path):
     ("settings", "message"),
     [
         ({"kind": f"{MLPS}:Mixing"}, "each position by itself"),
+        ({"kind": f"{MLPS}:MixingInTraining"}, "each position by itself"),
+        ({"kind": f"{MLPS}:Capacity"}, "each position by itself"),
+        ({"kind": f"{MLPS}:Float32"}, "BFloat16"),
         ({"kind": f"{MLPS}:Adaptive"}, "the same FLOPs for every token"),
         ({"kind": f"{MLPS}:Uncounted"}, "write its products as matmuls"),
         ({"kind": f"{MLPS}:Buffered"}, "has a buffer"),
