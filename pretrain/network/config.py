@@ -91,12 +91,8 @@ class ForeignMlp:
     def fits(self, trained: "ForeignMlp") -> bool:
         """Say whether trained weights can go on in this MLP, which may have gained settings."""
         keeps_settings = json.loads(trained.settings).items() <= json.loads(self.settings).items()
-        is_alike = (self.kind, self.shapes, self.flops) == (
-            trained.kind,
-            trained.shapes,
-            trained.flops,
-        )
-        return keeps_settings and is_alike
+        is_same_size = self.shapes == trained.shapes and self.flops == trained.flops
+        return self.kind == trained.kind and keeps_settings and is_same_size
 
     def __str__(self) -> str:
         return f"{self.kind} with {self.settings}, at {self.flops:,} FLOPs a token"

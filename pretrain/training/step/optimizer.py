@@ -137,6 +137,8 @@ class Muon:
     def __post_init__(self) -> None:
         self._fragments_by_rank = self.partition.ranks.each(lambda: dict(self.partition.fragments))
         self._exchanges: dict[int, _Exchange] = {}
+        shape = self.network.layer_shape
+        self._matrices = {name: shape.matrix_of(name) for name in self.partition.shapes}
 
     def rehearse(self) -> None:
         """Send and orthogonalise as in one step, for timing. No weight changes."""
@@ -162,7 +164,7 @@ class Muon:
         matrices = exchange.to_owners(directions)
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for name, matrix in matrices.items():
-            fused = self.network.layer_shape.matrix_of(name)
+            fused = self._matrices[name]
             assert fused is not None
             for piece in matrix.flatten(0, -2).split(fused.outputs):
                 by_shape.setdefault(piece.shape, []).append(piece)
