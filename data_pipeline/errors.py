@@ -14,3 +14,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     nearest = difflib.get_close_matches(name, names, n=1)
     advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from: {', '.join(names)}"
     return UserError(f"unknown {kind} {name!r}; {advice}")
+
+
+def first_line(error: BaseException) -> str:
+    """Return the cause from a library's message, which may go on for pages."""
+    return str(error).strip().partition("\n")[0]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from data_pipeline.errors import UserError, unknown
+from data_pipeline.errors import UserError, first_line, unknown
 from data_pipeline.manifest import TokenizerInfo
 from data_pipeline.shards import Array
 from data_pipeline.stored import fingerprint, read_json, write_bytes, write_json
@@ -181,7 +181,7 @@ def _as_transformers_builds(place: str | Path) -> dict[str, Any]:
         built = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
         return dict(json.loads(built.backend_tokenizer.to_str()))
     except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise UserError(
             f"transformers cannot make a tokenizer.json of {place} ({reason}); save the tokenizer "
             "with all its tokens in that one file"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.flop_counter import FlopCounterMode
 
-from data_pipeline.errors import UserError
+from data_pipeline.errors import UserError, first_line
 from pretrain.network.config import ForeignMlp
 from pretrain.network.foreign import trusted_class
 from pretrain.network.transformer import NoInitialValues
@@ -51,7 +51,7 @@ def measured_mlp(kind: str, settings: str, *, width: int, mlp_width: int) -> For
     except UserError as error:
         raise UserError(f"the MLP {kind} {error}") from None
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UserError(f"the MLP {kind} fails with {type(error).__name__}: {cause}") from error
     return ForeignMlp(
         kind=kind,

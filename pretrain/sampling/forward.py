@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_pipeline.errors import first_line
 from pretrain.draws import Bools, Floats, Ints
 from pretrain.network.attention import KeyValueCache
 from pretrain.network.inputs import Inputs, to_device
@@ -139,5 +140,5 @@ class Replay:
             self._recorded().fill_(torch.nan)
             error = (self._recorded() - right).norm() / right.norm()
         except RuntimeError as failure:
-            return str(failure).strip().partition("\n")[0]
+            return first_line(failure)
         return None if error < _TOLERANCE else "a replay gives other states"

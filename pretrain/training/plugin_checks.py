@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_pipeline.errors import UserError
+from data_pipeline.errors import UserError, first_line
 from pretrain.data.batches import Batch, SyntheticRows
 from pretrain.draws import EVALUATION_STEP, Draws, uniform
 from pretrain.network.config import NetworkConfig
@@ -181,7 +181,7 @@ def explained(objective: Objective) -> Iterator[None]:
         file = inspect.getsourcefile(type(objective))
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
         place = f" at line {frames[-1].lineno} of {file}" if frames else ""
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UserError(
             f"{objective.kind} fails{place} with {type(error).__name__}: {cause}; check the "
             "types and shapes of what it returns"

@@ -23,7 +23,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 from torch.distributed.distributed_c10d import _get_default_store
 from torch.distributed.rendezvous import rendezvous
 
-from data_pipeline.errors import UserError
+from data_pipeline.errors import UserError, first_line
 from pretrain.device import DeviceChoice, keep_freed_memory
 from pretrain.ranks import Ranks, is_lost_rank
 from pretrain.training.launching.launch import (
@@ -122,8 +122,8 @@ def _naming_lost_ranks() -> Iterator[None]:
 
 def _reason(error: Exception) -> str:
     """Return the first sentence of torch's message, without its place in the source."""
-    first_line = str(error).strip().partition("\n")[0]
-    return re.sub(r"^\[.*?\] ", "", first_line).partition(". ")[0]
+    cause = first_line(error)
+    return re.sub(r"^\[.*?\] ", "", cause).partition(". ")[0]
 
 
 def shared_store(place: Place) -> Store:

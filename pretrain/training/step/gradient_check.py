@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.errors import UserError
+from data_pipeline.errors import UserError, first_line
 from pretrain.device import is_out_of_memory
 from pretrain.draws import uniform
 from pretrain.network.config import NetworkConfig
@@ -110,7 +110,7 @@ def gradient_problem(
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return str(error).strip().partition("\n")[0] or type(error).__name__
+        return first_line(error) or type(error).__name__
 
     pairs = {"the loss": (loss, plain_loss)}
     for (name, ours), theirs in zip(network.weights().items(), plain.parameters(), strict=True):
