@@ -1,4 +1,4 @@
-"""All that an objective, a sampler or an evaluation task in another package needs.
+"""All that an objective, a noise, a sampler or an evaluation task in another package needs.
 
 These names are public, and docs/new-method.md shows them in use.
 """
@@ -18,6 +18,8 @@ from pretrain.losses.plain import PlainLoss as PlainLoss
 from pretrain.network.config import Pattern as Pattern
 from pretrain.network.inputs import Inputs as Inputs
 from pretrain.network.vocabulary_head import REMOVED_LOGIT as REMOVED_LOGIT
+from pretrain.noise.interface import Noise as Noise
+from pretrain.noise.uniform import Alphabet as Alphabet
 from pretrain.objectives.autoregressive import Autoregressive as Autoregressive
 from pretrain.objectives.interface import Denoiser as Denoiser
 from pretrain.objectives.interface import Example as Example
@@ -28,6 +30,7 @@ from pretrain.objectives.interface import TokenPrediction as TokenPrediction
 from pretrain.objectives.masked_diffusion import MaskedObjective as MaskedObjective
 from pretrain.objectives.masked_diffusion import masked_at_random_times as masked_at_random_times
 from pretrain.objectives.masked_diffusion import masked_inputs as masked_inputs
+from pretrain.objectives.own_noise import NoiseObjective as NoiseObjective
 from pretrain.objectives.uniform_diffusion import UniformObjective as UniformObjective
 from pretrain.sampling.process import Call as Call
 from pretrain.sampling.process import Process as Process

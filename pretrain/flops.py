@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from pretrain.network.config import NetworkConfig
+from pretrain.network.config import NetworkConfig, Place
 from pretrain.network.doubled_row import keys_computed
 
 # "blocks" is the stored name for counting the layers alone, without the vocabulary projection.
@@ -14,14 +14,18 @@ NEWTON_SCHULZ_STEPS = 5
 
 
 class Passes(NamedTuple):
-    """How many rows, or positions, go through a network with and without a gradient."""
+    """How many rows, or positions, go through a network with and without a gradient.
+
+    A pass for `states_only` has no gradient, and ends before the vocabulary projection.
+    """
 
     with_gradient: int
     forward_only: int = 0
+    states_only: int = 0
 
     @property
     def forwards(self) -> int:
-        return 3 * self.with_gradient + self.forward_only
+        return 3 * self.with_gradient + self.forward_only + self.states_only
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,7 @@ class Accountant:
     @property
     def attention(self) -> int:
         """The cost of one token's scores and their weighted sum, with no discount for a mask."""
-        shape = self.network.layer_shape
-        return 4 * self.network.length * shape.heads * shape.head_width
+        return self.network.length * self.network.layer_shape.flops_a_key
 
     @cached_property
     def layer(self) -> int:
@@ -55,18 +58,25 @@ class Accountant:
         return self.network.layers * NEWTON_SCHULZ_STEPS * a_step
 
     def layers(self, loops: int) -> int:
-        return self.network.executions(loops) * self.layer
+        return self.network.executions(loops) * self.layer + self._around_layers(loops)
+
+    def _around_layers(self, loops: int) -> int:
+        return self._foreign("input") + loops * self._foreign("loop")
+
+    def _foreign(self, place: Place) -> int:
+        module = self.network.module(place)
+        return 0 if module is None else module.flops
 
     def forward(self, loops: int) -> int:
         """Count one token's forward pass, with dense logits."""
-        return self.layers(loops) + self.projection
+        return self.layers(loops) + self.projection + self._foreign("head")
 
     def charged(self, rows: Passes, loops: int) -> int:
         """Count what the budget pays. That does not depend on how the code is optimised."""
-        per_token = self.network.pattern.halves * self.layers(loops)
-        if self.convention == "dense":
-            per_token += self.projection
-        return rows.forwards * self.network.length * per_token
+        in_layers = self.network.pattern.halves * self.layers(loops)
+        in_heads = self._foreign("head") + (self.projection if self.convention == "dense" else 0)
+        with_heads = rows.forwards - rows.states_only
+        return self.network.length * (rows.forwards * in_layers + with_heads * in_heads)
 
     def executed(self, rows: Passes, loops: int, projections: int) -> int:
         """Count what the device does, given the forward-pass count of the projected positions.
@@ -79,10 +89,11 @@ class Accountant:
         attention, in_last_layer = self._attention_executed
         a_layer = halves * shape.flops + attention
         a_token = network.executions(loops) * a_layer - (attention - in_last_layer)
+        a_token += halves * self._around_layers(loops)
         after_mixing = shape.flops - 2 * shape.matrices.qkv.elements
         spared = after_mixing if network.prunes_last_layer else 0
         everywhere = rows.forwards * network.length * (a_token - halves * spared)
-        return everywhere + projections * (self.projection + spared)
+        return everywhere + projections * (self.projection + self._foreign("head") + spared)
 
     @cached_property
     def _attention_executed(self) -> tuple[int, int]:

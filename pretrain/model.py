@@ -27,12 +27,12 @@ from pretrain.formats.model_folder import (
     find_model,
     stored_weights,
 )
-from pretrain.network.foreign import trust
+from pretrain.network.foreign_trial import trust_modules
 from pretrain.network.inputs import Inputs
 from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer, frozen_network
 from pretrain.noise import schedule
-from pretrain.noise.kinds import NoiseKind, noise_kind
+from pretrain.noise.interface import NoiseKind
 from pretrain.objectives.answer_scoring import DRAWS, CausalScorer, DiffusionScorer, Request
 from pretrain.objectives.interface import Denoiser, Objective
 from pretrain.objectives.stand_ins import objective_of_model
@@ -121,7 +121,7 @@ class Model:
 
     @property
     def noise(self) -> NoiseKind:
-        return noise_kind(self.config.noise)
+        return self.objective.noise_kind
 
     @property
     def device(self) -> torch.device:
@@ -292,15 +292,15 @@ class Model:
             ),
             draws,
             sampling,
-            predicts_posterior=self.objective.predicts_posterior,
             watch=watch,
         )
 
     def flops_of(self, process: Process, row: int) -> int:
         """Return what the row has cost so far."""
         accountant = Accountant(self.config.network)
-        layer_flops = int(process.position_layers[row]) * accountant.layer
-        return layer_flops + int(process.positions[row]) * accountant.projection
+        a_call = accountant.forward(loops=0)
+        a_loop = accountant.forward(loops=1) - a_call
+        return int(process.positions[row]) * a_call + int(process.position_loops[row]) * a_loop
 
     def sample_of(self, process: Process, row: int, seconds: float) -> Sample:
         network = self.config.network
@@ -420,10 +420,10 @@ class Model:
         rows = x.view(-1, x.shape[-1])
         sigma = None
         if network.time_conditioning:
-            if not (self.noise.has_masks if t is None else 0 <= t <= 1):
-                raise UserError("this model is told how noisy its input is; pass a t from 0 to 1")
             is_mask = rows.cpu().numpy() == self.config.tokenizer.mask_id
-            times = is_mask.mean(1) if t is None else np.full(len(rows), float(t))
+            times = self.noise.implied_time(is_mask.mean(1)) if t is None else np.full(len(rows), t)
+            if times is None or not 0 <= times[0] <= 1:
+                raise UserError("this model is told how noisy its input is; pass a t from 0 to 1")
             sigma = torch.from_numpy(schedule.sigma(times)).to(self.device)
         loops = self.sampling(loops=loops).loops
         # A block's first token is predicted from the clean row, as in sampling.
@@ -445,8 +445,12 @@ def load(
     folder, config = find_model(run)
     check_tokenizer_files(folder, config)
     device = torch.device(device or default_device())
-    if trust_code and config.network.mlp is not None:
-        trust(config.network.mlp.kind)
+    if config.needed_code and not trust_code:
+        raise UserError(
+            f"{run} needs {' and '.join(config.needed_code)}; if you trust that package and it is "
+            "installed, pass --trust-code to sample, eval or export"
+        )
+    trust_modules(config.network, name=str(run))
     network = frozen_network(config.network, device, dtype)
     network.load_weights(stored_weights(folder, config))
     if trust_code:

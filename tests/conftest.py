@@ -15,7 +15,7 @@ from data_pipeline import ReadOptions
 from data_pipeline.toys.chains import prepare_chains
 from data_pipeline.toys.distributions import prepare_moons
 from data_pipeline.toys.sudoku import prepare_sudoku
-from tests.support import ROOT, unavailable, write_jsonl
+from tests.support import IDEAS, ROOT, unavailable, write_jsonl
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -201,3 +201,13 @@ def browser_page():
         page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
         yield page
     assert problems == []
+
+
+@pytest.fixture(scope="module")
+def ideas_installed():
+    """The three example packages can be imported."""
+    folders = [str(recipe.parent) for recipe in IDEAS.values()]
+    with pytest.MonkeyPatch.context() as patch:
+        for folder in folders:
+            patch.syspath_prepend(folder)
+        yield

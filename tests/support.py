@@ -14,6 +14,7 @@ from data_pipeline.split_reader import Split
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
+IDEAS = {name: ROOT / f"examples/{name}/{name}.toml" for name in ("loopholing", "experts", "gidd")}
 GOLDEN = json.loads((ROOT / "tests/golden.json").read_text())
 
 # A network that takes a few milliseconds a step.

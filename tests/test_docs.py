@@ -69,11 +69,12 @@ def test_the_walkthrough_shows_the_example_package_as_it_is():
         "capped_mdlm/objective.py",
         "capped.toml",
         "capped_mdlm/focal.py",
-        "capped_mdlm/experts.py",
-        "experts.toml",
+        "../experts/experts.toml",
         "capped_mdlm/task.py",
         "capped_mdlm/sampler.py",
     ]
+    gated = blocks.pop(4)
+    assert "class GatedAttention" in gated
     assert blocks == [(EXAMPLE / name).read_text() for name in files]
 
 

@@ -221,7 +221,7 @@ def check_against_models(options: argparse.Namespace, paths: list[Path]) -> None
         raise UserError(
             "each model here was trained without loops; leave --loops and --adaptive out"
         )
-    if not options.steps:
+    if not options.steps or any(config.needed_code for config in configs):
         return
     names = options.sampler.split(",") if options.sampler else [None]
     refusals = []

@@ -94,11 +94,18 @@ def _measure_few_steps(entries: Sequence["Entry"], stop: StopRequest) -> list[st
     from pretrain.evaluation.few_step import cost_of_call, few_step_lines
     from pretrain.experiments.comparison import shared_device
     from pretrain.experiments.sweep_evaluations import evaluate_run
-    from pretrain.formats.model_folder import find_model
+    from pretrain.formats.model_folder import ModelConfig, find_model
+
+    def code_of(config: ModelConfig) -> list[str]:
+        return [config.objective["kind"], *config.needed_code]
+
+    named = {entry.folder.path: code_of(entry.plan.model_config()) for entry in entries}
 
     def evaluate(run: Path, line: str, data: Path | None) -> None:
         flags = eval.parse_line(run, line)
         flags.device = shared_device(entries)
+        # The user's own recipes have named this code.
+        flags.trust_code = named[run] == code_of(find_model(run)[1])
         _, errors = eval.evaluate(flags, Place(), stop)
         if errors:
             raise UserError(errors)
@@ -111,9 +118,10 @@ def _measure_few_steps(entries: Sequence["Entry"], stop: StopRequest) -> list[st
     baseline = next((run for run in diffusion if run.path.name == "mdlm"), next(iter(configs)))
     cheapest_call = min(cost_of_call(config, config.loops) for config in diffusion.values())
     errors: list[str] = []
-    for run, config in configs.items():
+    for entry, (run, config) in zip(entries, configs.items(), strict=True):
+        noise = entry.plan.recipe.objective.noise_kind
         lines = few_step_lines(
-            config, cheapest_call=cheapest_call, judge=judge, is_baseline=run == baseline
+            config, noise, cheapest_call=cheapest_call, judge=judge, is_baseline=run == baseline
         )
         errors += evaluate_run(run, lines, evaluate)
     return errors

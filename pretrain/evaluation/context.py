@@ -153,8 +153,8 @@ def progress_folder(run: RunFolder, model: Model, options: Options, tasks: Seque
         files += plugins.source_files(options.sampler, plugins.SAMPLERS)
     if model.trust_code and is_plugin(kind := model.config.objective["kind"]):
         files += plugins.source_files(kind, plugins.OBJECTIVES)
-    if mlp := model.config.network.mlp:
-        files += plugins.source_files(mlp.kind, group="")
+    for module in model.config.network.modules:
+        files += plugins.source_files(module.kind, group="")
     code = [checksum(file) for file in files]
     return run.evaluations / f".progress-{fingerprint([command, code])}"
 

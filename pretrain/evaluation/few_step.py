@@ -21,7 +21,7 @@ from pretrain.evaluation.statistics import mean_over_groups
 from pretrain.flops import Accountant
 from pretrain.formats.model_folder import ModelConfig
 from pretrain.model import Model
-from pretrain.noise.kinds import noise_kind
+from pretrain.noise.interface import NoiseKind
 from pretrain.sampling.process import PartialRows, Sampling
 from pretrain.sampling.scoring import Scoring
 
@@ -49,13 +49,7 @@ def score_rows(model: Model, batch: Batch, sampling: Sampling, draws: Draws) -> 
     if model.config.network.causal:
         # As in `nll`, a row's first token is certain.
         free[:, 0] = False
-    scoring = Scoring(
-        model.network,
-        PartialRows(batch.x0, free, batch.attended),
-        draws,
-        sampling,
-        predicts_posterior=model.objective.predicts_posterior,
-    )
+    scoring = Scoring(model.network, PartialRows(batch.x0, free, batch.attended), draws, sampling)
     model.noise.fill(scoring)
     nlls = scoring.nlls.sum(1) + length_nlls(batch, model.config.row_lengths)
     flops = [float(model.flops_of(scoring, row)) for row in range(len(free))]
@@ -101,7 +95,9 @@ def cost_of_call(config: ModelConfig, loops: int) -> int:
     return Accountant(config.network).forward(loops)
 
 
-def _steps(config: ModelConfig, calls: Iterable[int], flops_in_calls: Iterable[int]) -> str:
+def _steps(
+    config: ModelConfig, noise: NoiseKind, calls: Iterable[int], flops_in_calls: Iterable[int]
+) -> str:
     """List the most steps that stay within each number of calls, or within their FLOPs."""
     pattern = config.network.pattern
     if pattern.kind == "blocks":
@@ -109,23 +105,26 @@ def _steps(config: ModelConfig, calls: Iterable[int], flops_in_calls: Iterable[i
         size = pattern.block_length
         steps = {math.ceil(min(n - 1, size) * config.length / size) for n in flops_in_calls}
     else:
-        # Under uniform noise, one more call follows the last step.
-        last_calls = 0 if noise_kind(config.noise).has_masks else 1
-        steps = {n - last_calls for n in (*calls, *flops_in_calls)}
+        steps = {n - noise.closing_calls for n in (*calls, *flops_in_calls)}
     return " ".join(map(str, sorted({max(count, 1) for count in steps})))
 
 
 def few_step_lines(
-    config: ModelConfig, *, cheapest_call: int, judge: Path | None, is_baseline: bool
+    config: ModelConfig,
+    noise: NoiseKind,
+    *,
+    cheapest_call: int,
+    judge: Path | None,
+    is_baseline: bool,
 ) -> list[str]:
     """Return the `eval` lines of `compare`. `cheapest_call` is the cost that sets equal FLOPs."""
     if config.network.causal:
         return [f"few-step --count {COMPARED_ROWS}"]
     lines = []
-    for sampler in (name for name in _SAMPLERS if name in noise_kind(config.noise).samplers):
+    for sampler in (name for name in _SAMPLERS if name in noise.samplers):
         for loops in sorted({1, config.loops}):
             at_equal_flops = [n * cheapest_call // cost_of_call(config, loops) for n in STEPS]
-            steps = _steps(config, calls=STEPS, flops_in_calls=at_equal_flops)
+            steps = _steps(config, noise, calls=STEPS, flops_in_calls=at_equal_flops)
             flags = f"--sampler {sampler} --loops {loops} --steps {steps}"
             lines.append(f"few-step --count {COMPARED_ROWS} {flags}")
         if judge is not None and config.layout in ("packed", "padded"):

@@ -150,8 +150,8 @@ class RunJudge(Judge):
     """An `ar` run. Its weights name it, so results compare wherever its folder lies."""
 
     def __init__(self, run: Path, device: torch.device) -> None:
-        if find_model(run)[1].network.mlp is not None:
-            raise UserError(f"the judge {run} needs another package's MLP; pass a plain run of ar")
+        if find_model(run)[1].needed_code:
+            raise UserError(f"the judge {run} needs another package's code; pass a plain run of ar")
         self._model = load(run, device)
         self._vocabulary = self._model.vocabulary
         config = self._model.config

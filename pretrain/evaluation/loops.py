@@ -17,6 +17,7 @@ from pretrain.network.layers import Attention, upcast
 from pretrain.network.loop import AdaptiveStop
 from pretrain.network.vocabulary_head import chunk_length
 from pretrain.noise import masked
+from pretrain.noise.kinds import MASKED
 from pretrain.objectives.interface import Denoiser, Scored, TokenPrediction
 from pretrain.objectives.masked_diffusion import masked_inputs
 
@@ -29,12 +30,11 @@ SHOWN_TOKENS = 12
 
 def evaluate(context: Context) -> Result:
     model = context.model
-    if (
-        not model.noise.has_masks
-        or model.config.loops == 1
-        or model.config.network.pattern.halves > 1
-    ):
+    network = model.config.network
+    if model.noise is not MASKED or model.config.loops == 1 or network.pattern.halves > 1:
         raise UserError("the loops task needs a looped masked model of whole rows, as loopmdm")
+    if network.has_state or not network.layer_shape.keeps("attention"):
+        raise UserError("the loops task reads our own attention, in a network without a state")
     context.check_loops()
     loops = max(context.loops)
     rows, count = context.held_out(ROWS)
@@ -109,7 +109,7 @@ def _mask_attention(context: Context, inputs: Inputs, mask: Bools, loops: int) -
 
     def record(attention: Any, arguments: tuple[Any, ...]) -> None:
         x, layer_context, _ = arguments
-        q, k, _ = attention.project(x, layer_context.rotary)
+        q, k = (layer_context.rotated(each).transpose(1, 2) for each in attention.project(x)[:2])
         rows, heads, length, head_width = q.shape
         k = k.repeat_interleave(heads // k.shape[1], dim=1)
         total = torch.zeros(rows, device=q.device)

@@ -110,6 +110,8 @@ def applicable_keys(runs: Sequence[RunFlags], keys: Sequence[Iterable[str]]) -> 
 def _takes(recipe: Recipe, key: str) -> bool:
     if key.startswith("loop."):
         return not recipe.loop.is_plain
+    if key.startswith("modules."):
+        return key.split(".")[1] in (recipe.modules or {})
     if key == "model.length":
         # A Sudoku or a point has a length of its own.
         return recipe.size not in _FIXED_LENGTH

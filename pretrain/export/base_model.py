@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from pretrain.network.config import NetworkConfig
 from pretrain.network.foreign import trust
 from pretrain.network.inputs import Inputs
-from pretrain.network.layers import Stack, TransformerLayer
+from pretrain.network.layers import Stack
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import clean_logits
 
@@ -30,9 +30,9 @@ class DlmModel(PreTrainedModel):
         self.gradient_checkpointing = False
         # `resize_token_embeddings` changes only `vocab_size`.
         network = NetworkConfig.of(config.network | {"vocab": config.vocab_size})
-        if network.mlp is not None:
+        for module in network.modules:
             # This file runs only with `trust_remote_code`.
-            trust(network.mlp.kind)
+            trust(module.kind)
         self.network = LoopedTransformer(network)
         # A plain Linear is the only head that transformers can resize, and that PEFT knows.
         own = self.network.output
@@ -110,12 +110,11 @@ class DlmModel(PreTrainedModel):
         states: list[Tensor] = []
         hooks = []
         wants_states = options.get("output_hidden_states") or self.config.output_hidden_states
-        for module in self.network.modules():
-            if isinstance(module, Stack):
-                module.recompute = self.gradient_checkpointing and cache is None
-            if isinstance(module, TransformerLayer) and wants_states:
+        for stack in (each for each in self.network.modules() if isinstance(each, Stack)):
+            stack.recompute = self.gradient_checkpointing and cache is None
+            for layer in stack.values() if wants_states else ():
                 hooks.append(
-                    module.register_forward_pre_hook(lambda _, given: states.append(given[0]))
+                    layer.register_forward_pre_hook(lambda _, given: states.append(given[0]))
                 )
         try:
             with self._across_turns(inputs.ids):

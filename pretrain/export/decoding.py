@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from pretrain.noise.kinds import NoiseKind
+from pretrain.noise.interface import NoiseKind
 from pretrain.sampling.process import Sampling
 
 # Settings of transformers' `generate` that change nothing here, and some that must be 1.

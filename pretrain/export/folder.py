@@ -182,8 +182,8 @@ def model_card(model: Model) -> str:
         "Training FLOPs": cost,
         **_ledger(model),
     }
-    if network.mlp is not None:
-        facts["MLP, whose package must be installed"] = network.mlp.kind
+    if config.needed_code:
+        facts["Code whose package must be installed"] = ", ".join(config.needed_code)
     title = "A language model trained with dlm-pretrain"
     weights = "the evaluation average"
     if config.imported_from:

@@ -24,12 +24,13 @@ from pretrain.export.framing import (
     rows_to_learn,
     spare_bos,
 )
-from pretrain.losses.divergences import UniformBound
 from pretrain.network.inputs import Inputs
 from pretrain.network.vocabulary_head import REMOVED_LOGIT
+from pretrain.noise.interface import OWN_NOISE
 from pretrain.noise.kinds import noise_kind
-from pretrain.noise.schedule import alpha, training_time
-from pretrain.noise.uniform import D_ALPHA, Alphabet
+from pretrain.noise.schedule import alpha
+from pretrain.noise.uniform import Alphabet
+from pretrain.plugins import OBJECTIVES, import_plugin
 from pretrain.sampling.process import Process
 
 # Trainer's label smoothing shifts the labels only for the classes in this list.
@@ -91,9 +92,10 @@ class DlmForDiffusion(DlmModel):
             logits = self._logits(hidden)
             states = None
         else:
-            if sigma is None and self.config.noise == "masked" and input_ids is not None:
+            if sigma is None and input_ids is not None:
                 share = ((x == self.config.mask_token_id) & given).sum(1) / given.sum(1)
-                sigma = -alpha(share).log()
+                t = self._noise().implied_time(share)
+                sigma = None if t is None else -alpha(t).log()
             inputs = Inputs(x, attended=None if given.all() else given, sigma=sigma)
             if self.network.config.pattern.kind == "blocks" and not given[:, 0].all():
                 if self.network.config.shift_outputs:
@@ -122,36 +124,26 @@ class DlmForDiffusion(DlmModel):
         x0, attended, scored, places = rows_to_learn(
             self.config, input_ids, given, labelled=labels != IGNORED
         )
-        # The times are uniform, and spread evenly over the batch.
-        strata = torch.randperm(len(x0), device=x0.device)
-        row_times = training_time((strata + torch.rand(len(x0), device=x0.device)) / len(x0))
-        t = row_times[:, None].expand_as(x0)
-        is_noisy = scored & (torch.rand_like(t) > alpha(t))
+        noise = self._noise()
         alphabet = Alphabet(self.config.vocab_size, self.network.config.mask_id)
-        if self.config.noise == "masked":
-            xt = x0.masked_fill(is_noisy, self.config.mask_token_id)
-        elif self.config.noise == "uniform":
-            tokens = torch.arange(alphabet.vocab, device=x0.device)
-            tokens = tokens if alphabet.mask_id is None else tokens[tokens != alphabet.mask_id]
-            xt = torch.where(is_noisy, tokens[torch.randint_like(x0, len(tokens))], x0)
-        else:
-            raise ValueError(f"{self.config.noise} noise has no loss here; corrupt the rows first")
-        sigma = -alpha(row_times).log()
-        inputs = Inputs(xt, attended, sigma, clean=x0)
+        order = torch.randperm(len(x0), device="cpu").numpy()
+        draws = Draws(_random_seed(), step=0, rows=order, batch_size=len(x0))
+        times, weights = noise.bound_times(draws.stratified("time"))
+        noisy = noise.corrupt(x0.cpu().numpy(), times[:, None], draws, alphabet)
+        xt = torch.where(scored, x0.new_tensor(noisy), x0)
+        t, weight = torch.from_numpy(np.stack([times, weights])).to(x0.device)[..., None]
+        inputs = Inputs(xt, attended, sigma=-alpha(t[:, 0]).log(), clean=x0)
         hidden, _ = self._run(inputs, loops=loops, options={})
-        if self.config.noise == "masked":
-            logits = self._logits(hidden[is_noisy])
-            losses = F.cross_entropy(logits, x0[is_noisy], reduction="none") / t[is_noisy]
-        else:
-            bound = UniformBound(
-                x0=x0[scored],
-                xt=xt[scored],
-                alpha=alpha(t[scored].double()),
-                size=alphabet.size,
-                leave_one_out=self.config.predicts_posterior,
-            )
-            losses = _uniform_loss(self._logits(hidden[scored]), bound)
-        return losses.sum(), hidden.take_along_dim(places[..., None], dim=1)
+        columns = (each.expand_as(x0)[scored][:, None] for each in (x0, xt, t))
+        losses = noise.bound(self._logits(hidden[scored]), *columns, alphabet)
+        total = (weight.expand_as(x0)[scored] * losses).sum().float()
+        return total, hidden.take_along_dim(places[..., None], dim=1)
+
+    def _noise(self) -> Any:
+        if self.config.noise != OWN_NOISE:
+            return noise_kind(self.config.noise, predicts_posterior=self.config.predicts_posterior)
+        settings = self.config.training["objective"]
+        return import_plugin(settings["kind"], OBJECTIVES).model_validate(settings).noise_kind
 
     @torch.no_grad()
     @as_value_errors()
@@ -175,7 +167,7 @@ class DlmForDiffusion(DlmModel):
         lacks one, unless `add_newline` is false.
         """
         decoding = Decoding.of(settings)
-        noise = noise_kind(self.config.noise)
+        noise = self._noise()
         sampling = decoding.sampling(
             noise, sampler, sampler_settings, steps=steps, loops=self._loops(loops)
         )
@@ -183,7 +175,7 @@ class DlmForDiffusion(DlmModel):
         given = given_positions(input_ids, attention_mask).repeat_interleave(copies, dim=0)
         input_ids = input_ids.repeat_interleave(copies, dim=0)
         rows, width = input_ids.shape
-        seed = int(torch.randint(2**62, ())) if seed is None else seed
+        seed = _random_seed() if seed is None else seed
         draws = Draws(seed, step=0, rows=np.arange(rows), batch_size=rows)
         new = decoding.new_tokens(width)
         kind = self.config.layout
@@ -201,11 +193,8 @@ class DlmForDiffusion(DlmModel):
             mask_id=self.network.config.mask_id,
             top_k=0 if sampler == "top-k" else decoding.top_k,
         )
-        posterior = self.config.predicts_posterior
         with self._across_turns(input_ids):
-            process = Process(
-                self.network, partial_rows, draws, sampling, predicts_posterior=posterior, head=head
-            )
+            process = Process(self.network, partial_rows, draws, sampling, head=head)
             noise.fill(process)
         filled = process.ids.gather(1, places)
         is_gap = given & (input_ids == self.config.mask_token_id)
@@ -213,13 +202,8 @@ class DlmForDiffusion(DlmModel):
         return torch.cat([prompts, decoding.ended(filled[:, width:], self.config.pad_token_id)], 1)
 
 
-def _uniform_loss(logits: Tensor, bound: UniformBound) -> Tensor:
-    """Return UDLM's loss [N] by training's formula, which computes its own gradient in place."""
-    log_q = logits.detach().double().log_softmax(1)
-    values, gradient = bound.formula(log_q, *bound.arguments(slice(None)))
-    direction, scale = gradient()
-    zero_with_gradient = scale * (direction * (logits - logits.detach())).sum(1)
-    return ((values + zero_with_gradient) * -D_ALPHA / (bound.size * bound.alpha)).float()
+def _random_seed() -> int:
+    return int(torch.randint(2**62, ()))
 
 
 class _Past:

@@ -30,6 +30,7 @@ from pretrain.formats.checkpoint import Checkpoint, verified_index
 from pretrain.formats.run_folder import INDEX, MODEL_CONFIG, WEIGHTS, RunFolder, write_checksummed
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import shapes_only
+from pretrain.noise.interface import OWN_NOISE
 
 FORMAT_VERSION = 2
 
@@ -82,6 +83,12 @@ class ModelConfig(BaseModel):
     @property
     def length(self) -> int:
         return self.network.length
+
+    @property
+    def needed_code(self) -> list[str]:
+        """The classes from other packages without which the model cannot even sample."""
+        noise = [self.objective["kind"]] if self.noise == OWN_NOISE else []
+        return [*(module.kind for module in self.network.modules), *noise]
 
     @property
     def was_pretrained_elsewhere(self) -> bool:

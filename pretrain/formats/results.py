@@ -37,6 +37,7 @@ class Summary(_Row):
 
     status: str
     parameters: PositiveInt
+    active_parameters: PositiveInt | None = None
     steps: int
     tokens: int
     flops: int

@@ -149,8 +149,8 @@ class KeyValueCache:
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if self._execution == len(self._entries):
-            shape = (*k.shape[:2], self._capacity, k.shape[3])
-            self._entries.append((k.new_empty(shape), v.new_empty(shape)))
+            keys, values = (x.new_empty(*x.shape[:2], self._capacity, x.shape[3]) for x in (k, v))
+            self._entries.append((keys, values))
         keys, values = self._entries[self._execution]
         self._execution += 1
         keys[:, :, self._start : self.length] = k

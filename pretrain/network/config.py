@@ -6,6 +6,7 @@ and the weights `blocks.3.mlp.up`, does it mean a transformer layer.
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +18,21 @@ AttentionBias = bool | Literal["qkv"]
 # Llama 3's: factor, low_freq_factor, high_freq_factor and original_max_position_embeddings.
 RopeScaling = tuple[float, float, float, float]
 CONDITIONING_WIDTH = 128
+
+# Where another package's module can go, and how its weights' stored names begin there.
+Place = Literal["mlp", "attention", "layer", "loop", "input", "head"]
+_PATHS: dict[Place, str] = {
+    "mlp": "mlp.module.",
+    "attention": "attention.module.",
+    "layer": "module.",
+    "loop": "loop_rule.module.",
+    "input": "own_input.module.",
+    "head": "own_head.module.",
+}
+PLACES = tuple(_PATHS)
+_IN_EACH_LAYER = ("mlp", "attention", "layer")
+# A weight is trained as the layers' matrices are, as the input table is, or at the plain rate.
+WeightRole = Literal["matrix", "table", "other"]
 
 
 class LayerKind(NamedTuple):
@@ -64,43 +80,77 @@ class Matrices(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForeignMlp:
-    """Another package's MLP, as a trial found it. Its costs are known without its code."""
+class ForeignWeight:
+    name: str
+    shape: tuple[int, ...]
+    role: WeightRole
+    # The widths of the linear maps that it fuses, if there are several.
+    outputs: tuple[int, ...] = ()
 
+    @property
+    def is_matrix(self) -> bool:
+        return self.role == "matrix"
+
+    @property
+    def matrix(self) -> Matrix:
+        """A weight of over two dimensions is a stack of matrices, such as one for each expert."""
+        *stack, rows, inputs = self.shape
+        return Matrix(self.name, inputs, self.outputs or (rows,) * math.prod(stack), has_bias=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForeignModule:
+    """Another package's module, as a trial found it. Its costs are known without its code."""
+
+    place: Place
     # "package.module:Class", and its keyword arguments as JSON.
     kind: str
     settings: str
-    shapes: tuple[tuple[str, tuple[int, ...]], ...]
-    # For one token: a third of a training pass's FLOPs, and what float32 keeps for its second half.
-    flops: int
-    kept_bytes: int
+    # What its `forward` names after the states.
+    takes: tuple[str, ...]
+    weights: tuple[ForeignWeight, ...] = ()
+    # One token's forward pass: its own matmuls, and our attention's for each key.
+    flops: int = 0
+    flops_a_key: int = 0
+    # The matrices' elements that one token does not use.
+    idle_parameters: int = 0
+    # What float32 keeps for one token's backward pass.
+    kept_bytes: int = 0
+    # Some numbers from its output for fixed weights and states, which show a change of its code.
+    witness: tuple[float, ...] = ()
     # Whether to build only its weights.
     without_code: bool = False
 
-    @property
-    def matrices(self) -> dict[str, Matrix]:
-        """A weight of over two dimensions is a stack of matrices, such as one for each expert."""
-        found = {}
-        for name, shape in self.shapes:
-            if len(shape) > 1:
-                *stack, outputs, inputs = shape
-                path = f"mlp.module.{name}"
-                found[path] = Matrix(path, inputs, (outputs,) * math.prod(stack), has_bias=False)
-        return found
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "ForeignModule":
+        weights = tuple(ForeignWeight(**_with_tuples(each)) for each in stored["weights"])
+        return cls(**_with_tuples(stored | {"weights": weights}))
 
-    def fits(self, trained: "ForeignMlp") -> bool:
-        """Say whether trained weights can go on in this MLP, which may have gained settings."""
+    @property
+    def stored_weights(self) -> dict[str, ForeignWeight]:
+        return {_PATHS[self.place] + weight.name: weight for weight in self.weights}
+
+    @property
+    def stored_matrices(self) -> dict[str, Matrix]:
+        return {name: each.matrix for name, each in self.stored_weights.items() if each.is_matrix}
+
+    def is_named_as(self, trained: "ForeignModule") -> bool:
+        """The class may have gained settings since the weights were trained."""
         keeps_settings = json.loads(trained.settings).items() <= json.loads(self.settings).items()
-        is_same_size = self.shapes == trained.shapes and self.flops == trained.flops
-        return self.kind == trained.kind and keeps_settings and is_same_size
+        return self.kind == trained.kind and keeps_settings
+
+    def computes_as(self, trained: "ForeignModule") -> bool:
+        same = ("weights", "takes", "flops", "flops_a_key")
+        is_alike = all(getattr(self, name) == getattr(trained, name) for name in same)
+        rounding = 1e-3 * math.hypot(*trained.witness) + 1e-5
+        return is_alike and math.dist(self.witness, trained.witness) <= rounding
 
     def __str__(self) -> str:
-        return f"{self.kind} with {self.settings}, at {self.flops:,} FLOPs a token"
+        return f"{self.kind} with {self.settings}"
 
-    @property
-    def idle_parameters(self) -> int:
-        """Count the matrices' elements that one token does not use."""
-        return max(0, sum(each.elements for each in self.matrices.values()) - self.flops // 2)
+
+def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(part) if isinstance(part, list) else part for key, part in stored.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +165,11 @@ class LayerShape:
     rope_scaling: RopeScaling | None
     attention_bias: AttentionBias
     qk_norm: bool
-    mlp: ForeignMlp | None = None
+    modules: tuple[ForeignModule, ...] = ()
+
+    def keeps(self, branch: str) -> bool:
+        """Say whether the "attention" or the "mlp" is our own."""
+        return not any(each.place in (branch, "layer") for each in self.modules)
 
     @property
     def matrices(self) -> Matrices:
@@ -131,13 +185,16 @@ class LayerShape:
         )
 
     @property
+    def _own_matrices(self) -> list[Matrix]:
+        return [each for each in self.matrices if self.keeps(each.path.partition(".")[0])]
+
+    @property
     def stored_matrices(self) -> dict[str, Matrix]:
-        """The layer's matrices by their weights' names, with any other MLP's in place of ours."""
-        own = self.matrices
-        if self.mlp is None:
-            return {f"{matrix.path}.weight": matrix for matrix in own}
-        attention = {f"{matrix.path}.weight": matrix for matrix in (own.qkv, own.out)}
-        return attention | self.mlp.matrices
+        """The layer's matrices by their weights' names, with another package's in place of ours."""
+        found = {f"{matrix.path}.weight": matrix for matrix in self._own_matrices}
+        for module in self.modules:
+            found |= module.stored_matrices
+        return found
 
     @property
     def elements(self) -> int:
@@ -145,15 +202,15 @@ class LayerShape:
 
     @property
     def flops(self) -> int:
-        """The forward pass of one token through the matrices."""
-        if self.mlp is None:
-            return 2 * self.elements
-        return 2 * (self.matrices.qkv.elements + self.matrices.out.elements) + self.mlp.flops
+        """The forward pass of one token, without the attention's scores and their weighted sum."""
+        own = 2 * sum(matrix.elements for matrix in self._own_matrices)
+        return own + sum(module.flops for module in self.modules)
 
-    def matrix_of(self, weight_name: str) -> Matrix | None:
-        """Find the matrix that has this stored name. Other weights give None."""
-        *_, within_layer = weight_name.split(".", 2)
-        return self.stored_matrices.get(within_layer)
+    @property
+    def flops_a_key(self) -> int:
+        """The cost of those two, for one query and one key."""
+        own = 4 * self.heads * self.head_width * self.keeps("attention")
+        return own + sum(module.flops_a_key for module in self.modules)
 
 
 @dataclass(frozen=True)
@@ -227,18 +284,43 @@ class NetworkConfig:
     norm_eps: float | None = None
     rope_base: float = 10000.0
     rope_scaling: RopeScaling | None = None
-    mlp: ForeignMlp | None = None
+    modules: tuple[ForeignModule, ...] = ()
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "NetworkConfig":
         """Build the config from what `dataclasses.asdict` gave."""
-        fields: dict[str, Any] = stored | {"pattern": Pattern(**stored["pattern"])}
-        if fields.get("rope_scaling"):
-            fields["rope_scaling"] = tuple(fields["rope_scaling"])
-        if mlp := fields.get("mlp"):
-            shapes = tuple((name, tuple(shape)) for name, shape in mlp["shapes"])
-            fields["mlp"] = ForeignMlp(**mlp | {"shapes": shapes})
-        return cls(**fields)
+        modules = tuple(map(ForeignModule.of, stored.get("modules", ())))
+        nested = {"pattern": Pattern(**stored["pattern"]), "modules": modules}
+        return cls(**_with_tuples(stored | nested))
+
+    def module(self, place: Place) -> ForeignModule | None:
+        return next((each for each in self.modules if each.place == place), None)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a call reads the hidden states of the call before it."""
+        return any("previous" in each.takes for each in self.modules)
+
+    @property
+    def idle_parameters(self) -> int:
+        """Count the parameters that one token does not use, such as the other experts'."""
+        return sum(
+            each.idle_parameters * (self.layers if each.place in _IN_EACH_LAYER else 1)
+            for each in self.modules
+        )
+
+    def matrix_of(self, weight_name: str) -> Matrix | None:
+        """Find the hidden matrix that has this stored name. Other weights give None."""
+        matrices = self.layer_shape.stored_matrices
+        for module in self.modules:
+            matrices |= module.stored_matrices
+        return matrices.get(within_layer(weight_name))
+
+    def is_table(self, weight_name: str) -> bool:
+        """Say whether this weight's rows are looked up."""
+        found = (each.stored_weights.get(within_layer(weight_name)) for each in self.modules)
+        is_ours = weight_name in ("embedding.weight", "positions.weight")
+        return is_ours or any(weight and weight.role == "table" for weight in found)
 
     @property
     def causal(self) -> bool:
@@ -267,7 +349,7 @@ class NetworkConfig:
             rope_scaling=self.rope_scaling,
             attention_bias=self.attention_bias,
             qk_norm=self.qk_norm,
-            mlp=self.mlp,
+            modules=tuple(each for each in self.modules if each.place in _IN_EACH_LAYER),
         )
 
     @property
@@ -277,16 +359,22 @@ class NetworkConfig:
     @property
     def can_fold(self) -> bool:
         """Whether every gain, shift and gate is the same for all tokens, before our matrices."""
-        return self.mlp is None and not (self.modulated and self.time_conditioning)
+        return not self.modules and not (self.modulated and self.time_conditioning)
 
     @property
     def prunes_last_layer(self) -> bool:
         """Whether the last layer can leave out the positions that nobody reads.
 
-        A looped layer cannot, and one that is modulated row by row would gain nothing.
+        A looped layer cannot, and one that is modulated row by row would gain nothing. Another
+        package's module is given whole rows.
         """
-        return self.loop_end < self.layers and not self.time_conditioning
+        return self.loop_end < self.layers and not self.time_conditioning and not self.modules
 
     def executions(self, loops: int) -> int:
         """Count the layers that a token passes through: n_head + S * n_mid + n_tail."""
         return self.layers + (loops - 1) * self.loop_layers
+
+
+def within_layer(weight_name: str) -> str:
+    """Return a stored name without the number of its layer."""
+    return re.sub(r"^blocks\.\d+\.", "", weight_name)

@@ -28,6 +28,8 @@ class Inputs:
     clean: Tensor | None = None
     # [B, K]. They are 0, 1, 2... unless given.
     position_ids: Tensor | None = None
+    # The hidden states [B, L, d] of the call before, for a network with a state. None gives zeros.
+    previous: Tensor | None = None
 
     @classmethod
     def of(

@@ -20,9 +20,16 @@ from pretrain.network.attention import (
     frequencies,
     rotary_rates,
 )
-from pretrain.network.config import CONDITIONING_WIDTH, LayerKind, LayerShape, Matrix, NetworkConfig
+from pretrain.network.config import (
+    CONDITIONING_WIDTH,
+    LayerKind,
+    LayerShape,
+    Matrix,
+    NetworkConfig,
+    Place,
+)
 from pretrain.network.doubled_row import DoubledRowMask
-from pretrain.network.foreign import ForeignFeedForward
+from pretrain.network.foreign import Foreign
 
 # With `neighbour_init`, the attention logit that a head's own neighbour starts with.
 NEIGHBOUR_SCORE = 9.0
@@ -46,6 +53,16 @@ class LayerContext(NamedTuple):
     # deviation [B, L, 1] of the noise that `loop.mask_noise` adds.
     segments: Tensor | None = None
     mask_noise: Tensor | None = None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attend over heads [B, L, H, D], with the rotary positions, the cache and the mask."""
+        q, k, v = (x.transpose(1, 2) for x in (self.rotated(q), self.rotated(k), v))
+        if self.cache is not None:
+            k, v = self.cache.extend(k, v)
+        return self.attention_mask.attend(q, k, v).transpose(1, 2)
+
+    def rotated(self, x: Tensor) -> Tensor:
+        return x if self.rotary is None else apply_rotary(x, self.rotary)
 
     def for_last_layer(self) -> "LayerContext":
         """The last layer need not compute a doubled row's clean half, which nothing reads."""
@@ -171,22 +188,22 @@ class Attention(nn.Module):
             # that preference a small model sits at the unigram loss for hundreds of steps.
             nn.init.ones_(self.qkv.bias[queries_and_keys])
 
-    def project(self, x: Tensor, rotary: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the queries, keys and values [B, H, L, D]."""
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the queries, keys and values [B, L, H, D]."""
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_width)).split(self.heads, dim=2)
-        q = _normalised(q, self.query_gain, self.eps)
-        k = _normalised(k, self.key_gain, self.eps)
-        if rotary is not None:
-            q = apply_rotary(q, rotary)
-            k = apply_rotary(k, rotary)
-        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        return _normalised(q, self.query_gain, self.eps), _normalised(k, self.key_gain, self.eps), v
 
-    def forward(self, x: Tensor, context: LayerContext, output_positions: Tensor | None) -> Tensor:
-        q, k, v = self.project(x, context.rotary)
-        if context.cache is not None:
-            k, v = context.cache.extend(k, v)
-        mixed = context.attention_mask.attend(q, k, v)
-        return self.out(select_positions(mixed.transpose(1, 2).flatten(2), output_positions))
+    def forward(
+        self, x: Tensor, context: LayerContext, output_positions: Tensor | None = None
+    ) -> Tensor:
+        mixed = context.attend(*self.project(x))
+        return self.out(select_positions(mixed.flatten(2), output_positions))
+
+
+def foreign_at(place: Place, config: NetworkConfig) -> Foreign | None:
+    """Build the module that another package has for this place, if there is one."""
+    own = config.module(place)
+    return None if own is None else Foreign(own, config, Attention)
 
 
 class FeedForward(nn.Module):
@@ -198,7 +215,7 @@ class FeedForward(nn.Module):
         self.up = Linear.of(shape.matrices.up)
         self.down = Linear.of(shape.matrices.down)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: LayerContext | None = None) -> Tensor:
         if self.gated:
             gate, value = self.up(x).chunk(2, dim=-1)
             return self.down(F.silu(gate) * value)
@@ -229,9 +246,9 @@ class TransformerLayer(nn.Module):
         super().__init__()
         shape = config.layer_shape
         self.attention_norm = Norm(shape.width, shape.kind)
-        self.attention = Attention(config)
+        self.attention = foreign_at("attention", config) or Attention(config)
         self.mlp_norm = Norm(shape.width, shape.kind)
-        self.mlp = FeedForward(shape) if shape.mlp is None else ForeignFeedForward(shape.mlp, shape)
+        self.mlp = foreign_at("mlp", config) or FeedForward(shape)
         self.dropout = nn.Dropout(config.dropout)
         self.modulation = None
         if config.modulated:
@@ -262,12 +279,12 @@ class TransformerLayer(nn.Module):
         if self.modulation is None:
             mixed = self.attention(self.attention_norm(h), context, output_positions)
             h = select_positions(h, output_positions) + self.dropout(mixed)
-            return h + self.dropout(self.mlp(self.mlp_norm(h)))
+            return h + self.dropout(self.mlp(self.mlp_norm(h), context))
         modulation = upcast(self.modulation(context.g))
         shift1, scale1, gate1, shift2, scale2, gate2 = modulation.chunk(6, dim=-1)
         mixed = self.attention(self.attention_norm(h, (shift1, scale1)), context, output_positions)
         h = select_positions(h, output_positions).addcmul(gate1, self.dropout(mixed))
-        transformed = self.mlp(self.mlp_norm(h, (shift2, scale2)))
+        transformed = self.mlp(self.mlp_norm(h, (shift2, scale2)), context)
         return h.addcmul(gate2, self.dropout(transformed))
 
 
@@ -275,7 +292,9 @@ class Stack(nn.ModuleDict):
     """Consecutive layers, keyed by their depth in the network."""
 
     def __init__(self, config: NetworkConfig, depths: Iterable[int]) -> None:
-        super().__init__({str(depth): TransformerLayer(config) for depth in depths})
+        super().__init__()
+        for depth in depths:
+            self[str(depth)] = foreign_at("layer", config) or TransformerLayer(config)
         self.recompute = False
 
     def forward(

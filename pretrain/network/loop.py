@@ -3,11 +3,13 @@
 Without `loop_add_input` and `loop_norm`, this is the paper's equation 4: Hk = mid(Hk-1).
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from pretrain.network.config import LAYER_KINDS, NetworkConfig
-from pretrain.network.layers import LayerContext, Norm, Stack, upcast
+from pretrain.network.layers import LayerContext, Norm, Stack, foreign_at, upcast
 
 
 class AdaptiveStop:
@@ -57,6 +59,7 @@ class Loop(nn.Module):
             Norm(config.width, LAYER_KINDS["dit"]) if config.loop_norm else nn.Identity()
         )
         self.loop_gate = nn.Parameter(torch.zeros(config.width)) if config.loop_gate else None
+        self.loop_rule = foreign_at("loop", config)
 
     def forward(
         self, h0: Tensor, context: LayerContext, *, loops: int, stop: AdaptiveStop | None = None
@@ -70,15 +73,22 @@ class Loop(nn.Module):
         h = h0
         for k in range(1, loops + 1):
             before = h
-            mid = self.mid_blocks(self._input(k, before, h0, context), context)
-            h = self._add_and_norm(mid, h0)
-            h = self._gated(h, closed=mid if k == 1 else before, loops=loops)
+            layers = partial(self._layers, k, h0, context)
+            if self.loop_rule is None:
+                mid = layers(before)
+                h = self._add_and_norm(mid, h0)
+                h = self._gated(h, closed=mid if k == 1 else before, loops=loops)
+            else:
+                h = self.loop_rule(before, context, layers=layers, h0=h0, k=k)
             if stop is not None:
                 moving = stop.rows_still_moving(k, before, h, context.segments)
                 if not len(moving):
                     break
                 h, h0, context = h[moving], h0[moving], context.of_rows(moving)
         return h if stop is None else stop.states
+
+    def _layers(self, k: int, h0: Tensor, context: LayerContext, h: Tensor) -> Tensor:
+        return self.mid_blocks(self._input(k, upcast(h), h0, context), context).to(h.dtype)
 
     def _add_and_norm(self, mid: Tensor, h0: Tensor) -> Tensor:
         return self.loop_norm(mid + h0 if self.config.loop_add_input else mid)

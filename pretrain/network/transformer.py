@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from data_pipeline.errors import UserError
 from pretrain.network.attention import (
     AttentionMask,
     Cache,
@@ -38,6 +39,7 @@ from pretrain.network.layers import (
     Stack,
     TransformerLayer,
     enough_to_compile,
+    foreign_at,
     select_positions,
     upcast,
     zeroed,
@@ -84,7 +86,7 @@ class LoopedTransformer(nn.Module):
         self.noise_embedding = NoiseEmbedding() if conditioned else None
         # Layers without modulation learn the noise level from a shift of their input.
         self.noise_shift = None
-        if conditioned and not config.modulated:
+        if config.time_conditioning and (not config.modulated or config.module("layer")):
             self.noise_shift = zeroed(Linear(CONDITIONING_WIDTH, width))
         self.head_blocks = Stack(config, range(config.loop_start))
         self.loop = Loop(config)
@@ -96,6 +98,9 @@ class LoopedTransformer(nn.Module):
         self.output = VocabularyHead(config, self.embedding.weight)
         if config.unit_init:
             self._start_at_unit_variance()
+        # These come last, so that all other weights start as they would without them.
+        self.own_input = foreign_at("input", config)
+        self.own_head = foreign_at("head", config)
 
     def forward(
         self,
@@ -163,7 +168,22 @@ class LoopedTransformer(nn.Module):
             mask = attention_mask_for(
                 config.pattern, h, keys, segments=segments, position_ids=inputs.position_ids
             )
-        return h, LayerContext(g, rotary, mask, cache, segments, mask_noise)
+        context = LayerContext(g, rotary, mask, cache, segments, mask_noise)
+        if self.own_input is not None:
+            h = self.own_input(
+                h,
+                context,
+                ids=inputs.tokens,
+                positions=positions.expand(len(h), -1),
+                previous=torch.zeros_like(h) if inputs.previous is None else inputs.previous,
+            )
+        return h, context
+
+    def own_outputs(self, states: Tensor) -> Tensor:
+        """Return what another package's head makes of hidden states [N, d]."""
+        if self.own_head is None:
+            raise UserError("this network has no head of its own; name one in modules.head")
+        return self.own_head(states[None])[0]
 
     def _segments(self, inputs: Inputs, cache: Cache | None, *, is_doubled: bool) -> Tensor | None:
         """Number the texts and documents [B, K] that attention keeps apart, with 0 at padding.
@@ -258,8 +278,8 @@ class LoopedTransformer(nn.Module):
         self.output.compiled = True
         for module in self.modules():
             if isinstance(module, TransformerLayer):
-                # Another package's MLP may have shapes that depend on the tokens.
-                module.compiled = self.config.mlp is None
+                # Another package's module may have shapes that depend on the tokens.
+                module.compiled = not self.config.layer_shape.modules
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Return the parameters by their stored names."""
@@ -315,9 +335,8 @@ class NoInitialValues(TorchFunctionMode):
 
 def shapes_only(config: NetworkConfig) -> LoopedTransformer:
     """Build a network whose weights take no memory, without any other package's code."""
-    if config.mlp is not None:
-        config = replace(config, mlp=replace(config.mlp, without_code=True))
-    return _without_values(config)
+    modules = tuple(replace(each, without_code=True) for each in config.modules)
+    return _without_values(replace(config, modules=modules))
 
 
 def _without_values(config: NetworkConfig) -> LoopedTransformer:

@@ -1,24 +1,22 @@
-"""The kinds of noise, with their samplers. An objective names its kind in `noise`.
+"""The shipped kinds of noise, which share one schedule. An objective names its kind in `noise`."""
 
-The forward processes are in the files beside this one, and all share one schedule.
-"""
-
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from difflib import get_close_matches
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from data_pipeline.errors import UserError, unknown
-from pretrain.plugins import (
-    SAMPLERS,
-    chosen_settings,
-    import_plugin,
-    installed_names,
-    names_a_plugin,
-    settings_of,
-)
+from pretrain.draws import Draws, Floats, Ints
+from pretrain.losses.divergences import UniformBound
+from pretrain.noise.interface import OWN_NOISE, Noise, NoiseKind, Sampler
+from pretrain.noise.schedule import alpha, training_time
+from pretrain.noise.uniform import D_ALPHA, Alphabet, leave_own_token_out, posterior
+from pretrain.plugins import SAMPLERS, import_plugin, installed_names, names_a_plugin
 from pretrain.sampling.masked import (
     above_threshold,
     leftmost_first,
@@ -28,191 +26,163 @@ from pretrain.sampling.masked import (
     spread,
     within_entropy,
 )
-from pretrain.sampling.process import Call, Process, Sampling
-from pretrain.sampling.uniform import refine, refine_greedily
+from pretrain.sampling.process import Call, Process
+from pretrain.sampling.refining import refine
+
+
+class _OnOurSchedule(Noise):
+    def bound_times(self, u: Floats) -> tuple[Floats, Floats]:
+        return training_time(u), np.ones_like(u)
+
+
+class Masked(_OnOurSchedule):
+    model_phrase = "a masked model"
+    usage = "`generate` also fills in any mask tokens, and a plain call predicts the tokens there."
+    patterns = ("full", "blocks")
+    logit_copies = 3
+    answering_sampler = "left-to-right"
+    gsm8k_decodings = ({"sampler": "top-k", "top_k": 2}, {"sampler": "top-k", "top_k": 3})
+
+    def marginal(self, x: Tensor, t: Tensor, alphabet: Alphabet) -> Tensor:
+        is_mask = torch.arange(alphabet.vocab, device=x.device) == alphabet.mask_id
+        return alpha(t) * x + (1 - alpha(t)) * is_mask
+
+    def corrupt(self, x0: Ints, t: Floats, draws: Draws, alphabet: Alphabet) -> Ints:
+        assert alphabet.mask_id is not None
+        return np.where(
+            draws.per_position("noise", x0.shape[1]) < 1 - alpha(t), alphabet.mask_id, x0
+        )
+
+    def bound(
+        self, logits: Tensor, x0: Tensor, xt: Tensor, t: Tensor, alphabet: Alphabet
+    ) -> Tensor:
+        weights = (xt == alphabet.mask_id) / t
+        return weights[:, 0] * F.cross_entropy(logits, x0[:, 0], reduction="none")
+
+    def transition(self, f: Tensor, xt: Tensor, t: float, s: float, alphabet: Alphabet) -> Tensor:
+        """A token stays as it is, and a mask with probability s / t."""
+        assert alphabet.mask_id is not None
+        stays = f.new_ones(xt.shape).masked_fill(xt == alphabet.mask_id, s / t)
+        return ((1 - stays) * f).scatter_add(1, xt, stays)
+
+    def implied_time(self, share_masked: Any) -> Any:
+        return share_masked
+
+    @property
+    def samplers(self) -> Mapping[str, Sampler]:
+        """`ancestral` has the transition's law, and projects only the positions that it reveals."""
+        return {
+            "ancestral": Sampler(random_order),
+            "spread": Sampler(spread, has_one_path=True),
+            "remask": Sampler(remask),
+            "threshold": Sampler(above_threshold, has_one_path=True),
+            "entropy-bound": Sampler(within_entropy, has_one_path=True),
+            "top-k": Sampler(most_confident_first, default_temperature=0.0, has_one_path=True),
+            "left-to-right": Sampler(leftmost_first, default_temperature=0.0, has_one_path=True),
+        }
+
+    def sampler(self, name: str) -> Sampler:
+        if name in self.samplers or not names_a_plugin(name, SAMPLERS):
+            return super().sampler(name)
+        calls = import_plugin(name, SAMPLERS)
+        if not callable(calls):
+            raise UserError(f"{name} is not a sampler; name a function that yields calls")
+        return Sampler(calls)
+
+    def _sampler_names(self) -> list[str]:
+        return [*self.samplers, *installed_names(SAMPLERS)]
 
 
 @dataclass(frozen=True)
-class Sampler:
-    # It is given the process, and its keyword-only parameters are its settings.
-    calls: Callable[..., Iterable[Call]]
-    default_temperature: float = 1.0
-    # Whether the tokens are all that it draws, so that only one path leads to a row.
-    has_one_path: bool = False
+class Uniform(_OnOurSchedule):
+    # Whether f has already weighed a position's own noisy token.
+    predicts_posterior: bool = False
 
-    @property
-    def takes_steps(self) -> bool:
-        """Whether the sampler takes a number of steps, and does not set its own pace."""
-        return "steps" in settings_of(self.calls)
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return {key: value for key, value in settings_of(self.calls).items() if key != "steps"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class NoiseKind:
-    # Model configs store it.
-    name: str
-    # For messages, such as "a masked model".
-    model_phrase: str
-    # For the card of an exported model: how to call it.
-    usage: str
-
-    # The kinds of `Pattern` that its network may have.
-    patterns: Sequence[str] = ("full",)
-    # Whether a noisy position holds the mask token.
-    has_masks: bool = False
-    # Whether the network must be told the noise level.
-    needs_time: bool = False
-    # Whether `likelihood_example` gives an upper bound on the NLL, and not the NLL itself.
-    likelihood_is_bound: bool = True
-    # The vocabulary-wide tensors that the likelihood's loss holds at once, for each position.
-    logit_copies: int = 3
-
-    # By name. The first is the default.
-    samplers: Mapping[str, Sampler]
-    # The sampler for a question that has one right answer.
-    answering_sampler: str
-    # The settings of `Sampling` under which GSM8K is reported.
-    gsm8k_decodings: Sequence[Mapping[str, Any]]
-
-    def sampling(
-        self, length: int, trained_loops: int, pattern: str | None = None, **given: Any
-    ) -> Sampling:
-        """Put the given settings over a model's defaults. None counts as not given."""
-        given = {key: value for key, value in given.items() if value is not None}
-        known = [field.name for field in fields(Sampling)]
-        for key in given.keys() - known:
-            raise unknown("setting", key, known)
-        name = given.setdefault("sampler", next(iter(self.samplers)))
-        sampler = self.sampler(name)
-        given["sampler_settings"] = chosen_settings(
-            sampler.defaults, given.get("sampler_settings", {}), owner=f"the sampler {name}"
-        )
-        defaults: dict[str, Any] = {
-            "steps": length,
-            "loops": trained_loops,
-            "temperature": sampler.default_temperature,
-        }
-        settings = Sampling(**defaults | given)
-        self._check_loops(
-            trained_loops, loops=settings.loops, adaptive=settings.adaptive, pattern=pattern
-        )
-        if settings.precision == "float32" and name not in ("ancestral", "greedy"):
-            raise UserError("the float32 draw is a mode of the ancestral and greedy samplers only")
-        if "top_k" in given and name != "top-k":
-            raise UserError(
-                "--top-k is the positions a step of --sampler top-k; to cut the vocabulary, use "
-                "--top-p"
-            )
-        return settings
-
-    def sampler_for_answers(self, chosen: str | None, steps: object) -> str:
-        """Return the user's choice, or the usual one, or one that takes the user's `steps`."""
-        if chosen:
-            return chosen
-        if steps and not self.sampler(self.answering_sampler).takes_steps:
-            return next(iter(self.samplers))
-        return self.answering_sampler
-
-    def require_steps(self, chosen: str | None) -> None:
-        """Refuse a sampler that would ignore the user's number of steps."""
-        name = chosen or next(iter(self.samplers))
-        if not self.sampler(name).takes_steps:
-            raise UserError(
-                f"the {name} sampler sets its own pace, and would ignore the steps; leave them out"
-            )
-
-    def _check_loops(
-        self, trained_loops: int, *, loops: int, adaptive: float | None, pattern: str | None
-    ) -> None:
-        if trained_loops == 1 and (loops > 1 or adaptive is not None):
-            raise UserError(
-                "this model was trained without loops; leave --loops and --adaptive out"
-            )
-        if adaptive is not None and (pattern or self.patterns[0]) != "full":
-            raise UserError(
-                "adaptive stopping looks at the whole sequence, which an autoregressive or a "
-                "block model must not"
-            )
-
-    @torch.no_grad()
-    def fill(self, process: Process) -> None:
-        """Run the process's sampler. Each block of a block model gets its share of the steps."""
-        settings = process.settings
-        sampler = self.sampler(settings.sampler)
-        for share in process.parts():
-            steps = {"steps": max(1, int(settings.steps * share))} if sampler.takes_steps else {}
-            process.run(sampler.calls(process, **steps, **settings.sampler_settings))
-
-    def sampler(self, name: str) -> Sampler:
-        """This may import a plug-in, so the name must be the user's own word."""
-        if name in self.samplers:
-            return self.samplers[name]
-        known = [*self.samplers, *(installed_names(SAMPLERS) if self.has_masks else ())]
-        if self.has_masks and names_a_plugin(name, SAMPLERS):
-            calls = import_plugin(name, SAMPLERS)
-            if not callable(calls):
-                raise UserError(f"{name} is not a sampler; name a function that yields calls")
-            return Sampler(calls)
-        if nearest := get_close_matches(name, known, n=1):
-            raise UserError(f"unknown sampler {name!r}; did you mean {nearest[0]!r}?")
-        raise UserError(
-            f"the {name} sampler does not fit {self.model_phrase}; use {' or '.join(known)}"
-        )
-
-
-MASKED = NoiseKind(
-    name="masked",
-    model_phrase="a masked model",
-    usage="`generate` also fills in any mask tokens, and a plain call predicts the tokens there.",
-    has_masks=True,
-    patterns=("full", "blocks"),
-    samplers={
-        "ancestral": Sampler(random_order),
-        "spread": Sampler(spread, has_one_path=True),
-        "remask": Sampler(remask),
-        "threshold": Sampler(above_threshold, has_one_path=True),
-        "entropy-bound": Sampler(within_entropy, has_one_path=True),
-        "top-k": Sampler(most_confident_first, default_temperature=0.0, has_one_path=True),
-        "left-to-right": Sampler(leftmost_first, default_temperature=0.0, has_one_path=True),
-    },
-    answering_sampler="left-to-right",
-    gsm8k_decodings=[{"sampler": "top-k", "top_k": 2}, {"sampler": "top-k", "top_k": 3}],
-)
-
-
-UNIFORM = NoiseKind(
-    name="uniform",
-    model_phrase="a uniform-noise model",
-    usage=(
+    model_phrase = "a uniform-noise model"
+    usage = (
         "`generate` also fills in any mask tokens. A plain call needs `sigma`, the noise level "
         "-log(alpha), as a tensor with one value a row."
-    ),
-    needs_time=True,
-    logit_copies=6,
-    samplers={"ancestral": Sampler(refine), "greedy": Sampler(refine_greedily)},
-    answering_sampler="greedy",
-    gsm8k_decodings=[{"sampler": "greedy"}],
-)
+    )
+    has_masks = False
+    needs_time = True
+    logit_copies = 6
+    closing_calls = 1
+    answering_sampler = "greedy"
+    gsm8k_decodings = ({"sampler": "greedy"},)
+
+    def marginal(self, x: Tensor, t: Tensor, alphabet: Alphabet) -> Tensor:
+        is_mask = torch.arange(alphabet.vocab, device=x.device) == alphabet.mask_id
+        return alpha(t) * x + (1 - alpha(t)) / alphabet.size * (1 - 1 * is_mask)
+
+    def corrupt(self, x0: Ints, t: Floats, draws: Draws, alphabet: Alphabet) -> Ints:
+        """A random replacement may equal the token that it replaces."""
+        random = alphabet.draw(draws.per_position("replacement", x0.shape[1]))
+        return np.where(draws.per_position("noise", x0.shape[1]) >= alpha(t), random, x0)
+
+    def bound(
+        self, logits: Tensor, x0: Tensor, xt: Tensor, t: Tensor, alphabet: Alphabet
+    ) -> Tensor:
+        """This is training's formula, which computes its own gradient in place."""
+        log_q = logits.detach().double().log_softmax(1)
+        values, gradient = UniformBound.formula(
+            log_q, x0, xt, alpha(t), size=alphabet.size, leave_one_out=self.predicts_posterior
+        )
+        direction, scale = gradient()
+        zero_with_gradient = scale * (direction * (logits - logits.detach())).sum(1)
+        return (values + zero_with_gradient) * -D_ALPHA / (alphabet.size * alpha(t[:, 0]))
+
+    def transition(self, f: Tensor, xt: Tensor, t: float, s: float, alphabet: Alphabet) -> Tensor:
+        if self.predicts_posterior:
+            f = leave_own_token_out(f, xt[:, 0], alpha=alpha(t), size=alphabet.size)
+        return posterior(f, xt[:, 0], alpha_t=alpha(t), alpha_s=alpha(s), alphabet=alphabet)
+
+    @property
+    def samplers(self) -> Mapping[str, Sampler]:
+        return {
+            "ancestral": Sampler(partial(self._refined, False)),
+            "greedy": Sampler(partial(self._refined, True)),
+        }
+
+    def _refined(self, is_greedy: bool, process: Process, *, steps: int) -> Iterable[Call]:
+        """T steps and a last call, which takes the argmax of f if it `is_greedy`.
+
+        A network that predicts p(x0 | x_t) only copies its input near t = 0, so for it the argmax
+        replaces the last real step.
+        """
+        alphabet = Alphabet(len(process.head.weight), process.head.mask_id)
+        x1 = alphabet.draw(process.draws.per_position("start", process.length))
+        times = process.times(steps).tolist()
+        if not (is_greedy and self.predicts_posterior):
+            times.append(0.0)
+        transition = partial(self.transition, alphabet=alphabet)
+        return refine(process, x1, times, transition, ends_greedily=is_greedy)
 
 
-NO_NOISE = NoiseKind(
-    name="none",
-    model_phrase="an autoregressive model",
-    usage="The logits at each position predict the next token, and `generate` works.",
-    patterns=("causal",),
-    likelihood_is_bound=False,
-    samplers={"left-to-right": Sampler(leftmost_first, has_one_path=True)},
-    answering_sampler="left-to-right",
-    gsm8k_decodings=[{"temperature": 0.0}],
-)
+class NoNoise(NoiseKind):
+    model_phrase = "an autoregressive model"
+    usage = "The logits at each position predict the next token, and `generate` works."
+    patterns = ("causal",)
+    has_masks = False
+    likelihood_is_bound = False
+    logit_copies = 3
+    answering_sampler = "left-to-right"
 
-NOISE_KINDS = {kind.name: kind for kind in (MASKED, NO_NOISE, UNIFORM)}
+    @property
+    def samplers(self) -> Mapping[str, Sampler]:
+        return {"left-to-right": Sampler(leftmost_first, has_one_path=True)}
 
 
-def noise_kind(name: str) -> NoiseKind:
-    if name not in NOISE_KINDS:
-        raise unknown("noise", name, NOISE_KINDS)
-    return NOISE_KINDS[name]
+MASKED = Masked()
+
+
+def noise_kind(name: str, *, predicts_posterior: bool = False) -> NoiseKind:
+    """Of another package's noise, the name gives only what a stored recipe and a report need."""
+    kinds = {
+        "masked": MASKED,
+        "none": NoNoise(),
+        "uniform": Uniform(predicts_posterior),
+        OWN_NOISE: NoiseKind(),
+    }
+    if name not in kinds:
+        raise unknown("noise", name, kinds)
+    return kinds[name]

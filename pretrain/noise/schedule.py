@@ -11,7 +11,7 @@ from pretrain.draws import Floats
 EPSILON = 1e-3
 MIN_TRAINING_TIME = 1e-3
 
-Array = TypeVar("Array", Floats, Tensor)
+Array = TypeVar("Array", Floats, Tensor, float)
 
 
 def at_positions(values: NDArray[Any], like: NDArray[Any]) -> NDArray[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.draws import Bools, Floats, Ints
+from pretrain.draws import Floats, Ints
 from pretrain.noise.schedule import EPSILON, at_positions
 
 D_ALPHA = -(1 - EPSILON)
@@ -39,11 +39,6 @@ class Alphabet(NamedTuple):
         for skipped in gaps:
             tokens += tokens >= skipped
         return tokens
-
-
-def corrupt(x0: Ints, corruptible: Bools, alpha: Floats, u: Floats, random: Ints) -> Ints:
-    """Draw x_t. A `random` replacement may equal the token that it replaces."""
-    return np.where(corruptible & (u >= at_positions(alpha, u)), random, x0)
 
 
 def bridge(

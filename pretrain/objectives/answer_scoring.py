@@ -17,7 +17,7 @@ from pretrain.draws import Draws, Floats, Ints
 from pretrain.network.inputs import Inputs, to_device
 from pretrain.network.vocabulary_head import chunks
 from pretrain.noise import schedule
-from pretrain.noise.kinds import NoiseKind
+from pretrain.noise.interface import NoiseKind
 from pretrain.objectives.interface import Denoiser, Objective
 
 DRAWS = 128

@@ -30,6 +30,7 @@ from pretrain.losses.divergences import PositionLoss
 from pretrain.losses.fused import Loss, Term
 from pretrain.network.inputs import Inputs
 from pretrain.noise import masked, schedule, uniform
+from pretrain.noise.kinds import Uniform
 from pretrain.noise.schedule import at_positions
 from pretrain.objectives.consistency_schedules import ConsistencySchedules
 from pretrain.objectives.interface import Denoiser, Moment, Scored
@@ -269,7 +270,7 @@ class UniformConsistency(Consistency, UniformObjective):
         return self.leave_one_out
 
     def corrupt(self, batch: Batch, draws: Draws, t: Floats) -> Noisy:
-        return Noisy(ids=corrupted(batch, draws, schedule.alpha(t)), in_doubt=batch.corruptible)
+        return Noisy(ids=corrupted(batch, draws, t, Uniform()), in_doubt=batch.corruptible)
 
     def bridge(self, batch: Batch, draws: Draws, xt: Noisy, *, t: Floats, s: Floats) -> Noisy:
         alphabet = alphabet_of(batch)

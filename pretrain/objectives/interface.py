@@ -23,7 +23,8 @@ from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import VocabularyHead
 from pretrain.noise import schedule
-from pretrain.noise.kinds import NoiseKind, noise_kind
+from pretrain.noise.interface import NoiseKind
+from pretrain.noise.kinds import noise_kind
 from pretrain.noise.schedule import at_positions
 
 Shape = Annotated[float, Field(ge=0.5, le=100)]
@@ -107,9 +108,13 @@ class Denoiser:
         return Loss(total, by_position.sum(1))
 
     @torch.no_grad()
-    def states(self, inputs: Inputs, positions: Tensor) -> Tensor:
-        """Return hidden states [N, d] without a gradient."""
+    def states(self, inputs: Inputs, positions: Tensor | None = None) -> Tensor:
+        """Return hidden states without a gradient."""
         return self(inputs, positions)
+
+    def own_head(self, states: Tensor) -> Tensor:
+        """Return the outputs [N, k] of the network's `modules.head`."""
+        return self.network.own_outputs(states)
 
     def log_probabilities(self, states: Tensor) -> Callable[[slice], Tensor]:
         """Return a loss's target, which projects the states a chunk at a time when asked."""
@@ -160,15 +165,17 @@ class Objective(Settings):
     # The name of one of the kinds in `pretrain.noise.kinds`.
     noise: ClassVar[str]
     uses_target: ClassVar[bool] = False
+    # Whether its examples give the network the `previous` states, as a sampler will.
+    uses_state: ClassVar[bool] = False
 
     @property
     def noise_kind(self) -> NoiseKind:
-        return noise_kind(self.noise)
+        return noise_kind(self.noise, predicts_posterior=self.predicts_posterior)
 
     @property
     def pattern(self) -> Pattern:
         """The attention pattern. Without noise, only a causal one hides the predicted token."""
-        return CAUSAL if self.noise == "none" else FULL
+        return FULL if "full" in self.noise_kind.patterns else CAUSAL
 
     def in_blocks(self, batch: Batch) -> Batch:
         """Under blocks, padding becomes EOS that is scored up to the end of the text's last block.

@@ -9,6 +9,7 @@ from data_pipeline.errors import UserError, unknown
 from pretrain.data.batches import Batch
 from pretrain.draws import Draws
 from pretrain.formats.model_folder import ModelConfig, PluginFacts
+from pretrain.noise.interface import OWN_NOISE
 from pretrain.objectives import OBJECTIVES, objective_class
 from pretrain.objectives.autoregressive import Autoregressive
 from pretrain.objectives.distillation import Distillation
@@ -58,6 +59,10 @@ class _Uniform(StandIn, UniformLikelihood, extra="allow"): ...
 class _Causal(StandIn, Autoregressive, extra="allow"): ...
 
 
+class _Own(StandIn, extra="allow"):
+    noise = OWN_NOISE
+
+
 class _MaskedStudent(Distillation, _Masked): ...
 
 
@@ -74,6 +79,8 @@ def is_plugin(kind: str) -> bool:
 def plugin_facts(objective: Objective) -> PluginFacts | None:
     if not is_plugin(objective.kind):
         return None
+    if objective.noise == OWN_NOISE:
+        return PluginFacts(has_own_likelihood=True)
     usual = _USUAL[objective.noise]
     overridden = [
         getattr(type(objective), name, None) is not getattr(usual, name)
@@ -91,6 +98,7 @@ def stand_in_class(noise: str, *, distils: bool = False) -> type[StandIn]:
         "masked": _MaskedStudent if distils else _Masked,
         "uniform": _UniformStudent if distils else _Uniform,
         "none": _CausalStudent if distils else _Causal,
+        OWN_NOISE: _Own,
     }
     if noise not in classes:
         raise unknown("noise", noise, classes)

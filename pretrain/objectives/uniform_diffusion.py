@@ -14,6 +14,8 @@ from pretrain.losses.divergences import UniformBound
 from pretrain.losses.fused import Loss
 from pretrain.network.inputs import Inputs
 from pretrain.noise import schedule, uniform
+from pretrain.noise.interface import Noise
+from pretrain.noise.kinds import Uniform
 from pretrain.objectives.interface import (
     Denoiser,
     Example,
@@ -28,10 +30,9 @@ def alphabet_of(batch: Batch) -> uniform.Alphabet:
     return uniform.Alphabet(batch.tokenizer.vocab_size, batch.tokenizer.mask_id)
 
 
-def corrupted(batch: Batch, draws: Draws, alpha: Floats) -> Ints:
-    random = alphabet_of(batch).draw(draws.per_position("replacement", batch.length))
-    u = draws.per_position("noise", batch.length)
-    return uniform.corrupt(batch.x0, batch.corruptible, alpha=alpha, u=u, random=random)
+def corrupted(batch: Batch, draws: Draws, t: Floats, noise: Noise) -> Ints:
+    xt = noise.corrupt(batch.x0, t[:, None], draws, alphabet_of(batch))
+    return np.where(batch.corruptible, xt, batch.x0)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class UniformLikelihood(Objective):
 
     def bound_at(self, batch: Batch, draws: Draws, t: Floats) -> Example:
         alpha = schedule.alpha(t)
-        xt = corrupted(batch, draws, alpha)
+        xt = corrupted(batch, draws, t, Uniform())
         inputs = Inputs.of(xt, batch.attended, schedule.sigma(t))
         return BoundExample.of(
             batch,

@@ -13,7 +13,7 @@ from pretrain.formats.record import Lineage, read_record
 from pretrain.formats.run_folder import RunFolder
 from pretrain.formats.settings import Settings
 from pretrain.network.config import NetworkConfig
-from pretrain.network.foreign import require_same_mlp
+from pretrain.network.foreign import require_same_modules
 from pretrain.noise.kinds import noise_kind
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import objective_of_model
@@ -145,7 +145,7 @@ def check_initial_model(
             f"{name} predicts p(x0 | x_t), and {recipe.name} expects DUO's or UDLM's prediction"
         )
 
-    require_same_mlp(network, trained=theirs, name=name)
+    require_same_modules(network, trained=theirs, name=name)
 
     keys = {field: f"model.{field}" for field in SHAPE}
     lacks_positions = theirs.positions == "absolute" and network.length > theirs.length

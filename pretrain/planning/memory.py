@@ -17,16 +17,18 @@ def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = 
     size = 4 if precision == "float32" else 2
     d = network.width
     shape = network.layer_shape
+    if layer := network.module("layer"):
+        return layer.kept_bytes * size // 4
     queries, keys, values = shape.matrices.qkv.outputs
     # Each of the two branches keeps its float32 input, and the matmul's copy of its norm.
     kept = 2 * (4 + size) * d
-    # Turned queries and keys, attention's output, and the whole projection that the values are in.
-    kept += size * (queries + keys + queries + (queries + keys + values))
-    if shape.mlp is None:
+    if shape.keeps("attention"):
+        # Turned queries and keys, attention's output, and the projection that the values are in.
+        kept += size * (queries + keys + queries + (queries + keys + values))
+    if shape.keeps("mlp"):
         # Each branch of the MLP, before and after its activation or product.
         kept += 2 * size * sum(shape.matrices.up.outputs)
-    else:
-        kept += shape.mlp.kept_bytes * size // 4
+    kept += sum(module.kept_bytes for module in shape.modules) * size // 4
     if network.modulated and not folded:
         # A gate keeps its branch's output, and a scale for each row keeps the plain norm.
         kept += 2 * size * d
@@ -54,7 +56,12 @@ def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = 
 def loop_bytes(plan: Plan) -> int:
     """Count what a loop keeps besides its layers, for one token: its norm's and gate's inputs."""
     network = plan.network
-    return 4 * network.width * (network.loop_norm + network.loop_gate)
+    own = 4 * network.width * (network.loop_norm + network.loop_gate)
+    return own + _foreign_bytes(plan, "loop")
+
+
+def _foreign_bytes(plan: Plan, *places: str) -> int:
+    return sum(module.kept_bytes for module in plan.network.modules if module.place in places)
 
 
 def block_matrix_elements(plan: Plan) -> int:
@@ -113,7 +120,7 @@ def estimate_memory(
         activations = places * (4 * network.width * executions + 2 * per_layer)
     else:
         activations = places * per_layer * (executions + 1)
-    activations += places * loops * loop_bytes(plan)
+    activations += places * (loops * loop_bytes(plan) + _foreign_bytes(plan, "input", "head"))
     chunk = min(tokens, longest_chunk(device, network.vocab))
     logit_copies = recipe.objective.noise_kind.logit_copies
     if recipe.objective.uses_target:

@@ -78,10 +78,8 @@ def default_recipe(assignments: Sequence[str], out: Path | None) -> str:
         file = next(filter(Path.is_file, files), files[0])
     stored = read_resolved(file)
     for recipe in filter(None, (stored, stored.teacher)):
-        objective = recipe.objective.kind
-        mlp = recipe.model.mlp
-        if is_plugin(objective) or mlp:
-            kind = mlp["kind"] if mlp else objective
+        kinds = [recipe.objective.kind, *(own["kind"] for own in (recipe.modules or {}).values())]
+        for kind in filter(is_plugin, map(str, kinds)):
             raise UserError(f"{file} would import {kind}; if you trust that, pass --recipe {file}")
     return str(file)
 

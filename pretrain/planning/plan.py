@@ -89,8 +89,7 @@ class Plan:
     @property
     def active_parameters(self) -> int:
         """The parameters without those of the experts that a token does not choose."""
-        mlp = self.network.mlp
-        return self.parameters - (self.network.layers * mlp.idle_parameters if mlp else 0)
+        return self.parameters - self.network.idle_parameters
 
     def _schedule_from(self, start: Totals) -> StepSchedule:
         have_begun = self.parent is not None and self.parent.loops_have_begun

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from data_pipeline.errors import UserError, unknown
 from pretrain import plugins
+from pretrain.network.config import PLACES
 from pretrain.network.foreign import trust
 from pretrain.objectives import objective_class
 from pretrain.objectives.distillation import Distillation
@@ -19,7 +20,6 @@ from pretrain.recipe.schema import BudgetSettings, Recipe
 # The tables that a teacher cannot set for itself.
 FROM_STUDENT = ("budget", "data")
 NOISE_KEY = "objective.noise"
-_MLP = "model.mlp."
 
 
 def known_keys(objective: type[Objective]) -> list[str]:
@@ -64,7 +64,7 @@ def validate(settings: Layer, *, trusted: bool = True) -> Recipe:
         raise UserError(
             f"{noise.origin}: the noise of {kind} is {objective.noise}, and is not a setting"
         )
-    settings = _with_mlp_table(settings, trusted=trusted)
+    settings = _with_modules(settings, trusted=trusted)
     _check_keys(settings, keys)
     tables = _tables(settings)
     try:
@@ -80,25 +80,28 @@ def validate(settings: Layer, *, trusted: bool = True) -> Recipe:
     return recipe.model_copy(update={"teacher": _teacher_of(recipe, teacher, trusted)})
 
 
-def _with_mlp_table(settings: Layer, *, trusted: bool) -> Layer:
-    """Gather the keys of another package's MLP. Its defaults are stored, since they may change.
+def _with_modules(settings: Layer, *, trusted: bool) -> Layer:
+    """Gather the keys `modules.PLACE.NAME`. A class's defaults are stored, since they may change.
 
-    A run's own settings stay as they are, so it resumes after its class has gained a setting.
+    A run's own settings stay as they are, so it resumes after a class has gained a setting.
     """
-    own = {key: setting for key, setting in settings.items() if key.startswith(_MLP)}
-    if not own:
-        if "model.mlp" in settings:
-            raise UserError(f"{settings['model.mlp'].origin}: name the class in model.mlp.kind")
-        return settings
-    table = {key.removeprefix(_MLP): setting.value for key, setting in own.items()}
-    if trusted and "kind" in table:
+    own = {key: setting for key, setting in settings.items() if key.split(".")[0] == "modules"}
+    tables: dict[str, dict[str, Any]] = {}
+    for key, setting in own.items():
+        place, _, name = key.partition(".")[2].partition(".")
+        if place not in PLACES:
+            raise UserError(f"{setting.origin}: {unknown('place of a module', place, PLACES)}")
+        if not name or f"modules.{place}.kind" not in own:
+            raise UserError(f"{setting.origin}: name the class in modules.{place}.kind")
+        tables.setdefault(place, {})[name] = setting.value
+    for place, table in tables.items() if trusted else ():
         kind = str(table.pop("kind"))
         chosen = plugins.chosen_settings(plugins.settings_of(trust(kind)), table, owner=kind)
         storable = {key for key in chosen if isinstance(chosen[key], int | float | str)}
         keys = table.keys() if is_stored(settings) else table.keys() | storable
-        table = {"kind": kind} | {key: chosen[key] for key in sorted(keys)}
+        tables[place] = {"kind": kind} | {key: chosen[key] for key in sorted(keys)}
     others = {key: setting for key, setting in settings.items() if key not in own}
-    return others | {"model.mlp": next(iter(own.values()))._replace(value=table)}
+    return others | {"modules": next(iter(own.values()))._replace(value=tables)} if own else others
 
 
 def _check_keys(settings: Layer, keys: list[str]) -> None:
@@ -126,6 +129,8 @@ def _tables(settings: Layer) -> dict[str, Any]:
     if loop["max"] == 1 and not (loop_is_placed or loop.get("add_input") or loop.get("norm")):
         # A plain network is the same wherever the loop lies.
         loop.update(start=0, layers=1)
+    if "loop" in tables.get("modules", {}):
+        tables["loop"] = dict.fromkeys(["add_input", "norm", "gate"], False) | loop
     folders = tables.get("data", {}).get("folders")
     if isinstance(folders, list):
         tables["data"]["folders"] = [_absolute(str(folder)) for folder in folders]

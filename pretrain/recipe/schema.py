@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
 
@@ -15,11 +16,13 @@ from pydantic import (
     model_validator,
 )
 
+from data_pipeline.errors import UserError
 from pretrain.data.batches import Overlong
 from pretrain.device import DeviceChoice
 from pretrain.flops import Convention
 from pretrain.formats.settings import Count, Fraction, Rate, Settings
-from pretrain.network.config import LAYER_KINDS, AttentionBias, ForeignMlp, LayerName, NetworkConfig
+from pretrain.network.config import LAYER_KINDS, AttentionBias, LayerName, NetworkConfig, Place
+from pretrain.network.foreign_trial import measured
 from pretrain.objectives.interface import Objective
 
 Positive = Annotated[float, Field(gt=0)]
@@ -73,31 +76,13 @@ class ModelSettings(Settings):
     qk_norm: bool = False
     positions: Literal["rotary", "learned", "sudoku", "absolute"] = "rotary"
     shift_outputs: bool = False
-    # Another package's MLP: its `kind`, and its settings.
-    mlp: dict[str, JsonValue] | None = None
 
     @property
     def hidden_width(self) -> int:
         return self.mlp_width or LAYER_KINDS[self.block].usual_mlp_width(self.width)
 
-    def foreign_mlp(self) -> ForeignMlp | None:
-        if self.mlp is None:
-            return None
-        from pretrain.network.foreign_trial import measured_mlp
-
-        settings = dict(self.mlp)
-        kind = str(settings.pop("kind"))
-        return measured_mlp(
-            kind,
-            json.dumps(settings, sort_keys=True),
-            width=self.width,
-            mlp_width=self.hidden_width,
-        )
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.mlp is not None and "kind" not in self.mlp:
-            raise ValueError('model.mlp needs a kind, such as "package.module:Class"')
         if self.head_width is None and self.width % (2 * self.heads):
             raise ValueError(
                 f"model.width = {self.width} must be a multiple of twice model.heads = "
@@ -310,6 +295,8 @@ class Recipe(Settings):
     continue_from: str | None = None
     objective: SerializeAsAny[Objective]
     model: ModelSettings
+    # By place, the `kind` and the settings of another package's module.
+    modules: dict[Place, dict[str, JsonValue]] | None = None
     loop: LoopSettings
     batch: BatchSettings
     optimizer: OptimizerSettings
@@ -340,14 +327,10 @@ class Recipe(Settings):
             )
         if self.model.shift_outputs and self.objective.pattern.is_causal:
             raise ValueError("model.shift_outputs is for a diffusion objective")
-        if noise.needs_time and not self.model.time_conditioning:
-            raise ValueError(
-                f"{noise.name} noise needs model.time_conditioning = true: without masks, nothing "
-                "else tells the network how noisy its input is"
-            )
         pattern = self.objective.pattern
-        if pattern.kind not in noise.patterns:
-            raise ValueError(f"{noise.model_phrase} cannot have the pattern {pattern.kind}")
+        noise.check_network(
+            pattern, time_conditioning=self.model.time_conditioning, mask_noise=loop.mask_noise
+        )
         if pattern.block_length > self.model.length:
             raise ValueError("objective.block_length is over model.length")
         if loop.mask_noise and pattern.kind == "blocks":
@@ -355,20 +338,29 @@ class Recipe(Settings):
                 "loop.mask_noise cannot go with objective.block_length: its noise depends on the "
                 "row's shape, which differs between training and sampling"
             )
-        if loop.mask_noise and not noise.has_masks:
+        return self
+
+    @model_validator(mode="after")
+    def _modules_fit(self) -> Self:
+        places = set(self.modules or ())
+        if "layer" in places and places & {"mlp", "attention"}:
+            raise ValueError("modules.layer takes the place of modules.mlp and modules.attention")
+        loop = self.loop
+        has_our_rule = loop.alters_one_pass or loop.is_gated or loop.injection
+        if "loop" in places and (loop.max == 1 or has_our_rule):
             raise ValueError(
-                "loop.mask_noise disturbs masked positions, and this objective has none"
+                "modules.loop is the rule of a loop, so it needs a loop.max over 1, and none of "
+                "loop.add_input, loop.norm, loop.gate and loop.injection"
             )
         return self
 
     def network(self, vocab: int, mask_id: int | None, eos: int = 0) -> NetworkConfig:
         model = self.model
-        return NetworkConfig(
-            **model.model_dump(exclude={"vocab", "mlp_width", "mlp"}),
+        plain = NetworkConfig(
+            **model.model_dump(exclude={"vocab", "mlp_width"}),
             vocab=vocab,
             mask_id=mask_id,
             mlp_width=model.hidden_width,
-            mlp=model.foreign_mlp(),
             loop_start=self.loop.start,
             loop_layers=self.loop.layers,
             mask_noise=self.loop.mask_noise,
@@ -379,3 +371,16 @@ class Recipe(Settings):
             pattern=self.objective.pattern,
             document_edge=eos if self.data.within_documents else None,
         )
+        modules = []
+        for place, table in sorted((self.modules or {}).items()):
+            settings = {key: value for key, value in sorted(table.items()) if key != "kind"}
+            modules.append(measured(place, str(table["kind"]), json.dumps(settings), plain))
+        network = replace(plain, modules=tuple(modules))
+        if network.has_state != self.objective.uses_state:
+            raise UserError(
+                "a state needs both a modules.input whose `forward` takes `previous`, and an "
+                "objective with `uses_state`, which trains the network to read it"
+            )
+        if network.has_state and network.pattern.kind != "full":
+            raise UserError("a state needs whole rows, since a cache runs each position only once")
+        return network

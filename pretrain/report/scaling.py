@@ -63,13 +63,12 @@ class Ladder:
         self._diverged_rates: dict[tuple[float, float], list[float]] = defaultdict(list)
         runs = {point.name: run for point in points if (run := self._read(point))}
         _require_one_method(runs)
-        if any(run.recipe.model.mlp for run in runs.values()):
-            raise UserError(
-                "these runs have a model.mlp, and the law does not tell stored parameters from "
-                "active ones; compare them with `sweep report`"
-            )
         self.left_out |= {name: fault for name, run in runs.items() if (fault := _fault(run))}
         table = run_table(list(runs.values())).set_axis(list(runs))
+        # N is what a token uses. The stored parameters say nothing of its cost.
+        table["stored"] = table["parameters"]
+        summaries = [run.summary for run in runs.values()]
+        table["parameters"] = [float(s.active_parameters or s.parameters) for s in summaries]
         cells = table.groupby(["parameters", "budget"], sort=False)
         self.table = table.loc[[name for place, cell in cells for name in self._best(place, cell)]]
         for name, nats in outliers(self.observations).items():
@@ -84,7 +83,8 @@ class Ladder:
                 summary = point.folder.summary()
                 if summary["diverged"]:
                     rate = read_resolved(point.folder.recipe_file).optimizer.lr
-                    place = summary["parameters"], float(summary["budget_flops"])
+                    active = summary.get("active_parameters", summary["parameters"])
+                    place = active, float(summary["budget_flops"])
                     self._diverged_rates[place].append(rate)
                 cause = str(summary.get("error")).partition("\n")[0].partition(". ")[0]
                 self.left_out[point.name] = f"it failed ({cause})"
@@ -124,6 +124,8 @@ class Ladder:
         for name, run in self.table["run"].items():
             if run.recipe.teacher or run.recipe.init_from:
                 raise UserError(f"{name} starts from another model")
+            if run.model.needed_code:
+                raise UserError(f"sizing it would run {run.model.needed_code[0]}; use `plan`")
             parameters = run.summary.parameters
             if count_parameters(run.model.network) != parameters:
                 raise UserError(f"the model of {name} is not the one that its summary describes")
@@ -152,6 +154,11 @@ class Ladder:
                     yield f"{curve['flops']:.3g} FLOPs: add {direction} sizes than the best"
         yield from (f"{name} is left out: {reason}" for name, reason in self.left_out.items())
         table = self.table
+        if (ratios := table["stored"] / table["parameters"]).max() > 1:
+            yield (
+                f"N counts the parameters that a token uses, and these runs store "
+                f"{ratios.min():.2f} to {ratios.max():.2f} times as many"
+            )
         if poor := list(table.index[table["nll"] >= table["bigram_nll"]]):
             yield (
                 f"{len(poor)} of the {len(table)} fitted runs are worse than the bigram model, so "

@@ -81,10 +81,10 @@ class Cached:
 def is_worth_replaying(network: LoopedTransformer, ids: Tensor) -> bool:
     """Mask noise is drawn on the host, which a graph cannot hold, and a cache's shapes grow.
 
-    Those of another package's MLP may depend on the tokens.
+    Those of another package's module may depend on the tokens.
     """
     config = network.config
-    is_fixed = config.pattern.kind == "full" and not config.mask_noise and config.mlp is None
+    is_fixed = config.pattern.kind == "full" and not config.mask_noise and not config.modules
     return ids.is_cuda and ids.numel() <= _MOST_TOKENS and is_fixed
 
 

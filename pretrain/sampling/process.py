@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from data_pipeline.errors import UserError
 from pretrain.data.layouts import FREE, attended_positions
 from pretrain.draws import Bools, Draws, Floats, Ints, uniform
 from pretrain.network.inputs import Inputs, to_device
+from pretrain.network.layers import upcast
 from pretrain.network.loop import AdaptiveStop
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import Head, chunks
@@ -131,7 +133,7 @@ class Process:
     """Rows that are being filled. For each, this counts the calls and the work that they took.
 
     The ids stay on the device, so the host runs ahead of it until something reads `x`.
-    `predicts_posterior` is the objective's, and `watch` is shown `x` after each change.
+    `watch` is shown `x` after each change.
     """
 
     def __init__(
@@ -141,7 +143,6 @@ class Process:
         draws: Draws,
         settings: Sampling,
         *,
-        predicts_posterior: bool = False,
         watch: Callable[[Ints], None] | None = None,
         head: Head | None = None,
     ) -> None:
@@ -154,7 +155,6 @@ class Process:
         self.open = partial_rows.free.copy()
         self._writes = np.zeros(partial_rows.free.shape, np.int64)
         self._watch = watch
-        self.predicts_posterior = predicts_posterior
         self.device = network.embedding.weight.device
         ids = partial_rows.ids.copy()
         # Without a mask token, a sampler writes each free position before the network reads it.
@@ -165,9 +165,12 @@ class Process:
         self.calls = np.zeros(len(ids), np.int64)
         self.loops = np.zeros_like(self.calls)
         self.positions = np.zeros_like(self.calls)
-        self.position_layers = np.zeros_like(self.calls)
+        self.position_loops = np.zeros_like(self.calls)
         attended = None if partial_rows.attended is None else self.tensor(partial_rows.attended)
         self._inputs = Inputs(self.ids, attended)
+        if network.config.has_state:
+            previous = upcast(network.embedding.weight.new_zeros(*ids.shape, network.config.width))
+            self._inputs = replace(self._inputs, previous=previous)
         self._stops = partial_rows.stops
         self._cached = None
         if network.config.pattern.kind != "full":
@@ -271,6 +274,10 @@ class Process:
         """Return the entropy of f [N], in nats, at temperature 1."""
         return self._of_logits(entropy, states).cpu().numpy()
 
+    def own_head(self, states: Tensor) -> Tensor:
+        """Return the outputs [N, k] of the network's `modules.head`."""
+        return self.network.own_outputs(states)
+
     def likeliest(self, states: Tensor) -> Tensor:
         return self._of_logits(lambda logits: logits.argmax(1), states)
 
@@ -323,22 +330,27 @@ class Process:
         elif self._replay is not None:
             hidden = self._replay(self.tensor(levels)).flatten(0, 1)[self._places(where)]
         else:
-            inputs = self._inputs.select(self._places(rows))
-            stop = None if self.settings.adaptive is None else AdaptiveStop(self.settings.adaptive)
-            hidden = self.network(
-                replace(inputs, sigma=self.tensor(levels[rows])),
-                loops=self.settings.loops,
-                stop=stop,
-                output_positions=self._places(where[rows]),
-            )
-            if stop is not None:
-                loops = stop.loops.cpu().numpy()
+            hidden, loops = self._plain_call(where, rows, levels)
         self._count(rows, positions=positions, loops=loops)
         return hidden
 
+    def _plain_call(self, where: Bools, rows: Bools, levels: Floats) -> tuple[Tensor, Ints | int]:
+        """Return the hidden states and the loops taken. A row keeps its state for its next call."""
+        called = self._places(rows)
+        places = self._places(where[rows])
+        inputs = replace(self._inputs.select(called), sigma=self.tensor(levels[rows]))
+        stop = None if self.settings.adaptive is None else AdaptiveStop(self.settings.adaptive)
+        network = partial(self.network, inputs, loops=self.settings.loops, stop=stop)
+        if self._inputs.previous is None:
+            hidden = network(output_positions=places)
+        else:
+            states = network()
+            self._inputs.previous[called] = states
+            hidden = states.flatten(0, 1)[places]
+        return hidden, self.settings.loops if stop is None else stop.loops.cpu().numpy()
+
     def _count(self, rows: Bools, positions: Ints | int, loops: Ints | int) -> None:
-        config = self.network.config
         self.calls[rows] += 1
         self.loops[rows] += loops
         self.positions[rows] += positions
-        self.position_layers[rows] += positions * (config.layers + (loops - 1) * config.loop_layers)
+        self.position_loops[rows] += positions * loops

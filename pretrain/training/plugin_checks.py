@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, is_dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,10 @@ from pretrain.draws import EVALUATION_STEP, Draws, uniform
 from pretrain.network.config import NetworkConfig
 from pretrain.network.inputs import Inputs
 from pretrain.network.transformer import LoopedTransformer
+from pretrain.noise.interface import OWN_NOISE, Noise
+from pretrain.noise.kinds import MASKED
+from pretrain.noise.schedule import EPSILON
+from pretrain.noise.uniform import Alphabet
 from pretrain.objectives.interface import Denoiser, Moment, Objective, TrainingTimes
 from pretrain.objectives.stand_ins import plugin_facts
 from pretrain.planning.plan import Plan
@@ -33,9 +38,11 @@ TOKENS = 8
 GROUP = 4
 ROWS = 4096
 LENGTH = 32
+_NOISE_DRAWS = 2**16
 # The probability that a predictor leaves to a token that it rules out.
 _SLACK = 1e-9
 _WIDTH = 16
+_ALPHABET = Alphabet(vocab=TOKENS + 1, mask_id=TOKENS)
 
 # What a network was shown, and the positions that it was asked for.
 _Call = tuple[Inputs, Tensor | None]
@@ -55,11 +62,13 @@ def _rows(group: int) -> Batch:
 class _Predictor(Denoiser):
     """An exact predictor of groups of `group` equal tokens, whose states are its logits.
 
-    With groups of 1 it ignores its input, unless it `copies` a position's own token.
+    Some bounds expect the prediction without a position's own noisy token, and `leaves_out` that.
+    One that `copies` favours that token, and nothing else.
     """
 
     objective: Objective
     group: int
+    leaves_out: bool = False
     copies: bool = False
     calls: list[_Call] = field(default_factory=list)
 
@@ -76,7 +85,7 @@ class _Predictor(Denoiser):
         else:
             logits = by_group.sum(2, keepdim=True).expand_as(by_group)
         logits = logits.flatten(1, 2)
-        if self.objective.noise_kind.needs_time and not self.objective.predicts_posterior:
+        if self.leaves_out:
             logits = logits - evidence
         if self.copies:
             logits = F.one_hot(inputs.ids, TOKENS + 1) * math.log(TOKENS)
@@ -94,13 +103,14 @@ class _Predictor(Denoiser):
 
     def _evidence(self, inputs: Inputs) -> Tensor:
         """Return log q(x_t | x0 = v) at each position [B, L, V], up to a constant."""
-        shown = F.one_hot(inputs.ids, TOKENS + 1).float()
-        if self.objective.noise_kind.needs_time:
-            assert inputs.sigma is not None
-            alpha = torch.exp(-inputs.sigma)[:, None, None]
-            return torch.log(alpha * shown + (1 - alpha) / TOKENS)
-        is_mask = (inputs.ids == TOKENS)[..., None]
-        return torch.log(shown + _SLACK).masked_fill(is_mask, 0)
+        sigma = torch.ones(len(inputs.ids)) if inputs.sigma is None else inputs.sigma
+        t = -torch.expm1(-sigma.double()).view(len(sigma), -1) / (1 - EPSILON)
+        x0 = torch.eye(TOKENS, TOKENS + 1).double().repeat(t.numel(), 1)
+        times = t.clamp(_SLACK, 1 - _SLACK).repeat_interleave(TOKENS)[:, None]
+        q = self.objective.noise_kind.marginal(x0, times, _ALPHABET).view(*t.shape, TOKENS, -1)
+        shown = q.take_along_dim(inputs.ids[..., None, None], dim=3)[..., 0]
+        relative = shown / shown.amax(2, keepdim=True).clamp(min=_SLACK**2)
+        return F.pad(torch.log(relative + _SLACK).float(), (0, 1))
 
 
 @torch.no_grad()
@@ -120,26 +130,65 @@ def _nll(objective: Objective, batch: Batch, **predictor: Any) -> float:
     return float(by_row.double().sum()) / int(batch.corruptible.sum())
 
 
+def _best_nll(objective: Objective, batch: Batch, *, group: int) -> float:
+    return min(_nll(objective, batch, group=group, leaves_out=each) for each in (False, True))
+
+
 def check_known_values(objective: Objective) -> str:
-    """Check the likelihood under two predictors. Only the second shows times that are skewed."""
+    """Check the likelihood under two predictors. Only the second shows times that are skewed.
+
+    A new noise's bound may be loose for both, if its network is to predict something else.
+    """
     predictors = {1: "a predictor that ignores its input", GROUP: "the exact predictor of its rows"}
+    most = math.inf if objective.noise == OWN_NOISE else 1 + TOLERANCE
+    ratios = []
     for group, predictor in predictors.items():
-        found = _nll(objective, _rows(group), group=group)
+        found = _best_nll(objective, _rows(group), group=group)
         known = math.log(TOKENS) / group
-        if not math.isclose(found, known, abs_tol=TOLERANCE * known):
+        if not 1 - TOLERANCE <= found / known < most:
             raise UserError(
                 f"`likelihood_example` gives {found:.3f} nats a token for {predictor}, whose NLL "
                 f"is {known:.3f}; check its weights, its times and the tokens that it scores"
             )
-    return f"it is within {TOLERANCE:.0%} of two known values"
+        ratios.append(f"{found / known:.2f}")
+    return f"it is {' and '.join(ratios)} times two known entropies"
+
+
+def check_noise(noise: Noise) -> str:
+    """Check that the corruption and the transition both follow the marginal."""
+    x0 = torch.eye(TOKENS, TOKENS + 1).double()
+
+    def marginal(t: float) -> Tensor:
+        return noise.marginal(x0, x0.new_full((TOKENS, 1), t), _ALPHABET)
+
+    def require(found: Tensor, right: Tensor, *, within: float, otherwise: str) -> None:
+        if not (found - right).abs().max() <= within:
+            raise UserError(otherwise)
+
+    require(marginal(0), x0, within=1e-6, otherwise="`marginal` must leave a token alone at t = 0")
+    forgets = "`marginal` must not depend on x0 at t = 1, where samplers begin"
+    require(marginal(1), marginal(1)[0], within=2 * EPSILON, otherwise=forgets)
+    draws = Draws(seed=0, step=0, rows=np.arange(TOKENS), batch_size=TOKENS)
+    tokens = np.arange(TOKENS)[:, None].repeat(_NOISE_DRAWS, axis=1)
+    for t, s in pairwise((1.0, 0.8, 0.5, 0.1, 0.0)):
+        xt = torch.from_numpy(noise.corrupt(tokens, np.full((TOKENS, 1), t), draws, _ALPHABET))
+        shares = F.one_hot(xt, TOKENS + 1).double().mean(1)
+        differs = f"`corrupt` does not draw from `marginal` at t = {t}"
+        require(shares, marginal(t), within=2.5 * _NOISE_DRAWS**-0.5, otherwise=differs)
+        clean, noisy = marginal(t).nonzero().T
+        laws = noise.transition(x0[clean], noisy[:, None], t, s, _ALPHABET)
+        xs = torch.zeros_like(x0).index_add(0, clean, marginal(t)[clean, noisy, None] * laws)
+        differs = f"given the true token, `transition` must lead from `marginal` at {t} to {s}"
+        require(xs, marginal(s), within=1e-5, otherwise=differs)
+    return "its corruption and its samplers' transition follow its marginal"
 
 
 def check_hidden_tokens(objective: Objective) -> str:
     """Check that no scored token is seen, on independent tokens that cannot be predicted."""
     batch = _rows(group=1)
     copied = _nll(objective, batch, group=1, copies=True)
-    copying_helps = copied < (1 - TOLERANCE) * _nll(objective, batch, group=1)
-    if copying_helps or (objective.noise_kind.has_masks and _shows_scored_tokens(objective, batch)):
+    copying_helps = copied < (1 - TOLERANCE) * _best_nll(objective, batch, group=1)
+    if copying_helps or (objective.noise_kind is MASKED and _shows_scored_tokens(objective, batch)):
         raise UserError(
             "`likelihood_example` lets the network see tokens that it scores; hide each of them "
             "in the inputs"
@@ -153,6 +202,7 @@ def _shows_scored_tokens(objective: Objective, batch: Batch) -> bool:
     _nll(objective, batch, group=1, calls=before)
     for number, (inputs, positions) in enumerate(before):
         if positions is None:
+            # A pass that makes a state shows in the `previous` of the pass that reads it.
             continue
         x0 = batch.x0.copy()
         x0.flat[positions.numpy()] += 1
@@ -205,6 +255,8 @@ def _likelihood_problem(objective: Objective) -> str | None:
         with explained(objective):
             check_hidden_tokens(objective)
             check_known_values(objective)
+            if isinstance(noise := objective.noise_kind, Noise):
+                check_noise(noise)
     except UserError as error:
         return str(error)
     return None

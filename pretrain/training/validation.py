@@ -248,9 +248,7 @@ def sample_entropies(
             batch.x0, free=batch.corruptible & ~batch.frame, attended=batch.attended
         )
         draws = Draws(seed=0, step=0, rows=numbers, batch_size=count)
-        process = Process(
-            network, blanked, draws, settings, predicts_posterior=objective.predicts_posterior
-        )
+        process = Process(network, blanked, draws, settings)
         noise.fill(process)
         for sampled, real, free in zip(process.x, batch.x0, blanked.free, strict=True):
             sampled_sum += token_entropy(sampled[free])

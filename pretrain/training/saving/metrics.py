@@ -154,6 +154,7 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "length": recipe.model.length,
         "score_frame": recipe.data.score_frame,
         "parameters": plan.parameters,
+        "active_parameters": plan.active_parameters,
         "steps": ledger.step,
         "skipped_steps": ledger.step - ledger.updates,
         "skipped_spikes": ledger.spikes,

@@ -16,7 +16,7 @@ from pretrain.formats.model_folder import find_model, read_model_config, stored_
 from pretrain.formats.record import Parent
 from pretrain.formats.run_folder import committed
 from pretrain.network.config import NetworkConfig
-from pretrain.network.foreign import require_same_mlp
+from pretrain.network.foreign import require_same_modules
 from pretrain.network.layers import NoiseEmbedding
 from pretrain.network.transformer import shapes_only
 from pretrain.ranks import Ranks
@@ -115,7 +115,7 @@ def _idle_modulation(network: NetworkConfig) -> dict[str, torch.Tensor]:
     weights = {name: weight.detach() for name, weight in named}
     gates = torch.tensor([0.0, 0, 1, 0, 0, 1]).repeat_interleave(network.width)
     for name, weight in shapes_only(network).weights().items():
-        if "modulation." in name and ".mlp." not in name:
+        if "modulation." in name and ".module." not in name:
             weights[name] = (
                 gates if name.endswith(".modulation.bias") else torch.zeros(weight.shape)
             )
@@ -129,9 +129,9 @@ def _new_loop_weights(network: NetworkConfig) -> dict[str, torch.Tensor]:
 
 def saved_state(checkpoint: Checkpoint, network: NetworkConfig) -> Stored:
     """Read a checkpoint's state. A new target starts as the weights, and new loops afresh."""
-    if network.mlp is not None:
+    if network.modules:
         trained = read_model_config(checkpoint.folder).network
-        require_same_mlp(network, trained=trained, name=str(checkpoint.folder))
+        require_same_modules(network, trained=trained, name=str(checkpoint.folder))
     has_target = checkpoint.has("target")
     new = _new_loop_weights(network)
 

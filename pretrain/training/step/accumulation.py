@@ -254,6 +254,7 @@ def _strip(network: LoopedTransformer) -> None:
     for block in network.modules():
         if not isinstance(block, TransformerLayer):
             continue
+        assert isinstance(block.attention, Attention)
         assert isinstance(block.mlp, FeedForward)
         pairs = ((block.attention_norm, block.attention.qkv), (block.mlp_norm, block.mlp.up))
         for norm, layer in pairs:
@@ -267,6 +268,7 @@ def _strip(network: LoopedTransformer) -> None:
 def _fold(block: TransformerLayer, g: Tensor | None) -> Weights:
     attention = block.attention
     mlp = block.mlp
+    assert isinstance(attention, Attention)
     assert isinstance(mlp, FeedForward)
     if block.modulation is None:
         return {

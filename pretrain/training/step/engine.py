@@ -107,6 +107,7 @@ class Engine:
             *network.head_blocks.values(),
             network.loop,
             *network.tail_blocks.values(),
+            *filter(None, (network.own_input, network.own_head)),
         ):
             deepspeed.utils.set_z3_leaf_module(unit, True)
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)

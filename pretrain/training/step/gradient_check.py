@@ -82,8 +82,8 @@ def gradient_problem(
 ) -> str | None:
     """Try two layers of the run's own kind and width, the first of them looped."""
     config = replace(config, layers=2, loop_start=0, loop_layers=1, dropout=0.0, mask_noise=False)
-    # Another package's MLP takes no shortcut, and rounding could change its choice of experts.
-    config = replace(config, mlp=None)
+    # Another package's module takes no shortcut, and rounding could change its choice of experts.
+    config = replace(config, modules=())
     # The verdict must not depend on what was drawn before. A run seeds its own weights afterwards.
     torch.manual_seed(0)
     with device:

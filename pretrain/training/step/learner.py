@@ -12,6 +12,7 @@ from torch import Tensor
 from pretrain.device import prefers_bf16
 from pretrain.draws import torch_seed
 from pretrain.losses.plain import require_own_weights
+from pretrain.network.foreign import own_losses
 from pretrain.network.inputs import to_device
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.objectives.interface import Denoiser, Example
@@ -194,7 +195,11 @@ class Learner:
 
         def loss(index: int) -> Tensor:
             generator.manual_seed(torch_seed(seed, "dropout", step, ranks.rank, index))
-            total = to_device(examples[index], ranks.device).loss(online, target).total
+            with own_losses(self._network) as by_row:
+                total = to_device(examples[index], ranks.device).loss(online, target).total
+            if by_row:
+                # Divided by the tokens, this becomes a mean over the global batch's rows.
+                total = total + torch.cat(by_row).sum() * tokens / self._plan.recipe.batch.size
             if self._checks_weights and index == 0:
                 require_own_weights(total, own=self._network.parameters())
             return total

@@ -59,17 +59,17 @@ def _group_settings(
     ratios = settings.lr_ratios(network.width)
     by_muon = False
     weight_decay = settings.weight_decay
-    if network.layer_shape.matrix_of(name):
+    if network.matrix_of(name):
         by_muon = settings.kind == "muon"
         lr_ratio = ratios["blocks"]
     elif name == ("embedding.weight" if network.tie_embeddings else "output.weight"):
         lr_ratio = ratios["output"]
-    elif name in ("embedding.weight", "positions.weight"):
+    elif network.is_table(name):
         lr_ratio = ratios["embeddings"]
         if settings.embedding_weight_decay is not None:
             weight_decay = settings.embedding_weight_decay
     else:
-        # The conditioning layers, whose inputs have one width in all networks.
+        # The conditioning layers, whose inputs have one width in all networks, and convolutions.
         lr_ratio = 1.0
     return GroupSettings(by_muon=by_muon, lr_ratio=lr_ratio, weight_decay=weight_decay)
 
@@ -137,8 +137,7 @@ class Muon:
     def __post_init__(self) -> None:
         self._fragments_by_rank = self.partition.ranks.each(lambda: dict(self.partition.fragments))
         self._exchanges: dict[int, _Exchange] = {}
-        shape = self.network.layer_shape
-        self._matrices = {name: shape.matrix_of(name) for name in self.partition.shapes}
+        self._matrices = {name: self.network.matrix_of(name) for name in self.partition.shapes}
 
     def rehearse(self) -> None:
         """Send and orthogonalise as in one step, for timing. No weight changes."""

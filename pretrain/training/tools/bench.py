@@ -178,9 +178,7 @@ def _time_sampling(
     draws = Draws(seed=0, step=0, rows=np.arange(1), batch_size=1)
     turns = 2 if network.embedding.weight.is_cuda else 1
     for _ in range(turns):
-        process = Process(
-            network, blanked, draws, settings, predicts_posterior=objective.predicts_posterior
-        )
+        process = Process(network, blanked, draws, settings)
         seconds = seconds_of(partial(noise.fill, process), process.device)
     calls = int(process.calls[0])
     return {"seconds": seconds, "network_calls": calls, "seconds_per_call": seconds / max(calls, 1)}

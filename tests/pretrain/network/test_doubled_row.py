@@ -81,7 +81,7 @@ def test_the_executed_flops_are_torchs(shape):
         return (states @ network.output.weight.T).sum()
 
     declared = Accountant(network.config).executed(Passes(3), 2, projections=3 * len(chosen))
-    assert declared == pytest.approx(counted_flops(loss), rel=0.005)
+    assert declared == pytest.approx(counted_flops(loss, network), rel=0.005)
 
 
 def test_adaptive_stopping_is_refused_because_it_would_see_ahead():

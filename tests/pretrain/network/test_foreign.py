@@ -1,33 +1,72 @@
+"""Other packages' modules, and the three example packages, which also bring a state and a noise."""
+
+import json
+import os
+import re
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import pretrain
+from pretrain.flops import Accountant, Passes
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network import foreign
-from pretrain.network.foreign_trial import measured_mlp
-from tests.pretrain.network.foreign_mlps import Sparse
+from pretrain.network.foreign_trial import measured
+from pretrain.network.inputs import Inputs
+from pretrain.network.transformer import LoopedTransformer
+from pretrain.planning.memory import activation_bytes, loop_bytes
+from pretrain.training.step.optimizer import parameter_groups
+from pretrain.training.tools.contract import counted_flops
+from tests import oracle
+from tests.pretrain.network.foreign_modules import Sparse
+from tests.pretrain.planning.test_memory import saved_bytes
+from tests.pretrain.sampling.test_samplers import sample
 from tests.pretrain.training.scenarios import (
     assert_same_training,
     run_on_ranks,
     run_scenarios,
     scenario,
 )
-from tests.support import ROOT, error_of, output_of, small_flags, small_plan, status_of
+from tests.support import (
+    IDEAS,
+    error_of,
+    output_of,
+    small_flags,
+    small_plan,
+    status_of,
+)
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ideas_installed")]
 
-MLPS = "tests.pretrain.network.foreign_mlps"
-SPARSE = {"model.mlp.kind": f"{MLPS}:Sparse", "preset": "tuned", "model.dropout": 0.0}
-FROM_EXPORT = """
-import sys, torch, transformers
-model = transformers.AutoModel.from_pretrained(sys.argv[1], trust_remote_code=True)
-ids = torch.arange(8)[None]
-model.generate(input_ids=ids, steps=2, max_new_tokens=2)
-torch.save(model(ids).logits.detach(), sys.argv[2])
+HERE = "tests.pretrain.network.foreign_modules"
+
+
+def modules(**names):
+    return {f"modules.{place}.kind": f"{HERE}:{name}" for place, name in names.items()}
+
+
+# Adam's usual epsilon would blow up the rounding in a gradient of zero.
+TUNED = {"preset": "tuned", "optimizer.eps": 1e-5}
+EVERYWHERE = modules(mlp="Sparse", attention="Differential", loop="Adapter", input="Tables")
+ALL = EVERYWHERE | modules(head="Doubt") | TUNED | {"objective.kind": f"{HERE}:Doubting"}
+METHODS = {"all": ("loopmdm", ALL)} | {name: (str(file), TUNED) for name, file in IDEAS.items()}
+AS_OURS = {
+    "ours": {},
+    "parts": modules(mlp="Usual", attention="UsualAttention", loop="UsualLoop"),
+    "layer": modules(layer="UsualLayer"),
+}
+FROM_EXPORTS = """
+import json, sys, torch, transformers
+for folder in sys.argv[1:]:
+    model = transformers.AutoModel.from_pretrained(folder, trust_remote_code=True)
+    ids = torch.arange(2, 10)[None]
+    model(ids, labels=ids).loss.backward()
+    print(json.dumps(model.generate(input_ids=ids[:, :0], steps=4, seed=0)[0].tolist()))
 """
 
 
@@ -38,124 +77,228 @@ def nothing_trusted(monkeypatch):
 
 def weights_of(run):
     (file,) = (run / "model").glob("*.safetensors")
-    return {name.replace("mlp.module", "mlp"): value for name, value in load_file(file).items()}
+    wrappers = r"loop_rule\.|module\.|ours\."
+    return {re.sub(wrappers, "", name): value for name, value in load_file(file).items()}
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, packed):
+def runs(tmp_path_factory, packed, ideas_installed):
     folder = tmp_path_factory.mktemp("foreign")
-    usual = {"preset": "tuned", "model.block": "gpt2"}
-    run_scenarios(
-        [
-            scenario(folder / "one", "loopmdm", packed, SPARSE),
-            scenario(folder / "ours", "loopmdm", packed, usual),
-            scenario(
-                folder / "theirs", "loopmdm", packed, usual | {"model.mlp.kind": f"{MLPS}:Usual"}
-            ),
-        ]
-    )
-    stages = [
-        scenario(folder / stage, "loopmdm", packed, SPARSE, stage)
-        for stage in ("zero1", "zero2", "zero3")
-    ]
-    resumed = [
-        scenario(folder / "resumed", "loopmdm", packed, SPARSE, "zero3", stop_after=step)
-        for step in (2, None)
-    ]
-    run_on_ranks(2, [*stages, *resumed], folder)
+
+    def of(name, kind, *more, **keywords):
+        recipe, settings = METHODS[name]
+        if kind == "zero2":
+            settings = settings | {"engine.activation_checkpointing": True}
+            settings["engine.reduce_once"] = False
+        return scenario(folder / name / kind, recipe, packed, settings, *more, **keywords)
+
+    gpt2 = TUNED | {"model.block": "gpt2"}
+    alone = [scenario(folder / name, "loopmdm", packed, gpt2 | AS_OURS[name]) for name in AS_OURS]
+    run_scenarios(alone + [of(name, "one") for name in METHODS])
+    stages = [of(name, stage, stage) for name in METHODS for stage in ("zero1", "zero3")]
+    resumed = [of(name, "resumed", "zero3", stop_after=n) for name in METHODS for n in (2, None)]
+    run_on_ranks(2, [*stages, of("all", "zero2"), *resumed], folder)
     return folder
 
 
-def test_our_own_mlp_from_another_package_costs_and_learns_the_same(runs):
-    ours, theirs = (RunFolder(runs / name).summary() for name in ("ours", "theirs"))
-    for key in ("flops", "executed_flops", "parameters"):
+@pytest.mark.parametrize("name", ["parts", "layer"])
+def test_loopmdm_from_another_package_costs_and_learns_the_same(runs, name):
+    ours, theirs = (RunFolder(runs / each).summary() for each in ("ours", name))
+    for key in ("flops", "parameters", "active_parameters"):
         assert ours[key] == theirs[key]
     torch.testing.assert_close(
-        weights_of(runs / "theirs"), weights_of(runs / "ours"), rtol=0, atol=1e-4
+        weights_of(runs / name), weights_of(runs / "ours"), rtol=0, atol=1e-5
     )
 
 
-@pytest.mark.parametrize("stage", ["zero1", "zero2", "zero3"])
-def test_two_ranks_train_idle_experts_to_the_weights_of_one_rank(runs, stage):
-    torch.testing.assert_close(
-        weights_of(runs / stage), weights_of(runs / "one"), rtol=0, atol=1e-4
-    )
+@pytest.mark.parametrize("name", METHODS)
+def test_two_ranks_reach_the_weights_of_one_and_resume_to_the_bit(runs, name):
+    for stage in sorted((runs / name).glob("zero*")):
+        torch.testing.assert_close(
+            weights_of(stage), weights_of(runs / name / "one"), rtol=0, atol=1e-5
+        )
+    assert_same_training(RunFolder(runs / name / "zero3"), RunFolder(runs / name / "resumed"))
 
 
-def test_a_stopped_run_resumes_to_the_bit(runs):
-    assert_same_training(RunFolder(runs / "zero3"), RunFolder(runs / "resumed"))
+def test_exports_give_the_models_samples(runs, tmp_path):
+    for name in METHODS:
+        assert (
+            status_of("export", runs / name / "one", "--out", tmp_path / name, "--trust-code") == 0
+        )
+    command = [sys.executable, "-c", FROM_EXPORTS, *(tmp_path / name for name in METHODS)]
+    installed = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    lines = subprocess.check_output(command, env=installed).splitlines()
+    for name, line in zip(METHODS, lines, strict=True):
+        (ours,) = pretrain.load(runs / name / "one", "cpu", trust_code=True).generate(steps=4)
+        assert json.loads(line) == ours.ids[1:-1]
 
 
-def test_the_plan_counts_only_the_chosen_expert(packed):
-    plan, _ = small_plan("mdlm", packed, SPARSE | {"model.mlp.count": 5})
-    width, layers = plan.network.width, plan.network.layers
-    expert = 2 * 40 * width
-    assert plan.network.mlp.flops == 2 * (5 * width + expert)
-    assert plan.parameters - plan.active_parameters == layers * 4 * expert
+def test_a_modules_loss_is_added_as_a_mean_over_rows(packed, tmp_path):
+    """When every token takes all experts, each of the three layers has a balance of 1."""
+    losses = []
+    for balance in (0.0, 1.0):
+        settings = {"modules.mlp.balance": balance, "modules.mlp.active": 8, "batch.micro": 2}
+        run = tmp_path / str(balance)
+        run_scenarios([scenario(run, str(IDEAS["experts"]), packed, settings)])
+        losses.append(RunFolder(run).metrics()[0]["loss"])
+    assert losses[1] - losses[0] == pytest.approx(3, abs=1e-4)
 
 
-def test_only_the_users_word_imports_the_mlp(runs, packed, tmp_path, capsys):
-    run = runs / "one"
-    assert status_of("report", run, "--out", tmp_path / "report") == 0
-    assert "pass --trust-code" in error_of(capsys, "sample", run)
-    assert "pass --trust-code" in error_of(capsys, "export", run, "--out", tmp_path / "export")
+def test_only_the_users_word_imports_a_module_or_a_noise(runs, packed, tmp_path, capsys):
+    for name, kind in (("all", f"{HERE}:Differential"), ("gidd", "dlm_gidd:Gidd")):
+        run = runs / name / "one"
+        assert status_of("report", run, "--out", tmp_path / name) == 0
+        assert re.search(f"needs {kind}.*pass --trust-code", error_of(capsys, "sample", run))
+        assert "--trust-code" in error_of(capsys, "export", run, "--out", tmp_path / "export")
+    run = runs / "all" / "one"
     train = ["train", "--data", packed, "--out", tmp_path / "next", "--set"]
-    assert "would import" in error_of(capsys, *train, f"continue_from={run}")
-    assert "the same model.mlp" in error_of(capsys, *train, f"init_from={run}")
+    assert "would import" in error_of(capsys, *train, f"continue_from={runs / 'parts'}")
+    assert "give both the same" in error_of(capsys, *train, f"init_from={run}")
     assert not foreign._TRUSTED
-    assert output_of(capsys, "sample", run, "--trust-code", "--steps", 2, "--json")
+    sampler = ["--sampler", f"{HERE}:least_doubt"]
+    assert output_of(capsys, "sample", run, "--trust-code", *sampler, "--json")
 
 
-def test_a_class_may_gain_a_setting_but_not_a_cost(runs, tmp_path, monkeypatch, capsys):
-    run, build, forward = runs / "one", Sparse.__init__, Sparse.forward
+def test_compare_scores_the_code_that_its_recipes_name(packed, tmp_path, capsys):
+    flags = small_flags(packed, {"budget.steps": 2, "modules.mlp.count": 3})
+    assert (
+        status_of("compare", "--recipes", "mdlm", *IDEAS.values(), "--out", tmp_path, *flags) == 0
+    )
+    assert all(list((tmp_path / name).glob("*/few-step*.json")) for name in IDEAS)
+
+
+def test_a_class_may_gain_a_setting_but_not_another_output(runs, tmp_path, monkeypatch, capsys):
+    run, build, forward = runs / "all" / "one", Sparse.__init__, Sparse.forward
     own = ["train", "--recipe", run / "recipe.toml", "--out"]
     longer = ["--set", f"continue_from={run}", "--set", "budget.steps=6"]
 
-    def with_a_setting(self, width, mlp_width, *, count=24, extra=False):
+    def with_a_setting(self, width, mlp_width, *, count=12, extra=False):
         build(self, width, mlp_width, count=count)
 
     monkeypatch.setattr(Sparse, "__init__", with_a_setting)
     assert status_of(*own, run) == 0
-    monkeypatch.setattr(Sparse, "forward", lambda self, x: forward(self, forward(self, x)))
-    measured_mlp.cache_clear()
+    monkeypatch.setattr(Sparse, "forward", lambda self, x: forward(self, 1.1 * x))
+    measured.cache_clear()
     capsys.readouterr()
-    status = status_of(*own, tmp_path / "longer", *longer)
-    measured_mlp.cache_clear()
-    assert status == 2
-    assert "with the same code" in capsys.readouterr().err
+    statuses = (
+        status_of(*own, tmp_path / "longer", *longer),
+        status_of("sample", run, "--trust-code"),
+    )
+    measured.cache_clear()
+    assert statuses == (2, 2)
+    assert capsys.readouterr().err.count("restore its code") == 2
 
 
-def test_the_export_gives_the_models_logits(runs, tmp_path):
-    assert status_of("export", runs / "one", "--out", tmp_path / "export", "--trust-code") == 0
-    command = [sys.executable, "-c", FROM_EXPORT, tmp_path / "export", tmp_path / "logits.pt"]
-    subprocess.run(command, check=True, cwd=ROOT)
-    ours = pretrain.load(runs / "one", "cpu", trust_code=True).logits(torch.arange(8)[None])
-    torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), ours)
+def random_network(config):
+    return oracle.random_network(config).eval()
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("recipe", "settings"),
+    [("loopmdm", EVERYWHERE), ("loopbd3lm", EVERYWHERE), ("mdlm", modules(attention="Scores"))],
+)
+def test_the_flops_are_torchs_at_a_length_that_the_trial_did_not_run(packed, recipe, settings):
+    config = small_plan(recipe, packed, settings | {"model.length": 100})[0].network
+    network, ids = random_network(config), torch.randint(2, 99, (2, 100))
+    counted = counted_flops(lambda: network(Inputs(ids, clean=ids), loops=3).sum(), network)
+    assert Accountant(config).executed(Passes(2), 3, projections=0) == counted
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("settings", [EVERYWHERE, AS_OURS["layer"]])
+def test_the_memory_is_near_what_autograd_saves(packed, settings, precision):
+    plan, _ = small_plan("loopmdm", packed, settings | {"model.width": 96, "model.length": 64})
+    network = LoopedTransformer(plan.network).to(getattr(torch, precision))
+    per_token = (saved_bytes(network, 2) - saved_bytes(network, 1)) / (4 * 64)
+    estimate = activation_bytes(plan, precision, "cpu") + loop_bytes(plan)
+    assert estimate == pytest.approx(per_token, rel=0.25)
+
+
+def test_the_plan_counts_only_the_chosen_expert(packed):
+    plan, _ = small_plan("mdlm", packed, modules(mlp="Sparse") | {"modules.mlp.count": 5})
+    width, layers = plan.network.width, plan.network.layers
+    expert = 2 * 40 * width
+    assert plan.network.module("mlp").flops == 2 * (5 * width + expert)
+    assert plan.parameters - plan.active_parameters == layers * 4 * expert
+
+
+def test_matrices_tables_and_convolutions_each_get_their_own_optimizer(packed):
+    settings = modules(input="Tables", attention="Scores", loop="Adapter") | TUNED
+    plan, _ = small_plan("loopmdm", packed, settings)
+    weights = LoopedTransformer(plan.network).weights()
+    groups = parameter_groups(weights, plan.recipe.optimizer, plan.network)
+    of = {id(each): (own["by_muon"], own["lr_ratio"]) for own in groups for each in own["params"]}
+    assert of[id(weights["own_input.module.hashed.weight"])] == of[id(weights["embedding.weight"])]
+    assert (
+        of[id(weights["loop_rule.module.both.weight"])] == of[id(weights["blocks.0.mlp.up.weight"])]
+    )
+    assert of[id(weights["blocks.0.attention.module.near.weight"])] == (False, 1.0)
+
+
+@pytest.mark.parametrize(("recipe", "noise"), [("ar", "none"), ("loopbd3lm", "masked")])
+def test_a_cache_gives_the_greedy_tokens_of_whole_rows(packed, recipe, noise):
+    network = random_network(small_plan(recipe, packed, EVERYWHERE | {"loop.max": 2})[0].network)
+    written = sample(network, noise, 1, length=12, given=1, sampler="left-to-right", temperature=0)
+    for place in range(1, 12):
+        ids = written.ids.clone()
+        ids[:, place:] = network.config.mask_id
+        states = network(Inputs(ids, clean=ids), loops=2)[0, place - (noise == "none")]
+        assert network.output.logits(states).argmax() == written.ids[0, place]
+
+
+def test_a_sampler_hands_each_call_the_states_of_the_one_before(packed):
+    network = random_network(small_plan(str(IDEAS["loopholing"]), packed)[0].network)
+    calls = []
+    network.register_forward_hook(lambda _, given, states: calls.append((given[0], states)))
+    sample(network, "masked", 2, length=8, sampler="spread", steps=4, loops=1)
+    previous = torch.zeros(2, 8, 16)
+    for inputs, states in calls[:4]:
+        torch.testing.assert_close(inputs.previous.float(), previous.float())
+        previous = states
+    assert not np.allclose(network(replace(inputs, previous=None)).detach(), states)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "message"),
     [
-        ({"kind": f"{MLPS}:Mixing"}, "each position by itself"),
-        ({"kind": f"{MLPS}:MixingInTraining"}, "each position by itself"),
-        ({"kind": f"{MLPS}:Capacity"}, "each position by itself"),
-        ({"kind": f"{MLPS}:Float32"}, "BFloat16"),
-        ({"kind": f"{MLPS}:Adaptive"}, "the same FLOPs for every token"),
-        ({"kind": f"{MLPS}:Uncounted"}, "write its products as matmuls"),
-        ({"kind": f"{MLPS}:Buffered"}, "has a buffer"),
-        ({"kind": f"{MLPS}:Unsaved"}, "not among its weights"),
-        ({"kind": f"{MLPS}:Narrow"}, "of the shape of its input"),
-        ({"kind": f"{MLPS}:Broken"}, "fails with RuntimeError"),
-        ({"kind": f"{MLPS}:Absent"}, "cannot import the MLP"),
-        ({"kind": f"{MLPS}:Sparse", "counts": 3}, "did you mean"),
-        ({"count": 3}, "model.mlp needs a kind"),
+        ("mdlm", modules(mlp="MixingRows"), "each row by itself"),
+        ("mdlm", modules(mlp="LossOfTheBatch"), "each row by itself"),
+        ("mdlm", modules(mlp="OneLoss"), "one value for each row"),
+        ("ar", modules(mlp="MixingInTraining"), "must stay hidden"),
+        ("ar", modules(input="NextToken"), "must stay hidden"),
+        ("bd3lm", modules(mlp="Capacity"), "must stay hidden"),
+        ("mdlm", modules(mlp="Scores") | {"data.within_documents": True}, "must stay hidden"),
+        ("mdlm", modules(mlp="Float32"), "BFloat16"),
+        ("mdlm", modules(mlp="Adaptive"), "the same FLOPs"),
+        ("mdlm", modules(mlp="Uncounted"), "write its products as matmuls"),
+        ("mdlm", modules(mlp="Buffered"), "has a buffer"),
+        ("mdlm", modules(mlp="Unsaved"), "not among its weights"),
+        ("mdlm", modules(mlp="Narrow"), "of the shape of its input"),
+        ("mdlm", modules(mlp="Broken"), "fails with RuntimeError"),
+        ("mdlm", modules(mlp="Absent"), "cannot import"),
+        ("mdlm", modules(mlp="Unoffered"), "asks for ids in forward"),
+        ("mdlm", modules(mpl="Usual"), "did you mean"),
+        ("mdlm", modules(mlp="Usual", layer="UsualLayer"), "takes the place of"),
+        ("mdlm", modules(mlp="Sparse") | {"modules.mlp.counts": 3}, "did you mean"),
+        ("mdlm", {"modules.mlp.count": 3}, "name the class in modules.mlp.kind"),
+        ("mdlm", modules(input="Stateful"), "`uses_state`"),
+        ("mdlm", modules(loop="UsualLoop"), "a loop.max over 1"),
+        ("loopmdm", modules(loop="TwoLoops"), "exactly once"),
+        (IDEAS["loopholing"], {"objective.block_length": 4}, "a state needs whole rows"),
     ],
 )
-def test_a_faulty_mlp_is_refused_by_the_plan(packed, capsys, settings, message):
-    flags = small_flags(packed, {f"model.mlp.{key}": value for key, value in settings.items()})
-    assert message in error_of(capsys, "plan", *flags)
+def test_a_faulty_module_is_refused_by_the_plan(packed, capsys, recipe, settings, message):
+    assert message in error_of(capsys, "plan", "--recipe", recipe, *small_flags(packed, settings))
 
 
-def test_the_example_passes_the_checks(packed, monkeypatch):
-    monkeypatch.syspath_prepend(example := ROOT / "examples/capped-mdlm")
-    assert status_of("check-recipe", example / "experts.toml", "--data", packed) == 0
+def test_the_checks_find_an_idle_weight_and_randomness_by_rank(packed, tmp_path, capsys):
+    (recipe := tmp_path / "own.toml").write_text(f'modules.mlp.kind = "{HERE}:OwnDropout"')
+    assert status_of("check-recipe", recipe, "--data", packed) == 2
+    failed = re.findall(r"^FAIL (.*)", capsys.readouterr().out, re.MULTILINE)
+    assert len(failed) == 2
+    assert "such as mlp.module.spare.bias" in failed[0]
+    assert "away from one rank's" in failed[1]
+
+
+def test_an_example_passes_the_checks(packed):
+    assert status_of("check-recipe", IDEAS["loopholing"], "--data", packed) == 0

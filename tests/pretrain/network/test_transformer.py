@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pretrain.network.attention import KeyValueCache, rotation
+from pretrain.network.attention import KeyValueCache, apply_rotary, rotation
 from pretrain.network.config import CAUSAL, FULL, NetworkConfig
 from pretrain.network.inputs import Inputs
 from pretrain.network.loop import AdaptiveStop
@@ -353,7 +353,8 @@ def test_each_head_starts_at_its_own_neighbour(pattern, offsets):
     )
     x = torch.zeros(1, 20, 64)
     attention = LoopedTransformer(config).loop.mid_blocks["0"].attention
-    q, k, _ = attention.project(x, rotation(torch.arange(20)[None], config.layer_shape, like=x))
+    rotary = rotation(torch.arange(20)[None], config.layer_shape, like=x)
+    q, k = (apply_rotary(each, rotary).transpose(1, 2) for each in attention.project(x)[:2])
     best = (q @ k.mT / 4)[0, :, 10].max(-1)
     assert (best.indices - 10).tolist() == offsets
     assert best.values.tolist() == pytest.approx([9] * 4)

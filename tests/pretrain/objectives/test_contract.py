@@ -54,7 +54,9 @@ def test_ledger_agrees_with_torchs_flop_counter(recipe, loops, block, packed, da
     passes = objective.passes(8, moment)
 
     dense = counted_flops(
-        lambda: oracle.dense_loss(objective, batch, example, moment, network, target, loops)
+        lambda: oracle.dense_loss(objective, batch, example, moment, network, target, loops),
+        network,
+        target,
     )
     if plan.network.pattern.kind == "blocks":
         # Each half is charged L keys. The noisy half computes 2L, and the last clean one none.
@@ -63,7 +65,9 @@ def test_ledger_agrees_with_torchs_flop_counter(recipe, loops, block, packed, da
     assert accountant.charged(passes, loops) == pytest.approx(dense, rel=0.01)
 
     fused = counted_flops(
-        lambda: example.loss(Denoiser(network, loops), Denoiser(target, loops)).total
+        lambda: example.loss(Denoiser(network, loops), Denoiser(target, loops)).total,
+        network,
+        target,
     )
     executed = accountant.executed(passes, loops, example.projected.forwards)
     assert executed == pytest.approx(fused, rel=0.01)

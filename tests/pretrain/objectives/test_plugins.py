@@ -128,11 +128,11 @@ def test_the_checks_pass_sound_methods_and_catch_a_cheat(
     example = ROOT / "examples/capped-mdlm"
     monkeypatch.syspath_prepend(example)
     for recipe in (example / "focal.toml", "loopcdlm"):
-        assert findings(capsys, recipe, packed) == (0, ["ok"] * 7)
+        assert findings(capsys, recipe, packed) == (0, ["ok"] * 8)
     (tmp_path / "cheat.toml").write_text('objective.kind = "faulty:Cheat"')
     assert findings(capsys, tmp_path / "cheat.toml", packed) == (
         2,
-        ["FAIL", "ok", "FAIL", "ok", "ok", "FAIL", "ok"],
+        ["FAIL", "ok", "FAIL", "ok", "ok", "FAIL", "ok", "ok"],
     )
 
 

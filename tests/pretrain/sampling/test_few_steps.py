@@ -40,9 +40,8 @@ def likelihoods(network, noise, rows, posterior=False, **settings):
         PartialRows(rows, np.ones(rows.shape, bool)),
         Draws(0, 0, np.arange(len(rows)), len(rows)),
         noise_kind(noise).sampling(rows.shape[1], 2, temperature=1.0, **settings),
-        predicts_posterior=posterior,
     )
-    noise_kind(noise).fill(scoring)
+    noise_kind(noise, predicts_posterior=posterior).fill(scoring)
     return np.exp(-scoring.nlls.sum(1))
 
 

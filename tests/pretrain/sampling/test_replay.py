@@ -40,7 +40,7 @@ def test_one_recorded_call_gives_the_plain_samples_and_costs(network, recorder, 
     network.register_forward_pre_hook(lambda *_: calls.append(None))
     replayed = sample(network, noise, 3, length=8, given=1, **settings)
     np.testing.assert_array_equal(replayed.x, plain.x)
-    np.testing.assert_array_equal(replayed.position_layers, plain.position_layers)
+    np.testing.assert_array_equal(replayed.position_loops, plain.position_loops)
     assert len(calls) == 4 < plain.calls.max()
 
 

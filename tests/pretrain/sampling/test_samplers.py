@@ -24,10 +24,9 @@ def sample(network, noise, rows, length=2, given=0, posterior=False, watch=None,
         partial_rows,
         Draws(0, 0, rows, len(rows)),
         noise_kind(noise).sampling(length, 2, **settings),
-        predicts_posterior=posterior,
         watch=watch,
     )
-    noise_kind(noise).fill(process)
+    noise_kind(noise, predicts_posterior=posterior).fill(process)
     return process
 
 
@@ -129,9 +128,9 @@ def test_a_sample_depends_on_its_index_and_not_on_its_batch(noise, settings):
         sample(network, noise, rows, 8, given=2, steps=4, **settings) for rows in (6, np.array([4]))
     )
     assert (together.x[4] == alone.x[0]).all()
-    assert (together.calls[4], together.position_layers[4]) == (
+    assert (together.calls[4], together.position_loops[4]) == (
         alone.calls[0],
-        alone.position_layers[0],
+        alone.position_loops[0],
     )
     assert len(np.unique(together.x, axis=0)) > 3
     assert not together.x[:, :2].any()
