@@ -120,7 +120,7 @@ def high_water_mark(process: psutil.Process) -> int:
 
 def report(who: str, cost: Cost, *, megabytes: float, tokens: int) -> None:
     print(
-        f"{who:<14}{megabytes:,.0f} MB in {cost.seconds:.1f} s: "
+        f"{who:<16}{megabytes:,.0f} MB in {cost.seconds:.1f} s: "
         f"{megabytes / cost.seconds:.1f} MB/s, {tokens:,} tokens, "
         f"peak {cost.peak_gigabytes:.2f} GB a process",
         flush=True,
@@ -134,6 +134,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--repeats", type=int, default=5, help="of our own, short run")
     parser.add_argument("--datatrove-python", type=Path, help="without it, only ours is measured")
+    parser.add_argument("--exclude", nargs="+", help="also time --deduplicate with these inputs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -154,6 +155,16 @@ def main() -> None:
             report("data-pipeline", cost, megabytes=megabytes, tokens=tokens)
             our_seconds.append(cost.seconds)
             shutil.rmtree(out)
+
+        if options.exclude:
+            # The corpus has no copies, so text of its own is excluded, and each shard is rewritten.
+            own = scratch / "own.jsonl"
+            files = sorted(corpus.iterdir())
+            own.write_bytes(b"".join(b"".join(f.read_bytes().splitlines(True)[:9]) for f in files))
+            for repeat in range(options.repeats):
+                flags = ["--deduplicate", "--exclude", own, *options.exclude]
+                cost = measure([*command, *flags, "--out", scratch / f"sifted-{repeat}"])
+                report("with both flags", cost, megabytes=megabytes, tokens=tokens)
 
         if options.datatrove_python:
             script = scratch / "peer.py"

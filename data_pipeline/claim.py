@@ -91,11 +91,13 @@ def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> str:
     wording = {
         "inputs": "the inputs differ in name, size or modification time",
         "tokenizer": "the tokenizer differs",
+        "exclude": "the text of --exclude differs",
         "split_rules": "its split follows earlier rules, under which held-out text could leak",
     }
     changes = []
-    for key, value in now.items():
+    for key in now | earlier:
         before = earlier.get(key)
+        value = now.get(key)
         if before != value:
             changes.append(wording.get(key, f"{key} was {before!r}, not {value!r}"))
     return "; ".join(changes)

@@ -94,6 +94,14 @@ def _prepare_flags(parser: argparse.ArgumentParser) -> None:
         metavar="F",
         help="a field of prompted or chat records to leave out",
     )
+    add("--deduplicate", action="store_true", help="remove exact copies from the training split")
+    add(
+        "--exclude",
+        action="extend",
+        nargs="+",
+        metavar="INPUT",
+        help="remove the training documents that overlap these inputs or prepared folders",
+    )
     _reading_flags(parser)
     _validation_flags(parser)
     _split_names_flag(parser)
@@ -245,6 +253,9 @@ def _print_counts(folder: Path, facts: dict[str, Any]) -> None:
     tokens = sum(split["tokens"] for split in facts["splits"].values())
     unknown = facts["unknown_tokens"]
     print(f"  unknown tokens: {unknown:,} ({unknown / max(tokens, 1):.3%})")
+    if (copied := facts["copied_share"]) is not None:
+        remedy = ", which --deduplicate removes" if copied else ""
+        print(f"  exact copies: {copied:.1%} of the training tokens{remedy}")
     if facts["text_fields"]:
         print(f"  text field: {', '.join(map(repr, facts['text_fields']))}")
     skipped = ", ".join(f"{count:,} {what}" for what, count in facts["skipped"].items())
@@ -281,7 +292,7 @@ def _overlap(options: argparse.Namespace) -> None:
         "{shared_windows:,} of {windows:,}".format(**facts)
     )
     for example in facts["examples"]:
-        print(f"  {example['tokens']:,} tokens: {example['text']!r}")
+        print("  {tokens:,} tokens, in row {row:,} of {shard}: {text!r}".format(**example))
 
 
 def _verify(options: argparse.Namespace) -> None:

@@ -3,6 +3,8 @@
 import shutil
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +22,13 @@ from data_pipeline.manifest import (
     TokenizerInfo,
 )
 from data_pipeline.shards import Bools, offsets_of, read_shard, write_shard
+from data_pipeline.sifting import Sieve, sift
 from data_pipeline.splitting import Inputs
 from data_pipeline.stored import read_json, write_json
 
 # By a shard's file name: which of its documents go to the other split.
 Choice = dict[str, Bools]
+_SIFTED = "sifted"
 
 
 def journal_path(out: Path) -> Path:
@@ -40,6 +44,8 @@ def write_journal(
     settings: dict[str, Any],
     inputs: Inputs,
     repeating: Bools,
+    sieve: Sieve,
+    threads: int,
 ) -> None:
     """Decide the manifest and the renames that lead to it, changing no finished shard yet.
 
@@ -73,18 +79,32 @@ def write_journal(
         # The documents that go back come after the other training text of their task.
         shards.sort(key=lambda shard: shard.file)
 
+    sources = {destination: source for source, destination in moves}
+    train = [shard for shard in shards if shard.file.startswith("train")]
+    placed = [(shard, out / sources.get(shard.file, shard.file)) for shard in train]
+    sifted = sift(sieve, placed, deduplicate="deduplicate" in settings)
+    skipped += Counter(sifted.removed)
+    if train and not any(kept.any() for kept in sifted.kept):
+        raise UserError("every training document overlaps the inputs of --exclude; name others")
+    with ThreadPoolExecutor(threads) as pool:
+        thinned = list(pool.map(partial(_thinned, out), placed, sifted.kept))
+
     manifest = Manifest(
         layout=layout,
         tokenizer=tokenizer,
         splits={
-            split: SplitInfo.of([shard for shard in shards if shard.file.startswith(split)])
-            for split in SPLITS
+            "train": SplitInfo.of([shard for shard in thinned if shard.documents]),
+            "validation": SplitInfo.of([s for s in shards if s.file.startswith("validation")]),
         },
+        copied_share=sifted.copied_share,
         unknown_tokens=sum(receipt.unknown_tokens for receipt in receipts),
         skipped=dict(sorted(skipped.items())),
         text_fields=sorted({field for receipt in receipts for field in receipt.text_fields}),
         settings=settings,
     )
+    for before, after in zip(train, thinned, strict=True):
+        if after != before:
+            moves.append((f"{WORK}/{_SIFTED}/{after.file}", after.file))
     write_json(journal_path(out), {"moves": moves, "manifest": manifest.model_dump()})
 
 
@@ -96,8 +116,22 @@ def replay_journal(out: Path) -> None:
     for source, destination in journal["moves"]:
         if (out / source).exists():
             (out / source).replace(out / destination)
+    listed = {shard["file"] for shard in journal["manifest"]["splits"]["train"]["shards"]}
+    for path in (out / "train").glob("*.arrow"):
+        if f"train/{path.name}" not in listed:
+            path.unlink()
     write_json(out / MANIFEST, journal["manifest"])
     shutil.rmtree(out / WORK, ignore_errors=True)
+
+
+def _thinned(out: Path, placed: tuple[ShardInfo, Path], kept: Bools) -> ShardInfo:
+    """A shard that loses documents is written anew under WORK."""
+    shard, path = placed
+    if kept.all():
+        return shard
+    if not kept.any():
+        return shard.model_copy(update={"documents": 0})
+    return write_shard(out / WORK / _SIFTED, shard.file, read_shard(path).select(kept))
 
 
 def _change_sides(

@@ -17,6 +17,7 @@ from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, SPLITS, ShardInfo, TokenizerInfo
 from data_pipeline.paragraphs import ParagraphLists, Passage, Unit, divide_passages
 from data_pipeline.shards import Documents, offsets_of, shard_problem, write_shard
+from data_pipeline.sifting import Sieve
 from data_pipeline.sources.conversations import texts_of
 from data_pipeline.sources.records import ReadOptions, Record, Tally
 from data_pipeline.sources.tasks import Task, read_task
@@ -64,6 +65,7 @@ class Job:
     tokenizer_key: str
     fast: bool
     parse_special: bool
+    sieve: Sieve
     unit: Unit | None = None
 
     @property
@@ -115,6 +117,8 @@ class Job:
             except NotFastError as reason:
                 receipt = self._write(vocabulary, vocabulary.backend.encode, note)
                 receipt.fallback = str(reason)
+            for shard in receipt.shards["train"]:
+                self.sieve.marks(shard, self.out / shard.file)
             write_bytes(self.receipt, receipt.model_dump_json().encode())
 
     def _write(

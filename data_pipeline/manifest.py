@@ -84,6 +84,8 @@ class Manifest(_Record):
     tokenizer: TokenizerInfo
     splits: dict[str, SplitInfo]
     unknown_tokens: int = 0
+    # The share of the training tokens in documents that repeat an earlier one, if it is known.
+    copied_share: float | None = None
     skipped: dict[str, int] = {}
     text_fields: list[str] = []
     settings: dict[str, Any] = {}

@@ -1,61 +1,80 @@
 """Held-out text that also occurs in a training split, found by windows of consecutive tokens."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from threading import Lock
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from data_pipeline.console import progress
 from data_pipeline.errors import UserError
 from data_pipeline.job import batches, encode_records
-from data_pipeline.manifest import MANIFEST, read_manifest
+from data_pipeline.manifest import MANIFEST, SplitInfo, read_manifest
 from data_pipeline.shards import Array, Bools, Documents, offsets_of
 from data_pipeline.sources.discovery import find_sources
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import cut_into_tasks, read_task
 from data_pipeline.split_reader import Split
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
-from data_pipeline.windows import Hashes, HashSearch, hashes_at, window_hashes
+from data_pipeline.windows import (
+    OVERLAP_WINDOW,
+    Hashes,
+    HashSearch,
+    hashes_at,
+    is_within_a_document,
+    window_hashes,
+)
 
-# The usual n-gram of contamination studies.
-OVERLAP_WINDOW = 13
+logger = logging.getLogger(__name__)
+
 # Stock phrases do not fill this one, even with a tokenizer of single bytes.
 DOCUMENT_WINDOW = 32
 EXAMPLES = 5
 _EXAMPLE_TOKENS = 60
 _THREADS = 4
+NOWHERE = np.iinfo(np.int64).max
 
 
-def occur_in_training(
+def holders_in_training(
     hashes: Hashes, folder: Path, *, window: int, across_documents: bool
-) -> Bools:
-    """Return which of the hashes are those of a training window, or of a shorter whole document."""
+) -> Array:
+    """Return for each hash the first training document with such a window, or else NOWHERE.
+
+    A document that is shorter than the window counts as one.
+    """
     manifest = read_manifest(folder)
     split = Split(folder, manifest.splits["train"])
     search = HashSearch(hashes)
+    firsts = offsets_of([shard.documents for shard in split.info.shards])
+    holders = np.full(len(search.seen), NOWHERE)
+    lock = Lock()
 
     def search_shard(number: int) -> None:
+        def note(places: Array, owners: Array) -> None:
+            with lock:
+                np.minimum.at(holders, places, firsts[number] + owners)
+
         documents = split.shard(number)
         lengths = documents.lengths.astype(np.int64) - manifest.has_eos
         for starts, places in search.find_windows(documents.ids, window):
-            is_whole = _is_within_a_document(documents, starts, window, eos=manifest.has_eos)
-            search.seen[places[is_whole | across_documents]] = True
+            is_whole = is_within_a_document(documents, starts, window, eos=manifest.has_eos)
+            counts = is_whole | across_documents
+            note(places[counts], documents.owners(starts[counts]))
         short = np.flatnonzero(lengths < window)
-        search.mark(hashes_at(documents.ids, documents.offsets[short], lengths[short]))
+        found, places = search.find(
+            hashes_at(documents.ids, documents.offsets[short], lengths[short])
+        )
+        note(places, short[found])
 
     count = len(split.info.shards)
     with ThreadPoolExecutor(_THREADS) as pool, progress("shards", count, transient=True) as show:
         for done, _ in enumerate(pool.map(search_shard, range(count)), start=1):
             show(done, "")
-    return search.each_was_seen
-
-
-def _is_within_a_document(documents: Documents, starts: Array, window: int, *, eos: bool) -> Bools:
-    ends = documents.offsets[documents.offsets.searchsorted(starts, side="right")]
-    return starts + window <= ends - eos
+    return search.of_each(holders)
 
 
 def recurring_documents(held_out: Path, *, training: Path) -> Array:
@@ -71,8 +90,8 @@ def recurring_documents(held_out: Path, *, training: Path) -> Array:
         return np.zeros(0, np.int64)
     covers = [_cover(documents, eos=manifest.has_eos) for documents in split.shards()]
     hashes, counts = map(np.concatenate, zip(*covers, strict=True))
-    occurs = occur_in_training(hashes, training, window=DOCUMENT_WINDOW, across_documents=True)
-    found = np.add.reduceat(occurs.astype(np.int64), offsets_of(counts)[:-1])
+    holders = holders_in_training(hashes, training, window=DOCUMENT_WINDOW, across_documents=True)
+    found = np.add.reduceat((holders != NOWHERE).astype(np.int64), offsets_of(counts)[:-1])
     # Different prompts and grids may share most of their tokens, as a template.
     enough = 0.5 if manifest.layout in ("packed", "padded") else 1.0
     return np.flatnonzero(found >= enough * counts)
@@ -101,41 +120,88 @@ def overlap(
         raise UserError("the flags for reading are for the inputs of --against; leave them out")
     if reading.detokenizer is None:
         reading = replace(reading, detokenizer=manifest.settings.get("detokenizer"))
-    window = OVERLAP_WINDOW
-    all_ids = [np.zeros(0, manifest.tokenizer.dtype)]
-    all_whole = [np.zeros(0, bool)]
-    for documents, eos in _held_out(folder, against, vocabulary, reading):
-        starts = np.arange(len(documents.ids))
-        all_ids.append(documents.ids)
-        all_whole.append(_is_within_a_document(documents, starts, window, eos=eos))
-    ids = np.concatenate(all_ids)
-    is_window = np.concatenate(all_whole)
-    if not is_window.any():
-        raise UserError(f"the held-out text has no document of {window} tokens; see --against")
-    hashes = window_hashes(ids, window)[is_window[: 1 - window]]
-    is_shared = np.zeros_like(is_window)
-    is_shared[is_window] = occur_in_training(hashes, folder, window=window, across_documents=False)
-    shared = int(is_shared.sum())
+    own = (
+        (each, manifest.has_eos) for each in Split(folder, manifest.splits["validation"]).shards()
+    )
+    sought = Windows.of(_documents_of(against, vocabulary, reading) if against else own)
+    if not len(sought.hashes):
+        raise UserError(
+            f"the held-out text has no document of {OVERLAP_WINDOW} tokens; see --against"
+        )
+    holders = np.full(len(sought.ids), NOWHERE)
+    holders[sought.is_start] = holders_in_training(
+        sought.hashes, folder, window=OVERLAP_WINDOW, across_documents=False
+    )
+    shared = int(np.count_nonzero(holders != NOWHERE))
     return {
-        "share": shared / len(hashes),
-        "windows": len(hashes),
+        "share": shared / len(sought.hashes),
+        "windows": len(sought.hashes),
         "shared_windows": shared,
-        "window_tokens": window,
-        "examples": _examples(ids, is_shared, vocabulary),
+        "window_tokens": OVERLAP_WINDOW,
+        "examples": _examples(sought.ids, holders, vocabulary, manifest.splits["train"]),
     }
 
 
-def _held_out(
-    folder: Path, against: Sequence[str | Path], vocabulary: Vocabulary, reading: ReadOptions
+class Windows(NamedTuple):
+    """The `ids` of some documents, where a window of one of them starts, and those windows."""
+
+    ids: Array
+    is_start: Bools
+    hashes: Hashes
+    short_documents: int
+
+    @classmethod
+    def of(cls, parts: Iterable[tuple[Documents, bool]]) -> "Windows":
+        all_ids: list[Array] = [np.zeros(0, np.uint16)]
+        all_starts = [np.zeros(0, bool)]
+        short = 0
+        for documents, eos in parts:
+            starts = np.arange(len(documents.ids))
+            all_ids.append(documents.ids)
+            all_starts.append(is_within_a_document(documents, starts, OVERLAP_WINDOW, eos=eos))
+            short += int(np.count_nonzero(documents.lengths - eos < OVERLAP_WINDOW))
+        ids = np.concatenate(all_ids)
+        is_start = np.concatenate(all_starts)
+        hashes = np.zeros(0, np.uint64)
+        if is_start.any():
+            hashes = window_hashes(ids, OVERLAP_WINDOW)[is_start[: 1 - OVERLAP_WINDOW]]
+        return cls(ids, is_start, hashes, short_documents=short)
+
+
+def excluded_windows(
+    inputs: Sequence[str | Path], vocabulary: Vocabulary, reading: ReadOptions
+) -> Hashes:
+    """Return the windows of the inputs of --exclude. Their fields and format are their own."""
+    own = ReadOptions(encoding=reading.encoding, detokenizer=reading.detokenizer)
+    try:
+        sought = Windows.of(_documents_of(inputs, vocabulary, own))
+    except UserError as error:
+        raise UserError(
+            f"--exclude: {error}. The flags for reading are for the corpus; to give this input its "
+            "own, prepare it with --val-fraction 1, and exclude that folder"
+        ) from None
+    if not len(sought.hashes):
+        raise UserError(f"the inputs of --exclude have no document of {OVERLAP_WINDOW} tokens")
+    if sought.short_documents:
+        logger.warning(
+            "%d of the excluded documents have under %d tokens, and are not looked for",
+            sought.short_documents,
+            OVERLAP_WINDOW,
+        )
+    return np.unique(sought.hashes)
+
+
+def _documents_of(
+    against: Sequence[str | Path], vocabulary: Vocabulary, reading: ReadOptions
 ) -> Iterator[tuple[Documents, bool]]:
     """Yield some documents at a time, and whether they end in an EOS."""
     prepared = [Path(name) for name in against if Path(name, MANIFEST).is_file()]
     prepared = [path for path in prepared if (path / "train").is_dir()]
-    for path in prepared if against else [folder]:
+    for path in prepared:
         manifest = read_manifest(path)
         if manifest.tokenizer.fingerprint != vocabulary.info.fingerprint:
-            raise UserError(f"{path} has another tokenizer than {folder}; name its raw files")
-        for split in manifest.splits if against else ["validation"]:
+            raise UserError(f"{path} has another tokenizer than the corpus; name its raw files")
+        for split in manifest.splits:
             for documents in Split(path, manifest.splits[split]).shards():
                 yield documents, manifest.has_eos
     tally = Tally()
@@ -147,14 +213,24 @@ def _held_out(
     tally.warn()
 
 
-def _examples(ids: Array, is_shared: Bools, vocabulary: Vocabulary) -> list[dict[str, Any]]:
-    """Return the longest stretches of windows that all occur in training."""
+def _examples(
+    ids: Array, holders: Array, vocabulary: Vocabulary, train: SplitInfo
+) -> list[dict[str, Any]]:
+    """Return the longest stretches of windows that all occur in training, and where each begins."""
+    is_shared = holders != NOWHERE
+    firsts = offsets_of([shard.documents for shard in train.shards])
     stretches = np.flatnonzero(np.diff(is_shared, prepend=False, append=False)).reshape(-1, 2)
     longest = stretches[np.argsort(stretches[:, 0] - stretches[:, 1], kind="stable")[:EXAMPLES]]
     examples = []
     for start, end in longest.tolist():
         tokens = ids[start : end + OVERLAP_WINDOW - 1]
+        number = int(firsts.searchsorted(holders[start], side="right")) - 1
         examples.append(
-            {"tokens": len(tokens), "text": vocabulary.decode(tokens[:_EXAMPLE_TOKENS])}
+            {
+                "tokens": len(tokens),
+                "text": vocabulary.decode(tokens[:_EXAMPLE_TOKENS]),
+                "shard": train.shards[number].file,
+                "row": int(holders[start] - firsts[number]),
+            }
         )
     return examples

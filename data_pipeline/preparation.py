@@ -17,8 +17,10 @@ from data_pipeline.finishing import journal_path, replay_journal, write_journal
 from data_pipeline.job import BY_PARAGRAPH, WORK, Job, Receipt
 from data_pipeline.locking import lock_on
 from data_pipeline.manifest import MANIFEST, Layout, Manifest, read_manifest
+from data_pipeline.overlap import excluded_windows
 from data_pipeline.paragraphs import Unit, repeating_passages
 from data_pipeline.shards import Bools, shard_problem
+from data_pipeline.sifting import Sieve
 from data_pipeline.sources.records import ReadOptions, Tally
 from data_pipeline.sources.tasks import TASK_BYTES, cut_into_tasks
 from data_pipeline.splitting import Inputs, find_inputs
@@ -51,6 +53,8 @@ def prepare(
     eos_token: str | None = None,
     mask_token: str | None = None,
     template_set: Mapping[str, Any] | None = None,
+    deduplicate: bool = False,
+    exclude: Sequence[str | Path] = (),
     fast: bool = True,
     workers: int = 1,
     task: tuple[int, int] = (0, 1),
@@ -101,6 +105,9 @@ def prepare(
     if losses := vocabulary.losses():
         logger.warning("the tokenizer loses %s, so no model will write them", " and ".join(losses))
     revisions = pinned_revisions(out, found.sources)
+    excluded = excluded_windows(exclude, vocabulary, reading).tobytes() if exclude else b""
+    excluded_key = hashlib.sha256(excluded).hexdigest()[:16] if exclude else None
+    sieve = Sieve(out / WORK, has_eos=append_eos, excluded=excluded_key)
 
     jobs: list[Job] = []
     for group, fraction in found.groups:
@@ -116,6 +123,7 @@ def prepare(
                 tokenizer_key=f"{tokenizer_key}{parse_special}",
                 fast=fast,
                 parse_special=parse_special,
+                sieve=sieve,
                 unit=unit if fraction < 1 else None,
             )
             jobs.append(job)
@@ -129,6 +137,8 @@ def prepare(
         "task_bytes": task_bytes,
         **chat,
     }
+    sifting = {"deduplicate": deduplicate, "exclude": excluded_key}
+    settings |= {key: value for key, value in sifting.items() if value}
     identity = {
         **settings,
         "layout": layout,
@@ -137,6 +147,9 @@ def prepare(
         "split_rules": SPLIT_RULES,
     }
     with claimed(out, identity, vocabulary, jobs):
+        with lock_on(out / LOCK):
+            if excluded_key and not (out / MANIFEST).exists():
+                write_bytes(sieve.work / excluded_key, excluded)
         _work(out, jobs[share::shares], vocabulary, workers)
         with lock_on(out / LOCK):
             if (out / MANIFEST).exists():
@@ -159,6 +172,8 @@ def prepare(
                     settings=settings | {"revisions": revisions},
                     inputs=found,
                     repeating=repeating,
+                    sieve=sieve,
+                    threads=workers,
                 )
             replay_journal(out)
     return _finished_manifest(out)

@@ -49,6 +49,10 @@ class Documents:
     def lengths(self) -> Array:
         return np.diff(self.offsets)
 
+    def owners(self, positions: Array) -> Array:
+        """Return the document that holds each of these positions of `ids`."""
+        return self.offsets.searchsorted(positions, side="right") - 1
+
     def tokens(self, start: int, count: int) -> Array:
         """Return up to `count` of the ids from position `start`."""
         return self.ids[start : start + count]

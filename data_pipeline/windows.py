@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from data_pipeline.shards import Array
+from data_pipeline.shards import Array, Bools, Documents
 
+# The usual n-gram of contamination studies.
+OVERLAP_WINDOW = 13
 # Few enough to stay in the processor's cache.
 _AT_ONCE = 2**16
 BASE = 0x9E3779B97F4A7C15
@@ -40,6 +42,10 @@ def hashes_at(ids: Array, starts: Array, lengths: Array) -> Hashes:
     return hashes
 
 
+def is_within_a_document(documents: Documents, starts: Array, window: int, *, eos: bool) -> Bools:
+    return starts + window <= documents.offsets[documents.owners(starts) + 1] - eos
+
+
 class HashSearch:
     """Some hashes to look for. A table of their high bits rules out most others without a search.
 
@@ -58,6 +64,10 @@ class HashSearch:
     def each_was_seen(self) -> NDArray[np.bool_]:
         """Whether each hash was seen, in the order in which they were given."""
         return self.seen[self._place_of_each]
+
+    def of_each(self, by_place: Array) -> Array:
+        """Turn values by place in `seen` into values for the hashes as they were given."""
+        return by_place[self._place_of_each]
 
     def find(self, hashes: Hashes) -> tuple[Array, Array]:
         """Return the indices of those that are sought, and their places in `seen`."""
