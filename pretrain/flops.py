@@ -103,6 +103,6 @@ class Accountant:
             return self.attention, self.attention
         noisy, clean = keys_computed(network.length, network.pattern.block_length)
         has_tail = network.loop_end < network.layers
-        last = noisy if has_tail and not network.shift_outputs else noisy + clean
+        last = noisy if has_tail and network.skips_last_clean_half else noisy + clean
         a_key = self.attention // network.length
         return round(a_key * (noisy + clean)), round(a_key * last)

@@ -1,5 +1,6 @@
 """A trained model: saved as safetensors and JSON, loaded without DeepSpeed or pickle."""
 
+import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
@@ -27,6 +28,7 @@ from pretrain.formats.model_folder import (
     find_model,
     stored_weights,
 )
+from pretrain.formats.run_folder import RunFolder
 from pretrain.network.foreign_trial import trust_modules
 from pretrain.network.inputs import Inputs
 from pretrain.network.loop import AdaptiveStop
@@ -40,6 +42,8 @@ from pretrain.sampling.completion import Completion, given_in
 from pretrain.sampling.limits import MOST_SAMPLES, check_sample_count
 from pretrain.sampling.process import PartialRows, Process, Sampling
 from pretrain.sampling.prompts import Prompt, checked_ids, listed_prompts, row_for, token_entropy
+
+logger = logging.getLogger(__name__)
 
 SAMPLED_TOKENS_AT_ONCE = 2**14
 _MASK = ADDED_SPELLINGS["mask"]
@@ -440,9 +444,17 @@ def load(
 ) -> Model:
     """Load the averaged weights of a run, a milestone, a checkpoint or an imported model.
 
-    Only with `trust_code` is a plug-in that the model names imported.
+    A run that has overfit gives its best ones. Only with `trust_code` is a plug-in that the model
+    names imported.
     """
     folder, config = find_model(run)
+    if config.best and folder != Path(run):
+        logger.info(
+            "%s has overfit, so these are its best weights, of step %s; %s has its last",
+            run,
+            f"{config.best.step:,}",
+            RunFolder(Path(run)).model,
+        )
     check_tokenizer_files(folder, config)
     device = torch.device(device or default_device())
     if config.needed_code and not trust_code:

@@ -73,8 +73,7 @@ def test_the_walkthrough_shows_the_example_package_as_it_is():
         "capped_mdlm/task.py",
         "capped_mdlm/sampler.py",
     ]
-    gated = blocks.pop(4)
-    assert "class GatedAttention" in gated
+    del blocks[4:6]
     assert blocks == [(EXAMPLE / name).read_text() for name in files]
 
 

@@ -246,7 +246,7 @@ def _status(options: argparse.Namespace) -> None:
                 "point": point["name"],
                 "status": point["status"],
                 "saved steps": saved,
-                "val NLL": nll,
+                "val NLL": f"{nll} (overfit)" if point["overfit"] else nll,
             }
         )
     errors = [f"{point['name']}: {point['error']}" for point in points if point["error"]]

@@ -33,6 +33,9 @@ def train_command(options: argparse.Namespace) -> int:
         bound = " (a bound)" if summary["val_nll_is_bound"] else ""
         if summary["later_tokens_in_sight"]:
             bound = " (given the later turns)"
+        if summary.get("overfit"):
+            lowest = min(each["val_nll"] for each in summary["past_validations"])
+            bound += f", overfit from a best of {lowest:.3f}"
         controls = f"unigram {summary['unigram_nll']:.3f}"
         if summary["bigram_nll"] is not None:
             controls += f", bigram {summary['bigram_nll']:.3f}"

@@ -18,7 +18,7 @@ from data_pipeline.split_reader import Selection, Split
 from data_pipeline.stored import fingerprint
 from pretrain.data.layouts import FILLER, FRAME, LAYOUTS, PADDING, TEXT, Chat, Row, RowLayout
 from pretrain.data.row_order import MIXTURE_PERIOD, DataPosition, Reshuffle, RowOrder
-from pretrain.draws import Bools, Floats, Ints, uniform
+from pretrain.draws import Bools, Floats, Ints, permute, uniform
 from pretrain.network.config import Pattern
 
 # The shuffle costs little more for thousands of rows than for one. The largest batch is kept.
@@ -109,6 +109,9 @@ class Corpus:
     A document that is too long for its row is cut, unless `overlong` is "skip". One whose prompt
     fills the row has nothing to score, and gets no row. Only a run that began with such rows
     `keeps_unscored_rows`, since they are part of its order.
+
+    With `unique_tokens`, training has a fixed sample of each folder's rows, whatever the seed. A
+    smaller sample lies within a larger one.
     """
 
     def __init__(
@@ -119,8 +122,10 @@ class Corpus:
         score_frame: bool,
         *,
         overlong: Overlong | None = None,
+        unique_tokens: int | None = None,
         keeps_unscored_rows: bool = False,
     ) -> None:
+        self.unique_tokens = unique_tokens
         self.overlong = overlong
         self.keeps_unscored_rows = keeps_unscored_rows
         self.folders = list(folders)
@@ -151,6 +156,12 @@ class Corpus:
         if self.layout == "packed" and length < 3:
             raise UserError(
                 "a packed row needs model.length of at least 3, for BOS, a token and EOS"
+            )
+        tokens = sum(manifest.splits["train"].tokens for manifest in self.manifests)
+        self._share_used = (unique_tokens or tokens) / max(tokens, 1)
+        if self._share_used > 1:
+            raise UserError(
+                f"data.unique_tokens is {unique_tokens:,}, and the data has only {tokens:,}"
             )
         self.slots = _slots(weights or [1.0] * len(folders))
         self._splits: dict[str, list[Split]] = {}
@@ -247,6 +258,14 @@ class Corpus:
         other.slots = _slots(weights or [1.0] * len(self.folders))
         return other
 
+    def with_length(self, length: int) -> "Corpus":
+        other = copy(self)
+        other.length = length
+        other._left_out = {}
+        for cached in ("row_layout", "loses_held_out_text"):
+            vars(other).pop(cached, None)
+        return other
+
     def parts(self) -> list["Corpus"]:
         """Return a corpus for each folder."""
         parts = []
@@ -265,6 +284,11 @@ class Corpus:
         return each[0] if len(each) == 1 else fingerprint([each, self.slots.tolist()])
 
     def row_counts(self, split: str) -> list[int]:
+        """Return the rows of each folder that are used."""
+        counts = self.whole_row_counts(split)
+        return [round(self._share_used * n) for n in counts] if split == "train" else counts
+
+    def whole_row_counts(self, split: str) -> list[int]:
         infos = [manifest.splits[split] for manifest in self.manifests]
         if self.layout == "packed":
             return [info.tokens // self.row_layout.room for info in infos]
@@ -283,10 +307,19 @@ class Corpus:
         taken = RowOrder(end, self.slots, self.row_counts("train")).taken_before(end.row)
         return np.array(taken, float) - (end.turns[-1].unread or 0)
 
+    def passes(self, end: DataPosition) -> Floats:
+        """Return how often a run that ends there has gone over each folder's rows."""
+        return self._rows_read(end) / np.maximum(self.row_counts("train"), 1)
+
     def epochs(self, end: DataPosition) -> list[float]:
-        """Return how often a run that ends there has gone over each folder."""
-        drawn = self._rows_read(end)
-        return [float(n / max(m, 1)) for n, m in zip(drawn, self.row_counts("train"), strict=True)]
+        """Return how often it has seen each folder's text, where exact copies are one text."""
+        return (self.passes(end) / self.distinct_shares).tolist()
+
+    @property
+    def distinct_shares(self) -> Floats:
+        """A sample of the rows has fewer copies among them, in proportion if they come in pairs."""
+        copied = np.array([manifest.copied_share or 0.0 for manifest in self.manifests])
+        return 1 - copied * self._share_used
 
     def require_sound_tokenizer(self) -> None:
         """The first folder's is copied into every checkpoint and model."""
@@ -298,6 +331,9 @@ class Corpus:
         for number, count in enumerate(self.row_counts(split)):
             folder = self.folders[number]
             documents = self.manifests[number].splits[split].documents
+            if split == "train" and self.unique_tokens:
+                # No document is to blame.
+                documents = 0
             if count < rows <= documents and self.overlong == "skip":
                 raise UserError(
                     f"in the {split} split of {folder}, only {count:,} of {documents:,} documents "
@@ -360,6 +396,7 @@ class Rows:
         self.corpus = corpus
         self._first = start.row
         self._counts = corpus.row_counts(split)
+        self._whole_counts = corpus.whole_row_counts(split)
         self._order = RowOrder(start, corpus.slots, self._counts)
         self._places = lru_cache(_STRETCHES_KEPT)(self._shuffle)
         self._splits = corpus.splits(split)
@@ -406,7 +443,10 @@ class Rows:
         numbers = self._first + stretch * _SHUFFLED_AT_ONCE + np.arange(_SHUFFLED_AT_ONCE)
         sources, rows = self._order.rows(numbers)
         for source, gaps in enumerate(self._gaps):
-            rows[sources == source] += gaps.searchsorted(rows[sources == source], "right")
+            own = rows[sources == source]
+            if self._counts[source] < self._whole_counts[source]:
+                own = permute(own, self._whole_counts[source], "unique tokens", source)
+            rows[sources == source] = own + gaps.searchsorted(own, "right")
         return np.stack([sources, rows], axis=1)
 
     def _row(self, split: Split, index: int) -> Row:

@@ -14,9 +14,9 @@ MOST_GROUPS = 32
 FEWEST_ROWS_A_GROUP = 4
 
 
-def validation_rows(corpus: Corpus, most: int) -> tuple[Rows, Ints]:
+def validation_rows(corpus: Corpus, most: int, split: str = "validation") -> tuple[Rows, Ints]:
     """Return the rows that validation scores. A small split is repeated whole, for fresh noise."""
-    rows = Rows(corpus, "validation", seed=0)
+    rows = Rows(corpus, split, seed=0)
     available = len(rows) if len(corpus.folders) == 1 else most
     repeats = most // available
     return rows, np.arange(repeats * available if repeats else most)

@@ -9,7 +9,7 @@ from typing import Any
 
 from data_pipeline.console import duration
 from data_pipeline.errors import UserError
-from pretrain.formats.results import read_log
+from pretrain.formats.results import overfit_warning, read_log
 from pretrain.formats.run_folder import RunFolder, step_folders, step_of
 
 # A live run is silent once it has logged nothing for this many usual gaps, and this many seconds.
@@ -53,12 +53,18 @@ def status_of(run: RunFolder) -> dict[str, Any]:
         "loss": last.get("loss_mean"),
         "grad_norm": last.get("grad_norm_max"),
         "val_nll": log.val_nll,
+        "overfit": log.has_overfit,
         "skipped_steps": last.get("skipped_steps", summary.get("skipped_steps")),
         "tokens_per_second": last.get("tokens_per_second"),
         "last_logged": last.get("time"),
         "ends": ends,
     }
     problems = list(_problems(status, summary, log.recent))
+    unigram = summary.get("unigram_nll")
+    if log.has_overfit and log.val_nll is not None:
+        problems.append(overfit_warning(shown, val_nll=log.val_nll))
+    elif unigram is not None and log.val_nll is not None and log.val_nll > unigram:
+        problems.append(f"its last validation NLL is worse than the unigram model's {unigram:.3f}")
     if state == "finished" and not shown.has_model:
         remedy = "with none of it left, its command writes it again" if saved else "restore it"
         problems.append(f"its model/ is gone or incomplete; {remedy}")
@@ -85,6 +91,3 @@ def _problems(
             yield f"it has logged nothing for {duration(silence)}, so it is starting again or hangs"
     if (status["skipped_steps"] or 0) > max(1, _MANY_SKIPPED * (status["step"] or 0)):
         yield f"it has skipped {status['skipped_steps']:,} of its {status['step']:,} steps"
-    unigram = summary.get("unigram_nll")
-    if None not in (unigram, status["val_nll"]) and status["val_nll"] > unigram:
-        yield f"its last validation NLL is worse than the unigram model's {unigram:.3f}"

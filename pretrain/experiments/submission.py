@@ -56,7 +56,8 @@ def sweep_progress(sweep: Sweep) -> list[dict[str, Any]]:
     points = []
     for point in sweep.points:
         summary = point.folder.latest_summary()
-        facts = {key: summary.get(key) for key in ("steps", "planned_steps", "val_nll", "error")}
+        keys = ("steps", "planned_steps", "val_nll", "overfit", "error")
+        facts = {key: summary.get(key) for key in keys}
         points.append({"name": point.name, "status": status[point.name], **facts})
     return points
 

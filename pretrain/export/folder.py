@@ -129,7 +129,7 @@ def _ledger(model: Model) -> dict[str, str]:
     steps = run.steps_behind(model.folder)
     nlls = summary["val_nll_by_loops"]
     facts = {"Recipe": f"{summary['name']} at size {summary['size']}, seed {summary['seed']}"}
-    if step_of(model.folder) is not None:
+    if step_of(model.folder) is not None or model.config.best:
         # The run's last validation may be of another step, so none is shown.
         nlls = {}
     facts["Steps"] = f"{steps:,} of {summary['planned_steps']:,}"

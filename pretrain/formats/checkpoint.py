@@ -17,6 +17,9 @@ from data_pipeline.stored import fingerprint
 from pretrain.formats.record import RunRecord
 from pretrain.formats.run_folder import FORMAT_VERSION, INDEX, read_checksummed, write_checksummed
 
+# A smaller rise of the validation NLL may be chance.
+OVERFIT_NATS = 0.02
+
 
 class LossTrend(BaseModel):
     """The training loss of a run's own steps: its moving average, and the lowest that has been."""
@@ -51,6 +54,16 @@ class Window(BaseModel):
         return {f"{name}_mean": mean, f"{name}_max": self.largest}
 
 
+class PastValidation(BaseModel):
+    """One validation of a run that repeats its data. `train_nll` scores training rows alike."""
+
+    step: int
+    epochs: float
+    val_nll: float
+    train_nll: float
+    block_nlls_by_loops: dict[str, list[float]]
+
+
 class Ledger(BaseModel):
     """What a run has spent. `updates` is the steps less the skipped ones."""
 
@@ -65,6 +78,7 @@ class Ledger(BaseModel):
     val_nll_by_corpus: dict[str, float] = {}
     # The last validation's other figures, under the keys that the summary gives them.
     validation: dict[str, Any] = {}
+    past_validations: list[PastValidation] = []
     loss_trend: LossTrend = LossTrend()
     windows: dict[str, Window] = {}
     # The loop counts and gradient norms that tell a spike, and the steps that were skipped as such.
@@ -75,6 +89,18 @@ class Ledger(BaseModel):
     @property
     def is_healthy(self) -> bool:
         return self.loss_trend.is_healthy and not self.skipped_in_a_row
+
+    @property
+    def has_overfit(self) -> bool:
+        """Whether the validation NLL has risen since its lowest, while the training rows' fell.
+
+        In a divergence or a collapse, both rise.
+        """
+        if not self.past_validations:
+            return False
+        best = min(self.past_validations, key=lambda each: each.val_nll)
+        last = self.past_validations[-1]
+        return last.val_nll > best.val_nll + OVERFIT_NATS and last.train_nll < best.train_nll
 
 
 class Part(BaseModel):

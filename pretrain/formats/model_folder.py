@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -45,6 +46,14 @@ class PluginFacts(BaseModel, frozen=True):
     has_own_likelihood: bool = False
 
 
+class Best(BaseModel, frozen=True):
+    """Where in its run the weights of the best validation stood."""
+
+    step: int
+    epochs: float
+    val_nll: float
+
+
 class ModelConfig(BaseModel):
     """A model's config.json. `flops` is all its training, with that of any model it began as.
 
@@ -70,6 +79,7 @@ class ModelConfig(BaseModel):
     flops_are_known: bool = True
     # The share of its run's budget that a milestone was kept for.
     milestone: float | None = None
+    best: Best | None = None
     # The source, for a model that `pretrain import` made. It has no run.
     imported_from: str | None = None
     # Whether such a model lies behind the run that made this one.
@@ -143,6 +153,13 @@ def read_model_config(folder: Path) -> ModelConfig:
     return config
 
 
+def best_so_far(folder: RunFolder) -> Best | None:
+    """A folder that is lost or damaged gives None, and the next validation writes it again."""
+    with suppress(UserError, FileNotFoundError):
+        return read_model_config(folder.best).best
+    return None
+
+
 def check_tokenizer_files(folder: Path, config: ModelConfig) -> None:
     for name, sha256 in config.tokenizer_sha256.items():
         if not (folder / name).is_file() or checksum(folder / name) != sha256:
@@ -163,14 +180,29 @@ def describe_model(config: ModelConfig, tokenizer_folder: Path, folder: Path, sh
     write_model_config(folder, config.model_copy(update=sums))
 
 
+def _unfinished(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
+
+
 def save_model(
-    folder: Path, config: ModelConfig, write_weights: Callable[[Path], None], tokenizer_folder: Path
+    folder: Path,
+    config: ModelConfig,
+    write_weights: Callable[[Path], object],
+    tokenizer_folder: Path,
 ) -> None:
-    unfinished = folder.with_name(f".{folder.name}.partial")
+    unfinished = _unfinished(folder)
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir(parents=True)
     write_weights(unfinished / WEIGHTS)
     describe_model(config, tokenizer_folder, unfinished, checksum(unfinished / WEIGHTS))
+    finish_saving(folder)
+
+
+def finish_saving(folder: Path) -> None:
+    """Put a model that has been written whole in its place, also after a kill in between."""
+    unfinished = _unfinished(folder)
+    if not (unfinished / MODEL_CONFIG).exists():
+        return
     if folder.exists():
         # It may hold the user's own files. The config comes last, and vouches for the others.
         for file in sorted(unfinished.iterdir(), key=lambda file: file.name == MODEL_CONFIG):
@@ -208,6 +240,8 @@ def stored_weights(folder: Path, config: ModelConfig) -> dict[str, Tensor]:
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         if is_checkpoint:
             remedy = "use another checkpoint"
+        elif config.best:
+            remedy = "restore them, or name the run's last weights in model/"
         elif config.imported_from:
             remedy = "delete that folder and import the model again"
         else:

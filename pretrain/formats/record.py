@@ -32,7 +32,7 @@ class Parent(BaseModel, frozen=True):
     history: str
     # The keys of the method, the batch or the mixture that were different for earlier steps.
     changed_keys: list[str] = []
-    # The rows that its steps read. Unset, all had this run's batch size.
+    # The rows that its steps read, in this run's length. Unset, all had this run's batch size.
     rows: int | None = None
     # Whether it was past the `loop.begin` that this run has too. A larger budget keeps them on.
     loops_have_begun: bool = False
@@ -87,6 +87,7 @@ class RunRecord(Lineage, frozen=True):
             "all FLOPs known": self.flops_are_known,
             "convention": self.recipe["budget"]["convention"],
             "data": self.data_fingerprint,
+            "data.unique_tokens": data.get("unique_tokens"),
             "model.length": self.recipe["model"]["length"],
             "data.score_frame": data.get("score_frame", True),
             "long documents left out": data.get("overlong") == "skip",

@@ -22,10 +22,15 @@ from pydantic import (
 from data_pipeline.errors import UserError
 from data_pipeline.stored import naming_damage
 from pretrain.formats import upgrade
+from pretrain.formats.checkpoint import PastValidation
+from pretrain.formats.model_folder import best_so_far
 from pretrain.formats.run_folder import RunFolder, read_result
 
 _LoopCount = Annotated[str, Field(pattern=r"^\d+$")]
 _RECENT_LINES = 20
+OVERFIT_REMEDY = (
+    "more data, a smaller budget, or more model.dropout and optimizer.weight_decay would help"
+)
 
 
 class _Row(BaseModel):
@@ -54,6 +59,9 @@ class Summary(_Row):
     val_nll_caveat: str | None = None
     likelihood_problem: str | None = None
     ignores_times: bool = False
+    # An earlier release did not know.
+    overfit: bool | None = None
+    past_validations: list[PastValidation] = []
 
 
 class Validation(_Row):
@@ -88,6 +96,17 @@ def read_summary(folder: RunFolder) -> tuple[Summary, Validation | None]:
         return summary, Validation.model_validate(stored) if summary.status == "finished" else None
 
 
+def overfit_warning(folder: RunFolder, *, val_nll: float) -> str:
+    """Describe a run that has overfit, and now has this validation NLL."""
+    best = best_so_far(folder)
+    since = "" if best is None else f" from {best.val_nll:.3f} at {best.epochs:.3g} epochs"
+    kept = "its best weights are gone" if best is None else f"{folder.best} has its best weights"
+    return (
+        f"it has overfit: its validation NLL rose{since} to {val_nll:.3f}, while that of its "
+        f"training rows fell; {kept}, and {OVERFIT_REMEDY}"
+    )
+
+
 class LoggedValidation(NamedTuple):
     flops: float
     nll_by_loops: dict[str, float]
@@ -103,6 +122,7 @@ class TrainingLog:
     validations: list[LoggedValidation] = field(default_factory=list)
     recent: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=_RECENT_LINES))
     val_nll: float | None = None
+    has_overfit: bool = False
     entropies: tuple[float, float] | None = None
 
     @property
@@ -112,11 +132,12 @@ class TrainingLog:
 
 def read_log(folder: RunFolder) -> TrainingLog:
     summary = folder.readable_summary()
-    log = TrainingLog(val_nll=summary.get("val_nll"))
+    log = TrainingLog(val_nll=summary.get("val_nll"), has_overfit=bool(summary.get("overfit")))
     for stored in folder.logged_steps():
         line = upgrade.metrics_line(stored, summary)
         log.recent.append(line)
         log.val_nll = line.get("val_nll", log.val_nll)
+        log.has_overfit = line.get("overfit", log.has_overfit)
         if _is_number(line.get("sample_entropy")) and _is_number(line.get("data_entropy")):
             log.entropies = line["sample_entropy"], line["data_entropy"]
         if _is_number(line.get("flops")) and isinstance(line.get("val_nll_by_loops"), dict):

@@ -10,7 +10,13 @@ from typing import Any
 
 from data_pipeline.errors import UserError
 from data_pipeline.locking import is_held
-from data_pipeline.stored import NewerFormatError, fingerprint, read_versioned, write_json
+from data_pipeline.stored import (
+    NewerFormatError,
+    fingerprint,
+    read_json,
+    read_versioned,
+    write_json,
+)
 from pretrain.formats import upgrade
 
 FORMAT_VERSION = 1
@@ -79,13 +85,14 @@ class RunFolder:
         self.milestones = self.path / "milestones"
         self.evaluations = self.path / "eval"
         self.model = self.path / "model"
+        self.best = self.path / "best"
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     @classmethod
     def around(cls, model: Path) -> "RunFolder":
-        """Return the run that a `model/` folder, a milestone or a checkpoint belongs to."""
+        """Return the run that a model, a milestone or a checkpoint belongs to."""
         run = cls.holding(model) or cls(model.absolute().parent)
         if not run.has_begun:
             raise UserError(f"{model} is not inside the folder of its run; move it back there")
@@ -97,10 +104,12 @@ class RunFolder:
         model = model.absolute()
         if model.parent.name in ("checkpoints", "milestones"):
             return cls(model.parent.parent)
-        return cls(model.parent) if model.name == "model" else None
+        return cls(model.parent) if model.name in ("model", "best") else None
 
     def steps_behind(self, model: Path) -> int:
         """Return the steps that one of this run's models was trained for."""
+        if model.absolute().name == "best":
+            return read_json(model / MODEL_CONFIG)["best"]["step"]
         return step_of(model) or self.summary()["steps"]
 
     @property
@@ -206,9 +215,11 @@ class RunFolder:
         return [*milestones, self.model] if self.finished else milestones
 
     def finished_model(self) -> Path:
-        status = self.summary()["status"]
+        """Return the last weights, or the best ones if the run has overfit and they still exist."""
+        summary = self.summary()
+        status = summary["status"]
         if self.finished:
-            return self.model
+            return self.best if summary.get("overfit") and self.best.is_dir() else self.model
         state = "has lost its model" if status == "finished" else f"is {status}, not finished"
         remedy = "wait for it" if self.in_use else "repeat its training command"
         if saved := step_folders(self.checkpoints):

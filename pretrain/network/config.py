@@ -108,6 +108,10 @@ class ForeignModule:
     settings: str
     # What its `forward` names after the states.
     takes: tuple[str, ...]
+    # The loops that it was tried in, if it is told which one it is in.
+    loops: int = 1
+    # Whether the padding of a row affects the other positions.
+    reads_padding: bool = False
     weights: tuple[ForeignWeight, ...] = ()
     # One token's forward pass: its own matmuls, and our attention's for each key.
     flops: int = 0
@@ -369,6 +373,11 @@ class NetworkConfig:
         package's module is given whole rows.
         """
         return self.loop_end < self.layers and not self.time_conditioning and not self.modules
+
+    @property
+    def skips_last_clean_half(self) -> bool:
+        """Whether nothing reads the last attention's output in a doubled row's clean half."""
+        return not self.shift_outputs and self.layer_shape.keeps("attention")
 
     def executions(self, loops: int) -> int:
         """Count the layers that a token passes through: n_head + S * n_mid + n_tail."""

@@ -38,6 +38,7 @@ _OFFERED: dict[Place, tuple[str, ...]] = {
     "head": (),
 }
 _SHORT = 16
+_LONGEST = 2048
 # Gains and biases may be among the matrices' elements without a matmul.
 _LEAST_FLOPS_A_WEIGHT = 1.8
 
@@ -46,13 +47,21 @@ Given = dict[str, Tensor]
 
 
 @cache
-def measured(place: Place, kind: str, settings: str, network: NetworkConfig) -> ForeignModule:
+def measured(
+    place: Place, kind: str, settings: str, network: NetworkConfig, loops: int
+) -> ForeignModule:
     """Return the module's description, or refuse it. This leaves torch's random numbers alone."""
     build = trusted_class(kind)
     try:
         _require_offered("__init__", build.__init__, [*sizes_offered(network), "attention"], 0)
         takes = _require_offered("forward", build.forward, list(_OFFERED[place]), skipped=1)
-        draft = ForeignModule(place=place, kind=kind, settings=settings, takes=takes)
+        draft = ForeignModule(
+            place=place,
+            kind=kind,
+            settings=settings,
+            takes=takes,
+            loops=loops if "k" in takes else 1,
+        )
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.enable_grad():
             return _described(draft, network)
     except UserError as error:
@@ -67,7 +76,9 @@ def trust_modules(network: NetworkConfig, *, name: str) -> None:
     plain = replace(network, modules=())
     for own in network.modules:
         trust(own.kind)
-    now = tuple(measured(own.place, own.kind, own.settings, plain) for own in network.modules)
+    now = tuple(
+        measured(own.place, own.kind, own.settings, plain, own.loops) for own in network.modules
+    )
     require_same_modules(replace(network, modules=now), trained=network, name=name)
 
 
@@ -86,7 +97,15 @@ def _described(draft: ForeignModule, network: NetworkConfig) -> ForeignModule:
     trial = _Trial(draft, network)
     weights = _weights_of(trial.foreign.module)
     witness = trial.witness()
-    _check_independence(trial)
+    costs = set()
+    for k in trial.loop_numbers:
+        trial.k = k
+        _check_independence(trial)
+        costs |= {_counted(trial, rows=rows, length=_SHORT) / rows for rows in (1, 1, 3)}
+    if len(costs) > 1:
+        raise UserError(
+            "must cost the same FLOPs whatever its tokens and its loop, for a budget to be planned"
+        )
     _check_restoring(trial)
     matrices = [weight for weight in weights if weight.is_matrix]
     one_token = _flops_of_one_token(trial, matrices)
@@ -100,6 +119,7 @@ def _described(draft: ForeignModule, network: NetworkConfig) -> ForeignModule:
         # The difference leaves out the weights, which are kept once for all tokens.
         kept_bytes=max(0, two_rows - one_row) // (4 * _SHORT),
         witness=witness,
+        reads_padding=_reads_padding(trial),
     )
     trial.foreign.bfloat16()
     trial.run(trial.given(rows=2, length=2))
@@ -109,13 +129,14 @@ def _described(draft: ForeignModule, network: NetworkConfig) -> ForeignModule:
 class _Trial:
     """The module with random weights, since zeros would hide most faults. This is its `context`."""
 
-    segments = None
-
     def __init__(self, draft: ForeignModule, network: NetworkConfig) -> None:
         self.network = network
         self.place = draft.place
         self.foreign = Foreign(draft, network, Attention)
         self.flops_a_key = 0
+        self.segments: Tensor | None = None
+        self.k = 1
+        self.loop_numbers = range(1, draft.loops + 1)
         torch.default_generator.manual_seed(0)
         for weight in self.foreign.parameters():
             bound = (3 / max(weight.shape[-1:], default=1)) ** 0.5
@@ -138,7 +159,7 @@ class _Trial:
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
         return (q * k).mean(3, keepdim=True).sigmoid() * v
 
-    def run(self, given: Given, *, k: int = 2) -> tuple[Tensor, Tensor]:
+    def run(self, given: Given) -> tuple[Tensor, Tensor]:
         """Return the output [B, L, ...] and the module's own loss [B]."""
         x = given["x"]
         self._rows_and_length = x.shape[:2]
@@ -151,7 +172,7 @@ class _Trial:
 
         others = {name: part for name, part in given.items() if name != "x"}
         with own_losses(self.foreign) as losses:
-            y = self.foreign(x, self, layers=layers, k=k, **others)
+            y = self.foreign(x, self, layers=layers, k=self.k, **others)
         if y.shape[:2] != x.shape[:2] or (self.place != "head" and y.shape != x.shape):
             raise UserError("must return a tensor of the shape of its input")
         if any(loss.shape != (len(x),) for loss in losses):
@@ -164,7 +185,12 @@ class _Trial:
     def witness(self) -> tuple[float, ...]:
         """Stored models hold these numbers, so neither the draws nor the stand-ins may change."""
         self.foreign.eval()
-        y = self.run(self.given(rows=1, length=_SHORT))[0].flatten()
+        given = self.given(rows=1, length=_SHORT)
+        outputs = []
+        for k in self.loop_numbers[:2]:
+            self.k = k
+            outputs.append(self.run(given)[0].flatten())
+        y = torch.cat(outputs)
         signs = torch.rand(len(y), 4) - 0.5
         return tuple(round(each, 6) for each in (y @ signs / len(y) ** 0.5).tolist())
 
@@ -245,6 +271,7 @@ def _check_restoring(trial: _Trial) -> None:
     """A loaded model's modules are built without values, and then get the weights."""
     with torch.device("meta"), NoInitialValues():
         blank = _Trial(trial.foreign.own, trial.network)
+    blank.k = trial.k
     blank.foreign.to_empty(device="cpu").load_state_dict(trial.foreign.state_dict())
     attributes = [value for part in blank.foreign.modules() for value in vars(part).values()]
     given = trial.given(rows=1, length=_SHORT)
@@ -255,26 +282,38 @@ def _check_restoring(trial: _Trial) -> None:
         raise UserError("holds a value that is not among its weights, which a run would not save")
 
 
-def _counted(trial: _Trial, *, rows: int, length: int, k: int = 2) -> int:
+def _counted(trial: _Trial, *, rows: int, length: int) -> int:
     trial.foreign.train()
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        trial.run(trial.given(rows=rows, length=length), k=k)
+        trial.run(trial.given(rows=rows, length=length))
     return counter.get_total_flops()
 
 
 def _flops_a_token(trial: _Trial) -> int:
-    """A row's cost is a quadratic in its length, so short rows give that of the model's own."""
-    one, two, three, four = (_counted(trial, rows=1, length=n * _SHORT) for n in (1, 2, 3, 4))
+    """Count a row of the model's length. A very long one's cost is taken to be a quadratic."""
+    length = trial.network.length
+    if length <= _LONGEST:
+        return round(_counted(trial, rows=1, length=length) / length)
+    quarters = (_counted(trial, rows=1, length=n * _LONGEST // 4) for n in (1, 2, 3, 4))
+    one, two, three, four = quarters
 
     def of_row(n: float) -> float:
         return one + (n - 1) * (two - one) + (n - 1) * (n - 2) / 2 * (three - 2 * two + one)
 
-    if four != of_row(4) or _counted(trial, rows=3, length=_SHORT, k=1) != 3 * one:
-        raise UserError(
-            "must cost the same FLOPs whatever its tokens and its loop, and at most the square of "
-            "a row's length, or no budget could be planned"
-        )
-    return round(of_row(trial.network.length / _SHORT) / trial.network.length)
+    if four != of_row(4):
+        raise UserError(f"must cost a quadratic in the length, for rows of over {_LONGEST} tokens")
+    return round(of_row(4 * length / _LONGEST) / length)
+
+
+@torch.no_grad()
+def _reads_padding(trial: _Trial) -> bool:
+    given = trial.given(rows=1, length=2 * _SHORT)
+    trial.foreign.eval()
+    alone, _ = trial.run({name: part[:, :_SHORT] for name, part in given.items()})
+    trial.segments = torch.arange(2 * _SHORT)[None] < _SHORT
+    padded, _ = trial.run(given)
+    trial.segments = None
+    return not torch.allclose(padded[:, :_SHORT], alone, rtol=1e-3, atol=1e-4)
 
 
 def _flops_of_one_token(trial: _Trial, matrices: list[ForeignWeight]) -> int:

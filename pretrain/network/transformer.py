@@ -220,7 +220,7 @@ class LoopedTransformer(nn.Module):
         if positions is not None and (is_shifted or is_doubled):
             positions = positions // length * h.shape[1] + sources[positions % length]
 
-        last_context = context if is_shifted else context.for_last_layer()
+        last_context = context.for_last_layer() if config.skips_last_clean_half else context
         if config.prunes_last_layer:
             h = self.tail_blocks(h, context, output_positions=positions, last_context=last_context)
             h = self._normalise(h, context.g)

@@ -31,7 +31,7 @@ def alphabet_of(batch: Batch) -> uniform.Alphabet:
 
 
 def corrupted(batch: Batch, draws: Draws, t: Floats, noise: Noise) -> Ints:
-    xt = noise.corrupt(batch.x0, t[:, None], draws, alphabet_of(batch))
+    xt = noise.corrupt(batch.x0, t.reshape(len(t), -1), draws, alphabet_of(batch))
     return np.where(batch.corruptible, xt, batch.x0)
 
 

@@ -64,6 +64,8 @@ def _position_after_model(model: Path, corpus: Corpus) -> DataPosition | None:
     earlier = recipe_of(record)
     if record.data_fingerprint != corpus.fingerprint or earlier.model.length != corpus.length:
         return None
+    if earlier.data.unique_tokens != corpus.unique_tokens:
+        return None
     return position_after(earlier, record.position, steps=run.steps_behind(model))
 
 

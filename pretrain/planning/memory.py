@@ -165,4 +165,5 @@ def disk_bytes(plan: Plan, saved: int = 0) -> int:
     checkpoints = max(1, settings.keep + 1 - saved) + len(settings.branch_points)
     # A checkpoint has the weights, Adam's two moments, the average and any target, in float32.
     copies = 5 if plan.recipe.objective.uses_target else 4
-    return 4 * plan.parameters * (checkpoints * copies + len(settings.milestones))
+    # The best weights, too, are replaced only once the next are complete.
+    return 4 * plan.parameters * (checkpoints * copies + len(settings.milestones) + 2)

@@ -6,16 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from data_pipeline.errors import UserError
 from data_pipeline.stored import fingerprint
 from pretrain.data.batches import Corpus
-from pretrain.data.row_order import DataPosition
+from pretrain.data.row_order import DataPosition, Reshuffle
 from pretrain.formats import upgrade
 from pretrain.formats.checkpoint import Index, Ledger, read_index
 from pretrain.formats.record import Lineage, Parent, RunRecord, read_record
 from pretrain.formats.run_folder import INDEX, RunFolder, committed, step_of
 from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.stand_ins import is_plugin
+from pretrain.planning.initial_model import position_after
 from pretrain.recipe.precedence import assignment_layer
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import differences, read_resolved, recipe_of, without_seeds
@@ -38,7 +41,9 @@ _MAY_CHANGE = (
     "teacher.",
     "validation.",
 )
-_METHOD = ("objective.", "loop.", "batch.size")
+# For a last phase on long rows.
+_MAY_RISE = ("length", "rope_base")
+_METHOD = ("objective.", "loop.", "batch.size", "model.length", "model.rope_base")
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,7 @@ def lineage_after(source: Source, recipe: Recipe, corpus: Corpus | None) -> Line
         changed.add("data.weights")
     if record.parent:
         changed.update(record.parent.changed_keys)
+    rows = record.rows_read(ledger.step, batch_size=earlier.batch.size)
     parent = Parent(
         source=str(source.path),
         checkpoint=str(source.checkpoint),
@@ -108,12 +114,14 @@ def lineage_after(source: Source, recipe: Recipe, corpus: Corpus | None) -> Line
         flops=ledger.flops,
         history=_history(source),
         changed_keys=sorted(changed),
-        rows=record.rows_read(ledger.step, batch_size=earlier.batch.size),
+        rows=rows * earlier.model.length // recipe.model.length,
         loops_have_begun=earlier.loop.begin == recipe.loop.begin and _has_looped(source),
     )
     position = record.position
     reshuffles = has_new_weights or recipe.seed != earlier.seed
-    if reshuffles or recipe.batch.size != earlier.batch.size:
+    if as_before and recipe.model.length != earlier.model.length:
+        position = _position_in_longer_rows(source, as_before, recipe)
+    elif reshuffles or recipe.batch.size != earlier.batch.size:
         position = (position or DataPosition(seed=earlier.seed)).model_copy(deep=True)
         position.row += parent.step * earlier.batch.size
         if reshuffles and as_before is not None:
@@ -121,6 +129,17 @@ def lineage_after(source: Source, recipe: Recipe, corpus: Corpus | None) -> Line
         # The first step of this run then reads the row after the parent's last.
         position.row -= parent.step * recipe.batch.size
     return Lineage.model_validate(dict(record) | {"parent": parent, "position": position})
+
+
+def _position_in_longer_rows(source: Source, corpus: Corpus, recipe: Recipe) -> DataPosition:
+    """Go on at the same share of each folder's epoch. Other rows have an order of their own."""
+    earlier = source.recipe
+    step = source.index.ledger.step
+    end = position_after(earlier, source.record.position, steps=step)
+    passes = corpus.with_length(earlier.model.length).passes(end)
+    taken = np.rint(passes * corpus.row_counts("train")).astype(int).tolist()
+    turn = Reshuffle(row=step * recipe.batch.size, seed=recipe.seed, taken=taken)
+    return DataPosition(seed=end.seed, turns=[turn])
 
 
 def _under_parents_weights(corpus: Corpus | None, source: Source) -> Corpus | None:
@@ -227,10 +246,16 @@ def _check_settings(earlier: Recipe, recipe: Recipe, name: str) -> None:
             "start a new distillation with init_from"
         )
     changes = differences(earlier, recipe)
+    # Other positions have a table of the old length.
+    risen = [
+        f"model.{key}"
+        for key in (_MAY_RISE if recipe.model.positions == "rotary" else ())
+        if getattr(recipe.model, key) > getattr(earlier.model, key)
+    ]
     refused = [
         text
         for key, text in changes.items()
-        if key == "optimizer.kind" or not key.startswith(_MAY_CHANGE)
+        if key == "optimizer.kind" or not key.startswith((*_MAY_CHANGE, *risen))
     ]
     # The parent's settings hide those of another size or preset, so only the label would change.
     for key in ("size", "preset"):

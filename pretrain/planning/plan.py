@@ -190,6 +190,10 @@ class Plan:
         """The epochs over each folder, with the rows that earlier models saw of the same data."""
         return self.corpus.epochs(self.final_position) if self.corpus else []
 
+    def epochs_after(self, step: int) -> float:
+        """Return the epochs of the most repeated folder by the end of that step."""
+        return max(self.data.epochs(position_after(self.recipe, self.lineage.position, step)))
+
     @property
     def final_position(self) -> DataPosition:
         return position_after(self.recipe, self.lineage.position, steps=self.last.number)
@@ -382,7 +386,14 @@ def _network(recipe: Recipe, corpus: Corpus | None, initial: ModelConfig | None)
         return recipe.network(vocab, mask_id=vocab - 1)
     tokenizer = corpus.tokenizer
     eos = tokenizer.eos if recipe.data.within_documents else 0
-    return recipe.network(tokenizer.vocab_size, tokenizer.mask_id, eos=eos)
+    network = recipe.network(tokenizer.vocab_size, tokenizer.mask_id, eos=eos)
+    for module in network.modules if corpus.row_layout.has_padding else ():
+        if module.reads_padding:
+            raise UserError(
+                f"{module.kind} lets the padding of these rows affect their text; name `attended` "
+                "in its `forward`, and leave out the positions where that is false"
+            )
+    return network
 
 
 def _warn_of_shared_settings(student: Recipe, teacher: Recipe) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.memory import disk_bytes, estimate_memory
 from pretrain.planning.plan import make_plan
+from pretrain.planning.repetition import too_much_repetition
 from pretrain.planning.step_layout import expected_layout, usable_memory
 from pretrain.planning.throughput import bytes_per_step, read_measurement, warn_of_differences
 from pretrain.planning.training_data import RowUse, row_use
@@ -48,6 +49,8 @@ def quote(
         use = row_use(plan.corpus)
         use.warn()
         rows |= use.facts
+    if repetition := too_much_repetition(plan):
+        logger.warning("%s", repetition.warning)
     folders = plan.corpus.folders if plan.corpus else []
     last = plan.last
     tokens = plan.tokens(last.number)

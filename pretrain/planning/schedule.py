@@ -235,5 +235,5 @@ def _rows_in_budget(recipe: Recipe, corpus: Corpus | None) -> int:
     if corpus is None:
         raise UserError("budget.epochs depends on the data; pass --data, or give --flops")
     shares = np.diff(corpus.slots) / MIXTURE_PERIOD
-    rows_an_epoch = np.min(corpus.row_counts("train") / shares)
+    rows_an_epoch = np.min(corpus.row_counts("train") * corpus.distinct_shares / shares)
     return round(budget.epochs * rows_an_epoch)

@@ -52,6 +52,7 @@ def open_data(
         length=recipe.model.length,
         score_frame=recipe.data.score_frame,
         overlong=recipe.data.overlong,
+        unique_tokens=recipe.data.unique_tokens,
         keeps_unscored_rows=begun is not None and begun.keeps_unscored_rows,
     )
     _check_data(recipe, corpus)
@@ -97,7 +98,8 @@ def _check_data(recipe: Recipe, corpus: Corpus) -> None:
             f"data.within_documents is for packed rows, and {folder} is {corpus.layout}"
         )
     rows = recipe.batch.size if len(corpus.folders) == 1 else 1
-    corpus.require("train", rows, "add data, or lower batch.size or model.length")
+    more = "raise data.unique_tokens" if recipe.data.unique_tokens else "add data"
+    corpus.require("train", rows, f"{more}, or lower batch.size or model.length")
     corpus.require("validation", 1, "prepare it with a larger --val-fraction or --val-last")
 
 

@@ -232,6 +232,8 @@ def _as_list(value: Any) -> Any:
 class DataSettings(Settings):
     folders: list[str] = []
     weights: list[Positive] = []
+    # The run trains on only this many tokens of its corpus.
+    unique_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
     score_frame: bool = True
     within_documents: bool = False
     # Unset, a document that is too long for its row is refused.
@@ -374,7 +376,8 @@ class Recipe(Settings):
         modules = []
         for place, table in sorted((self.modules or {}).items()):
             settings = {key: value for key, value in sorted(table.items()) if key != "kind"}
-            modules.append(measured(place, str(table["kind"]), json.dumps(settings), plain))
+            kind = str(table["kind"])
+            modules.append(measured(place, kind, json.dumps(settings), plain, self.loop.deepest))
         network = replace(plain, modules=tuple(modules))
         if network.has_state != self.objective.uses_state:
             raise UserError(

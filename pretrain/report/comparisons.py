@@ -99,6 +99,12 @@ class Method:
         return fmean(run.ranked.nll for run in self.runs)
 
     @property
+    def best_epochs(self) -> float | None:
+        """Where the runs that have overfit had their best, or None if none has."""
+        epochs = [run.ranked.epochs for run in self.runs if run.ranked.epochs is not None]
+        return fmean(epochs) if epochs else None
+
+    @property
     def is_diffusion(self) -> bool:
         """A diffusion model's NLL is an upper bound."""
         return self.first.summary.val_nll_is_bound

@@ -22,6 +22,7 @@ from pretrain.report.comparisons import Comparison, compare_runs, run_label
 from pretrain.report.few_steps import FewSteps, equal_entropy_table
 from pretrain.report.plots import Plot
 from pretrain.report.runs import ImportedModel, find_runs
+from pretrain.report.scarce_data import best_by_epochs
 from pretrain.report.tables import Row, Table
 
 logger = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def write_report(
         chapters = [_imported_chapter(imported)]
         text = [item.text() for item in chapters[0].contents if isinstance(item, Table)]
 
-    gaps = list(verdict.gaps_by_budget(comparisons))
+    gaps = [*verdict.gaps_by_budget(comparisons), *best_by_epochs(comparisons)]
     text += [item.text() for item in gaps if isinstance(item, Table)]
     unread: list[Row] = []
     for path, reason in left_out.items():

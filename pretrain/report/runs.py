@@ -11,6 +11,7 @@ import pandas as pd
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import fingerprint
+from pretrain.formats.checkpoint import OVERFIT_NATS
 from pretrain.formats.model_folder import ModelConfig, find_model, is_imported, read_model_config
 from pretrain.formats.record import RunRecord, read_record
 from pretrain.formats.results import (
@@ -38,11 +39,15 @@ class BlockScores(NamedTuple):
 
 
 class Ranked(NamedTuple):
-    """A run is ranked by this NLL, which was taken at one or two counts of `loops`."""
+    """A run is ranked by this NLL, which was taken at one or two counts of `loops`.
+
+    For a run that has overfit, `epochs` says where its best lay.
+    """
 
     nll: float
     blocks: BlockScores
     loops: set[int]
+    epochs: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,28 +102,58 @@ class Run:
         return own
 
     @cached_property
-    def ranked(self) -> Ranked:
-        """Score each half of the held-out blocks at the loop count that does best on the other.
+    def has_overfit(self) -> bool:
+        """An earlier release's run has only its curve to show that."""
+        if self.summary.overfit is not None or not self.finished:
+            return bool(self.summary.overfit)
+        may_overfit = self.summary.epochs > 1 and not self.recipe.objective.uses_target
+        if not may_overfit or self.recipe.teacher or self.recipe.init_from:
+            return False
+        _, nlls = self.curve(str(self.recipe.loop.max))
+        return self.validation.nll > min(nlls) + OVERFIT_NATS
 
-        The best of several NLLs would flatter a looped model. A run that has no two halves, or no
-        blocks for each count, stays at S_max.
+    @cached_property
+    def ranked(self) -> Ranked:
+        """Score each half of the held-out blocks by the choice that does best on the other.
+
+        The choice is of the loop count, and of the validation if the run has overfit. The best of
+        several NLLs would flatter it. A run that has no two halves, or no blocks for each count,
+        stays at S_max.
         """
         validation = self.validation
         tokens = validation.block_tokens
+        most = self.recipe.loop.max
+        by_epochs: dict[float | None, dict[str, list[float]]] = {
+            None: validation.block_nlls_by_loops or {str(most): validation.block_nlls}
+        }
+        if self.has_overfit:
+            by_epochs = {v.epochs: v.block_nlls_by_loops for v in self.summary.past_validations}
+        if not by_epochs:
+            nll, flops = min(zip(*reversed(self.curve(str(most))), strict=True))
+            epochs = self.summary.epochs * flops / self.summary.flops
+            return Ranked(nll, BlockScores([], []), loops={most}, epochs=epochs)
+        if not tokens:
+            return Ranked(validation.nll, BlockScores([], []), loops={most})
         # S = 0 leaves the looped block out, which is no way to use the model.
-        by_loops = {int(s): nlls for s, nlls in validation.block_nlls_by_loops.items() if s != "0"}
-        if len(by_loops) < 2 or len(tokens) < 2:
-            blocks = BlockScores(validation.block_nlls, tokens)
-            return Ranked(validation.nll, blocks, loops={self.recipe.loop.max})
+        counts = range(1 if len(tokens) > 1 else most, most + 1)
+        choices = {
+            (epochs, int(loops)): nlls
+            for epochs, by_loops in by_epochs.items()
+            for loops, nlls in by_loops.items()
+            if int(loops) in counts
+        }
 
-        def best_on(half: slice) -> int:
-            return min(sorted(by_loops), key=lambda loops: sum(by_loops[loops][half]))
+        def best_on(part: slice) -> tuple[float | None, int]:
+            return min(choices, key=lambda choice: sum(choices[choice][part]))
 
         first = slice(len(tokens) // 2)
         second = slice(len(tokens) // 2, None)
-        nlls = by_loops[best_on(second)][first] + by_loops[best_on(first)][second]
-        loops = {best_on(first), best_on(second)}
-        return Ranked(sum(nlls) / sum(tokens), BlockScores(nlls, tokens), loops)
+        for_first = best_on(second)
+        for_second = best_on(first) if len(tokens) > 1 else for_first
+        nlls = choices[for_first][first] + choices[for_second][second]
+        nll = validation.nll if len(choices) == 1 else sum(nlls) / sum(tokens)
+        epochs, _ = best_on(slice(None))
+        return Ranked(nll, BlockScores(nlls, tokens), {for_first[1], for_second[1]}, epochs)
 
     @cached_property
     def block_scores(self) -> dict[str, BlockScores]:
@@ -126,6 +161,8 @@ class Run:
         text = self.summary.validation_fingerprint
         found = {fingerprint([text, self.ranked.blocks.tokens]): self.ranked.blocks}
         nlls = [each for each in self.final_evaluations if each.task == "nll"]
+        if self.has_overfit and not (self.model and self.model.best):
+            nlls = []
         for each in sorted(nlls, key=lambda each: -each.protocol["rows"]):
             depth = each.settings.loops, each.settings.adaptive
             if each.protocol["data_fingerprint"] == text and depth == (self.recipe.loop.max, None):
@@ -154,10 +191,10 @@ class Run:
         """Return the evaluations of all its models, by the share of the budget behind each."""
         found: dict[float, list[Evaluation]] = {1.0: []}
         for each in self.evaluations:
-            if not self.model or each.weights_sha256 != self.model.weights_sha256:
+            share = 1.0
+            if each not in self.final_evaluations or (self.model and self.model.best):
                 share = self._share_at(each.figures["step"], each.figures["training_flops"])
-                found.setdefault(share, []).append(each)
-        found[1.0] += self.final_evaluations
+            found.setdefault(share, []).append(each)
         return found
 
     def _share_at(self, step: int, flops: int) -> float:

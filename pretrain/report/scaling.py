@@ -33,6 +33,7 @@ from pretrain.experiments.scaling_law import (
 )
 from pretrain.experiments.sweep import MAY_VARY_IN_METHOD, Point, Sweep
 from pretrain.network.transformer import count_parameters
+from pretrain.planning.repetition import borne_epochs
 from pretrain.recipe.stored import differences, read_resolved
 from pretrain.report.plots import literal, png_of
 from pretrain.report.runs import Run, listed, read_run, run_table
@@ -63,6 +64,7 @@ class Ladder:
         self._diverged_rates: dict[tuple[float, float], list[float]] = defaultdict(list)
         runs = {point.name: run for point in points if (run := self._read(point))}
         _require_one_method(runs)
+        _require_fresh_data(runs)
         self.left_out |= {name: fault for name, run in runs.items() if (fault := _fault(run))}
         table = run_table(list(runs.values())).set_axis(list(runs))
         # N is what a token uses. The stored parameters say nothing of its cost.
@@ -195,6 +197,22 @@ def _fault(run: Run) -> str | None:
     if nll >= (run.summary.unigram_nll or math.inf):
         return f"its NLL of {nll:.4g} is no better than the unigram model's"
     return None
+
+
+def _require_fresh_data(runs: Mapping[str, Run]) -> None:
+    """Leaving such points out would keep only the sizes that happen to bear the repeats."""
+    repeating = [
+        f"{name} ({run.summary.epochs:.3g} epochs)"
+        for name, run in runs.items()
+        if run.has_overfit
+        or run.summary.epochs > borne_epochs(is_diffusion=run.summary.val_nll_is_bound)
+    ]
+    if repeating:
+        raise UserError(
+            f"the law takes all tokens to be new, and these points have overfit or may have: "
+            f"{listed(repeating)}. Give the sweep more data or smaller budgets, or compare each "
+            "method's best with `sweep report`"
+        )
 
 
 def _require_one_method(runs: Mapping[str, Run]) -> None:

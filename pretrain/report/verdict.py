@@ -8,6 +8,7 @@ from typing import Any
 from data_pipeline.errors import UserError
 from pretrain.evaluation.statistics import Mean, mean
 from pretrain.evaluation.tasks import TASKS
+from pretrain.formats.results import OVERFIT_REMEDY
 from pretrain.recipe.precedence import preset_layer
 from pretrain.report.comparisons import CONFIDENCE, Comparison, Difference, Method
 from pretrain.report.plots import Curve, Plot, line_plot, literal
@@ -38,6 +39,8 @@ def headline(comparison: Comparison) -> str:
             f"For reference, {reference.label} has an exact NLL of {reference.val_nll:.3f}. "
             f"The bound of {best.label} {finding}."
         )
+    if overfit := [method.label for method in comparison.ranking if method.best_epochs]:
+        sentences.append(f"A run that has overfit counts with its best: {listed(overfit)}.")
     return " ".join(sentences)
 
 
@@ -91,12 +94,13 @@ def verdict_table(comparison: Comparison) -> Table:
     rows = []
     for rank, method in enumerate([*contenders, *comparison.references], 1):
         loops = sorted({count for run in method.runs for count in run.ranked.loops})
-        finals = [run.validation for run in method.runs]
+        finals = [] if method.best_epochs else [run.validation for run in method.runs]
         row: Row = {
             "rank": rank if rank <= len(contenders) else "reference",
             "method": method.label,
             "val NLL": mean([run.ranked.nll for run in method.runs]),
             "S": " or ".join(map(str, loops)) if method.first.recipe.loop.max > 1 else None,
+            "best at epoch": method.best_epochs and f"{method.best_epochs:.3g}",
             "given the length": _mean_of_all([each.nll_given_length for each in finals]),
             "on the answers": _mean_of_all([each.answer_nll for each in finals]),
             "likelihood": "its own" if method.first.has_own_likelihood else None,
@@ -126,11 +130,16 @@ def verdict_table(comparison: Comparison) -> Table:
             "S is the loop count. Each half of the validation text is scored at the count that "
             "does best on the other half. Any parts of the NLL beside it are at S_max."
         )
+    if any(row["best at epoch"] for row in rows):
+        notes.append(
+            "A run that has overfit is ranked by its best validation. Each half of the text is "
+            "scored at the one that does best on the other half."
+        )
     return Table("verdict", "The methods, ranked by validation NLL", rows, notes)
 
 
 def _mean_of_all(nlls: Sequence[Any]) -> Mean | None:
-    return None if None in nlls else mean(nlls)
+    return None if None in nlls or not nlls else mean(nlls)
 
 
 def _outcome(method: Method, other: Method, gap: Difference) -> str:
@@ -273,6 +282,9 @@ def _about_methods(comparison: Comparison) -> Iterator[tuple[str, str]]:
         most = max(method.first.summary.epochs for method in ranking)
         why = f"Up to {most:.1f} epochs, which methods may bear differently"
         yield "Repeated data", f"{why}: {labels}."
+    if labels := those(lambda method: method.best_epochs is not None):
+        why = "Its validation NLL rose again, and its best had no decay of the rate"
+        yield "Overfit", f"{why}; {OVERFIT_REMEDY}: {labels}."
     if labels := those(_was_changed):
         why = "Its first steps were a parent's, with another objective, loops, batch or mixture"
         yield "Changed on the way", f"{why}: {labels}."
@@ -299,6 +311,8 @@ def _has_collapsed(run: Run) -> bool:
 
 
 def _has_idle_loops(method: Method) -> bool:
+    if method.best_epochs:
+        return False
     single_pass = fmean(run.validation.nll_by_loops["1"] for run in method.runs)
     return method.first.recipe.loop.max > 1 and single_pass - method.val_nll < _LEAST_LOOP_GAIN
 

@@ -16,6 +16,7 @@ from data_pipeline.shards import DamagedDataError
 from data_pipeline.stored import write_bytes
 from pretrain.formats.checkpoint import Checkpoint, Index, Ledger, LossTrend, Window
 from pretrain.formats.model_folder import (
+    Best,
     ModelConfig,
     check_tokenizer_files,
     describe_model,
@@ -24,8 +25,10 @@ from pretrain.formats.model_folder import (
     save_tensors,
 )
 from pretrain.formats.record import write_record
+from pretrain.formats.results import overfit_warning
 from pretrain.formats.run_folder import RunFolder, step_name
 from pretrain.planning.plan import Plan
+from pretrain.planning.repetition import too_much_repetition
 from pretrain.planning.schedule import Step
 from pretrain.planning.training_data import RowUse, row_use
 from pretrain.ranks import Ranks
@@ -34,6 +37,7 @@ from pretrain.recipe.stored import to_toml
 from pretrain.training import divergence
 from pretrain.training.autotune import Tuning, tune
 from pretrain.training.launching.stopping import StopRequest
+from pretrain.training.saving.best import is_new_best, is_scored_as_before, take_over_best
 from pretrain.training.saving.metrics import Metrics, Pace, write_summary
 from pretrain.training.saving.resumption import (
     initial_state,
@@ -113,6 +117,10 @@ class Trainer:
         # The run's own files come last, so that a refused start leaves the folder free.
         ranks.on_main(lambda: write_bytes(folder.recipe_file, to_toml(self.recipe).encode()))
         ranks.on_main(lambda: write_record(folder, self.record, is_resumed=own is not None))
+        alike = parent if checkpoint and is_scored_as_before(plan, checkpoint) else None
+        self._best = ranks.on_main(lambda: take_over_best(folder, plan, alike))
+        if parent is not None and not (alike and self._best):
+            self.ledger.past_validations = []
         self._summarize("running", self.ledger)
         self.metrics = None
         if ranks.main:
@@ -344,10 +352,29 @@ class Trainer:
 
     def _validate(self) -> dict[str, Any]:
         network = self.learner.network_of("ema")
+        had_overfit = self.ledger.has_overfit
         record = self.validator.validate(network, self.ledger, micro=self.split.micro)
+        del network
+        self._keep_if_best(record["val_nll"])
+        if self.ledger.has_overfit and not had_overfit and self.ledger.step < self.plan.last.number:
+            logger.warning("%s", overfit_warning(self.folder, val_nll=record["val_nll"]))
         self.ledger.loss_trend = divergence.validated(self.ledger.loss_trend, record["val_nll"])
         self.facts |= self.validator.control_nlls
         return record
+
+    def _keep_if_best(self, nll: float) -> None:
+        """A full disk must not end the run here, before it has tried to save a checkpoint."""
+        if not is_new_best(nll, self._best):
+            return
+        step = self.ledger.step
+        best = Best(step=step, epochs=self.plan.epochs_after(step), val_nll=nll)
+        config = self.plan.model_config(self.ledger.flops).model_copy(update={"best": best})
+        try:
+            self._save_model(self.folder.best, config)
+        except OSError as error:
+            logger.warning("the best weights so far, of step %d, are not kept: %s", step, error)
+            return
+        self._best = best
 
     def _log(self, record: dict[str, Any]) -> None:
         ledger = self.ledger
@@ -439,6 +466,8 @@ class Trainer:
             split.micro,
             ", ".join(f"{epochs:.2f}" for epochs in plan.epochs),
         )
+        if repetition := too_much_repetition(plan):
+            logger.warning("%s", repetition.warning)
         for loops in self.feed.fullest_loops[:-1]:
             rows = self.choices.micro_batch_by_loops[loops - 1]
             logger.info("a step with up to %d loops takes %d rows at once", loops, rows)

@@ -63,7 +63,7 @@ class _Predictor(Denoiser):
     """An exact predictor of groups of `group` equal tokens, whose states are its logits.
 
     Some bounds expect the prediction without a position's own noisy token, and `leaves_out` that.
-    One that `copies` favours that token, and nothing else.
+    One that `copies` favours that token, or the one that its state was made from.
     """
 
     objective: Objective
@@ -90,6 +90,8 @@ class _Predictor(Denoiser):
         if self.copies:
             logits = F.one_hot(inputs.ids, TOKENS + 1) * math.log(TOKENS)
         states = F.pad(logits, (0, _WIDTH - logits.shape[-1]))
+        if self.copies and inputs.previous is not None:
+            states = inputs.previous
         return states if positions is None else states.flatten(0, 1)[positions]
 
     def _by_blocks(self, inputs: Inputs) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from data_pipeline.errors import UserError
 from data_pipeline.locking import job_lock
 from data_pipeline.stored import write_json
+from pretrain.formats.results import overfit_warning
 from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.identity import check_folder
 from pretrain.planning.plan import Plan, make_plan
@@ -60,13 +61,15 @@ def train(
         folder.out_of_memory_file.touch()
         raise
     if finished and ranks.main:
-        _warn_if_nothing_was_learned(folder)
+        _warn_of_bad_ending(folder)
     return finished
 
 
-def _warn_if_nothing_was_learned(folder: RunFolder) -> None:
+def _warn_of_bad_ending(folder: RunFolder) -> None:
     summary = folder.summary()
-    if summary["val_nll"] > summary["unigram_nll"]:
+    if summary.get("overfit"):
+        logger.warning("%s: %s", folder.path, overfit_warning(folder, val_nll=summary["val_nll"]))
+    elif summary["val_nll"] > summary["unigram_nll"]:
         logger.warning(
             "%s ended WORSE THAN THE UNIGRAM MODEL: its validation NLL is %.3f, and counting "
             "tokens gives %.3f. It has diverged (lower optimizer.lr), or it is too short "

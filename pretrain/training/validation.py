@@ -5,6 +5,7 @@ collapse alarm, since a model can reach a fine perplexity by repeating itself.
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,8 +16,9 @@ from pretrain.data.batches import Batch, Corpus, Rows, in_parts
 from pretrain.draws import EVALUATION_STEP, Draws, Floats, Ints
 from pretrain.evaluation.held_out import document_groups, length_nlls, validation_rows
 from pretrain.evaluation.nll import score_rows
-from pretrain.formats.checkpoint import Ledger
+from pretrain.formats.checkpoint import Ledger, PastValidation
 from pretrain.network.transformer import LoopedTransformer
+from pretrain.objectives.distillation import Distillation
 from pretrain.objectives.interface import Denoiser, Objective
 from pretrain.planning.plan import Plan
 from pretrain.planning.schedule import Step
@@ -29,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 COUNTED_TOKENS = 2**22
 _SEED = 0
+_TRAINING_ROWS = 128
+_SHRINKING = 2**-0.5
 _COLLAPSE_SAMPLES = 16
 _COLLAPSE_STEPS = 16
 DISCOUNT = 0.75
@@ -54,12 +58,15 @@ class ValidationSet:
         most_rows: int,
         check: Callable[[Rows, Ints], None] | None = None,
         training_lengths: Sequence[int] = (),
+        split: str = "validation",
     ) -> None:
         self._corpus = corpus
-        self._rows, self._numbers = validation_rows(corpus, most_rows)
+        self._rows, self._numbers = validation_rows(corpus, most_rows, split)
         if check is not None:
             check(self._rows, self._numbers)
-        self._blocks = document_groups(self._rows, self._numbers)
+        self._blocks = np.zeros_like(self._numbers)
+        if split == "validation":
+            self._blocks = document_groups(self._rows, self._numbers)
         self.block_tokens = np.zeros(self._blocks.max() + 1, np.int64)
         self.block_length_nlls = np.zeros(len(self.block_tokens))
         self.text_tokens = 0
@@ -127,14 +134,39 @@ class Validator:
             for part in parts
         }
 
+    @cached_property
+    def _first_repeat_flops(self) -> float | None:
+        """The FLOPs of half an epoch, if the run may overfit. A distillation's NLL rises anyway."""
+        plan = self._plan
+        epochs = max(plan.epochs)
+        if epochs <= 1 or isinstance(plan.recipe.objective, Distillation):
+            return None
+        return (plan.last.flops - plan.inherited_flops) / epochs / 2
+
     def is_due(self, step: Step) -> bool:
-        """Validations come at even fractions of the FLOPs, so the curves of matched runs align."""
+        """Validations come at even fractions of the FLOPs, so the curves of matched runs align.
+
+        The lowest NLL on repeated data may come very early, so such a run also has two validations
+        in each doubling of its FLOPs, until the even ones are as close.
+        """
         plan = self._plan
         count = plan.recipe.validation.count
         after = step.flops - plan.inherited_flops
         total = plan.last.flops - plan.inherited_flops
         before = after - plan.accountant.charged(step.passes, step.loops)
-        return after * count // total > before * count // total
+        if after * count // total > before * count // total:
+            return True
+        if self._first_repeat_flops is None or not before:
+            return False
+        mark = total * _SHRINKING ** math.ceil(math.log(after / total, _SHRINKING))
+        is_wanted = self._first_repeat_flops <= mark < total / count / (1 / _SHRINKING - 1)
+        return is_wanted and before < mark
+
+    @cached_property
+    def _training_set(self) -> ValidationSet:
+        rows = min(self._plan.recipe.validation.rows, _TRAINING_ROWS)
+        lengths = self._plan.model_config().row_lengths
+        return ValidationSet(self._plan.data, rows, self._shard_checks.require, lengths, "train")
 
     @cached_property
     def control_nlls(self) -> dict[str, float]:
@@ -159,9 +191,11 @@ class Validator:
             "val_block_nlls": sums.nlls[-1].tolist(),
             "val_block_tokens": validation_set.block_tokens.tolist(),
         }
+        by_loops = dict(zip(map(str, loops), sums.nlls.tolist(), strict=True))
         if len(loops) > 1:
-            by_loops = dict(zip(map(str, loops), sums.nlls.tolist(), strict=True))
             ledger.validation["val_block_nlls_by_loops"] = by_loops
+        if self._first_repeat_flops is not None:
+            record |= self._follow_overfitting(network, ledger, by_loops, micro)
         logger.info(
             "step %d: validation NLL %.3f (unigram %.3f, bigram %.3f)",
             ledger.step,
@@ -177,10 +211,32 @@ class Validator:
             record["val_nll_by_corpus"] = ledger.val_nll_by_corpus
         return record | parts | sample_entropies(self._plan, network, self._ranks, ledger.step)
 
-    def nll(self, network: LoopedTransformer, micro: int) -> float:
+    def _follow_overfitting(
+        self,
+        network: LoopedTransformer,
+        ledger: Ledger,
+        block_nlls_by_loops: dict[str, list[float]],
+        micro: int,
+    ) -> dict[str, Any]:
+        now = PastValidation(
+            step=ledger.step,
+            epochs=self._plan.epochs_after(ledger.step),
+            val_nll=ledger.val_nll_by_loops[str(self._plan.recipe.loop.max)],
+            train_nll=self.nll(network, micro, rows=self._training_set),
+            block_nlls_by_loops=block_nlls_by_loops,
+        )
+        if np.isfinite([now.train_nll, *ledger.val_nll_by_loops.values()]).all():
+            # A checkpoint that is being written shares the old list.
+            ledger.past_validations = [*ledger.past_validations, now]
+        return {"train_nll": now.train_nll, "overfit": ledger.has_overfit}
+
+    def nll(
+        self, network: LoopedTransformer, micro: int, rows: ValidationSet | None = None
+    ) -> float:
         """Return the NLL at S_max, without entering it in the ledger."""
-        sums = self._sums(self.validation_set, network, self._plan.validation_loops[-1:], micro)
-        return float(sums.nlls.sum() / self.validation_set.tokens)
+        rows = rows or self.validation_set
+        sums = self._sums(rows, network, self._plan.validation_loops[-1:], micro)
+        return float(sums.nlls.sum() / rows.tokens)
 
     def _parts_of_nll(self, sums: NllSums) -> dict[str, Any]:
         """Split the NLL at S_max, in the layouts where a row's NLL is more than its text's."""

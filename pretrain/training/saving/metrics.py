@@ -172,6 +172,8 @@ def write_summary(folder: RunFolder, plan: Plan, ledger: Ledger, status: str, **
         "val_nll_by_loops": ledger.val_nll_by_loops,
         "val_nll_by_corpus": ledger.val_nll_by_corpus,
         **ledger.validation,
+        "overfit": ledger.has_overfit,
+        "past_validations": [each.model_dump() for each in ledger.past_validations],
         "inference_flops_by_loops": {
             str(loops): plan.accountant.forward(loops) for loops in plan.validation_loops
         },

@@ -1,7 +1,6 @@
 """What can be checked before a job waits in the queue. Nothing here changes a run's folder."""
 
 import importlib.metadata
-import math
 import os
 import platform
 import shutil
@@ -20,6 +19,7 @@ from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.identity import check_folder
 from pretrain.planning.memory import disk_bytes, estimate_memory
 from pretrain.planning.plan import Plan, make_plan
+from pretrain.planning.repetition import too_much_repetition
 from pretrain.planning.step_layout import expected_layout, usable_memory
 from pretrain.planning.training_data import row_use
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
@@ -28,11 +28,8 @@ from pretrain.training.launching.process_group import TRAIN_ON_CPU, require_prom
 from pretrain.training.saving.wandb_mirror import wandb_has_login
 from pretrain.training.step.engine import TESTED_DEEPSPEED
 
-MANY_EPOCHS = 20
-# The papers go over OpenWebText about 60 times, and `sudoku-plain` over its puzzles 112 times.
-MOST_EPOCHS = 100
-MOST_EPOCHS_OF_A_TOY = 500
 CHECKING_SECONDS = 30
+MANY_COPIES = 0.1
 
 
 class Finding(NamedTuple):
@@ -119,30 +116,17 @@ def _data(plan: Plan) -> tuple[bool, str]:
     # Opening the rows checks that each shard is there.
     train = len(Rows(plan.data, "train", seed=0))
     validation = len(Rows(plan.data, "validation", seed=0))
-    _refuse_endless_repeats(plan)
-    epochs = max(plan.epochs)
-    return epochs < MANY_EPOCHS, (
-        f"{train:,} training and {validation:,} validation rows, with every shard in place; "
-        f"{plan.last.number:,} steps make {epochs:.2f} epochs"
-    )
-
-
-def _refuse_endless_repeats(plan: Plan) -> None:
-    folders = plan.data.folders
-    most = MOST_EPOCHS_OF_A_TOY if plan.data.layout == "fixed" else MOST_EPOCHS
-    repeated = [
-        f"{epochs:,.0f} epochs of {folder}"
-        for folder, epochs in zip(folders, plan.epochs, strict=True)
-        if epochs > most
-    ]
-    if repeated:
-        factor = math.ceil(max(plan.epochs) / most)
-        lower = "the budget" if len(folders) == 1 else "the budget or that source's share"
-        raise UserError(
-            f"{plan.last.number:,} steps make {' and '.join(repeated)}, and past {most} a model "
-            f"mostly learns its data by heart; prepare {factor:,} times as much data, or divide "
-            f"{lower} by {factor:,}"
-        )
+    repetition = too_much_repetition(plan)
+    if repetition and repetition.is_hopeless:
+        raise UserError(repetition.warning)
+    facts = f"{train:,} training and {validation:,} validation rows, with every shard in place"
+    if repetition:
+        return False, f"{facts}; {repetition.warning}"
+    facts += f"; {plan.last.number:,} steps make {max(plan.epochs):.2f} epochs"
+    copied = max(manifest.copied_share or 0 for manifest in plan.data.manifests)
+    if copied > MANY_COPIES:
+        return False, f"{facts}; {copied:.0%} of the tokens are copies, which --deduplicate removes"
+    return True, facts
 
 
 def _held_out(plan: Plan) -> tuple[bool, str]:

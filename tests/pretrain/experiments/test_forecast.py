@@ -24,7 +24,7 @@ from pretrain.formats.run_folder import RunFolder
 from pretrain.planning.plan import make_plan
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.recipe.stored import differences, to_toml
-from tests.support import output_of, status_of
+from tests.support import error_of, output_of, status_of
 
 
 def law(parameters, tokens, floor=1.7, b=410):
@@ -133,6 +133,7 @@ def plant_the_shipped_ladder(out, template):
         write_model_config(point.folder.model, config)
         point.folder.recipe_file.write_text(to_toml(plan.recipe))
         facts = {"parameters": plan.parameters, "tokens": tokens, "epochs": tokens / 1e10}
+        facts["active_parameters"] = plan.parameters
         facts |= {"val_nll": nll, "budget_flops": plan.budget_flops, "unigram_nll": 7.0}
         by_loops = dict.fromkeys(["1", str(plan.recipe.loop.max)], nll)
         facts |= {"val_nll_by_loops": by_loops, "inference_flops_by_loops": by_loops}
@@ -182,3 +183,21 @@ def test_the_shipped_ladder_names_bad_points_and_ends_with_the_job(trained, tmp_
     )
     assert own.model.layers == 6 * own.loop.layers
     assert all(key.startswith(("model.", "loop.")) for key in differences(usual, own))
+
+
+@pytest.mark.slow
+def test_the_law_counts_active_parameters_and_refuses_repeated_data(trained, tmp_path, capsys):
+    plant_the_shipped_ladder(tmp_path, pretrain.load(trained("mdlm")))
+    runs = list(map(RunFolder, sorted(tmp_path.glob("mdlm,*"))))
+    for number, run in enumerate(runs):
+        summary = run.summary()
+        stored = {"parameters": (2 + number % 3) * summary["parameters"]}
+        run.summary_file.write_text(json.dumps(summary | stored))
+    command = ["sweep", "fit", "isoflop", "--out", tmp_path]
+    assert status_of(*command) == 0
+    assert "store 2.00 to 4.00 times as many" in capsys.readouterr().out
+    (file,) = tmp_path.glob("fit*.json")
+    law = json.loads(file.read_text())["methods"]["mdlm"]["law"]
+    assert law["alpha"]["value"] == pytest.approx(0.34, abs=0.01)
+    runs[0].summary_file.write_text(json.dumps(runs[0].summary() | {"epochs": 500.0}))
+    assert f"{runs[0].path.name} (500 epochs)" in error_of(capsys, *command)

@@ -1,6 +1,7 @@
 """Modules as another package might write them, sound and faulty."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from pretrain.extend import (
     MaskedObjective,
     Scored,
     TokenPrediction,
+    UniformObjective,
     masked_at_random_times,
     masked_inputs,
 )
@@ -255,3 +257,39 @@ class Narrow(Usual):
 class Broken(Usual):
     def forward(self, x):
         return self.down(x)
+
+
+class Chunked(Usual):
+    """It pads a row to chunks of 64, as state-space layers do."""
+
+    def forward(self, x):
+        return super().forward(F.pad(x, (0, 0, 0, -x.shape[1] % 64)))[:, : x.shape[1]]
+
+
+class LateLeak(UsualLoop):
+    def forward(self, h, layers, k):
+        return layers(h.roll(-1, 1) if k == 3 else h)
+
+
+class Twice(UsualAttention):
+    def forward(self, x, context):
+        return self.ours(self.ours(x, context), context)
+
+
+class Peeking(UniformObjective):
+    """Its likelihood's state is made from the clean tokens."""
+
+    uses_state = True
+
+    def example(self, batch, draws, moment):
+        return self.likelihood_example(batch, draws)
+
+    def likelihood_example(self, batch, draws):
+        usual = super().likelihood_example(batch, draws)
+
+        def loss(online, target):
+            clean = replace(usual.inputs, ids=torch.from_numpy(batch.x0))
+            inputs = replace(usual.inputs, previous=online.states(clean))
+            return replace(usual, inputs=inputs).loss(online)
+
+        return SimpleNamespace(loss=loss)

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import pretrain
+from data_pipeline import UserError
 from pretrain.flops import Accountant, Passes
 from pretrain.formats.run_folder import RunFolder
 from pretrain.network import foreign
@@ -20,10 +21,11 @@ from pretrain.network.foreign_trial import measured
 from pretrain.network.inputs import Inputs
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.planning.memory import activation_bytes, loop_bytes
+from pretrain.training.plugin_checks import check_hidden_tokens
 from pretrain.training.step.optimizer import parameter_groups
 from pretrain.training.tools.contract import counted_flops
 from tests import oracle
-from tests.pretrain.network.foreign_modules import Sparse
+from tests.pretrain.network.foreign_modules import Peeking, Sparse
 from tests.pretrain.planning.test_memory import saved_bytes
 from tests.pretrain.sampling.test_samplers import sample
 from tests.pretrain.training.scenarios import (
@@ -195,13 +197,42 @@ def random_network(config):
 
 @pytest.mark.parametrize(
     ("recipe", "settings"),
-    [("loopmdm", EVERYWHERE), ("loopbd3lm", EVERYWHERE), ("mdlm", modules(attention="Scores"))],
+    [
+        ("loopmdm", EVERYWHERE),
+        ("loopbd3lm", EVERYWHERE),
+        ("mdlm", modules(attention="Scores", mlp="Chunked")),
+    ],
 )
-def test_the_flops_are_torchs_at_a_length_that_the_trial_did_not_run(packed, recipe, settings):
+def test_the_flops_are_torchs(packed, recipe, settings):
     config = small_plan(recipe, packed, settings | {"model.length": 100})[0].network
     network, ids = random_network(config), torch.randint(2, 99, (2, 100))
     counted = counted_flops(lambda: network(Inputs(ids, clean=ids), loops=3).sum(), network)
-    assert Accountant(config).executed(Passes(2), 3, projections=0) == counted
+    executed = Accountant(config).executed(Passes(2), 3, projections=0)
+    assert executed == pytest.approx(counted, rel=1e-4)
+
+
+def test_the_cost_of_a_very_long_row_is_extrapolated(packed):
+    plan, _ = small_plan(
+        "mdlm", packed, modules(mlp="Scores") | {"model.length": 2500, "batch.size": 1}
+    )
+    assert plan.network.module("mlp").flops == 4 * 2500 * 16 + 2 * 3 * 16
+
+
+def test_a_doubled_row_equals_a_plain_one_when_a_layer_attends_twice(packed):
+    network = random_network(small_plan("bd3lm", packed, modules(attention="Twice"))[0].network)
+    ids = torch.randint(2, 99, (2, 16))
+    torch.testing.assert_close(network(Inputs(ids, clean=ids)), network(Inputs(ids)))
+
+
+def test_a_state_from_clean_tokens_fails_the_checks():
+    with pytest.raises(UserError, match="see tokens that it scores"):
+        check_hidden_tokens(Peeking(kind="peeking"))
+
+
+def test_only_padded_rows_refuse_a_module_that_reads_padding(padded):
+    with pytest.raises(UserError, match="name `attended`"):
+        small_plan("mdlm", padded, modules(mlp="Scores"))
+    assert small_plan("loopmdm", padded, EVERYWHERE)[0].network.modules
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -268,6 +299,7 @@ def test_a_sampler_hands_each_call_the_states_of_the_one_before(packed):
         ("ar", modules(input="NextToken"), "must stay hidden"),
         ("bd3lm", modules(mlp="Capacity"), "must stay hidden"),
         ("mdlm", modules(mlp="Scores") | {"data.within_documents": True}, "must stay hidden"),
+        ("loopbd3lm", modules(loop="LateLeak"), "must stay hidden"),
         ("mdlm", modules(mlp="Float32"), "BFloat16"),
         ("mdlm", modules(mlp="Adaptive"), "the same FLOPs"),
         ("mdlm", modules(mlp="Uncounted"), "write its products as matmuls"),

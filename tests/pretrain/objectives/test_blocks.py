@@ -81,7 +81,7 @@ def test_the_bound_and_the_loss_are_the_mean_over_every_order_within_the_blocks(
 @pytest.mark.parametrize("size", [2, 6])
 def test_the_checks_of_a_plugins_likelihood_take_blocks(size):
     objective = objective_of("bd3lm", f"block_length={size}")
-    assert "within 5%" in check_known_values(objective)
+    assert "1.00 and 1.00 times" in check_known_values(objective)
     assert "no token" in check_hidden_tokens(objective)
 
 

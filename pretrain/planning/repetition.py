@@ -1,0 +1,43 @@
+"""How often a plan goes over its data, and whether its method bears that."""
+
+import math
+from typing import NamedTuple
+
+from pretrain.planning.plan import Plan
+
+# The epochs past which a model may overfit, by whether it is a diffusion model. They come from the
+# study of scarce data in docs/results.md.
+_BORNE_EPOCHS = {False: 4, True: 40}
+# At this multiple of them, no regularisation that we tried helps.
+_HOPELESS = 25
+
+
+class Repetition(NamedTuple):
+    warning: str
+    is_hopeless: bool
+
+
+def borne_epochs(*, is_diffusion: bool) -> int:
+    return _BORNE_EPOCHS[is_diffusion]
+
+
+def too_much_repetition(plan: Plan) -> Repetition | None:
+    if plan.corpus is None:
+        return None
+    noise = plan.recipe.objective.noise_kind
+    borne = borne_epochs(is_diffusion=noise.likelihood_is_bound)
+    repeated = [
+        f"{epochs:,.0f} epochs of {folder}"
+        for folder, epochs in zip(plan.corpus.folders, plan.epochs, strict=True)
+        if epochs > borne
+    ]
+    if not repeated:
+        return None
+    factor = math.ceil(max(plan.epochs) / borne)
+    lower = "the budget" if len(plan.epochs) == 1 else "the budget or that source's share"
+    return Repetition(
+        f"{plan.last.number:,} steps make {' and '.join(repeated)}, and past {borne} "
+        f"{noise.model_phrase} may learn its data by heart; prepare {factor:,} times as much data, "
+        f"divide {lower} by {factor:,}, or raise model.dropout and optimizer.weight_decay",
+        is_hopeless=factor > _HOPELESS,
+    )
