@@ -15,7 +15,12 @@ from data_pipeline.manifest import PREPARATION
 from data_pipeline.sources import hub
 from data_pipeline.sources.json_records import holds_array
 from data_pipeline.sources.records import Piece, ReadOptions, Source, Tally
-from data_pipeline.sources.streams import COMPRESSION_SUFFIXES, TextStream, decompressor
+from data_pipeline.sources.streams import (
+    COMPRESSION_SUFFIXES,
+    TextStream,
+    decompressor,
+    open_binary,
+)
 from data_pipeline.stored import read_json
 
 logger = logging.getLogger(__name__)
@@ -44,6 +49,8 @@ _OF_A_TOKENIZER = re.compile(
     r"|(.*_)?config\.json|.*\.index\.json|(vocab|merges)\.txt|.*\.(model|safetensors|bin|jinja)"
 )
 _STARTS_A_RECORD = re.compile(rb'\s*\{\s*"[^"\n]*"\s*:.*\}\s*')
+_STARTS_A_CRAWL = re.compile(rb"WARC/\d")
+_CLEAN_A_CRAWL = "Clean WARC and WET files first; examples/web in the repository shows how"
 _MOST_LISTED = 5
 
 
@@ -92,6 +99,8 @@ def find_sources(
 
 def _how_to_take(left_out: Sequence[Path], given: str) -> str:
     """Advise a pattern for the commonest kind of file, such as source code."""
+    if left_out and all(format_suffix(path) in (".warc", ".wet") for path in left_out):
+        return _CLEAN_A_CRAWL
     suffixes = Counter(path.suffix for path in left_out if path.suffix and path.suffix != ".pyc")
     if not (suffixes and Path(given).expanduser().is_dir()):
         return "Name a file by itself to read it, or pass --format for files with unknown names"
@@ -218,6 +227,9 @@ def _describe(path: Path, root: Path, options: ReadOptions) -> Source:
     if path.suffix.lower() in COMPRESSION_SUFFIXES and decompressor(name) is None:
         problem = "is not compressed, though its name says so" if status.st_size else "is empty"
         raise UserError(f"{path} {problem}; get a whole copy, or rename or remove it")
+    with open_binary(name) as file:
+        if _STARTS_A_CRAWL.match(file.read(6)):
+            raise UserError(f"{path} is a web crawl, with headers in its text. {_CLEAN_A_CRAWL}")
     kind = options.format or _SUFFIXES.get(format_suffix(path), "text")
     way = (root, *_way(root, path))
     source = Source(name, kind, size=status.st_size, modified=status.st_mtime_ns, found_as=way)
