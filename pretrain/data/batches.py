@@ -158,8 +158,8 @@ class Corpus:
                 "a packed row needs model.length of at least 3, for BOS, a token and EOS"
             )
         tokens = sum(manifest.splits["train"].tokens for manifest in self.manifests)
-        self._share_used = (unique_tokens or tokens) / max(tokens, 1)
-        if self._share_used > 1:
+        self.share_used = (unique_tokens or tokens) / max(tokens, 1)
+        if self.share_used > 1:
             raise UserError(
                 f"data.unique_tokens is {unique_tokens:,}, and the data has only {tokens:,}"
             )
@@ -286,7 +286,7 @@ class Corpus:
     def row_counts(self, split: str) -> list[int]:
         """Return the rows of each folder that are used."""
         counts = self.whole_row_counts(split)
-        return [round(self._share_used * n) for n in counts] if split == "train" else counts
+        return [round(self.share_used * n) for n in counts] if split == "train" else counts
 
     def whole_row_counts(self, split: str) -> list[int]:
         infos = [manifest.splits[split] for manifest in self.manifests]
@@ -319,7 +319,7 @@ class Corpus:
     def distinct_shares(self) -> Floats:
         """A sample of the rows has fewer copies among them, in proportion if they come in pairs."""
         copied = np.array([manifest.copied_share or 0.0 for manifest in self.manifests])
-        return 1 - copied * self._share_used
+        return 1 - copied * self.share_used
 
     def require_sound_tokenizer(self) -> None:
         """The first folder's is copied into every checkpoint and model."""

@@ -193,8 +193,13 @@ def save_model(
     unfinished = _unfinished(folder)
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir(parents=True)
-    write_weights(unfinished / WEIGHTS)
-    describe_model(config, tokenizer_folder, unfinished, checksum(unfinished / WEIGHTS))
+    try:
+        write_weights(unfinished / WEIGHTS)
+        describe_model(config, tokenizer_folder, unfinished, checksum(unfinished / WEIGHTS))
+    except OSError:
+        # On a full disk, the next checkpoint needs this room.
+        shutil.rmtree(unfinished, ignore_errors=True)
+        raise
     finish_saving(folder)
 
 

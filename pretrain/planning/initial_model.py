@@ -84,10 +84,10 @@ def adapted_to_loop(recipe: Recipe, trained: LoopSettings) -> Recipe:
     """Keep the rule of looped weights, and gate loops that are added, so the loss does not jump."""
     loop = recipe.loop
     if not trained.is_plain:
-        loop = _with_unset(loop, {key: getattr(trained, key) for key in _LOOP_RULE})
+        loop = with_unset(loop, {key: getattr(trained, key) for key in _LOOP_RULE})
     needs_gate = trained.is_gated or (trained.is_plain and loop.max > 1)
     if loop.is_gated != needs_gate and not loop.is_plain:
-        loop = _with_unset(loop, {"gate": needs_gate})
+        loop = with_unset(loop, {"gate": needs_gate})
     return _with_loop(recipe, loop, placed_as=trained)
 
 
@@ -96,13 +96,13 @@ def adapted_as_recorded(recipe: Recipe, recorded: Recipe) -> Recipe:
     if recipe.init_from:
         recipe = _with_shift(recipe, recorded.model.shift_outputs)
     taken = {key: getattr(recorded.loop, key) for key in (*_LOOP_RULE, "gate")}
-    return _with_loop(recipe, _with_unset(recipe.loop, taken), placed_as=recorded.loop)
+    return _with_loop(recipe, with_unset(recipe.loop, taken), placed_as=recorded.loop)
 
 
 def _with_shift(recipe: Recipe, shift: bool) -> Recipe:
     if recipe.objective.pattern.is_causal:
         return recipe
-    return recipe.model_copy(update={"model": _with_unset(recipe.model, {"shift_outputs": shift})})
+    return recipe.model_copy(update={"model": with_unset(recipe.model, {"shift_outputs": shift})})
 
 
 def _with_loop(recipe: Recipe, loop: LoopSettings, placed_as: LoopSettings) -> Recipe:
@@ -112,7 +112,7 @@ def _with_loop(recipe: Recipe, loop: LoopSettings, placed_as: LoopSettings) -> R
     return recipe.model_copy(update={"loop": loop})
 
 
-def _with_unset(table: Table, values: dict[str, Any]) -> Table:
+def with_unset(table: Table, values: dict[str, Any]) -> Table:
     """Fill in the values, except where the user has set their own."""
     unset = {key: value for key, value in values.items() if key not in table.model_fields_set}
     return table.model_copy(update=unset)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -28,10 +28,12 @@ from pretrain.planning.initial_model import (
     check_initial_model,
     lineage_after_model,
     position_after,
+    with_unset,
 )
 from pretrain.planning.parent import checkpoint_in, lineage_after, read_source
 from pretrain.planning.schedule import Step, StepSchedule, Totals, with_budget_in_steps
 from pretrain.planning.training_data import TrainingData, open_data, training_data_of_run
+from pretrain.recipe.precedence import scarce_data_settings
 from pretrain.recipe.schema import Recipe
 from pretrain.recipe.stored import recipe_of, to_tables
 
@@ -40,6 +42,7 @@ logger = logging.getLogger(__name__)
 ASSUMED_VOCAB = 50_258
 MAX_STEPS = 20_000_000
 _SAMPLED_STEPS = 1024
+_SCARCE_EPOCHS = 24
 
 
 @dataclass(frozen=True)
@@ -190,6 +193,12 @@ class Plan:
         """The epochs over each folder, with the rows that earlier models saw of the same data."""
         return self.corpus.epochs(self.final_position) if self.corpus else []
 
+    @property
+    def unique_tokens(self) -> float:
+        """The tokens that the run can train on, without exact copies."""
+        tokens = np.array([manifest.splits["train"].tokens for manifest in self.data.manifests])
+        return float(self.data.share_used * tokens @ self.data.distinct_shares)
+
     def epochs_after(self, step: int) -> float:
         """Return the epochs of the most repeated folder by the end of that step."""
         return max(self.data.epochs(position_after(self.recipe, self.lineage.position, step)))
@@ -330,9 +339,30 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
         check_initial_model(recipe, plan.network, corpus.tokenizer if corpus else None, start)
     # An impossible budget is refused here.
     _ = plan.last
+    plan = _regularised_if_scarce(plan, record)
     if record is None:
         _check_late_loops(plan)
     return plan
+
+
+def _regularised_if_scarce(plan: Plan, record: RunRecord | None) -> Plan:
+    """Add the preset's settings for scarce data, where nothing else has set those keys.
+
+    The budget is taken in epochs of the plain network, so that all methods of a comparison agree.
+    """
+    recipe = plan.recipe
+    if plan.corpus is None or plan.corpus.layout == "fixed" or recipe.init_from or recipe.teacher:
+        return plan
+    tables = scarce_data_settings(recipe.preset, noise=recipe.objective.noise)
+    plain_epochs = plan.budget_flops / (3 * plan.accountant.forward(loops=1) * plan.unique_tokens)
+    if not tables or plain_epochs <= _SCARCE_EPOCHS or plan.unique_tokens > plan.parameters:
+        return plan
+    for name, values in tables.items():
+        if record is not None:
+            # A run keeps what it began with.
+            values = {key: record.recipe[name][key] for key in values}
+        recipe = recipe.model_copy(update={name: with_unset(getattr(recipe, name), values)})
+    return replace(plan, recipe=recipe, network=replace(plan.network, dropout=recipe.model.dropout))
 
 
 def _record_to_resume(run: RunFolder | None, recipe: Recipe | None) -> RunRecord | None:

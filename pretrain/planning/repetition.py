@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from pretrain.planning.plan import Plan
 
-# The epochs past which a model may overfit, by whether it is a diffusion model. They come from the
-# study of scarce data in docs/results.md.
-_BORNE_EPOCHS = {False: 4, True: 40}
-# At this multiple of them, no regularisation that we tried helps.
-_HOPELESS = 25
+# The epochs past which a model overfits without regularisation, by whether it is a diffusion model.
+# They come from the study of scarce data in docs/results.md.
+_BORNE_EPOCHS = {False: 4, True: 12}
+# At this multiple of them, a run is past all that the study tried.
+_HOPELESS = 100
 
 
 class Repetition(NamedTuple):
@@ -25,7 +25,9 @@ def too_much_repetition(plan: Plan) -> Repetition | None:
     if plan.corpus is None:
         return None
     noise = plan.recipe.objective.noise_kind
-    borne = borne_epochs(is_diffusion=noise.likelihood_is_bound)
+    # The study had fewer tokens than parameters. Beyond that, this growth is a guess.
+    roominess = math.sqrt(max(1, plan.unique_tokens / plan.parameters))
+    borne = round(roominess * borne_epochs(is_diffusion=noise.likelihood_is_bound))
     repeated = [
         f"{epochs:,.0f} epochs of {folder}"
         for folder, epochs in zip(plan.corpus.folders, plan.epochs, strict=True)

@@ -109,12 +109,21 @@ def preset_layer(name: str, *, size: str, noise: str) -> Layer:
     tables = read_toml(_shipped("preset", name))
     by_size = tables.pop("for_size", {})
     of_noise = tables.pop("for_noise", {}).get(noise, {})
+    tables.pop("for_scarce_data", None)
     values = flatten(tables)
     for sizes, own in by_size.items():
         if size in sizes.split():
             values |= flatten(own)
     values |= flatten(of_noise)
     return layer_of(values, f"the preset {name}", explicit=False)
+
+
+def scarce_data_settings(preset: str, *, noise: str) -> dict[str, Any]:
+    """Return the tables that a preset has for many epochs. Only a plan can tell that case."""
+    if preset not in shipped_names("preset"):
+        return {}
+    by_noise = read_toml(_shipped("preset", preset)).get("for_scarce_data", {})
+    return by_noise.get(noise, {})
 
 
 def is_stored(keys: Collection[str]) -> bool:

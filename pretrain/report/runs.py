@@ -107,7 +107,7 @@ class Run:
         if self.summary.overfit is not None or not self.finished:
             return bool(self.summary.overfit)
         may_overfit = self.summary.epochs > 1 and not self.recipe.objective.uses_target
-        if not may_overfit or self.recipe.teacher or self.recipe.init_from:
+        if not may_overfit or self.recipe.teacher:
             return False
         _, nlls = self.curve(str(self.recipe.loop.max))
         return self.validation.nll > min(nlls) + OVERFIT_NATS

@@ -172,11 +172,29 @@ def test_plan_and_doctor_count_copies_and_share_one_rule(
     for recipe, is_warned in (("ar", True), ("mdlm", False)):
         assert status_of("plan", *flags(recipe, 8)[:-2]) == 0
         assert ("by heart" in capsys.readouterr().err) == is_warned
-    assert [status_of("doctor", *flags(recipe, 200)) for recipe in ("ar", "mdlm")] == [2, 0]
+    assert [status_of("doctor", *flags(recipe, 500)) for recipe in ("ar", "mdlm")] == [2, 0]
     capsys.readouterr()
     assert "has only" in error_of(
         capsys, "plan", *small_flags(packed, {"data.unique_tokens": 10**9})
     )
+
+
+def test_tuned_regularises_all_methods_alike_once_data_is_scarce(packed, tmp_path):
+    def chosen(recipe, flops, settings=None):
+        scarce = {"preset": "tuned", "data.unique_tokens": 450, "budget.flops": flops}
+        plan, _ = small_plan(recipe, packed, scarce | (settings or {}))
+        return plan.network.dropout, plan.recipe.optimizer.weight_decay
+
+    an_epoch = 450 * 3 * small_plan("mdlm", packed, {"preset": "tuned"})[0].accountant.forward(1)
+    recipes = ("ar", "mdlm", "loopmdm")
+    assert [chosen(name, 23 * an_epoch) for name in recipes] == [(0, 0)] * 3
+    assert [chosen(name, 25 * an_epoch) for name in recipes] == [(0.2, 1), (0.2, 0.3), (0.2, 0.3)]
+    assert chosen("ar", 25 * an_epoch, {"model.dropout": 0.0}) == (0, 1)
+    assert chosen("ar", 25 * an_epoch, {"preset": "paper"}) == (0, 0)
+    settings = {"preset": "tuned", "data.unique_tokens": 112, "budget.epochs": 25}
+    for stop_after in (2, None):
+        run_scenarios([scenario(tmp_path / "run", "ar", packed, settings, stop_after=stop_after)])
+    assert pretrain.load(tmp_path / "run", "cpu").config.network.dropout == 0.2
 
 
 def test_a_last_phase_may_have_longer_rows(runs, packed, tmp_path, capsys):
