@@ -16,16 +16,18 @@ NEWTON_SCHULZ_STEPS = 5
 class Passes(NamedTuple):
     """How many rows, or positions, go through a network with and without a gradient.
 
-    A pass for `states_only` has no gradient, and ends before the vocabulary projection.
+    A pass for `states_only` has no gradient, and ends before the vocabulary projection. Of
+    the rows with a gradient, the `doubled` ones have a second half in a network that drafts.
     """
 
     with_gradient: int
     forward_only: int = 0
     states_only: int = 0
+    doubled: int = 0
 
     @property
     def forwards(self) -> int:
-        return 3 * self.with_gradient + self.forward_only + self.states_only
+        return 3 * (self.with_gradient + self.doubled) + self.forward_only + self.states_only
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,14 @@ class Accountant:
         after_mixing = shape.flops - 2 * shape.matrices.qkv.elements
         spared = after_mixing if network.prunes_last_layer else 0
         everywhere = rows.forwards * network.length * (a_token - halves * spared)
+        if rows.doubled:
+            difference = round(shape.flops_a_key * sum(self._keys_computed)) - 2 * attention
+            everywhere += 3 * rows.doubled * network.length * network.executions(loops) * difference
         return everywhere + projections * (self.projection + self._foreign("head") + spared)
+
+    @cached_property
+    def _keys_computed(self) -> tuple[float, float]:
+        return keys_computed(self.network.length, self.network.pattern.noisy_length)
 
     @cached_property
     def _attention_executed(self) -> tuple[int, int]:
@@ -101,7 +110,7 @@ class Accountant:
         network = self.network
         if network.pattern.halves == 1:
             return self.attention, self.attention
-        noisy, clean = keys_computed(network.length, network.pattern.block_length)
+        noisy, clean = self._keys_computed
         has_tail = network.loop_end < network.layers
         last = noisy if has_tail and network.skips_last_clean_half else noisy + clean
         a_key = self.attention // network.length

@@ -431,7 +431,8 @@ class Model:
             sigma = torch.from_numpy(schedule.sigma(times)).to(self.device)
         loops = self.sampling(loops=loops).loops
         # A block's first token is predicted from the clean row, as in sampling.
-        hidden = self.network(Inputs(rows, sigma=sigma, clean=rows), loops=loops)
+        clean = None if network.causal else rows
+        hidden = self.network(Inputs(rows, sigma=sigma, clean=clean), loops=loops)
         return self.network.output.logits(hidden).view(*x.shape, -1)
 
 

@@ -68,6 +68,20 @@ def autoregressive(objective, batch, example, moment, network, target, loops):
     return (torch.from_numpy(batch.corruptible[:, 1:]) * kl(following, f)).sum()
 
 
+def autoregressive_drafting(objective, batch, example, moment, network, target, loops):
+    inputs = example.inputs
+    if moment.progress < objective.begin:
+        return autoregressive(objective, batch, example, moment, network, target, loops)
+    noisy, clean = probabilities(network, inputs, loops).chunk(2, dim=1)
+    following = one_hot(batch.x0[:, 1:], clean)
+    causal = (torch.from_numpy(batch.corruptible[:, 1:]) * kl(following, clean[:, :-1])).sum()
+    weights = torch.zeros(2 * inputs.ids.numel()).double()
+    weights[example.scored.positions] = example.scored.weights
+    weights = weights.view(len(noisy), -1)[:, : batch.length]
+    assert ((weights >= objective.weight) == (inputs.ids == network.config.mask_id)).all()
+    return causal + (weights * kl(one_hot(batch.x0, noisy), noisy)).sum()
+
+
 def divergence(name, goal, f, *, to_token):
     """`to_token` [B, L] marks the one-hot goals, which reverse KL needs smoothed."""
     if name == "reverse_kl":

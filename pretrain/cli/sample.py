@@ -213,7 +213,7 @@ def _check(options: argparse.Namespace) -> None:
 def check_against_models(options: argparse.Namespace, paths: list[Path]) -> None:
     """Among several models and samplers, a flag is for those that take it, so one must."""
     from pretrain.formats.model_folder import find_model
-    from pretrain.noise.kinds import noise_kind
+    from pretrain.objectives.stand_ins import objective_of_model
 
     configs = [find_model(path)[1] for path in paths]
     asks_for_loops = max(options.loops or [1]) > 1 or options.adaptive is not None
@@ -227,7 +227,7 @@ def check_against_models(options: argparse.Namespace, paths: list[Path]) -> None
     refusals = []
     for config, name in product(configs, names):
         try:
-            noise_kind(config.noise).require_steps(name)
+            objective_of_model(config).noise_kind.require_steps(name)
         except UserError as error:
             refusals.append(error)
     if len(refusals) == len(configs) * len(names):

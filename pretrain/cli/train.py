@@ -98,6 +98,7 @@ def _measure_few_steps(entries: Sequence["Entry"], stop: StopRequest) -> list[st
     from pretrain.experiments.comparison import shared_device
     from pretrain.experiments.sweep_evaluations import evaluate_run
     from pretrain.formats.model_folder import ModelConfig, find_model
+    from pretrain.network.config import CAUSAL
 
     def code_of(config: ModelConfig) -> list[str]:
         return [config.objective["kind"], *config.needed_code]
@@ -115,11 +116,14 @@ def _measure_few_steps(entries: Sequence["Entry"], stop: StopRequest) -> list[st
 
     configs = {entry.folder: find_model(entry.folder.path)[1] for entry in entries}
     diffusion = {run: config for run, config in configs.items() if not config.network.causal}
-    if not diffusion:
+    if not any(each.network.pattern != CAUSAL for each in configs.values()):
         return []
-    judge = next((run.path.absolute() for run in configs if run not in diffusion), None)
+    judges = [run for run, config in configs.items() if config.network.pattern == CAUSAL]
+    judge = judges[0].path.absolute() if judges else None
     baseline = next((run for run in diffusion if run.path.name == "mdlm"), next(iter(configs)))
-    cheapest_call = min(cost_of_call(config, config.loops) for config in diffusion.values())
+    cheapest_call = min(
+        cost_of_call(config, config.loops) for config in (diffusion or configs).values()
+    )
     errors: list[str] = []
     for entry, (run, config) in zip(entries, configs.items(), strict=True):
         noise = entry.plan.recipe.objective.noise_kind

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from pretrain.data.batches import Batch
+from pretrain.data.layouts import FREE
 from pretrain.draws import Draws, Floats, Ints
 from pretrain.evaluation.context import Context, Result
 from pretrain.evaluation.generation import grid
@@ -29,6 +30,7 @@ ROWS = 1024
 STEPS = (4, 16)
 COMPARED_ROWS = 256
 COMPARED_SAMPLES = 64
+_TIMED_ROWS = 3
 _SAMPLERS = ("ancestral", "spread")
 # The other methods' entropies should lie among the baseline's.
 _BASELINE_TEMPERATURES = "0.8 0.9 1 1.1"
@@ -74,7 +76,14 @@ def _measure(context: Context, sampling: Sampling) -> Result:
         counts = batch.corruptible.sum(1), batch.text.sum(1)
         return np.column_stack([*np.mean(scores, axis=0), *counts]).tolist()
 
+    def seconds_alone(chosen: list[int]) -> list[float]:
+        """Time the writing of one row at a time, which is what a user waits for."""
+        batch = rows.read(np.array(chosen))
+        blanked = np.where(batch.corruptible & ~batch.frame, FREE, batch.x0)
+        return [model.complete(row[None], [0], sampling, seed=0)[0].seconds for row in blanked]
+
     name = ["few-step", corpus.fingerprint, sampling.protocol]
+    times = context.map(seconds_alone, range(_TIMED_ROWS), batch=1, name=[*name, "seconds"])
     measured = context.map(measure, range(count), batch=context.rows_at_once, name=name)
     nlls, calls, loops, flops, filler_nlls, tokens, text_tokens = np.array(measured).T
     groups = document_groups(rows, np.arange(count))
@@ -83,6 +92,7 @@ def _measure(context: Context, sampling: Sampling) -> Result:
         "network_calls": float(calls.mean()),
         "mean_loops": float(loops.sum() / max(calls.sum(), 1)),
         "flops": float(flops.mean()),
+        "seconds": float(np.median(times)),
     }
     if corpus.row_layout.has_answers:
         values |= answer_figures(nlls - filler_nlls, text_tokens, groups)
@@ -119,7 +129,13 @@ def few_step_lines(
 ) -> list[str]:
     """Return the `eval` lines of `compare`. `cheapest_call` is the cost that sets equal FLOPs."""
     if config.network.causal:
-        return [f"few-step --count {COMPARED_ROWS}"]
+        exact = f"few-step --count {COMPARED_ROWS}"
+        size = config.network.pattern.draft_length
+        # One and two calls for each block.
+        blocks = math.ceil(config.length / (size or 1))
+        return (
+            [exact, f"{exact} --sampler spread --steps {blocks} {2 * blocks}"] if size else [exact]
+        )
     lines = []
     for sampler in (name for name in _SAMPLERS if name in noise.samplers):
         for loops in sorted({1, config.loops}):

@@ -31,7 +31,7 @@ _MOST_WIDTH = 2**16
 _MOST_LAYERS = 256
 # A network whose depth grows like its width has this exponent.
 _MOST_DEPTH_EXPONENT = 1 / 3
-_TEMPLATES = {"loopmdm": "loopmdm", "mcdlm": "cdlm", "bd3lm": "bd3lm"}
+_TEMPLATES = {"loopmdm": "loopmdm", "mcdlm": "cdlm", "bd3lm": "bd3lm", "ar-draft": "ar-draft"}
 _GPU_OPTION = re.compile(
     r"--(gres[= ]gpu:?|gpus-per-node[= ])(?P<kind>[a-zA-Z][\w.-]*)?:?\d*(?= |$)"
 )

@@ -82,7 +82,8 @@ def share_trunks(entries: dict[str, Entry]) -> dict[str, Entry]:
 
     The largest budget is the trunk, and trains as it would alone. Each smaller one continues from
     the trunk's checkpoint at the step where its own decay begins. A point whose loops begin late
-    leaves the trunk of the network without loops in the same way, at the latest where they begin.
+    leaves the trunk of the network without loops in the same way, at the latest where they begin,
+    and one that drafts late leaves that of `ar`.
 
     Each trunk is returned before its branches. A point that has begun keeps its start.
     """
@@ -99,13 +100,13 @@ def share_trunks(entries: dict[str, Entry]) -> dict[str, Entry]:
             branches = not begun and any(
                 _branch_off(shared, name, trunk) for trunk in reversed(trunks)
             )
-            if not branches and not entry.plan.recipe.loop.begins_late:
+            if not branches and entry.plan.recipe.plain_until is None:
                 trunks.append(name)
     return dict(sorted(shared.items(), key=lambda item: item[1].branch is not None))
 
 
 def _trunks_first(plan: Plan) -> tuple[bool, int]:
-    return plan.recipe.loop.begins_late, -plan.last.flops
+    return plan.recipe.plain_until is not None, -plan.last.flops
 
 
 def _families(entries: dict[str, Entry]) -> list[list[str]]:
@@ -117,7 +118,12 @@ def _families(entries: dict[str, Entry]) -> list[list[str]]:
                 f'share_trunk needs optimizer.schedule = "wsd", and the point {name} has '
                 f'"{recipe.optimizer.schedule}"'
             )
-        if recipe.objective.has_schedule or recipe.init_from or recipe.continue_from:
+        drafts_late = recipe.objective.changes_at is not None
+        if (
+            (recipe.objective.has_schedule and not drafts_late)
+            or recipe.init_from
+            or recipe.continue_from
+        ):
             logger.info(
                 "%s shares no trunk, because its loss or its start follows its budget", name
             )
@@ -127,7 +133,12 @@ def _families(entries: dict[str, Entry]) -> list[list[str]]:
             settings[key] = None
         if recipe.loop.starts_plain:
             settings = {key: settings[key] for key in settings if not key.startswith("loop.")}
-        families.setdefault(fingerprint([settings, recipe.data.model_dump()]), []).append(name)
+        if drafts_late:
+            settings = {key: settings[key] for key in settings if not key.startswith("objective.")}
+            settings["objective.kind"] = "autoregressive"
+        families.setdefault(
+            fingerprint([sorted(settings.items()), recipe.data.model_dump()]), []
+        ).append(name)
     return list(families.values())
 
 
@@ -140,12 +151,11 @@ def _branch_off(entries: dict[str, Entry], name: str, trunk_name: str) -> bool:
     entry = entries[name]
     trunk = entries[trunk_name]
     optimizer = entry.plan.recipe.optimizer
-    loop = entry.plan.recipe.loop
     ratio = _budget(entry.plan) / _budget(trunk.plan)
     own_share = 1 - optimizer.decay
-    if loop.begins_late:
+    if (begin := entry.plan.recipe.plain_until) is not None:
         # At one budget the two have the same decay, too.
-        own_share = loop.begin if ratio == 1 else min(loop.begin, own_share)
+        own_share = begin if ratio == 1 else min(begin, own_share)
     # A trunk that has begun knows its branch points by this number, to the bit.
     share = own_share * _budget(entry.plan) / _budget(trunk.plan)
     has_own_warmup = optimizer.warmup_steps is not None or ratio == 1

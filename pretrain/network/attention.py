@@ -156,3 +156,32 @@ class KeyValueCache:
         keys[:, :, self._start : self.length] = k
         values[:, :, self._start : self.length] = v
         return keys[:, :, : self.length], values[:, :, : self.length]
+
+
+class RaggedCache:
+    """Each row's new keys go to its own place in `starts` [B], over whatever lay there.
+
+    A call needs its own positions and mask, since a row may have stale keys after its own.
+    """
+
+    starts: Tensor
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: list[tuple[Tensor, Tensor]] = []
+
+    def advance(self, positions: int) -> int:
+        self._execution = 0
+        self._columns = self.starts[:, None] + torch.arange(positions, device=self.starts.device)
+        self._end = int(self.starts.max()) + positions
+        return 0
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self._execution == len(self._entries):
+            keys, values = (x.new_zeros(*x.shape[:2], self._capacity, x.shape[3]) for x in (k, v))
+            self._entries.append((keys, values))
+        keys, values = self._entries[self._execution]
+        self._execution += 1
+        for stored, new in ((keys, k), (values, v)):
+            stored.scatter_(2, self._columns[:, None, :, None].expand_as(new), new)
+        return keys[:, :, : self._end], values[:, :, : self._end]

@@ -219,10 +219,14 @@ class LayerShape:
 
 @dataclass(frozen=True)
 class Pattern:
-    """Under "blocks", a token sees its own block of `block_length` and all those before it."""
+    """Under "blocks", a token sees its own block of `block_length` and all those before it.
+
+    A causal network with a `draft_length` also predicts a block of that many masks after any token.
+    """
 
     kind: Literal["full", "causal", "blocks"] = "full"
     block_length: int = 1
+    draft_length: int = 0
 
     def __post_init__(self) -> None:
         if self.block_length < 1 or (self.block_length > 1 and self.kind != "blocks"):
@@ -241,6 +245,16 @@ class Pattern:
     def halves(self) -> int:
         """A training row has two halves in block diffusion, the noisy and the clean one."""
         return 2 if self.kind == "blocks" else 1
+
+    @property
+    def most_halves(self) -> int:
+        """A network that drafts has both in some steps only."""
+        return 2 if self.draft_length else self.halves
+
+    @property
+    def noisy_length(self) -> int:
+        """The length of a block in the noisy half."""
+        return self.draft_length or self.block_length
 
 
 FULL = Pattern("full")
@@ -377,7 +391,7 @@ class NetworkConfig:
     @property
     def skips_last_clean_half(self) -> bool:
         """Whether nothing reads the last attention's output in a doubled row's clean half."""
-        return not self.shift_outputs and self.layer_shape.keeps("attention")
+        return not (self.shift_outputs or self.causal) and self.layer_shape.keeps("attention")
 
     def executions(self, loops: int) -> int:
         """Count the layers that a token passes through: n_head + S * n_mid + n_tail."""

@@ -1,7 +1,8 @@
 """Block diffusion's one pass over a row of 2L tokens: the noisy row, and then the clean one.
 
 Both halves have the positions 0 to L - 1. A noisy token sees its own noisy block, and the clean
-blocks before it. A clean token sees the clean blocks up to its own, and nothing noisy.
+blocks before it. A clean token sees the clean blocks up to its own, and nothing noisy. In a network
+that drafts, it sees only the clean tokens up to itself.
 """
 
 from dataclasses import replace
@@ -56,30 +57,30 @@ def keys_computed(length: int, block_length: int) -> tuple[float, float]:
     return clean + int(sizes @ sizes) / length, clean
 
 
-def sees(query: Tensor, key: Tensor, *, length: int, block_length: int) -> Tensor:
+def sees(query: Tensor, key: Tensor, *, length: int, pattern: Pattern) -> Tensor:
     """Say whether each query sees each key. Both are columns of the doubled row, and broadcast."""
-    query_block = query % length // block_length
-    key_block = key % length // block_length
-    in_own_half = (query >= length) == (key >= length)
-    return (in_own_half & (key_block == query_block)) | (
-        (key >= length) & (key_block < query_block)
-    )
+    query_block = query % length // pattern.noisy_length
+    key_block = key % length // pattern.noisy_length
+    in_own_block = ((query >= length) == (key >= length)) & (key_block == query_block)
+    if pattern.is_causal:
+        in_own_block = in_own_block & ((query < length) | (key <= query))
+    return in_own_block | ((key >= length) & (key_block < query_block))
 
 
 @cache
-def _flex_masks(length: int, block_length: int, device: torch.device) -> tuple[Any, Any]:
+def _flex_masks(length: int, pattern: Pattern, device: torch.device) -> tuple[Any, Any]:
     """Return FlexAttention's masks for all queries, and for the noisy ones alone."""
     from torch.nn.attention.flex_attention import BlockMask
 
     def rule(_row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return sees(query, key, length=length, block_length=block_length)
+        return sees(query, key, length=length, pattern=pattern)
 
     def block_mask(queries: int) -> BlockMask:
         """Go by one row of tiles at a time. `create_block_mask` would make a dense mask."""
         keys = torch.arange(2 * length, device=device)
         counts = []
         for own in keys[:queries].split(_FLEX_TILE):
-            seen = sees(own[:, None], keys, length=length, block_length=block_length).sum(0)
+            seen = sees(own[:, None], keys, length=length, pattern=pattern).sum(0)
             counts.append(F.pad(seen, (0, -len(keys) % _FLEX_TILE)).view(-1, _FLEX_TILE).sum(1))
         pairs = torch.stack(counts)[None, None]
         is_full = pairs == _FLEX_TILE**2
@@ -112,7 +113,7 @@ class DoubledRowMask(NamedTuple):
     """The mask of a doubled row. `segments` are [B, 2L]. `noisy_only` zeroes the clean output."""
 
     segments: Tensor | None
-    block_length: int
+    pattern: Pattern
     stretches: tuple[int, ...]
     noisy_only: bool = False
     flex: tuple[Any, tuple[Any, Any]] | None = None
@@ -157,7 +158,7 @@ class DoubledRowMask(NamedTuple):
     def _mask(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Return the mask [B or 1, 1, Q, K] between some columns of the doubled row."""
         length = sum(self.stretches)
-        mask = sees(queries[:, None], keys, length=length, block_length=self.block_length)[None]
+        mask = sees(queries[:, None], keys, length=length, pattern=self.pattern)[None]
         if self.segments is not None:
             mask = within_segments(mask, self.segments, queries=queries, keys=keys)
         return mask[:, None]
@@ -167,11 +168,10 @@ def doubled_row_mask(
     pattern: Pattern, segments: Tensor | None, length: int, device: torch.device, *, use_flex: bool
 ) -> DoubledRowMask:
     """FlexAttention serves only rows without segments."""
-    size = pattern.block_length
     flex = None
     if segments is None and use_flex:
-        flex = _flex_attention(device.type), _flex_masks(length, size, device)
-    return DoubledRowMask(segments, size, stretches(length, size), flex=flex)
+        flex = _flex_attention(device.type), _flex_masks(length, pattern, device)
+    return DoubledRowMask(segments, pattern, stretches(length, pattern.noisy_length), flex=flex)
 
 
 def doubled_documents(ends: Tensor, block_length: int) -> Tensor:

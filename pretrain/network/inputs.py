@@ -25,9 +25,12 @@ class Inputs:
     # With these weights [B, L, k], the ids are [B, L, k] too, and their embeddings are mixed.
     mixture: Tensor | None = None
     # [B, L]. In block diffusion each block sees the earlier ones of these. Others ignore them.
+    # A network that drafts then gives the states of both halves, [B, 2L, d].
     clean: Tensor | None = None
     # [B, K]. They are 0, 1, 2... unless given.
     position_ids: Tensor | None = None
+    # Who sees whom [B, L, K], in place of the network's pattern, its documents and any padding.
+    sees: Tensor | None = None
     # The hidden states [B, L, d] of the call before, for a network with a state. None gives zeros.
     previous: Tensor | None = None
 

@@ -123,7 +123,11 @@ class LoopedTransformer(nn.Module):
         with self._attention_kernels():
             h0 = self.head_blocks(embedded, context)
             hs = self.loop(h0, context, loops=loops, stop=stop)
-            return self._tail(hs, context, inputs.ids.shape[1], output_positions)
+            return self._tail(hs, context, self.output_length(inputs), output_positions)
+
+    def output_length(self, inputs: Inputs) -> int:
+        has_both_halves = self.config.pattern.draft_length and inputs.clean is not None
+        return inputs.ids.shape[1] * (2 if has_both_halves else 1)
 
     def _attention_kernels(self) -> AbstractContextManager[None]:
         """A training step, with its compiled target network, has chosen its own kernels."""
@@ -134,7 +138,7 @@ class LoopedTransformer(nn.Module):
         """Return the first layer's input, and what all layers are given besides."""
         config = self.config
         length = inputs.ids.shape[1]
-        if inputs.clean is not None and config.pattern.kind == "blocks":
+        if inputs.clean is not None and config.pattern.most_halves > 1:
             inputs = doubled(inputs, inputs.clean)
         is_doubled = inputs.ids.shape[1] > length
         h = upcast(inputs.ids if inputs.ids.is_floating_point() else self.embedding(inputs.ids))
@@ -159,7 +163,9 @@ class LoopedTransformer(nn.Module):
 
         segments = self._segments(inputs, cache, is_doubled=is_doubled)
         mask: AttentionMask | DoubledRowMask
-        if is_doubled:
+        if inputs.sees is not None:
+            mask = AttentionMask(inputs.sees[:, None])
+        elif is_doubled:
             mask = doubled_row_mask(
                 config.pattern, segments, length, h.device, use_flex=self.use_flex_attention
             )
@@ -191,6 +197,8 @@ class LoopedTransformer(nn.Module):
         Only a visible edge divides a row. A masked one would give its own token away.
         """
         config = self.config
+        if inputs.sees is not None:
+            return None
         if config.document_edge is None or (tokens := inputs.tokens) is None:
             return inputs.attended
         edges = tokens == config.document_edge
@@ -198,7 +206,7 @@ class LoopedTransformer(nn.Module):
             # The cache keeps where the earlier documents began, as one more entry of keys.
             as_keys = edges[:, None, :, None].to(self.embedding.weight.dtype)
             edges = cache.extend(as_keys, as_keys)[0][:, 0, :, 0] > 0
-        size = config.pattern.block_length
+        size = config.pattern.noisy_length
         documents = doubled_documents(edges, size) if is_doubled else edges.cumsum(1)
         texts = 1 if inputs.attended is None else inputs.attended.long()
         return (texts * (1 + documents.shape[1]) + documents) * (texts != 0)

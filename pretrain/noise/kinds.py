@@ -28,6 +28,7 @@ from pretrain.sampling.masked import (
 )
 from pretrain.sampling.process import Call, Process
 from pretrain.sampling.refining import refine
+from pretrain.sampling.verification import verify
 
 
 class _OnOurSchedule(Noise):
@@ -173,6 +174,29 @@ class NoNoise(NoiseKind):
 
 
 MASKED = Masked()
+
+
+class Drafting(NoNoise):
+    """An autoregressive model that also predicts blocks of masks."""
+
+    model_phrase = "an autoregressive model that drafts"
+    has_masks = True
+    answering_sampler = "verify"
+
+    @property
+    def samplers(self) -> Mapping[str, Sampler]:
+        exact = {"verify": Sampler(verify, has_one_path=True), **super().samplers}
+        return exact | {name: own for name, own in MASKED.samplers.items() if name not in exact}
+
+    @torch.no_grad()
+    def fill(self, process: Process) -> None:
+        sampler = process.settings.sampler
+        if sampler == "verify":
+            process.run(verify(process))
+            return
+        if sampler != "left-to-right":
+            process.write_in_blocks()
+        super().fill(process)
 
 
 def noise_kind(name: str, *, predicts_posterior: bool = False) -> NoiseKind:

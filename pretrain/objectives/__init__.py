@@ -6,6 +6,7 @@ from pretrain.objectives.autoregressive import Autoregressive
 from pretrain.objectives.block_diffusion import BlockDiffusion
 from pretrain.objectives.consistency import MaskedConsistency, UniformConsistency
 from pretrain.objectives.distillation import Dcd, Sdtt
+from pretrain.objectives.drafting import AutoregressiveDrafting
 from pretrain.objectives.duo import Duo
 from pretrain.objectives.interface import Objective
 from pretrain.objectives.masked_diffusion import MaskedDiffusion
@@ -13,6 +14,7 @@ from pretrain.objectives.uniform_diffusion import UniformDiffusion
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "autoregressive": Autoregressive,
+    "autoregressive_drafting": AutoregressiveDrafting,
     "dcd": Dcd,
     "duo": Duo,
     "masked_consistency": MaskedConsistency,

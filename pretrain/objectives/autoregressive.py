@@ -3,7 +3,7 @@
 import numpy as np
 
 from pretrain.data.batches import Batch
-from pretrain.draws import Draws
+from pretrain.draws import Bools, Draws, Ints
 from pretrain.network.inputs import Inputs
 from pretrain.objectives.interface import Example, Moment, Objective, Scored, TokenPrediction
 
@@ -19,9 +19,16 @@ class Autoregressive(Objective):
         return self.likelihood_example(batch, draws)
 
     def likelihood_example(self, batch: Batch, draws: Draws) -> Example:
-        """Score the tokens that a diffusion model would. A row's first token is certain."""
-        predicts = np.roll(batch.corruptible, -1, axis=1)
-        predicts[:, -1] = False
-        next_tokens = np.roll(batch.x0, -1, axis=1)
-        scored = Scored.of(predicts, np.ones(len(batch.x0)), next_tokens)
+        predicts, following = next_tokens(batch)
+        scored = Scored.of(predicts, np.ones(len(batch.x0)), following)
         return TokenPrediction(Inputs.of(batch.x0, batch.attended), scored)
+
+
+def next_tokens(batch: Batch) -> tuple[Bools, Ints]:
+    """Return the positions before those that a diffusion model would score, and the next tokens.
+
+    A row's first token is certain.
+    """
+    predicts = np.roll(batch.corruptible, -1, axis=1)
+    predicts[:, -1] = False
+    return predicts, np.roll(batch.x0, -1, axis=1)

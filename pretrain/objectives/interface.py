@@ -100,7 +100,8 @@ class Denoiser:
         parts = places.split([len(term.positions) for term in terms])
         moved = [term._replace(positions=part) for term, part in zip(terms, parts, strict=True)]
         total, each = fused_loss(self.head, states[:, None], moved)
-        rows, length = inputs.ids.shape[:2]
+        rows = len(inputs.ids)
+        length = self.network.output_length(inputs)
         by_position = each.new_zeros(rows * length).index_add_(0, positions, each)
         by_position = by_position.view(rows, length)
         if self.watch is not None:
@@ -207,6 +208,11 @@ class Objective(Settings):
     def has_schedule(self) -> bool:
         """Whether the loss may change with a run's progress. Then budgets cannot share a trunk."""
         return True
+
+    @property
+    def changes_at(self) -> float | None:
+        """The share of the budget at which the plain autoregressive loss gains a term."""
+        return None
 
     def training_draws(self, draws: Draws) -> Draws:
         """Return the draws that a training step gives to `example` and `denominator`."""

@@ -39,8 +39,8 @@ def activation_bytes(plan: Plan, precision: str, device: str, *, folded: bool = 
     if network.qk_norm:
         # Each of the two norms keeps its float32 result before the gain.
         kept += 4 * (queries + keys)
-    if network.pattern.halves > 1:
-        count = len(stretches(network.length, network.pattern.block_length))
+    if network.pattern.most_halves > 1:
+        count = len(stretches(network.length, network.pattern.noisy_length))
         if count <= MOST_KEPT_STRETCHES:
             # Each stretch of queries has a copy of the keys and values that it sees.
             kept += size * (keys + values) * (count + 2) // 2
@@ -115,7 +115,7 @@ def estimate_memory(
     per_layer = activation_bytes(plan, precision, device, folded=folded)
     loops = loops or recipe.loop.deepest
     executions = network.executions(loops)
-    places = network.pattern.halves * tokens
+    places = network.pattern.most_halves * tokens
     if recipe.engine.activation_checkpointing:
         activations = places * (4 * network.width * executions + 2 * per_layer)
     else:

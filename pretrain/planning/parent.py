@@ -99,6 +99,10 @@ def lineage_after(source: Source, recipe: Recipe, corpus: Corpus | None) -> Line
     changed = {key for key in differences(earlier, recipe) if key.startswith(_METHOD)}
     if _ended_before_the_loops(earlier, ledger, recipe):
         changed = {key for key in changed if not key.startswith("loop.")}
+    if earlier.objective.kind == "autoregressive" and _ended_before(
+        recipe.objective.changes_at, ledger, recipe
+    ):
+        changed = {key for key in changed if not key.startswith("objective.")}
     has_new_weights = corpus is not None and corpus.fingerprint != record.data_fingerprint
     if has_new_weights:
         logger.info("changed from %s: data.weights were %s", source.path, earlier.data.weights)
@@ -200,8 +204,12 @@ def _ended_before_the_loops(earlier: Recipe, ledger: Ledger, recipe: Recipe) -> 
     """Say whether the parent's steps are those that a run with late loops would take itself."""
     if not (earlier.loop.starts_plain and recipe.loop.starts_plain) or earlier.loop.max > 1:
         return False
+    return _ended_before(recipe.loop.begin, ledger, recipe)
+
+
+def _ended_before(share: float | None, ledger: Ledger, recipe: Recipe) -> bool:
     steps = recipe.budget.steps or ledger.step * (recipe.budget.flops or 0) / ledger.flops
-    return ledger.step - 1 < recipe.loop.begin * steps
+    return share is not None and ledger.step - 1 < share * steps
 
 
 def _newest_in(run: RunFolder) -> tuple[Path, Index] | None:

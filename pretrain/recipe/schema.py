@@ -335,9 +335,11 @@ class Recipe(Settings):
         )
         if pattern.block_length > self.model.length:
             raise ValueError("objective.block_length is over model.length")
-        if loop.mask_noise and pattern.kind == "blocks":
+        if pattern.draft_length > self.model.length:
+            raise ValueError("objective.draft_length is over model.length")
+        if loop.mask_noise and pattern.most_halves > 1:
             raise ValueError(
-                "loop.mask_noise cannot go with objective.block_length: its noise depends on the "
+                "loop.mask_noise cannot go with blocks or drafts: its noise depends on the "
                 "row's shape, which differs between training and sampling"
             )
         return self
@@ -355,6 +357,12 @@ class Recipe(Settings):
                 "loop.add_input, loop.norm, loop.gate and loop.injection"
             )
         return self
+
+    @property
+    def plain_until(self) -> float | None:
+        """The share of the budget at which late loops or drafts begin, if it has any."""
+        shares = [self.loop.begin if self.loop.begins_late else None, self.objective.changes_at]
+        return min(filter(None, shares), default=None)
 
     def network(self, vocab: int, mask_id: int | None, eos: int = 0) -> NetworkConfig:
         model = self.model

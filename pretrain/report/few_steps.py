@@ -13,12 +13,18 @@ import numpy as np
 
 from pretrain.evaluation.few_step import STEPS
 from pretrain.evaluation.statistics import Mean, exponential, mean
+from pretrain.network.config import CAUSAL
 from pretrain.report.comparisons import CONFIDENCE, Comparison
 from pretrain.report.evaluations import Result, by_protocol
 from pretrain.report.plots import Curve, Plot, line_plot
 from pretrain.report.tables import Compound, Row, Table
 
-_COSTS = {"network_calls": "network calls a sample", "flops": "inference FLOPs a sample"}
+_COSTS = {
+    "network_calls": "network calls a sample",
+    "seconds": "seconds for one sample alone",
+    "flops": "inference FLOPs a sample",
+}
+_ROUNDING = 1e-6
 
 
 class Contest(NamedTuple):
@@ -36,25 +42,23 @@ class FewSteps:
         self._comparison = comparison
         self._generation = judged
         self._results = results
-        diffusion = {method.label for method in comparison.ranking if method.is_diffusion}
-        self._entries = [each for each in results if each.method in diffusion]
-        self._references = [each for each in results if each.method not in diffusion]
 
     @classmethod
     def all_of(cls, comparison: Comparison, results: list[Result]) -> list["FewSteps"]:
-        """Return one for each protocol with a diffusion model, that with most results first."""
+        """Return one for each protocol with a parallel sampler, that with most results first."""
         ranked = {method.label for method in comparison.ranking}
         own = [each for each in results if each.first.task == "few-step" and each.method in ranked]
         judged = [each for each in results if each.first.task == "generation"]
         sets = sorted(by_protocol(own), key=len, reverse=True)
-        verdicts = [cls(comparison, alike, judged) for alike in sets]
-        return [each for each in verdicts if each._entries]
+        causal = {m.label for m in comparison.ranking if m.first.recipe.objective.pattern == CAUSAL}
+        parallel = [alike for alike in sets if {each.method for each in alike} - causal]
+        return [cls(comparison, alike, judged) for alike in parallel]
 
     def contests(self) -> Iterator[Contest]:
         """Yield the contests at equal calls, and at equal FLOPs where that changes the field."""
         cheapest_call = min(
             run.summary.inference_flops_by_loops[str(run.recipe.loop.max)] * run.recipe.model.length
-            for run in (method.first for method in self._comparison.ranking if method.is_diffusion)
+            for run in (method.first for method in self._comparison.contenders)
         )
         for calls in STEPS:
             by_calls = self._within("network_calls", calls)
@@ -66,7 +70,7 @@ class FewSteps:
 
     def _within(self, cost: str, most: float) -> list[Result]:
         best: dict[str, Result] = {}
-        for each in sorted(self._entries, key=lambda each: each.figure("nll").value):
+        for each in sorted(self._results, key=lambda each: each.figure("nll").value):
             # The slack absorbs the rounding of a mean.
             if each.figure(cost).value <= most * (1 + 1e-9):
                 best.setdefault(_label(each), each)
@@ -111,7 +115,7 @@ class FewSteps:
             f"Protocol: {self._results[0].protocol}.",
         ]
         title = "The best method and sampler in few steps"
-        return [Table("few-steps", title, rows, notes), *self._plots()]
+        return [Table("few-steps", title, rows, notes), self._frontier(), *self._plots()]
 
     def _row(self, contest: Contest, result: Result) -> Row:
         best = contest.results[0]
@@ -146,11 +150,36 @@ class FewSteps:
             return None
         return _ratios(samples, self._generation, self._comparison.baseline.label).get(steps)
 
+    def _frontier(self) -> Table:
+        """List the exact results that no other beats in as few calls."""
+        exact = [each for each in self._results if not each.cell("bound")]
+        frontier: list[Result] = []
+        for each in sorted(exact, key=lambda e: (e.figure("network_calls").value, _nll(e))):
+            if not frontier or _nll(each) < _nll(frontier[-1]) - _ROUNDING:
+                frontier.append(each)
+        rows: list[Row] = [
+            {
+                "calls": each.figure("network_calls").value,
+                "seconds": each.cell("seconds"),
+                "method and sampler": _label(each),
+                "exact NLL": _over_runs(each, "nll"),
+                "minus the row before": each.minus(faster).cell if faster else None,
+            }
+            for faster, each in pairwise([None, *frontier])
+            if each is not None
+        ]
+        note = (
+            "No method with an exact NLL does better in as few calls. Seconds are for one sample."
+        )
+        return Table("speed-and-quality", "What to train for the speed that you need", rows, [note])
+
     def _plots(self) -> Iterator[Plot]:
-        levels = {f"{e.method}, for reference": e.figure("nll").value for e in self._references}
         for cost, axis in _COSTS.items():
             curves = []
-            by_cost = sorted(self._entries, key=lambda each: each.figure(cost).value)
+            measured = [each for each in self._results if each.cell(cost) is not None]
+            if not measured:
+                continue
+            by_cost = sorted(measured, key=lambda each: each.figure(cost).value)
             for label in sorted(set(map(_label, by_cost))):
                 line = [each for each in by_cost if _label(each) == label]
                 costs = [each.figure(cost).value for each in line]
@@ -159,12 +188,15 @@ class FewSteps:
             png = line_plot(
                 curves,
                 self._comparison.palette,
-                levels=levels,
                 xlabel=axis,
                 ylabel="few-step NLL (nats a token)",
                 xscale="log",
             )
             yield Plot(f"few-steps-by-{cost}".replace("_", "-"), f"Quality against {axis}", png)
+
+
+def _nll(result: Result) -> float:
+    return result.figure("nll").value
 
 
 def _label(result: Result) -> str:

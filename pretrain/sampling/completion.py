@@ -40,7 +40,7 @@ class Completion:
         row = self.layout.open_row(self._context).ids
         if self.pattern.kind != "full":
             end = len(self.layout.opening) + len(self._context) + self.most_new - len(self.new)
-            size = self.pattern.block_length
+            size = self.pattern.noisy_length
             row[-(-end // size) * size :] = self.layout.eos
         return row
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from data_pipeline.errors import first_line
 from pretrain.draws import Bools, Floats, Ints
 from pretrain.network.attention import KeyValueCache
+from pretrain.network.config import Pattern
 from pretrain.network.inputs import Inputs, to_device
 from pretrain.network.transformer import LoopedTransformer
 
@@ -30,8 +31,11 @@ class Cached:
     would be alone.
     """
 
-    def __init__(self, network: LoopedTransformer, ids: Tensor, *, loops: int) -> None:
+    def __init__(
+        self, network: LoopedTransformer, ids: Tensor, pattern: Pattern, *, loops: int
+    ) -> None:
         self._network = network
+        self._pattern = pattern
         self._ids = ids
         self._loops = loops
         self._cache = KeyValueCache(ids.shape[1])
@@ -41,13 +45,12 @@ class Cached:
 
     def __call__(self, where: Bools, sigma: Floats) -> tuple[Tensor, Ints]:
         """Return the states [N, d] for these positions, and the tokens that each row has run."""
-        config = self._network.config
         columns = np.flatnonzero(where.any(axis=0))
-        size = config.pattern.block_length
+        size = self._pattern.block_length
         start = int(columns[0]) // size * size
         end = min(start + size, where.shape[1])
         assert self._cache.length <= start <= columns[-1] < end
-        if config.causal:
+        if self._pattern.is_causal:
             states = self._run(until=start, sigma=None)[:, -1:]
             run_until = start
         else:
@@ -59,16 +62,26 @@ class Cached:
         places = to_device(torch.from_numpy(np.flatnonzero(where[:, start:end])), states.device)
         return states.flatten(0, 1)[places], positions
 
-    def _run(self, until: int, sigma: Tensor | None) -> Tensor:
-        new = self._ids[:, self._cache.length : until]
-        return self._network(Inputs(new, sigma=sigma), loops=self._loops, cache=self._cache)
+    def _run(self, until: int, sigma: Tensor | None, sees: Tensor | None = None) -> Tensor:
+        inputs = Inputs(self._ids[:, self._cache.length : until], sigma=sigma, sees=sees)
+        return self._network(inputs, loops=self._loops, cache=self._cache)
+
+    def _causal_before(self, start: int, end: int) -> Tensor:
+        """Return who sees whom in a network that drafts, where only the open block sees ahead."""
+        keys = torch.arange(end, device=self._ids.device)
+        queries = keys[self._cache.length :, None]
+        edge = self._network.config.document_edge
+        documents = (self._ids[:, :end] == (-1 if edge is None else edge)).cumsum(1)
+        in_document = documents[:, self._cache.length :, None] == documents[:, None]
+        return ((keys <= queries) | (queries >= start)) & in_document
 
     def _block_states(self, start: int, end: int, sigma: Floats) -> Tensor:
         """A block's first call also stores the finished ones, whose last call still saw masks."""
         finished = start - self._cache.length
         is_noisy = np.arange(self._cache.length, end) >= start
         levels = to_device(torch.from_numpy(sigma[:, None] * is_noisy), self._ids.device)
-        states = self._run(until=end, sigma=levels)
+        sees = self._causal_before(start, end) if self._network.config.causal else None
+        states = self._run(until=end, sigma=levels, sees=sees)
         self._cache.forget_from(start)
         if not self._network.config.shift_outputs:
             return states[:, finished:]

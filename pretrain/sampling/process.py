@@ -14,6 +14,7 @@ from torch import Tensor
 from data_pipeline.errors import UserError
 from pretrain.data.layouts import FREE, attended_positions
 from pretrain.draws import Bools, Draws, Floats, Ints, uniform
+from pretrain.network.config import Pattern
 from pretrain.network.inputs import Inputs, to_device
 from pretrain.network.layers import upcast
 from pretrain.network.loop import AdaptiveStop
@@ -171,20 +172,26 @@ class Process:
         if network.config.has_state:
             previous = upcast(network.embedding.weight.new_zeros(*ids.shape, network.config.width))
             self._inputs = replace(self._inputs, previous=previous)
-        self._stops = partial_rows.stops
+        self.stops = partial_rows.stops
+        self._pattern = network.config.pattern
         self._cached = None
-        if network.config.pattern.kind != "full":
-            self._cached = Cached(network, self.ids, loops=settings.loops)
+        if self._pattern.kind != "full":
+            self._cached = Cached(network, self.ids, self._pattern, loops=settings.loops)
         self._replay = None
         if settings.adaptive is None and is_worth_replaying(network, self.ids):
             self._replay = Replay(network, self._inputs, loops=settings.loops)
+
+    def write_in_blocks(self) -> None:
+        """Let a network that drafts be sampled as a block model is."""
+        self._pattern = Pattern("blocks", self._pattern.draft_length)
+        self._cached = Cached(self.network, self.ids, self._pattern, loops=self.settings.loops)
 
     def parts(self) -> Iterator[Fraction]:
         """Narrow `free` to one block after another, and yield that block's share of the row.
 
         For a network that sees the whole row, that is the one block.
         """
-        pattern = self.network.config.pattern
+        pattern = self._pattern
         size = self.length if pattern.kind == "full" else pattern.block_length
         blocks = np.arange(self.length) // size
         whole = self.free
@@ -194,12 +201,16 @@ class Process:
             self.open = self.free
             left &= ~self.free
             yield Fraction(size, self.length)
-            if self._stops:
-                has_ended = (self.free & np.isin(self.x, self._stops)).any(axis=1, keepdims=True)
-                if (rest := left & has_ended).any():
-                    self.write(rest, self.ids.new_full([int(rest.sum())], self._stops[0]))
-                    left &= ~rest
+            if self.stops:
+                has_ended = (self.free & np.isin(self.x, self.stops)).any(axis=1, keepdims=True)
+                self.end_rows(left & has_ended)
+                left &= ~has_ended
         self.free = whole
+
+    def end_rows(self, rest: Bools) -> None:
+        """Fill the positions after a stop."""
+        if rest.any():
+            self.write(rest, self.ids.new_full([int(rest.sum())], self.stops[0]))
 
     def run(self, calls: Iterable[Call]) -> None:
         idle_calls = 0
@@ -331,7 +342,7 @@ class Process:
             hidden = self._replay(self.tensor(levels)).flatten(0, 1)[self._places(where)]
         else:
             hidden, loops = self._plain_call(where, rows, levels)
-        self._count(rows, positions=positions, loops=loops)
+        self.count(rows, positions=positions, loops=loops)
         return hidden
 
     def _plain_call(self, where: Bools, rows: Bools, levels: Floats) -> tuple[Tensor, Ints | int]:
@@ -349,7 +360,8 @@ class Process:
             hidden = states.flatten(0, 1)[places]
         return hidden, self.settings.loops if stop is None else stop.loops.cpu().numpy()
 
-    def _count(self, rows: Bools, positions: Ints | int, loops: Ints | int) -> None:
+    def count(self, rows: Bools, positions: Ints | int, loops: Ints | int) -> None:
+        """Enter one network call of these rows in the ledger."""
         self.calls[rows] += 1
         self.loops[rows] += loops
         self.positions[rows] += positions

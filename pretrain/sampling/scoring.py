@@ -30,13 +30,16 @@ class Scoring(Process):
         **options: Any,
     ) -> None:
         super().__init__(network, partial_rows, draws, settings, **options)
-        self._x0 = self.tensor(partial_rows.ids.copy())
-        self._nlls = torch.zeros(self._x0.shape, dtype=torch.float64, device=self.device)
+        self.x0 = self.tensor(partial_rows.ids.copy())
+        self._nlls = torch.zeros(self.x0.shape, dtype=torch.float64, device=self.device)
 
     @property
     def nlls(self) -> Floats:
         """The cost [B, L] of each position."""
         return self._nlls.cpu().numpy()
+
+    def charge(self, where: Bools, costs: Tensor) -> None:
+        self._nlls.view(-1).index_add_(0, self._places(where), costs)
 
     def mask(self, where: Bools) -> None:
         raise self._refusal("masks written tokens again")
@@ -45,7 +48,7 @@ class Scoring(Process):
         if call.draw is not None:
             raise self._refusal("does not draw every token from the prediction")
         places = self._places(where)
-        x0 = self._x0.take(places)
+        x0 = self.x0.take(places)
         tokens = x0.clone()
         u = self._uniforms(where)
         for part in chunks(len(x0), self.head, torch.float64):

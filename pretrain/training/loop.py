@@ -92,7 +92,7 @@ class Trainer:
             checkpoint = parents_checkpoint(plan.parent, ranks)
             # Another objective or loop count gives another loss.
             checkpoint.ledger.loss_trend = LossTrend()
-            if plan.parent.changed_keys:
+            if plan.parent.changed_keys or self.recipe.objective.changes_at:
                 checkpoint.ledger.recent_norms = []
             parent = RunFolder.holding(checkpoint.folder) or RunFolder(checkpoint.folder)
         self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
@@ -151,7 +151,7 @@ class Trainer:
         self.shard_checks.require(self.rows, np.arange(self.recipe.batch.size))
         earlier = checkpoint.index.choices if checkpoint else None
         parent = self.plan.parent
-        needs_more = parent and (parent.changed_keys or self.recipe.loop.begins_late)
+        needs_more = parent and (parent.changed_keys or self.recipe.plain_until is not None)
         if parent and needs_more and self.ledger.step == parent.step:
             # More loops or another objective need more memory than the parent's layout leaves.
             earlier = None
@@ -276,6 +276,11 @@ class Trainer:
             name: ledger.windows.get(name, Window()).after(record[name]) for name in _WINDOWED
         }
         self._follow_health(update, step, loss=record["loss"], limit=limit)
+        change = self.recipe.objective.changes_at
+        if change is not None and step.moment.progress < change <= step.progress_after:
+            # The next loss has another term, and its rise is neither a spike nor a divergence.
+            ledger.loss_trend = LossTrend()
+            ledger.recent_norms = []
         if not update.applied:
             record["skipped"] = True
         return record

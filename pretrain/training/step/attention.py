@@ -85,7 +85,7 @@ class AttentionTrial:
         generator = torch.Generator(device).manual_seed(0)
 
         def drawn(heads: int) -> Tensor:
-            sizes = (rows, network.pattern.halves * network.length, heads, shape.head_width)
+            sizes = (rows, network.pattern.most_halves * network.length, heads, shape.head_width)
             return torch.randn(sizes, generator=generator, device=device, dtype=dtype)
 
         qkv = [drawn(heads) for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
@@ -97,7 +97,7 @@ class AttentionTrial:
         if plan.is_given_lengths or network.document_edge is not None:
             is_text = torch.arange(network.length, device=device) <= network.length // 2
             segments = is_text if plan.is_given_lengths else 1 + is_text
-            self._segments = segments.repeat(rows, network.pattern.halves)
+            self._segments = segments.repeat(rows, network.pattern.most_halves)
 
     def _prepared(self, name: str, rows: slice = slice(None)) -> Callable[[], list[Tensor]]:
         """Return one pass, forward and backward, whose mask is made already."""
@@ -105,7 +105,7 @@ class AttentionTrial:
         network = self._network
         segments = None if self._segments is None else self._segments[rows]
         mask: AttentionMask | DoubledRowMask
-        if network.pattern.halves > 1:
+        if network.pattern.most_halves > 1:
             mask = doubled_row_mask(
                 network.pattern, segments, network.length, self._device, use_flex=name == FLEX
             )
@@ -123,7 +123,7 @@ class AttentionTrial:
 
     def seconds(self, name: str) -> float:
         """The time is infinite for a back end that refuses these inputs, or gets them wrong."""
-        if name == FLEX and (self._network.pattern.halves == 1 or self._segments is not None):
+        if name == FLEX and (self._network.pattern.most_halves == 1 or self._segments is not None):
             return math.inf
         try:
             # torch warns of each reason for a refusal.

@@ -79,7 +79,8 @@ class Feed:
 
     def rehearsal(self, loops: int) -> list[Example]:
         """Make two micro-batches at most: the second shows the memory that accumulation takes."""
-        start = Moment(progress=0.0, coin=0.5)
+        # The loss may be dearer later on.
+        start = Moment(progress=self.recipe.objective.changes_at or 0.0, coin=0.5)
         examples = []
         for rows in self._micro_batches(loops)[:2]:
             draws = Draws(seed=0, step=0, rows=rows, batch_size=self.recipe.batch.size)

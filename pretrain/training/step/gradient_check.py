@@ -129,9 +129,10 @@ def _example(config: NetworkConfig, longest: int = 64) -> TokenPrediction:
     u = uniform("trial", np.arange(_ROWS)[:, None], positions)
     ids = (u * config.vocab).astype(np.int64)
     is_scored = (ids != config.mask_id) & (positions % 2 == 1)
+    halves = (1, 2 if config.pattern.draft_length else 1)
     return TokenPrediction(
         Inputs.of(ids, attended=None, sigma=u[:, 0].copy(), clean=ids),
-        Scored.of(is_scored, weights=1 + u[:, 0], tokens=ids),
+        Scored.of(np.tile(is_scored, halves), weights=1 + u[:, 0], tokens=np.tile(ids, halves)),
     )
 
 

@@ -105,7 +105,7 @@ def test_flex_attention_gives_the_same_states():
 
 @pytest.mark.parametrize(("length", "size"), [(11, 3), (300, 4), (512, 128)])
 def test_the_flex_masks_have_the_tiles_of_torchs_own(length, size):
-    for ours in doubled_row._flex_masks(length, size, CLEAN.device):
+    for ours in doubled_row._flex_masks(length, Pattern("blocks", size), CLEAN.device):
         theirs = create_block_mask(ours.mask_mod, None, None, *ours.seq_lengths, device="cpu")
         for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
             assert torch.equal(getattr(ours, name), getattr(theirs, name))

@@ -29,7 +29,8 @@ pytestmark = pytest.mark.parametrize("recipe", distinct_recipes())
 def test_fused_loss_is_the_dense_formula(recipe, layout, progress, data_for, request):
     data = data_for(recipe, request.getfixturevalue(layout))
     assert_fused_is_dense(
-        small_plan(recipe, data, {"model.time_conditioning": recipe != "ar"})[0], progress
+        small_plan(recipe, data, {"model.time_conditioning": not recipe.startswith("ar")})[0],
+        progress,
     )
 
 
@@ -48,7 +49,7 @@ def test_ledger_agrees_with_torchs_flop_counter(recipe, loops, block, packed, da
     shape = {"model.width": 24, "model.length": 29, "model.block": block, "loop.max": 5}
     shape["model.layers"] = 3
     plan, _ = small_plan(recipe, data_for(recipe, packed), shape)
-    moment, (network, target) = Moment(0.5, 0.5), networks(plan)
+    moment, (network, target) = Moment(0.9 if recipe == "ar-draft" else 0.5, 0.5), networks(plan)
     batch, example = example_of(plan, moment)
     objective, accountant = plan.recipe.objective, plan.accountant
     passes = objective.passes(8, moment)
@@ -62,6 +63,7 @@ def test_ledger_agrees_with_torchs_flop_counter(recipe, loops, block, packed, da
         # Each half is charged L keys. The noisy half computes 2L, and the last clean one none.
         executions = plan.network.layers + (loops - 1) * plan.network.loop_layers
         dense -= passes.forwards * (executions - 1) * 4 * 29**2 * 24
+    dense -= 3 * passes.doubled * plan.network.executions(loops) * 4 * 29**2 * 24
     assert accountant.charged(passes, loops) == pytest.approx(dense, rel=0.01)
 
     fused = counted_flops(
