@@ -25,6 +25,8 @@ _COSTS = {
     "flops": "inference FLOPs a sample",
 }
 _ROUNDING = 1e-6
+# A call that is a little dearer, as with a router, still counts as a plain one.
+_NEARLY_EQUAL = 1.02
 
 
 class Contest(NamedTuple):
@@ -62,7 +64,7 @@ class FewSteps:
         )
         for calls in STEPS:
             by_calls = self._within("network_calls", calls)
-            by_flops = self._within("flops", calls * cheapest_call)
+            by_flops = self._within("flops", calls * cheapest_call * _NEARLY_EQUAL)
             if by_calls:
                 yield Contest(f"{calls} network calls", calls, by_calls)
             if by_flops and by_flops != by_calls:
