@@ -27,6 +27,9 @@ class ExactDenoiser:
         self.output.weight.data = torch.eye(vocab).double()
         self.embedding = SimpleNamespace(weight=self.output.weight)
 
+    def output_length(self, inputs):
+        return inputs.ids.shape[1]
+
     def __call__(self, inputs, *, output_positions=None, **_):
         x, sigma = inputs.ids, inputs.sigma
         same = x[:, None] == self.rows

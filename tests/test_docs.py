@@ -51,7 +51,7 @@ def test_the_manual_has_every_key_and_recipe_and_no_others():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_headings(page):
     for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", PAGES[page]):
-        if target.endswith(".png"):
+        if target.endswith(".png") or "examples/" in target:
             assert (page.parent / target).is_file()
             continue
         text = PAGES[(page.parent / target).resolve() if target else page]

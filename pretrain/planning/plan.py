@@ -351,7 +351,7 @@ def _regularised_if_scarce(plan: Plan, record: RunRecord | None) -> Plan:
     The budget is taken in epochs of the plain network, so that all methods of a comparison agree.
     """
     recipe = plan.recipe
-    if plan.corpus is None or plan.corpus.layout == "fixed" or recipe.init_from or recipe.teacher:
+    if plan.corpus is None or plan.corpus.layout != "packed" or recipe.init_from or recipe.teacher:
         return plan
     tables = scarce_data_settings(recipe.preset, noise=recipe.objective.noise)
     plain_epochs = plan.budget_flops / (3 * plan.accountant.forward(loops=1) * plan.unique_tokens)

@@ -28,10 +28,11 @@ def too_much_repetition(plan: Plan) -> Repetition | None:
     # The study had fewer tokens than parameters. Beyond that, this growth is a guess.
     roominess = math.sqrt(max(1, plan.unique_tokens / plan.parameters))
     borne = round(roominess * borne_epochs(is_diffusion=noise.likelihood_is_bound))
+    is_hopeless = max(plan.epochs) > _HOPELESS * borne
     repeated = [
         f"{epochs:,.0f} epochs of {folder}"
         for folder, epochs in zip(plan.corpus.folders, plan.epochs, strict=True)
-        if epochs > borne
+        if epochs > borne * (_HOPELESS if is_hopeless else 1)
     ]
     if not repeated:
         return None
@@ -41,5 +42,5 @@ def too_much_repetition(plan: Plan) -> Repetition | None:
         f"{plan.last.number:,} steps make {' and '.join(repeated)}, and past {borne} "
         f"{noise.model_phrase} may learn its data by heart; prepare {factor:,} times as much data, "
         f"divide {lower} by {factor:,}, or raise model.dropout and optimizer.weight_decay",
-        is_hopeless=factor > _HOPELESS,
+        is_hopeless=is_hopeless,
     )

@@ -204,7 +204,8 @@ def test_a_model_that_knows_one_grid_solves_just_the_puzzles_of_that_grid(
     prepare_sudoku(tmp_path / "data", table=tmp_path / "puzzles.csv", val_last=4)
     settings = {"preset": "tuned", "model__width": 48, "loop__max": 2, "optimizer__lr": 0.008}
     run = trained("sudoku", tmp_path / "data", budget__flops=2.4e10, **settings)
-    results = output_of(capsys, "eval", run, "sudoku", "--json")["results"]
+    # The other grid's NLL rises, so the run has overfit.
+    results = output_of(capsys, "eval", run / "model", "sudoku", "--json")["results"]
     assert [result["protocol"]["loops"] for result in results] == [1, 2]
     assert (results[-1]["solved"], results[-1]["wrong_cells"]) == (3 / 4, 30 / 4)
 

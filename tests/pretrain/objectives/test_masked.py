@@ -36,6 +36,9 @@ def test_mdlm_loss_matches_the_reference_code(padding):
     class FixedLogits:
         output = head
 
+        def output_length(self, inputs):
+            return inputs.ids.shape[1]
+
         def __call__(self, ids, *, output_positions, **_):
             return torch.tensor(given["logits"], dtype=torch.float64).flatten(0, 1)[
                 output_positions

@@ -98,7 +98,8 @@ def test_a_warm_up_in_steps_ends_at_that_step():
 @pytest.mark.parametrize("size", shipped_names("size"))
 def test_a_size_gives_every_recipe_the_same_budget(size):
     # A row of two coordinates holds no block.
-    recipes = [name for name in shipped_names("recipe") if size != "moons" or "bd3lm" not in name]
+    with_blocks = {"bd3lm", "loopbd3lm", "ar-draft"} if size == "moons" else set()
+    recipes = set(shipped_names("recipe")) - with_blocks
     budgets = {resolve(RunFlags(recipe, size))[0].budget.flops for recipe in recipes}
     assert len(budgets) == 1
 

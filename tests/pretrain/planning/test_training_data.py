@@ -205,7 +205,7 @@ def test_doctor_fails_a_plan_that_repeats_any_source_without_end(
     monkeypatch.setattr(preflight, "_environment", lambda recipe: [])
     doctor = [
         "doctor",
-        *small_flags(f"{packed}=1", {"budget.steps": 5000}),
+        *small_flags(f"{packed}=1", {"budget.steps": 100_000}),
         "--out",
         tmp_path / "run",
     ]

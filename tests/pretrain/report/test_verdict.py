@@ -411,8 +411,10 @@ def test_the_few_step_verdict_counts_calls_and_then_flops(fake, tmp_path):
     store_few_steps(plain, rows - 2, sampler="ancestral", calls=32)
     store_few_steps(looped, spread - 0.1, sampler="spread", calls=4, loops=4)
     store_few_steps(looped, spread + 0.1, sampler="spread", calls=1, loops=4)
-    store_few_steps(fake("ar", 3.0, like="ar"), rows - 3, sampler="left-to-right", calls=1)
+    store_few_steps(fake("ar", 3.0, like="ar"), rows - 3, sampler="left-to-right", calls=62)
     tables, page, _ = answer(tmp_path)
+    frontier = [row["method and sampler"] for row in tables["speed-and-quality"]]
+    assert frontier == ["looped, spread, S = 4", "looped, spread, S = 4", "ar, left-to-right"]
 
     def within(limit):
         return [row for row in tables["few-steps"] if row["within"] == limit]

@@ -82,7 +82,7 @@ class Routed(nn.Module):
         self.down = mlp.down
         self.router = Linear(DIT.width, 1)
 
-    def forward(self, x):
+    def forward(self, x, context):
         return self.router(x).sigmoid() * self.down(F.gelu(self.up(x)))
 
 

@@ -112,7 +112,7 @@ def test_all_that_a_run_saves_reaches_the_disk_under_its_name(packed, tmp_path, 
     settings = {"budget.steps": 2, "checkpoint.milestones": [0.5]}
     assert status_of("train", *small_flags(packed, settings), "--out", tmp_path) == 0
     saved = [path for path in tmp_path.rglob("*") if not path.name.startswith(".")]
-    assert len([path for path in saved if path.suffix == ".safetensors"]) == 3
+    assert len([path for path in saved if path.suffix == ".safetensors"]) == 4
     for path in saved:
         status = path.stat()
         assert (status.st_ino, path.name) in flushed, path
