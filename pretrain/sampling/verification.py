@@ -47,7 +47,9 @@ class _Verifier:
         self._config = process.network.config
         self._size = self._config.pattern.draft_length
         offsets, follows, sees = _layout(self._size)
-        self._offsets, self._follows, self._sees = map(process.tensor, (offsets, follows, sees))
+        self._offsets = process.tensor(offsets)
+        self._follows = process.tensor(follows)
+        self._sees = process.tensor(sees)
         self._cache = RaggedCache(capacity=process.length + len(offsets))
         self._rows = np.arange(len(process.free))
         # The next position that each row writes. The cache has all but the last token before it.
@@ -76,7 +78,7 @@ class _Verifier:
     def advance(self) -> None:
         process = self._process
         size = self._size
-        rows = process.open.any(1)
+        rows = process.open.sum(axis=1) > 0
         places = self._next[:, None] + np.arange(size)
         states = self._call()
         process.count(rows, positions=states.shape[1], loops=process.settings.loops)
