@@ -16,7 +16,8 @@ from data_pipeline.job import batches, encode_records
 from data_pipeline.manifest import MANIFEST, SplitInfo, read_manifest
 from data_pipeline.shards import Array, Bools, Documents, offsets_of
 from data_pipeline.sources.discovery import find_sources
-from data_pipeline.sources.records import ReadOptions, Tally
+from data_pipeline.sources.fields import UnclearFieldError
+from data_pipeline.sources.records import ReadOptions, Source, Tally
 from data_pipeline.sources.tasks import cut_into_tasks, read_task
 from data_pipeline.split_reader import Split
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
@@ -174,7 +175,7 @@ def excluded_windows(
     """Return the windows of the inputs of --exclude. Their fields and format are their own."""
     own = ReadOptions(encoding=reading.encoding, detokenizer=reading.detokenizer)
     try:
-        sought = Windows.of(_documents_of(inputs, vocabulary, own))
+        sought = Windows.of(_documents_of(inputs, vocabulary, own, every_field=True))
     except UserError as error:
         raise UserError(
             f"--exclude: {error}. The flags for reading are for the corpus; to give this input its "
@@ -192,9 +193,16 @@ def excluded_windows(
 
 
 def _documents_of(
-    against: Sequence[str | Path], vocabulary: Vocabulary, reading: ReadOptions
+    against: Sequence[str | Path],
+    vocabulary: Vocabulary,
+    reading: ReadOptions,
+    *,
+    every_field: bool = False,
 ) -> Iterator[tuple[Documents, bool]]:
-    """Yield some documents at a time, and whether they end in an EOS."""
+    """Yield some documents at a time, and whether they end in an EOS.
+
+    With `every_field`, records that have several texts, such as a question and an answer, give all.
+    """
     prepared = [Path(name) for name in against if Path(name, MANIFEST).is_file()]
     prepared = [path for path in prepared if (path / "train").is_dir()]
     for path in prepared:
@@ -206,10 +214,21 @@ def _documents_of(
                 yield documents, manifest.has_eos
     tally = Tally()
     sources = find_sources([name for name in against if Path(name) not in prepared], reading)
-    for task in cut_into_tasks(sources, reading):
-        for records in batches(read_task(task, reading, tally)):
-            encode = vocabulary.backend.encode
-            yield encode_records(records, encode, vocabulary.info, append_eos=False), False
+
+    def read(source: Source, options: ReadOptions) -> Iterator[tuple[Documents, bool]]:
+        for task in cut_into_tasks([source], options):
+            for records in batches(read_task(task, options, tally)):
+                encode = vocabulary.backend.encode
+                yield encode_records(records, encode, vocabulary.info, append_eos=False), False
+
+    for source in sources:
+        try:
+            yield from read(source, reading)
+        except UnclearFieldError as unclear:
+            if not (every_field and unclear.prose):
+                raise
+            for field in unclear.prose:
+                yield from read(source, replace(reading, text_field=field))
     tally.warn()
 
 

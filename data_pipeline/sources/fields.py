@@ -18,6 +18,12 @@ _LABEL_VALUE = re.compile(
 )
 
 
+class UnclearFieldError(UserError):
+    """`prose` has the fields that could hold the text."""
+
+    prose: Sequence[str] = ()
+
+
 class Kind(Enum):
     TEXT = auto()
     # Strings that look like ids, URLs or versions.
@@ -120,7 +126,9 @@ def _guessed(name: str, kinds: Mapping[str, Kind]) -> str:
     remarks = {Kind.LIST_OF_STRINGS: " (a list of strings)", Kind.NESTED: " (nested lists)"}
     listing = ", ".join(f + remarks.get(kinds[f], "") for f in [*strings, *lists] or kinds)
     advice = ". Text in nested lists must first be saved as one string a record"
-    raise UserError(
+    error = UnclearFieldError(
         f"cannot tell which field of {name} holds the text; pass --text-field with one of: "
         f"{listing}{advice if Kind.NESTED in kinds.values() else ''}"
     )
+    error.prose = [field for field in kinds if kinds[field] in (Kind.TEXT, Kind.LIST_OF_STRINGS)]
+    raise error

@@ -52,6 +52,14 @@ def test_the_flags_remove_just_those_documents(tmp_path, tokenizer, inputs, spli
         assert overlap.overlap(out, [benchmark])["share"] == 0
 
 
+def test_both_a_benchmarks_questions_and_its_answers_are_excluded(tmp_path, tokenizer):
+    answer = "She sold twenty-four in May, which makes seventy-two clips in all."
+    benchmark = write_jsonl(tmp_path / "b.jsonl", [{"question": QUESTION, "answer": answer}])
+    corpus = write_jsonl(tmp_path / "c.jsonl", [QUESTION, f"Well. {answer}", "Other text."])
+    made = prepare([corpus], tmp_path / "out", tokenizer, val_fraction=0, exclude=[benchmark])
+    assert made.splits["train"].documents == 1
+
+
 def test_overlap_says_where_the_text_lies(tmp_path, tokenizer, inputs):
     corpus, benchmark = inputs
     prepare([corpus], out := tmp_path / "out", tokenizer, task_bytes=300)
