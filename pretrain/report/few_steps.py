@@ -72,7 +72,9 @@ class FewSteps:
 
     def _within(self, cost: str, most: float) -> list[Result]:
         best: dict[str, Result] = {}
-        for each in sorted(self._results, key=lambda each: each.figure("nll").value):
+        # With its cache, a causal model would win every contest of FLOPs, in one call a token.
+        contenders = {method.label for method in self._comparison.contenders}
+        for each in sorted((e for e in self._results if e.method in contenders), key=_nll):
             # The slack absorbs the rounding of a mean.
             if each.figure(cost).value <= most * (1 + 1e-9):
                 best.setdefault(_label(each), each)
