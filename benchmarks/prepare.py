@@ -163,8 +163,10 @@ def main() -> None:
             own.write_bytes(b"".join(b"".join(f.read_bytes().splitlines(True)[:9]) for f in files))
             for repeat in range(options.repeats):
                 flags = ["--deduplicate", "--exclude", own, *options.exclude]
-                cost = measure([*command, *flags, "--out", scratch / f"sifted-{repeat}"])
-                report("with both flags", cost, megabytes=megabytes, tokens=tokens)
+                out = scratch / f"sifted-{repeat}"
+                cost = measure([*command, *flags, "--out", out])
+                kept = sum(split.tokens for split in read_manifest(out).splits.values())
+                report("with both flags", cost, megabytes=megabytes, tokens=kept)
 
         if options.datatrove_python:
             script = scratch / "peer.py"

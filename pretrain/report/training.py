@@ -113,7 +113,7 @@ def matched_table(comparison: Comparison) -> Table:
     notes = [
         "val NLL is in nats a token, with S loops, and S = 0 leaves the looped block out. Errors "
         "are over seeds, and leave out the noise of a bound's draws, which the seeds share.",
-        f"multiplier: how many times fewer FLOPs reach the ranked NLL of {comparison.baseline.label}"
+        f"multiplier: how many times fewer FLOPs reach the NLL of {comparison.baseline.label}"
         '; "never" means not within this budget. FLOPs/token: one forward pass at that S.',
     ]
     if any(method.best_epochs for method in comparison.ranking):
