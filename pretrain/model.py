@@ -207,9 +207,9 @@ class Model:
     @property
     def _sample_stops(self) -> tuple[int, ...]:
         """Our packed rows go on into the next document. An imported model stops as its source."""
-        is_foreign = self.config.network.causal and bool(self.config.imported_from)
-        has_end = self.config.prompt_layout.has_end
-        return self.stop_ids if has_end or is_foreign else ()
+        config = self.config
+        is_foreign = config.has_any_length or (config.network.causal and config.imported_from)
+        return self.stop_ids if config.prompt_layout.has_end or is_foreign else ()
 
     def row_for(self, prompt: Prompt, infill: str) -> Ints:
         if infill and self.config.network.pattern.kind != "full":
@@ -233,7 +233,14 @@ class Model:
                 f"the model's row has room for {room} new tokens; only a block model or an "
                 "autoregressive one goes on past it"
             )
-        return Completion(layout, pattern, given, most_new=max_new_tokens, stops=self._sample_stops)
+        return Completion(
+            layout,
+            pattern,
+            given,
+            most_new=max_new_tokens,
+            stops=self._sample_stops,
+            has_any_length=self.config.has_any_length,
+        )
 
     def _completed(
         self, rows: Ints, indices: Ints, fill: Callable[..., list[Sample]], most_new: int | None

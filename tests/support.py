@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -121,6 +123,14 @@ def wait_until(condition, seconds=120, pause=0.02):
 def unavailable(reason):
     """CI installs everything, so there a missing tool is a failure and not a skip."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def llama_cpp(program, *arguments):
+    """Run one of its programs. `.ci/run` installs them beside the environment."""
+    places = os.pathsep.join([os.environ["PATH"], str(ROOT / ".venv/llama.cpp/bin")])
+    found = shutil.which(program, path=places) or unavailable(f"{program} is not on PATH")
+    command = [found, *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True, errors="replace")
 
 
 def from_hub(name, file):

@@ -14,17 +14,19 @@ def add_import_flags(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="DIR")
     add("--flops", metavar="N", help="what its training cost; default: unknown")
     add("--tokenizer", metavar="NAME_OR_PATH", help="default: the source's own; gpt2 for MDLM")
-    add("--method", choices=["mdlm", "duo"], help="for a Lightning checkpoint that does not say")
+    add("--method", choices=["mdlm", "duo"], help="for a checkpoint that does not say")
+    add("--block-length", type=positive, metavar="N", help="for a block model that does not say")
+    add("--shift-outputs", action="store_true", help="for an a2d model with right_shift_logits")
     add(
         "--length",
         type=positive,
         metavar="N",
-        help="of its rows; for a Llama or a Qwen at most 2,048 by default, and for MDLM the file's",
+        help="of its rows; by default at most 2,048, and for MDLM the file's",
     )
 
 
 def import_command(options: argparse.Namespace) -> None:
-    """Make a model folder from a Llama, Qwen2, Qwen3, GPT-2, MDLM, LoopMDM, DUO or our export."""
+    """Make a model folder from a Llama, Qwen, LLaDA, Dream, SDAR, Nemotron, MDLM and more."""
     from pretrain.importing.folder import import_model
     from pretrain.recipe.schema import exact_flops
 
@@ -39,6 +41,8 @@ def import_command(options: argparse.Namespace) -> None:
         tokenizer=options.tokenizer,
         method=options.method,
         length=options.length,
+        block_length=options.block_length,
+        shift_outputs=options.shift_outputs,
     )
     network = config.network
     cost = f"{config.flops:.4g}" if config.flops_are_known else "unknown"
@@ -52,13 +56,29 @@ def import_command(options: argparse.Namespace) -> None:
 
 def add_export_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a finished run, or any model")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--out", type=Path, required=True, metavar="PATH")
+    parser.add_argument(
+        "--format",
+        default="dlm",
+        help="dlm, which is our own and the default; native, for the standard layout that fits; "
+        "gguf, for llama.cpp; or a layout that `plan` names",
+    )
+    parser.add_argument("--license", metavar="ID", help="for the card; default: the base model's")
     add_trust_flag(parser)
 
 
 def export_command(options: argparse.Namespace) -> None:
-    """Write a model in the Hugging Face layout, which loads without this package."""
+    """Write a model for transformers or another engine, where it loads without this package."""
     from pretrain.export.folder import export
 
-    export(options.run, options.out, trust_code=options.trust_code)
-    print(f"{options.out}: load it with AutoModel.from_pretrained(..., trust_remote_code=True)")
+    family = export(
+        options.run,
+        options.out,
+        layout=options.format,
+        licence=options.license,
+        trust_code=options.trust_code,
+    )
+    if family is None:
+        print(f"{options.out}: load it with AutoModel.from_pretrained(..., trust_remote_code=True)")
+    else:
+        print(f"{options.out}: in the layout of {family.name}")

@@ -132,6 +132,9 @@ def _describe(facts: dict[str, Any]) -> str:
     parameters = f"{facts['parameters']:,}"
     if facts["active_parameters"] < facts["parameters"]:
         parameters += f", of which {facts['active_parameters']:,} are active for a token"
+    exports = facts["exports"].items()
+    fitting = ["dlm", *(name for name, problem in exports if not problem)]
+    unfitting = [f"{name} {problem}" for name, problem in exports if problem]
     lines = {
         "parameters": f"{parameters} (vocabulary {facts['vocab']:,})",
         **_training(facts),
@@ -148,6 +151,7 @@ def _describe(facts: dict[str, Any]) -> str:
         "memory": f"about {facts['memory_bytes'] / 1e9:.1f} GB a {unit}: {memory}",
         "traffic": traffic,
         "disk": f"up to {disk:,.3g} GB, with {len(facts['milestones'])} milestones",
+        "exports": "\n".join([", ".join(fitting), *unfitting]),
     }
     title = "{recipe} at {size}, under the {preset} preset".format(**facts)
     table = tabulate(lines.items(), tablefmt="plain", disable_numparse=True)

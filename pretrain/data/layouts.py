@@ -15,6 +15,8 @@ Ids = Sequence[int] | NDArray[np.integer[Any]]
 
 # In place of an id, where a sampler is to write.
 FREE = -1
+# In place of an id, past the end of a row that is shorter than its batch.
+ABSENT = -2
 
 # The roles of a row's positions. FILLER is attended and scored, and PADDING is neither.
 FRAME, GIVEN, TEXT, FILLER, PADDING = range(5)
@@ -77,6 +79,10 @@ class RowLayout:
     def opened(self, ids: list[int]) -> list[int]:
         """Put the row's opening before the ids, unless they have it."""
         return ids if ids[: len(self.opening)] == self.opening else [*self.opening, *ids]
+
+    def lead(self, given: Ids) -> list[int]:
+        """Return what `row` puts before what is given, besides the opening."""
+        return []
 
     def row(self, given: Ids, text: Ids) -> Row:
         """Lay a row out as training does. What does not fit is cut off the end."""
@@ -203,7 +209,7 @@ class Fixed(RowLayout):
 
 
 class Unframed(RowLayout):
-    """Text as an imported causal model saw it: any stretch of the stream, with no frame."""
+    """Text as an imported model saw it: any stretch of the stream, with no frame."""
 
     @property
     def context_window(self) -> int:
@@ -211,8 +217,14 @@ class Unframed(RowLayout):
 
     def row(self, given: Ids, text: Ids) -> Row:
         """The first token cannot be predicted, so with nothing given it is BOS."""
-        given = given if len(given) else [self.bos]
+        given = [*self.lead(given), *given][: self.length]
         return Row.of((GIVEN, given), (TEXT, text[: self.length - len(given)]))
+
+    def lead(self, given: Ids) -> list[int]:
+        return [] if len(given) and given[0] != FREE else [self.bos]
+
+    def closed_row(self, given: Ids, text: Ids) -> Row:
+        return Row.of((GIVEN, given), (TEXT, text))
 
     def text_of(self, ids: Sequence[int]) -> Sequence[int]:
         return ids[1:] if ids[0] == self.bos else ids

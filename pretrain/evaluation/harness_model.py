@@ -371,7 +371,8 @@ def _row(model: Model, writing: Writing) -> Ints:
     pattern = model.config.network.pattern
     given = writing.given[len(layout.opening) :]
     if not pattern.is_causal:
-        return Completion(layout, pattern, given, most_new=writing.room).next_row()
+        is_free = model.config.has_any_length
+        return Completion(layout, pattern, given, writing.room, has_any_length=is_free).next_row()
     row = np.full(layout.length, layout.eos)
     row[: len(writing.given) + writing.room] = [*writing.given, *[FREE] * writing.room]
     return row

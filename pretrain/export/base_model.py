@@ -16,6 +16,9 @@ from pretrain.network.inputs import Inputs
 from pretrain.network.layers import Stack
 from pretrain.network.transformer import LoopedTransformer
 from pretrain.network.vocabulary_head import clean_logits
+from pretrain.noise.interface import OWN_NOISE
+from pretrain.noise.kinds import Drafting, noise_kind
+from pretrain.plugins import OBJECTIVES, import_plugin
 
 IGNORED = -100
 
@@ -59,13 +62,22 @@ class DlmModel(PreTrainedModel):
         setattr(linear, "compiled", False)  # noqa: B010
         self.network.add_module("output", linear)
 
-    def _loops(self, asked: int | None) -> int:
+    @property
+    def noise(self) -> Any:
+        if self.network.config.pattern.draft_length:
+            return Drafting()
+        if self.config.noise != OWN_NOISE:
+            return noise_kind(self.config.noise, predicts_posterior=self.config.predicts_posterior)
+        settings = self.config.training["objective"]
+        return import_plugin(settings["kind"], OBJECTIVES).model_validate(settings).noise_kind
+
+    def loop_count(self, asked: int | None) -> int:
         """Return the loop count. 0 leaves the looped layers out."""
         if asked is not None and asked < 0:
             raise ValueError("loops must be at least 0")
         return self.config.loops if asked is None else asked
 
-    def _is_chat(self, x: Tensor | None) -> bool:
+    def is_chat(self, x: Tensor | None) -> bool:
         """Tell whether any row of ids holds the template's request for an answer."""
         header = self.config.answer_header
         if x is None or x.is_floating_point() or not 0 < len(header) <= x.shape[1]:
@@ -73,10 +85,10 @@ class DlmModel(PreTrainedModel):
         return bool((x.unfold(1, len(header), 1) == x.new_tensor(header)).all(2).any())
 
     @contextmanager
-    def _across_turns(self, x: Tensor | None) -> Iterator[None]:
+    def across_turns(self, x: Tensor | None) -> Iterator[None]:
         """In a chat, an EOS that closes a turn must not hide the question from its answer."""
         usual = self.network.config
-        if usual.document_edge is not None and self._is_chat(x):
+        if usual.document_edge is not None and self.is_chat(x):
             self.network.config = replace(usual, document_edge=None)
         try:
             yield
@@ -117,17 +129,21 @@ class DlmModel(PreTrainedModel):
                     layer.register_forward_pre_hook(lambda _, given: states.append(given[0]))
                 )
         try:
-            with self._across_turns(inputs.ids):
-                hidden = self.network(inputs, loops=self._loops(loops), cache=cache)
+            with self.across_turns(inputs.ids):
+                hidden = self.network(inputs, loops=self.loop_count(loops), cache=cache)
         finally:
             for hook in hooks:
                 hook.remove()
         return hidden, (*states, hidden) if hooks else None
 
-    def _logits(self, hidden: Tensor) -> Tensor:
+    def logits_of(self, hidden: Tensor) -> Tensor:
         head = self.network.output
         raw = head(hidden.to(head.weight.dtype))
         return clean_logits(raw, vocab=raw.shape[-1], mask_id=self.network.config.mask_id)
+
+
+def random_seed() -> int:
+    return int(torch.randint(2**62, ()))
 
 
 def one_input(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:

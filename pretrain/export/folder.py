@@ -1,51 +1,98 @@
-"""Write the folder: weights, config, the model's own source, tokenizer and model card."""
+"""Write a model in any layout. Ours has the model's own source beside its weights."""
 
 import ast
 import inspect
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from data_pipeline.console import markdown_text
 from data_pipeline.errors import UserError
 from data_pipeline.stored import write_json
 from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import GENERATION_CONFIG
+from pretrain.export.card import model_card
+from pretrain.export.native import write_native
 from pretrain.export.tokenizer import adds_bos, newline_tokens, special_ids, write_tokenizer
+from pretrain.formats.engines import GGUF, Portability
+from pretrain.formats.families import Family, method_of
 from pretrain.formats.model_folder import save_tensors
-from pretrain.formats.run_folder import WEIGHTS, RunFolder, step_of
+from pretrain.formats.run_folder import WEIGHTS
 from pretrain.importing.own_export import MODEL_TYPE, TRAINING_TOKENIZER
 from pretrain.model import Model, load
 
 _MODELING = "modeling_dlm"
 _OWN_PACKAGES = ("pretrain.", "data_pipeline.")
+# For a model that sees the whole row. One of blocks writes a token in each call.
+_USUAL_STEPS = 64
 
 
-def export(run: Path, out: Path, *, trust_code: bool = False) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} is not an empty folder; choose another --out")
-    model = load(run, "cpu", trust_code=trust_code)
-    partial = out.absolute().with_name(f".{out.absolute().name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
+def export(
+    run: Path,
+    out: Path,
+    *,
+    layout: str = "dlm",
+    licence: str | None = None,
+    trust_code: bool = False,
+) -> Family | None:
+    """Return the family that the model was written in, unless it keeps our own layout."""
+    if out.exists() and (layout == GGUF or not out.is_dir() or any(out.iterdir())):
+        wanted = "a new file" if layout == GGUF else "an empty folder"
+        raise UserError(f"{out} is not {wanted}; choose another --out")
+    # The other layouts are written from the stored tensors, in their own type.
+    model = load(run, "cpu" if layout == "dlm" else "meta", trust_code=trust_code)
+    config = model.config
+    if licence:
+        config.base = config.base.model_copy(update={"licence": licence})
+    portability = Portability(config.network, config.loops, config.noise, model.vocabulary)
+    if layout == "native":
+        layout = portability.native(preferred=config.base.family)
+    family = None if layout == "dlm" else portability.family(layout)
+    out = out.absolute()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
+        partial = Path(scratch, out.name)
+        if family is not None and layout == GGUF:
+            from pretrain.export.llama_cpp import write_gguf
+
+            write_gguf(model, family, partial)
+        else:
+            partial.mkdir()
+            (partial / "README.md").write_text(model_card(model, family), "utf-8")
+            if family is None:
+                _write_own(model, partial)
+            else:
+                write_native(model, family, partial)
+        partial.rename(out)
+    return family
+
+
+def _write_own(model: Model, folder: Path) -> None:
     weights = {f"network.{name}": tensor for name, tensor in model.network.named_parameters()}
-    save_tensors(partial / WEIGHTS, weights)
+    save_tensors(folder / WEIGHTS, weights)
     config = _config(model)
-    write_json(partial / "config.json", config)
+    write_json(folder / "config.json", config)
+    write_json(folder / GENERATION_CONFIG, _generation_defaults(model, config))
+    (folder / f"{_MODELING}.py").write_text(model_source(), "utf-8")
+    write_tokenizer(model, folder, special_ids(model.config.tokenizer), add_bos=adds_bos(model))
+    (folder / TRAINING_TOKENIZER).mkdir()
+    model.vocabulary.save(folder / TRAINING_TOKENIZER)
+
+
+def _generation_defaults(model: Model, config: dict[str, Any]) -> dict[str, Any]:
+    method = method_of(model.config.network)
+    defaults = {key: config[key] for key in ("bos_token_id", "pad_token_id")}
     if model.config.network.causal:
-        generation = {key: config[key] for key in ("bos_token_id", "pad_token_id")}
-        stops = {"eos_token_id": config["stop_token_ids"]}
-        write_json(partial / GENERATION_CONFIG, generation | stops)
-    (partial / f"{_MODELING}.py").write_text(model_source(), "utf-8")
-    write_tokenizer(model, partial)
-    (partial / TRAINING_TOKENIZER).mkdir()
-    model.vocabulary.save(partial / TRAINING_TOKENIZER)
-    (partial / "README.md").write_text(model_card(model), "utf-8")
-    partial.rename(out)
+        defaults["eos_token_id"] = config["stop_token_ids"]
+    if method == "causal":
+        return defaults
+    samplers = model.noise.samplers
+    sampler = next(name for name in ("verify", "spread", *samplers) if name in samplers)
+    steps = {"steps": _USUAL_STEPS} if method == "full" else {}
+    return defaults | {"do_sample": True, "top_k": 0, "sampler": sampler, **steps}
 
 
 def _config(model: Model) -> dict[str, Any]:
@@ -56,19 +103,19 @@ def _config(model: Model) -> dict[str, Any]:
     auto = "AutoModelForCausalLM" if is_causal else "AutoModelForMaskedLM"
     layout = config.prompt_layout
     newline = newline_tokens(model.vocabulary, layout.prompt_end) if layout.prompt_end else None
+    classes = {"AutoConfig": config_name, "AutoModel": name, auto: name}
+    if config.network.pattern.kind == "blocks":
+        classes["AutoModelForCausalLM"] = "DlmForWriting"
+    # transformers' server would look any `architectures` up among its own classes.
     return {
         "model_type": MODEL_TYPE,
-        "architectures": [name],
-        "auto_map": {
-            "AutoConfig": f"{_MODELING}.{config_name}",
-            "AutoModel": f"{_MODELING}.{name}",
-            auto: f"{_MODELING}.{name}",
-        },
+        "auto_map": {key: f"{_MODELING}.{own}" for key, own in classes.items()},
         "network": asdict(config.network),
         "loops": config.loops,
         "noise": config.noise,
         "layout": config.layout,
         "is_framed": config.is_framed,
+        "has_any_length": config.has_any_length,
         "row_layout": asdict(layout),
         "newline": newline,
         **_chat_tokens(model),
@@ -115,104 +162,3 @@ def model_source() -> str:
 
     add(f"{__package__}.{_MODELING}")
     return "\n\n".join(f"# From {module}\n{source}" for module, source in sources.items())
-
-
-def _ledger(model: Model) -> dict[str, str]:
-    """Return what the run spent, or nothing for a model that was moved out of its folder."""
-    if model.config.imported_from:
-        return {"Imported from": model.config.imported_from}
-    try:
-        run = RunFolder.around(model.folder)
-        summary = run.summary()
-    except UserError:
-        return {}
-    steps = run.steps_behind(model.folder)
-    nlls = summary["val_nll_by_loops"]
-    facts = {"Recipe": f"{summary['name']} at size {summary['size']}, seed {summary['seed']}"}
-    if step_of(model.folder) is not None or model.config.best:
-        # The run's last validation may be of another step, so none is shown.
-        nlls = {}
-    facts["Steps"] = f"{steps:,} of {summary['planned_steps']:,}"
-    facts["Tokens"] = f"{steps * summary['tokens'] // max(summary['steps'], 1):,}"
-    facts["Data fingerprint"] = summary["data_fingerprint"]
-    kind = "a bound" if summary["val_nll_is_bound"] else "exact"
-    return facts | {f"Validation NLL at S = {s} ({kind})": f"{nll:.4f}" for s, nll in nlls.items()}
-
-
-def _example(model: Model) -> str:
-    """Return the card's code, which asks for no more tokens than the row has room for."""
-    config = model.config
-    if config.layout == "fixed":
-        prompt = 'tokenizer.mask_token, return_tensors="pt"'
-        return f"ids = model.generate(**tokenizer({prompt}), steps=16)"
-    new = f"max_new_tokens={min(32, max(1, config.length - 4))}"
-    inputs = 'inputs = tokenizer("A", return_tensors="pt")'
-    if config.layout == "chat":
-        inputs = (
-            'messages = [{"role": "user", "content": "Hello"}]\n'
-            "inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, "
-            'return_tensors="pt")'
-        )
-    how = "do_sample=True" if model.config.network.causal else "steps=16"
-    return f"{inputs}\nids = model.generate(**inputs, {how}, {new})"
-
-
-def _framing(model: Model) -> str:
-    if adds_bos(model):
-        return "The tokenizer puts BOS before each text, as in training."
-    if model.config.layout == "prompted":
-        return "`generate` puts training's newline after a prompt that lacks one."
-    return "The tokenizer adds no token by itself."
-
-
-def model_card(model: Model) -> str:
-    config = model.config
-    network = model.config.network
-    loops = "none"
-    if config.loops > 1:
-        loops = f"layers {network.loop_start} to {network.loop_end - 1}, {config.loops} times"
-    cost = f"{config.flops:.4g} ({config.convention}), with those of any teacher"
-    if not config.flops_are_known:
-        cost = f"unknown, and {config.flops:.4g} since it was imported"
-    facts = {
-        "Objective": config.objective["kind"],
-        "Parameters": f"{sum(p.numel() for p in model.network.parameters()):,}",
-        "Network": f"{network.layers} layers of width {network.width}, {config.length} tokens",
-        "Loops": loops,
-        "Training FLOPs": cost,
-        **_ledger(model),
-    }
-    if config.needed_code:
-        facts["Code whose package must be installed"] = ", ".join(config.needed_code)
-    title = "A language model trained with dlm-pretrain"
-    weights = "the evaluation average"
-    if config.imported_from:
-        title = "A language model converted by dlm-pretrain"
-        weights = "those that were imported"
-    rows = "".join(f"| {key} | {markdown_text(value)} |\n" for key, value in facts.items())
-    return f"""\
----
-library_name: transformers
-tags: [dlm-pretrain]
----
-
-# {title}
-
-The weights are {weights}, in float32.
-
-| | |
-|---|---|
-{rows}
-```python
-from transformers import AutoModel, AutoTokenizer
-
-folder = "."  # Where this model lies, or its name on the hub.
-tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
-model = AutoModel.from_pretrained(folder, trust_remote_code=True)
-{_example(model)}
-print(tokenizer.decode(ids[0]))
-```
-
-{model.noise.usage} `loops=` sets the loop count.
-{_framing(model)} Training rows had the {config.layout} layout.
-"""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,15 +108,20 @@ def rows_to_fill(
     starts = []
     for ids in _texts(input_ids, given):
         opened = _opened(layout, ids)
-        starts.append(len(layout.opening) - opened)
         if add_newline and config.mask_token_id not in ids:
             ids = _ended(config, ids)
-        prompts.append([FREE if token == config.mask_token_id else token for token in ids[opened:]])
+        prompt = [FREE if token == config.mask_token_id else token for token in ids[opened:]]
+        lead = layout.lead(prompt)
+        starts.append(len(layout.opening) + len(lead) - opened)
+        prompts.append(lead + prompt)
     ends = [len(layout.opening) + len(prompt) for prompt in prompts]
     pattern = Pattern(**config.network["pattern"])
     is_told_length = layout.has_padding and pattern.kind == "full"
     room = (layout.closed_room if is_told_length else layout.room) - max(map(len, prompts))
     count = room if new is None else new
+    if pattern.kind != "full" and room > 0:
+        # Pipelines and servers ask for hundreds of tokens, as the most that they would take.
+        count = min(count, room)
     if not 0 <= count <= room:
         raise ValueError(f"the model's {layout.length} positions leave room for {room} new tokens")
 
@@ -125,7 +131,8 @@ def rows_to_fill(
         attended = np.array([row.roles != PADDING for row in rows])
         partial_rows = PartialRows(x, free=x == FREE, attended=attended)
     else:
-        x = np.array([Completion(layout, pattern, prompt, count).next_row() for prompt in prompts])
+        completion = partial(Completion, layout, pattern, has_any_length=config.has_any_length)
+        x = np.array([completion(prompt, count).next_row() for prompt in prompts])
         lengths = config.training["row_lengths"]
         partial_rows = PartialRows.of(x, draws, row_lengths=lengths, eos=layout.eos, stops=stops)
     device = input_ids.device

@@ -11,27 +11,21 @@ from transformers import DynamicCache, GenerationMixin, PretrainedConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast, MaskedLMOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from pretrain.data.layouts import Chat
 from pretrain.draws import Draws
-from pretrain.export.base_model import IGNORED, DlmModel, given_positions, one_input
-from pretrain.export.decoding import Decoding, TruncatedHead, as_value_errors
+from pretrain.export.base_model import IGNORED, DlmModel, given_positions, one_input, random_seed
 from pretrain.export.framing import (
     ended_prompts,
     layout_of,
     packed_texts,
     reopened,
-    rows_to_fill,
     rows_to_learn,
     spare_bos,
 )
+from pretrain.export.generation import Decoding, sampled
 from pretrain.network.inputs import Inputs
 from pretrain.network.vocabulary_head import REMOVED_LOGIT
-from pretrain.noise.interface import OWN_NOISE
-from pretrain.noise.kinds import noise_kind
 from pretrain.noise.schedule import alpha
 from pretrain.noise.uniform import Alphabet
-from pretrain.plugins import OBJECTIVES, import_plugin
-from pretrain.sampling.process import Process
 
 # Trainer's label smoothing shifts the labels only for the classes in this list.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["dlm-pretrain-causal"] = "DlmForCausalLM"
@@ -51,7 +45,7 @@ class DlmCausalConfig(DlmConfig):
     """Once it has loaded a model, `AutoModel` takes that class for every config of the same one."""
 
 
-class DlmForDiffusion(DlmModel):
+class DlmForDiffusion(DlmModel, GenerationMixin):
     config_class = DlmConfig
 
     def __init__(self, config: DlmConfig) -> None:
@@ -89,12 +83,12 @@ class DlmForDiffusion(DlmModel):
         if labels is not None and sigma is None and self._is_clean(x, labels, given):
             total, hidden = self._diffusion_loss(x, given, labels, loops=loops)
             loss = total / ((labels != IGNORED).sum() if count is None else count)
-            logits = self._logits(hidden)
+            logits = self.logits_of(hidden)
             states = None
         else:
             if sigma is None and input_ids is not None:
                 share = ((x == self.config.mask_token_id) & given).sum(1) / given.sum(1)
-                t = self._noise().implied_time(share)
+                t = self.noise.implied_time(share)
                 sigma = None if t is None else -alpha(t).log()
             inputs = Inputs(x, attended=None if given.all() else given, sigma=sigma)
             if self.network.config.pattern.kind == "blocks" and not given[:, 0].all():
@@ -102,7 +96,7 @@ class DlmForDiffusion(DlmModel):
                     raise ValueError("this model of blocks needs its padding on the right")
                 inputs = replace(inputs, position_ids=(given.cumsum(1) - 1).clamp(min=0))
             hidden, states = self._run(inputs, loops=loops, options=options)
-            logits = self._logits(hidden)
+            logits = self.logits_of(hidden)
             loss = None if labels is None else self._loss(logits, labels, count)
         if texts is not None:
             logits = texts.together(logits)
@@ -124,10 +118,10 @@ class DlmForDiffusion(DlmModel):
         x0, attended, scored, places = rows_to_learn(
             self.config, input_ids, given, labelled=labels != IGNORED
         )
-        noise = self._noise()
+        noise = self.noise
         alphabet = Alphabet(self.config.vocab_size, self.network.config.mask_id)
         order = torch.randperm(len(x0), device="cpu").numpy()
-        draws = Draws(_random_seed(), step=0, rows=order, batch_size=len(x0))
+        draws = Draws(random_seed(), step=0, rows=order, batch_size=len(x0))
         times, weights = noise.bound_times(draws.stratified("time"))
         noisy = noise.corrupt(x0.cpu().numpy(), times[:, None], draws, alphabet)
         xt = torch.where(scored, x0.new_tensor(noisy), x0)
@@ -135,75 +129,27 @@ class DlmForDiffusion(DlmModel):
         inputs = Inputs(xt, attended, sigma=-alpha(t[:, 0]).log(), clean=x0)
         hidden, _ = self._run(inputs, loops=loops, options={})
         columns = (each.expand_as(x0)[scored][:, None] for each in (x0, xt, t))
-        losses = noise.bound(self._logits(hidden[scored]), *columns, alphabet)
+        losses = noise.bound(self.logits_of(hidden[scored]), *columns, alphabet)
         total = (weight.expand_as(x0)[scored] * losses).sum().float()
         return total, hidden.take_along_dim(places[..., None], dim=1)
 
-    def _noise(self) -> Any:
-        if self.config.noise != OWN_NOISE:
-            return noise_kind(self.config.noise, predicts_posterior=self.config.predicts_posterior)
-        settings = self.config.training["objective"]
-        return import_plugin(settings["kind"], OBJECTIVES).model_validate(settings).noise_kind
-
-    @torch.no_grad()
-    @as_value_errors()
     def generate(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        *,
-        steps: int = 64,
-        loops: int | None = None,
-        sampler: str | None = None,
-        sampler_settings: dict[str, Any] | None = None,
-        seed: int | None = None,
-        add_newline: bool = True,
-        **settings: Any,
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **settings: Any
     ) -> Tensor:
-        """Return `input_ids` with each mask token filled in, and then the new tokens.
-
-        The samplers are those of `pretrain sample`, and give its samples for the same `seed`.
-        `Decoding` has the `settings`. A model of prompts gets the newline after a prompt that
-        lacks one, unless `add_newline` is false.
-        """
-        decoding = Decoding.of(settings)
-        noise = self._noise()
-        sampling = decoding.sampling(
-            noise, sampler, sampler_settings, steps=steps, loops=self._loops(loops)
+        """The samplers are those of `pretrain sample`. `Decoding` has the settings."""
+        return sampled(
+            self, input_ids, attention_mask, Decoding.of(settings, self.generation_config)
         )
-        copies = decoding.num_return_sequences
-        given = given_positions(input_ids, attention_mask).repeat_interleave(copies, dim=0)
-        input_ids = input_ids.repeat_interleave(copies, dim=0)
-        rows, width = input_ids.shape
-        seed = _random_seed() if seed is None else seed
-        draws = Draws(seed, step=0, rows=np.arange(rows), batch_size=rows)
-        new = decoding.new_tokens(width)
-        kind = self.config.layout
-        is_chat = kind == "chat" or (kind == "packed" and self._is_chat(input_ids))
-        layout = Chat(**self.config.row_layout) if is_chat else layout_of(self.config)
-        stops = self.config.stop_token_ids if layout.has_end else []
-        if is_chat and decoding.eos_token_id is None:
-            decoding = replace(decoding, eos_token_id=stops)
-        partial_rows, places = rows_to_fill(
-            self.config, layout, input_ids, given, new, draws, add_newline=add_newline, stops=stops
-        )
-        head = TruncatedHead(
-            self._logits,
-            weight=self.network.output.weight,
-            mask_id=self.network.config.mask_id,
-            top_k=0 if sampler == "top-k" else decoding.top_k,
-        )
-        with self._across_turns(input_ids):
-            process = Process(self.network, partial_rows, draws, sampling, head=head)
-            noise.fill(process)
-        filled = process.ids.gather(1, places)
-        is_gap = given & (input_ids == self.config.mask_token_id)
-        prompts = torch.where(is_gap, filled[:, :width], input_ids)
-        return torch.cat([prompts, decoding.ended(filled[:, width:], self.config.pad_token_id)], 1)
 
 
-def _random_seed() -> int:
-    return int(torch.randint(2**62, ()))
+class DlmForWriting(DlmForDiffusion):
+    """A block model as `AutoModelForCausalLM` gives it, for pipelines and servers."""
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        raise ValueError(
+            "a block model's logits do not predict the next token, so as a causal model it can "
+            "only generate; load it with AutoModel"
+        )
 
 
 class _Past:
@@ -276,7 +222,7 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
         hidden, states = self._run(inputs, loops=loops, options=options, cache=cache)
         hidden = hidden[:, -width:]
         states = states and tuple(state[:, -width:] for state in states)
-        logits = self._logits(hidden)
+        logits = self.logits_of(hidden)
         if is_spare.any():
             # As in training, the BOS that opens a row is certain.
             certain = torch.full_like(logits[0, 0], REMOVED_LOGIT)
@@ -300,8 +246,16 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
     def generate(
         self, inputs: Tensor | None = None, *more: Any, add_newline: bool = True, **settings: Any
     ) -> Any:
-        """Prompts get one BOS as in `forward`, and a model of prompts its newline after them."""
+        """Prompts get one BOS as in `forward`, and a model of prompts its newline after them.
+
+        A model that drafts uses our samplers, unless a setting needs transformers' own loop.
+        """
         input_ids = settings.get("input_ids") if inputs is None else inputs
+        if self.network.config.pattern.draft_length and input_ids is not None and not more:
+            own = {key: settings[key] for key in settings.keys() - {"input_ids", "attention_mask"}}
+            decoding = Decoding.of(own | {"add_newline": add_newline}, self.generation_config)
+            if not decoding.lacking or "sampler" in settings:
+                return sampled(self, input_ids, settings.get("attention_mask"), decoding)
         has_past = settings.get("cache", settings.get("past_key_values")) is not None
         if input_ids is not None and not has_past:
             prompts = input_ids
@@ -314,7 +268,7 @@ class DlmForCausalLM(DlmModel, GenerationMixin):
             if not (prompts.equal(input_ids) and marks.equal(given)):
                 settings["framed_prompts"] = torch.stack([prompts, marks.long()], dim=1)
                 settings["prompt_width"] = input_ids.shape[1]
-        with self._across_turns(input_ids):
+        with self.across_turns(input_ids):
             return super().generate(inputs, *more, **settings)
 
     def prepare_inputs_for_generation(

@@ -47,9 +47,15 @@ def newline_tokens(vocabulary: Vocabulary, newline: str) -> dict[str, Any]:
     return {"ids": ids, "ending": ending, "joined": joined}
 
 
-def write_tokenizer(model: Model, folder: Path) -> None:
+def chat_template(vocabulary: Vocabulary) -> str | None:
+    """Return the template with the settings that training gave it."""
+    return vocabulary.chat_template and with_template_settings(vocabulary, {}).chat_template
+
+
+def write_tokenizer(
+    model: Model, folder: Path, roles: dict[str, int | None], *, add_bos: bool
+) -> None:
     vocabulary = model.vocabulary
-    roles = special_ids(vocabulary.info)
     spellings = {index: vocabulary.decode([index]) for index in roles.values() if index is not None}
     config: dict[str, Any] = {
         f"{role}_token": None if index is None else spellings[index]
@@ -62,12 +68,11 @@ def write_tokenizer(model: Model, folder: Path) -> None:
         "padding_side": "left" if model.config.network.causal else "right",
         "clean_up_tokenization_spaces": False,
     }
-    if vocabulary.chat_template is not None:
-        config["chat_template"] = with_template_settings(vocabulary, {}).chat_template
-    if vocabulary.backend.file == "tokenizer.json":
-        config |= _write_tokenizer_json(vocabulary, spellings, folder, add_bos=adds_bos(model))
-    else:
-        config |= _write_sentencepiece(vocabulary, spellings, folder, add_bos=adds_bos(model))
+    if template := chat_template(vocabulary):
+        config["chat_template"] = template
+    is_json = vocabulary.backend.file == "tokenizer.json"
+    write = _write_tokenizer_json if is_json else _write_sentencepiece
+    config |= write(vocabulary, spellings, folder, add_bos=add_bos)
     write_json(folder / CONFIG, config)
 
 

@@ -28,6 +28,7 @@ from pretrain.data.layouts import RowLayout, Unframed
 from pretrain.flops import Convention
 from pretrain.formats import upgrade
 from pretrain.formats.checkpoint import Checkpoint, verified_index
+from pretrain.formats.record import Base
 from pretrain.formats.run_folder import INDEX, MODEL_CONFIG, WEIGHTS, RunFolder, write_checksummed
 from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import shapes_only
@@ -84,6 +85,7 @@ class ModelConfig(BaseModel):
     imported_from: str | None = None
     # Whether such a model lies behind the run that made this one.
     began_as_import: bool = False
+    base: Base = Base()
     # The type of the tensors in that source, and whether its rows had our layout's frame.
     imported_dtype: str = "float32"
     is_framed: bool = True
@@ -103,6 +105,11 @@ class ModelConfig(BaseModel):
     @property
     def was_pretrained_elsewhere(self) -> bool:
         return bool(self.imported_from) or self.began_as_import or not self.flops_are_known
+
+    @property
+    def has_any_length(self) -> bool:
+        """Whether the rows that it knows end with their text, as those of LLaDA and Dream do."""
+        return bool(self.imported_from and self.base.family and not self.began_as_import)
 
     @property
     def row_layout(self) -> RowLayout:

@@ -38,6 +38,14 @@ class Parent(BaseModel, frozen=True):
     loops_have_begun: bool = False
 
 
+class Base(BaseModel, frozen=True):
+    """The imported model behind some weights. Only a model from the hub has a `name`."""
+
+    name: str | None = None
+    licence: str | None = None
+    family: str | None = None
+
+
 class Lineage(BaseModel, frozen=True):
     """What a run takes over from its parent, its initial model or its teacher."""
 
@@ -48,6 +56,7 @@ class Lineage(BaseModel, frozen=True):
     # An imported model of unknown cost counts as 0 FLOPs.
     flops_are_known: bool = True
     began_as_import: bool = False
+    base: Base = Base()
     # The path of each prepared folder behind the weights, by its fingerprint.
     training_data: dict[str, str] = {}
     # Where step 1 would read at the run's batch size. Unset, that is row 0 under its own seed.

@@ -155,7 +155,7 @@ def export_facts(model_card: str, noise: str) -> Content:
         raise UserError(
             "this export of version 0.1.0 lacks its rows' lengths; export its run again"
         )
-    return {"kind": kind[1], "layout": layout[1], "score_frame": False}
+    return {"objective": {"kind": kind[1]}, "layout": layout[1]}
 
 
 def check_zero_shot_corpus(folder: Path) -> None:

@@ -1,18 +1,21 @@
 """From a source of any supported kind to a model folder."""
 
+from collections.abc import Callable
 from functools import partial, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from pydantic import ValidationError
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
+from pretrain.formats.families import FAMILIES
 from pretrain.formats.model_folder import ModelConfig, is_our_model, save_model
 from pretrain.formats.run_folder import MODEL_CONFIG
 from pretrain.importing.gpt2 import read_gpt2
-from pretrain.importing.llama import FAMILIES, read_llama
+from pretrain.importing.llama import read_llama
 from pretrain.importing.own_export import MODEL_TYPE, read_export
 from pretrain.importing.published_dit import read_from_hub, read_lightning
 from pretrain.importing.source import Imported, Source
@@ -21,12 +24,13 @@ from pretrain.network.config import NetworkConfig
 from pretrain.network.transformer import shapes_only
 
 # By the `model_type` of a config.json.
-_READERS = {
+_READERS: dict[str, Callable[..., Imported]] = {
     MODEL_TYPE: read_export,
     "gpt2": read_gpt2,
-    **dict.fromkeys(FAMILIES, read_llama),
+    **{each.model_type.lower(): partial(read_llama, each) for each in FAMILIES.values()},
     **dict.fromkeys(("mdlm", "duo"), read_from_hub),
 }
+_WITH_BLOCKS = ("sdar", "nemotron_labs_diffusion")
 
 
 def import_model(
@@ -37,11 +41,15 @@ def import_model(
     tokenizer: str | None = None,
     method: str | None = None,
     length: int | None = None,
+    block_length: int | None = None,
+    shift_outputs: bool = False,
 ) -> ModelConfig:
+    told = {"model_length": length, "block_size": block_length, "shift_outputs": shift_outputs}
+    told = {key: value for key, value in told.items() if value}
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not an empty folder; choose another --out")
     try:
-        config, weights, vocabulary = _read(source, tokenizer, method, length)
+        config, weights, vocabulary = _read(source, tokenizer, method, told)
         if vocabulary.info.vocab_size != config.network.vocab:
             raise UserError(
                 f"it has {config.network.vocab:,} tokens, and the tokenizer "
@@ -106,27 +114,37 @@ def _dtype_of(weights: Pieces) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _read(name: str, tokenizer: str | None, method: str | None, length: int | None) -> Imported:
+def _read(name: str, tokenizer: str | None, method: str | None, told: dict[str, Any]) -> Imported:
+    """`told` has what the user's flags add to the source's config."""
     path = Path(name).expanduser()
-    if path.is_file():
-        return read_lightning(path, tokenizer, method, length)
     if path.suffix == ".ckpt" and not path.exists():
         raise UserError("there is no such file")
     if is_our_model(path):
         raise UserError("it is one of our own models already, which every command takes as it is")
     source = Source(name)
-    file = source.file(MODEL_CONFIG)
+    file = None if path.is_file() else source.file(MODEL_CONFIG)
+    settings = read_json(file) if file else {}
+    kind = str(settings.get("model_type")).lower()
+    is_a2d = kind.startswith("a2d")
+    if "shift_outputs" in told and not is_a2d:
+        raise UserError("--shift-outputs is for an a2d model, and this one's kind says it")
+    if "block_size" in told and (method or not (is_a2d or kind in _WITH_BLOCKS)):
+        raise UserError("--block-length is for SDAR, Nemotron, and an a2d model without --method")
     if file is None:
-        checkpoints = sorted(path.glob("*.ckpt"))
+        checkpoints = [path] if path.is_file() else sorted(path.glob("*.ckpt"))
         if len(checkpoints) != 1:
             raise UserError(f"it has no {MODEL_CONFIG}; for Lightning, name one .ckpt file")
-        return read_lightning(checkpoints[0], tokenizer, method, length)
-    if method:
+        return read_lightning(checkpoints[0], tokenizer, method, told.get("model_length"))
+    if is_a2d and method == "mdlm":
+        told = told | {"block_size": None}
+    elif method:
         raise UserError("--method is for a Lightning checkpoint, and this config names its own")
-    settings = read_json(file) | ({"model_length": length} if length else {})
-    kind = str(settings.get("model_type")).lower()
     if kind not in _READERS:
         raise UserError(f"its model_type is {kind}, and these are supported: {', '.join(_READERS)}")
-    if length and kind in (MODEL_TYPE, "gpt2"):
+    if "model_length" in told and kind in (MODEL_TYPE, "gpt2"):
         raise UserError("this model keeps the length of its rows; leave --length out")
-    return _READERS[kind](source, settings, tokenizer)
+    imported = _READERS[kind](source, settings | told, tokenizer)
+    base = imported.config.base
+    origin = {"name": base.name if path.exists() else name, "licence": source.licence()}
+    imported.config.base = base.model_copy(update=origin)
+    return imported

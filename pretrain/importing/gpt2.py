@@ -9,9 +9,9 @@ from pretrain.importing.source import (
     Imported,
     Size,
     Source,
-    causal_import,
     check_stated,
     check_supported,
+    text_model_config,
 )
 from pretrain.importing.weights import (
     count_layers,
@@ -100,4 +100,8 @@ def read_gpt2(source: Source, settings: dict[str, Any], tokenizer: str | None) -
         length=length,
         positions="absolute",
     )
-    return causal_import(network, pieces, vocabulary)
+    objective = {"kind": "autoregressive"}
+    config = text_model_config(
+        network, vocabulary, objective=objective, noise="none", is_framed=False
+    )
+    return Imported(config, pieces, vocabulary)

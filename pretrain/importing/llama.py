@@ -1,23 +1,28 @@
-"""Llama, Qwen2 and Qwen3, in the layout of transformers. They differ only in their attention."""
+"""Llama and its relatives, causal or not, as `formats/families.py` lists them."""
 
 import re
+from dataclasses import replace
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from pydantic import BaseModel, PositiveFloat
+from pydantic import BaseModel, PositiveFloat, TypeAdapter
 
 from data_pipeline.errors import UserError
 from data_pipeline.vocabulary.backends import TokenizersBackend
-from data_pipeline.vocabulary.loading import Vocabulary
+from data_pipeline.vocabulary.loading import Vocabulary, describe
+from pretrain.formats.families import FUSED, ROPE_KEYS, Family, translated
+from pretrain.formats.record import Base
 from pretrain.importing.source import (
     Imported,
     Size,
     Source,
-    causal_import,
     check_stated,
     check_supported,
+    text_model_config,
 )
 from pretrain.importing.weights import (
     Pieces,
+    Weights,
     count_layers,
     fitted_to,
     renamed,
@@ -25,40 +30,25 @@ from pretrain.importing.weights import (
     stacked_shape,
     with_one_table,
 )
-from pretrain.network.config import CAUSAL, NetworkConfig, RopeScaling
+from pretrain.network.config import CAUSAL, FULL, NetworkConfig, Pattern, RopeScaling
+from pretrain.objectives.drafting import AutoregressiveDrafting
 
-FAMILIES = ("llama", "qwen2", "qwen3")
 # These models take up to 131,072 tokens, and a sample or a scored row would fill them all.
 USUAL_LENGTH = 2048
 
-_NAMES: dict[str, str | None] = {
-    r"embed_tokens\.weight": "embedding.weight",
-    r"layers\.(\d+)\.input_layernorm\.weight": r"blocks.\1.attention_norm.weight",
-    r"layers\.(\d+)\.self_attn\.([qkv]_proj)\.(weight|bias)": r"blocks.\1.attention.\2.\3",
-    r"layers\.(\d+)\.self_attn\.o_proj\.(weight|bias)": r"blocks.\1.attention.out.\2",
-    r"layers\.(\d+)\.self_attn\.q_norm\.weight": r"blocks.\1.attention.query_gain",
-    r"layers\.(\d+)\.self_attn\.k_norm\.weight": r"blocks.\1.attention.key_gain",
-    r"layers\.(\d+)\.post_attention_layernorm\.weight": r"blocks.\1.mlp_norm.weight",
-    r"layers\.(\d+)\.mlp\.(gate_proj|up_proj)\.weight": r"blocks.\1.mlp.\2.weight",
-    r"layers\.(\d+)\.mlp\.down_proj\.weight": r"blocks.\1.mlp.down.weight",
-    r"norm\.weight": "final_norm.weight",
-    r"lm_head\.weight": "output.weight",
-    # Older files store what follows from the config.
-    r"(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq": None,
-}
-# Each of our layers that is several of theirs, stacked.
-_FUSED = {"qkv": ("q_proj", "k_proj", "v_proj"), "up": ("gate_proj", "up_proj")}
 _SUPPORTED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "mlp_bias": (False,),
     "use_sliding_window": (False,),
     "sliding_window": (None,),
-    "rope_type": ("default", "llama3"),
     "partial_rotary_factor": (1.0, None),
+    "truncate": (True,),
     "rope_interleaved": (False,),
-    "is_causal": (True,),
     "quantization_config": (None,),
-    # The authors' own code may compute something else under the same names.
+}
+# A causal model's authors may compute something else under the same names, in their own code.
+_SUPPORTED_IF_CAUSAL: dict[str, tuple[object, ...]] = {
+    "is_causal": (True,),
     "auto_map.AutoModel": (None,),
     "auto_map.AutoModelForCausalLM": (None,),
 }
@@ -76,27 +66,31 @@ class _Stated(BaseModel):
     model_length: Size | None = None
     rms_norm_eps: PositiveFloat
     rope_theta: PositiveFloat
-    attention_bias: bool = False
+    attention_bias: bool
     tie_word_embeddings: bool
+    mask_token_id: int | None = None
+    block_size: Size | None = None
+    shift_outputs: bool = False
 
 
-class _Llama3Scaling(BaseModel):
-    factor: PositiveFloat
-    low_freq_factor: PositiveFloat
-    high_freq_factor: PositiveFloat
-    original_max_position_embeddings: Size
-
-
-def read_llama(source: Source, settings: dict[str, Any], tokenizer: str | None) -> Imported:
-    settings = _as_transformers_reads(settings)
-    check_supported(settings, _SUPPORTED)
+def read_llama(
+    family: Family, source: Source, settings: dict[str, Any], tokenizer: str | None
+) -> Imported:
+    is_plain = family.methods[0] == "causal"
+    settings = _as_transformers_reads(family, settings)
+    check_supported(settings, _SUPPORTED | {"rope_type": family.rope_types})
+    check_supported(settings, _SUPPORTED_IF_CAUSAL if is_plain else {})
     stated = _Stated.model_validate(settings)
-    length = stated.model_length or min(stated.max_position_embeddings, USUAL_LENGTH)
-    if length > stated.max_position_embeddings:
-        raise UserError(f"--length is over its {stated.max_position_embeddings:,} positions")
+    positions = stated.max_position_embeddings
+    if settings.get("llama_4_scaling_beta"):
+        # From there on, the queries are scaled.
+        positions = min(positions, settings["original_max_position_embeddings"])
+    length = stated.model_length or min(positions, USUAL_LENGTH)
+    if length > positions:
+        raise UserError(f"--length is over its {positions:,} positions")
+    pattern, objective = _method(family, stated)
 
-    stored = {name.removeprefix("model."): tensor for name, tensor in source.weights().items()}
-    weights = renamed(stored, _NAMES)
+    weights = _with_our_names(family, source.weights())
     if stated.tie_word_embeddings:
         weights = with_one_table(weights)
     rows, width = shape_of(weights, "embedding.weight")
@@ -113,9 +107,10 @@ def read_llama(source: Source, settings: dict[str, Any], tokenizer: str | None) 
         intermediate_size=(stated.intermediate_size, mlp_width),
     )
 
-    vocabulary = source.vocabulary(tokenizer, rows=rows, for_chat=True)
-    pieces = _fused(fitted_to(vocabulary, weights))
-    family = settings["model_type"]
+    vocabulary = _vocabulary(family, source, tokenizer, rows=rows)
+    if not is_plain:
+        vocabulary = _with_mask(vocabulary, stated.mask_token_id)
+    pieces = _fused(fitted_to(vocabulary, weights, has_learned_mask=not is_plain))
     network = NetworkConfig(
         vocab=stacked_shape(pieces["embedding.weight"])[0],
         layers=stated.num_hidden_layers,
@@ -125,17 +120,82 @@ def read_llama(source: Source, settings: dict[str, Any], tokenizer: str | None) 
         head_width=head_width,
         mlp_width=mlp_width,
         block="swiglu",
-        pattern=CAUSAL,
+        pattern=pattern,
+        shift_outputs=family.shift_outputs or stated.shift_outputs,
         tie_embeddings=stated.tie_word_embeddings,
-        attention_bias="qkv" if family == "qwen2" else stated.attention_bias,
-        qk_norm=family == "qwen3",
+        attention_bias=family.biases[-1 if stated.attention_bias else 0],
+        qk_norm=family.qk_norm,
         norm_eps=stated.rms_norm_eps,
         rope_base=stated.rope_theta,
         rope_scaling=_scaling(settings),
         mask_id=vocabulary.info.mask_id,
         length=length,
     )
-    return causal_import(network, pieces, vocabulary, has_bos=_adds_bos(vocabulary))
+    config = text_model_config(
+        network,
+        vocabulary,
+        objective=objective,
+        noise="none" if pattern.is_causal else "masked",
+        is_framed=_adds_bos(vocabulary),
+        base=Base(family=family.name),
+    )
+    return Imported(config, pieces, vocabulary)
+
+
+def _method(family: Family, stated: _Stated) -> tuple[Pattern, dict[str, Any]]:
+    """Return who sees whom, and the settings of the objective that scores such a model."""
+    size = stated.block_size
+    if family.methods[0] == "causal":
+        return CAUSAL, {"kind": "autoregressive"}
+    if "blocks" not in family.methods and "full" in family.methods:
+        return FULL, {"kind": "masked_diffusion"}
+    if "full" in family.methods and size is None:
+        if "block_size" not in stated.model_fields_set:
+            raise UserError(
+                "its config does not say how it was trained; pass --method mdlm, or --block-length "
+                "for BD3-LM, and --shift-outputs if it had right_shift_logits"
+            )
+        return FULL, {"kind": "masked_diffusion"}
+    if size is None:
+        raise UserError("its config has no block_size; pass --block-length")
+    if "blocks" in family.methods:
+        return Pattern("blocks", size), {"kind": "masked_diffusion", "block_length": size}
+    objective = AutoregressiveDrafting(kind="autoregressive_drafting", draft_length=size)
+    return objective.pattern, objective.model_dump()
+
+
+def _with_our_names(family: Family, stored: Weights) -> Weights:
+    # A model that was saved without its head has no prefix.
+    names = {theirs.removeprefix("model."): ours for ours, theirs in family.names.items()}
+    rules = {re.escape(name): translated(name.removeprefix("model."), names) for name in stored}
+    # Older files store what follows from the config.
+    return renamed(
+        stored, {r".*rotary_emb\.inv_freq": None} | {k: v for k, v in rules.items() if v}
+    )
+
+
+def _vocabulary(family: Family, source: Source, chosen: str | None, *, rows: int) -> Vocabulary:
+    """Dream has Qwen's tokenizer, but only in the older form of two files."""
+    is_old = not (chosen or source.file("tokenizer.json")) and source.file("merges.txt")
+    if not (is_old and family.base.startswith("qwen")):
+        return source.vocabulary(chosen, rows=rows, for_chat=True)
+    from transformers import Qwen2Tokenizer
+
+    with TemporaryDirectory() as folder:
+        Qwen2Tokenizer.from_pretrained(source.name).save_pretrained(folder)
+        return source.vocabulary(folder, rows=rows, for_chat=True)
+
+
+def _with_mask(vocabulary: Vocabulary, mask_id: int | None) -> Vocabulary:
+    """Give the mask's role to the token that the model's config names."""
+    if mask_id in (None, vocabulary.info.mask_id):
+        return vocabulary
+    spellings = {index: piece for piece, index in vocabulary.backend.special.items()}
+    roles = {**vocabulary.special_tokens, "mask_token": spellings.get(mask_id or 0)}
+    info = describe(vocabulary.backend, dict(roles)).info
+    if info.mask_id != mask_id:
+        raise UserError(f"its mask_token_id = {mask_id} is no spare special token of its tokenizer")
+    return replace(vocabulary, info=info)
 
 
 def _adds_bos(vocabulary: Vocabulary) -> bool:
@@ -148,13 +208,17 @@ def _adds_bos(vocabulary: Vocabulary) -> bool:
     return bool(added[:1] == [vocabulary.info.bos_id])
 
 
-def _as_transformers_reads(settings: dict[str, Any]) -> dict[str, Any]:
+def _as_transformers_reads(family: Family, settings: dict[str, Any]) -> dict[str, Any]:
     """Flatten the config, with each family's defaults, and today's names for the rotary keys."""
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig
 
+    for key, value in family.constants.items():
+        check_supported({key: settings.get(key)}, {key: (value,)})
+    settings = settings | {llamas: settings.get(own) for llamas, own in family.keys.items()}
+    settings["attention_bias"] = settings.get("attention_bias") or False
     try:
-        read = AutoConfig.for_model(**settings).to_dict()
+        read = AutoConfig.for_model(**settings | {"model_type": family.base}).to_dict()
     except (StrictDataclassError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise UserError(
             f"transformers refuses its config: {' '.join(str(error).split())}"
@@ -164,22 +228,28 @@ def _as_transformers_reads(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scaling(settings: dict[str, Any]) -> RopeScaling | None:
-    if settings["rope_type"] != "llama3":
+    kind = settings["rope_type"]
+    if kind == "default":
         return None
-    stated = _Llama3Scaling.model_validate(settings)
-    if stated.low_freq_factor >= stated.high_freq_factor:
-        raise UserError("its low_freq_factor is not under its high_freq_factor")
-    return (
-        stated.factor,
-        stated.low_freq_factor,
-        stated.high_freq_factor,
-        float(stated.original_max_position_embeddings),
+    keys = ROPE_KEYS[kind]
+    given = {key: ({"beta_slow": 1, "beta_fast": 32} | settings).get(key) for key in keys}
+    factor, few, many, length = (
+        TypeAdapter(dict[str, PositiveFloat]).validate_python(given).values()
     )
+    if few >= many:
+        raise UserError(f"its {keys[1]} is not under its {keys[2]}")
+    if kind == "llama3":
+        return factor, few, many, length
+    has_equal_scales = (settings.get("mscale") or "unset") == settings.get("mscale_all_dim")
+    stated = settings.get("attention_factor")
+    if not (stated == 1 or (stated is None and (has_equal_scales or factor <= 1))):
+        raise UserError("it has rope_type = yarn with an attention factor, and only 1 is supported")
+    return factor, few, many, length, "yarn"
 
 
 def _fused(pieces: Pieces) -> Pieces:
     fused = {name: own for name, own in pieces.items() if "_proj." not in name}
-    for ours, theirs in _FUSED.items():
+    for ours, theirs in FUSED.items():
         pattern = "|".join(theirs)
         for name in filter(re.compile(pattern).search, pieces):
             siblings = [re.sub(pattern, each, name) for each in theirs]

@@ -214,8 +214,9 @@ def _build(stored: Weights, stated: _Stated, tokenizer: str | None) -> Imported:
     if stated.recurrent is not None:
         network = _looped(network, stated.recurrent)
         loops = stated.recurrent.max_loop
+    objective = {"kind": _KINDS[noise]}
     config = text_model_config(
-        network, vocabulary, kind=_KINDS[noise], noise=noise, score_frame=True, loops=loops
+        network, vocabulary, objective=objective, noise=noise, score_frame=True, loops=loops
     )
     return Imported(config, whole(weights), vocabulary)
 

@@ -5,6 +5,7 @@ import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -13,6 +14,7 @@ import torch
 from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from yaml import YAMLError
 
 from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
@@ -38,29 +40,14 @@ class Imported(NamedTuple):
     vocabulary: Vocabulary
 
 
-def text_model_config(
-    network: NetworkConfig, vocabulary: Vocabulary, *, kind: str, **facts: Any
-) -> ModelConfig:
-    """Describe a plain network for packed text, unless the `facts` say otherwise."""
-    usual = {"loops": 1, "layout": "packed", "flops": 0, "convention": "dense"}
-    own = {"network": network, "objective": {"kind": kind}, "tokenizer": vocabulary.info}
+def text_model_config(network: NetworkConfig, vocabulary: Vocabulary, **facts: Any) -> ModelConfig:
+    """Describe a plain network for packed text, unless the `facts` say otherwise.
+
+    Most have never seen the EOS that closes each of our rows, so that is not scored.
+    """
+    usual = {"loops": 1, "layout": "packed", "score_frame": False, "flops": 0}
+    own = {"network": network, "tokenizer": vocabulary.info, "convention": "dense"}
     return ModelConfig.model_validate(usual | own | facts)
-
-
-def causal_import(
-    network: NetworkConfig, weights: Pieces, vocabulary: Vocabulary, *, has_bos: bool = False
-) -> Imported:
-    """With `has_bos`, the model's texts began with BOS, as our rows do."""
-    # It has never seen the EOS that closes each of our rows, so that is not scored.
-    config = text_model_config(
-        network,
-        vocabulary,
-        kind="autoregressive",
-        noise="none",
-        score_frame=False,
-        is_framed=has_bos,
-    )
-    return Imported(config, weights, vocabulary)
 
 
 @dataclass(frozen=True)
@@ -85,6 +72,17 @@ class Source:
             raise UserError(
                 f"{self.name} is not a folder, and the Hugging Face hub did not give it ({reason})"
             ) from None
+
+    def licence(self) -> str | None:
+        """Return the licence that its card names."""
+        from huggingface_hub import metadata_load
+
+        card = self.file("README.md")
+        # A README need not be a card.
+        with suppress(ValueError, YAMLError):
+            licence = (metadata_load(card) or {}).get("license") if card else None
+            return licence if isinstance(licence, str) else None
+        return None
 
     def weights(self) -> Weights:
         for name, read in ((WEIGHTS, _read_safetensors), (_PICKLED_WEIGHTS, _read_state_dict)):

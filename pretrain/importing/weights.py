@@ -81,12 +81,15 @@ def whole(weights: Weights) -> Pieces:
     return {name: [tensor] for name, tensor in weights.items()}
 
 
-def fitted_to(vocabulary: Vocabulary, weights: Weights) -> Pieces:
-    """Cut a causal model's spare rows off, and add a row for the mask if that is new.
+def fitted_to(
+    vocabulary: Vocabulary, weights: Weights, *, has_learned_mask: bool = False
+) -> Pieces:
+    """Cut a model's spare rows off, and add a row for the mask if that is new.
 
     The mask starts as the average token. Its logit is removed, so it changes no prediction.
     """
-    weights = without_padding(weights, tokens=max(vocabulary.backend.pieces.values()) + 1)
+    tokens = max(vocabulary.backend.pieces.values()) + 1
+    weights = without_padding(weights, vocabulary.info.vocab_size if has_learned_mask else tokens)
     pieces = whole(weights)
     if vocabulary.info.mask_id == len(weights["embedding.weight"]):
         for name in weights.keys() & _TABLES:

@@ -26,15 +26,24 @@ def frequencies(count: int, like: Tensor, base: float = 10000.0) -> Tensor:
 def rotary_rates(shape: LayerShape, like: Tensor) -> Tensor:
     """Return the angle by which each pair of channels turns from one position to the next.
 
-    Llama 3's scaling slows down the pairs that made few turns in the original length.
+    A scaling slows down the pairs that made few turns in the original length.
     """
     rates = frequencies(shape.head_width // 2, like, base=shape.rope_base)
     if shape.rope_scaling is None:
         return rates
-    factor, few_turns, many_turns, original_length = shape.rope_scaling
-    turns = rates * original_length / math.tau
-    kept = ((turns - few_turns) / (many_turns - few_turns)).clamp(0, 1)
-    return torch.lerp(rates / factor, rates, kept)
+    factor, few_turns, many_turns, original_length = shape.rope_scaling[:4]
+    if "yarn" in shape.rope_scaling:
+        fast, slow = (
+            len(rates) * math.log(original_length / (math.tau * turns), shape.rope_base)
+            for turns in (many_turns, few_turns)
+        )
+        first = max(math.floor(fast), 0)
+        last = min(math.ceil(slow), shape.head_width - 1)
+        pairs = torch.arange(len(rates), device=like.device, dtype=like.dtype)
+        kept = 1 - (pairs - first) / (last - first or 1e-3)
+    else:
+        kept = (rates * original_length / math.tau - few_turns) / (many_turns - few_turns)
+    return torch.lerp(rates / factor, rates, kept.clamp(0, 1))
 
 
 def rotation(positions: Tensor, shape: LayerShape, like: Tensor) -> Rotation:

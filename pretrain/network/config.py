@@ -15,8 +15,9 @@ from torch import Tensor
 LayerName = Literal["dit", "swiglu", "gpt2"]
 # With "qkv", the attention's output has none.
 AttentionBias = bool | Literal["qkv"]
-# Llama 3's: factor, low_freq_factor, high_freq_factor and original_max_position_embeddings.
-RopeScaling = tuple[float, float, float, float]
+# The factor, the turns below which a pair of channels is slowed by it and above which it is not,
+# and the original length. The pairs between follow Llama 3's rule, or with "yarn" YaRN's.
+RopeScaling = tuple[float, float, float, float] | tuple[float, float, float, float, Literal["yarn"]]
 CONDITIONING_WIDTH = 128
 
 # Where another package's module can go, and how its weights' stored names begin there.

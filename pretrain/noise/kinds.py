@@ -192,7 +192,7 @@ class Drafting(NoNoise):
     def fill(self, process: Process) -> None:
         sampler = process.settings.sampler
         if sampler == "verify":
-            process.run(verify(process))
+            process.run(verify(process, **process.settings.sampler_settings))
             return
         if sampler != "left-to-right":
             process.write_in_blocks()

@@ -152,15 +152,15 @@ class DiffusionScorer:
     def _row(self, context: Sequence[int], answer: Sequence[int]) -> Row:
         """Frame the answer with as much of the context's end as fits."""
         kept = context[max(0, len(context) + len(answer) - self.layout.closed_room) :]
-        row = self.layout.closed_row(given=kept, text=answer)
+        row = self.layout.closed_row(given=[*self.layout.lead(kept), *kept], text=answer)
         pattern = self.objective.pattern
-        if pattern.kind != "blocks" or row.roles[-1] != FRAME:
+        if pattern.kind != "blocks" or self.layout.has_answers:
             return row
         # A block model needs no end. The rest of the answer's last block stays masked.
-        length = len(row.ids) - 1
+        length = len(row.ids) - int(row.roles[-1] == FRAME)
         rest = min(-length % pattern.block_length, self.layout.length - length)
-        roles = np.append(row.roles[:-1], np.full(rest, FRAME, row.roles.dtype))
-        return Row(np.append(row.ids[:-1], np.full(rest, self.tokenizer.mask)), roles)
+        roles = np.append(row.roles[:length], np.full(rest, FRAME, row.roles.dtype))
+        return Row(np.append(row.ids[:length], np.full(rest, self.tokenizer.mask)), roles)
 
     def _asking_for(self, request: Request, index: int) -> Row:
         """The answer up to `index` is shown, and all that is still to predict is masked."""

@@ -28,7 +28,6 @@ from pretrain.objectives.masked_diffusion import block_shares, masked_at, masked
 class AutoregressiveDrafting(Autoregressive):
     """Its likelihood is the causal half's, which never sees a mask."""
 
-    # `verify` runs the square of this many masks in each call.
     draft_length: Annotated[int, Field(ge=2, le=32)] = 4
     # The share of the budget before which this is the plain autoregressive loss, at its cost.
     begin: Rate = 0.7

@@ -49,6 +49,7 @@ def lineage_after_model(folder: Path, model: ModelConfig, corpus: Corpus | None)
         inherited_flops=model.flops,
         flops_are_known=model.flops_are_known,
         began_as_import=model.was_pretrained_elsewhere,
+        base=model.base,
         training_data=training_data_of_model(folder).folders,
         position=position,
     )

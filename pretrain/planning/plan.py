@@ -269,6 +269,7 @@ class Plan:
             plugin=plugin_facts(recipe.objective),
             flops_are_known=self.lineage.flops_are_known,
             began_as_import=self.lineage.began_as_import,
+            base=self.lineage.base,
             training_data=self.training_data.folders,
         )
 

@@ -5,9 +5,11 @@ import math
 from pathlib import Path
 from typing import Any
 
+from data_pipeline.vocabulary.loading import load_vocabulary
+from pretrain.formats.engines import GGUF, Portability
 from pretrain.planning.assumptions import Assumptions
 from pretrain.planning.memory import disk_bytes, estimate_memory
-from pretrain.planning.plan import make_plan
+from pretrain.planning.plan import Plan, make_plan
 from pretrain.planning.repetition import too_much_repetition
 from pretrain.planning.step_layout import expected_layout, usable_memory
 from pretrain.planning.throughput import bytes_per_step, read_measurement, warn_of_differences
@@ -64,6 +66,7 @@ def quote(
         "vocab_assumed": plan.corpus is None,
         "parameters": plan.parameters,
         "active_parameters": plan.active_parameters,
+        "exports": _exports(plan),
         "steps": last.number,
         "tokens": tokens,
         "epochs": max(plan.epochs, default=None),
@@ -104,6 +107,15 @@ def quote(
         "memory_bytes": sum(memory.values()),
         "memory_bytes_by_purpose": memory,
     }
+
+
+def _exports(plan: Plan) -> dict[str, str | None]:
+    """Return the layouts that fit with None, and for the usual ones that do not, the reason."""
+    vocabulary = load_vocabulary(plan.corpus.folders[0]) if plan.corpus else None
+    recipe = plan.recipe
+    portability = Portability(plan.network, recipe.loop.max, recipe.objective.noise, vocabulary)
+    names = [*portability.fitting, portability.native(with_a2d=False), GGUF]
+    return {name: portability.problem(name) for name in names}
 
 
 def _usual_ranks(recipe: Recipe) -> int:

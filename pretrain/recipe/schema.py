@@ -21,7 +21,14 @@ from pretrain.data.batches import Overlong
 from pretrain.device import DeviceChoice
 from pretrain.flops import Convention
 from pretrain.formats.settings import Count, Fraction, Rate, Settings
-from pretrain.network.config import LAYER_KINDS, AttentionBias, LayerName, NetworkConfig, Place
+from pretrain.network.config import (
+    LAYER_KINDS,
+    AttentionBias,
+    LayerName,
+    NetworkConfig,
+    Place,
+    RopeScaling,
+)
 from pretrain.network.foreign_trial import measured
 from pretrain.objectives.interface import Objective
 
@@ -65,7 +72,7 @@ class ModelSettings(Settings):
     head_width: Annotated[int, Field(ge=2, le=2**16, multiple_of=2)] | None = None
     norm_eps: Positive | None = None
     rope_base: Annotated[float, Field(gt=1)] = 10000.0
-    rope_scaling: tuple[Positive, Positive, Positive, Positive] | None = None
+    rope_scaling: RopeScaling | None = None
     vocab: Count | None = None
     time_conditioning: bool = False
     tie_embeddings: bool = False
@@ -93,8 +100,11 @@ class ModelSettings(Settings):
                 f"model.kv_heads = {self.kv_heads} must divide model.heads = {self.heads}, since "
                 "each head of keys serves equally many heads of queries"
             )
-        if self.rope_scaling and self.rope_scaling[1] >= self.rope_scaling[2]:
-            raise ValueError("the second number of model.rope_scaling must be under its third")
+        scaling = self.rope_scaling
+        if scaling and not (min(scaling[:4]) > 0 and scaling[1] < scaling[2]):
+            raise ValueError(
+                "model.rope_scaling needs positive numbers, the second under the third"
+            )
         if self.positions == "sudoku" and self.length != 81:
             raise ValueError('model.positions = "sudoku" needs model.length = 81')
         for key in ("local_init", "neighbour_init"):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pretrain.data.layouts import FREE, RowLayout, before_stop
+from pretrain.data.layouts import ABSENT, FREE, RowLayout, before_stop
 from pretrain.draws import Ints
 from pretrain.network.config import Pattern
 
@@ -22,6 +22,7 @@ class Completion:
     given: list[int]
     most_new: int
     stops: Sequence[int] = ()
+    has_any_length: bool = False
     new: list[int] = field(default_factory=list)
 
     @property
@@ -36,12 +37,14 @@ class Completion:
         return [*self.given, *self.new][-max(1, self.layout.room // 2) :]
 
     def next_row(self) -> Ints:
-        """Only a model that sees the whole row must write all of it."""
+        """A model that sees the whole row must write all of it, if it knows only one length."""
         row = self.layout.open_row(self._context).ids
+        end = len(self.layout.opening) + len(self._context) + self.most_new - len(self.new)
         if self.pattern.kind != "full":
-            end = len(self.layout.opening) + len(self._context) + self.most_new - len(self.new)
             size = self.pattern.noisy_length
             row[-(-end // size) * size :] = self.layout.eos
+        elif self.has_any_length:
+            row[end:] = ABSENT
         return row
 
     def take(self, row: list[int]) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from data_pipeline.errors import UserError
-from pretrain.data.layouts import FREE, attended_positions
+from pretrain.data.layouts import ABSENT, FREE, attended_positions
 from pretrain.draws import Bools, Draws, Floats, Ints, uniform
 from pretrain.network.config import Pattern
 from pretrain.network.inputs import Inputs, to_device
@@ -106,10 +106,13 @@ class PartialRows:
         stops: Sequence[int] = (),
     ) -> "PartialRows":
         """A model that was told each row's length gets one of training's, past what is given."""
+        rows = rows[:, (rows != ABSENT).any(axis=0)]
         free = rows == FREE
-        if not row_lengths:
+        attended = rows != ABSENT
+        if row_lengths:
+            attended = attended_positions(rows, row_lengths, u=draws.per_row("length"))
+        elif attended.all():
             return cls(rows, free, stops=stops)
-        attended = attended_positions(rows, row_lengths, u=draws.per_row("length"))
         return cls(np.where(attended, rows, eos), free=free & attended, attended=attended)
 
 

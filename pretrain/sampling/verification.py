@@ -1,8 +1,8 @@
 """The sampler `verify`: diffusion drafts, and the causal half checks, in the same call.
 
-With blocks of K, a call holds the last written token, K - 1 drafts, and K blocks of masks. Block j
-follows the first j drafts, so one of them follows whichever are accepted. It drafts the next round,
-but for its first position, which the check has just drawn.
+A call holds the last written token, n - 1 drafts, and n blocks of K masks, where n is at most K.
+Block j follows the first j drafts, so one of them follows whichever are accepted. It drafts the
+next round, but for its first position, which the check has just drawn.
 
 A draft x from q is accepted with the probability min(1, p(x) / q(x)), and the first that fails is
 replaced by a draw from max(p - q, 0). So every token has the causal law p (arXiv 2211.17192).
@@ -18,35 +18,38 @@ from torch import Tensor
 from pretrain.draws import Bools, Ints, uniform
 from pretrain.network.attention import RaggedCache
 from pretrain.network.inputs import Inputs
-from pretrain.sampling.process import Call, Process
+from pretrain.sampling.process import Call, Process, require
 from pretrain.sampling.scoring import Scoring
 from pretrain.sampling.tokens import invert
 
 
-def verify(process: Process) -> Iterator[Call]:
+def verify(process: Process, *, drafts: int = 7) -> Iterator[Call]:
     """It makes its own network calls, since each row advances at its own pace."""
-    verifier = _Verifier(process)
+    require(drafts >= 1, "drafts", drafts, expected="at least 1")
+    verifier = _Verifier(process, most_drafts=drafts)
     while process.open.any():
         verifier.advance()
     return iter(())
 
 
-def _layout(size: int) -> tuple[Ints, Ints, Bools]:
+def _layout(size: int, block: int) -> tuple[Ints, Ints, Bools]:
     """Return each token's offset in a call, the checked token that it follows, and its view."""
-    columns = np.arange(size + size**2)
+    columns = np.arange(size + size * block)
     is_mask = columns >= size
-    follows = np.where(is_mask, columns // size - 1, columns)
-    offsets = follows + is_mask * (1 + columns % size)
-    in_own_block = is_mask & (columns[:, None] // size == columns // size)
+    blocks, within = np.divmod(columns - size, block)
+    follows = np.where(is_mask, blocks, columns)
+    offsets = follows + is_mask * (1 + within)
+    in_own_block = is_mask & (blocks[:, None] == blocks)
     return offsets, follows, (columns <= follows[:, None]) | in_own_block
 
 
 class _Verifier:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, most_drafts: int) -> None:
         self._process = process
         self._config = process.network.config
-        self._size = self._config.pattern.draft_length
-        offsets, follows, sees = _layout(self._size)
+        self._block = self._config.pattern.draft_length
+        self._size = min(self._block, most_drafts + 1)
+        offsets, follows, sees = _layout(self._size, self._block)
         self._offsets = process.tensor(offsets)
         self._follows = process.tensor(follows)
         self._sees = process.tensor(sees)
@@ -92,7 +95,7 @@ class _Verifier:
             process.charge(self._spread(written, places), -chances.log())
 
         self._next = np.minimum(self._next + accepted + 1, process.length)
-        block = process.tensor(size * (1 + accepted[:, None]) + np.arange(1, size))
+        block = process.tensor(size + self._block * accepted[:, None] + np.arange(1, size))
         places = self._next[:, None] + np.arange(size - 1)
         self._q = self._laws(states.take_along_dim(block[..., None], dim=1), places)
         if isinstance(process, Scoring):
@@ -101,11 +104,11 @@ class _Verifier:
             self._drafts = self._drawn(self._q.clone(), "draft")
 
     def _call(self) -> Tensor:
-        """Return the states [B, K + K^2, d]. Each row's new keys follow its own cached ones."""
+        """Return the states [B, n + n K, d]. Each row's new keys follow its own cached ones."""
         process = self._process
         starts = process.tensor(self._next[:, None] - 1)
         checked = torch.cat([process.ids.gather(1, starts), self._drafts], dim=1)
-        ids = F.pad(checked, (0, self._size**2), value=self._config.mask_id)
+        ids = F.pad(checked, (0, self._size * self._block), value=self._config.mask_id)
         keys = torch.arange(int(self._next.max()) - 1 + ids.shape[1], device=ids.device)
 
         is_cached = keys < starts
@@ -160,7 +163,7 @@ class _Verifier:
         return passes.cumprod(1).sum(1).cpu().numpy()
 
     def _settle(self, p: Tensor, places: Ints) -> tuple[Ints, Tensor]:
-        """Return how many drafts each row accepts, and those with the token after them [B, K]."""
+        """Return how many drafts each row accepts, and those with the token after them [B, n]."""
         q = self._q
         accepted = np.zeros_like(self._rows) if q is None else self._passing(p[:, :-1], q)
         last = self._process.tensor(accepted)[:, None]

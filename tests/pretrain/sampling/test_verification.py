@@ -107,6 +107,17 @@ def test_greedy_text_is_that_of_one_token_a_call(shape, stops):
     np.testing.assert_array_equal(drafted.x, plain.x)
 
 
+def test_fewer_drafts_than_a_block_has_give_the_same_text_from_shorter_calls():
+    network, (ids, free) = network_of(size=5), prompts()
+    fewer, every = (
+        filled(network, ids, free, temperature=0, sampler_settings={"drafts": drafts})
+        for drafts in (2, 7)
+    )
+    np.testing.assert_array_equal(fewer.x, every.x)
+    assert [each.positions[0] / each.calls[0] for each in (fewer, every)] == [3 + 15, 5 + 25]
+    assert fewer.calls.sum() < free.sum()
+
+
 def test_a_row_advances_as_it_would_alone():
     network, (ids, free) = network_of(document_edge=1), prompts()
     together = filled(network, ids, free)
@@ -146,7 +157,7 @@ def test_drafts_and_block_samplers_see_what_training_shows(shape):
         Draws(0, 0, np.arange(24), 1),
         Drafting().sampling(12, 2),
     )
-    verifier = verification._Verifier(process)
+    verifier = verification._Verifier(process, most_drafts=2)
     verifier._drafts = clean[:, 4:6]
     torch.testing.assert_close(verifier._call()[:, -3:], trained[:, 6:9])
 
