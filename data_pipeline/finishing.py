@@ -22,13 +22,9 @@ from data_pipeline.manifest import (
     TokenizerInfo,
 )
 from data_pipeline.shards import Bools, offsets_of, read_shard, write_shard
-from data_pipeline.sifting import Sieve, sift
+from data_pipeline.sifting import Part, Sieve, sift
 from data_pipeline.splitting import Inputs
 from data_pipeline.stored import read_json, write_json
-
-# By a shard's file name: which of its documents go to the other split.
-Choice = dict[str, Bools]
-_SIFTED = "sifted"
 
 
 def journal_path(out: Path) -> Path:
@@ -65,46 +61,48 @@ def write_journal(
             "check the files and --text-field"
         )
 
-    choice: Choice = {}
+    # Whether each document of the training split, and then of the validation split, is held out.
+    in_train = sum(shard.documents for shard in train)
+    in_validation = sum(shard.documents for shard in validation)
+    held_out = np.repeat([False, True], [in_train, in_validation])
     if settings["val_last"]:
-        choice = _last_records(out, train, settings["val_last"], is_chat=layout == "chat")
+        first = _start_of_last(out, train, settings["val_last"], is_chat=layout == "chat")
+        held_out[first:] = True
     elif repeating.any():
-        choice = _by_shard(validation, repeating)
+        held_out[in_train:] = ~repeating
     elif inputs.fills_splits and not validation:
-        choice = _copies_of_last_document(out, train)
+        held_out = _copies_of_last_document(out, train)
     elif inputs.fills_splits and not train:
-        choice = {shard.file: np.ones(shard.documents, bool) for shard in validation}
-    shards, moves = _change_sides(out, [*train, *validation], choice)
+        held_out[:] = False
+    training = _parts("train", train + validation, ~held_out)
     if repeating.any():
         # The documents that go back come after the other training text of their task.
-        shards.sort(key=lambda shard: shard.file)
-
-    sources = {destination: source for source, destination in moves}
-    train = [shard for shard in shards if shard.file.startswith("train")]
-    placed = [(shard, out / sources.get(shard.file, shard.file)) for shard in train]
-    sifted = sift(sieve, placed, deduplicate="deduplicate" in settings)
+        training.sort(key=lambda part: part.file)
+    sifted = sift(sieve, training, deduplicate="deduplicate" in settings)
     skipped += Counter(sifted.removed)
-    if train and not any(kept.any() for kept in sifted.kept):
+    parts = {
+        "train": [part for part in sifted.kept if part.chosen.any()],
+        "validation": _parts("validation", train + validation, held_out),
+    }
+    if training and not parts["train"]:
         raise UserError("every training document overlaps the inputs of --exclude; name others")
     with ThreadPoolExecutor(threads) as pool:
-        thinned = list(pool.map(partial(_thinned, out), placed, sifted.kept))
+        shards = {split: list(pool.map(partial(_shard_of, out), parts[split])) for split in SPLITS}
 
     manifest = Manifest(
         layout=layout,
         tokenizer=tokenizer,
-        splits={
-            "train": SplitInfo.of([shard for shard in thinned if shard.documents]),
-            "validation": SplitInfo.of([s for s in shards if s.file.startswith("validation")]),
-        },
+        splits={split: SplitInfo.of(shards[split]) for split in SPLITS},
         copied_share=sifted.copied_share,
         unknown_tokens=sum(receipt.unknown_tokens for receipt in receipts),
         skipped=dict(sorted(skipped.items())),
         text_fields=sorted({field for receipt in receipts for field in receipt.text_fields}),
         settings=settings,
     )
-    for before, after in zip(train, thinned, strict=True):
-        if after != before:
-            moves.append((f"{WORK}/{_SIFTED}/{after.file}", after.file))
+    moves = [
+        (part.shard.file if part.chosen.all() else f"{WORK}/{part.file}", part.file)
+        for part in parts["train"] + parts["validation"]
+    ]
     write_json(journal_path(out), {"moves": moves, "manifest": manifest.model_dump()})
 
 
@@ -114,66 +112,39 @@ def replay_journal(out: Path) -> None:
     for split in SPLITS:
         (out / split).mkdir(exist_ok=True)
     for source, destination in journal["moves"]:
-        if (out / source).exists():
+        if source != destination and (out / source).exists():
             (out / source).replace(out / destination)
-    listed = {shard["file"] for shard in journal["manifest"]["splits"]["train"]["shards"]}
-    for path in (out / "train").glob("*.arrow"):
-        if f"train/{path.name}" not in listed:
-            path.unlink()
+    for split in SPLITS:
+        listed = {out / shard["file"] for shard in journal["manifest"]["splits"][split]["shards"]}
+        for emptied in set((out / split).glob("*.arrow")) - listed:
+            emptied.unlink()
     write_json(out / MANIFEST, journal["manifest"])
     shutil.rmtree(out / WORK, ignore_errors=True)
 
 
-def _thinned(out: Path, placed: tuple[ShardInfo, Path], kept: Bools) -> ShardInfo:
-    """A shard that loses documents is written anew under WORK."""
-    shard, path = placed
-    if kept.all():
-        return shard
-    if not kept.any():
-        return shard.model_copy(update={"documents": 0})
-    return write_shard(out / WORK / _SIFTED, shard.file, read_shard(path).select(kept))
-
-
-def _change_sides(
-    out: Path, before: Sequence[ShardInfo], choice: Choice
-) -> tuple[list[ShardInfo], list[tuple[str, str]]]:
-    """Return the final shards of both splits, and the renames (from, to) that put them in place.
-
-    A shard chosen whole is renamed. One chosen in part is written anew, as two, under WORK.
-    """
-    shards = []
-    moves = []
-    for shard in before:
-        chosen = choice.get(shard.file)
-        moved = _name_in_other_split(shard.file)
-        if chosen is None or not chosen.any():
-            shards.append(shard)
-        elif chosen.all():
-            shards.append(shard.model_copy(update={"file": moved}))
-            moves.append((shard.file, moved))
-        else:
-            documents = read_shard(out / shard.file)
-            for file, part in ((shard.file, ~chosen), (moved, chosen)):
-                shards.append(write_shard(out / WORK, file, documents.select(part)))
-                moves.append((f"{WORK}/{file}", file))
-    return shards, moves
-
-
-def _name_in_other_split(file: str) -> str:
-    split, name = file.split("/")
-    return f"validation/{name}" if split == "train" else f"train/{name.replace('-', '-repeating-')}"
-
-
-def _by_shard(shards: Sequence[ShardInfo], chosen: Bools) -> Choice:
+def _parts(split: str, shards: Sequence[ShardInfo], chosen: Bools) -> list[Part]:
+    """Return what each shard gives to the split, which gets the `chosen` of all their documents."""
     starts = offsets_of([shard.documents for shard in shards])
-    parts = np.split(chosen, starts[1:-1])
-    return {shard.file: part for shard, part in zip(shards, parts, strict=True)}
+    parts = []
+    for shard, own in zip(shards, np.split(chosen, starts[1:-1]), strict=True):
+        origin, name = shard.file.split("/")
+        if origin == "validation" and split == "train":
+            name = name.replace("-", "-repeating-")
+        if own.any():
+            parts.append(Part(f"{split}/{name}", shard, chosen=own))
+    return parts
 
 
-def _last_records(out: Path, train: Sequence[ShardInfo], count: int, *, is_chat: bool) -> Choice:
-    """A conversation counts once, and all its answers go together."""
-    documents = sum(shard.documents for shard in train)
-    starts = np.arange(documents)
+def _shard_of(out: Path, part: Part) -> ShardInfo:
+    """A shard that is chosen whole is only renamed. Any other is written anew, under WORK."""
+    if part.chosen.all():
+        return part.shard.model_copy(update={"file": part.file})
+    return write_shard(out / WORK, part.file, read_shard(out / part.shard.file).select(part.chosen))
+
+
+def _start_of_last(out: Path, train: Sequence[ShardInfo], count: int, *, is_chat: bool) -> int:
+    """Return the document with which the last `count` records begin. A conversation counts once."""
+    starts = np.arange(sum(shard.documents for shard in train))
     if is_chat:
         numbers = [read_shard(out / shard.file).answer_numbers for shard in train]
         starts = np.flatnonzero(np.concatenate([each == 0 for each in numbers]))
@@ -181,24 +152,19 @@ def _last_records(out: Path, train: Sequence[ShardInfo], count: int, *, is_chat:
         raise UserError(
             f"--val-last {count:,} leaves nothing to train on: there are {len(starts):,} documents"
         )
-    return _by_shard(train, np.arange(documents) >= starts[-count])
+    return int(starts[-count])
 
 
-def _copies_of_last_document(out: Path, train: Sequence[ShardInfo]) -> Choice:
+def _copies_of_last_document(out: Path, train: Sequence[ShardInfo]) -> Bools:
     """Choose a split for a corpus so small that the default fraction met no document."""
-    shards = {shard.file: read_shard(out / shard.file) for shard in train}
-    final = shards[train[-1].file]
+    shards = [read_shard(out / shard.file) for shard in train]
+    final = shards[-1]
     last = final[len(final) - 1]
-    numbers = final.answer_numbers
-    if numbers is not None:
+    end = None
+    if final.answer_numbers is not None:
         # All the answers after the last conversation's first question go together.
-        ids, given = final.document(len(final) - 1 - int(numbers[-1]))
-        last = ids[:given]
-    end = None if numbers is None else len(last)
-    choice = {}
-    for file, documents in shards.items():
-        is_copy = [np.array_equal(documents[index][:end], last) for index in range(len(documents))]
-        choice[file] = np.array(is_copy)
-    if all(copies.all() for copies in choice.values()):
-        return {}
-    return choice
+        ids, end = final.document(len(final) - 1 - int(final.answer_numbers[-1]))
+        last = ids[:end]
+    documents = (shard[index] for shard in shards for index in range(len(shard)))
+    is_copy = np.array([np.array_equal(each[:end], last) for each in documents])
+    return np.zeros_like(is_copy) if is_copy.all() else is_copy

@@ -118,7 +118,7 @@ class Job:
                 receipt = self._write(vocabulary, vocabulary.backend.encode, note)
                 receipt.fallback = str(reason)
             for shard in receipt.shards["train"]:
-                self.sieve.marks(shard, self.out / shard.file)
+                self.sieve.marks(shard)
             write_bytes(self.receipt, receipt.model_dump_json().encode())
 
     def _write(

@@ -107,7 +107,7 @@ def prepare(
     revisions = pinned_revisions(out, found.sources)
     excluded = excluded_windows(exclude, vocabulary, reading).tobytes() if exclude else b""
     excluded_key = hashlib.sha256(excluded).hexdigest()[:16] if exclude else None
-    sieve = Sieve(out / WORK, has_eos=append_eos, excluded=excluded_key)
+    sieve = Sieve(out, work=out / WORK, has_eos=append_eos, excluded=excluded_key)
 
     jobs: list[Job] = []
     for group, fraction in found.groups:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,24 +22,25 @@ from data_pipeline.stored import replacing
 from data_pipeline.windows import OVERLAP_WINDOW, HashSearch, is_within_a_document
 
 _MARK = np.dtype([("hash", "u8"), ("tokens", "u4"), ("overlaps", "?")])
-# The hashes that are sorted at once, which takes about 1.7 GB. More need several passes.
-_SORTED_AT_ONCE = 2**26
+# The hashes that are sorted at once, which takes about 2 GB. More need several passes.
+_SORTED_AT_ONCE = 2**25
 
 
 @dataclass(frozen=True)
 class Sieve:
     """`work` holds the marks, and under the name `excluded` the hashes of any excluded windows."""
 
+    out: Path
     work: Path
     has_eos: bool
     excluded: str | None = None
 
-    def marks(self, shard: ShardInfo, path: Path) -> NDArray[Any]:
+    def marks(self, shard: ShardInfo) -> NDArray[Any]:
         """Return a mark for each document of the shard, which is read only the first time."""
         file = self.work / f"{shard.sha256}-{self.excluded}.marks"
         if file.exists():
             return np.fromfile(file, _MARK)
-        documents = read_shard(path)
+        documents = read_shard(self.out / shard.file)
         marks = np.zeros(len(documents), _MARK)
         marks["tokens"] = documents.lengths
         content = documents.ids.data
@@ -62,54 +63,52 @@ def _search_for(file: Path) -> HashSearch:
     return HashSearch(np.fromfile(file, np.uint64))
 
 
-@dataclass(frozen=True)
-class Sifted:
-    """By shard, the documents to keep. `copied_share` is of the tokens that are kept."""
+class Part(NamedTuple):
+    """The `chosen` documents of a task's shard, which become the finished shard `file`."""
 
-    kept: list[Bools]
+    file: str
+    shard: ShardInfo
+    chosen: Bools
+
+
+class Sifted(NamedTuple):
+    """`copied_share` is of the tokens that are `kept`."""
+
+    kept: list[Part]
     copied_share: float
     removed: dict[str, int]
 
 
-def sift(sieve: Sieve, shards: Sequence[tuple[ShardInfo, Path]], *, deduplicate: bool) -> Sifted:
-    """Of equal documents, the first is the original."""
-    starts = offsets_of([shard.documents for shard, _ in shards])
-    copies = np.split(_are_copies(sieve, shards), starts[1:-1]) if shards else []
+def sift(sieve: Sieve, parts: Sequence[Part], *, deduplicate: bool) -> Sifted:
     kept = []
     removed = {"exact copies": 0, "documents that overlap --exclude": 0}
     tokens = 0
     copied = 0
-    for (shard, path), is_copy in zip(shards, copies, strict=True):
-        marks = sieve.marks(shard, path)
-        is_clean = ~marks["overlaps"]
-        own = is_clean & ~(is_copy & deduplicate)
-        kept.append(own)
-        removed["documents that overlap --exclude"] += int(np.count_nonzero(~is_clean))
-        removed["exact copies"] += int(np.count_nonzero(is_clean & ~own))
+    for part, is_original in zip(parts, _originals(sieve, parts), strict=False):
+        marks = sieve.marks(part.shard)
+        is_clean = part.chosen & ~marks["overlaps"]
+        own = is_clean & is_original if deduplicate else is_clean
+        kept.append(part._replace(chosen=own))
+        removed["documents that overlap --exclude"] += int(np.sum(part.chosen & ~is_clean))
+        removed["exact copies"] += int(np.sum(is_clean & ~own))
         tokens += int(marks["tokens"][own].sum())
-        copied += int(marks["tokens"][own & is_copy].sum())
+        copied += int(marks["tokens"][own & ~is_original].sum())
     return Sifted(kept, copied_share=copied / max(tokens, 1), removed=removed)
 
 
-def _are_copies(sieve: Sieve, shards: Sequence[tuple[ShardInfo, Path]]) -> Bools:
-    """Each pass takes the hashes of one remainder, and finds the values among them that recur."""
-    starts = offsets_of([shard.documents for shard, _ in shards]).tolist()
-    is_copy = np.zeros(starts[-1], bool)
-    passes = math.ceil(len(is_copy) / _SORTED_AT_ONCE)
+def _originals(sieve: Sieve, parts: Sequence[Part]) -> list[Bools]:
+    """Mark by part the first of equal documents. Each pass takes the hashes of one remainder."""
+    starts = offsets_of([part.shard.documents for part in parts])
+    is_original = np.zeros(starts[-1], bool)
+    passes = math.ceil(len(is_original) / _SORTED_AT_ONCE)
     for remainder in range(passes):
-        by_shard = (sieve.marks(*each)["hash"] for each in shards)
-        hashes = np.concatenate([own[own % passes == remainder] for own in by_shard])
-        hashes.sort()
-        recurring = hashes[1:][hashes[1:] == hashes[:-1]]
-        del hashes
-        was_seen = np.zeros(len(recurring), bool)
-        for each, start in zip(shards, starts, strict=False) if len(recurring) else ():
-            own = sieve.marks(*each)["hash"]
-            # Sorted, they are found faster, and a stable sort keeps the original ahead.
-            order = own.argsort(kind="stable")
-            places = recurring.searchsorted(own[order]).clip(max=len(recurring) - 1)
-            recurs = recurring[places] == own[order]
-            places = places[recurs]
-            is_copy[start + order[recurs]] = was_seen[places] | (np.diff(places, prepend=-1) == 0)
-            was_seen[places] = True
-    return is_copy
+        hashes = []
+        places = []
+        for part, start in zip(parts, starts, strict=False):
+            own = sieve.marks(part.shard)["hash"]
+            taken = np.flatnonzero(part.chosen & (own % passes == remainder))
+            hashes.append(own[taken])
+            places.append(start + taken)
+        _, firsts = np.unique(np.concatenate(hashes), return_index=True)
+        is_original[np.concatenate(places)[firsts]] = True
+    return np.split(is_original, starts[1:-1])
