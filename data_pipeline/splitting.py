@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources.discovery import find_sources, listed, refuse_unnamed_records
+from data_pipeline.sources.discovery import find_sources, listed
 from data_pipeline.sources.records import ReadOptions, Source, Tally
 from data_pipeline.sources.split_names import IGNORE_THEM, marked_splits
 
@@ -60,7 +60,6 @@ def find_inputs(
     found = find_sources(inputs, reading, tally)
     held_out = find_sources(validation, reading, tally)
     _refuse_unread_flags([*found, *held_out], reading)
-    refuse_unnamed_records([*found, *held_out], reading)
     # A folder of inputs may contain the validation file, which must not be trained on.
     names = {source.name for source in held_out}
     divided = [source for source in found if source.name not in names]

@@ -114,19 +114,6 @@ def listed(names: Sequence[object]) -> str:
     return ", ".join(map(str, names[:_MOST_LISTED])) + more
 
 
-def refuse_unnamed_records(sources: Sequence[Source], options: ReadOptions) -> None:
-    """JSON Lines under a name such as `part-0` would be trained on with its braces and escapes."""
-    for source in sources:
-        if options.format or source.format != "text" or has_known_format(source.found_as[-1]):
-            continue
-        first_line = next(TextStream(Piece(source, size=source.size), options).split(), b"")
-        if _STARTS_A_RECORD.fullmatch(first_line):
-            raise UserError(
-                f"{source.found_as[-1]} starts with a JSON record, and its name gives no format; "
-                "pass --format jsonl, or --format text to read it as prose"
-            )
-
-
 def format_suffix(path: Path) -> str:
     """Return the suffix before that of any compression."""
     inner = path.with_suffix("") if path.suffix.lower() in COMPRESSION_SUFFIXES else path
@@ -233,7 +220,14 @@ def _describe(path: Path, root: Path, options: ReadOptions) -> Source:
     kind = options.format or _SUFFIXES.get(format_suffix(path), "text")
     way = (root, *_way(root, path))
     source = Source(name, kind, size=status.st_size, modified=status.st_mtime_ns, found_as=way)
+    whole = Piece(source, size=source.size)
     if kind in ("json", "jsonl"):
-        is_array = holds_array(Piece(source, size=source.size), options)
-        return replace(source, format="json" if is_array else "jsonl")
+        return replace(source, format="json" if holds_array(whole, options) else "jsonl")
+    # JSON Lines under a name such as `part-0` would be trained on with its braces and escapes.
+    is_guess = not (options.format or has_known_format(path))
+    if is_guess and _STARTS_A_RECORD.fullmatch(next(TextStream(whole, options).split(), b"")):
+        raise UserError(
+            f"{path} starts with a JSON record, and its name gives no format; "
+            "pass --format jsonl, or --format text to read it as prose"
+        )
     return source

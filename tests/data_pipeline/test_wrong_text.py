@@ -239,10 +239,12 @@ def test_data_beside_a_tokenizer_is_read_and_other_files_are_counted(
     assert prepare([folder], tmp_path / "out", tokenizer).skipped == {"files of unknown formats": 1}
 
 
-def test_records_under_an_unknown_name_are_not_taken_for_prose(tmp_path, tokenizer):
+def test_records_under_an_unknown_name_are_not_taken_for_prose(tmp_path, tokenizer, book):
     path = write_jsonl(tmp_path / "part-0", ["one", "two"])
     with pytest.raises(UserError, match="--format jsonl"):
         prepare([path], tmp_path / "out", tokenizer)
+    with pytest.raises(UserError, match=r"--exclude: .*starts with a JSON record"):
+        prepare([book], tmp_path / "out", tokenizer, exclude=[path])
 
 
 def test_the_folder_of_a_run_is_not_prepared_into(tmp_path, book, tokenizer):
