@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 USER_ERROR = 2
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
+_SECONDS_BETWEEN_LINES = 10
 _PATH_MISTAKES = (
     FileNotFoundError,
     FileExistsError,
@@ -143,27 +144,25 @@ def run_command(parser: Parser, arguments: Sequence[str] | None) -> int:
 
 
 @contextmanager
-def progress(
-    title: str, total: int, done: int = 0, *, line_seconds: float = 10.0, transient: bool = False
-) -> Iterator[Update]:
+def progress(title: str, total: int, done: int = 0, *, transient: bool = False) -> Iterator[Update]:
     """Yield `update(done, note)`: a bar on a terminal, a line now and then in a log."""
     if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
         with _progress_bar(title, total=total, done=done, transient=transient) as update:
             yield update
     else:
-        yield _progress_lines(title, total, line_seconds)
+        yield _progress_lines(title, total)
 
 
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def _progress_lines(title: str, total: int, line_seconds: float) -> Update:
+def _progress_lines(title: str, total: int) -> Update:
     last = time.monotonic()
 
     def update(done: int, note: str) -> None:
         nonlocal last
-        if time.monotonic() - last >= line_seconds:
+        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
             logger.info("%s %d/%d  %s", title, done, total, note)
 

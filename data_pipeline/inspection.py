@@ -16,10 +16,11 @@ from data_pipeline.stored import fingerprint
 from data_pipeline.vocabulary.loading import Vocabulary, load_vocabulary
 
 MEASURED_SHARDS = 64
+SAMPLES = 3
 SAMPLE_TOKENS = 60
 
 
-def inspect(folder: str | Path, samples: int = 3) -> dict[str, Any]:
+def inspect(folder: str | Path) -> dict[str, Any]:
     """Return counts, document lengths and the start of a few documents of each split."""
     folder = Path(folder)
     manifest = read_manifest(folder)
@@ -27,7 +28,7 @@ def inspect(folder: str | Path, samples: int = 3) -> dict[str, Any]:
     facts = manifest.model_dump(exclude={"splits"})
     facts["fingerprint"] = manifest.fingerprint
     facts["splits"] = {
-        name: _describe(Split(folder, manifest.splits[name]), vocabulary, samples)
+        name: _describe(Split(folder, manifest.splits[name]), vocabulary)
         for name in manifest.splits
     }
     return facts
@@ -39,7 +40,7 @@ def _spread(count: int, *, most: int) -> list[int]:
     return [count * index // taken for index in range(taken)]
 
 
-def _describe(split: Split, vocabulary: Vocabulary, samples: int) -> dict[str, Any]:
+def _describe(split: Split, vocabulary: Vocabulary) -> dict[str, Any]:
     info = split.info
     # Reading every byte is left to `verify`.
     split.sound.update(range(len(info.shards)))
@@ -47,7 +48,7 @@ def _describe(split: Split, vocabulary: Vocabulary, samples: int) -> dict[str, A
     facts["shards"] = len(info.shards)
     facts["lengths"] = _length_quantiles(split) if info.documents else None
     facts["samples"] = []
-    for index in _spread(info.documents, most=samples):
+    for index in _spread(info.documents, most=SAMPLES):
         ids, _ = split.document(index)
         facts["samples"].append(vocabulary.decode(ids[:SAMPLE_TOKENS]))
     return facts

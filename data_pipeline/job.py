@@ -84,7 +84,7 @@ class Job:
 
     @property
     def paragraph_lists(self) -> ParagraphLists:
-        return ParagraphLists.at(self.receipt)
+        return ParagraphLists(self.receipt)
 
     @property
     def is_superseded(self) -> bool:
@@ -214,7 +214,8 @@ class Job:
     def _hint_at_spelled_eos(
         self, records: Sequence[Record], vocabulary: Vocabulary, tally: Tally
     ) -> None:
-        for spelling in {vocabulary.eos_spelling, ADDED_SPELLINGS["eos"]}:
+        usual = ADDED_SPELLINGS["eos"]
+        for spelling in {vocabulary.special_tokens["eos_token"] or usual, usual}:
             can_be_parsed = spelling in vocabulary.backend.special
             if self.parse_special and can_be_parsed:
                 continue

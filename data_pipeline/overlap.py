@@ -51,7 +51,7 @@ def holders_in_training(
     split = Split(folder, manifest.splits["train"])
     search = HashSearch(hashes)
     firsts = offsets_of([shard.documents for shard in split.info.shards])
-    holders = np.full(len(search.seen), NOWHERE)
+    holders = np.full(len(search.distinct), NOWHERE)
     lock = Lock()
 
     def search_shard(number: int) -> None:
@@ -75,7 +75,7 @@ def holders_in_training(
     with ThreadPoolExecutor(_THREADS) as pool, progress("shards", count, transient=True) as show:
         for done, _ in enumerate(pool.map(search_shard, range(count)), start=1):
             show(done, "")
-    return search.of_each(holders)
+    return holders[search.places]
 
 
 def recurring_documents(held_out: Path, *, training: Path) -> Array:

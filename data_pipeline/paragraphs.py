@@ -8,7 +8,7 @@ is the second choice, because it holds out text without its context.
 
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import compress, pairwise
 from pathlib import Path
@@ -135,16 +135,12 @@ def _runs(text: bytes, fraction: float) -> list[tuple[Record, bool]]:
     return list(zip(runs, sides or [False], strict=True))
 
 
-@dataclass(frozen=True)
 class ParagraphLists:
     """The two files in which one task lists its paragraphs."""
 
-    training: Path
-    held_out: Path
-
-    @classmethod
-    def at(cls, prefix: Path) -> "ParagraphLists":
-        return cls(prefix.with_suffix(".training"), prefix.with_suffix(".held-out"))
+    def __init__(self, receipt: Path) -> None:
+        self.training = receipt.with_suffix(".training")
+        self.held_out = receipt.with_suffix(".held-out")
 
     @property
     def exist(self) -> bool:
@@ -152,12 +148,13 @@ class ParagraphLists:
 
     @contextmanager
     def writing(self) -> Iterator["ListWriter"]:
-        with ExitStack() as stack:
-            training, held_out = (
-                stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
-                for path in (self.training, self.held_out)
-            )
-            yield ListWriter(training, held_out)
+        with (
+            replacing(self.training) as training,
+            replacing(self.held_out) as held_out,
+            training.open("wb") as training_file,
+            held_out.open("wb") as held_out_file,
+        ):
+            yield ListWriter(training_file, held_out_file)
 
     def training_hashes(self) -> Iterator[Hashes]:
         with self.training.open("rb") as file:
@@ -199,18 +196,20 @@ def repeating_passages(lists: Sequence[ParagraphLists], documents: Sequence[int]
     held_out = np.concatenate(by_task)
     owners = held_out["document"]
     search = HashSearch(held_out["hash"])
+    in_training = np.zeros(len(search.distinct), bool)
     for task in lists:
         for training in task.training_hashes():
-            search.mark(training)
+            _, places = search.find(training)
+            in_training[places] = True
     repeating = np.zeros(sum(documents), bool)
     while True:
-        shares = held_out["share"] * search.each_was_seen
+        shares = held_out["share"] * in_training[search.places]
         found = np.bincount(owners, weights=shares, minlength=len(repeating)) > MOST_REPEATED
         if np.array_equal(found, repeating):
             break
         repeating = found
         # These are training text from now on.
-        search.mark(held_out["hash"][repeating[owners]])
+        in_training[search.places[repeating[owners]]] = True
     left = held_out["bytes"][~repeating[owners]].sum()
     return None if left < min(held_out["bytes"].sum() / 2, ENOUGH_HELD_OUT_BYTES) else repeating
 

@@ -66,17 +66,10 @@ class Documents:
         return self.is_answer[self.offsets[index] : self.offsets[index + 1]]
 
     def select(self, chosen: Bools) -> "Documents":
-        # Neighbours are copied together: a run starts or ends wherever `chosen` changes.
-        changes = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
-        bounds = self.offsets[changes].reshape(-1, 2).tolist()
-
-        def of_chosen(by_token: Array) -> Array:
-            nothing = by_token[:0]  # Gives the dtype when nothing is chosen.
-            return np.concatenate([nothing, *(by_token[start:end] for start, end in bounds)])
-
+        by_token = chosen.repeat(self.lengths)
         return Documents(
-            ids=of_chosen(self.ids),
-            is_answer=None if self.is_answer is None else of_chosen(self.is_answer),
+            ids=self.ids[by_token],
+            is_answer=None if self.is_answer is None else self.is_answer[by_token],
             offsets=offsets_of(self.lengths[chosen]),
             text_bytes=self.text_bytes[chosen],
             prompt_lengths=None if self.prompt_lengths is None else self.prompt_lengths[chosen],
@@ -185,8 +178,7 @@ class ShardFile:
         self.offsets = column(shard.offsets)
         self.prompt_lengths = None if shard.prompt_lengths is None else column(shard.prompt_lengths)
         self.is_answer = None if shard.is_answer is None else column(shard.is_answer)
-        self.size = content.size
-        self.modified = path.stat().st_mtime_ns
+        self.checked_as = (content.size, path.stat().st_mtime_ns)
 
     def tokens(self, start: int, count: int) -> Array:
         with self._opened() as descriptor:
@@ -214,11 +206,9 @@ class ShardFile:
             raise damaged(f"{self.path} is missing") from None
         try:
             status = os.fstat(descriptor)
-            if problem := _size_problem(self.path, status.st_size, self.size):
-                raise damaged(problem)
-            if status.st_mtime_ns != self.modified:
+            if (now := (status.st_size, status.st_mtime_ns)) != self.checked_as:
                 self.check()
-                self.modified = status.st_mtime_ns
+                self.checked_as = now
             yield descriptor
         finally:
             os.close(descriptor)
@@ -258,13 +248,6 @@ def _load(path: Path, *, mapped: bool) -> tuple[Documents, pa.Buffer]:
     return documents, content
 
 
-def _size_problem(path: Path, size: int, expected: int) -> str | None:
-    if size == expected:
-        return None
-    change = "truncated" if size < expected else "altered"
-    return f"{path} is {change}: it has {size:,} bytes, not {expected:,}"
-
-
 def shard_problem(folder: Path, shard: ShardInfo, *, read: bool) -> str | None:
     """Say what is wrong with a shard: by its size, and by its checksum too if `read`."""
     path = folder / shard.file
@@ -272,8 +255,9 @@ def shard_problem(folder: Path, shard: ShardInfo, *, read: bool) -> str | None:
         size = path.stat().st_size
     except FileNotFoundError:
         return f"{path} is missing"
-    if problem := _size_problem(path, size, shard.file_bytes):
-        return problem
+    if size != shard.file_bytes:
+        change = "truncated" if size < shard.file_bytes else "altered"
+        return f"{path} is {change}: it has {size:,} bytes, not {shard.file_bytes:,}"
     if read and checksum(path) != shard.sha256:
         return f"{path} is altered: its checksum differs"
     return None

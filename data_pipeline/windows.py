@@ -49,40 +49,26 @@ def is_within_a_document(documents: Documents, starts: Array, window: int, *, eo
 class HashSearch:
     """Some hashes to look for. A table of their high bits rules out most others without a search.
 
-    Whoever finds one marks its place in `seen`.
+    `places` has the place in `distinct` of each hash as it was given.
     """
 
     def __init__(self, hashes: Hashes) -> None:
-        self._distinct, self._place_of_each = np.unique(hashes, return_inverse=True)
-        bits = len(self._distinct).bit_length() + 4
+        self.distinct, self.places = np.unique(hashes, return_inverse=True)
+        bits = len(self.distinct).bit_length() + 4
         self._shift = np.uint64(64 - bits)
         self._may_be_sought = np.zeros(2**bits, bool)
-        self._may_be_sought[self._distinct >> self._shift] = True
-        self.seen = np.zeros(len(self._distinct), bool)
-
-    @property
-    def each_was_seen(self) -> NDArray[np.bool_]:
-        """Whether each hash was seen, in the order in which they were given."""
-        return self.seen[self._place_of_each]
-
-    def of_each(self, by_place: Array) -> Array:
-        """Turn values by place in `seen` into values for the hashes as they were given."""
-        return by_place[self._place_of_each]
+        self._may_be_sought[self.distinct >> self._shift] = True
 
     def find(self, hashes: Hashes) -> tuple[Array, Array]:
-        """Return the indices of those that are sought, and their places in `seen`."""
+        """Return the indices of those that are sought, and their places in `distinct`."""
         indices = np.flatnonzero(self._may_be_sought[(hashes >> self._shift).view(np.int64)])
         indices = indices[hashes[indices].argsort()]
-        places = self._distinct.searchsorted(hashes[indices]).clip(max=len(self._distinct) - 1)
-        equal = self._distinct[places] == hashes[indices]
+        places = self.distinct.searchsorted(hashes[indices]).clip(max=len(self.distinct) - 1)
+        equal = self.distinct[places] == hashes[indices]
         return indices[equal], places[equal]
 
-    def mark(self, hashes: Hashes) -> None:
-        """Note that these hashes have been seen."""
-        self.seen[self.find(hashes)[1]] = True
-
     def find_windows(self, ids: Array, length: int) -> Iterator[tuple[Array, Array]]:
-        """Yield the starts of sought windows and their places in `seen`, some at a time."""
+        """Yield the starts of sought windows and their places in `distinct`, some at a time."""
         for first in range(0, len(ids), _AT_ONCE):
             hashes = window_hashes(ids[first : first + _AT_ONCE + length - 1], length)
             starts, places = self.find(hashes)

@@ -88,7 +88,7 @@ class Fields:
 
     def among(self, names: Sequence[str]) -> list[str]:
         """Return those of the names that are left, in any case and as the record spells them."""
-        return [own for name in names for own in self.left if _plain(own) == _plain(name)]
+        return [own for name in names for own in self.left if plain_name(own) == plain_name(name)]
 
     def take(self, *names: str) -> Any:
         """Return the value of the first of these fields that is left, or None."""
@@ -106,12 +106,12 @@ class Fields:
         return list(self.left)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return name.strip().casefold()
 
 
 def _could_matter(name: str, value: object) -> bool:
-    own_name = _plain(name).rpartition(".")[2]
+    own_name = plain_name(name).rpartition(".")[2]
     if own_name in _MEANINGFUL:
         return not (own_name in (*_SWITCHES, "label") and value in (1, "1"))
     parts = value if isinstance(value, list) else [value]
@@ -132,7 +132,7 @@ def _repeats(name: str, value: object, texts: Sequence[str]) -> bool:
     if value.strip() in map(str.strip, texts):
         return True
     paragraphs = (part.strip() for text in texts for part in text.split("\n\n"))
-    return _plain(name) not in _MEANINGFUL and all(part in value for part in paragraphs)
+    return plain_name(name) not in _MEANINGFUL and all(part in value for part in paragraphs)
 
 
 def are_keys_of_message(keys: Collection[str]) -> bool:
@@ -202,7 +202,7 @@ def _prompt_and_completion(
     candidates = candidates or [name for name in record.left if is_conversation(record.left[name])]
     if len(candidates) > 1:
         raise ValueError(f"--text-field must say which of these to learn: {', '.join(candidates)}")
-    is_blank = any(_plain(name) in (*CONVERSATION_FIELDS, *_ANSWERS) for name in record.names)
+    is_blank = any(plain_name(name) in (*CONVERSATION_FIELDS, *_ANSWERS) for name in record.names)
     if not (candidates or is_blank):
         raise ValueError(
             "no field holds a list of messages or an answer; name a question and its answer with "
@@ -214,16 +214,16 @@ def _prompt_and_completion(
     (name,) = candidates
     stored = record.take(name)
     learned = _listed(stored)
-    if isinstance(learned, list) and not (_plain(name) in _ANSWERS or prompt_field):
+    if isinstance(learned, list) and not (plain_name(name) in _ANSWERS or prompt_field):
         return [], learned
-    if isinstance(learned, str) and _plain(name) in CONVERSATION_FIELDS:
+    if isinstance(learned, str) and plain_name(name) in CONVERSATION_FIELDS:
         raise ValueError(f"its field {name!r} holds plain text, and not a list of messages")
     questions = record.among([prompt_field] if prompt_field else _QUESTIONS)
     if not questions and not isinstance(learned, list):
         raise ValueError(f"its question is empty, or needs --prompt-field with one of: {names}")
     given = _listed(record.take(questions[0])) if questions else []
     if isinstance(given, str):
-        if _plain(questions[0]) == "instruction" and record.among(_INPUTS):
+        if plain_name(questions[0]) == "instruction" and record.among(_INPUTS):
             given += f"\n\n{_text(record.take(*_INPUTS))}"
         if isinstance(stored, str):
             # After a question in plain text, an answer is text, whatever it looks like.
@@ -295,14 +295,14 @@ def _message_fields(stored: object, ignored: Collection[str]) -> Fields:
 
 def _message(stored: Fields) -> Message:
     name = str(stored.take("role", "from"))
-    if _plain(name) not in _ROLES:
+    if plain_name(name) not in _ROLES:
         raise ValueError(
             f"a message has the unknown role {name!r}, and these are known: {', '.join(_ROLES)}"
         )
     content = stored.take("content", "value")
-    message: Message = {"role": _ROLES[_plain(name)], "content": ""}
+    message: Message = {"role": _ROLES[plain_name(name)], "content": ""}
     calls = None
-    if _plain(name) == "function_call":
+    if plain_name(name) == "function_call":
         calls = _parsed(content)
     elif content is not None:
         message["content"] = _text(content)
@@ -342,9 +342,9 @@ def _is_switched_on(stored: Fields) -> bool:
     # A CSV cell holds text.
     meanings = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
     for name, value in values.items():
-        if _plain(str(value)) not in meanings:
+        if plain_name(str(value)) not in meanings:
             raise ValueError(f"it has {name} = {value!r}, and only 0 and 1 are supported")
-    return all(meanings[_plain(str(value))] for value in values.values())
+    return all(meanings[plain_name(str(value))] for value in values.values())
 
 
 def _text(content: object) -> str:

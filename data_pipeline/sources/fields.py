@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
 from data_pipeline.errors import UserError
-from data_pipeline.sources.conversations import CONVERSATION_FIELDS, is_conversation
+from data_pipeline.sources.conversations import CONVERSATION_FIELDS, is_conversation, plain_name
 from data_pipeline.sources.records import ReadOptions, Tally
 
 USUAL_NAMES = ("text", "content", "body", "document", "article", "sentence")
@@ -56,12 +56,8 @@ def kind_of_list(items: Kind) -> Kind:
     return Kind.OTHER if items is Kind.OTHER else Kind.NESTED
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
-
-
 def has_usual_name(field: str) -> bool:
-    return _plain(field) in USUAL_NAMES
+    return plain_name(field) in USUAL_NAMES
 
 
 def choose_fields(
@@ -88,7 +84,7 @@ def choose_fields(
 
 def _named(name: str, kinds: Mapping[str, Kind], wanted: str, flag: str, complete: bool) -> str:
     """Return the field of that name, or else the only one that differs in case or padding alone."""
-    alike = [field for field in kinds if _plain(field) == wanted.casefold()]
+    alike = [field for field in kinds if plain_name(field) == wanted.casefold()]
     found = alike[0] if wanted not in kinds and len(alike) == 1 else wanted
     if complete and found not in kinds:
         raise UserError(
@@ -101,7 +97,7 @@ def _named(name: str, kinds: Mapping[str, Kind], wanted: str, flag: str, complet
 
 def _guessed_conversation(name: str, kinds: Mapping[str, Kind]) -> str:
     found = [field for field in kinds if kinds[field] is Kind.CONVERSATION]
-    candidates = [field for field in found if _plain(field) in CONVERSATION_FIELDS] or found
+    candidates = [field for field in found if plain_name(field) in CONVERSATION_FIELDS] or found
     if len(candidates) > 1:
         raise UserError(
             f"{name} holds conversations; pass --layout chat, or --text-field with "
@@ -117,11 +113,11 @@ def _guessed(name: str, kinds: Mapping[str, Kind]) -> str:
     lists = [field for field in kinds if kinds[field] in (Kind.LIST_OF_STRINGS, Kind.NESTED)]
     usual = list(filter(has_usual_name, [*strings, *lists]))
     candidates = (
-        [field for field in usual if _plain(field) == "text"] or usual or [*strings, *lists]
+        [field for field in usual if plain_name(field) == "text"] or usual or [*strings, *lists]
     )
     if len(candidates) == 1 and (field := candidates[0]) in strings:
         is_label = kinds[field] is Kind.LABEL or _LABEL_NAME.fullmatch(field)
-        if _plain(field) == "text" or not is_label:
+        if plain_name(field) == "text" or not is_label:
             return field
     remarks = {Kind.LIST_OF_STRINGS: " (a list of strings)", Kind.NESTED: " (nested lists)"}
     listing = ", ".join(f + remarks.get(kinds[f], "") for f in [*strings, *lists] or kinds)

@@ -20,8 +20,6 @@ def _hub_errors(name: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except ImportError:
-        raise UserError(f"reading {name} needs the `datasets` package; install it") from None
     except Exception as error:  # `datasets` passes on the errors of a dozen libraries.
         raise UserError(
             f"cannot stream {name} ({type(error).__name__}: {error}); check the name and the "

@@ -67,14 +67,6 @@ class Vocabulary:
                 parts.append(self.backend.decode(list(run)))
         return "".join(parts)
 
-    @property
-    def eos_spelling(self) -> str:
-        """Looked up where it can be, because decoding makes a worker build a second tokenizer."""
-        spellings = self._special_spellings()
-        if self.info.eos in spellings:
-            return spellings[self.info.eos]
-        return self.decode([self.info.eos])
-
     def losses(self) -> list[str]:
         """Return what ordinary text does not get back from its ids."""
         probes = {"newlines": "a\nb", "runs of spaces": "a   b", "capitals": "A"}
@@ -83,7 +75,7 @@ class Vocabulary:
     @property
     def special_tokens(self) -> dict[str, str | None]:
         """The backend's special tokens, under transformers' names."""
-        spellings = self._special_spellings()
+        spellings = {index: piece for piece, index in self.backend.special.items()}
         return {f"{role}_token": spellings.get(self._id_of(role)) for role in _USUAL_SPELLINGS}
 
     def save(self, folder: Path) -> None:
@@ -97,10 +89,6 @@ class Vocabulary:
 
     def _id_of(self, role: str) -> Any:
         return getattr(self.info, f"{role}_id")
-
-    def _special_spellings(self) -> dict[int, str]:
-        """Return the backend's own special tokens by id."""
-        return {index: piece for piece, index in self.backend.special.items()}
 
     def _added_spellings(self) -> dict[int, str]:
         """Return by id the tokens that the backend does not know."""
@@ -225,9 +213,9 @@ def _chat_template(file: Path | None, in_config: object) -> str | None:
     return in_config if isinstance(in_config, str) else None
 
 
-def _load_backend(file: Path, *, parse_special: bool) -> TokenizersBackend | SentencePieceBackend:
+def _load_backend(file: Path, *, parse_special: bool) -> Backend:
     content = file.read_bytes()
-    backend: TokenizersBackend | SentencePieceBackend
+    backend: Backend
     try:
         if file.suffix == ".json" or content.startswith((b"{", codecs.BOM_UTF8)):
             content = content.removeprefix(codecs.BOM_UTF8)
@@ -315,7 +303,7 @@ def _download(name: str, file: str) -> Path | None:
     except (OSError, ValueError) as error:
         if file not in _FILES and isinstance(error, LocalEntryNotFoundError):
             return None
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         raise UserError(
             f"the tokenizer {name!r} is not a local path, and the Hugging Face hub did not "
             f"give it ({reason}); check the name, or pass a tokenizer.json"
