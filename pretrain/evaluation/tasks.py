@@ -8,7 +8,7 @@ The functions are named as text, so that a command can check its arguments
 before it spends seconds on importing torch.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,8 +28,6 @@ class Task:
     flags: Sequence[str] = ()
     # The same, for one that gets all that the task needs from the network.
     prefetch: str | None = None
-    # Whether it stores results under its own name, each of which is one row of a table.
-    has_table: bool = True
     # What the report follows over training.
     measure: Measure | None = None
     # Whether the report plots that against the loop count too.
@@ -62,7 +60,6 @@ TASKS = {
         function="nll:evaluate_zero_shot",
         flags=(*_SUITE, "draws"),
         prefetch="nll:prefetch_zero_shot",
-        has_table=False,
     ),
     "few-step": Task(
         function="few_step:evaluate",
@@ -117,7 +114,7 @@ TASKS = {
         measure=_PERPLEXITY,
         has_frontier=True,
     ),
-    "loops": Task(function="loops:evaluate", flags=_DATA, has_table=False),
+    "loops": Task(function="loops:evaluate", flags=_DATA),
 }
 
 
@@ -130,12 +127,7 @@ def flags_read_by(names: Sequence[str], *, has_corpora: bool) -> set[str]:
     return read
 
 
-def tasks_of(results: Iterable[Mapping[str, Any]]) -> dict[str, Task]:
-    """Return our tasks and these results' plug-ins, whose first number is their measure."""
-    tasks = dict(TASKS)
-    for result in results:
-        if result["task"] not in tasks:
-            first = next((key for key, value in result.items() if isinstance(value, float)), None)
-            measure = None if first is None else Measure(first, first.replace("_", " "))
-            tasks[result["task"]] = Task(function="", measure=measure)
-    return tasks
+def plugin_task(figures: Mapping[str, Any]) -> Task:
+    """Describe a plug-in's task from a result's figures, whose first number is its measure."""
+    first = next((key for key, value in figures.items() if isinstance(value, float)), None)
+    return Task(function="", measure=Measure(first, first.replace("_", " ")) if first else None)

@@ -1,6 +1,5 @@
 """Runs gathered into methods and comparisons, and the interval of two methods' difference."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -19,8 +18,6 @@ from pretrain.draws import Floats
 from pretrain.evaluation.statistics import Noise, noise_over_groups
 from pretrain.report.runs import ImportedModel, Run, run_table
 from pretrain.report.tables import Compound
-
-logger = logging.getLogger(__name__)
 
 CONFIDENCE = 0.95
 
@@ -218,8 +215,6 @@ def _methods(table: pd.DataFrame) -> tuple[list[Method], list[Path]]:
         table["name"] += ", " + table["preset"]
     is_repeat = table.duplicated(["name", "settings", "lr", "seed"])
     repeats = [run.folder.path for run in table.loc[is_repeat, "run"]]
-    for path in repeats:
-        logger.warning("%s repeats another run's settings and seed; left out", path)
     methods: list[Method] = []
     for (name, _), family in table[~is_repeat].groupby(["name", "settings"], sort=False):
         by_rate = family.groupby("lr", sort=False)["run"]

@@ -13,7 +13,7 @@ import pandas as pd
 from data_pipeline.stored import fingerprint
 from pretrain.draws import Floats
 from pretrain.evaluation.statistics import Mean, mean
-from pretrain.evaluation.tasks import TASKS, Measure, Task, tasks_of
+from pretrain.evaluation.tasks import TASKS, Measure, Task, plugin_task
 from pretrain.formats.results import Evaluation
 from pretrain.report.comparisons import Difference, Method, difference_over_blocks
 from pretrain.report.plots import Curve, Plot, line_plot
@@ -190,17 +190,21 @@ def by_protocol(results: Sequence[Result]) -> list[list[Result]]:
 
 
 def by_task(results: Sequence[Result]) -> Iterator[tuple[str, Task, list[Result]]]:
-    """Yield each task that has results, with its name and those results."""
-    tasks = tasks_of({"task": each.first.task, **each.first.figures} for each in results)
-    for name, task in tasks.items():
+    """Yield each task that has results, ours first, with its name and those results."""
+    for name in dict.fromkeys([*TASKS, *(each.first.task for each in results)]):
         if own := [each for each in results if each.first.task == name]:
-            yield name, task, own
+            yield name, TASKS.get(name) or plugin_task(own[0].first.figures), own
 
 
 def result_tables(name: str, results: list[Result], baseline: str | None = None) -> Iterator[Table]:
     """Yield every figure of one task, in a table for each protocol."""
-    sets = by_protocol(results)
-    for number, alike in enumerate(sets, 1):
+    if name == "loops":
+        for result in results:
+            for seed, evaluations in result.runs.items():
+                label = f"{result.method}, seed {seed}" if len(result.runs) > 1 else result.label
+                yield from (table for each in evaluations for table in _loop_tables(label, each))
+        return
+    for alike in by_protocol(results):
         rows = list(map(_row, alike))
         notes = list(_notes(alike))
         if alike[0].first.task == "nll" and (reference := _reference(alike, baseline)):
@@ -212,8 +216,7 @@ def result_tables(name: str, results: list[Result], baseline: str | None = None)
                 f"The baseline is {reference.label} at S = {reference.first.settings.loops}. "
                 "Brackets hold the same intervals as in the verdict."
             )
-        stem = f"{name}-{number}" if len(sets) > 1 else name
-        yield Table(stem, _title(alike[0]), rows, notes)
+        yield Table(name, _title(alike[0]), rows, notes)
 
 
 def _row(result: Result) -> Row:
@@ -265,7 +268,7 @@ def _reference(results: Sequence[Result], baseline: str | None) -> Result | None
     return min(own, key=distance, default=None)
 
 
-def loop_tables(label: str, evaluation: Evaluation) -> Iterator[Table]:
+def _loop_tables(label: str, evaluation: Evaluation) -> Iterator[Table]:
     """Yield what the task `loops` found in one run."""
 
     def cell(line: Mapping[str, Any], key: str) -> Cell:
@@ -292,16 +295,8 @@ def results_as_text(outcomes: Mapping[str, Mapping[str, Any]]) -> str:
     """Return what `pretrain eval` prints, from what each task returned."""
     tables: list[Table] = []
     for task, outcome in outcomes.items():
-        if task == "loops":
-            tables += loop_tables("", Evaluation.of(outcome))
-            continue
-        results = [Result("", "", {0: [Evaluation.of(each)]}) for each in outcome["results"]]
-        if task == "nll" and len({result.first.data for result in results}) > 1:
-            rows = [{"data": result.first.data, **_row(result)} for result in results]
-            title = "nll on each source, and on their mixture"
-            tables.append(Table(task, title, rows, [f"Protocol: {results[-1].protocol}."]))
-        else:
-            tables += result_tables(task, results)
+        found = map(Evaluation.of, outcome.get("results", [outcome]))
+        tables += result_tables(task, [Result("", "", {0: [each]}) for each in found])
     return "\n\n".join(table.text() for table in tables if not table.cells.empty)
 
 

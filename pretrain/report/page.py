@@ -18,7 +18,7 @@ from pretrain.evaluation.tasks import TASKS
 from pretrain.experiments.sweep import Published
 from pretrain.recipe.precedence import size_layer
 from pretrain.report import evaluations, training, verdict
-from pretrain.report.comparisons import Comparison, compare_runs, run_label
+from pretrain.report.comparisons import Comparison, compare_runs
 from pretrain.report.few_steps import FewSteps, equal_entropy_table
 from pretrain.report.plots import Plot
 from pretrain.report.runs import ImportedModel, find_runs
@@ -86,7 +86,7 @@ def write_report(
     for path, reason in left_out.items():
         logger.warning("%s is left out: %s", path, reason)
         unread.append({"path": str(path), "why": reason})
-    overview = _filled([Table("left-out", "Left out", unread), _overview(comparisons), *gaps])
+    overview = _filled([Table("left-out", "Left out", unread), *gaps])
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -97,20 +97,6 @@ def write_report(
     items = [*overview, *(item for chapter in chapters for item in chapter.contents)]
     _replace_files(out, page, dict(_as_files(items)))
     return "\n\n".join([*text, f"The report is {out / PAGE}"])
-
-
-def _overview(comparisons: Sequence[Comparison]) -> Table:
-    rows: list[Row] = [
-        {
-            "data": each.baseline.first.corpora,
-            "FLOPs": each.budget,
-            "verdict": verdict.headline(each),
-        }
-        for each in comparisons
-    ]
-    title = f"These runs make {len(rows)} comparisons"
-    note = "Only runs on equal terms are ranked together. --rank-together overrides that."
-    return Table("comparisons", title, rows if len(rows) > 1 else [], [note])
 
 
 def _chapter(
@@ -165,22 +151,18 @@ def _chapter(
 def _every_evaluation(comparison: Comparison) -> Iterator[Table]:
     methods = [each for method in comparison.ranking for each in (method, *method.trials)]
     results = evaluations.final_results(methods, comparison.imported)
-    for name, task, own in evaluations.by_task(results):
-        if task.has_table and name in TASKS:
+    for name, _, own in evaluations.by_task(results):
+        if name in TASKS:
             yield from evaluations.result_tables(name, own, comparison.baseline.label)
-    for method, run in comparison.all_runs:
-        for evaluation in (each for each in run.final_evaluations if each.task == "loops"):
-            yield from evaluations.loop_tables(run_label(method, run), evaluation)
 
 
 def _imported_chapter(models: Sequence[ImportedModel]) -> Chapter:
     """A report without runs has only this chapter."""
     warning: Row = {"warning": "Imported", "why": verdict.not_matched(models)}
     items: list[Item] = [Table("warnings", "Not ranked", [warning])]
-    for name, task, own in evaluations.by_task(evaluations.final_results([], models)):
+    for name, _, own in evaluations.by_task(evaluations.final_results([], models)):
         items += evaluations.paper_tables(name, own, own_data=())
-        if task.has_table:
-            items += evaluations.result_tables(name, own)
+        items += evaluations.result_tables(name, own)
     return Chapter("Imported models", sections={"Evaluations": _filled(items)}, folded={})
 
 

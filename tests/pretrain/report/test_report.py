@@ -100,7 +100,7 @@ def test_a_full_report_is_self_contained_and_keeps_protocols_apart(trained, tmp_
     assert {path.stem for path in tmp_path.glob("out/plots/*")} == {"nll", "nll-by-loops"}
     assert {path.suffix for path in tmp_path.glob("out/tables/samples.*")} == {".csv", ".tex"}
     assert {"generation-by-steps", "equal-entropy", "loops-by-time"} <= tables.keys()
-    alone, together = sorted((tables["nll-1"], tables["nll-2"]), key=len)
+    alone, together = sorted((tables["nll"], tables["nll.2"]), key=len)
     assert len(alone) == 1
     rows = {(row["run"], row["loops"]): row for row in together}
     looped, plain = rows["loopmdm", "4"], rows["mdlm", "1"]
