@@ -245,7 +245,8 @@ def fit_law(runs: Sequence[Observation], cost: Cost, generator: np.random.Genera
     )
 
 
-class Estimate(NamedTuple):
+@dataclass(frozen=True)
+class Estimate:
     """An estimate is a value with its 95% interval."""
 
     value: float
@@ -353,7 +354,7 @@ def gap_between(method: Forecast, baseline: Forecast, target: float) -> Gap:
     budgets = np.geomspace(first, CROSSING_RANGE * max(target, method.largest), 40)
     gaps = np.array([gaps_at(flops) for flops in budgets])
     estimates = [estimate_of(draws) for draws in gaps]
-    signs = [int(low > 0) - int(high < 0) for _, low, high in estimates]
+    signs = [int(each.low > 0) - int(each.high < 0) for each in estimates]
     resolved = np.flatnonzero(signs)
     crossing = None
     if not len(resolved):

@@ -1,5 +1,6 @@
 """`sweep fit`: each method's ladder of runs, its scaling law, and the job that the law sizes."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -256,7 +257,7 @@ def write_fit(sweep: Sweep, target: float, name: str = "fit") -> tuple[Facts, st
     ]
     baseline = next(iter([*named, *forecasts]), None)
     gaps = {
-        method: asdict(gap_between(forecast, forecasts[baseline], target))
+        method: gap_between(forecast, forecasts[baseline], target)
         for method, forecast in forecasts.items()
         if baseline and method != baseline and keys[method] == keys[baseline]
     }
@@ -267,7 +268,7 @@ def write_fit(sweep: Sweep, target: float, name: str = "fit") -> tuple[Facts, st
         "baseline": baseline,
         "gaps": gaps,
     }
-    content = _as_json(content)
+    content = json.loads(json.dumps(content, default=asdict))
     picture = sweep.out / f"{name}.png"
     write_json(sweep.out / f"{name}.json", content)
     write_bytes(picture, _plot(content))
@@ -376,15 +377,6 @@ def _job_facts(
         "flags": job.flags,
         "sbatch": job.sbatch,
     }
-
-
-def _as_json(value: Any) -> Any:
-    """An estimate becomes an object with its value, low and high."""
-    if isinstance(value, Estimate):
-        return value._asdict()
-    if isinstance(value, dict):
-        return {key: _as_json(part) for key, part in value.items()}
-    return [_as_json(part) for part in value] if isinstance(value, list | tuple) else value
 
 
 def _paragraphs(content: Facts, picture: Path) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -59,7 +60,7 @@ def test_intervals_hold_the_best_size_under_noise_and_a_diverged_point():
         runs = planted(seed, noise=0.01)
         runs[seed] = runs[seed]._replace(loss=runs[seed].loss + 0.3)
         assert list(outliers(runs)) == [runs.pop(seed).name]
-        _, low, high = estimate_of(Forecast(runs).best(1e21).parameters)
+        _, low, high = astuple(estimate_of(Forecast(runs).best(1e21).parameters))
         held += low < best_size(1e21) < high < 10 * low
     assert held >= 15
 
@@ -69,7 +70,7 @@ def test_a_law_that_misses_its_largest_budget_gets_wider_intervals_about_the_sam
     bent = [run._replace(loss=run.loss + 0.03 * (run.flops == 1e19)) for run in runs]
     forecast = Forecast(bent)
     assert forecast.held_out.mean_error == pytest.approx(0.03, abs=0.005)
-    value, low, high = estimate_of(forecast.best(1e21).loss)
+    value, low, high = astuple(estimate_of(forecast.best(1e21).loss))
     assert high - low > 0.4
     assert value == pytest.approx(np.median(forecast.law.best(1e21).loss), abs=0.01)
 
