@@ -6,7 +6,7 @@ import logging
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import fields, replace
 from datetime import timedelta
@@ -76,7 +76,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="a setting of a task; repeatable",
     )
-    add("--seeds", type=natural, nargs="+", metavar="N", help="evaluate once with each")
+    add("--seeds", "--seed", type=natural, nargs="+", metavar="N", help="evaluate once with each")
     add("--milestones", action="store_true", help="the run's milestones too; it may be unfinished")
     add_device_flags(parser)
     add_trust_flag(parser)
@@ -117,21 +117,18 @@ def task_options(options: argparse.Namespace) -> "Options":
     return Options(**{key: value for key, value in given.items() if value is not None})
 
 
-def check_seeds(given: dict[str, str]) -> None:
-    if {"seed", "seeds"} <= given.keys():
-        raise UserError("give --seed or --seeds, and not both")
-
-
-def check_flags(options: argparse.Namespace, given: dict[str, str]) -> None:
-    """Each of the `given` flags must be read by one of the tasks. A plug-in may read any."""
-    check_seeds(given)
+def check_flags(
+    options: argparse.Namespace, add: Callable[[argparse.ArgumentParser], None] = add_flags
+) -> None:
+    """Each given flag of `add` must be read by one of the tasks. A plug-in may read any."""
     if TASKS.keys() >= set(options.tasks):
         read = flags_read_by(options.tasks, has_corpora=bool(options.corpora))
-        refuse_unused(given, read, user=" and ".join(dict.fromkeys(options.tasks)))
+        user = " and ".join(dict.fromkeys(options.tasks))
+        refuse_unused(given_flags(options, add), read, user=user)
 
 
 def run(options: argparse.Namespace) -> int:
-    check_flags(options, given_flags(options, add_flags))
+    check_flags(options)
     return evaluate_and_print(options, is_for_one_model=True)
 
 
@@ -240,7 +237,7 @@ def _contexts(
             folder = RunFolder(model.folder)
         else:
             folder = workers.require(partial(RunFolder.around, model.folder))
-        for seed in options.seeds or [options.seed]:
+        for seed in options.seeds or [0]:
             chosen = replace(task_options(options), seed=seed)
             progress = progress_folder(folder, model, chosen, options.tasks)
             yield Context(folder, model, workers, progress, chosen)

@@ -4,7 +4,6 @@ import argparse
 
 from data_pipeline.errors import UserError
 from pretrain.cli.eval import add_source_flags, check_flags, task_name, task_options
-from pretrain.cli.flags import given_flags
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +16,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from pretrain.evaluation.running import prefetch_task
 
-    check_flags(options, given_flags(options, add_source_flags))
+    check_flags(options, add_source_flags)
     errors = []
     for name in dict.fromkeys(options.tasks):
         try:

@@ -52,6 +52,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, metavar="X", help="0 takes the likeliest token")
     add("--top-k", type=positive, metavar="K", help="positions a step for --sampler top-k")
     add_sampler_flags(parser)
+    add("--seed", type=natural, default=0, metavar="N")
     add_device_flags(parser)
     add("--watch", action="store_true", help="on a terminal, show the text being denoised")
     add_trust_flag(parser)
@@ -96,7 +97,6 @@ def add_sampler_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--precision", choices=["float64", "float32"], help="float32 is the references' biased draw"
     )
-    add("--seed", type=natural, default=0, metavar="N")
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
@@ -167,10 +167,6 @@ def _generate(
         )
 
 
-def _opening(options: argparse.Namespace) -> list[dict[str, str]]:
-    return [{"role": "system", "content": options.system}] if options.system else []
-
-
 def _batches(
     options: argparse.Namespace, model: "Model", settings: dict[str, Any]
 ) -> Iterator[list["Sample"]]:
@@ -181,20 +177,12 @@ def _batches(
         yield _generate(options, model, settings, options.prompt or [""], options.max_new_tokens)
         return
     chat = Chat(model, options.system)
-    answers: list[str] = []
     for turn in options.prompt or filter(None, map(str.strip, sys.stdin)):
-        try:
-            samples = chat.answer(
-                turn,
-                generate=lambda turns, limit: _generate(options, model, settings, [turns], limit),
-                max_new_tokens=options.max_new_tokens,
-            )
-        except UserError as error:
-            if not (options.json and answers):
-                raise
-            raise UserError(f"{error}. The answers until then were {json.dumps(answers)}") from None
-        answers.append(samples[0].text)
-        yield samples
+        yield chat.answer(
+            turn,
+            generate=lambda turns, limit: _generate(options, model, settings, [turns], limit),
+            max_new_tokens=options.max_new_tokens,
+        )
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -274,7 +262,8 @@ def run(options: argparse.Namespace) -> None:
             batches: Iterable[list[Sample]]
             if options.html:
                 (text,) = options.prompt or [""]
-                turns = [*_opening(options), {"role": "user", "content": text}]
+                opening = [{"role": "system", "content": options.system}] if options.system else []
+                turns = [*opening, {"role": "user", "content": text}]
                 row = model.row_for(turns if options.chat else text, options.infill)
                 sample, panel = record(
                     model,

@@ -6,8 +6,7 @@ import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -122,32 +121,20 @@ def read(options: argparse.Namespace) -> "Sweep":
         site_data=os.environ.get("DLM_DATA"),
     )
     # A mistake in an evaluation should show before the training, not after it.
-    lines = sorted({line for point in sweep.points for line in point.evaluations})
     tasks = []
-    for line in lines:
-        with _naming_line(options, line):
-            whole = eval.parse_line(sweep.out, line)
-            tasks += whole.tasks
-            eval.check_seeds(given_flags(whole, eval.add_flags))
+    for line in sorted({line for point in sweep.points for line in point.evaluations}):
         own = line.removesuffix(options.eval_flags.strip())
-        with _naming_line(options, own):
-            flags = eval.parse_line(sweep.out, own)
-            eval.check_flags(flags, given_flags(flags, eval.add_flags))
+        try:
+            tasks += eval.parse_line(sweep.out, line).tasks
+            eval.check_flags(eval.parse_line(sweep.out, own))
+        except (UserError, ValueError) as error:
+            raise UserError(f"{options.file}: eval = {line!r}: {error}") from None
     # --eval-flags go to every line, and --only may have left out those that read them.
     if options.eval_flags.strip() and not options.only:
         if not tasks:
             raise UserError(f"{options.file} has no eval line, so it would ignore --eval-flags")
-        flags = eval.parse_line(sweep.out, f"{' '.join(tasks)} {options.eval_flags}")
-        eval.check_flags(flags, given_flags(flags, eval.add_flags))
+        eval.check_flags(eval.parse_line(sweep.out, f"{' '.join(tasks)} {options.eval_flags}"))
     return sweep
-
-
-@contextmanager
-def _naming_line(options: argparse.Namespace, line: str) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, ValueError) as error:
-        raise UserError(f"{options.file}: eval = {line!r}: {error}") from None
 
 
 def _show(options: argparse.Namespace, content: Any, text: str) -> None:
@@ -156,27 +143,11 @@ def _show(options: argparse.Namespace, content: Any, text: str) -> None:
 
 def _plan(options: argparse.Namespace) -> None:
     from pretrain.experiments.sweep_plans import sweep_costs
-    from pretrain.report.tables import Row, Table
+    from pretrain.report.tables import Table
 
     assumed = Assumptions(peak_flops=options.peak_flops, utilisation=options.utilisation)
     costs = sweep_costs(read(options), assumed)
-    formats = {
-        "name": "",
-        "parameters": ",",
-        "steps": ",",
-        "tokens": ".3g",
-        "epochs": ".2f",
-        "flops": ".3g",
-        "gpus": "",
-        "gpu_hours": ",.1f",
-    }
-    rows: list[Row] = [
-        {
-            key: "no data" if point[key] is None else format(point[key], formats[key])
-            for key in formats
-        }
-        for point in costs["points"]
-    ]
+    rows = costs["points"]
     total = (
         f"{len(rows)} points, {costs['flops']:.3g} FLOPs, {costs['gpu_hours']:,.1f} GPU-hours at "
         f"an assumed {assumed.utilisation:.0%} of {assumed.peak_flops:.3g} FLOP/s"
@@ -233,22 +204,11 @@ def train_here(options: argparse.Namespace, *, is_alone: bool = False) -> int:
 
 def _status(options: argparse.Namespace) -> None:
     from pretrain.experiments.submission import sweep_progress
-    from pretrain.report.tables import Row, Table
+    from pretrain.report.tables import Table
 
     sweep = read(options)
     points = sweep_progress(sweep)
-    rows: list[Row] = []
-    for point in points:
-        saved = "" if point["steps"] is None else "{steps:,}/{planned_steps:,}".format(**point)
-        nll = "" if point["val_nll"] is None else f"{point['val_nll']:.3f}"
-        rows.append(
-            {
-                "point": point["name"],
-                "status": point["status"],
-                "saved steps": saved,
-                "val NLL": f"{nll} (overfit)" if point["overfit"] else nll,
-            }
-        )
+    rows = [{key: point[key] for key in point if key != "error"} for point in points]
     errors = [f"{point['name']}: {point['error']}" for point in points if point["error"]]
     by_status = Counter(point["status"] for point in points)
     counts = ", ".join(f"{count} {status}" for status, count in by_status.items())
@@ -274,11 +234,14 @@ def _fit(options: argparse.Namespace) -> None:
 
 def _evaluate(options: argparse.Namespace, sweep: "Sweep") -> list[str]:
     """Run the finished points' missing evaluations, and return what failed."""
-    from pretrain.experiments.sweep_evaluations import evaluate_due
+    from pretrain.experiments.sweep_evaluations import evaluate_due, moved_data
 
-    def evaluate(run: Path, line: str, data: Path | None) -> None:
+    finished = [point for point in sweep.points if point.folder.finished]
+    moved = {point.folder.path: moved_data(point) for point in finished if options.data}
+
+    def evaluate(run: Path, line: str) -> None:
         flags = eval.parse_line(run, line)
-        if data is not None:
+        if data := moved.get(run):
             flags.data = flags.data or data
             flags.trained_on = [str(data), *(flags.trained_on or ())]
         if flags.judge in (point.name for point in sweep.points):
@@ -288,8 +251,7 @@ def _evaluate(options: argparse.Namespace, sweep: "Sweep") -> list[str]:
         if eval.evaluate_and_print(flags) == STOPPED:
             raise SystemExit(STOPPED)
 
-    finished = [point for point in sweep.points if point.folder.finished]
-    return evaluate_due(finished, evaluate, data_has_moved=bool(options.data))
+    return evaluate_due(finished, evaluate)
 
 
 def evaluate_quietly(options: argparse.Namespace) -> list[str]:

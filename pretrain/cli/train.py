@@ -105,7 +105,7 @@ def _measure_few_steps(entries: Sequence["Entry"], stop: StopRequest) -> list[st
 
     named = {entry.folder.path: code_of(entry.plan.model_config()) for entry in entries}
 
-    def evaluate(run: Path, line: str, data: Path | None) -> None:
+    def evaluate(run: Path, line: str) -> None:
         flags = eval.parse_line(run, line)
         flags.device = shared_device(entries)
         # The user's own recipes have named this code.

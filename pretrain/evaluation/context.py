@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -165,7 +165,7 @@ class Context:
     model: Model
     workers: Workers
     progress_folder: Path
-    options: Options = field(default_factory=Options)
+    options: Options
 
     @property
     def rows_at_once(self) -> int:

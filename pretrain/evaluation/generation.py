@@ -52,13 +52,6 @@ def grid(
     return found
 
 
-def require_text(context: Context, task: str) -> None:
-    if context.model.config.layout not in ("packed", "padded"):
-        raise UserError(
-            f"{task} is for models of free text; this one has a task of its own, such as sudoku"
-        )
-
-
 def judged_text(context: Context, ids: Sequence[int]) -> str:
     """Decode a sample with its special tokens, as the published protocol has it."""
     return context.model.vocabulary.decode(_written(context, ids))
@@ -115,8 +108,11 @@ def prefetch_judge(options: Options, tokenizer: str | Path) -> Iterator[str]:
 
 
 def evaluate(context: Context) -> Result:
-    require_text(context, "generation")
     model = context.model
+    if model.config.layout not in ("packed", "padded"):
+        raise UserError(
+            "generation is for models of free text; this one has a task of its own, such as sudoku"
+        )
     count = context.sample_count(SAMPLES)
     settings = grid(context, STEPS)
     context.open_data_and_judge()

@@ -17,15 +17,14 @@ from pretrain.recipe.resolve import resolve
 
 logger = logging.getLogger(__name__)
 
-# Given a run, the arguments of `pretrain eval RUN` and any new place of the run's data, it stores
-# the results in the run.
-Evaluate = Callable[[Path, str, Path | None], None]
+# Given a run and the arguments of `pretrain eval RUN`, it stores the results in the run.
+Evaluate = Callable[[Path, str], None]
 
 _NO_WAIT = 0
 _NO_TIMEOUT = -1
 
 
-def _moved_data(point: Point) -> Path | None:
+def moved_data(point: Point) -> Path | None:
     """Return the point's data, which must be what the run trained on. A mixture gives None."""
     corpus = make_plan(resolve(point.flags)[0], point.folder).corpus
     if corpus is None or corpus.fingerprint != point.folder.summary()["data_fingerprint"]:
@@ -35,14 +34,11 @@ def _moved_data(point: Point) -> Path | None:
     return corpus.folders[0] if len(corpus.folders) == 1 else None
 
 
-def evaluate_due(
-    points: Sequence[Point], evaluate: Evaluate, *, data_has_moved: bool = False
-) -> list[str]:
+def evaluate_due(points: Sequence[Point], evaluate: Evaluate) -> list[str]:
     """Run the points' missing evaluations, and return what failed.
 
     Several commands can share the work. A point that another holds is put off, then waited for.
     """
-    data = {point.name: _moved_data(point) if data_has_moved else None for point in points}
     errors: list[str] = []
     waiting = [point for point in points if point.evaluations]
     for timeout in (_NO_WAIT, _NO_TIMEOUT):
@@ -51,17 +47,13 @@ def evaluate_due(
         for point in due:
             try:
                 with lock_on(point.folder.evaluations / ".lock").acquire(timeout):
-                    errors += evaluate_run(
-                        point.folder, point.evaluations, evaluate, data[point.name]
-                    )
+                    errors += evaluate_run(point.folder, point.evaluations, evaluate)
             except Timeout:
                 waiting.append(point)
     return errors
 
 
-def evaluate_run(
-    run: RunFolder, lines: Sequence[str], evaluate: Evaluate, data: Path | None = None
-) -> Iterator[str]:
+def evaluate_run(run: RunFolder, lines: Sequence[str], evaluate: Evaluate) -> Iterator[str]:
     """Run the eval lines that are not done yet, and yield what failed."""
     weights = find_model(run.path)[1].weights_sha256
     folder = run.evaluations
@@ -73,7 +65,7 @@ def evaluate_run(
         logger.info("%s: %s", run.path.name, line)
         before = _versions(folder)
         try:
-            evaluate(run.path, line, data)
+            evaluate(run.path, line)
         except UserError as error:
             yield f"{run.path.name}: {error}"
         else:

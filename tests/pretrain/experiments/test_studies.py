@@ -102,7 +102,7 @@ def test_a_sweep_is_shared_evaluated_once_and_averaged_over_seeds(chain, packed,
     # Neither of two commands can finish its point until the other has begun one.
     points, begun = read_sweep(str(file), tmp_path).points, []
 
-    def evaluate(run, _line, _data):
+    def evaluate(run, _line):
         begun.append(run)
         wait_until(lambda: len(begun) > 1, seconds=30)
 
