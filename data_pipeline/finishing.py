@@ -159,12 +159,11 @@ def _copies_of_last_document(out: Path, train: Sequence[ShardInfo]) -> Bools:
     """Choose a split for a corpus so small that the default fraction met no document."""
     shards = [read_shard(out / shard.file) for shard in train]
     final = shards[-1]
-    last = final[len(final) - 1]
-    end = None
-    if final.answer_numbers is not None:
-        # All the answers after the last conversation's first question go together.
-        ids, end = final.document(len(final) - 1 - int(final.answer_numbers[-1]))
-        last = ids[:end]
+    # All the answers to the last question, or to a conversation's first, go together.
+    earlier_answers = 0 if final.answer_numbers is None else int(final.answer_numbers[-1])
+    ids, given = final.document(len(final) - 1 - earlier_answers)
+    end = given or None
+    last = ids[:end]
     documents = (shard[index] for shard in shards for index in range(len(shard)))
     is_copy = np.array([np.array_equal(each[:end], last) for each in documents])
     return np.zeros_like(is_copy) if is_copy.all() else is_copy

@@ -37,7 +37,8 @@ class Sieve:
 
     def marks(self, shard: ShardInfo) -> NDArray[Any]:
         """Return a mark for each document of the shard, which is read only the first time."""
-        file = self.work / f"{shard.sha256}-{self.excluded}.marks"
+        # Two workers may have equal shards, and must not write one file at once.
+        file = self.work / f"{Path(shard.file).stem}-{shard.sha256}-{self.excluded}.marks"
         if file.exists():
             return np.fromfile(file, _MARK)
         documents = read_shard(self.out / shard.file)

@@ -76,7 +76,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="a setting of a task; repeatable",
     )
-    add("--seeds", "--seed", type=natural, nargs="+", metavar="N", help="evaluate once with each")
+    seeds = parser.add_mutually_exclusive_group()
+    seeds.add_argument("--seed", type=natural, default=0, metavar="N")
+    seeds.add_argument("--seeds", type=natural, nargs="+", metavar="N", help="once with each")
     add("--milestones", action="store_true", help="the run's milestones too; it may be unfinished")
     add_device_flags(parser)
     add_trust_flag(parser)
@@ -237,7 +239,7 @@ def _contexts(
             folder = RunFolder(model.folder)
         else:
             folder = workers.require(partial(RunFolder.around, model.folder))
-        for seed in options.seeds or [0]:
+        for seed in options.seeds or [options.seed]:
             chosen = replace(task_options(options), seed=seed)
             progress = progress_folder(folder, model, chosen, options.tasks)
             yield Context(folder, model, workers, progress, chosen)

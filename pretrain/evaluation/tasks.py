@@ -37,7 +37,7 @@ class Task:
 
 
 FLAGS_OF_ALL = (
-    *("loops", "adaptive", "count", "batch", "seeds", "milestones", "task_settings"),
+    *("loops", "adaptive", "count", "batch", "seed", "seeds", "milestones", "task_settings"),
     *("device", "dtype", "trust_code", "json"),
 )
 _HELD_OUT = ("overlong", "trained_on")

@@ -86,7 +86,7 @@ def write_report(
     for path, reason in left_out.items():
         logger.warning("%s is left out: %s", path, reason)
         unread.append({"path": str(path), "why": reason})
-    overview = _filled([Table("left-out", "Left out", unread), *gaps])
+    overview = _filled([Table("left-out", "Left out", unread), _overview(comparisons), *gaps])
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -97,6 +97,20 @@ def write_report(
     items = [*overview, *(item for chapter in chapters for item in chapter.contents)]
     _replace_files(out, page, dict(_as_files(items)))
     return "\n\n".join([*text, f"The report is {out / PAGE}"])
+
+
+def _overview(comparisons: Sequence[Comparison]) -> Table:
+    rows: list[Row] = [
+        {
+            "data": each.baseline.first.corpora,
+            "FLOPs": each.budget,
+            "verdict": verdict.headline(each),
+        }
+        for each in comparisons
+    ]
+    title = f"These runs make {len(rows)} comparisons"
+    note = "Only runs on equal terms are ranked together. --rank-together overrides that."
+    return Table("comparisons", title, rows if len(rows) > 1 else [], [note])
 
 
 def _chapter(

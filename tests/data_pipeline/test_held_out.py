@@ -203,3 +203,11 @@ def test_a_folder_that_began_under_earlier_rules_is_not_finished(tmp_path, token
     (out / "preparation.json").write_text(json.dumps(record))
     with pytest.raises(UserError, match=r"earlier rules.*another --out"):
         prepare([folder], out, tokenizer, val_fraction=0, task_bytes=1, task=(1, 2))
+
+
+def test_two_answers_to_the_last_question_of_a_small_corpus_stay_together(tmp_path, tokenizer):
+    records = [{"q": "2+2", "text": "four"}, {"q": "1+1", "text": "2"}, {"q": "2+2", "text": "4"}]
+    source = write_jsonl(tmp_path / "in.jsonl", records)
+    prepare([source], tmp_path / "out", tokenizer, reading=ReadOptions(prompt_field="q"))
+    splits = read_manifest(tmp_path / "out").splits
+    assert (splits["train"].documents, splits["validation"].documents) == (1, 2)
