@@ -314,7 +314,7 @@ def make_plan(recipe: Recipe, run: RunFolder | None = None, *, needs_data: bool 
         recipe = with_budget_in_steps(recipe, corpus, Lineage())
         assert recipe.teacher is not None
         teacher = make_plan(recipe.teacher, teachers_run, needs_data=needs_data)
-        _warn_of_shared_settings(recipe, recipe.teacher)
+        _warn_of_shared_rate(recipe, recipe.teacher)
 
     lineage: Lineage
     if record:
@@ -426,15 +426,13 @@ def _network(recipe: Recipe, corpus: Corpus | None, initial: ModelConfig | None)
     return network
 
 
-def _warn_of_shared_settings(student: Recipe, teacher: Recipe) -> None:
+def _warn_of_shared_rate(student: Recipe, teacher: Recipe) -> None:
     if teacher.optimizer.lr == student.optimizer.lr:
         logger.warning(
             "the teacher is pretrained with the student's optimizer.lr = %g; "
             "teacher.optimizer.lr sets its own",
             student.optimizer.lr,
         )
-    if teacher.batch.size == student.batch.size:
-        logger.info("the teacher has the student's batch.size; teacher.batch.size sets its own")
 
 
 def _check_late_loops(plan: Plan) -> None:
@@ -442,13 +440,9 @@ def _check_late_loops(plan: Plan) -> None:
     schedule = plan.schedule
     if not (plan.recipe.loop.begins_late and schedule.loops_begin):
         return
-    last_plain = schedule.first_step(
-        lambda totals: schedule.progress_at(totals) >= schedule.loops_begin
-    )
-    # A parent may have ended past that share.
-    is_past = schedule.progress_at(schedule.start) >= schedule.loops_begin
-    later = plan.steps(after=0 if is_past else (last_plain or plan.last).number)
-    if not any(step.loops > 1 for step in later):
+    past = schedule.first_step(lambda totals: schedule.progress_at(totals) >= schedule.loops_begin)
+    # That step itself may loop, if a parent has ended past the share.
+    if past is None or not any(step.loops > 1 for step in plan.steps(after=past.number - 1)):
         raise UserError(
             f"loop.begin = {schedule.loops_begin:g} is so late that none of the "
             f"{plan.last.number:,} steps would loop; lower it, raise the budget, or choose a "

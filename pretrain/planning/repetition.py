@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 from pretrain.planning.plan import Plan
 
-# The epochs past which a model overfits without regularisation, by whether it is a diffusion model.
-# They come from the study of scarce data in docs/results.md.
-_BORNE_EPOCHS = {False: 4, True: 12}
-# At this multiple of them, a run is past all that the study tried.
+# At this multiple of the `borne_epochs`, a run is past all that the study tried.
 _HOPELESS = 100
 
 
@@ -18,7 +15,8 @@ class Repetition(NamedTuple):
 
 
 def borne_epochs(*, is_diffusion: bool) -> int:
-    return _BORNE_EPOCHS[is_diffusion]
+    """Past these a model overfits without regularisation, by the study in docs/results.md."""
+    return 12 if is_diffusion else 4
 
 
 def too_much_repetition(plan: Plan) -> Repetition | None:

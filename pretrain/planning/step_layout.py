@@ -6,7 +6,6 @@ Neither changes what is learned. A lower stage sends less, and a larger micro-ba
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 from pretrain.planning.assumptions import Assumptions
@@ -30,25 +29,19 @@ class StepLayout(NamedTuple):
 Fits = Callable[[StepLayout, int], bool]
 
 
-def layouts_to_try(
-    recipe: Recipe, deepspeed: DeepSpeedFile, splits: Sequence[BatchSplit]
-) -> list[StepLayout]:
-    """List the fastest first, and the leanest last."""
-    return [
-        StepLayout(variant, split)
-        for variant in deepspeed.variants(recipe)
-        for split in reversed(splits)
-    ]
-
-
-def best_layout(layouts: Sequence[StepLayout], fits: Fits, loops: int) -> StepLayout | None:
-    """Return the first that fits. Each stage's micro-batches are searched by bisection."""
-    for _, alike in groupby(layouts, key=lambda layout: layout.deepspeed):
-        smallest_first = list(alike)[::-1]
-        fitting = bisect_left(smallest_first, True, key=lambda layout: not fits(layout, loops))
-        if fitting:
-            return smallest_first[fitting - 1]
-    return None
+def best_layout(
+    recipe: Recipe, deepspeed: DeepSpeedFile, splits: Sequence[BatchSplit], fits: Fits
+) -> StepLayout:
+    """Return the fastest that fits. Each stage's micro-batches are searched by bisection."""
+    variants = deepspeed.variants(recipe)
+    loops = recipe.loop.deepest
+    if len(variants) > 1 or len(splits) > 1:
+        for variant in variants:
+            layouts = [StepLayout(variant, split) for split in splits]
+            if fitting := bisect_left(layouts, True, key=lambda layout: not fits(layout, loops)):
+                return layouts[fitting - 1]
+    # The search leaves a margin, so where nothing passes it, the leanest may still run.
+    return StepLayout(variants[-1], splits[0])
 
 
 def micro_batch_by_loops(
@@ -90,7 +83,5 @@ def expected_layout(
     plan: Plan, deepspeed: DeepSpeedFile, ranks: int, device_type: str, room: float
 ) -> StepLayout:
     """Predict what a run will choose, for planning without its devices."""
-    recipe = plan.recipe
-    layouts = layouts_to_try(recipe, deepspeed, batch_splits(recipe, ranks, device_type))
-    fits = fits_by_estimate(plan, device_type, room)
-    return best_layout(layouts, fits, recipe.loop.deepest) or layouts[-1]
+    splits = batch_splits(plan.recipe, ranks, device_type)
+    return best_layout(plan.recipe, deepspeed, splits, fits_by_estimate(plan, device_type, room))

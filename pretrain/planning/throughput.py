@@ -7,6 +7,7 @@ rank, and an all-reduce sends twice that.
 import json
 import logging
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
@@ -80,16 +81,12 @@ class Measurement(BaseModel):
     parameters: int
     convention: str
     device: str
+    device_type: Literal["cpu", "cuda"]
     ranks: PositiveInt
     zero_stage: int
     micro_batch: int
     timed_accumulation: int
     flops_per_second: float = Field(gt=0, allow_inf_nan=False)
-
-    @property
-    def device_type(self) -> str:
-        """Only a CPU's name ends with its number of threads."""
-        return "cpu" if self.device.endswith(" threads") else "cuda"
 
 
 def read_measurement(path: Path, plan: Plan) -> Measurement:

@@ -26,7 +26,6 @@ from pretrain.planning.step_layout import (
     StepLayout,
     best_layout,
     fits_by_estimate,
-    layouts_to_try,
     micro_batch_by_loops,
     usable_memory,
 )
@@ -60,21 +59,15 @@ def tune(
     dtype = getattr(torch, precision_on(ranks.device, deepspeed))
     attention = choose_attention(plan, dtype, ranks)
     splits = batch_splits(recipe, ranks.world, ranks.device.type)
-    layouts = layouts_to_try(recipe, deepspeed, splits)
-    layout = layouts[-1]
-    by_loops = []
-    if len(layouts) > 1:
-        fits = fits_on_all(plan, rows, ranks, attention)
-        # The search leaves a margin, so where nothing passes it, the leanest may still run.
-        layout = best_layout(layouts, fits, recipe.loop.deepest) or layout
-        by_loops = micro_batch_by_loops(layout, splits, fits, recipe.loop)
+    fits = fits_on_all(plan, rows, ranks, attention)
+    layout = best_layout(recipe, deepspeed, splits, fits)
     choices = Choices(
         conditions=conditions,
         zero_stage=layout.deepspeed.stage,
         micro_batch=layout.split.micro,
         attention=attention,
         reduces_once=layout.deepspeed.reduces_once,
-        micro_batch_by_loops=by_loops,
+        micro_batch_by_loops=micro_batch_by_loops(layout, splits, fits, recipe.loop),
     )
     return Tuning(layout, choices)
 
