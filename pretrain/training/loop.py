@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,16 +12,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from data_pipeline.console import progress
-from data_pipeline.errors import UserError
 from data_pipeline.shards import DamagedDataError
 from data_pipeline.stored import write_bytes
 from pretrain.formats.checkpoint import Checkpoint, Index, Ledger, LossTrend, Window
 from pretrain.formats.model_folder import (
     Best,
     ModelConfig,
-    check_tokenizer_files,
     describe_model,
-    read_model_config,
     save_model,
     save_tensors,
 )
@@ -37,7 +35,7 @@ from pretrain.recipe.stored import to_toml
 from pretrain.training import divergence
 from pretrain.training.autotune import Tuning, tune
 from pretrain.training.launching.stopping import StopRequest
-from pretrain.training.saving.best import is_new_best, is_scored_as_before, take_over_best
+from pretrain.training.saving.best import is_scored_as_before, take_over_best
 from pretrain.training.saving.metrics import Metrics, Pace, write_summary
 from pretrain.training.saving.resumption import (
     initial_state,
@@ -60,7 +58,10 @@ _WINDOWED = ("loss", "grad_norm")
 
 
 class Trainer:
-    """A run from its start, from its parent's checkpoint, or from its newest sound checkpoint."""
+    """A run from its start, from its parent's checkpoint, or from its newest sound checkpoint.
+
+    The caller closes `resources`, also after a failed start, since a sweep goes on to its next run.
+    """
 
     def __init__(
         self,
@@ -69,6 +70,7 @@ class Trainer:
         folder: RunFolder,
         ranks: Ranks,
         stop: StopRequest,
+        resources: ExitStack,
     ) -> None:
         self.plan = plan
         self.recipe = plan.recipe
@@ -77,7 +79,7 @@ class Trainer:
         self.stop = stop
         ranks.on_main(plan.data.require_sound_tokenizer)
         self.rows = plan.training_rows()
-        self.shard_checks = ShardChecks(ranks)
+        self.shard_checks = resources.enter_context(closing(ShardChecks(ranks)))
         self._damage: DamagedDataError | None = None
         self._damage_here: DamagedDataError | None = None
         use = ranks.on_main(self._row_use)
@@ -96,10 +98,9 @@ class Trainer:
                 checkpoint.ledger.recent_norms = []
             parent = RunFolder.holding(checkpoint.folder) or RunFolder(checkpoint.folder)
         self.ledger = checkpoint.ledger if checkpoint else Ledger(flops=plan.inherited_flops)
-        self._start_learner(self._tune(deepspeed, checkpoint), checkpoint)
+        self._start_learner(self._tune(deepspeed, checkpoint), checkpoint, resources)
         if own:
             logger.info("resuming from %s", own.folder)
-            self._mend_description(own)
         earlier = ranks.on_main(folder.readable_summary)
         self.facts: dict[str, Any] = {
             "unigram_nll": earlier.get("unigram_nll"),
@@ -125,14 +126,16 @@ class Trainer:
         self.metrics = None
         if ranks.main:
             self.metrics = Metrics(folder, self.recipe, self.ledger.step, parent=parent)
+            resources.callback(self.metrics.close)
         self.pace = Pace(plan, self.ledger, ranks, self.learner.precision)
+        saver = Saver(
+            folder.checkpoints,
+            self.learner.partition,
+            keep=self.recipe.checkpoint.keep,
+            complete=self._complete_checkpoint,
+        )
         self.saves = SaveSchedule(
-            Saver(
-                folder.checkpoints,
-                self.learner.partition,
-                keep=self.recipe.checkpoint.keep,
-                complete=self._complete_checkpoint,
-            ),
+            resources.enter_context(closing(saver)),
             self.recipe.checkpoint,
             index=self._index,
             state=self.learner.state,
@@ -157,7 +160,9 @@ class Trainer:
             earlier = None
         return tune(self.plan, deepspeed, self.rows, self.ranks, earlier)
 
-    def _start_learner(self, tuning: Tuning, checkpoint: Checkpoint | None) -> None:
+    def _start_learner(
+        self, tuning: Tuning, checkpoint: Checkpoint | None, resources: ExitStack
+    ) -> None:
         recipe = self.recipe
         self.split = tuning.layout.split
         self.choices = tuning.choices
@@ -177,6 +182,7 @@ class Trainer:
             stored=stored,
             attention=self.choices.attention,
         )
+        resources.callback(self.learner.close)
         if recipe.loop.deepest > 1:
             for loops in reversed(self.feed.fullest_loops):
                 self.learner.rehearse(self.feed.rehearsal(loops), loops)
@@ -221,13 +227,6 @@ class Trainer:
         self._save_final_model()
         self._summarize("finished", ledger)
         return True
-
-    def close(self) -> None:
-        self.saves.close()
-        self.shard_checks.close()
-        if self.metrics is not None:
-            self.metrics.close()
-        self.learner.close()
 
     def _steps_with_sound_data(self) -> Iterator[Step]:
         """The steps end before a damaged shard, so that the work up to there can still be saved."""
@@ -369,7 +368,7 @@ class Trainer:
 
     def _keep_if_best(self, nll: float) -> None:
         """A full disk must not end the run here, before it has tried to save a checkpoint."""
-        if not is_new_best(nll, self._best):
+        if not math.isfinite(nll) or (self._best and nll >= self._best.val_nll):
             return
         step = self.ledger.step
         best = Best(step=step, epochs=self.plan.epochs_after(step), val_nll=nll)
@@ -404,24 +403,8 @@ class Trainer:
         if self.metrics is not None:
             self.metrics.flush()
         write_bytes(RunFolder(folder).recipe_file, to_toml(self.recipe).encode())
-        self._describe(folder, index)
-
-    def _describe(self, folder: Path, index: Index) -> None:
         config = self.plan.model_config(index.ledger.flops)
         describe_model(config, self.plan.data.folders[0], folder, index.weights_sha256)
-
-    def _mend_description(self, checkpoint: Checkpoint) -> None:
-        """Training needs neither the config nor the tokenizer, so their damage costs no step."""
-
-        def mend() -> None:
-            try:
-                check_tokenizer_files(checkpoint.folder, read_model_config(checkpoint.folder))
-            except (UserError, FileNotFoundError) as problem:
-                cause = str(problem).partition(";")[0]
-                logger.warning("%s; it is written again from the recipe and the data", cause)
-                self._describe(checkpoint.folder, checkpoint.index)
-
-        self.ranks.on_main(mend)
 
     def _keep_for_good(self, step: Step) -> None:
         """Save milestones before any checkpoint of this step, so that a resumed run lacks none."""

@@ -3,7 +3,7 @@
 import gc
 import logging
 import os
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import torch
@@ -18,10 +18,7 @@ from pretrain.planning.plan import Plan, make_plan
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import DeepSpeedFile, split_batch
 from pretrain.recipe.resolve import RunFlags, resolve, run_folder
-from pretrain.training.autotune import (
-    NothingFitsError,
-    advising_on_memory,
-)
+from pretrain.training.autotune import NothingFitsError, advising_on_memory
 from pretrain.training.divergence import DivergedError
 from pretrain.training.launching.launch import Place
 from pretrain.training.launching.process_group import process_group
@@ -114,7 +111,8 @@ def _run_with_retries(
     new_plans = 0
     while True:
         try:
-            return _run(plan, deepspeed, folder, ranks, stop)
+            with advising_on_memory(plan.recipe), ExitStack() as resources:
+                return Trainer(plan, deepspeed, folder, ranks, stop, resources).run()
         except ParentMovedError:
             new_plans += 1
             if new_plans > _MOST_NEW_PLANS:
@@ -123,16 +121,6 @@ def _run_with_retries(
         finally:
             # The engine holds reference cycles, and the next run needs its memory.
             gc.collect()
-
-
-def _run(
-    plan: Plan, deepspeed: DeepSpeedFile, folder: RunFolder, ranks: Ranks, stop: StopRequest
-) -> bool:
-    with (
-        advising_on_memory(plan.recipe),
-        closing(Trainer(plan, deepspeed, folder, ranks, stop)) as trainer,
-    ):
-        return trainer.run()
 
 
 def _set_determinism(deterministic: bool) -> None:

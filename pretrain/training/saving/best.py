@@ -3,7 +3,6 @@
 The folder says itself how good it is. After a kill it may be ahead of the last checkpoint.
 """
 
-import math
 import shutil
 from functools import partial
 
@@ -17,10 +16,6 @@ from pretrain.formats.model_folder import (
 )
 from pretrain.formats.run_folder import WEIGHTS, RunFolder
 from pretrain.planning.plan import Plan
-
-
-def is_new_best(nll: float, best: Best | None) -> bool:
-    return math.isfinite(nll) and (best is None or nll < best.val_nll)
 
 
 def is_scored_as_before(plan: Plan, checkpoint: Checkpoint) -> bool:

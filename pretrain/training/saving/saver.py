@@ -40,10 +40,6 @@ _PARTS_HELD = {"cuda": 8, "cpu": 1}
 MOST_FAILURES_IN_A_ROW = 3
 
 
-class SaveError(OSError):
-    """A checkpoint was not committed. The earlier ones are untouched."""
-
-
 class _Written(NamedTuple):
     part: Part
     size: int
@@ -61,7 +57,7 @@ class _Save:
 
 @dataclass
 class Saver:
-    """All ranks make the same calls. A failed save raises SaveError on all of them.
+    """All ranks make the same calls. A failed save raises OSError on all, and harms no other.
 
     `complete(folder, index)` runs on rank 0 just before the commit, and may add files.
     """
@@ -124,7 +120,7 @@ class Saver:
             # No rank may still be writing when the folder goes.
             self._ranks.each(lambda: None)
             self._ranks.on_main(self._remove_leftovers)
-            raise SaveError(f"step {save.index.ledger.step} was not saved: {error}") from None
+            raise OSError(f"step {save.index.ledger.step} was not saved: {error}") from None
         self._save = None
         return save.index
 
@@ -248,9 +244,6 @@ class SaveSchedule:
             self._begin()
             self.wait()
 
-    def close(self) -> None:
-        self.saver.close()
-
     def _begin(self) -> None:
         self.saver.begin(self.index(), self.state)
         self._begun_at = time.monotonic()
@@ -258,7 +251,7 @@ class SaveSchedule:
     def _advance(self, *, wait: bool) -> None:
         try:
             saved = self.saver.advance(wait=wait)
-        except SaveError as error:
+        except OSError as error:
             self._failures += 1
             if self._failures >= MOST_FAILURES_IN_A_ROW:
                 raise

@@ -43,6 +43,11 @@ class Setup(NamedTuple):
     compiled: bool
     attention: str
 
+    def apply_to(self, network: LoopedTransformer) -> None:
+        network.use_flex_attention = self.attention == FLEX
+        if self.compiled:
+            network.compile_passes()
+
     def __str__(self) -> str:
         shortcuts = "with" if self.shortcuts else "without"
         compiled = "compiled" if self.compiled else "uncompiled"
@@ -99,11 +104,10 @@ def gradient_problem(
     with attention_backend("math"):
         plain_loss = _MICRO_BATCHES * example.loss(Denoiser(plain, _LOOPS)).total
         plain_loss.backward()
-    network.use_flex_attention = setup.attention == FLEX
     if setup.compiled:
         # An earlier run's graphs hold its attention back end.
         torch.compiler.reset()
-        network.compile_passes()
+    setup.apply_to(network)
     try:
         with attention_backend(setup.attention):
             loss = _summed_loss(network, example, shortcuts=setup.shortcuts)
@@ -124,7 +128,7 @@ def gradient_problem(
     return None
 
 
-def _example(config: NetworkConfig, longest: int = 64) -> TokenPrediction:
+def _example(config: NetworkConfig, longest: int) -> TokenPrediction:
     positions = np.arange(min(config.length, longest))
     u = uniform("trial", np.arange(_ROWS)[:, None], positions)
     ids = (u * config.vocab).astype(np.int64)

@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -22,7 +21,7 @@ from pretrain.planning.schedule import Step
 from pretrain.ranks import Ranks
 from pretrain.recipe.deepspeed_config import BatchSplit, DeepSpeedFile
 from pretrain.training.step.accumulation import Accumulator, foreign_part
-from pretrain.training.step.attention import DEFAULT, FLEX, attention_backend
+from pretrain.training.step.attention import DEFAULT, attention_backend
 from pretrain.training.step.engine import MOMENTS, Engine, Update
 from pretrain.training.step.gradient_check import Setup, checked_setup
 from pretrain.training.step.partition import Replica
@@ -76,13 +75,11 @@ class Learner:
             ranks,
         )
         network = initial_network(plan, ranks.device)
-        network.use_flex_attention = self.setup.attention == FLEX
         if stored is not None:
             network.load_weights({name: stored("weights", name) for name in network.weights()})
         if recipe.engine.activation_checkpointing:
             network.recompute_activations()
-        if self.setup.compiled:
-            network.compile_passes()
+        self.setup.apply_to(network)
         foreign = foreign_part(network)
         if foreign and self.setup.shortcuts:
             logger.info("the step takes no shortcuts, because %s", foreign)
@@ -98,15 +95,10 @@ class Learner:
         )
         self._engine = Engine(network, recipe.optimizer, config, ranks, accumulator)
         self.updates = 0
-        with self._closing_on_failure():
-            self._make_averages()
-
-    @contextmanager
-    def _closing_on_failure(self) -> Iterator[None]:
-        """Free the engine's memory if a run fails to start, since a sweep goes on to the next."""
         try:
-            yield
+            self._make_averages()
         except BaseException:
+            # The caller gets no learner to close.
             self.close()
             raise
 
@@ -121,15 +113,14 @@ class Learner:
             self.state["target"] = [weights.clone() for weights in self.state["weights"]]
             self._target = Replica(plan.network, self.partition, self._engine.dtype)
             self._target.fill(self.state["target"])
-            self._target.network.use_flex_attention = self.setup.attention == FLEX
-            if self.setup.compiled:
-                self._target.network.compile_passes()
+            self.setup.apply_to(self._target.network)
 
     def rehearse(self, examples: Sequence[Example], loops: int) -> None:
         """Take a step that changes no weight, to meet the run's peak memory at its start."""
         tokens = self._plan.recipe.model.length
-        with self._closing_on_failure():
-            self._update(examples, step=0, loops=loops, tokens=tokens, lr=0.0)
+        losses = self._losses(examples, step=0, loops=loops, tokens=tokens)
+        with attention_backend(self.setup.attention):
+            self._engine.update(losses, tokens=tokens, lr=0.0, norm_limit=math.inf)
         for name in MOMENTS:
             for moment in self.state[name]:
                 moment.zero_()
@@ -154,14 +145,9 @@ class Learner:
     ) -> Update:
         """A step whose gradient norm is above the limit makes no update."""
         recipe = self._plan.recipe
-        update = self._update(
-            examples,
-            step=step.number,
-            loops=step.loops,
-            tokens=tokens,
-            lr=lr,
-            norm_limit=norm_limit,
-        )
+        losses = self._losses(examples, step=step.number, loops=step.loops, tokens=tokens)
+        with attention_backend(self.setup.attention):
+            update = self._engine.update(losses, tokens=tokens, lr=lr, norm_limit=norm_limit)
         if update.applied:
             self.updates += 1
             # An early average forgets faster, or it would stay near the initial weights.
@@ -175,16 +161,9 @@ class Learner:
                 self._target.fill(self.state["target"])
         return update
 
-    def _update(
-        self,
-        examples: Sequence[Example],
-        *,
-        step: int,
-        loops: int,
-        tokens: int,
-        lr: float,
-        norm_limit: float = math.inf,
-    ) -> Update:
+    def _losses(
+        self, examples: Sequence[Example], *, step: int, loops: int, tokens: int
+    ) -> list[Callable[[], Tensor]]:
         seed = self._plan.recipe.seed
         ranks = self._ranks
         generator = torch.default_generator
@@ -204,9 +183,7 @@ class Learner:
                 require_own_weights(total, own=self._network.parameters())
             return total
 
-        losses = [partial(loss, index) for index in range(len(examples))]
-        with attention_backend(self.setup.attention):
-            return self._engine.update(losses, tokens=tokens, lr=lr, norm_limit=norm_limit)
+        return [partial(loss, index) for index in range(len(examples))]
 
     def _average(self, part: str, decay: float) -> None:
         for average, weights in zip(self.state[part], self.state["weights"], strict=True):

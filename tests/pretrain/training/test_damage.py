@@ -242,18 +242,17 @@ def drop_a_merge(folder):
 
 
 @pytest.mark.parametrize("harm", [double_the_heads, drop_a_merge])
-def test_an_altered_config_or_tokenizer_is_noticed_and_mended(packed, tmp_path, capsys, harm):
+def test_an_altered_config_or_tokenizer_is_noticed_and_costs_no_step(packed, tmp_path, harm):
     assert status_of(*train(packed, tmp_path)) == 0
     last = tmp_path / "checkpoints/step-00000004"
-    sound = file_contents(last)
+    sound = file_contents(tmp_path / "model")
     for folder in (tmp_path / "model", last):
         harm(folder)
         with pytest.raises(UserError, match="damaged"):
             pretrain.load(folder)
     shutil.rmtree(tmp_path / "model")
     assert status_of(*train(packed, tmp_path)) == 0
-    assert "written again" in capsys.readouterr().err
-    assert file_contents(last) == sound
+    assert file_contents(tmp_path / "model") == sound
 
 
 def test_a_config_of_the_first_release_is_held_against_its_recipe(released):
