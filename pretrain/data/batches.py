@@ -198,7 +198,7 @@ class Corpus:
             return np.empty(0, np.int64)
         return np.flatnonzero(whole_lengths(split) > self.row_layout.room)
 
-    @cached_property
+    @property
     def loses_held_out_text(self) -> bool:
         return any(len(self._too_long(split)) for split in self.splits("validation"))
 
@@ -250,7 +250,6 @@ class Corpus:
         ]
         other._splits = self._splits | {"validation": kept}
         other._left_out = {}
-        vars(other).pop("loses_held_out_text", None)
         return other
 
     def reweighted(self, weights: Sequence[float]) -> "Corpus":
@@ -262,8 +261,7 @@ class Corpus:
         other = copy(self)
         other.length = length
         other._left_out = {}
-        for cached in ("row_layout", "loses_held_out_text"):
-            vars(other).pop(cached, None)
+        other.row_layout = row_layout(self.layout, length, self.tokenizer)
         return other
 
     def parts(self) -> list["Corpus"]:

@@ -84,18 +84,21 @@ class ValidationSet:
         network: LoopedTransformer,
         loops: Sequence[int],
         micro: int,
-        share: slice = slice(None),
+        ranks: Ranks,
     ) -> NllSums:
-        """Sum the NLLs over a share of the rows, without the cost of their lengths."""
-        sums = NllSums(*np.zeros((2, len(loops), len(self.block_tokens))))
+        """Sum the NLLs over all ranks, with the cost of the rows' lengths."""
+        # Without activations to keep, more rows fit than in training.
+        parts = in_parts(self._numbers, max(micro, 4096 // self._corpus.length))
+        own = NllSums(*np.zeros((2, len(loops), len(self.block_tokens))))
         denoisers = [Denoiser(network, loops=count) for count in loops]
-        for numbers in in_parts(self._numbers, micro)[share]:
+        for numbers in parts[ranks.rank :: ranks.world]:
             draws = Draws(_SEED, step=EVALUATION_STEP, rows=numbers, batch_size=len(self._numbers))
             scores = score_rows(objective, denoisers, self._rows.read(numbers), draws)
             for index, (nlls, filler_nlls, _) in enumerate(scores):
-                np.add.at(sums.nlls[index], self._blocks[numbers], nlls)
-                np.add.at(sums.filler_nlls[index], self._blocks[numbers], filler_nlls)
-        return sums
+                np.add.at(own.nlls[index], self._blocks[numbers], nlls)
+                np.add.at(own.filler_nlls[index], self._blocks[numbers], filler_nlls)
+        totals, filler_totals = np.reshape(ranks.sum(np.ravel(own).tolist()), np.shape(own))
+        return NllSums(totals + self.block_length_nlls, filler_totals)
 
     def counted_rows(self) -> tuple[Rows, Ints]:
         """Return the training rows that the unigram and the bigram model count."""
@@ -178,12 +181,12 @@ class Validator:
         """Enter the NLLs in the ledger, and return the figures for the log."""
         loops = self._plan.validation_loops
         validation_set = self.validation_set
-        sums = self._sums(validation_set, network, loops, micro)
+        objective = self._plan.recipe.objective
+        sums = validation_set.nll_sums(objective, network, loops, micro, self._ranks)
         nlls = (sums.nlls.sum(1) / validation_set.tokens).tolist()
         ledger.val_nll_by_loops = dict(zip(map(str, loops), nlls, strict=True))
         ledger.val_nll_by_corpus = {
-            name: float(self._sums(part, network, loops[-1:], micro).nlls.sum() / part.tokens)
-            for name, part in self._by_corpus.items()
+            name: self.nll(network, micro, rows=part) for name, part in self._by_corpus.items()
         }
         record = {"val_nll": nlls[-1], "val_nll_by_loops": ledger.val_nll_by_loops}
         parts = self._parts_of_nll(sums)
@@ -235,7 +238,8 @@ class Validator:
     ) -> float:
         """Return the NLL at S_max, without entering it in the ledger."""
         rows = rows or self.validation_set
-        sums = self._sums(rows, network, self._plan.validation_loops[-1:], micro)
+        recipe = self._plan.recipe
+        sums = rows.nll_sums(recipe.objective, network, [recipe.loop.max], micro, self._ranks)
         return float(sums.nlls.sum() / rows.tokens)
 
     def _parts_of_nll(self, sums: NllSums) -> dict[str, Any]:
@@ -252,27 +256,6 @@ class Validator:
             filler = float(sums.filler_nlls[-1].sum())
             return {"val_answer_nll": (total - filler) / validation_set.text_tokens}
         return {}
-
-    def _sums(
-        self,
-        validation_set: ValidationSet,
-        network: LoopedTransformer,
-        loops: list[int],
-        micro: int,
-    ) -> NllSums:
-        """Sum the NLLs over all ranks, with the cost of the rows' lengths."""
-        recipe = self._plan.recipe
-        ranks = self._ranks
-        own = validation_set.nll_sums(
-            recipe.objective,
-            network,
-            loops,
-            # Without activations to keep, more rows fit than in training.
-            micro=max(micro, 4096 // recipe.model.length),
-            share=slice(ranks.rank, None, ranks.world),
-        )
-        nlls, filler_nlls = np.reshape(ranks.sum(np.ravel(own).tolist()), np.shape(own))
-        return NllSums(nlls + validation_set.block_length_nlls, filler_nlls)
 
 
 def sample_entropies(
@@ -297,8 +280,7 @@ def sample_entropies(
     own = np.arange(ranks.rank, count, ranks.world)
     sampled_sum = 0.0
     real_sum = 0.0
-    for start in range(0, len(own), _COLLAPSE_SAMPLES):
-        numbers = own[start : start + _COLLAPSE_SAMPLES]
+    for numbers in in_parts(own, _COLLAPSE_SAMPLES):
         batch = objective.in_blocks(rows.read(numbers))
         blanked = PartialRows(
             batch.x0, free=batch.corruptible & ~batch.frame, attended=batch.attended

@@ -10,12 +10,13 @@ import os
 import re
 import socket
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 from threading import Timer
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -281,7 +282,7 @@ def _likely_cause() -> str:
 def restored_afterwards() -> Iterator[None]:
     """Put back what training changes in its process, for a program that goes on afterwards."""
     with ExitStack() as restore:
-        restore.callback(_set_environment, dict(os.environ))
+        restore.enter_context(patch.dict(os.environ))
         restore.enter_context(warnings.catch_warnings())
         for logger in map(logging.getLogger, ("data_pipeline", "pretrain")):
             restore.callback(logger.setLevel, logger.level)
@@ -298,12 +299,6 @@ def restored_afterwards() -> Iterator[None]:
         restore.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         yield
-
-
-def _set_environment(variables: Mapping[str, str]) -> None:
-    for name in os.environ.keys() - variables.keys():
-        del os.environ[name]
-    os.environ.update(variables)
 
 
 def _set_scheduler(policy: int, parameter: os.sched_param) -> None:

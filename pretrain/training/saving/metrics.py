@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import time
 from itertools import takewhile
 from threading import Lock
@@ -82,11 +81,7 @@ class Metrics:
 
 def finite_or_null(value: Any) -> Any:
     """Replace numbers that are not finite, which JSON lacks."""
-    if isinstance(value, dict):
-        return {key: finite_or_null(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [finite_or_null(inner) for inner in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
 def _line(record: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -266,10 +266,9 @@ class Stopwatch:
     def _feed(self, micro_batches: int) -> Feed:
         """Make a feed for steps that are cut to this many micro-batches."""
         recipe = self.plan.recipe
-        split = replace(self.split, accumulation=micro_batches)
-        batch = recipe.batch.model_copy(update={"size": split.ranks * micro_batches * split.micro})
-        cut = recipe.model_copy(update={"batch": batch})
-        return Feed(cut, self.rows, split, self.ranks.rank, self.by_loops)
+        size = self.ranks.world * micro_batches * self.split.micro
+        cut = recipe.model_copy(update={"batch": recipe.batch.model_copy(update={"size": size})})
+        return Feed(cut, self.rows, self.split, self.ranks.rank, self.by_loops)
 
     def _step(self, feed: Feed, work: Work) -> _Timed:
         """Time a step while the next one's data is made, as in a run. Repeat one that compiles."""

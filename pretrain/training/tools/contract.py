@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -40,7 +39,7 @@ from pretrain.recipe.deepspeed_config import DeepSpeedFile
 from pretrain.recipe.precedence import layer_of
 from pretrain.recipe.resolve import RunFlags, resolve
 from pretrain.training.launching.launch import Place
-from pretrain.training.launching.process_group import process_group
+from pretrain.training.launching.process_group import process_group, restored_afterwards
 from pretrain.training.launching.stopping import StopRequest
 from pretrain.training.plugin_checks import (
     check_hidden_tokens,
@@ -131,10 +130,12 @@ def check_recipe(name: str, data: str | None, place: Place) -> Iterator[Finding]
             return make_plan(recipe), deepspeed
 
     with (
-        _quietly(),
+        restored_afterwards(),
         process_group(place, timeout_minutes=5, choice="cpu") as ranks,
         TemporaryDirectory() as scratch,
     ):
+        # These runs are too short to learn, and their warnings would say so.
+        logging.getLogger("pretrain").setLevel(logging.ERROR)
         plan, deepspeed = planned({})
         objective = plan.recipe.objective
         whole = RunFolder(Path(scratch, "whole"))
@@ -160,18 +161,6 @@ def check_recipe(name: str, data: str | None, place: Place) -> Iterator[Finding]
             except UserError as error:
                 finding = Finding(subject, "FAIL", str(error))
             yield finding
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """These runs are too short to learn, and their warnings would say so."""
-    logger = logging.getLogger("pretrain")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _random_network(plan: Plan, seed: int) -> LoopedTransformer:

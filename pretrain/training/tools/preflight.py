@@ -71,13 +71,6 @@ def _environment(recipe: Recipe) -> Iterator[Finding]:
     yield _attempt("deepspeed", _deepspeed)
     sbatch = shutil.which("sbatch")
     yield Finding("slurm", "ok" if sbatch else "note", sbatch or "no sbatch on PATH")
-    if "gpu" in os.environ.get("SBATCH_GRES", ""):
-        yield Finding(
-            "slurm",
-            "note",
-            "SBATCH_GRES names GPUs, and newer Slurm refuses that beside the templates' "
-            "--gpus-per-node; unset it, and name a type as in --gpus-per-node=h100:8",
-        )
     if recipe.log.wandb == "online" and not wandb_has_login():
         yield Finding("wandb", "note", "no login, so the run will log offline; run `wandb login`")
 
