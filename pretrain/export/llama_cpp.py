@@ -75,10 +75,10 @@ def _add_tokenizer(writer: gguf.GGUFWriter, model: Model, tokens: int) -> None:
     for token in spec["added_tokens"]:
         kind = gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
         pieces[token["id"]] = (token["content"], kind)
-    for role, index in roles.items():
-        if index in pieces:
-            pieces[index] = (vocabulary.decode([index]), gguf.TokenType.CONTROL)
-            getattr(writer, f"add_{role}_token_id")(index)
+    for role, special in roles.items():
+        if special in pieces:
+            pieces[special] = (vocabulary.decode([special]), gguf.TokenType.CONTROL)
+            getattr(writer, f"add_{role}_token_id")(special)
     for stop, add in zip(model.stop_ids[1:], ("eot", "eom"), strict=False):
         getattr(writer, f"add_{add}_token_id")(stop)
     writer.add_tokenizer_model("gpt2")

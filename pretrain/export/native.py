@@ -119,6 +119,7 @@ def _config(network: NetworkConfig, family: Family, weights: Weights) -> dict[st
         **config,
         **_rotary_settings(network, family),
         **family.constants,
+        **family.extras,
     }
 
 

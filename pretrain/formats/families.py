@@ -95,7 +95,9 @@ class Family:
     can_tie: bool = True
     names: Mapping[str, str] = field(default_factory=lambda: _LLAMA_NAMES)
     keys: Mapping[str, str] = field(default_factory=dict)
+    # Settings that its config must have, and others that its code reads and that change no logit.
     constants: Mapping[str, object] = field(default_factory=dict)
+    extras: Mapping[str, object] = field(default_factory=dict)
     # The hub's model whose code runs this layout, and the name that its two files share.
     code: tuple[str, str] | None = None
 
@@ -188,6 +190,7 @@ _FAMILIES = (
         names=_LLADA_NAMES,
         keys=_LLADA_KEYS,
         constants=_LLADA_CONSTANTS,
+        extras={"attention_dropout": 0.0, "residual_dropout": 0.0, "embedding_dropout": 0.0},
         code=("GSAI-ML/LLaDA-8B-Base", "llada"),
     ),
     Family(
@@ -206,6 +209,7 @@ _FAMILIES = (
         methods=("blocks",),
         base="qwen3",
         qk_norm=True,
+        extras={"fuse_cross_entropy": False},
         code=("JetLM/SDAR-4B-Chat", "sdar"),
     ),
     Family(model_type="a2d-llama", architecture="A2DLlamaLMHeadModel", methods=_A2D),

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from data_pipeline import ReadOptions, UserError, prepare, train_tokenizer, verify
 from data_pipeline import preparation as preparing
 from data_pipeline.cli import main
-from data_pipeline.manifest import SPLITS
+from data_pipeline.manifest import SPLITS, read_manifest
 from data_pipeline.overlap import overlap
 from data_pipeline.paragraphs import LONGEST_PARAGRAPH, SHORTEST_PARAGRAPH, Paragraphs
 from tests.data_pipeline.test_preparation import products, texts_in
 from tests.data_pipeline.test_sources import saved
+from tests.support import write_jsonl
 
 
 def folder_of(tmp_path, names):
