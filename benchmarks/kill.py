@@ -1,7 +1,7 @@
 """Send kill -9 to two-rank runs at random moments, and compare the result with an unbroken run.
 
 Usage: python benchmarks/kill.py [--kills 20] [--cases loopmdm:2 mcdlm:3 ...]
-The runs read the built-in corpus. Every other kill is aimed at a checkpoint that is being written.
+Every other kill is aimed at a checkpoint that is being written.
 """
 
 import argparse
@@ -14,7 +14,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import data_pipeline
 from pretrain.formats.run_folder import RunFolder
 
 STEPS_PER_KILL = 12
@@ -105,11 +107,18 @@ def kill_once(
     return saving()
 
 
+def prepare_data(out: Path) -> None:
+    text = out / "text.txt"
+    text.write_text("\n\n".join(topics.values()), encoding="utf-8")
+    data_pipeline.train_tokenizer([text], out=out / "tokenizer", vocab_size=512)
+    data_pipeline.prepare([text], out=out / "data", tokenizer=out / "tokenizer")
+
+
 def run_case(case: str, kills: int, out: Path) -> bool:
     """Returns whether the killed run ends as the unbroken one does."""
     recipe, stage = case.split(":")
     settings = [*SETTINGS, f"budget.steps={STEPS_PER_KILL * (kills + 1)}"]
-    flags = ["--recipe", recipe, "--ds_config", f"zero{stage}"]
+    flags = ["--recipe", recipe, "--data", str(out / "data"), "--ds_config", f"zero{stage}"]
     flags += [f"--set={setting}" for setting in settings]
     killed = RunFolder(out / f"{recipe}-{stage}-killed")
     chance = random.Random(case)
@@ -133,9 +142,13 @@ def main() -> None:
     parser.add_argument(
         "--cases", nargs="+", default=["loopmdm:2", "loopmdm:3", "mcdlm:2", "mcdlm:3"]
     )
+    parser.add_argument("--out", type=Path, help="default: a temporary folder")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        identical = [run_case(case, options.kills, Path(scratch)) for case in options.cases]
+        out = options.out or Path(scratch)
+        out.mkdir(parents=True, exist_ok=True)
+        prepare_data(out)
+        identical = [run_case(case, options.kills, out) for case in options.cases]
     sys.exit(0 if all(identical) else 1)
 
 

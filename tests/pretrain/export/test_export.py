@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 TEXT = "def f(x):\n    return the value"
 SAMPLERS = {
     "masked": {
-        "ancestral": {"steps": 4, "top_p": 0.9},
+        "ancestral": {"sampler": "ancestral", "steps": 4, "top_p": 0.9},
         "top-k": {"sampler": "top-k", "top_k": 3, "temperature": 0.8},
         "spread": {"sampler": "spread", "steps": 3},
         "remask": {"sampler": "remask", "steps": 4, "sampler_settings": {"eta": 0.4}},

@@ -93,7 +93,7 @@ def test_llama_cpp_gives_our_logits(trained, tmp_path, family):
 
 def test_llama_cpp_writes_our_greedy_text(trained, tmp_path):
     model = pretrain.load(
-        shutil.copytree(trained("ar", preset="tuned").joinpath("model"), tmp_path / "run/model")
+        shutil.copytree(trained("ar", preset="tuned", model__length=32).joinpath("model"), tmp_path / "run/model")
     )
     greedy = ["-p", PROMPT, "-n", 6, "--temp", 0, "-no-cnv", *IN_FLOAT32]
     written = llama_cpp("llama-completion", "-m", exported(model, "gguf"), *greedy).stdout

@@ -68,7 +68,9 @@ def test_the_tasks_the_page_and_the_export_take_a_block_model(trained, tmp_path,
 
     assert status_of("export", run, "--out", tmp_path / "export") == 0
     exported = AutoModel.from_pretrained(tmp_path / "export", trust_remote_code=True)
-    written = exported.generate(torch.zeros(1, 0).long(), steps=8, max_new_tokens=6, seed=0)
+    # Both have 2 steps for a block of 4.
+    settings = {"sampler": "ancestral", "steps": 3, "max_new_tokens": 6, "seed": 0}
+    written = exported.generate(torch.zeros(1, 0).long(), **settings)
     assert written[0].tolist() == shown["ids"][1:-1]
     ids = torch.tensor([model.generate()[0].ids] * 64)
     torch.manual_seed(0)
