@@ -18,7 +18,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.sources.conversations import conversation_of
 from data_pipeline.vocabulary.chat import ChatTemplate
 from data_pipeline.vocabulary.loading import ADDED_SPELLINGS, Vocabulary, load_vocabulary
-from pretrain.data.layouts import FREE, Chat
+from pretrain.data.layouts import ABSENT, FREE, Chat
 from pretrain.device import default_device, inference_dtype, tokens_at_once
 from pretrain.draws import Draws, Ints
 from pretrain.flops import Accountant
@@ -246,7 +246,10 @@ class Model:
         self, rows: Ints, indices: Ints, fill: Callable[..., list[Sample]], most_new: int | None
     ) -> list[Sample]:
         """Each later row of a sample takes the draws of an index that no sample has."""
-        limits = (rows == FREE).sum(1).tolist() if most_new is None else [most_new] * len(rows)
+        layout = self.config.prompt_layout
+        limits = [layout.room - len(given_in(row, layout)) for row in rows]
+        if most_new is not None:
+            limits = [most_new] * len(rows)
         completions = list(map(self.completion, rows, limits))
         parts: list[list[Sample]] = [[] for _ in rows]
         while due := [number for number, each in enumerate(completions) if not each.is_done]:
@@ -275,6 +278,11 @@ class Model:
         stops: Sequence[int] | None = None,
     ) -> list[Sample]:
         """Fill the FREE positions of rows [B, L]. Row i is sample number `indices[i]`."""
+        widths = (rows != ABSENT).sum(1)
+        if widths.min() < widths.max():
+            # A row's sample and cost must not depend on the others' lengths.
+            alone = partial(self.complete, sampling=sampling, seed=seed, watch=watch, stops=stops)
+            return [alone(row[None], [index])[0] for row, index in zip(rows, indices, strict=True)]
         start = time.perf_counter()
         process = self.process(rows, indices, sampling, seed=seed, watch=watch, stops=stops)
         self.noise.fill(process)
@@ -360,6 +368,7 @@ class Model:
             draws=draws or DRAWS,
             seed=seed,
             rows_at_once=rows_at_once,
+            has_any_length=self.config.has_any_length,
         )
 
     def nll(

@@ -223,9 +223,6 @@ class Unframed(RowLayout):
     def lead(self, given: Ids) -> list[int]:
         return [] if len(given) and given[0] != FREE else [self.bos]
 
-    def closed_row(self, given: Ids, text: Ids) -> Row:
-        return Row.of((GIVEN, given), (TEXT, text))
-
     def text_of(self, ids: Sequence[int]) -> Sequence[int]:
         return ids[1:] if ids[0] == self.bos else ids
 

@@ -60,6 +60,7 @@ def _framing(model: Model) -> str:
 def _usage(model: Model, family: Family | None) -> str:
     rows = f"Training rows had the {model.config.layout} layout."
     if family is not None:
+        rows += " End each prompt with a newline." if model.config.layout == "prompted" else ""
         return (
             f"It has the layout of `{family.architecture}`, and loads as such a model does. {rows}"
         )

@@ -103,7 +103,10 @@ def rows_to_fill(
     add_newline: bool,
     stops: Sequence[int],
 ) -> tuple[PartialRows, Tensor]:
-    """Return a diffusion model's rows, and where `input_ids` and the `new` tokens lie in them."""
+    """Return a diffusion model's rows, and where `input_ids` and the `new` tokens lie in them.
+
+    A token for which its row has no room has the place just past that row.
+    """
     prompts = []
     starts = []
     for ids in _texts(input_ids, given):
@@ -119,11 +122,11 @@ def rows_to_fill(
     is_told_length = layout.has_padding and pattern.kind == "full"
     room = (layout.closed_room if is_told_length else layout.room) - max(map(len, prompts))
     count = room if new is None else new
-    if pattern.kind != "full" and room > 0:
-        # Pipelines and servers ask for hundreds of tokens, as the most that they would take.
-        count = min(count, room)
-    if not 0 <= count <= room:
+    if not 0 <= count <= room and (pattern.kind == "full" or min(count, room - 1) < 0):
         raise ValueError(f"the model's {layout.length} positions leave room for {room} new tokens")
+    if pattern.kind != "full":
+        # Pipelines and servers ask for hundreds of tokens, as the most that they would take.
+        count = min(layout.room if new is None else new, layout.room - min(map(len, prompts)))
 
     if is_told_length and new is not None:
         rows = [layout.row(prompt, [*[FREE] * new, layout.eos]) for prompt in prompts]
@@ -137,6 +140,7 @@ def rows_to_fill(
         partial_rows = PartialRows.of(x, draws, row_lengths=lengths, eos=layout.eos, stops=stops)
     device = input_ids.device
     of_new = torch.tensor(ends, device=device)[:, None] + torch.arange(count, device=device)
+    of_new[of_new >= len(layout.opening) + layout.room] = layout.length
     return partial_rows, torch.cat([_places(given, starts), of_new], dim=1)
 
 

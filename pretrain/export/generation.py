@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import StoppingCriteriaList, StopStringCriteria
 
@@ -72,9 +73,9 @@ class Decoding:
         known = {each.name for each in fields(cls)}
 
         def is_idle(key: str, value: Any) -> bool:
-            return (
-                key in _IDLE or key.startswith("_") or not value or (key in _AT_ONE and value == 1)
-            )
+            if key in _IDLE or key.startswith("_"):
+                return True
+            return not torch.is_tensor(value) and (not value or (key in _AT_ONE and value == 1))
 
         lacking = [key for key in settings.keys() - known if not is_idle(key, settings[key])]
         return cls(**{key: settings[key] for key in known & settings.keys()}, lacking=lacking)
@@ -170,8 +171,9 @@ def sampled(
     draws = Draws(seed, step=0, rows=np.arange(rows), batch_size=rows)
     is_chat = config.layout == "chat" or (config.layout == "packed" and model.is_chat(input_ids))
     layout = Chat(**config.row_layout) if is_chat else layout_of(config)
-    stops = config.stop_token_ids if layout.has_end else []
-    if is_chat and decoding.eos_token_id is None:
+    stops = config.stop_token_ids if layout.has_end or config.has_any_length else []
+    ends_early = is_chat or config.has_any_length or network.pattern.kind != "full"
+    if stops and ends_early and decoding.eos_token_id is None:
         decoding = replace(decoding, eos_token_id=stops)
     new = decoding.new_tokens(width)
     partial_rows, places = rows_to_fill(
@@ -192,11 +194,14 @@ def sampled(
     keeps_tokens = model.noise.sampler(sampling.sampler).has_one_path
     output = _Output(decoding, input_ids, config.pad_token_id)
 
+    def at_places(values: Tensor, past_the_end: int) -> Tensor:
+        return F.pad(values, (0, 1), value=past_the_end).gather(1, places)
+
     def pass_on(_: object) -> None:
         """Pass on the columns up to the first in which any row's token may still change."""
-        ids = process.ids.gather(1, places)
+        ids = at_places(process.ids, config.pad_token_id)
         may_change = process.tensor(process.open if keeps_tokens else process.free)
-        is_open = may_change.gather(1, places) | (ids == config.mask_token_id)
+        is_open = at_places(may_change, False) | (ids == config.mask_token_id)
         output.extend(ids[:, width:][:, is_open[:, width:].any(0).cumsum(0) == 0])
 
     # A row that has ended would leave its gaps open, and a network of whole rows ends all at once.
@@ -205,7 +210,7 @@ def sampled(
         watch = pass_on if is_in_order else None
         process = Process(model.network, partial_rows, draws, sampling, head=head, watch=watch)
         model.noise.fill(process)
-        filled = process.ids.gather(1, places)
+        filled = at_places(process.ids, config.pad_token_id)
         output.ids[:, :width] = torch.where(is_gap, filled[:, :width], input_ids)
         output.extend(filled[:, width:])
     if decoding.streamer is not None:

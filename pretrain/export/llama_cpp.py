@@ -91,5 +91,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, model: Model, tokens: int) -> None:
     writer.add_add_bos_token(bool(layout.opening))
     # llama.cpp's programs put any prompt into a template, and have their own for a file without.
     bare = "{% for message in messages %}{{ message.content }}{% endfor %}"
-    ending = "{{ '\\n' }}" if layout.prompt_end else ""
-    writer.add_chat_template(chat_template(vocabulary) or bare + ending)
+    if layout.prompt_end:
+        writer.add_chat_template(bare + "{{ '\\n' }}")
+    else:
+        writer.add_chat_template(chat_template(vocabulary) or bare)

@@ -30,7 +30,7 @@ def standard_weights(model: Model, family: Family) -> Weights:
     if not keeps_mask(model, family):
         tables = weights.keys() & {"embedding.weight", "output.weight"}
         return weights | {name: weights[name][:mask_id] for name in tables}
-    has_trained = not model.config.imported_from or model.config.flops > 0
+    has_trained = not model.config.is_as_imported
     if not family.can_tie or (has_trained and reads_mask):
         weights.setdefault("output.weight", weights["embedding.weight"])
     if has_trained:
@@ -98,6 +98,11 @@ def _config(network: NetworkConfig, family: Family, weights: Weights) -> dict[st
         "attention_bias": bool(family.bias_for(network.attention_bias)),
         "tie_word_embeddings": "output.weight" not in weights,
     }
+    if network.rope_scaling is not None and rope_type(network) == "yarn":
+        # Some versions of transformers take the factor from the ratio of the two lengths.
+        stretched = round(network.rope_scaling[0] * network.rope_scaling[3])
+        llamas["max_position_embeddings"] = max(stretched, network.length)
+        llamas["model_length"] = network.length
     config = {family.keys.get(key, key): value for key, value in llamas.items()}
     if "causal" not in family.methods:
         config["block_size"] = (

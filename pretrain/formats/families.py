@@ -73,6 +73,7 @@ _LLADA_CONSTANTS = {
     "layer_norm_type": "rms",
     "rope": True,
     "alibi": False,
+    "attention_layer_norm": False,
     "include_bias": False,
     "input_emb_norm": False,
     "scale_logits": False,

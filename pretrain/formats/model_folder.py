@@ -107,9 +107,14 @@ class ModelConfig(BaseModel):
         return bool(self.imported_from) or self.began_as_import or not self.flops_are_known
 
     @property
+    def is_as_imported(self) -> bool:
+        """Whether these are the weights of one of the `FAMILIES`, untouched by our runs."""
+        return bool(self.imported_from and self.base.family and not self.began_as_import)
+
+    @property
     def has_any_length(self) -> bool:
         """Whether the rows that it knows end with their text, as those of LLaDA and Dream do."""
-        return bool(self.imported_from and self.base.family and not self.began_as_import)
+        return self.is_as_imported
 
     @property
     def row_layout(self) -> RowLayout:

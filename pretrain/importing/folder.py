@@ -13,6 +13,7 @@ from data_pipeline.errors import UserError
 from data_pipeline.stored import read_json
 from pretrain.formats.families import FAMILIES
 from pretrain.formats.model_folder import ModelConfig, is_our_model, save_model
+from pretrain.formats.record import Base
 from pretrain.formats.run_folder import MODEL_CONFIG
 from pretrain.importing.gpt2 import read_gpt2
 from pretrain.importing.llama import read_llama
@@ -145,6 +146,9 @@ def _read(name: str, tokenizer: str | None, method: str | None, told: dict[str, 
         raise UserError("this model keeps the length of its rows; leave --length out")
     imported = _READERS[kind](source, settings | told, tokenizer)
     base = imported.config.base
-    origin = {"name": base.name if path.exists() else name, "licence": source.licence()}
-    imported.config.base = base.model_copy(update=origin)
+    imported.config.base = Base(
+        name=base.name if path.exists() else name,
+        licence=source.licence() or base.licence,
+        family=base.family,
+    )
     return imported

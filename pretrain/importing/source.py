@@ -77,11 +77,12 @@ class Source:
         """Return the licence that its card names."""
         from huggingface_hub import metadata_load
 
-        card = self.file("README.md")
-        # A README need not be a card.
-        with suppress(ValueError, YAMLError):
-            licence = (metadata_load(card) or {}).get("license") if card else None
-            return licence if isinstance(licence, str) else None
+        # A README need not be a card, and a cache need not have it.
+        with suppress(UserError, ValueError, YAMLError):
+            card = self.file("README.md")
+            match (metadata_load(card) or {}).get("license") if card else None:
+                case str(licence) | [str(licence)]:
+                    return licence
         return None
 
     def weights(self) -> Weights:

@@ -120,6 +120,7 @@ class DiffusionScorer:
     draws: int = DRAWS
     seed: int = 0
     rows_at_once: int | None = None
+    has_any_length: bool = False
 
     def scores(self, requests: Sequence[Request]) -> list[Score]:
         return list(map(Score, self.log_likelihoods(requests), self._are_greedy(requests)))
@@ -154,10 +155,10 @@ class DiffusionScorer:
         kept = context[max(0, len(context) + len(answer) - self.layout.closed_room) :]
         row = self.layout.closed_row(given=[*self.layout.lead(kept), *kept], text=answer)
         pattern = self.objective.pattern
-        if pattern.kind != "blocks" or self.layout.has_answers:
+        if not (self.has_any_length or (pattern.kind == "blocks" and row.roles[-1] == FRAME)):
             return row
-        # A block model needs no end. The rest of the answer's last block stays masked.
-        length = len(row.ids) - int(row.roles[-1] == FRAME)
+        # Such a model needs no end. The rest of the answer's last block stays masked.
+        length = np.flatnonzero(row.roles == TEXT)[-1] + 1
         rest = min(-length % pattern.block_length, self.layout.length - length)
         roles = np.append(row.roles[:length], np.full(rest, FRAME, row.roles.dtype))
         return Row(np.append(row.ids[:length], np.full(rest, self.tokenizer.mask)), roles)

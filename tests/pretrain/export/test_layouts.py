@@ -71,7 +71,8 @@ def test_a_causal_model_needs_none_of_our_code(trained, tmp_path, family):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = random_model(tmp_path / "model", trained("ar"), **CAUSAL[family])
-    folder = exported(model, "native")
+    assert status_of("import", exported(model, "dlm"), "--out", tmp_path / "again") == 0
+    folder = exported(pretrain.load(tmp_path / "again"), "native")
     theirs = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
     assert theirs.config.model_type == family
     text = "It's 2024:\n\n  def f(x)"
@@ -93,7 +94,10 @@ def test_llama_cpp_gives_our_logits(trained, tmp_path, family):
 
 def test_llama_cpp_writes_our_greedy_text(trained, tmp_path):
     model = pretrain.load(
-        shutil.copytree(trained("ar", preset="tuned", model__length=32).joinpath("model"), tmp_path / "run/model")
+        shutil.copytree(
+            trained("ar", preset="tuned", model__length=32).joinpath("model"),
+            tmp_path / "run/model",
+        )
     )
     greedy = ["-p", PROMPT, "-n", 6, "--temp", 0, "-no-cnv", *IN_FLOAT32]
     written = llama_cpp("llama-completion", "-m", exported(model, "gguf"), *greedy).stdout
@@ -147,6 +151,13 @@ def test_llama_cpp_cuts_text_as_the_tokenizer_does(trained, tmp_path, prose, rul
     assert engines.word_rule(model.vocabulary) == engines._WORD_RULES[rule]
     listed = llama_cpp("llama-tokenize", "-m", exported(model, "gguf"), "-p", text, "--ids").stdout
     assert json.loads(listed) == tokenizer.encode(text).ids
+
+
+def test_a_model_of_prompts_gets_its_newline_in_llama_cpp(trained, prompted, tmp_path):
+    model = random_model(tmp_path / "model", trained("ar", prompted), **CAUSAL["llama"])
+    asked = ["-p", "1+2", "-n", 1, "--jinja", "--single-turn", "--verbose-prompt"]
+    log = llama_cpp("llama-completion", "-m", exported(model, "gguf"), *asked).stderr
+    assert list(map(int, re.findall(r"(\d+) -> '", log))) == model.encode("1+2\n")
 
 
 def test_a_mask_that_the_import_added_is_left_out_again(tmp_path, tokenizer):

@@ -87,6 +87,18 @@ def test_a_block_model_writes_a_token_a_call_and_its_steps_are_for_the_new_token
         writer(output)
 
 
+def test_a_long_prompt_takes_no_tokens_from_the_others_of_its_batch(exports):
+    _, pipeline = exports["bd3lm"]
+    batch = pipeline.tokenizer(["a", "x" * 27], return_tensors="pt", padding=True)
+    settings = {"max_new_tokens": 8, "seed": 0}
+    together = pipeline.model.generate(**batch, **settings)[:, 27:]
+    alone = pipeline.model.generate(
+        batch.input_ids[:1][batch.attention_mask[:1] > 0][None], **settings
+    )
+    assert together[0].equal(alone[0, 1:])
+    assert together[1, 3:].tolist() == [pipeline.tokenizer.pad_token_id] * 5
+
+
 def test_drafts_give_way_to_a_setting_that_only_transformers_has(exports):
     writer = exports["ar-draft"][1].model
     greedy = {"input_ids": torch.tensor([[0, 5, 6]]), "max_new_tokens": 12, "do_sample": False}

@@ -52,7 +52,9 @@ LLADA = {
     "activation_type": "silu",
     "layer_norm_type": "rms",
     "rope": True,
-    **dict.fromkeys(["alibi", "include_bias", "input_emb_norm", "scale_logits"], False),
+    **dict.fromkeys(
+        ["alibi", "attention_layer_norm", "include_bias", "input_emb_norm", "scale_logits"], False
+    ),
 }
 RENAMING = {
     "llada": {
@@ -115,7 +117,8 @@ def saved(folder, tokenizer, kind):
 
 def imported(tmp_path, tokenizer, kind):
     theirs = saved(tmp_path / "source", tokenizer, kind)
-    assert status_of("import", tmp_path / "source", "--out", tmp_path / "in", *CASES[kind][3]) == 0
+    flags = ["--flops", "1e9", *CASES[kind][3]] if "a2d" in kind else []
+    assert status_of("import", tmp_path / "source", "--out", tmp_path / "in", *flags) == 0
     return theirs, pretrain.load(tmp_path / "in")
 
 
@@ -164,6 +167,39 @@ def test_a_row_is_the_prompt_and_its_masks_and_nothing_else(tmp_path, tokenizer,
     row = torch.tensor([ids + [MASK] * (4 - len(ids) % 4 if kind == "sdar" else 1)])
     expected = -their_logits(theirs, row, kind)[0, len(ids)].log_softmax(0)[answer]
     assert model.nll("s", prompt="The value of") == pytest.approx(float(expected), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llada", "sdar"])
+def test_nothing_depends_on_the_rows_length_or_on_the_batch(tmp_path, tokenizer, kind):
+    saved(source := tmp_path / "source", tokenizer, kind)
+    turn = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
+    (source / "chat_template.jinja").write_text(turn + "{{ ':' if add_generation_prompt }}")
+    for length in (32, 64):
+        assert status_of("import", source, "--length", length, "--out", tmp_path / str(length)) == 0
+    short, long = (pretrain.load(tmp_path / name) for name in ("32", "64"))
+    asked = {"prompt": [{"role": "user", "content": "The"}], "draws": 4}
+    assert short.nll("s", **asked) == pytest.approx(long.nll("s", **asked))
+    settings = {"sampler": "spread", "max_new_tokens": 6}
+    (alone,), (together, _) = (
+        long.generate(prompt=each, **settings) for each in (["a"], ["a", "The value of"])
+    )
+    assert (alone.ids, alone.flops) == (together.ids, together.flops)
+    if kind == "llada":
+        assert short.generate(infill="a<gap:3>b", steps=2)[0].text.startswith("a")
+
+
+def test_our_export_stops_where_the_source_does(tmp_path, tokenizer):
+    from transformers import AutoModel
+
+    _, model = imported(tmp_path, tokenizer, "Dream")
+    settings = {"sampler": "left-to-right", "max_new_tokens": 8}
+    ids = model.generate(prompt="a", **settings)[0].ids
+    (tmp_path / "source/generation_config.json").write_text(json.dumps({"eos_token_id": ids[3]}))
+    assert status_of("import", tmp_path / "source", "--out", tmp_path / "stopping") == 0
+    assert status_of("export", tmp_path / "stopping", "--out", tmp_path / "export") == 0
+    exported = AutoModel.from_pretrained(tmp_path / "export", trust_remote_code=True)
+    written = exported.generate(torch.tensor([ids[:1]]), **settings)
+    assert written[0].tolist() == ids[: ids.index(ids[3], 1) + 1]
 
 
 def test_nemotron_checks_its_drafts(tmp_path, tokenizer):
