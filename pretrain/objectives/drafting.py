@@ -30,7 +30,7 @@ class AutoregressiveDrafting(Autoregressive):
 
     draft_length: Annotated[int, Field(ge=2, le=32)] = 4
     # The share of the budget before which this is the plain autoregressive loss, at its cost.
-    begin: Rate = 0.7
+    begin: Rate = 0.85
     weight: PositiveFloat = 0.3
     # The share of the blocks that are all masks, as `verify` sees them. The others have uniform t.
     whole_blocks: Fraction = 0.75

@@ -26,7 +26,7 @@ def test_it_costs_what_ar_does_until_it_begins(packed):
         small_plan(name, packed, {"budget.steps": 10})[0] for name in ("ar", "ar-draft")
     )
     a_step = plain.last.flops // 10
-    assert [step.flops // a_step for step in drafting.steps()] == [*range(1, 8), 9, 11, 13]
+    assert [step.flops // a_step for step in drafting.steps()] == [*range(1, 10), 11]
 
 
 def test_two_ranks_reach_the_weights_of_one_and_resume_to_the_bit(packed, prompted, tmp_path):
@@ -57,7 +57,7 @@ def test_a_branch_of_ars_trunk_equals_a_run_of_its_own(packed, tmp_path):
     flags = small_flags(packed, settings)
     assert status_of("train", "--recipe", "ar-draft", *flags, "--out", tmp_path / "alone") == 0
     parent = RunFolder(tmp_path / "ar-draft").summary()["parent"]
-    assert (parent["step"], parent["changed_keys"]) == (7, [])
+    assert (parent["step"], parent["changed_keys"]) == (8, [])
     branch, alone = (pretrain.load(tmp_path / name, "cpu") for name in ("ar-draft", "alone"))
     torch.testing.assert_close(
         branch.network.state_dict(), alone.network.state_dict(), rtol=0, atol=0
