@@ -42,7 +42,7 @@ def test_the_manual_has_every_key_and_recipe_and_no_others():
     prose = re.sub(r"```python.*?```", "", MANUAL, flags=re.DOTALL)
     named = set(re.findall(rf"(?<![\w/.])((?:{tables})\.\w+)", prose))
     files = {
-        name for name in named if name.rpartition(".")[2] in ("py", "md", "safetensors", "json")
+        name for name in named if name.endswith((".py", ".md", ".safetensors", ".json", ".png"))
     }
     assert named - files == {key for key in KEYS if "." in key}
     assert all(f"`{name}`" in MANUAL for name in [*shipped_names("recipe"), *shipped_names("size")])

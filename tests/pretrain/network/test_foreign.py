@@ -131,7 +131,9 @@ def test_exports_give_the_models_samples(runs, tmp_path):
     installed = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     lines = subprocess.check_output(command, env=installed).splitlines()
     for name, line in zip(METHODS, lines, strict=True):
-        (ours,) = pretrain.load(runs / name / "one", "cpu", trust_code=True).generate(steps=4)
+        defaults = json.loads((tmp_path / name / "generation_config.json").read_text())
+        model = pretrain.load(runs / name / "one", "cpu", trust_code=True)
+        (ours,) = model.generate(steps=4, sampler=defaults["sampler"])
         assert json.loads(line) == ours.ids[1:-1]
 
 

@@ -35,7 +35,7 @@ NETWORKS = {
 
 def assert_summed_gradient_is_autograds(network, *, shortcuts):
     config = network.config
-    example = gradient_check._example(config)
+    example = gradient_check._example(config, longest=64)
 
     def loss(of, seed):
         torch.manual_seed(seed)
@@ -132,7 +132,7 @@ def test_a_weight_that_the_shortcuts_do_not_know_is_named():
 
 def test_many_bf16_micro_batches_are_summed_in_float32():
     network = oracle.random_network(DIT).bfloat16()
-    example = gradient_check._example(DIT)
+    example = gradient_check._example(DIT, longest=64)
     accumulator = Accumulator(network, shortcuts=True)
 
     def gradients(count):
@@ -160,7 +160,11 @@ def test_the_additions_of_a_micro_batch_do_not_grow_with_the_layers():
             oracle.random_network(replace(DIT, layers=layers)), shortcuts=shortcuts
         )
         accumulator.begin()
-        loss = gradient_check._example(DIT).loss(Denoiser(accumulator.working_copy, 1)).total
+        loss = (
+            gradient_check._example(DIT, longest=64)
+            .loss(Denoiser(accumulator.working_copy, 1))
+            .total
+        )
         with Counting() as counting:
             accumulator.add(loss)
         return counting.additions

@@ -57,7 +57,7 @@ def test_a_branch_of_ars_trunk_equals_a_run_of_its_own(packed, tmp_path):
     flags = small_flags(packed, settings)
     assert status_of("train", "--recipe", "ar-draft", *flags, "--out", tmp_path / "alone") == 0
     parent = RunFolder(tmp_path / "ar-draft").summary()["parent"]
-    assert (parent["step"], parent["changed_keys"]) == (8, [])
+    assert (parent["step"], parent["changed_keys"]) == (9, [])
     branch, alone = (pretrain.load(tmp_path / name, "cpu") for name in ("ar-draft", "alone"))
     torch.testing.assert_close(
         branch.network.state_dict(), alone.network.state_dict(), rtol=0, atol=0
