@@ -1,7 +1,6 @@
 """Runs gathered into methods and comparisons, and the interval of two methods' difference."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -233,26 +232,34 @@ def _with_trials(rates: list[Method]) -> list[Method]:
 
 
 def _labelled(methods: Sequence[Method]) -> Iterator[Method]:
-    """Tell the methods of one recipe apart by the settings that most of them do not share."""
+    """Tell a recipe's methods apart by the settings that most of them, or of their runs, lack."""
     for method in methods:
-        tables = [other.first.settings for other in methods if other.label == method.label]
-        keys = []
-        for key in _varying(tables):
-            counts = Counter(repr(table.get(key)) for table in tables)
-            if 2 * counts[repr(method.first.settings.get(key))] <= len(tables):
-                keys.append(key)
+        family = [other for other in methods if other.label == method.label]
+        by_method = [other.first.settings for other in family]
+        by_run = [run.settings for other in family for run in other.begun]
+        own = method.first.settings
+        keys = [
+            key
+            for key in _varying(by_method)
+            if not (_most_share(by_method, key, own) and _most_share(by_run, key, own))
+        ]
         with_rate = list(dict.fromkeys([*keys, "optimizer.lr"]))
         trials = [_named(trial, with_rate) for trial in method.trials]
         yield replace(_named(method, keys), trials=trials)
+
+
+def _most_share(tables: Sequence[dict[str, Any]], key: str, own: dict[str, Any]) -> bool:
+    return 2 * sum(table.get(key) == own.get(key) for table in tables) > len(tables)
 
 
 def _named(method: Method, keys: Sequence[str]) -> Method:
     if not keys:
         return method
     settings = dict(method.first.settings)
-    if parent := method.first.record.parent:
-        run = Path(parent.checkpoint).parent.parent
-        settings["continue_from"] = f"{run.name} at step {parent.step:,}"
+    if parents := [run.record.parent for run in method.begun if run.record.parent]:
+        names = {Path(parent.checkpoint).parent.parent.name for parent in parents}
+        name = names.pop() if len(names) == 1 else "each seed's trunk"
+        settings["continue_from"] = f"{name} at step {parents[0].step:,}"
     return replace(method, label=f"{method.label} ({_describe(settings, keys)})")
 
 

@@ -1,6 +1,7 @@
 """The page's answer, on runs whose figures the tests choose."""
 
 import json
+import re
 import shutil
 import tracemalloc
 
@@ -428,3 +429,13 @@ def test_the_few_step_verdict_counts_calls_and_then_flops(fake, tmp_path):
     ] == pytest.approx(stats.ttest_rel(rows, spread).confidence_interval())
     assert any("Within 4 network calls, looped, spread, S = 4 leads: " in t for t in page.texts)
     assert (tmp_path / "out/plots/few-steps-by-network-calls.png").exists()
+
+
+def test_a_setting_that_only_single_trials_share_stays_in_their_labels(fake, tmp_path):
+    for seed in range(3):
+        fake("mdlm", 4.0, seed)
+    for seed, dropout in [(3, 0.25), (4, 0.5)]:
+        recipe = fake("mdlm", 4.1, seed, lr=0.01).recipe_file
+        recipe.write_text(re.sub(r"dropout = .*", f"dropout = {dropout}", recipe.read_text()))
+    _, _, rows = answer(tmp_path)
+    assert ["optimizer.lr = 0.01" in label for label in rows] == [False, True, True]
