@@ -87,7 +87,8 @@ class Trainer:
         self._milestones = plan.first_steps_past(self.recipe.checkpoint.milestones)
         self._branch_points = plan.first_steps_past(self.recipe.checkpoint.branch_points)
 
-        own = newest_sound_checkpoint(folder.checkpoints, ranks)
+        has_modules = bool(plan.network.modules)
+        own = newest_sound_checkpoint(folder.checkpoints, ranks, has_modules=has_modules)
         checkpoint = own
         parent = None
         if own is None and plan.parent is not None:

@@ -26,13 +26,18 @@ from pretrain.training.step.learner import Stored
 logger = logging.getLogger(__name__)
 
 
-def newest_sound_checkpoint(root: Path, ranks: Ranks) -> Checkpoint | None:
-    """Check every byte, and set damaged checkpoints aside if an older one is sound."""
+def newest_sound_checkpoint(root: Path, ranks: Ranks, *, has_modules: bool) -> Checkpoint | None:
+    """Check every byte, and set damaged checkpoints aside if an older one is sound.
+
+    Only a run with another package's modules needs a checkpoint's config, to compare them.
+    """
     damaged: dict[Path, str] = {}
     for folder in ranks.on_main(lambda: committed(root)):
         try:
             verify = partial(verified_index, folder, rank=ranks.rank, world=ranks.world)
             index = ranks.each(verify)[0]
+            if has_modules:
+                ranks.each(partial(read_model_config, folder))
         except NewerFormatError:
             raise
         except (UserError, FileNotFoundError) as problem:

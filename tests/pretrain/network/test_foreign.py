@@ -122,6 +122,17 @@ def test_two_ranks_reach_the_weights_of_one_and_resume_to_the_bit(runs, name):
     assert_same_training(RunFolder(runs / name / "zero3"), RunFolder(runs / name / "resumed"))
 
 
+def test_a_checkpoint_with_a_damaged_config_gives_way_to_the_one_before(runs, packed, tmp_path):
+    recipe, settings = METHODS["experts"]
+    settings = settings | {"checkpoint.every_steps": 1}
+    run_scenarios([scenario(tmp_path, recipe, packed, settings, stop_after=3)])
+    (tmp_path / "checkpoints/step-00000003/config.json").write_text("{")
+    run_scenarios([scenario(tmp_path, recipe, packed, settings)])
+    assert (tmp_path / "checkpoints/damaged-step-00000003").is_dir()
+    unbroken = weights_of(runs / "experts/one")
+    torch.testing.assert_close(weights_of(tmp_path), unbroken, rtol=0, atol=0)
+
+
 def test_exports_give_the_models_samples(runs, tmp_path):
     for name in METHODS:
         assert (
