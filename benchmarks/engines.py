@@ -57,7 +57,9 @@ def with_transformers(model: Model, prompt: str, theirs: Any, new: int) -> Cost:
 
 def with_llama_cpp(model: Model, prompt: str, file: Path, new: int, steps: int) -> Cost:
     """Its own clock leaves out the loading of the file."""
-    text = model.prompt_text(prompt)
+    # The file tells llama.cpp to add the opening itself.
+    opening = len(model.config.prompt_layout.opening)
+    text = model.vocabulary.decode(prompt_ids(model, prompt)[opening:])
     usual = f"-m {file} -t {torch.get_num_threads()} --top-k 1 -ctk f32 -ctv f32".split()
 
     def log_of(program: str, flags: str) -> str:
