@@ -73,7 +73,8 @@ def test_a_report_shows_the_stored_evaluations(stored, tmp_path):
     shown = {int(row["loops"]): float(row["nll"]) for row in tables["nll"]}
     assert shown == pytest.approx({each["protocol"]["loops"]: each["nll"] for each in results})
     assert sorted(shown) == [1, 4]
-    assert float(tables["verdict"][0]["val NLL"]) == pytest.approx(expected["val_nll"], rel=1e-4)
+    ranked = expected.get("ranked_nll", expected["val_nll"])
+    assert float(tables["verdict"][0]["val NLL"]) == pytest.approx(ranked, rel=1e-4)
 
 
 def test_a_zero_shot_corpus_of_the_first_release_with_other_text_is_refused(tmp_path, capsys):
