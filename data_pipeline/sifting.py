@@ -17,13 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data_pipeline.manifest import ShardInfo
-from data_pipeline.shards import Bools, offsets_of, read_shard
+from data_pipeline.shards import Bools, read_shard
 from data_pipeline.stored import replacing
 from data_pipeline.windows import OVERLAP_WINDOW, HashSearch, is_within_a_document
 
 _MARK = np.dtype([("hash", "u8"), ("tokens", "u4"), ("overlaps", "?")])
-# The hashes that are sorted at once, which takes about 2 GB. More need several passes.
-_SORTED_AT_ONCE = 2**25
+# The hashes that are sorted at once, which takes about 1.2 GB. More need several passes.
+_SORTED_AT_ONCE = 2**26
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def sift(sieve: Sieve, parts: Sequence[Part], *, deduplicate: bool) -> Sifted:
     removed = {"exact copies": 0, "documents that overlap --exclude": 0}
     tokens = 0
     copied = 0
-    for part, is_original in zip(parts, _originals(sieve, parts), strict=False):
+    for part, is_original in zip(parts, _originals(sieve, parts), strict=True):
         marks = sieve.marks(part.shard)
         is_clean = part.chosen & ~marks["overlaps"]
         own = is_clean & is_original if deduplicate else is_clean
@@ -98,18 +98,28 @@ def sift(sieve: Sieve, parts: Sequence[Part], *, deduplicate: bool) -> Sifted:
 
 
 def _originals(sieve: Sieve, parts: Sequence[Part]) -> list[Bools]:
-    """Mark by part the first of equal documents. Each pass takes the hashes of one remainder."""
-    starts = offsets_of([part.shard.documents for part in parts])
-    is_original = np.zeros(starts[-1], bool)
-    passes = math.ceil(len(is_original) / _SORTED_AT_ONCE)
+    """Mark by part the first of equal documents. Each pass takes the hashes of one remainder.
+
+    Only the hashes are sorted, since their places would take several times the memory.
+    """
+    originals = [part.chosen.copy() for part in parts]
+    passes = math.ceil(sum(map(len, originals)) / _SORTED_AT_ONCE)
     for remainder in range(passes):
-        hashes = []
-        places = []
-        for part, start in zip(parts, starts, strict=False):
-            own = sieve.marks(part.shard)["hash"]
-            taken = np.flatnonzero(part.chosen & (own % passes == remainder))
-            hashes.append(own[taken])
-            places.append(start + taken)
-        _, firsts = np.unique(np.concatenate(hashes), return_index=True)
-        is_original[np.concatenate(places)[firsts]] = True
-    return np.split(is_original, starts[1:-1])
+        by_part = (sieve.marks(part.shard)["hash"][part.chosen] for part in parts)
+        hashes = np.concatenate([own[own % passes == remainder] for own in by_part])
+        hashes.sort()
+        recurring = hashes[1:][hashes[1:] == hashes[:-1]]
+        del hashes
+        if not len(recurring):
+            continue
+        was_seen = np.zeros(len(recurring), bool)
+        for part, is_original in zip(parts, originals, strict=True):
+            documents = np.flatnonzero(part.chosen)
+            own = sieve.marks(part.shard)["hash"][documents]
+            distinct, firsts, inverse = np.unique(own, return_index=True, return_inverse=True)
+            places = recurring.searchsorted(distinct).clip(max=len(recurring) - 1)
+            recurs = recurring[places] == distinct
+            is_original[documents[recurs[inverse]]] = False
+            is_original[documents[firsts[recurs & ~was_seen[places]]]] = True
+            was_seen[places[recurs]] = True
+    return originals

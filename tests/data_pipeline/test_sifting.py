@@ -1,9 +1,12 @@
 """--deduplicate and --exclude, against sets of whole documents and of windows."""
 
+import tracemalloc
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from data_pipeline import UserError, finishing, overlap, prepare, verify
+from data_pipeline import UserError, finishing, overlap, prepare, sifting, verify
 from data_pipeline.cli import main
 from data_pipeline.shards import read_shard
 from data_pipeline.vocabulary.loading import load_vocabulary
@@ -121,3 +124,18 @@ def test_the_command_reports_copies_and_refuses_what_it_cannot_do(
     ):
         with pytest.raises(UserError, match=message):
             prepare([source], tmp_path / "b", tokenizer, exclude=[exclude])
+
+
+def test_the_search_for_copies_takes_under_32_bytes_a_document():
+    marks = np.zeros((40, 5000), sifting._MARK)
+    marks["hash"] = np.random.default_rng(0).integers(marks.size // 3, size=marks.shape)
+    sieve = SimpleNamespace(marks=lambda shard: marks[shard.number])
+    shards = [SimpleNamespace(number=number, documents=5000) for number in range(40)]
+    parts = [sifting.Part("", shard, chosen=np.ones(5000, bool)) for shard in shards]
+    tracemalloc.start()
+    sifted = sifting.sift(sieve, parts, deduplicate=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    kept = np.flatnonzero([part.chosen for part in sifted.kept])
+    assert kept.tolist() == sorted(np.unique(marks["hash"], return_index=True)[1])
+    assert peak < 32 * marks.size
