@@ -19,19 +19,18 @@ from pretrain.network.config import NetworkConfig
 def keeps_mask(model: Model, family: Family) -> bool:
     """A causal layout has no use for a mask that we added after the tokenizer's own tokens."""
     is_own = model.config.tokenizer.mask_id in model.vocabulary.backend.special.values()
-    return is_own or "causal" not in family.methods
+    return is_own or family.reads_masks
 
 
 def standard_weights(model: Model, family: Family) -> Weights:
     """Return the tensors under our names, but unfused, and with all that the family expects."""
     weights = _unfused(stored_weights(model.folder, model.config), model.config.network, family)
     mask_id = model.config.tokenizer.mask
-    reads_mask = "causal" not in family.methods
     if not keeps_mask(model, family):
         tables = weights.keys() & {"embedding.weight", "output.weight"}
         return weights | {name: weights[name][:mask_id] for name in tables}
     has_trained = not model.config.is_as_imported
-    if not family.can_tie or (has_trained and reads_mask):
+    if not family.can_tie or (has_trained and family.reads_masks):
         weights.setdefault("output.weight", weights["embedding.weight"])
     if has_trained:
         # We remove the mask's logit, so training has not lowered it, and others do not remove it.
@@ -76,7 +75,7 @@ def write_native(model: Model, family: Family, folder: Path) -> None:
     config = _config(model.config.network, family, weights) | tokens
     write_json(folder / MODEL_CONFIG, config)
     generation: dict[str, Any] = tokens | {"eos_token_id": model.stop_ids}
-    if "mask" in roles and "causal" in family.methods:
+    if "mask" in roles and not family.reads_masks:
         generation["suppress_tokens"] = [generation.pop("mask_token_id")]
     write_json(folder / GENERATION_CONFIG, generation)
 
@@ -104,7 +103,7 @@ def _config(network: NetworkConfig, family: Family, weights: Weights) -> dict[st
         llamas["max_position_embeddings"] = max(stretched, network.length)
         llamas["model_length"] = network.length
     config = {family.keys.get(key, key): value for key, value in llamas.items()}
-    if "causal" not in family.methods:
+    if family.reads_masks:
         config["block_size"] = (
             None if network.pattern.kind == "full" else network.pattern.noisy_length
         )

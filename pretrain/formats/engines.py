@@ -80,7 +80,7 @@ class Portability:
         names.sort(key=lambda name: name != preferred)
         families = [family for name in names for family in self._candidates(name)]
         if method_of(self.network) == "drafting":
-            families = [family for family in families if "causal" not in family.methods]
+            families = [family for family in families if family.reads_masks]
         return self._nearest(families).name
 
     def family(self, layout: str) -> Family:

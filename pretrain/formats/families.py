@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pretrain.network.config import AttentionBias, NetworkConfig
@@ -107,6 +107,10 @@ class Family:
         return self.model_type.lower().partition("_")[0]
 
     @property
+    def reads_masks(self) -> bool:
+        return "causal" not in self.methods
+
+    @property
     def config_class(self) -> str:
         return re.sub("(Model|ForCausalLM).*", "Config", self.architecture)
 
@@ -153,8 +157,7 @@ class Family:
 
 # A network that drafts is a causal one too. Among a method's families, the usual ones come first.
 _CAUSAL: tuple[Method, ...] = ("causal", "drafting")
-_A2D: tuple[Method, ...] = ("full", "blocks")
-_FAMILIES = (
+_CAUSAL_FAMILIES = (
     Family(model_type="llama", architecture="LlamaForCausalLM", methods=_CAUSAL),
     Family(
         model_type="qwen2",
@@ -171,6 +174,9 @@ _FAMILIES = (
         base="qwen3",
         qk_norm=True,
     ),
+)
+_FAMILIES = (
+    *_CAUSAL_FAMILIES,
     Family(
         model_type="nemotron_labs_diffusion",
         architecture="NemotronLabsDiffusionModel",
@@ -213,21 +219,15 @@ _FAMILIES = (
         extras={"fuse_cross_entropy": False},
         code=("JetLM/SDAR-4B-Chat", "sdar"),
     ),
-    Family(model_type="a2d-llama", architecture="A2DLlamaLMHeadModel", methods=_A2D),
-    Family(
-        model_type="a2d-qwen2",
-        architecture="A2DQwen2LMHeadModel",
-        methods=_A2D,
-        base="qwen2",
-        biases=("qkv",),
-        has_head_width=False,
-    ),
-    Family(
-        model_type="a2d-qwen3",
-        architecture="A2DQwen3LMHeadModel",
-        methods=_A2D,
-        base="qwen3",
-        qk_norm=True,
+    # dllm's models are the causal ones under another attention mask.
+    *(
+        replace(
+            family,
+            model_type=f"a2d-{family.name}",
+            architecture=f"A2D{family.name.title()}LMHeadModel",
+            methods=("full", "blocks"),
+        )
+        for family in _CAUSAL_FAMILIES
     ),
 )
 FAMILIES = {family.name: family for family in _FAMILIES}

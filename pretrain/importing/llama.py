@@ -76,10 +76,9 @@ class _Stated(BaseModel):
 def read_llama(
     family: Family, source: Source, settings: dict[str, Any], tokenizer: str | None
 ) -> Imported:
-    is_plain = family.methods[0] == "causal"
     settings = _as_transformers_reads(family, settings)
     check_supported(settings, _SUPPORTED | {"rope_type": family.rope_types})
-    check_supported(settings, _SUPPORTED_IF_CAUSAL if is_plain else {})
+    check_supported(settings, {} if family.reads_masks else _SUPPORTED_IF_CAUSAL)
     stated = _Stated.model_validate(settings)
     positions = stated.max_position_embeddings
     if settings.get("llama_4_scaling_beta"):
@@ -108,9 +107,9 @@ def read_llama(
     )
 
     vocabulary = _vocabulary(family, source, tokenizer, rows=rows)
-    if not is_plain:
+    if family.reads_masks:
         vocabulary = _with_mask(vocabulary, stated.mask_token_id)
-    pieces = _fused(fitted_to(vocabulary, weights, has_learned_mask=not is_plain))
+    pieces = _fused(fitted_to(vocabulary, weights, has_learned_mask=family.reads_masks))
     network = NetworkConfig(
         vocab=stacked_shape(pieces["embedding.weight"])[0],
         layers=stated.num_hidden_layers,
@@ -145,9 +144,9 @@ def read_llama(
 def _method(family: Family, stated: _Stated) -> tuple[Pattern, dict[str, Any]]:
     """Return who sees whom, and the settings of the objective that scores such a model."""
     size = stated.block_size
-    if family.methods[0] == "causal":
+    if not family.reads_masks:
         return CAUSAL, {"kind": "autoregressive"}
-    if "blocks" not in family.methods and "full" in family.methods:
+    if family.methods == ("full",):
         return FULL, {"kind": "masked_diffusion"}
     if "full" in family.methods and size is None:
         if "block_size" not in stated.model_fields_set:
